@@ -1,0 +1,86 @@
+//! Times microagent beside microsandbox, in one nested host whose clock counts instructions.
+//!
+//! That clock is a model: it repeats well, but it does not price VM exits or cache misses. Its
+//! times mean something only as ratios. Run it with `make bench`.
+
+mod inside;
+mod peer;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use microagent_tests::nested::NestedHost;
+use microagent_tests::{fixtures, program};
+use serde_json::Value;
+
+use self::inside::{CASES, OURS, THEIRS};
+
+const ATTEMPTS: usize = 6;
+
+/// No one command takes this long unless the host has stalled.
+const PATIENCE: Duration = Duration::from_secs(240);
+
+fn main() -> Result<()> {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    if let [mode, peer, image, done @ ..] = &args[..]
+        && mode == "--inside"
+    {
+        return inside::measure(peer.as_ref(), image.as_ref(), done);
+    }
+
+    let (peer, scratch, ourselves) = (peer::fetch()?, tempfile::tempdir()?, std::env::current_exe()?);
+    let image = peer::export_busybox(scratch.path())?;
+    let host = NestedHost::default()
+        .counting_instructions()
+        .with(&peer)
+        .with(&image)
+        .with(fixtures().join("kernels"));
+    let host =
+        host.with_program(&peer.join(peer::PROGRAM))?.with_program(&program())?.with_program(&ourselves)?;
+
+    let mut results = BTreeMap::new();
+    for _ in 0..ATTEMPTS {
+        let done: String = results.keys().map(|key| format!(" {key}")).collect();
+        let script = format!("{ourselves:?} --inside {peer:?} {image:?}{done}");
+        let status = host.run(&script, PATIENCE, |line| {
+            match line.strip_prefix("result ").and_then(|rest| rest.split_once(' ')) {
+                Some((key, json)) => {
+                    _ = results.insert(key.to_owned(), serde_json::from_str(json).unwrap_or_default())
+                }
+                None => eprintln!("{line}"),
+            }
+        })?;
+        match status {
+            Some(0) => return report(&results),
+            Some(status) => bail!("the benchmark ended with status {status}"),
+            None => println!("The nested host stalled. Starting another for the cases that remain."),
+        }
+    }
+    bail!("the nested host stalled {ATTEMPTS} times")
+}
+
+fn report(results: &BTreeMap<String, Value>) -> Result<()> {
+    let ms = |case: &str, tool: &str| {
+        results.get(&format!("{case}/{tool}")).and_then(Value::as_f64).unwrap_or(f64::NAN)
+    };
+    println!("\nMedians of model time, not hardware time; 1 vCPU, 256 MiB, busybox\n");
+    println!("{:40}{OURS:>16}{THEIRS:>16}{:>8}", "", "ratio");
+    for case in &CASES {
+        let [ours, theirs] =
+            [OURS, THEIRS].map(|tool| ms(case.name, tool) - case.beyond.map_or(0.0, |base| ms(base, tool)));
+        let show = |ms: f64| {
+            case.mib.map_or(format!("{ms:.0} ms"), |mib| format!("{:.0} MiB/s", f64::from(mib) * 1e3 / ms))
+        };
+        println!("{:40}{:>16}{:>16}{:>7.1}x", case.title, show(ours), show(theirs), theirs / ours);
+    }
+    println!("\nOur time by phase, inside the process that calls the library\n");
+    for phase in results.get("phases").and_then(Value::as_array).into_iter().flatten() {
+        println!(
+            "{:12}{:8.1} ms",
+            phase["name"].as_str().unwrap_or_default(),
+            phase["p50_ms"].as_f64().unwrap_or(f64::NAN)
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,64 @@
+//! `setup`, `doctor`, `profiles` and `version`.
+
+use console::style;
+use microagent::{Finding, Host, Profile, Result, Setup, VERSION, Verdict};
+use serde_json::json;
+
+use crate::render::{Format, table};
+
+pub fn setup(host: &Host, setup: &Setup, format: Format) -> Result<u8> {
+    let report = host.setup(setup)?;
+    let mut document = json!(report);
+    document["ok"] = true.into();
+    format.print(&document, || {
+        let images: Vec<_> = report.images.iter().map(|image| image.image_ref.as_str()).collect();
+        let (backend, source, images) = (report.backend, &report.kernel.source, images.join(", "));
+        format!("Ready: a guest booted on {backend}.\nKernel: {source}\nImages: {images}")
+    })?;
+    Ok(0)
+}
+
+pub fn doctor(host: &Host, format: Format) -> Result<u8> {
+    let diagnosis = host.doctor();
+    let line = |finding: &Finding| {
+        let verdict = match finding.verdict {
+            Verdict::Ok => style("ok      ").green(),
+            Verdict::Degraded => style("degraded").yellow(),
+            _ => style("failed  ").red(),
+        };
+        let remedy =
+            finding.remediation.as_ref().map_or(String::new(), |remedy| format!("\n{:19}{remedy}", ""));
+        format!("{verdict}  {:7}  {}{remedy}", finding.check, finding.message)
+    };
+    format.print(&diagnosis, || diagnosis.findings.iter().map(line).collect::<Vec<_>>().join("\n"))?;
+    Ok(if diagnosis.ok { 0 } else { crate::FAILED })
+}
+
+pub fn profiles(format: Format) -> Result<u8> {
+    let describe = |profile: &Profile| {
+        let mut entry = json!(profile.resources());
+        entry["name"] = json!(profile);
+        entry["default"] = json!(*profile == Profile::default());
+        entry
+    };
+    let row = |profile: &Profile| {
+        let size = profile.resources();
+        let mark = if *profile == Profile::default() { " (default)" } else { "" };
+        [
+            format!("{profile}{mark}"),
+            size.memory_mib.to_string(),
+            size.cpus.to_string(),
+            size.disk_mib.to_string(),
+        ]
+    };
+    let profiles: Vec<_> = Profile::all().iter().map(describe).collect();
+    let headings = ["PROFILE", "MEMORY MIB", "VCPUS", "DISK MIB"];
+    format.print(&json!({ "profiles": profiles }), || table(headings, Profile::all().iter().map(row)))?;
+    Ok(0)
+}
+
+pub fn version(format: Format) -> Result<u8> {
+    let document = json!({ "version": VERSION, "os": std::env::consts::OS, "arch": std::env::consts::ARCH });
+    format.print(&document, || format!("microagent {VERSION}"))?;
+    Ok(0)
+}

@@ -1,0 +1,52 @@
+//! Device models, and the virtio machinery under them. Nothing here knows a hypervisor.
+//!
+//! To write a device, implement [`Device`]; [`entropy`] is the shortest example. Test it with
+//! [`mock::MockDriver`], which needs no VM. The [`virtio`] module negotiates features, validates
+//! queues and raises interrupts, so a device sees only well-formed [`Request`]s and never a guest
+//! address.
+
+// Nearly every number in this crate is chosen by the guest.
+#![deny(
+    clippy::cast_possible_truncation,
+    clippy::cast_possible_wrap,
+    clippy::cast_sign_loss,
+    clippy::indexing_slicing,
+    clippy::unwrap_used
+)]
+
+pub mod block;
+mod doorbell;
+pub mod entropy;
+pub mod mock;
+pub mod serial;
+mod trace;
+pub mod virtio;
+pub mod vsock;
+
+pub use serde_json::json;
+pub use trace::Tracer;
+pub use virtio::buffer::{Reader, Writer};
+pub use virtio::device::{Context, Description, Device, Fault, Readiness, Request, Token};
+
+/// The guest's RAM.
+pub type Memory = vm_memory::GuestMemoryMmap;
+
+/// An edge-triggered interrupt line into the guest.
+pub trait Interrupt: Send + Sync {
+    /// Raises the interrupt.
+    fn raise(&self);
+}
+
+impl<F: Fn() + Send + Sync> Interrupt for F {
+    fn raise(&self) {
+        self();
+    }
+}
+
+/// Something whose registers a vCPU reads and writes.
+pub trait Registers: Send + Sync {
+    /// Fills `data` from the register at `offset`.
+    fn read(&self, offset: u64, data: &mut [u8]);
+    /// Stores `data` to the register at `offset`.
+    fn write(&self, offset: u64, data: &[u8]);
+}

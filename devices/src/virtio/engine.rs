@@ -1,0 +1,175 @@
+//! Runs one device against its queues, whatever the transport.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
+
+use super::Queue;
+use crate::doorbell::Doorbell;
+use crate::{Context, Description, Device, Fault, Readiness, Token, Tracer, json};
+
+const DOORBELL: Token = Token::MAX;
+
+/// The event loop, as an engine sees it.
+pub trait Watcher {
+    /// Calls [`Engine::turn`] with `token` each time `fd` becomes ready (edge-triggered).
+    fn watch(&mut self, fd: BorrowedFd<'_>, token: Token) -> io::Result<()>;
+    /// Stops watching `fd`.
+    fn unwatch(&mut self, fd: BorrowedFd<'_>);
+}
+
+/// How a transport gets the driver's attention.
+pub trait Signals: Send + Sync {
+    /// `queue` has completed requests.
+    fn used(&self, queue: usize);
+    /// The device has stopped until it is reset.
+    fn broken(&self);
+}
+
+/// A device with its queues. A transport starts and stops the queues from any thread; one event
+/// loop calls [`attach`](Self::attach) and then [`turn`](Self::turn).
+pub struct Engine {
+    description: Description,
+    doorbell: Doorbell,
+    tracer: Tracer,
+    state: Mutex<State>,
+}
+
+struct State {
+    device: Box<dyn Device>,
+    queues: Vec<Option<Queue>>,
+    features: u64,
+    /// Present from the first queue's start until a reset or a driver's fault.
+    signals: Option<Arc<dyn Signals>>,
+    /// The device has yet to hear of a reset. Only the event loop can tell it, since a device that
+    /// resets stops watching descriptors.
+    reset_due: bool,
+    /// The transport's own doorbells: those not yet watched, and those that are.
+    new_kicks: Vec<OwnedFd>,
+    kicks: Vec<OwnedFd>,
+}
+
+impl Engine {
+    /// Wraps `device`, adding the ring features that the engine implements for it.
+    pub fn new(device: Box<dyn Device>, tracer: &Tracer) -> io::Result<Self> {
+        let ring_features = [VIRTIO_F_VERSION_1, VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC];
+        let description = ring_features.into_iter().fold(device.describe(), Description::feature);
+        let state = State {
+            device,
+            queues: (0..description.queues).map(|_| None).collect(),
+            features: 0,
+            signals: None,
+            reset_due: false,
+            new_kicks: Vec::new(),
+            kicks: Vec::new(),
+        };
+        let tracer = tracer.for_device(&description.name);
+        Ok(Self { description, doorbell: Doorbell::new()?, tracer, state: Mutex::new(state) })
+    }
+
+    /// What the driver sees of the device.
+    pub fn description(&self) -> &Description {
+        &self.description
+    }
+
+    /// The tracer that names this device.
+    pub fn tracer(&self) -> &Tracer {
+        &self.tracer
+    }
+
+    /// Asks the event loop for a turn.
+    pub fn ring(&self) {
+        self.doorbell.ring();
+    }
+
+    /// A descriptor that does what [`ring`](Self::ring) does when written, for a hypervisor's use.
+    pub fn doorbell(&self) -> BorrowedFd<'_> {
+        self.doorbell.as_fd()
+    }
+
+    /// Puts `queue` into service. Writes to the eventfd `kick` ask for a turn until the next reset.
+    pub fn start(
+        &self,
+        index: usize,
+        queue: Queue,
+        features: u64,
+        signals: Arc<dyn Signals>,
+        kick: Option<OwnedFd>,
+    ) {
+        let state = &mut *self.state.lock();
+        if let Some(slot) = state.queues.get_mut(index) {
+            self.tracer.record("queue_start", || json!({ "queue": index, "features": features }));
+            *slot = Some(queue);
+            state.features = features;
+            state.signals = Some(signals);
+            state.new_kicks.extend(kick);
+            self.ring();
+        }
+    }
+
+    /// Takes a queue out of service. Its memory is not touched once this returns.
+    pub fn stop(&self, index: usize) -> Option<Queue> {
+        self.state.lock().queues.get_mut(index)?.take()
+    }
+
+    /// Stops every queue and resets the device.
+    pub fn reset(&self) {
+        let state = &mut *self.state.lock();
+        state.queues.fill_with(|| None);
+        state.signals = None;
+        state.new_kicks.clear();
+        state.reset_due = true;
+    }
+
+    /// Joins the event loop.
+    pub fn attach(&self, watcher: &mut dyn Watcher) -> io::Result<()> {
+        watcher.watch(self.doorbell.as_fd(), DOORBELL)
+    }
+
+    /// Handles one event. An error is the host's, and means that the machine should stop.
+    pub fn turn(&self, token: Token, readiness: Readiness, watcher: &mut dyn Watcher) -> io::Result<()> {
+        let state = &mut *self.state.lock();
+        if token != DOORBELL {
+            state.device.ready(token, readiness);
+        }
+        match self.serve(state, watcher) {
+            Ok(()) => Ok(()),
+            Err(Fault::Host(error)) => Err(error),
+            Err(fault) => {
+                self.tracer.record("fault", || json!({ "reason": fault.to_string() }));
+                state.signals.take().inspect(|signals| signals.broken());
+                Ok(())
+            }
+        }
+    }
+
+    fn serve(&self, state: &mut State, watcher: &mut dyn Watcher) -> Result<(), Fault> {
+        let State { device, queues, features, signals, reset_due, new_kicks, kicks } = state;
+        let mut context = Context { queues, features: *features, watcher, tracer: &self.tracer };
+        if std::mem::take(reset_due) {
+            kicks.drain(..).for_each(|kick| context.unwatch(kick.as_fd()));
+            device.reset(&mut context);
+        }
+        for kick in new_kicks.drain(..) {
+            context.watch(&kick, DOORBELL)?;
+            kicks.push(kick);
+        }
+        let Some(signals) = signals else { return Ok(()) };
+        device.serve(&mut context)?;
+        for (index, queue) in queues.iter_mut().enumerate() {
+            let Some(queue) = queue else { continue };
+            if queue.needs_signal()? {
+                self.tracer.record("interrupt", || json!({ "queue": index }));
+                signals.used(index);
+            }
+            if queue.renew_budget() {
+                self.ring();
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,217 @@
+//! Carries a running command's streams and signals over its connection.
+//!
+//! Nothing here blocks except `poll`. A host that is slow to take output slows the command, but
+//! signals and the timeout still get through.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::os::unix::process::ExitStatusExt;
+use std::time::{Duration, Instant};
+
+use protocol::exec::{Event, Input, Outcome};
+use protocol::frame::{self, CHUNK, Frame, HEADER_LEN, Receiver, Stream};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{SendFlags, send};
+use rustix::process::Signal;
+use socket2::Socket;
+
+use super::launch::Process;
+use super::stdio;
+use crate::cgroup::Cgroup;
+
+const OUTPUTS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
+
+/// More than a terminal's buffers hold.
+const TERMINAL_CAPACITY: usize = 128 << 10;
+
+struct Relay<'a> {
+    connection: &'a Socket,
+    process: Process,
+    /// Input that the command has yet to take. The host keeps it within its window.
+    input: VecDeque<u8>,
+    input_ended: bool,
+    input_taken: usize,
+    /// One frame for the host, and the part of it that is still to go.
+    frame: Vec<u8>,
+    unsent: Range<usize>,
+    /// Which output is read first, so that a flood on one cannot starve the other.
+    first_output: usize,
+}
+
+/// Returns once the command has ended and all that it wrote has been sent.
+pub fn relay(
+    connection: &Socket,
+    frames: &mut Receiver<&Socket>,
+    process: Process,
+    cgroup: &Cgroup,
+    timeout: Option<Duration>,
+) -> io::Result<Outcome> {
+    let mut relay = Relay {
+        connection,
+        process,
+        input: VecDeque::new(),
+        input_ended: false,
+        input_taken: 0,
+        frame: vec![0; HEADER_LEN + CHUNK],
+        unsent: 0..0,
+        first_output: 0,
+    };
+    let mut deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+    let mut timed_out = false;
+    loop {
+        let patience = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let [ended, from_host, outputs @ ..] =
+            relay.wait(frames.has_read_ahead().then_some(Duration::ZERO).or(patience))?;
+        if ended {
+            break;
+        }
+        if deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
+            timed_out = true;
+            cgroup.kill()?;
+        }
+        if from_host || frames.has_read_ahead() {
+            relay.receive(frames)?;
+        }
+        relay.feed_input();
+        relay.send_output(outputs)?;
+    }
+    let status = relay.process.child.wait()?;
+    relay.send_last_output()?;
+    Ok(match (timed_out, status.signal()) {
+        (true, _) => Outcome::TimedOut,
+        (_, Some(signal)) => Outcome::Signaled(signal as u8),
+        (_, None) => Outcome::Exited(status.code().unwrap_or(0) as u8),
+    })
+}
+
+impl Relay<'_> {
+    /// Says whether the command has ended, the host has sent something, and each output has data.
+    fn wait(&self, patience: Option<Duration>) -> io::Result<[bool; 4]> {
+        let streams = &self.process.streams;
+        let sending = !self.unsent.is_empty() || self.input_taken > 0;
+        let [stdout, stderr] = streams.outputs.each_ref().map(|file| file.as_ref().filter(|_| !sending));
+        let interests = [
+            (Some(self.process.child.as_fd()), PollFlags::IN),
+            (Some(self.connection.as_fd()), PollFlags::IN),
+            (stdout.map(File::as_fd), PollFlags::IN),
+            (stderr.map(File::as_fd), PollFlags::IN),
+            (streams.stdin.as_ref().filter(|_| !self.input.is_empty()).map(File::as_fd), PollFlags::OUT),
+            (sending.then_some(self.connection.as_fd()), PollFlags::OUT),
+        ];
+        let mut fds: Vec<_> = interests
+            .iter()
+            .filter_map(|(fd, flags)| Some(PollFd::from_borrowed_fd((*fd)?, *flags)))
+            .collect();
+        match poll(&mut fds, patience.and_then(|patience| Timespec::try_from(patience).ok()).as_ref()) {
+            Ok(_) | Err(Errno::INTR | Errno::NOMEM) => {}
+            Err(error) => return Err(error.into()),
+        }
+        let mut ready = fds.iter().map(|fd| !fd.revents().is_empty());
+        Ok(std::array::from_fn(|index| interests[index].0.is_some() && ready.next() == Some(true)))
+    }
+
+    fn receive(&mut self, frames: &mut Receiver<&Socket>) -> io::Result<()> {
+        let streams = &mut self.process.streams;
+        match frames.receive()?.ok_or(ErrorKind::UnexpectedEof)? {
+            Frame::Data(_) => self.input.extend(frames.data()),
+            // A terminal has no end of file, only a key for it: once to end a line, once more to end all.
+            Frame::Message(Input::Close(Stream::Stdin)) if streams.is_terminal => {
+                self.input.extend(b"\x04\x04")
+            }
+            Frame::Message(Input::Close(Stream::Stdin)) => self.input_ended = true,
+            Frame::Message(Input::Close(Stream::Stderr)) => streams.outputs[1] = None,
+            Frame::Message(Input::Close(Stream::Stdout)) => {
+                streams.outputs[0] = None;
+                // A terminal hangs up when the last copy of its master closes.
+                streams.stdin.take_if(|_| streams.is_terminal);
+            }
+            Frame::Message(Input::Signal(number)) => {
+                Signal::from_named_raw(number).inspect(|signal| self.process.child.signal(*signal));
+            }
+            Frame::Message(Input::Resize(size)) => {
+                streams.outputs[0].as_ref().inspect(|terminal| stdio::resize(terminal, size));
+            }
+        }
+        Ok(())
+    }
+
+    /// If the command closes its stdin, the window stays shut, which stops the host reading its own.
+    fn feed_input(&mut self) {
+        let stdin = &mut self.process.streams.stdin;
+        if let (Some(file), false) = (&mut *stdin, self.input.is_empty()) {
+            match file.write(self.input.as_slices().0) {
+                Ok(len) => self.input_taken += self.input.drain(..len).len(),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(_) => *stdin = None,
+            }
+        }
+        stdin.take_if(|_| self.input_ended && self.input.is_empty());
+    }
+
+    fn send_output(&mut self, ready: [bool; 2]) -> io::Result<()> {
+        self.flush()?;
+        if self.unsent.is_empty() && self.input_taken > 0 {
+            let taken = Event::StdinTaken(std::mem::take(&mut self.input_taken) as u32);
+            let mut frame = io::Cursor::new(&mut self.frame[..]);
+            frame::send(&mut frame, &taken)?;
+            self.unsent = 0..frame.position() as usize;
+            self.flush()?;
+        }
+        for index in [self.first_output, 1 - self.first_output] {
+            if ready[index] && self.unsent.is_empty() && self.read_output(index, CHUNK)? > 0 {
+                self.first_output = 1 - index;
+                self.flush()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends what the outputs hold now. Waiting for their end would wait for background children.
+    fn send_last_output(&mut self) -> io::Result<()> {
+        for index in 0..OUTPUTS.len() {
+            let capacity = self.process.streams.outputs[index].as_ref().map(rustix::pipe::fcntl_getpipe_size);
+            let mut left = capacity.map_or(0, |capacity| capacity.unwrap_or(TERMINAL_CAPACITY));
+            loop {
+                self.connection.write_all(&self.frame[std::mem::take(&mut self.unsent)])?;
+                match self.read_output(index, left.min(CHUNK))? {
+                    0 => break,
+                    len => left -= len,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a frame of up to `limit` bytes of one output, and returns how many.
+    fn read_output(&mut self, index: usize, limit: usize) -> io::Result<usize> {
+        let output = &mut self.process.streams.outputs[index];
+        let Some(file) = output else { return Ok(0) };
+        let (header, data) = self.frame.split_at_mut(HEADER_LEN);
+        match file.read(&mut data[..limit]) {
+            Ok(len @ 1..) => {
+                header.copy_from_slice(&frame::data_header(OUTPUTS[index], len)?);
+                self.unsent = 0..HEADER_LEN + len;
+                return Ok(len);
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            // A terminal reports its end as an error.
+            Ok(0) | Err(_) => *output = None,
+        }
+        Ok(0)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        if !self.unsent.is_empty() {
+            match send(self.connection, &self.frame[self.unsent.clone()], SendFlags::DONTWAIT) {
+                Ok(len) => self.unsent.start += len,
+                Err(Errno::AGAIN | Errno::NOMEM) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,58 @@
+//! A command's standard streams: pipes, or one pseudo-terminal.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+
+use protocol::exec::WindowSize;
+use rustix::fs::{Uid, fchown};
+use rustix::io::ioctl_fionbio;
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::termios::{Winsize, tcsetwinsize};
+
+/// Init's ends of the streams. None of them blocks.
+pub struct Streams {
+    pub stdin: Option<File>,
+    /// Stdout and stderr.
+    pub outputs: [Option<File>; 2],
+    pub is_terminal: bool,
+}
+
+/// Returns init's ends, and the command's. Those belong to `owner`, so that it can open
+/// `/dev/stdout` and the like.
+pub fn open(stdin: bool, terminal: Option<WindowSize>, owner: Uid) -> io::Result<(Streams, [OwnedFd; 3])> {
+    let own = |ours: OwnedFd, theirs: OwnedFd| -> io::Result<(File, OwnedFd)> {
+        ioctl_fionbio(&ours, true)?;
+        fchown(&theirs, Some(owner), None)?;
+        Ok((ours.into(), theirs))
+    };
+    if let Some(size) = terminal {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let master = openpt(flags)?;
+        unlockpt(&master)?;
+        let peer = ioctl_tiocgptpeer(&master, flags)?;
+        let (master, peer) = own(master, peer)?;
+        resize(&master, size);
+        let stdin = stdin.then(|| master.try_clone()).transpose()?;
+        let streams = Streams { stdin, outputs: [Some(master), None], is_terminal: true };
+        return Ok((streams, [peer.try_clone()?, peer.try_clone()?, peer]));
+    }
+    let output = || io::pipe().and_then(|(reader, writer)| own(reader.into(), writer.into()));
+    let ((stdout, their_stdout), (stderr, their_stderr)) = (output()?, output()?);
+    let (stdin, their_stdin) = if stdin {
+        let (reader, writer) = io::pipe()?;
+        own(writer.into(), reader.into()).map(|(ours, theirs)| (Some(ours), theirs))?
+    } else {
+        (None, File::open("/dev/null")?.into())
+    };
+    let streams = Streams { stdin, outputs: [Some(stdout), Some(stderr)], is_terminal: false };
+    Ok((streams, [their_stdin, their_stdout, their_stderr]))
+}
+
+/// Does nothing to a stream that is not a terminal.
+pub fn resize(terminal: &File, size: WindowSize) {
+    let _ = tcsetwinsize(
+        terminal,
+        Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 },
+    );
+}

@@ -1,0 +1,53 @@
+//! The guest's name, in the kernel and in the files that programs read it from.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+
+use crate::text_file;
+
+pub fn adopt(hostname: &str) -> Result<()> {
+    rustix::system::sethostname(hostname.as_bytes()).context("cannot set the host name")?;
+    // An image may have anything at /etc, and its commands should run all the same.
+    let _ = fs::create_dir("/etc");
+    replace("/etc/hostname", &format!("{hostname}\n"));
+    replace("/etc/hosts", &hosts_with(hostname, text_file::read("/etc/hosts").unwrap_or_default()));
+    Ok(())
+}
+
+/// Never writes through a link, or into a pipe, that the image left at `path`.
+fn replace(path: &str, text: &str) {
+    let _ = fs::remove_file(path);
+    let _ =
+        fs::File::create_new(path).and_then(|mut file| std::io::Write::write_all(&mut file, text.as_bytes()));
+}
+
+/// Adds the names that programs expect to resolve, and keeps the image's own.
+fn hosts_with(hostname: &str, mut hosts: String) -> String {
+    let listed = |name| {
+        text_file::records(&hosts).any(|line| line.split_whitespace().skip(1).any(|word| word == name))
+    };
+    let (has_localhost, has_hostname) = (listed("localhost"), listed(hostname));
+    if !hosts.is_empty() && !hosts.ends_with('\n') {
+        hosts.push('\n');
+    }
+    if !has_localhost {
+        hosts.push_str("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n");
+    }
+    if !has_hostname {
+        hosts.push_str(&format!("127.0.1.1\t{hostname}\n"));
+    }
+    hosts
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_images_hosts_are_kept_and_nothing_is_added_twice() {
+        let hosts = hosts_with("box", "127.0.0.1 localhost\n10.0.0.1 db".into());
+        assert_eq!(hosts, "127.0.0.1 localhost\n10.0.0.1 db\n127.0.1.1\tbox\n");
+        assert_eq!(hosts_with("box", hosts.clone()), hosts);
+    }
+}

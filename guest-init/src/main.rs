@@ -1,0 +1,63 @@
+//! PID 1 of a guest. It is static and is the whole initramfs, so it needs nothing from the image.
+//!
+//! Init prepares all that every guest shares, then greets the host. Only then does it learn which
+//! workspace it is, mount that workspace's root, and run commands in it.
+
+mod cgroup;
+mod exec;
+mod identity;
+mod mounts;
+mod reaper;
+mod root;
+mod system;
+mod text_file;
+mod user;
+
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+use protocol::control::{Configuration, Hello, Reply, Request};
+use protocol::frame::{self, Frame, Receiver};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+/// If this returns, the kernel panics, and the host reports the error from the console's tail.
+fn main() -> Result<()> {
+    ensure!(std::process::id() == 1, "this program runs only as PID 1 of a microagent guest");
+    mounts::mount_kernel_filesystems()?;
+    cgroup::prepare()?;
+    system::set_defaults()?;
+    thread::spawn(reaper::run);
+
+    let commands = vsock()?;
+    commands.bind(&SockAddr::vsock(libc::VMADDR_CID_ANY, protocol::EXEC_PORT))?;
+    commands.listen(libc::SOMAXCONN)?;
+    thread::spawn(move || exec::serve(&commands));
+
+    let control = vsock()?;
+    control
+        .connect(&SockAddr::vsock(libc::VMADDR_CID_HOST, protocol::CONTROL_PORT))
+        .context("cannot reach the host")?;
+    frame::send(&control, &Hello { version: protocol::VERSION })?;
+
+    let mut requests = Receiver::new(&control);
+    while let Some(Frame::Message(request)) = requests.receive()? {
+        let result = match request {
+            Request::Configure(configuration) => configure(&configuration),
+        };
+        let reply: Reply = result.map_err(|error| format!("{error:#}"));
+        frame::send(&control, &reply)?;
+    }
+    system::power_off()
+}
+
+fn vsock() -> Result<Socket> {
+    let socket = Socket::new(Domain::VSOCK, Type::STREAM, None).context("the kernel has no vsock")?;
+    system::allow_slow_connect(&socket)?;
+    Ok(socket)
+}
+
+fn configure(configuration: &Configuration) -> Result<()> {
+    system::set_clock(configuration.now)?;
+    root::enter(&configuration.image_disk, &configuration.writable_disk)?;
+    identity::adopt(&configuration.hostname)
+}

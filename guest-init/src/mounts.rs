@@ -1,0 +1,39 @@
+//! The filesystems that the kernel provides.
+
+use std::ffi::CStr;
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use anyhow::{Context, Result};
+use rustix::mount::{MountFlags, mount};
+
+/// The mounts that hold all the others here.
+pub const TOP_LEVEL: [&str; 3] = ["/dev", "/proc", "/sys"];
+
+pub fn mount_kernel_filesystems() -> Result<()> {
+    let devices = MountFlags::NOSUID;
+    let files = devices | MountFlags::NODEV;
+    let interface = files | MountFlags::NOEXEC;
+    mount_new("devtmpfs", "/dev", devices, c"mode=755")?;
+    mount_new("devpts", "/dev/pts", devices, c"gid=5,mode=620,ptmxmode=666")?;
+    mount_new("tmpfs", "/dev/shm", files, c"mode=1777")?;
+    mount_new("mqueue", "/dev/mqueue", interface, c"")?;
+    mount_new("proc", "/proc", interface, c"")?;
+    mount_new("sysfs", "/sys", interface, c"")?;
+    // Without favordynmods, each move of a process into a cgroup waits out an RCU grace period.
+    mount_new("cgroup2", "/sys/fs/cgroup", interface, c"favordynmods")?;
+    for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+        symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
+    }
+    Ok(())
+}
+
+fn mount_new(kind: &str, target: &str, flags: MountFlags, options: &CStr) -> Result<()> {
+    mount_at(kind, kind, target, flags, options)
+}
+
+/// Mounts `source` on `target`, which is created if need be.
+pub fn mount_at(kind: &str, source: &str, target: &str, flags: MountFlags, options: &CStr) -> Result<()> {
+    fs::create_dir_all(target)?;
+    mount(source, target, kind, flags, options).with_context(|| format!("cannot mount {source} on {target}"))
+}

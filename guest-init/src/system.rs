@@ -1,0 +1,56 @@
+//! Settings of the kernel as a whole.
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::system::{RebootCommand, reboot};
+use rustix::time::{ClockId, clock_settime};
+use socket2::{Domain, Socket, Type};
+
+/// Makes the guest behave as programs expect a container to.
+pub fn set_defaults() -> Result<()> {
+    setrlimit(Resource::Nofile, Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) })?;
+    bring_up_loopback().context("cannot bring up the loopback interface")
+}
+
+#[expect(unsafe_code, reason = "interface flags are set by ioctl")]
+fn bring_up_loopback() -> io::Result<()> {
+    let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
+    let mut request = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ },
+    };
+    request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
+    // SAFETY: this request reads one `ifreq`, which outlives the call.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) })
+}
+
+/// A vsock connection is given two seconds by default, which a loaded host can miss.
+#[expect(unsafe_code, reason = "no safe wrapper has this option")]
+pub fn allow_slow_connect(socket: &Socket) -> io::Result<()> {
+    const SO_VM_SOCKETS_CONNECT_TIMEOUT: libc::c_int = 6;
+    let timeout = libc::timeval { tv_sec: 600, tv_usec: 0 };
+    let (value, len) = ((&raw const timeout).cast(), size_of_val(&timeout) as _);
+    // SAFETY: the pointer and length describe `timeout`, which outlives the call.
+    check(unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::AF_VSOCK, SO_VM_SOCKETS_CONNECT_TIMEOUT, value, len)
+    })
+}
+
+fn check(result: libc::c_int) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+pub fn set_clock(now: SystemTime) -> Result<()> {
+    clock_settime(ClockId::Realtime, now.duration_since(UNIX_EPOCH)?.try_into()?)
+        .context("cannot set the clock")
+}
+
+/// With no ACPI there is no power switch, so the guest resets and the host declines to restart it.
+pub fn power_off() -> Result<()> {
+    rustix::fs::sync();
+    Ok(reboot(RebootCommand::Restart)?)
+}

@@ -1,0 +1,33 @@
+//! Reads the image's configuration files, which may be anything at all.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+
+const MAX_LEN: u64 = 16 << 20;
+
+/// The text of the file at `path`, or nothing if there is none. It never blocks on a pipe or reads
+/// a device without end.
+pub fn read(path: &str) -> io::Result<String> {
+    let file = match File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path) {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR)) => {
+            return Ok(String::new());
+        }
+        file => file?,
+    };
+    let metadata = file.metadata()?;
+    if !metadata.is_file() || metadata.len() > MAX_LEN {
+        return Err(io::Error::other("it is not a regular file of at most 16 MiB"));
+    }
+    let mut bytes = Vec::new();
+    file.take(MAX_LEN).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// The lines that are neither blank nor comments.
+pub fn records(text: &str) -> impl Iterator<Item = &str> {
+    text.trim_start_matches('\u{feff}')
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
+}

@@ -1,0 +1,95 @@
+//! An exec connection: one [`Command`], then [`Input`] and stdin one way, and [`Event`]s and
+//! output the other. If the host closes the connection first, init kills the command.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::frame::Stream;
+
+/// How many bytes of stdin the host may send ahead of [`Event::StdinTaken`].
+///
+/// With this bound init can always read the connection, so a signal never waits behind input
+/// that the command is not reading.
+pub const STDIN_WINDOW: usize = 1 << 20;
+
+/// A process to start.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Command {
+    /// The program and its arguments. A program with no slash is looked up on `PATH`.
+    pub argv: Vec<Vec<u8>>,
+    /// Names and values. A later entry replaces an earlier one. Init adds `HOME` if it is absent.
+    pub env: Vec<(Vec<u8>, Vec<u8>)>,
+    /// `USER[:GROUP]`, by name or number. Empty means root.
+    pub user: String,
+    /// The working directory, created if it is missing.
+    pub workdir: String,
+    /// Whether the host will send stdin.
+    pub stdin: bool,
+    /// Runs the command on a pseudo-terminal of this size. All its output is then stdout.
+    pub terminal: Option<WindowSize>,
+    /// How long the command may run before it and all its descendants are killed.
+    pub timeout: Option<Duration>,
+}
+
+/// The size of a terminal, in characters.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct WindowSize {
+    /// Height.
+    pub rows: u16,
+    /// Width.
+    pub columns: u16,
+}
+
+/// From the host, while the command runs.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Input {
+    /// For stdin: there is no more. For an output: nobody reads it, so writes to it should fail.
+    Close(Stream),
+    /// Sends the signal with this Linux number to the command's process group.
+    Signal(i32),
+    /// The terminal changed size.
+    Resize(WindowSize),
+}
+
+/// From init.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Event {
+    /// This many bytes of stdin have left the window.
+    StdinTaken(u32),
+    /// The last message. All output written before the command ended has been sent.
+    Ended {
+        /// How it ended.
+        outcome: Outcome,
+        /// Whether the kernel killed the command or a descendant for want of memory.
+        oom_killed: bool,
+    },
+}
+
+/// How a command ended.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Outcome {
+    /// It exited with this status.
+    Exited(u8),
+    /// The signal with this Linux number ended it.
+    Signaled(u8),
+    /// It outlived its timeout.
+    TimedOut,
+    /// It never ran, for this reason.
+    NotStarted(Obstacle, String),
+}
+
+/// What kept a command from starting.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Obstacle {
+    /// The program does not exist.
+    NotFound,
+    /// The program exists but cannot be executed.
+    NotExecutable,
+    /// The user or group is not in the image.
+    User,
+    /// The working directory cannot be made or entered.
+    Workdir,
+    /// The guest lacks memory, disk space or descriptors.
+    Resources,
+}

@@ -1,0 +1,66 @@
+//! Why an image could not be had.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// A failure to find, fetch, check or convert an image. Messages may quote the image's own text.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The text does not name an image.
+    #[error("{0:?} is not an image reference: {1}")]
+    Reference(String, String),
+    /// Nothing has this name.
+    #[error("{0}")]
+    NotFound(String),
+    /// The name fits more than one image, or an image has no name.
+    #[error("{0}")]
+    Ambiguous(String),
+    /// The image is not for this machine.
+    #[error("the image is for {found}, and this host runs {wanted}")]
+    Platform {
+        /// The platforms that the image has.
+        found: String,
+        /// This host's.
+        wanted: String,
+    },
+    /// The image breaks its specification, or does not match its digests.
+    #[error("the image is damaged: {0}")]
+    Corrupt(String),
+    /// The image is valid, but uses something that cannot be converted.
+    #[error("the image cannot be used: {0}")]
+    Unsupported(String),
+    /// The image is past a stated limit.
+    #[error("the image is too large: {0}")]
+    TooLarge(String),
+    /// The registry refused access.
+    #[error("{0}")]
+    Denied(String),
+    /// The registry could not be reached, or failed.
+    #[error("{0}")]
+    Registry(String),
+    /// A stored file is damaged.
+    #[error("{} is damaged: {}", .0.display(), .1)]
+    DamagedState(PathBuf, String),
+    /// A stored file was written by a later release.
+    #[error("{} has format {}, which is newer than this release reads", .0.display(), .1)]
+    NewerFormat(PathBuf, u32),
+    /// A file could not be read or written.
+    #[error("{}: {}", .0.display(), .1)]
+    Io(PathBuf, io::Error),
+}
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Names the file behind an I/O error.
+pub(crate) trait At<T> {
+    fn at(self, path: impl AsRef<Path>) -> Result<T>;
+}
+
+impl<T> At<T> for io::Result<T> {
+    fn at(self, path: impl AsRef<Path>) -> Result<T> {
+        // Our own errors cross `Read` and `Write` inside an `io::Error`.
+        self.map_err(|error| {
+            error.downcast().unwrap_or_else(|error| Error::Io(path.as_ref().to_owned(), error))
+        })
+    }
+}

@@ -1,0 +1,130 @@
+//! An image's layers as one filesystem. The same image always gives the same bytes.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs::File;
+use std::path::Path;
+
+use mkext4::{FsBuilder, InodeCount, InodeHandle, Options, ROOT};
+
+use super::{BLOCK, LOST_AND_FOUND, Sparse, explain};
+use crate::error::{At, Result};
+use crate::layers::{self, Kind, Layer, Meter, Node, NodeId, Origin, Tree};
+use crate::{Digest, Error, Task};
+
+/// Names this conversion. Change it whenever the same image would give other bytes.
+pub const BUILDER: &str = "1-mkext4-0.0.3";
+
+/// The smallest journal that Linux accepts. Nothing writes to an image.
+const JOURNAL_BLOCKS: u32 = 1024;
+const INODES_PER_BLOCK: u64 = 16;
+
+/// Writes the filesystem to `path`. `task` advances by twice the size of the layers, since all
+/// sizes must be known before any contents are placed.
+pub fn write_image(layers: &[Layer], digest: Digest, path: &Path, task: &dyn Task) -> Result<()> {
+    let failed = |error| explain(path, error);
+    let tree = layers::merge(layers, task)?;
+    let options = plan(&tree, digest);
+    let file = File::create(path).at(path)?;
+    file.set_len(options.size_bytes).at(path)?;
+
+    let mut builder = FsBuilder::new(options).map_err(failed)?;
+    let mut contents = declare(&tree, &mut builder)?;
+    drop(tree);
+    let layout = builder.seal().map_err(failed)?;
+    let mut writer = layout.writer(Sparse(&file)).map_err(failed)?;
+    for (layer, blob) in layers.iter().enumerate() {
+        blob.scan(&Meter::default(), task, |position, entry| {
+            if let Some(handle) = contents.remove(&Origin { layer, position }) {
+                writer.fill(handle, entry).map_err(failed)?;
+            }
+            Ok(contents.first_key_value().is_some_and(|(next, _)| next.layer == layer))
+        })?;
+    }
+    writer.finish().map_err(failed)?;
+    file.sync_all().at(path)
+}
+
+/// Every name in the tree, each folder before its contents: its folder, its name and its node.
+fn walk(tree: &Tree) -> impl Iterator<Item = (NodeId, &str, NodeId)> {
+    let children = |folder: NodeId| {
+        let names = if let Kind::Folder(names) = &tree.node(folder).kind { Some(names) } else { None };
+        let names = names.into_iter().flatten().rev();
+        let entries = names.map(move |(name, entry)| (folder, name.as_str(), entry.node));
+        entries.filter(|(folder, name, _)| (*folder, *name) != (Tree::ROOT, LOST_AND_FOUND))
+    };
+    let mut ahead: Vec<_> = children(Tree::ROOT).collect();
+    std::iter::from_fn(move || ahead.pop().inspect(|(.., node)| ahead.extend(children(*node))))
+}
+
+/// A filesystem that is sure to hold the tree. The file is sparse, so spare room costs nothing.
+fn plan(tree: &Tree, digest: Digest) -> Options {
+    let (mut seen, mut bytes) = (HashSet::new(), 0);
+    for (_, name, id) in walk(tree) {
+        bytes += 2 * (name.len() as u64 + 12);
+        if seen.insert(id) {
+            let node = tree.node(id);
+            bytes += if node.xattrs.is_empty() { 0 } else { BLOCK };
+            bytes += match node.kind {
+                Kind::File(len, _) => len.next_multiple_of(BLOCK),
+                _ => BLOCK,
+            };
+        }
+    }
+    let inodes = seen.len() as u64 + 32;
+    // A group of blocks holds at most as many inodes.
+    let blocks = (bytes.div_ceil(BLOCK) + inodes / INODES_PER_BLOCK).max(inodes);
+    let blocks = blocks + blocks / 32 + 4 * u64::from(JOURNAL_BLOCKS);
+    let mut uuid = [0; 16];
+    uuid.copy_from_slice(&digest.0[..16]);
+    let mut options = Options::new(blocks.next_multiple_of(2048) * BLOCK, uuid, 0);
+    options.inodes = InodeCount::Exact(inodes as u32);
+    options.journal_blocks = Some(JOURNAL_BLOCKS);
+    options.reserved_percent = 0;
+    options
+}
+
+/// Describes the tree to `builder`, and returns the files that await their contents.
+fn declare(tree: &Tree, builder: &mut FsBuilder) -> Result<BTreeMap<Origin, InodeHandle>> {
+    let refused = |name: &str, error| Error::Unsupported(format!("ext4 cannot hold {name:?}: {error}"));
+    let root = tree.node(Tree::ROOT);
+    builder
+        .set_meta(ROOT, root.meta)
+        .and_then(|()| set_xattrs(builder, ROOT, root))
+        .map_err(|e| refused("/", e))?;
+
+    let (mut handles, mut contents) = (HashMap::from([(Tree::ROOT, ROOT)]), BTreeMap::new());
+    for (folder, name, id) in walk(tree) {
+        let (parent, node) = (handles[&folder], tree.node(id));
+        if let Some(existing) = handles.get(&id) {
+            builder.hardlink(parent, name, *existing).map_err(|error| refused(name, error))?;
+            continue;
+        }
+        let handle = create(builder, parent, name, node).map_err(|error| refused(name, error))?;
+        handles.insert(id, handle);
+        if let Kind::File(1.., origin) = node.kind {
+            contents.insert(origin, handle);
+        }
+    }
+    Ok(contents)
+}
+
+fn create(
+    builder: &mut FsBuilder,
+    parent: InodeHandle,
+    name: &str,
+    node: &Node,
+) -> mkext4::Result<InodeHandle> {
+    let handle = match &node.kind {
+        Kind::Folder(_) => builder.mkdir(parent, name, node.meta),
+        Kind::File(len, _) => builder.file(parent, name, node.meta, *len),
+        Kind::Symlink(target) => {
+            builder.symlink(parent, name, target, mkext4::Meta { mode: 0o777, ..node.meta })
+        }
+        Kind::Special(kind) => builder.mknod(parent, name, node.meta, *kind),
+    }?;
+    set_xattrs(builder, handle, node).map(|()| handle)
+}
+
+fn set_xattrs(builder: &mut FsBuilder, handle: InodeHandle, node: &Node) -> mkext4::Result<()> {
+    node.xattrs.iter().try_for_each(|(name, value)| builder.set_xattr(handle, name, value))
+}

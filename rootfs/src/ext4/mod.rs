@@ -1,0 +1,68 @@
+//! Writes ext4 filesystems into sparse files.
+
+mod image;
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use mkext4::sink::RegionSink;
+use mkext4::{FsBuilder, InodeCount, Meta, Options, ROOT, SpecialKind};
+
+pub use self::image::{BUILDER, write_image};
+use crate::Error;
+use crate::error::{At, Result};
+
+const BLOCK: u64 = 4096;
+
+/// mkext4 makes this folder in every filesystem.
+const LOST_AND_FOUND: &str = "lost+found";
+
+/// A new file, whose unwritten parts read as zeros.
+struct Sparse<'a>(&'a File);
+
+impl RegionSink for Sparse<'_> {
+    fn data(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.0.write_all_at(bytes, offset)
+    }
+
+    fn zeros(&mut self, _offset: u64, _len: u64) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn explain(path: &Path, error: mkext4::Error) -> Error {
+    match error {
+        mkext4::Error::Io(error) => Error::Io(path.to_owned(), error),
+        other => Error::Unsupported(format!("ext4 cannot hold it: {other}")),
+    }
+}
+
+/// Creates at `path` the disk that takes a guest's writes, holding only overlayfs's `upper` and
+/// `work` folders. The cost does not depend on the image that it will cover.
+pub fn format_overlay_disk(path: &Path, size_mib: u32, upper: &str, work: &str) -> Result<File> {
+    let len = u64::from(size_mib) << 20;
+    let file = File::options().read(true).write(true).create(true).truncate(true).open(path).at(path)?;
+    file.set_len(len).at(path)?;
+    let format = || {
+        let mut options = Options::new(len, *b"microagent-write", 0);
+        // Package trees are mostly tiny files, so there is an inode for every block.
+        options.inodes = InodeCount::Exact((len / BLOCK).try_into().unwrap_or(u32::MAX));
+        options.reserved_percent = 0;
+        let mut builder = FsBuilder::new(options)?;
+        let folder = Meta::new(0o755, 0, 0, (0, 0));
+        builder.mkdir(ROOT, work, folder)?;
+        let upper = builder.mkdir(ROOT, upper, folder)?;
+        // A whiteout, so that the guest does not see a folder that its image never had.
+        builder.mknod(
+            upper,
+            LOST_AND_FOUND,
+            Meta::new(0, 0, 0, (0, 0)),
+            SpecialKind::Char { major: 0, minor: 0 },
+        )?;
+        builder.seal()?.writer(Sparse(&file))?.finish()
+    };
+    format().map_err(|error| explain(path, error))?;
+    Ok(file)
+}

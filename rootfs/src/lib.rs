@@ -1,0 +1,36 @@
+//! OCI images as ext4 disks.
+//!
+//! A [`Store`] fetches an image's blobs from its source, merges the layers' headers into one tree,
+//! and streams the files that survive into one read-only ext4 for each manifest digest. That takes
+//! no root and no mount, and nothing is unpacked on the host. Images are treated as hostile.
+
+mod digest;
+mod error;
+mod ext4;
+mod layers;
+mod limits;
+mod lock;
+mod oci;
+mod progress;
+mod reference;
+mod source;
+mod store;
+pub mod versioned;
+
+pub use digest::Digest;
+pub use error::Error;
+pub use ext4::format_overlay_disk;
+pub use lock::LockedFolder;
+pub use oci::RunConfig;
+pub use progress::{Amount, Progress, Silent, Task, Tracked};
+pub use reference::{ImageName, ImageRef};
+pub use store::{Image, Store, Tagged};
+
+/// Chooses the process's TLS cryptography, unless the program has chosen already.
+pub fn prepare_tls() {
+    #[expect(
+        deprecated,
+        reason = "ring has no post-quantum key exchange, but it is small and cross-compiles"
+    )]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}

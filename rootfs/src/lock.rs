@@ -1,0 +1,97 @@
+//! A folder that belongs to one process at a time.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+/// A scratch folder, held by a file lock and removed when dropped. If its owner is killed the lock
+/// lapses, and the next owner finds whatever was left.
+#[derive(Debug)]
+pub struct LockedFolder {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl LockedFolder {
+    /// Creates or adopts the folder, waiting for any other owner to finish.
+    pub fn acquire(path: &Path) -> io::Result<Self> {
+        Self::claim(path, File::lock)
+    }
+
+    /// Creates or adopts the folder, unless another process holds it.
+    pub fn try_acquire(path: &Path) -> io::Result<Option<Self>> {
+        match Self::claim(path, |folder| folder.try_lock().map_err(TryLockError::into)) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    fn claim(path: &Path, lock: impl Fn(&File) -> io::Result<()>) -> io::Result<Self> {
+        let attempt = || {
+            let folder = File::open(path)?;
+            lock(&folder)?;
+            Ok((folder.metadata()?.ino() == fs::metadata(path)?.ino()).then_some(folder))
+        };
+        // At any step before we hold the lock, the last owner may remove the folder.
+        loop {
+            match fs::create_dir_all(path) {
+                Err(error)
+                    if error.kind() == ErrorKind::AlreadyExists && !path.is_file() && !path.is_symlink() => {}
+                result => result?,
+            }
+            match attempt() {
+                Ok(Some(folder)) => return Ok(Self { path: path.to_owned(), _lock: folder }),
+                Err(error) if io::Error::kind(&error) != ErrorKind::NotFound => return Err(error),
+                _ => {}
+            }
+        }
+    }
+
+    /// Removes the folders in `parent` whose owners have died.
+    pub fn collect_abandoned(parent: &Path) {
+        for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+            drop(Self::try_acquire(&entry.path()));
+        }
+    }
+
+    /// Where the folder is.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+impl Drop for LockedFolder {
+    fn drop(&mut self) {
+        // What cannot be removed now is found by the next owner.
+        let _ = fs::remove_dir_all(&self.path);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_abandoned_folders_are_collected() {
+        let parent = tempfile::tempdir().unwrap();
+        let held = LockedFolder::acquire(&parent.path().join("held")).unwrap();
+        fs::create_dir_all(parent.path().join("abandoned/file")).unwrap();
+        assert!(LockedFolder::try_acquire(held.path()).unwrap().is_none());
+        LockedFolder::collect_abandoned(parent.path());
+        let names: Vec<_> = fs::read_dir(&parent).unwrap().map(|entry| entry.unwrap().file_name()).collect();
+        assert_eq!(names, ["held"]);
+    }
+
+    #[test]
+    fn racing_owners_never_overlap() {
+        let parent = tempfile::tempdir().unwrap();
+        let own = || {
+            for _ in 0..200 {
+                let folder = LockedFolder::acquire(&parent.path().join("shared")).unwrap();
+                File::create_new(folder.path().join("mine")).unwrap();
+            }
+        };
+        std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(own))));
+    }
+}

@@ -1,0 +1,182 @@
+//! The parts of the OCI image specification's documents that we act on. Docker's have the same shape.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::error::Result;
+use crate::limits::MAX_LAYERS;
+use crate::{Digest, Error};
+
+pub const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
+pub const CONFIG_TYPE: &str = "application/vnd.oci.image.config.v1+json";
+pub const LAYER_TYPE: &str = "application/vnd.oci.image.layer.v1.tar";
+
+/// Go writes an empty list or map as `null`.
+fn or_default<'de, T: Deserialize<'de> + Default, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
+}
+
+pub fn parse<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T> {
+    serde_json::from_slice(json).map_err(|error| Error::Corrupt(format!("its {what} is not valid: {error}")))
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Descriptor {
+    #[serde(default)]
+    pub media_type: String,
+    pub digest: Digest,
+    pub size: u64,
+    #[serde(default, skip_serializing)]
+    pub platform: Option<Platform>,
+    #[serde(default, deserialize_with = "or_default", skip_serializing)]
+    pub annotations: BTreeMap<String, String>,
+}
+
+impl Descriptor {
+    pub fn new(media_type: &str, digest: Digest, size: u64) -> Self {
+        Self { media_type: media_type.into(), digest, size, platform: None, annotations: BTreeMap::new() }
+    }
+
+    pub fn check(&self, (digest, size): (Digest, u64)) -> Result<()> {
+        if size != self.size {
+            let found = if size > self.size { "more".into() } else { size.to_string() };
+            Err(Error::Corrupt(format!(
+                "the blob {} should have {} bytes, and has {found}",
+                self.digest, self.size
+            )))
+        } else if digest != self.digest {
+            Err(Error::Corrupt(format!("the blob {} has the digest {digest}", self.digest)))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Platform {
+    #[serde(default)]
+    pub os: String,
+    #[serde(default)]
+    pub architecture: String,
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "String::is_empty")]
+    pub variant: String,
+}
+
+impl Platform {
+    /// What guests on this host run. That is Linux on a Mac too.
+    pub fn of_guests() -> Self {
+        let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+        Self { os: "linux".into(), architecture: architecture.into(), variant: String::new() }
+    }
+
+    pub fn runs_on(&self, host: &Self) -> bool {
+        self.os == host.os && self.architecture == host.architecture
+    }
+}
+
+impl fmt::Display for Platform {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let slash = if self.variant.is_empty() { "" } else { "/" };
+        write!(f, "{}/{}{slash}{}", self.os, self.architecture, self.variant)
+    }
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Index {
+    #[serde(default, deserialize_with = "or_default")]
+    pub manifests: Vec<Descriptor>,
+}
+
+impl Index {
+    /// The entry for `host`, in its plainest variant. Attestations have the platform
+    /// `unknown/unknown`, so they never match.
+    pub fn entry_for(&self, host: &Platform) -> Result<&Descriptor> {
+        let fits =
+            self.manifests.iter().filter(|entry| entry.platform.as_ref().is_none_or(|p| p.runs_on(host)));
+        let plainest =
+            fits.min_by_key(|entry| (entry.platform.is_none(), entry.platform.as_ref().map(|p| &p.variant)));
+        plainest.ok_or_else(|| {
+            let platforms =
+                self.manifests.iter().flat_map(|entry| &entry.platform).filter(|p| p.os != "unknown");
+            let found: Vec<_> = platforms.take(20).map(Platform::to_string).collect();
+            let found = if found.is_empty() { "no platform".into() } else { found.join(", ") };
+            Error::Platform { found, wanted: host.to_string() }
+        })
+    }
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Manifest {
+    pub config: Descriptor,
+    #[serde(default, deserialize_with = "or_default")]
+    pub layers: Vec<Descriptor>,
+}
+
+impl Manifest {
+    pub fn parse(json: &[u8]) -> Result<Self> {
+        let manifest: Self = parse("manifest", json)?;
+        if manifest.layers.len() > MAX_LAYERS {
+            return Err(Error::TooLarge(format!("it has more than {MAX_LAYERS} layers")));
+        }
+        let is_tar = |kind: &str| {
+            [".tar", ".tar+gzip", ".tar+zstd", ".tar.gzip", ".tar.zstd"].iter().any(|s| kind.ends_with(s))
+        };
+        match manifest.layers.iter().find(|layer| !is_tar(&layer.media_type)) {
+            Some(layer) => {
+                Err(Error::Unsupported(format!("{:?} is not a filesystem layer", layer.media_type)))
+            }
+            None => Ok(manifest),
+        }
+    }
+
+    pub fn to_json(&self) -> Vec<u8> {
+        let Self { config, layers } = self;
+        let document = serde_json::json!({ "schemaVersion": 2, "mediaType": MANIFEST_TYPE, "config": config, "layers": layers });
+        document.to_string().into_bytes()
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Config {
+    #[serde(flatten)]
+    pub platform: Platform,
+    #[serde(default, deserialize_with = "or_default")]
+    pub config: RunConfig,
+    #[serde(default)]
+    pub rootfs: RootFs,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct RootFs {
+    #[serde(default, rename = "type")]
+    pub kind: String,
+    #[serde(default, deserialize_with = "or_default")]
+    pub diff_ids: Vec<Digest>,
+}
+
+/// How an image's author means it to be run.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct RunConfig {
+    /// `USER[:GROUP]`, or empty for root.
+    #[serde(deserialize_with = "or_default")]
+    pub user: String,
+    /// `NAME=VALUE` entries.
+    #[serde(deserialize_with = "or_default")]
+    pub env: Vec<String>,
+    /// The words before every command.
+    #[serde(deserialize_with = "or_default")]
+    pub entrypoint: Vec<String>,
+    /// The command when none is given.
+    #[serde(deserialize_with = "or_default")]
+    pub cmd: Vec<String>,
+    /// The working directory, or empty for the root.
+    #[serde(deserialize_with = "or_default")]
+    pub working_dir: String,
+}

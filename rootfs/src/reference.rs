@@ -1,0 +1,178 @@
+//! The ways to name an image.
+
+use std::fmt;
+use std::net::Ipv6Addr;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use oci_client::Reference;
+
+use crate::error::Result;
+use crate::{Digest, Error};
+
+const LOCAL: &str = "local";
+const DOCKER_HUB: &str = "docker.io";
+
+/// Where an image is.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum ImageRef {
+    /// In the store, or else in a registry.
+    Named(ImageName),
+    /// In a folder or an archive, under this tag if it holds several.
+    Path(PathBuf, Option<String>),
+}
+
+impl FromStr for ImageRef {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let Some(("oci" | "oci-archive" | "docker-archive", location)) = text.split_once(':') else {
+            return text.parse().map(Self::Named);
+        };
+        match location.split_once(':').unwrap_or((location, "")) {
+            ("", _) => Err(Error::Reference(text.into(), "the path is empty".into())),
+            (path, tag) => Ok(Self::Path(path.into(), Some(tag.to_owned()).filter(|tag| !tag.is_empty()))),
+        }
+    }
+}
+
+/// A repository with a tag or a digest. It displays in full, with Docker's defaults filled in.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ImageName {
+    /// `None` for a name that starts with `local/`.
+    registry: Option<String>,
+    repository: String,
+    version: Version,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Version {
+    Tag(String),
+    Digest(Digest),
+}
+
+impl ImageName {
+    /// The digest that the name pins, if it does.
+    pub fn digest(&self) -> Option<Digest> {
+        if let Version::Digest(digest) = self.version { Some(digest) } else { None }
+    }
+
+    /// The same repository, at `digest`.
+    pub fn pinned(&self, digest: Digest) -> Self {
+        Self { version: Version::Digest(digest), ..self.clone() }
+    }
+
+    /// Where to pull it from. A `local/` name is never looked for in a registry.
+    pub(crate) fn remote(&self) -> Option<Reference> {
+        let (registry, repository) = (self.registry.clone()?, self.repository.clone());
+        Some(match &self.version {
+            Version::Tag(tag) => Reference::with_tag(registry, repository, tag.clone()),
+            Version::Digest(digest) => Reference::with_digest(registry, repository, digest.to_string()),
+        })
+    }
+}
+
+/// Whether `text` starts and ends with a `letter`, and has only those and `marks` between.
+fn is_word(text: &str, letter: fn(char) -> bool, marks: &str) -> bool {
+    text.starts_with(letter) && text.ends_with(letter) && text.chars().all(|c| letter(c) || marks.contains(c))
+}
+
+/// oci-client's parser compiles a regular expression, which takes longer than booting a guest.
+impl FromStr for ImageName {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let invalid = |reason: &str| Error::Reference(text.into(), reason.into());
+        let (name, digest) = text.split_once('@').map_or((text, None), |(name, digest)| (name, Some(digest)));
+        let (name, tag) =
+            name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, "latest"));
+        let (registry, repository) = match name.split_once('/') {
+            Some((LOCAL, _)) => (None, name.to_owned()),
+            Some((DOCKER_HUB | "index.docker.io", path)) => (Some(DOCKER_HUB), on_docker_hub(path)),
+            Some((host, path)) if host.contains(['.', ':']) || host == "localhost" => {
+                (Some(host), path.to_owned())
+            }
+            _ => (Some(DOCKER_HUB), on_docker_hub(name)),
+        };
+
+        let is_host = |host: &str| {
+            let (host, port) =
+                host.rsplit_once(':').filter(|_| !host.ends_with(']')).unwrap_or((host, "443"));
+            let is_ipv6 =
+                host.strip_prefix('[').and_then(|host| host.strip_suffix(']')?.parse::<Ipv6Addr>().ok());
+            (is_ipv6.is_some() || is_word(host, |c| c.is_ascii_alphanumeric(), ".-"))
+                && port.parse::<u16>().is_ok()
+        };
+        if !registry.is_none_or(is_host) {
+            return Err(invalid("its registry is not a host name"));
+        }
+        let is_part = |part| is_word(part, |c| c.is_ascii_lowercase() || c.is_ascii_digit(), "._-");
+        if name.len() > 255 || !repository.split('/').all(is_part) {
+            return Err(invalid("a repository has up to 255 lower-case letters, digits and separators"));
+        }
+        let in_tag = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+        if !(1..=128).contains(&tag.len()) || tag.starts_with(['.', '-']) || !tag.chars().all(in_tag) {
+            return Err(invalid("a tag has 1 to 128 letters, digits, dots, underscores and hyphens"));
+        }
+        let version = match digest {
+            Some(digest) => Version::Digest(digest.parse().map_err(|reason: String| invalid(&reason))?),
+            None => Version::Tag(tag.into()),
+        };
+        Ok(Self { registry: registry.map(str::to_ascii_lowercase), repository, version })
+    }
+}
+
+fn on_docker_hub(path: &str) -> String {
+    if path.contains('/') { path.into() } else { format!("library/{path}") }
+}
+
+impl fmt::Display for ImageName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(registry) = &self.registry {
+            write!(f, "{registry}/")?;
+        }
+        match &self.version {
+            Version::Tag(tag) => write!(f, "{}:{tag}", self.repository),
+            Version::Digest(digest) => write!(f, "{}@{digest}", self.repository),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_completed_as_docker_does() {
+        let pinned = format!("ghcr.io/a/b@{}", Digest::of(""));
+        for (typed, full) in [
+            ("ubuntu", "docker.io/library/ubuntu:latest"),
+            ("a/b:1.2", "docker.io/a/b:1.2"),
+            ("localhost:5000/b", "localhost:5000/b:latest"),
+            ("index.docker.io/a", "docker.io/library/a:latest"),
+            ("[::1]:5000/b:V_1", "[::1]:5000/b:V_1"),
+            ("local/busybox", "local/busybox:latest"),
+            (&pinned.replace('@', ":tag@"), &pinned),
+        ] {
+            assert_eq!(typed.parse::<ImageName>().unwrap().to_string(), full);
+        }
+    }
+
+    #[test]
+    fn paths_may_carry_a_tag() {
+        assert_eq!("oci:a/b".parse::<ImageRef>().unwrap(), ImageRef::Path("a/b".into(), None));
+        assert_eq!(
+            "docker-archive:f:x:1".parse::<ImageRef>().unwrap(),
+            ImageRef::Path("f".into(), Some("x:1".into()))
+        );
+    }
+
+    #[test]
+    fn nonsense_is_refused() {
+        for text in
+            ["", "Ubuntu", "a b", "oci:", "a@sha256:12", "../x", "a:", "a/../b", "h.io:x/a", "u@h.io/a"]
+        {
+            assert!(matches!(text.parse::<ImageRef>(), Err(Error::Reference(..))), "{text:?}");
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! JSON files that outlive a release. Each carries a `format` number, and is replaced whole or not
+//! at all.
+
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+
+use atomic_write_file::AtomicWriteFile;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::error::At;
+
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<T> {
+    format: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+/// Reads the file at `path`, if there is one.
+pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
+    let bytes = match std::fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        result => result.at(path)?,
+    };
+    let damaged = |error: serde_json::Error| Error::DamagedState(path.to_owned(), error.to_string());
+    let file: Envelope<serde_json::Value> = serde_json::from_slice(&bytes).map_err(damaged)?;
+    if file.format > FORMAT {
+        return Err(Error::NewerFormat(path.to_owned(), file.format));
+    }
+    serde_json::from_value(file.content).map(Some).map_err(damaged)
+}
+
+/// Replaces the file at `path` durably, creating its folder if need be.
+pub fn write(path: &Path, content: &impl Serialize) -> Result<(), Error> {
+    let replace = || {
+        path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+        let mut file = AtomicWriteFile::open(path)?;
+        file.write_all(&serde_json::to_vec_pretty(&Envelope { format: FORMAT, content })?)?;
+        file.commit()
+    };
+    replace().at(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_newer_format_is_refused_by_name() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("new/state.json");
+        assert!(read::<Value>(&path).unwrap().is_none());
+        write(&path, &json!({ "a": 1 })).unwrap();
+        assert_eq!(read::<Value>(&path).unwrap(), Some(json!({ "a": 1 })));
+        std::fs::write(&path, r#"{"format": 2, "a": "changed"}"#).unwrap();
+        assert!(matches!(read::<Value>(&path), Err(Error::NewerFormat(_, 2))));
+    }
+}

@@ -1,0 +1,112 @@
+//! The machine that a guest finds itself on.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use microagent_tests::Sandbox;
+use serde_json::Value;
+
+#[test]
+fn every_vcpu_runs() {
+    let sandbox = Sandbox::ready();
+    assert_eq!(sandbox.microagent(&["run", "--cpus", "2", "local/busybox", "nproc"]).ok(), "2\n");
+    let on_each = "for mask in 1 2 4; do taskset $mask cut -d' ' -f39 /proc/self/stat; done";
+    assert_eq!(sandbox.sh(&["--cpus", "3"], on_each).ok(), "0\n1\n2\n");
+}
+
+#[test]
+fn memory_above_4_gib_is_used_by_programs_and_devices() {
+    let script = "grep -c '^1[0-9a-f]\\{8\\}-.*System RAM' /proc/iomem; awk '/MemTotal/ { print ($2 > 4400000) }' /proc/meminfo
+                  head -c 2000000 /dev/urandom > /data; md5sum /data > /sum; sync; echo 3 > /proc/sys/vm/drop_caches
+                  md5sum -c /sum";
+    assert_eq!(Sandbox::ready().sh(&["--memory", "4.5g"], script).ok(), "1\n1\n/data: OK\n");
+}
+
+#[test]
+fn the_image_is_read_only_and_each_run_starts_clean() {
+    let sandbox = Sandbox::ready();
+    let script = r#"disk() { basename $(dirname $(grep -l $1 /sys/block/*/serial)); }
+        cat /sys/block/$(disk image)/ro /sys/block/$(disk writable)/size
+        [ $(cat /sys/block/$(disk writable)/queue/discard_max_bytes) -gt 0 ] && echo discards
+        rm /bin/ls && touch /mark; head -c 40000000 /dev/zero 2>&1 > /big | grep -o 'No space left'"#;
+    assert_eq!(sandbox.sh(&["--size-mib", "32"], script).ok(), "1\n65536\ndiscards\nNo space left\n");
+    assert_eq!(
+        sandbox.sh(&[], "/bin/ls / | xargs").ok(),
+        "bin dev etc home proc root run sbin sys tmp usr var\n"
+    );
+}
+
+#[test]
+fn the_guest_has_entropy_a_clock_and_a_loopback() {
+    let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
+    let (before, script) =
+        (now(), "head -c 5000 /dev/hwrng | gzip | wc -c; date +%s; ping -c1 localhost | grep -c from");
+    let run = Sandbox::ready().sh(&[], script);
+    let numbers: Vec<u64> = run.ok().lines().map(|line| line.parse().unwrap()).collect();
+    assert!(
+        numbers[0] > 5000 && (before - 2..=now() + 2).contains(&numbers[1]) && numbers[2] == 1,
+        "{numbers:?}"
+    );
+}
+
+#[test]
+fn a_panic_is_reported_with_the_consoles_tail_made_harmless() {
+    let script = r"printf '<0>\033[2Jbefore the end\n' > /dev/kmsg; echo c > /proc/sysrq-trigger";
+    let run = Sandbox::ready().sh(&[], script);
+    run.failed(125, &["kernel panicked", "before the end", "Kernel panic - not syncing: sysrq"]);
+    assert!(!run.stderr.contains('\x1b'));
+}
+
+#[test]
+fn a_guest_that_powers_off_or_reboots_ends_the_run() {
+    for command in ["poweroff -f", "reboot -f"] {
+        Sandbox::ready().sh(&[], command).failed(125, &["the guest stopped before the command ended"]);
+    }
+}
+
+#[test]
+fn devices_can_be_traced() {
+    let sandbox = Sandbox::ready();
+    sandbox.sh(&["--trace-devices", "trace"], "head -c 1 /dev/hwrng > /file; sync").ok();
+    let trace = std::fs::read_to_string(sandbox.path("trace")).unwrap();
+    let lines: Vec<Value> = trace.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let has = |device: &str, event: &str| {
+        lines.iter().any(|line| line["device"] == device && line["event"] == event)
+    };
+    assert!(
+        has("block:image", "read")
+            && has("block:writable", "write")
+            && has("entropy", "request")
+            && has("vsock", "to_guest")
+    );
+    // The registers are QEMU's when the guest is emulated.
+    let notified = lines.iter().any(|line| line["register"] == "QueueNotify");
+    assert_eq!([notified, has("serial", "register_write")], [Sandbox::backend() == "kvm"; 2]);
+}
+
+#[test]
+fn doctor_and_perf_boot_real_guests() {
+    let sandbox = Sandbox::ready();
+    let doctor = sandbox.microagent(&["doctor"]).json(0);
+    assert_eq!(doctor["verdict"], if Sandbox::backend() == "kvm" { "ok" } else { "degraded" });
+    assert_eq!([&doctor["findings"][3]["check"], &doctor["findings"][3]["verdict"]], ["boot", "ok"]);
+
+    let perf = sandbox
+        .microagent(&["perf", "boot", "--iterations", "1", "--warmups", "0", "--profile", "tiny"])
+        .json(0);
+    let times: Vec<f64> =
+        perf["phases"].as_array().unwrap().iter().map(|phase| phase["p50_ms"].as_f64().unwrap()).collect();
+    let (total, phases) = times.split_last().unwrap();
+    assert!(phases.len() == 7 && (phases.iter().sum::<f64>() - total).abs() < 0.1, "{perf}");
+}
+
+#[test]
+fn python_gets_threads_subprocesses_sqlite_and_shared_memory() {
+    let run = Sandbox::ready().microagent(&[
+        "run",
+        "local/debian",
+        "python3",
+        "-c",
+        include_str!("real_program.py"),
+    ]);
+    assert_eq!(run.ok(), "threads 14\nsubprocess git\nsqlite wal 42\nshared memory 99\nvsock refused\n");
+}

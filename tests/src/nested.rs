@@ -1,0 +1,217 @@
+//! A Linux host whose KVM works, on a machine where KVM does not.
+//!
+//! QEMU emulates a processor with AMD-V, and the distribution's kernel runs `kvm_amd` on it. The
+//! host has no disk, no network and no QEMU of its own: it holds BusyBox and the files it is given,
+//! in memory, at the paths they have here.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use cpio::NewcBuilder;
+use walkdir::WalkDir;
+
+/// Metapackages for a kernel with `kvm_amd`, most wanted first.
+const KERNELS: [&str; 2] = ["linux-image-6.12-cloud-amd64", "linux-image-cloud-amd64"];
+
+/// In the order that they load. Some kernels have the first two built in.
+const MODULES: [&str; 4] = ["irqbypass", "ccp", "kvm", "kvm-amd"];
+
+/// Job output has a serial port to itself, so that it is never mixed with the kernel's.
+const INIT: &str = r#"#!/bin/busybox sh
+/bin/busybox mkdir -p /proc /sys /dev /tmp /root /etc /sbin /usr/bin /usr/sbin
+/bin/busybox --install -s
+export HOME=/root PATH=/usr/bin:/bin:/usr/sbin:/sbin
+chmod 1777 /tmp
+mount -t proc none /proc
+mount -t sysfs none /sys
+mount -t devtmpfs none /dev
+mkdir /dev/pts /dev/shm
+mount -t devpts none /dev/pts
+mount -t tmpfs none /dev/shm
+echo root:x:0:0::/root:/bin/sh > /etc/passwd
+echo nameserver 127.0.0.1 > /etc/resolv.conf
+ip link set lo up
+for module in /modules/*; do insmod $module; done
+exec 3> /dev/ttyS1
+stty raw <&3
+mkfifo /output
+cat /output >&3 &
+sh /job < /dev/null > /output 2>&1 3>&-
+status=$?
+wait
+# Setting the mode waits until everything written has been sent.
+stty raw <&3
+echo "job status: $status" > /dev/kmsg
+poweroff -f
+"#;
+
+/// A host to be started.
+#[derive(Default)]
+pub struct NestedHost {
+    paths: BTreeSet<PathBuf>,
+    counts_instructions: bool,
+}
+
+impl NestedHost {
+    /// Adds a file or a folder.
+    pub fn with(mut self, path: impl Into<PathBuf>) -> Self {
+        self.paths.insert(path.into());
+        self
+    }
+
+    /// Adds a program and its shared libraries.
+    pub fn with_program(self, path: &Path) -> Result<Self> {
+        let listing = Command::new("ldd").arg(path).output().context("cannot run ldd")?.stdout;
+        let listing = String::from_utf8(listing)?;
+        Ok(listing.split_whitespace().filter(|word| word.starts_with('/')).fold(self.with(path), Self::with))
+    }
+
+    /// Makes the host's clock advance 1 ns for each instruction and skip idle time, so that times
+    /// taken inside do not depend on this machine. Such a host sometimes stalls under bulk transfers.
+    pub fn counting_instructions(self) -> Self {
+        Self { counts_instructions: true, ..self }
+    }
+
+    /// Runs a shell script, and passes on each line of its output. Returns its exit status, or
+    /// `None` if it printed nothing for as long as `patience`.
+    pub fn run(&self, script: &str, patience: Duration, mut on_line: impl FnMut(&str)) -> Result<Option<u8>> {
+        let (kernel, scratch) = (host_kernel()?, tempfile::tempdir()?);
+        let (initramfs, console) = (scratch.path().join("initramfs"), scratch.path().join("console"));
+        self.pack(&initramfs, &kernel, script)?;
+
+        let mut qemu = Command::new("setpriv");
+        qemu.args([
+            "--pdeathsig",
+            "KILL",
+            "qemu-system-x86_64",
+            "-accel",
+            "tcg",
+            "-cpu",
+            "max",
+            "-machine",
+            "q35",
+        ])
+        .args(["-m", "6144", "-nodefaults", "-display", "none", "-no-reboot"])
+        .args(["-serial", &format!("file:{}", console.display()), "-serial", "stdio"])
+        .args(["-append", "console=ttyS0 loglevel=5 panic=-1 mitigations=off"])
+        .args([
+            "-kernel".as_ref(),
+            kernel.join("vmlinuz").as_os_str(),
+            "-initrd".as_ref(),
+            initramfs.as_os_str(),
+        ]);
+        if self.counts_instructions {
+            qemu.args(["-icount", "shift=0,sleep=off"]);
+        }
+        let mut qemu =
+            qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start QEMU")?;
+        let (output, (sender, lines)) = (BufReader::new(qemu.stdout.take().unwrap()), mpsc::channel());
+        std::thread::spawn(move || {
+            output.split(b'\n').map_while(Result::ok).try_for_each(|line| sender.send(line))
+        });
+        let stalled = loop {
+            match lines.recv_timeout(patience) {
+                Ok(line) => on_line(&String::from_utf8_lossy(&line)),
+                Err(reason) => break reason == mpsc::RecvTimeoutError::Timeout,
+            }
+        };
+        qemu.kill()?;
+        qemu.wait()?;
+        let log = String::from_utf8_lossy(&fs::read(console)?).into_owned();
+        match log.lines().find_map(|line| line.split_once("job status: ")) {
+            Some((_, status)) => Ok(Some(status.trim().parse()?)),
+            None if stalled => Ok(None),
+            None => bail!("the nested host stopped before its job ended:\n{log}"),
+        }
+    }
+
+    fn pack(&self, archive: &Path, kernel: &Path, script: &str) -> Result<()> {
+        let mut files = BTreeMap::from([(PathBuf::from("/bin/busybox"), PathBuf::from("/bin/busybox"))]);
+        for entry in self.paths.iter().flat_map(|path| WalkDir::new(path).follow_links(true)) {
+            let path = entry?.into_path();
+            files.extend(path.is_file().then(|| (path.clone(), path)));
+        }
+        for entry in fs::read_dir(kernel.join("modules"))? {
+            let entry = entry?;
+            files.insert(Path::new("/modules").join(entry.file_name()), entry.path());
+        }
+        let mut archive = BufWriter::new(File::create(archive)?);
+        let mut add = |path: &Path, mode: u32, len: u64, mut contents: &mut dyn Read| -> Result<()> {
+            let mut entry =
+                NewcBuilder::new(&path.to_string_lossy()).mode(mode).write(&mut archive, len.try_into()?);
+            io::copy(&mut contents, &mut entry)?;
+            Ok(entry.finish().map(drop)?)
+        };
+        for folder in files.keys().flat_map(|path| path.ancestors().skip(1)).collect::<BTreeSet<_>>() {
+            add(folder, 0o040_755, 0, &mut io::empty())?;
+        }
+        for (inside, outside) in &files {
+            let metadata = outside.metadata()?;
+            add(inside, metadata.mode(), metadata.len(), &mut File::open(outside)?)?;
+        }
+        for (path, text) in [("/init", INIT), ("/job", script)] {
+            add(Path::new(path), 0o100_755, text.len() as u64, &mut text.as_bytes())?;
+        }
+        Ok(cpio::newc::trailer(archive)?.flush()?)
+    }
+}
+
+/// Where the harness keeps what it downloads.
+pub fn cache_dir() -> PathBuf {
+    let base = std::env::var_os("XDG_CACHE_HOME")
+        .map_or_else(|| std::env::home_dir().unwrap().join(".cache"), PathBuf::from);
+    base.join("microagent/tests")
+}
+
+/// Runs `command`, which must succeed, and returns what it printed.
+pub fn output_of(command: &mut Command) -> Result<Vec<u8>> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(output.stdout)
+}
+
+/// A folder with `vmlinuz` and `modules`, taken once from the distribution's package.
+fn host_kernel() -> Result<PathBuf> {
+    let folder = cache_dir().join("host-kernel");
+    if folder.exists() {
+        return Ok(folder);
+    }
+    let current = |meta| {
+        let depends =
+            String::from_utf8(output_of(Command::new("apt-cache").args(["depends", meta])).ok()?).ok()?;
+        depends.split_whitespace().skip(1).find(|word| word.starts_with("linux-image-")).map(str::to_owned)
+    };
+    let package = KERNELS
+        .into_iter()
+        .find_map(current)
+        .context("the nested host needs Debian's cloud kernel from apt")?;
+    fs::create_dir_all(cache_dir())?;
+    let scratch = tempfile::tempdir_in(cache_dir())?;
+    let unpack =
+        format!("apt-get download {package} && dpkg-deb --extract *.deb files && mkdir -p kept/modules");
+    output_of(Command::new("sh").args(["-c", &unpack]).current_dir(&scratch))?;
+
+    let kept = scratch.path().join("kept");
+    for entry in WalkDir::new(scratch.path().join("files")) {
+        let path = entry?.into_path();
+        let name = path.file_name().unwrap().to_string_lossy();
+        if name.starts_with("vmlinuz-") {
+            fs::copy(&path, kept.join("vmlinuz"))?;
+        } else if let Some(order) =
+            MODULES.iter().position(|module| name.starts_with(&format!("{module}.ko")))
+        {
+            let module =
+                output_of(Command::new("xz").args(["--decompress", "--force", "--stdout"]).arg(&path))?;
+            fs::write(kept.join(format!("modules/{order}.ko")), module)?;
+        }
+    }
+    fs::rename(kept, &folder)?;
+    Ok(folder)
+}

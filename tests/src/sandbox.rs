@@ -1,0 +1,248 @@
+//! Runs the real program against a state directory of its own, and watches what it leaves behind.
+
+use std::cell::RefCell;
+use std::ffi::OsStr;
+use std::fs;
+use std::io::{BufRead, BufReader, Read};
+use std::os::unix::fs::symlink;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use serde_json::Value;
+use tempfile::TempDir;
+use walkdir::WalkDir;
+
+/// Only a hang takes this long.
+const PATIENCE: Duration = Duration::from_secs(400);
+
+/// Waits for `condition`, and panics if it never holds.
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// A folder to work in, with a state directory under it. When a test that has one passes, no
+/// process or workspace file may remain.
+pub struct Sandbox {
+    folder: TempDir,
+    /// Each command starts a session, by which all its descendants can be found.
+    sessions: RefCell<Vec<u32>>,
+}
+
+impl Sandbox {
+    /// With no kernel or image.
+    pub fn empty() -> Self {
+        Self { folder: tempfile::tempdir().unwrap(), sessions: RefCell::default() }
+    }
+
+    /// With the kernel and the starter images.
+    pub fn ready() -> Self {
+        let (sandbox, fixtures) = (Self::empty(), crate::fixtures());
+        assert!(fixtures.exists(), "the fixtures are missing: run `make fixtures`");
+        for entry in WalkDir::new(&fixtures).into_iter().map(Result::unwrap) {
+            let copy = sandbox.state().join(entry.path().strip_prefix(&fixtures).unwrap());
+            if entry.file_type().is_dir() { fs::create_dir(copy) } else { symlink(entry.path(), copy) }
+                .unwrap();
+        }
+        sandbox
+    }
+
+    /// A path in the working folder.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// The state directory.
+    pub fn state(&self) -> PathBuf {
+        self.path("state")
+    }
+
+    /// The kernel of the fixtures.
+    pub fn fixture_kernel() -> PathBuf {
+        let record: Value =
+            serde_json::from_slice(&fs::read(crate::fixtures().join("kernels/default.json")).unwrap())
+                .unwrap();
+        crate::fixtures()
+            .join(format!("kernels/{}.vmlinux", &record["sha256"].as_str().unwrap()["sha256:".len()..]))
+    }
+
+    /// `microagent ARGS`, on the back end that `MICROAGENT_BACKEND` names, or else `emulated`.
+    pub fn command(&self, args: &[impl AsRef<OsStr>]) -> Command {
+        let mut command = self.program(crate::program());
+        command.args(args);
+        command
+    }
+
+    /// Any program, in the environment that [`command`](Self::command) has.
+    pub fn program(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(&self.folder).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.env("MICROAGENT_STATE_DIR", self.state()).env("MICROAGENT_BACKEND", Self::backend());
+        command.env_remove("MICROAGENT_OUTPUT");
+        command
+    }
+
+    /// The back end under test.
+    pub fn backend() -> String {
+        std::env::var("MICROAGENT_BACKEND").unwrap_or("emulated".into())
+    }
+
+    /// Starts `command` in a session of its own, whose terminal is its stdin if that is one.
+    pub fn start(&self, command: &mut Command) -> Running {
+        let new_session = || {
+            rustix::process::setsid()?;
+            let _ = rustix::process::ioctl_tiocsctty(rustix::stdio::stdin());
+            Ok(())
+        };
+        #[expect(unsafe_code, reason = "code between fork and exec")]
+        // SAFETY: the closure only makes system calls.
+        let mut child = unsafe { command.pre_exec(new_session) }.spawn().unwrap();
+        self.sessions.borrow_mut().push(child.id());
+        Running { stdout: child.stdout.take().map(BufReader::new), child }
+    }
+
+    /// Runs `microagent ARGS` to its end.
+    pub fn microagent(&self, args: &[impl AsRef<OsStr>]) -> Finished {
+        self.start(&mut self.command(args)).finish()
+    }
+
+    /// The command that runs `script` in a tiny busybox guest.
+    pub fn script(&self, flags: &[&str], script: &str) -> Command {
+        self.command(&[&["run", "--profile", "tiny"], flags, &["local/busybox", "sh", "-c", script]].concat())
+    }
+
+    /// Runs [`script`](Self::script) to its end.
+    pub fn sh(&self, flags: &[&str], script: &str) -> Finished {
+        self.start(&mut self.script(flags, script)).finish()
+    }
+
+    /// The live processes that our commands started, and their command lines.
+    pub fn processes(&self) -> Vec<(Pid, String)> {
+        let describe = |path: &Path| {
+            let pid = Pid::from_raw(path.file_name()?.to_str()?.parse().ok()?)?;
+            let stat = fs::read_to_string(path.join("stat")).ok()?;
+            let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
+            let ours = fields[0] != "Z" && self.sessions.borrow().contains(&fields[3].parse().ok()?);
+            ours.then(|| {
+                (pid, fs::read_to_string(path.join("cmdline")).unwrap_or_default().replace('\0', " "))
+            })
+        };
+        fs::read_dir("/proc").unwrap().filter_map(|entry| describe(&entry.ok()?.path())).collect()
+    }
+
+    /// The one process whose command line holds `word`.
+    pub fn process(&self, word: &str) -> Pid {
+        let matching: Vec<_> = self.processes().into_iter().filter(|(_, line)| line.contains(word)).collect();
+        assert_eq!(matching.len(), 1, "{matching:?}");
+        matching[0].0
+    }
+
+    /// Everything under a folder of the state directory.
+    pub fn files(&self, folder: &str) -> Vec<PathBuf> {
+        let entries = WalkDir::new(self.state().join(folder)).min_depth(1).sort_by_file_name();
+        entries.into_iter().flatten().map(|entry| entry.into_path()).collect()
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.processes().into_iter().for_each(|(pid, _)| _ = kill_process(pid, Signal::KILL));
+            return;
+        }
+        eventually("every process has ended", || self.processes().is_empty());
+        assert_eq!([self.files("runs"), self.files("images/staging")].concat(), [] as [PathBuf; 0]);
+    }
+}
+
+/// A command that has been started.
+pub struct Running {
+    /// Its process.
+    pub child: Child,
+    /// Its output, if that is a pipe.
+    pub stdout: Option<BufReader<ChildStdout>>,
+}
+
+impl Running {
+    /// Reads one line, which must be `expected`.
+    pub fn expect_line(&mut self, expected: &str) {
+        let mut line = String::new();
+        self.stdout.as_mut().unwrap().read_line(&mut line).unwrap();
+        assert_eq!(line.trim_end(), expected);
+    }
+
+    /// Signals its process group, as a terminal does.
+    pub fn signal(&self, signal: Signal) {
+        kill_process_group(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Waits for its end. Its stdin, if any, stays open until then.
+    pub fn finish(mut self) -> Finished {
+        fn drain(source: Option<impl Read + Send + 'static>) -> thread::JoinHandle<Vec<u8>> {
+            thread::spawn(move || {
+                let mut bytes = Vec::new();
+                source.map(|mut source| source.read_to_end(&mut bytes).unwrap());
+                bytes
+            })
+        }
+        let (stdout, stderr) = (drain(self.stdout), drain(self.child.stderr.take()));
+        eventually("the command has ended", || self.child.try_wait().unwrap().is_some());
+        let status = self.child.wait().unwrap();
+        let code = status.code().unwrap_or_else(|| -status.signal().unwrap());
+        Finished {
+            code,
+            stdout: stdout.join().unwrap(),
+            stderr: String::from_utf8_lossy(&stderr.join().unwrap()).into(),
+        }
+    }
+}
+
+/// A command that has ended.
+pub struct Finished {
+    /// Its exit status, or minus the signal that killed it.
+    pub code: i32,
+    /// What it printed.
+    pub stdout: Vec<u8>,
+    /// What it printed to stderr.
+    pub stderr: String,
+}
+
+impl Finished {
+    /// Its output, given that it exited with `code`.
+    #[track_caller]
+    pub fn exited(&self, code: i32) -> &str {
+        let text = str::from_utf8(&self.stdout).unwrap_or("(not text)");
+        assert_eq!(self.code, code, "stdout: {text:.2000}\nstderr: {}", self.stderr);
+        text
+    }
+
+    /// Its output, given that it succeeded and said nothing on stderr.
+    #[track_caller]
+    pub fn ok(&self) -> &str {
+        let text = self.exited(0);
+        assert_eq!(self.stderr, "");
+        text
+    }
+
+    /// Its output as JSON, given that it exited with `code`.
+    #[track_caller]
+    pub fn json(&self, code: i32) -> Value {
+        serde_json::from_str(self.exited(code)).unwrap()
+    }
+
+    /// Checks that it exited with `code`, printed nothing, and said all of `words` on stderr.
+    #[track_caller]
+    pub fn failed(&self, code: i32, words: &[&str]) {
+        assert_eq!(self.exited(code), "");
+        for word in words {
+            assert!(self.stderr.contains(word), "{word:?} is not in: {}", self.stderr);
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! The end of a guest's console, and what it says about how the guest stopped.
+//!
+//! Without ACPI, a panic, a reboot and a power-off look alike to the hypervisor, and a halt looks
+//! like idling. The kernel announces each on its console. A guest can forge the words, but all it
+//! gains is its own end.
+
+use std::collections::VecDeque;
+
+const KEPT_BYTES: usize = 16 << 10;
+
+/// How a kernel said that it was stopping.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LastWords {
+    /// It panicked, and will reset once it has printed the details.
+    Panic,
+    /// It halted or powered off, and its vCPUs will now idle for ever.
+    Halt,
+}
+
+const ANNOUNCEMENTS: [(&[u8], LastWords); 3] = [
+    (b"Kernel panic - not syncing", LastWords::Panic),
+    (b"reboot: System halted", LastWords::Halt),
+    (b"reboot: Power off not available", LastWords::Halt),
+];
+
+/// The last 16 KiB of a console.
+#[derive(Debug, Default)]
+pub struct Tail {
+    bytes: VecDeque<u8>,
+    last_words: Option<LastWords>,
+}
+
+impl Tail {
+    /// Takes more of the console's output.
+    pub fn push(&mut self, output: &[u8]) {
+        for &byte in output {
+            if self.bytes.len() == KEPT_BYTES {
+                self.bytes.pop_front();
+            }
+            self.bytes.push_back(byte);
+            let ends_with = |words: &[u8]| self.bytes.iter().rev().take(words.len()).eq(words.iter().rev());
+            if let Some((_, meaning)) = ANNOUNCEMENTS.iter().find(|(words, _)| ends_with(words)) {
+                self.last_words = Some(*meaning);
+            }
+        }
+    }
+
+    /// The kernel's announcement, if it has made one.
+    pub fn last_words(&self) -> Option<LastWords> {
+        self.last_words
+    }
+
+    /// The last `count` lines that are not blank. They are the guest's text: escape them for display.
+    pub fn lines(&self, count: usize) -> Vec<String> {
+        let text = String::from_utf8_lossy(&Vec::from(self.bytes.clone())).into_owned();
+        let lines: Vec<_> = text.lines().map(str::trim_end).filter(|line| !line.is_empty()).collect();
+        lines[lines.len().saturating_sub(count)..].iter().map(|line| line.to_string()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_announcement_is_found_across_writes_and_outlives_a_flood() {
+        let mut tail = Tail::default();
+        tail.push(b"[    1.0] Kernel panic - no");
+        assert_eq!(tail.last_words(), None);
+        tail.push(b"t syncing: test\r\n");
+        tail.push(&b"noise\r\n".repeat(100_000));
+        tail.push(b"\r\nlast\r\n");
+        assert_eq!(tail.last_words(), Some(LastWords::Panic));
+        assert_eq!(tail.lines(2), ["noise", "last"]);
+        assert_eq!(tail.bytes.len(), KEPT_BYTES);
+    }
+}

@@ -1,0 +1,89 @@
+//! QEMU's command line. It is given descriptors, never paths.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use command_fds::CommandFdExt;
+use rustix::fs::{MemfdFlags, memfd_create};
+use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_RNG, VIRTIO_ID_VSOCK};
+
+use crate::error::During;
+use crate::{Boot, Error};
+
+/// The program that [`command`] runs.
+pub const PROGRAM: &str = "qemu-system-x86_64";
+
+/// The virtio slots of QEMU's `microvm`.
+const SLOTS: usize = 8;
+
+/// The command that boots a guest whose devices have these virtio IDs, and a socket for each
+/// device to be served on. The guest's console is the command's stdout.
+pub fn command(boot: Boot, device_ids: &[u32]) -> Result<(Command, Vec<UnixStream>), Error> {
+    boot.check()?;
+    if device_ids.len() > SLOTS {
+        return Err(Error::Unsupported(format!("the emulated back end has at most {SLOTS} devices")));
+    }
+    // QEMU does not see our devices write to memory, and could run code that it translated from a
+    // page's earlier contents. `init_on_alloc` makes the guest itself write each page before reuse.
+    let boot =
+        boot.arguments(&format!("init_on_alloc=1 no_timer_check tsc=reliable tsc_early_khz={}", tsc_khz()));
+    let mut initramfs =
+        File::from(memfd_create("initramfs", MemfdFlags::CLOEXEC).during("hold the initramfs")?);
+    initramfs.write_all(&boot.initramfs).during("hold the initramfs")?;
+
+    let mut qemu = Command::new(PROGRAM);
+    qemu.args(["-accel", "tcg", "-cpu", "max", "-machine", "microvm,acpi=off,memory-backend=ram"])
+        .args(["-smp", &boot.cpus.to_string(), "-m", &boot.memory_mib.to_string()])
+        .args(["-object", &format!("memory-backend-memfd,id=ram,size={}M,share=on", boot.memory_mib)])
+        .args(["-nodefaults", "-no-user-config", "-display", "none", "-no-reboot", "-serial", "stdio"])
+        .args(["-sandbox", "on,obsolete=deny,spawn=deny,elevateprivileges=deny"])
+        .args(["-global", "virtio-mmio.force-legacy=false", "-append", &boot.command_line])
+        .args(["-kernel", &format!("/proc/self/fd/{}", boot.kernel.as_raw_fd())])
+        .args(["-initrd", &format!("/proc/self/fd/{}", initramfs.as_raw_fd())]);
+
+    let mut inherited: Vec<OwnedFd> = vec![boot.kernel.into(), initramfs.into()];
+    let mut sockets = Vec::new();
+    for (slot, id) in device_ids.iter().enumerate() {
+        let (ours, theirs) = UnixStream::pair().during("make a vhost-user socket")?;
+        qemu.args(["-chardev", &format!("socket,id=slot{slot},fd={}", theirs.as_raw_fd())]);
+        qemu.args(["-device", &format!("{},chardev=slot{slot}", front_end(*id)?)]);
+        inherited.push(theirs.into());
+        sockets.push(ours);
+    }
+    qemu.preserved_fds(inherited);
+    Ok((qemu, sockets))
+}
+
+/// QEMU 7.2 has a vhost-user front end for each of a few device types, and none for the rest.
+fn front_end(id: u32) -> Result<&'static str, Error> {
+    match id {
+        VIRTIO_ID_BLOCK => Ok("vhost-user-blk,num-queues=1"),
+        VIRTIO_ID_RNG => Ok("vhost-user-rng"),
+        VIRTIO_ID_VSOCK => Ok("vhost-user-vsock-device"),
+        _ => Err(Error::Unsupported(format!("the emulated back end cannot carry virtio device type {id}"))),
+    }
+}
+
+/// The rate of the host's time stamp counter, which QEMU passes through. Linux would calibrate it
+/// against the emulated PIT, and on a busy host that fails and the boot hangs.
+fn tsc_khz() -> u128 {
+    // Of several readings, the one taken fastest is the one that was not interrupted.
+    let sample = || {
+        let reading = |_| {
+            let before = Instant::now();
+            #[expect(unsafe_code, reason = "rdtsc")]
+            // SAFETY: every x86-64 processor has this instruction, and it touches no memory.
+            let ticks = unsafe { std::arch::x86_64::_rdtsc() };
+            (before.elapsed(), before, ticks)
+        };
+        (0..16).map(reading).fold(reading(0), Ord::min)
+    };
+    let (_, started, first) = sample();
+    std::thread::sleep(Duration::from_millis(5));
+    let (_, ended, last) = sample();
+    u128::from(last.wrapping_sub(first)) * 1_000_000 / (ended - started).as_nanos()
+}

@@ -1,0 +1,46 @@
+//! Why a machine could not start or go on.
+
+use std::io;
+
+/// A failure of the VMM.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// This host cannot run Linux under KVM, for the reason given.
+    #[error("KVM cannot run Linux here: {0}")]
+    KvmUnavailable(&'static str),
+    /// KVM would work, but not for this user.
+    #[error("permission to open /dev/kvm was denied")]
+    KvmDenied,
+    /// The kernel file is not one that this machine can boot.
+    #[error("the kernel cannot be booted: {0}")]
+    Kernel(String),
+    /// The machine asked for is beyond what the back end offers.
+    #[error("{0}")]
+    Unsupported(String),
+    /// A vCPU reached a state that it cannot run from.
+    #[error("a vCPU stopped unexpectedly: {0}")]
+    Vcpu(String),
+    /// The thread of this vCPU or device panicked.
+    #[error("the {0} thread panicked")]
+    Panicked(String),
+    /// A call to the host failed.
+    #[error("could not {action}: {source}")]
+    Host {
+        /// What was being done.
+        action: String,
+        /// The host's answer.
+        source: io::Error,
+    },
+}
+
+/// Names the action behind a host error.
+pub(crate) trait During<T> {
+    fn during(self, action: &str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
+    fn during(self, action: &str) -> Result<T, Error> {
+        self.map_err(|source| Error::Host { action: action.to_owned(), source: source.into() })
+    }
+}

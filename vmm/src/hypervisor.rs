@@ -1,0 +1,76 @@
+//! The seam between the VMM and a hypervisor.
+//!
+//! It asks for no more than both KVM and Hypervisor.framework give: a vCPU is made on the thread
+//! that runs it, interrupts are raised by a call, and doorbells in the kernel are optional.
+
+use std::os::fd::BorrowedFd;
+
+use devices::Memory;
+
+use crate::Error;
+pub use crate::arch::Entry;
+
+/// A way to make virtual machines.
+pub trait Hypervisor {
+    /// Its machines.
+    type Vm: Vm;
+
+    /// Makes a machine with this memory, an interrupt controller, and room for `cpus` vCPUs.
+    fn create_vm(self, memory: &Memory, cpus: u8) -> Result<Self::Vm, Error>;
+}
+
+/// One machine's memory map and interrupt controller.
+pub trait Vm: Send + Sync + 'static {
+    /// Its processors.
+    type Vcpu: Vcpu;
+
+    /// Makes vCPU number `index`, to be run by the calling thread only. With an `entry` it starts
+    /// there; without one it waits for the guest to wake it.
+    fn create_vcpu(&self, index: u8, entry: Option<Entry>) -> Result<Self::Vcpu, Error>;
+
+    /// Sends an edge on an interrupt line.
+    fn interrupt(&self, line: u32);
+
+    /// Offers to turn writes at `address` into writes to the eventfd `doorbell` with no exit. If
+    /// the hypervisor cannot, they arrive as [`Exit::Write`].
+    fn bind_doorbell(&self, _address: u64, _doorbell: BorrowedFd<'_>) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
+/// One virtual processor.
+pub trait Vcpu {
+    /// Runs the guest until it needs the VMM.
+    fn run(&mut self) -> Result<Exit<'_>, Error>;
+
+    /// A function for other threads. It makes the current or next [`run`](Self::run) return
+    /// [`Exit::Kicked`], and does nothing once the vCPU is gone.
+    fn kicker(&self) -> Kicker;
+}
+
+/// See [`Vcpu::kicker`].
+pub type Kicker = Box<dyn Fn() + Send + Sync>;
+
+/// Where a register is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Space {
+    /// Among physical addresses.
+    Memory,
+    /// Among x86 I/O ports.
+    Port,
+}
+
+/// Why a vCPU left the guest.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Exit<'a> {
+    /// It is reading a register. Fill the bytes before running it again.
+    Read(Space, u64, &'a mut [u8]),
+    /// It wrote a register.
+    Write(Space, u64, &'a [u8]),
+    /// It was kicked, or left for no reason that needs handling.
+    Kicked,
+    /// The guest powered off or reset.
+    Stopped,
+}

@@ -1,0 +1,85 @@
+//! Running a KVM vCPU, and getting it out of the guest.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use devices::Memory;
+use kvm_ioctls::{VcpuExit, VcpuFd};
+use parking_lot::Mutex;
+use vmm_sys_util::signal::{SIGRTMIN, register_signal_handler};
+
+use crate::Error;
+use crate::error::During;
+use crate::hypervisor::{Exit, Kicker, Space, Vcpu};
+
+/// A KVM vCPU. It stays on the thread that made it.
+#[derive(Debug)]
+pub struct KvmVcpu {
+    fd: VcpuFd,
+    target: Arc<Mutex<Option<Target>>>,
+    immediate_exit: *const AtomicU8,
+    _memory: Memory,
+}
+
+/// What a kick needs. Both parts are valid until the vCPU is dropped, which takes this away.
+#[derive(Debug)]
+struct Target {
+    thread: libc::pthread_t,
+    /// The address of `kvm_run.immediate_exit`.
+    flag: usize,
+}
+
+extern "C" fn interrupt_only(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
+
+#[expect(unsafe_code, reason = "a kick is a signal and a store to memory shared with KVM")]
+impl KvmVcpu {
+    pub(super) fn new(mut fd: VcpuFd, memory: Memory) -> Result<Self, Error> {
+        register_signal_handler(SIGRTMIN(), interrupt_only).during("install the vCPU signal handler")?;
+        let immediate_exit = (&raw mut fd.get_kvm_run().immediate_exit).cast::<AtomicU8>().cast_const();
+        // SAFETY: this call has no preconditions.
+        let thread = unsafe { libc::pthread_self() };
+        let target = Target { thread, flag: immediate_exit.expose_provenance() };
+        Ok(Self { fd, target: Arc::new(Mutex::new(Some(target))), immediate_exit, _memory: memory })
+    }
+}
+
+#[expect(unsafe_code, reason = "a kick is a signal and a store to memory shared with KVM")]
+impl Vcpu for KvmVcpu {
+    fn run(&mut self) -> Result<Exit<'_>, Error> {
+        match self.fd.run() {
+            Ok(VcpuExit::MmioRead(address, data)) => Ok(Exit::Read(Space::Memory, address, data)),
+            Ok(VcpuExit::MmioWrite(address, data)) => Ok(Exit::Write(Space::Memory, address, data)),
+            Ok(VcpuExit::IoIn(port, data)) => Ok(Exit::Read(Space::Port, port.into(), data)),
+            Ok(VcpuExit::IoOut(port, data)) => Ok(Exit::Write(Space::Port, port.into(), data)),
+            Ok(VcpuExit::Shutdown | VcpuExit::SystemEvent(..)) => Ok(Exit::Stopped),
+            Ok(exit) => Err(Error::Vcpu(format!("KVM reported {exit:x?}"))),
+            // EAGAIN comes when the guest wakes a secondary processor.
+            Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {
+                // SAFETY: `self.fd` keeps `kvm_run` mapped, and we touch this byte only atomically.
+                unsafe { &*self.immediate_exit }.store(0, Ordering::SeqCst);
+                Ok(Exit::Kicked)
+            }
+            Err(error) => Err(error).during("run a vCPU"),
+        }
+    }
+
+    fn kicker(&self) -> Kicker {
+        let target = self.target.clone();
+        Box::new(move || {
+            if let Some(Target { thread, flag }) = &*target.lock() {
+                // The signal ends a run in progress; the flag ends one that is about to begin.
+                // SAFETY: the lock holds off `drop`, so `kvm_run` is mapped and its thread alive.
+                unsafe {
+                    (*std::ptr::with_exposed_provenance::<AtomicU8>(*flag)).store(1, Ordering::SeqCst);
+                    libc::pthread_kill(*thread, SIGRTMIN());
+                }
+            }
+        })
+    }
+}
+
+impl Drop for KvmVcpu {
+    fn drop(&mut self) {
+        *self.target.lock() = None;
+    }
+}

@@ -1,0 +1,104 @@
+//! What KVM needs on x86-64: an interrupt controller, and each vCPU's first state.
+
+use std::arch::x86_64::__cpuid;
+use std::io;
+use std::path::Path;
+
+use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry, kvm_regs, kvm_segment};
+use kvm_ioctls::{VcpuFd, VmFd};
+
+use super::cpuid;
+use crate::error::During;
+use crate::hypervisor::Entry;
+use crate::{Error, arch};
+
+const CR0_PROTECTED_PAGED: u64 = 1 | 1 << 4 | 1 << 31;
+const CR4_PAE: u64 = 1 << 5;
+const EFER_LONG_MODE: u64 = 1 << 8 | 1 << 10;
+const RFLAGS_RESERVED: u64 = 1 << 1;
+
+/// What firmware would have turned on: fast string copies, and caching of all memory.
+const IA32_MISC_ENABLE: (u32, u64) = (0x1a0, 1);
+const IA32_MTRR_DEF_TYPE: (u32, u64) = (0x2ff, 1 << 11 | 6);
+
+/// `/dev/kvm` can open on a host with no hardware behind it, and then runs only kernels that were
+/// built for that purpose.
+pub fn check_host() -> Result<(), Error> {
+    let vmx = __cpuid(1).ecx & 1 << 5 != 0;
+    let svm = __cpuid(0x8000_0001).ecx & 1 << 2 != 0;
+    if !(vmx || svm) {
+        Err(Error::KvmUnavailable("the processor offers neither VT-x nor AMD-V"))
+    } else if Path::new("/sys/module/kvm_pvm").exists() {
+        Err(Error::KvmUnavailable("its KVM is the software-only PVM"))
+    } else {
+        Ok(())
+    }
+}
+
+/// What a machine's vCPUs have in common.
+#[derive(Debug)]
+pub struct Processors {
+    supported: CpuId,
+    count: u8,
+}
+
+impl Processors {
+    /// There is no PIT: with kvmclock and the TSC deadline timer, Linux never looks for one.
+    pub fn prepare(kvm: &kvm_ioctls::Kvm, vm: &VmFd, count: u8) -> Result<Self, Error> {
+        vm.set_tss_address(arch::TSS).during("place the task state segment")?;
+        vm.create_irq_chip().during("create the interrupt controller")?;
+        let supported =
+            kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).during("read the processor's features")?;
+        Ok(Self { supported, count })
+    }
+
+    pub fn set_up(&self, vcpu: &VcpuFd, index: u8, entry: Option<Entry>) -> io::Result<()> {
+        let leaves = cpuid::for_vcpu(self.supported.as_slice(), index, self.count);
+        vcpu.set_cpuid2(&CpuId::from_entries(&leaves).map_err(io::Error::other)?)?;
+
+        let msrs = [IA32_MISC_ENABLE, IA32_MTRR_DEF_TYPE].map(|(index, data)| kvm_msr_entry {
+            index,
+            data,
+            reserved: 0,
+        });
+        if vcpu.set_msrs(&Msrs::from_entries(&msrs).map_err(io::Error::other)?)? != msrs.len() {
+            return Err(io::Error::other("KVM refused a model-specific register"));
+        }
+        entry.map_or(Ok(()), |entry| enter_long_mode(vcpu, entry))
+    }
+}
+
+fn enter_long_mode(vcpu: &VcpuFd, entry: Entry) -> io::Result<()> {
+    let mut special = vcpu.get_sregs()?;
+    special.gdt.base = entry.gdt;
+    special.gdt.limit = size_of_val(&arch::GDT) as u16 - 1;
+    special.cs = flat_segment(2);
+    [special.ds, special.es, special.fs, special.gs, special.ss] = [flat_segment(3); 5];
+    special.cr0 = CR0_PROTECTED_PAGED;
+    special.cr3 = entry.cr3;
+    special.cr4 = CR4_PAE;
+    special.efer = EFER_LONG_MODE;
+    vcpu.set_sregs(&special)?;
+    Ok(vcpu.set_regs(&kvm_regs {
+        rip: entry.rip,
+        rsi: entry.rsi,
+        rflags: RFLAGS_RESERVED,
+        ..Default::default()
+    })?)
+}
+
+/// Unpacks an entry of the boot GDT (Intel SDM volume 3, figure 3-8).
+fn flat_segment(index: u16) -> kvm_segment {
+    let field = |bit: u32, mask: u8| (arch::GDT[usize::from(index)] >> bit) as u8 & mask;
+    kvm_segment {
+        selector: index * 8,
+        limit: u32::MAX,
+        type_: field(40, 0xf),
+        s: field(44, 1),
+        present: field(47, 1),
+        l: field(53, 1),
+        db: field(54, 1),
+        g: field(55, 1),
+        ..Default::default()
+    }
+}

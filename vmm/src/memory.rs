@@ -1,0 +1,42 @@
+//! The guest's RAM, on the host.
+
+use std::io;
+use std::ops::Range;
+
+use devices::Memory;
+use rustix::mm::{Advice, madvise};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
+
+use crate::error::During;
+use crate::{Error, arch};
+
+/// Reserves RAM. The host commits a page only when it is first touched.
+pub fn allocate(mib: u32) -> Result<Memory, Error> {
+    let ranges: Vec<_> = arch::ram_ranges(u64::from(mib) << 20)
+        .map(|(start, len)| (GuestAddress(start), len as usize))
+        .collect();
+    let memory =
+        Memory::from_ranges(&ranges).map_err(io::Error::other).during("reserve the guest's memory")?;
+    for region in memory.iter() {
+        let range = region.start_addr().0..region.start_addr().0 + region.len();
+        // A guest's secrets do not belong in our core dump.
+        advise(&memory, range.clone(), Advice::LinuxDontDump);
+        // Linux touches a page here and a page there, and each would cost the host 2 MiB.
+        advise(&memory, range, Advice::LinuxNoHugepage);
+    }
+    Ok(memory)
+}
+
+/// Backs a range that will be used in full with huge pages, which take far fewer faults.
+pub fn expect_dense_use(memory: &Memory, range: Range<u64>) {
+    advise(memory, range, Advice::LinuxHugepage);
+}
+
+/// The host is free to ignore advice, so failure does not matter.
+fn advise(memory: &Memory, range: Range<u64>, advice: Advice) {
+    if let Ok(slice) = memory.get_slice(GuestAddress(range.start), (range.end - range.start) as usize) {
+        #[expect(unsafe_code, reason = "madvise")]
+        // SAFETY: the range is mapped, and none of the advice given in this file changes its contents.
+        let _ = unsafe { madvise(slice.ptr_guard_mut().as_ptr().cast(), slice.len(), advice) };
+    }
+}

@@ -1,0 +1,54 @@
+//! Builds the guest's init as a static program, and packs it as the initramfs that we embed.
+
+use std::error::Error;
+use std::io::Cursor;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    for input in ["guest-init", "protocol", "Cargo.toml", "Cargo.lock"] {
+        println!("cargo::rerun-if-changed=../{input}");
+    }
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let target = guest_target()?;
+    let status = Command::new(env::var("CARGO")?)
+        .args([
+            "build",
+            "--locked",
+            "--package",
+            "microagent-init",
+            "--profile",
+            "guest",
+            "--target",
+            &target,
+        ])
+        .arg("--target-dir")
+        .arg(&out)
+        // With a fixed address, init starts without relocating itself.
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static")
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .env_remove("CARGO_INCREMENTAL")
+        .status()?;
+    if !status.success() {
+        return Err(format!("building the guest's init for {target} failed").into());
+    }
+
+    let init = fs::read(out.join(&target).join("guest/microagent-init"))?;
+    if let Some(loader) = goblin::elf::Elf::parse(&init)?.interpreter {
+        return Err(format!("the guest's init must be static, but it needs {loader}").into());
+    }
+    let entry = (cpio::NewcBuilder::new("init").mode(0o100_755), Cursor::new(init));
+    cpio::write_cpio([entry].into_iter(), fs::File::create(out.join("initramfs.cpio"))?)?;
+    Ok(())
+}
+
+/// musl makes a smaller init, but its standard library is not always installed.
+fn guest_target() -> Result<String, Box<dyn Error>> {
+    let arch = env::var("CARGO_CFG_TARGET_ARCH")?;
+    let musl = format!("{arch}-unknown-linux-musl");
+    let libraries =
+        Command::new(env::var("RUSTC")?).args(["--print", "target-libdir", "--target", &musl]).output()?;
+    let has_musl = Path::new(String::from_utf8(libraries.stdout)?.trim()).is_dir();
+    Ok(if has_musl { musl } else { format!("{arch}-unknown-linux-gnu") })
+}

@@ -1,0 +1,188 @@
+//! One error type: what went wrong, of what kind, and what to do about it.
+
+use std::fmt::Display;
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+/// A result whose error is an [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure of microagent's own. A command that fails inside a guest is not one.
+///
+/// Its text is safe to print: control characters from guests and images are escaped.
+#[derive(Debug, Clone, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    remediation: String,
+    retryable: bool,
+}
+
+/// The class of an [`Error`], for programs to act on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The same request may succeed later.
+    Transient,
+    /// The request, or something it needs, is wrong.
+    Permanent,
+    /// Something else has the name, or is in the way.
+    Conflict,
+    /// Something that was named does not exist.
+    NotFound,
+    /// The host is short of memory, disk space or descriptors.
+    ResourceExhausted,
+    /// This host or release cannot do it.
+    Unsupported,
+    /// Permission was refused.
+    PolicyDenied,
+}
+
+impl Error {
+    /// An error with its cause and its remedy.
+    pub fn new(kind: ErrorKind, message: impl Display, remediation: impl Display) -> Self {
+        Self {
+            kind,
+            message: printable(&message.to_string()),
+            remediation: printable(&remediation.to_string()),
+            retryable: matches!(kind, ErrorKind::Transient | ErrorKind::ResourceExhausted),
+        }
+    }
+
+    /// An error for a failed system call. `action` says what could not be done.
+    pub fn io(action: impl Display, error: &io::Error) -> Self {
+        use io::ErrorKind::*;
+        use rustix::io::Errno;
+        let (kind, remedy) = match (error.kind(), Errno::from_io_error(error)) {
+            (StorageFull | QuotaExceeded, _) => {
+                (ErrorKind::ResourceExhausted, "Free some disk space, or give --state-dir on a larger disk.")
+            }
+            (OutOfMemory | WouldBlock, _) | (_, Some(Errno::MFILE | Errno::NFILE)) => (
+                ErrorKind::ResourceExhausted,
+                "Wait for other workspaces to end, or raise the limits on memory, processes and open files.",
+            ),
+            (PermissionDenied | ReadOnlyFilesystem, _) => (
+                ErrorKind::PolicyDenied,
+                "Check the path's permissions. --state-dir moves microagent's own files.",
+            ),
+            (NotFound, _) => (ErrorKind::NotFound, "Check the path."),
+            (IsADirectory | NotADirectory | AlreadyExists, _) => (ErrorKind::Permanent, "Check the path."),
+            _ => (ErrorKind::Permanent, RUN_DOCTOR),
+        };
+        Self::new(kind, format!("{action}: {error}"), remedy)
+    }
+
+    pub(crate) fn invalid(message: impl Display, remediation: impl Display) -> Self {
+        Self::new(ErrorKind::Permanent, message, remediation)
+    }
+
+    /// The same error, checked as one that came from a less trusted process.
+    pub(crate) fn distrusted(self) -> Self {
+        Self::new(self.kind, self.message, self.remediation)
+    }
+
+    /// Its class.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// What the user can do about it.
+    pub fn remediation(&self) -> &str {
+        &self.remediation
+    }
+
+    /// Whether the same request may succeed later.
+    pub fn is_retryable(&self) -> bool {
+        self.retryable
+    }
+}
+
+pub(crate) const RUN_DOCTOR: &str = "Run `microagent doctor` to check this host.";
+
+/// Escapes whatever a terminal would obey, apart from line breaks, and cuts very long text.
+pub(crate) fn printable(text: &str) -> String {
+    const MAX_CHARS: usize = 8000;
+    let mut safe = String::new();
+    for c in text.chars().take(MAX_CHARS) {
+        let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if c.is_control() && c != '\n' || reorders { safe.extend(c.escape_default()) } else { safe.push(c) }
+    }
+    safe
+}
+
+/// Says what could not be done when a system call fails.
+pub(crate) trait Cannot<T> {
+    fn cannot(self, action: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Cannot<T> for Result<T, E> {
+    fn cannot(self, action: impl Display) -> Result<T> {
+        self.map_err(|error| Error::io(format_args!("cannot {action}"), &error.into()))
+    }
+}
+
+impl From<rootfs::Error> for Error {
+    fn from(error: rootfs::Error) -> Self {
+        use ErrorKind::*;
+        use rootfs::Error as Image;
+        let (kind, remedy) = match &error {
+            Image::Io(path, error) => return Self::io(path.display(), error),
+            Image::Reference(..) => (
+                Permanent,
+                "Name an image as ubuntu, registry/repo:tag, oci:DIR[:TAG], oci-archive:FILE or docker-archive:FILE.",
+            ),
+            Image::NotFound(_) => (
+                NotFound,
+                "Check the name. `microagent setup` makes local/busybox, and `microagent images load` adds archives.",
+            ),
+            Image::Ambiguous(_) => {
+                (Permanent, "Choose one as oci:PATH:TAG, or name it with `images load --tag`.")
+            }
+            Image::Platform { .. } => (Unsupported, "Use an image built for this host's architecture."),
+            Image::Corrupt(_) => (Permanent, "Fetch, export or build the image again."),
+            Image::Unsupported(_) => (Unsupported, "Rebuild the image without it."),
+            Image::TooLarge(_) => (Permanent, "Use a smaller image."),
+            Image::Denied(_) => (PolicyDenied, "Check the name, and that the image is public."),
+            Image::Registry(_) => (Transient, "Check the network and the registry's name, then try again."),
+            Image::DamagedState(..) => (Permanent, "Delete that file, then fetch or install it again."),
+            Image::NewerFormat(..) => (Unsupported, "Upgrade microagent, or use another --state-dir."),
+        };
+        Self::new(kind, error, remedy)
+    }
+}
+
+impl From<vmm::Error> for Error {
+    fn from(error: vmm::Error) -> Self {
+        use ErrorKind::*;
+        use vmm::Error as Vmm;
+        let (kind, remedy) = match &error {
+            Vmm::Host { action, source } => return Self::io(format_args!("cannot {action}"), source),
+            Vmm::KvmUnavailable(_) => (
+                Unsupported,
+                "Turn on virtualisation in the firmware or the cloud instance, or use --backend emulated.",
+            ),
+            Vmm::KvmDenied => (
+                PolicyDenied,
+                "Run `sudo usermod -aG kvm $USER` and log in again, or accept a weaker boundary with --backend emulated.",
+            ),
+            Vmm::Kernel(_) => (Permanent, "Give an uncompressed vmlinux, or run `microagent kernel build`."),
+            Vmm::Unsupported(_) => (Unsupported, "Ask for a different machine, or use another back end."),
+            _ => (Permanent, RUN_DOCTOR),
+        };
+        Self::new(kind, error, remedy)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hostile_text_cannot_drive_a_terminal() {
+        let error = Error::invalid("a\x1b]0;title\x07\r\u{9b}\u{202e}\nnaïve", "");
+        assert_eq!(error.to_string(), "a\\u{1b}]0;title\\u{7}\\r\\u{9b}\\u{202e}\nnaïve");
+    }
+}

@@ -1,0 +1,128 @@
+//! This machine, as a place to run workspaces.
+
+use std::env;
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Once};
+
+use rootfs::{LockedFolder, Silent, Store};
+
+use crate::backend::Selected;
+use crate::error::Cannot;
+use crate::{Backend, Error, Progress, Result};
+
+/// The entry to the library: a state directory and a back end. Hosts in any number of processes
+/// can share one directory.
+#[derive(Clone)]
+pub struct Host {
+    state_dir: PathBuf,
+    pub(crate) backend: Backend,
+    pub(crate) supervisor: PathBuf,
+    pub(crate) progress: Arc<dyn Progress + Send>,
+    emulation_noticed: Arc<Once>,
+}
+
+/// Settings for a [`Host`].
+#[derive(Default)]
+pub struct HostBuilder {
+    state_dir: Option<PathBuf>,
+    backend: Option<Backend>,
+    supervisor: Option<PathBuf>,
+    progress: Option<Arc<dyn Progress + Send>>,
+}
+
+impl HostBuilder {
+    /// Where kernels, images and workspaces are kept. The default is `MICROAGENT_STATE_DIR`, or
+    /// else `~/.microagent`.
+    pub fn state_dir(self, path: impl Into<PathBuf>) -> Self {
+        Self { state_dir: Some(path.into()), ..self }
+    }
+
+    /// What runs guests. The default is `MICROAGENT_BACKEND`, or else [`Backend::Auto`].
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { backend: Some(backend), ..self }
+    }
+
+    /// The program that supervises each VM. The default is `microagent`, from `PATH`. A program
+    /// that calls [`serve_if_helper`](crate::serve_if_helper) can name itself.
+    pub fn supervisor(self, program: impl Into<PathBuf>) -> Self {
+        Self { supervisor: Some(program.into()), ..self }
+    }
+
+    /// Receives notices and the progress of slow work. By default nothing does.
+    pub fn progress(self, progress: impl Progress + Send + 'static) -> Self {
+        Self { progress: Some(Arc::new(progress)), ..self }
+    }
+
+    /// Opens the state directory, and removes the files of runs whose owners were killed.
+    pub fn build(self) -> Result<Host> {
+        let state_dir = match self.state_dir.or_else(|| setting("MICROAGENT_STATE_DIR").map(PathBuf::from)) {
+            Some(path) => std::path::absolute(path).cannot("find the state directory")?,
+            None => home()?.join(".microagent"),
+        };
+        let from_environment = || {
+            let named = |error| {
+                Error::invalid(format!("MICROAGENT_BACKEND is not valid: {error}"), "Correct or unset it.")
+            };
+            setting("MICROAGENT_BACKEND")
+                .map_or(Ok(Backend::Auto), |name| name.to_string_lossy().parse().map_err(named))
+        };
+        let host = Host {
+            state_dir,
+            backend: self.backend.map_or_else(from_environment, Ok)?,
+            supervisor: self.supervisor.unwrap_or_else(|| "microagent".into()),
+            progress: self.progress.unwrap_or_else(|| Arc::new(Silent)),
+            emulation_noticed: Arc::new(Once::new()),
+        };
+        let created = DirBuilder::new().recursive(true).mode(0o700).create(&host.state_dir);
+        created.cannot(format_args!("create the state directory {}", host.state_dir.display()))?;
+        LockedFolder::collect_abandoned(&host.runs_dir());
+        Ok(host)
+    }
+}
+
+fn setting(name: &str) -> Option<std::ffi::OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn home() -> Result<PathBuf> {
+    env::home_dir().ok_or_else(|| Error::invalid("this user has no home folder", "Set HOME."))
+}
+
+/// Where slow builds are kept, so that another state directory need not repeat them.
+pub(crate) fn cache_dir() -> Result<PathBuf> {
+    let base = setting("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Ok(base.map_or_else(|| home().map(|home| home.join(".cache")), Ok)?.join("microagent"))
+}
+
+impl Host {
+    /// Starts from the defaults.
+    pub fn builder() -> HostBuilder {
+        HostBuilder::default()
+    }
+
+    /// Where kernels, images and workspaces are kept.
+    pub fn state_dir(&self) -> &Path {
+        &self.state_dir
+    }
+
+    pub(crate) fn runs_dir(&self) -> PathBuf {
+        self.state_dir.join("runs")
+    }
+
+    pub(crate) fn images(&self) -> Store {
+        Store::new(self.state_dir.join("images"))
+    }
+
+    /// The back end for a guest that is about to start. Emulation is never chosen in silence.
+    pub(crate) fn select_backend(&self) -> Result<Selected> {
+        let selected = self.backend.select()?;
+        crate::tools::require(selected.needs(), "the emulated back end")?;
+        if let Selected::Emulated(Some(reason)) = &selected {
+            let notice = format!("using the emulated back end, a slower and weaker boundary ({reason})");
+            self.emulation_noticed.call_once(|| self.progress.notice(&notice));
+        }
+        Ok(selected)
+    }
+}

@@ -1,0 +1,246 @@
+//! The guest kernels that a host keeps.
+//!
+//! ```text
+//! kernels/HEX.vmlinux   a kernel, named by its SHA-256
+//! kernels/HEX.json      where it came from
+//! kernels/HEX.stamp     how the file looked when it was last hashed
+//! kernels/default.json  the record of the one that boots
+//! ```
+
+mod build;
+mod config;
+mod fetch;
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use atomic_write_file::AtomicWriteFile;
+use rootfs::{Digest, versioned};
+use serde::{Deserialize, Serialize};
+
+use crate::error::Cannot;
+use crate::tools::Packages;
+use crate::{Error, ErrorKind, Host, Result, hashes};
+
+const DEFAULT_RECORD: &str = "default.json";
+
+/// Far more than a kernel with all its debugging information.
+const MAX_LEN: u64 = 2 << 30;
+
+/// An installed kernel.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct KernelInfo {
+    /// Its file.
+    pub path: PathBuf,
+    /// The SHA-256 that the file must have.
+    pub sha256: String,
+    /// The source that it was built from, or the place it was installed from.
+    pub source: String,
+    /// When it was installed, in RFC 3339 form.
+    pub installed_at: String,
+    /// Whether workspaces boot it.
+    pub default: bool,
+}
+
+/// Where to get a kernel that is already built.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum KernelSource {
+    /// A file on this host.
+    File(PathBuf),
+    /// An HTTP or HTTPS address.
+    Url(String),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    sha256: Digest,
+    source: String,
+    installed_at: String,
+    /// For a kernel that we built, the hash of its configuration.
+    configuration: Option<Digest>,
+}
+
+fn parse_sha256(text: &str) -> Result<Digest> {
+    text.parse().map_err(|reason| Error::invalid(reason, "Give the hash as `sha256sum` prints it."))
+}
+
+fn expect_hash(what: impl std::fmt::Display, expected: Digest, actual: Digest) -> Result<()> {
+    let message = format!("{what} has SHA-256 {}, but should have {}", actual.hex(), expected.hex());
+    let remedy = "Do not boot it. Replace it with `microagent kernel build` or `microagent kernel install`.";
+    if actual == expected { Ok(()) } else { Err(Error::invalid(message, remedy)) }
+}
+
+fn open(path: &Path) -> Result<File> {
+    File::open(path).map_err(|error| {
+        let failure = Error::io(format_args!("cannot open the kernel {}", path.display()), &error);
+        Error::new(failure.kind(), failure, "Check the path, or run `microagent kernel build`.")
+    })
+}
+
+impl Host {
+    /// Builds our kernel, from a Linux 6.12 source tarball if one is given, and makes it the
+    /// default. A build of the same source and configuration is reused.
+    pub fn build_kernel(&self, source: Option<&Path>) -> Result<KernelInfo> {
+        Ok(self.describe(&self.build_with(source, &Packages::new(&*self.progress, false))?, true))
+    }
+
+    /// Installs an uncompressed kernel and makes it the default. A URL needs its `sha256`.
+    pub fn install_kernel(&self, source: &KernelSource, sha256: Option<&str>) -> Result<KernelInfo> {
+        let expected = sha256.map(parse_sha256).transpose()?;
+        let record = match source {
+            KernelSource::File(path) => self.install(open(path)?, path.display().to_string(), expected, None),
+            KernelSource::Url(_) if expected.is_none() => {
+                Err(Error::invalid("a kernel from a URL must be checked", "Give its hash with --sha256."))
+            }
+            KernelSource::Url(url) => {
+                let download = fetch::fetch(url, &*self.progress)?;
+                let origin = download.origin.clone();
+                self.install(download, origin, expected, None)
+            }
+        };
+        Ok(self.describe(&record?, true))
+    }
+
+    /// Reads a kernel in full and compares its hash. The path defaults to the default kernel's,
+    /// and the hash to the one recorded for that file, or else for the default kernel.
+    pub fn verify_kernel(&self, path: Option<&Path>, sha256: Option<&str>) -> Result<(PathBuf, String)> {
+        let default = || {
+            let none =
+                || Error::new(ErrorKind::NotFound, "no kernel is installed", "Run `microagent setup`.");
+            self.default_record()?.map(|record| record.sha256).ok_or_else(none)
+        };
+        let path = path.map_or_else(
+            || default().map(|sha256| self.kernel_file(sha256, "vmlinux")),
+            |path| Ok(path.into()),
+        )?;
+        let expected =
+            sha256.map_or_else(|| self.recorded_hash(&path).map_or_else(default, Ok), parse_sha256)?;
+        let actual = hashes::hash(&open(&path)?).cannot(format_args!("read {}", path.display()))?;
+        expect_hash(path.display(), expected, actual).map(|()| (path, actual.hex()))
+    }
+
+    /// The installed kernels, oldest first.
+    pub fn kernels(&self) -> Result<Vec<KernelInfo>> {
+        let default = self.default_record()?.map(|record| record.sha256);
+        let mut kernels = Vec::new();
+        for path in fs::read_dir(self.kernels_dir()).into_iter().flatten().flatten().map(|entry| entry.path())
+        {
+            if path.extension() == Some("json".as_ref()) && !path.ends_with(DEFAULT_RECORD) {
+                let record = versioned::read::<Record>(&path)?;
+                kernels.extend(record.map(|record| self.describe(&record, Some(record.sha256) == default)));
+            }
+        }
+        kernels.sort_by(|a, b| a.installed_at.cmp(&b.installed_at));
+        Ok(kernels)
+    }
+
+    /// The kernel at `path`, or the default one, which is built if there is none. An installed
+    /// kernel must still have its recorded hash.
+    pub(crate) fn kernel_to_boot(&self, path: Option<&Path>) -> Result<File> {
+        let (path, recorded) = match path {
+            Some(path) => (path.to_owned(), self.recorded_hash(path)),
+            None => {
+                let build = || self.build_with(None, &Packages::new(&*self.progress, false));
+                let sha256 = self.default_record()?.map_or_else(build, Ok)?.sha256;
+                (self.kernel_file(sha256, "vmlinux"), Some(sha256))
+            }
+        };
+        let file = open(&path)?;
+        if let Some(expected) = recorded {
+            let actual = hashes::hash_if_changed(&file, &self.kernel_file(expected, "stamp"))
+                .cannot("read the kernel")?;
+            expect_hash(path.display(), expected, actual)?;
+        }
+        vmm::check_kernel(&file)?;
+        Ok(file)
+    }
+
+    /// Makes sure of a sound default kernel. One of our own is rebuilt if our configuration has
+    /// changed since; one that the user installed is left alone.
+    pub(crate) fn provide_kernel(&self, packages: &Packages<'_>) -> Result<KernelInfo> {
+        let keep = |record: &Record| match record.configuration {
+            Some(built_with) => {
+                built_with == Digest::of(config::TEXT) && self.verify_kernel(None, None).is_ok()
+            }
+            None => true,
+        };
+        let record =
+            self.default_record()?.filter(keep).map_or_else(|| self.build_with(None, packages), Ok)?;
+        Ok(self.describe(&record, true))
+    }
+
+    fn build_with(&self, source: Option<&Path>, packages: &Packages<'_>) -> Result<Record> {
+        let built = build::build(source, packages, &*self.progress)?;
+        self.install(open(&built.path)?, built.source, Some(built.sha256), Some(Digest::of(config::TEXT)))
+    }
+
+    fn install(
+        &self,
+        kernel: impl Read,
+        source: String,
+        expected: Option<Digest>,
+        configuration: Option<Digest>,
+    ) -> Result<Record> {
+        let folder = self.kernels_dir();
+        let action = format!("copy the kernel into {}", folder.display());
+        let mut copy =
+            fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder)).cannot(&action)?;
+        let (sha256, len) = Digest::copy(kernel.take(MAX_LEN), &copy).cannot(&action)?;
+        if len == MAX_LEN {
+            return Err(Error::invalid(format!("{source} is 2 GiB or more"), "Check that it is a kernel."));
+        }
+        expect_hash(&source, expected.unwrap_or(sha256), sha256)?;
+        vmm::check_kernel(&copy)?;
+
+        let mut keep = || {
+            let mut file = AtomicWriteFile::open(self.kernel_file(sha256, "vmlinux"))?;
+            std::io::Seek::rewind(&mut copy)?;
+            std::io::copy(&mut copy, file.as_file_mut())?;
+            file.commit()
+        };
+        keep().cannot(&action)?;
+        let record = Record {
+            sha256,
+            source,
+            installed_at: crate::output::timestamp(SystemTime::now()),
+            configuration,
+        };
+        versioned::write(&self.kernel_file(sha256, "json"), &record)?;
+        versioned::write(&folder.join(DEFAULT_RECORD), &record)?;
+        Ok(record)
+    }
+
+    /// The hash that `path` must have, if it is an installed kernel.
+    fn recorded_hash(&self, path: &Path) -> Option<Digest> {
+        let path = path.canonicalize().ok()?;
+        let sha256 = path.file_stem()?.to_str()?.parse().ok()?;
+        (self.kernel_file(sha256, "vmlinux").canonicalize().ok()? == path).then_some(sha256)
+    }
+
+    fn default_record(&self) -> Result<Option<Record>> {
+        Ok(versioned::read(&self.kernels_dir().join(DEFAULT_RECORD))?)
+    }
+
+    fn describe(&self, record: &Record, default: bool) -> KernelInfo {
+        let (source, installed_at) = (crate::error::printable(&record.source), record.installed_at.clone());
+        KernelInfo {
+            path: self.kernel_file(record.sha256, "vmlinux"),
+            sha256: record.sha256.hex(),
+            source,
+            installed_at,
+            default,
+        }
+    }
+
+    fn kernels_dir(&self) -> PathBuf {
+        self.state_dir().join("kernels")
+    }
+
+    fn kernel_file(&self, sha256: Digest, extension: &str) -> PathBuf {
+        self.kernels_dir().join(format!("{}.{extension}", sha256.hex()))
+    }
+}

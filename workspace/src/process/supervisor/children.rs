@@ -1,0 +1,95 @@
+//! The machine and QEMU: starting them, reading the console that they share, and ending them.
+
+use std::io::{self, PipeReader, PipeWriter, Read};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::SyncSender;
+use std::thread::JoinHandle;
+
+use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+use vmm::console::Tail;
+
+use super::{Event, spawn};
+use crate::Result;
+use crate::error::Cannot;
+use crate::process::channel::Channel;
+use crate::process::{MACHINE, helper};
+
+#[derive(Default)]
+pub struct Children {
+    /// The machine, and then QEMU if there is one.
+    processes: Vec<Child>,
+    console: Option<(PipeWriter, JoinHandle<Tail>)>,
+}
+
+/// What dead children left behind.
+#[derive(Default)]
+pub struct Remains {
+    pub console: Tail,
+    /// The machine's, and then QEMU's.
+    pub statuses: Vec<ExitStatus>,
+}
+
+impl Children {
+    pub fn start_machine(&mut self, events: SyncSender<Event>) -> Result<Channel> {
+        let (reader, writer) = io::pipe().cannot("make the console")?;
+        self.console = Some((writer, spawn(move || read_console(reader, &events))?));
+        // This link still works if our file has been replaced by a newer release.
+        let (mut command, channel) =
+            helper(Path::new("/proc/self/exe"), MACHINE).cannot("start the machine")?;
+        self.start(command.env_clear()).cannot("start the machine")?;
+        Ok(channel)
+    }
+
+    pub fn start_emulator(&mut self, boot: vmm::Boot, device_ids: &[u32]) -> Result<Vec<UnixStream>> {
+        let (mut command, sockets) = vmm::emulated::command(boot, device_ids)?;
+        let supervisor = getpid();
+        let die_with_us = move || {
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            if getppid() == Some(supervisor) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
+        };
+        #[expect(unsafe_code, reason = "code between fork and exec")]
+        // SAFETY: the closure only makes system calls. It takes no lock and does not allocate.
+        let command = unsafe { command.pre_exec(die_with_us) };
+        self.start(command.stdin(Stdio::null())).cannot("start QEMU")?;
+        Ok(sockets)
+    }
+
+    fn start(&mut self, command: &mut Command) -> io::Result<()> {
+        if let Some((console, _)) = &self.console {
+            command.stdout(console.try_clone()?).stderr(console.try_clone()?);
+        }
+        self.processes.push(command.spawn()?);
+        Ok(())
+    }
+
+    pub fn kill(&mut self) {
+        self.processes.iter_mut().for_each(|child| _ = child.kill());
+    }
+
+    pub fn reap(&mut self) -> Vec<ExitStatus> {
+        self.processes.drain(..).filter_map(|mut child| child.wait().ok()).collect()
+    }
+
+    /// Ends the children and reads their console to its end.
+    pub fn last_words(&mut self) -> Remains {
+        self.kill();
+        let statuses = self.reap();
+        let reader = self.console.take().map(|(_, reader)| reader);
+        Remains { console: reader.and_then(|reader| reader.join().ok()).unwrap_or_default(), statuses }
+    }
+}
+
+fn read_console(mut console: PipeReader, events: &SyncSender<Event>) -> Tail {
+    let (mut tail, mut buffer) = (Tail::default(), [0; 4096]);
+    while let Ok(len @ 1..) = console.read(&mut buffer) {
+        let before = tail.last_words();
+        tail.push(&buffer[..len]);
+        if let Some(words) = tail.last_words().filter(|words| Some(*words) != before) {
+            let _ = events.send(Event::LastWords(words));
+        }
+    }
+    tail
+}

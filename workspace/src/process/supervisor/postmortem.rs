@@ -1,0 +1,60 @@
+//! Says why a guest ended when nobody asked it to.
+
+use std::time::Duration;
+
+use vmm::console::LastWords;
+
+use super::children::Remains;
+use crate::error::RUN_DOCTOR;
+use crate::{Error, ErrorKind};
+
+/// Enough for a panic's message and its call trace.
+const CONSOLE_LINES: usize = 40;
+
+/// The first sign of trouble.
+pub enum Symptom {
+    /// The guest halted or reset.
+    Stopped,
+    /// The machine's process went away.
+    MachineLost,
+    /// A connection to init broke, for this reason, and the guest ran on.
+    LostInit(String),
+    NeverReady(Duration),
+}
+
+pub fn explain(symptom: Symptom, remains: Remains) -> Error {
+    use ErrorKind::{Permanent, Transient};
+    let emulator_failed =
+        remains.statuses.get(1).and_then(|status| status.code()).is_some_and(|code| code != 0);
+    let (kind, cause, remedy) = match symptom {
+        _ if remains.console.last_words() == Some(LastWords::Panic) => (
+            Permanent,
+            "the guest's kernel panicked".into(),
+            "If it ran out of memory, raise --memory. If you gave --kernel, try without it.",
+        ),
+        _ if emulator_failed => (Permanent, "QEMU failed".into(), "Check that it is QEMU 7.2 or later."),
+        Symptom::Stopped => (
+            Permanent,
+            "the guest stopped before the command ended".into(),
+            "A command that powers off or reboots has no exit status, so let it exit instead.",
+        ),
+        Symptom::MachineLost => {
+            let status = remains.statuses.first().map_or("unknown".into(), ToString::to_string);
+            (
+                Transient,
+                format!("the machine's process died ({status})"),
+                "Check the host's free memory, then try again.",
+            )
+        }
+        Symptom::LostInit(reason) => {
+            (Permanent, format!("the connection to the guest broke: {reason}"), RUN_DOCTOR)
+        }
+        Symptom::NeverReady(wait) => {
+            (Transient, format!("the guest was not ready after {} s", wait.as_secs()), RUN_DOCTOR)
+        }
+    };
+    let console: String =
+        remains.console.lines(CONSOLE_LINES).iter().map(|line| format!("\n  {line}")).collect();
+    let heading = if console.is_empty() { "" } else { "; its console ended with:" };
+    Error::new(kind, format!("{cause}{heading}{console}"), remedy)
+}

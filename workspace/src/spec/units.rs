@@ -1,0 +1,48 @@
+//! Sizes and times as people type them.
+
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+/// Reads `512` as MiB, and `512M`, `2g` or `2GiB` in binary units.
+#[cfg(any(feature = "clap", test))]
+pub fn parse_mib(text: &str) -> Result<u32> {
+    let invalid = |reason: &str| Error::invalid(reason, "Give a size such as 512, 512M or 2g.");
+    let units = parse_size::Config::new().with_binary().with_default_factor(1 << 20);
+    let bytes =
+        units.parse_size(text.trim()).map_err(|_| invalid("it is not a size such as 512, 512M or 2g"))?;
+    bytes.div_ceil(1 << 20).try_into().map_err(|_| invalid("no machine has that much"))
+}
+
+/// Reads `30` as seconds, and `500ms` or `5m` as they say.
+pub fn parse_duration(text: &str) -> Result<Duration> {
+    let text = text.trim();
+    let duration = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(&text.to_ascii_lowercase()).ok(),
+    };
+    duration.ok_or_else(|| {
+        Error::invalid("it is not a time such as 30, 500ms or 5m", "Give a time such as 30 or 5m.")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes() {
+        for (text, mib) in [("512", 512), ("512M", 512), ("2g", 2048), ("2GiB", 2048), ("1.5 GB", 1536)] {
+            assert_eq!(parse_mib(text).unwrap(), mib, "{text}");
+        }
+        assert!(["", "-1", "lots", "9e"].iter().all(|text| parse_mib(text).is_err()));
+    }
+
+    #[test]
+    fn times() {
+        for (text, ms) in [("30", 30_000), ("0.5", 500), ("500ms", 500), ("5m", 300_000), ("5M", 300_000)] {
+            assert_eq!(parse_duration(text).unwrap().as_millis(), ms, "{text}");
+        }
+        assert!(["", "-1", "soon", "inf", "nan"].iter().all(|text| parse_duration(text).is_err()));
+    }
+}
