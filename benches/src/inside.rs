@@ -7,7 +7,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use microagent_tests::nested::output_of;
+use microagent_tests::packages::output_of;
 use microagent_tests::{fixtures, program};
 
 use crate::peer::{IMAGE, LIBRARY, PROGRAM};

@@ -65,7 +65,7 @@ fn a_kernel_can_be_given_and_a_broken_one_is_refused() {
     fs::write(sandbox.path("half"), &kernel[..kernel.len() / 3]).unwrap();
     assert_eq!(sandbox.sh(&["--kernel", "whole"], "uname -s").ok(), "Linux\n");
     sandbox.sh(&["--kernel", "half"], "true").failed(125, &["kernel", "cut short"]);
-    sandbox.sh(&["--kernel", "/bin/busybox"], "true").failed(125, &["kernel cannot be booted"]);
+    sandbox.sh(&["--kernel", program().to_str().unwrap()], "true").failed(125, &["kernel cannot be booted"]);
 }
 
 #[test]

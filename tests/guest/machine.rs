@@ -27,7 +27,7 @@ fn the_image_is_read_only_and_each_run_starts_clean() {
     let script = r#"disk() { basename $(dirname $(grep -l $1 /sys/block/*/serial)); }
         cat /sys/block/$(disk image)/ro /sys/block/$(disk writable)/size
         [ $(cat /sys/block/$(disk writable)/queue/discard_max_bytes) -gt 0 ] && echo discards
-        rm /bin/ls && touch /mark; head -c 40000000 /dev/zero 2>&1 > /big | grep -o 'No space left'"#;
+        rm /bin/ls && touch /mark; dd if=/dev/zero of=/big bs=1M count=40 2>&1 | grep -o 'No space left'"#;
     assert_eq!(sandbox.sh(&["--size-mib", "32"], script).ok(), "1\n65536\ndiscards\nNo space left\n");
     assert_eq!(
         sandbox.sh(&[], "/bin/ls / | xargs").ok(),

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use microagent_tests::Sandbox;
 use microagent_tests::image::{Image, Layer};
-use microagent_tests::nested::output_of;
+use microagent_tests::packages::output_of;
 use serde_json::json;
 
 pub fn greeter() -> Image {

@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 
 use microagent_tests::Sandbox;
+use microagent_tests::packages::program_from;
 
 use crate::images::{greeter, skopeo_copy};
 
@@ -20,7 +21,7 @@ impl Registry {
             "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {storage:?}}}}}\nhttp: {{addr: '127.0.0.1:0'}}\n"
         );
         fs::write(sandbox.path("registry.yml"), config).unwrap();
-        let mut command = Command::new("docker-registry");
+        let mut command = Command::new(program_from("docker-registry", "docker-registry").unwrap());
         command.arg("serve").arg(sandbox.path("registry.yml")).stdout(Stdio::null()).stderr(Stdio::piped());
         let mut process = command.spawn().unwrap();
         let mut log = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);

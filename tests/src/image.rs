@@ -10,9 +10,9 @@ use tar::{EntryType, Header};
 
 const OCI: &str = "application/vnd.oci.image";
 
-/// The static BusyBox that the harness installs.
+/// A static BusyBox.
 pub fn busybox() -> Vec<u8> {
-    fs::read("/bin/busybox").unwrap()
+    fs::read(crate::packages::busybox()).unwrap()
 }
 
 /// One layer.

@@ -2,6 +2,7 @@
 
 pub mod image;
 pub mod nested;
+pub mod packages;
 mod sandbox;
 
 use std::path::PathBuf;

@@ -13,15 +13,26 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use cpio::NewcBuilder;
 use walkdir::WalkDir;
 
-/// Metapackages for a kernel with `kvm_amd`, most wanted first.
-const KERNELS: [&str; 2] = ["linux-image-6.12-cloud-amd64", "linux-image-cloud-amd64"];
+use crate::packages::{busybox, cached};
 
-/// In the order that they load. Some kernels have the first two built in.
-const MODULES: [&str; 4] = ["irqbypass", "ccp", "kvm", "kvm-amd"];
+/// Keeps the kernel of Debian's cloud package, and its KVM modules in the order that they load.
+/// Some kernels have the first two built in.
+const FETCH_KERNEL: &str = r#"
+for meta in linux-image-6.12-cloud-amd64 linux-image-cloud-amd64; do
+    package=$(apt-cache depends $meta | grep -o ' linux-image-.*') && break
+done
+apt-get download ${package:?apt offers no Debian cloud kernel}
+dpkg-deb --extract *.deb files
+mkdir -p kept/modules
+mv files/boot/vmlinuz-* kept/vmlinuz
+for module in 1:irqbypass 2:ccp 3:kvm 4:kvm-amd; do
+    for file in $(find files -name "${module#*:}.ko*"); do xz -dcf $file > kept/modules/${module%:*}.ko; done
+done
+"#;
 
 /// Job output has a serial port to itself, so that it is never mixed with the kernel's.
 const INIT: &str = r#"#!/bin/busybox sh
@@ -82,7 +93,7 @@ impl NestedHost {
     /// Runs a shell script, and passes on each line of its output. Returns its exit status, or
     /// `None` if it printed nothing for as long as `patience`.
     pub fn run(&self, script: &str, patience: Duration, mut on_line: impl FnMut(&str)) -> Result<Option<u8>> {
-        let (kernel, scratch) = (host_kernel()?, tempfile::tempdir()?);
+        let (kernel, scratch) = (cached("host-kernel", FETCH_KERNEL)?, tempfile::tempdir()?);
         let (initramfs, console) = (scratch.path().join("initramfs"), scratch.path().join("console"));
         self.pack(&initramfs, &kernel, script)?;
 
@@ -133,7 +144,7 @@ impl NestedHost {
     }
 
     fn pack(&self, archive: &Path, kernel: &Path, script: &str) -> Result<()> {
-        let mut files = BTreeMap::from([(PathBuf::from("/bin/busybox"), PathBuf::from("/bin/busybox"))]);
+        let mut files = BTreeMap::from([(PathBuf::from("/bin/busybox"), busybox())]);
         for entry in self.paths.iter().flat_map(|path| WalkDir::new(path).follow_links(true)) {
             let path = entry?.into_path();
             files.extend(path.is_file().then(|| (path.clone(), path)));
@@ -161,57 +172,4 @@ impl NestedHost {
         }
         Ok(cpio::newc::trailer(archive)?.flush()?)
     }
-}
-
-/// Where the harness keeps what it downloads.
-pub fn cache_dir() -> PathBuf {
-    let base = std::env::var_os("XDG_CACHE_HOME")
-        .map_or_else(|| std::env::home_dir().unwrap().join(".cache"), PathBuf::from);
-    base.join("microagent/tests")
-}
-
-/// Runs `command`, which must succeed, and returns what it printed.
-pub fn output_of(command: &mut Command) -> Result<Vec<u8>> {
-    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
-    ensure!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
-    Ok(output.stdout)
-}
-
-/// A folder with `vmlinuz` and `modules`, taken once from the distribution's package.
-fn host_kernel() -> Result<PathBuf> {
-    let folder = cache_dir().join("host-kernel");
-    if folder.exists() {
-        return Ok(folder);
-    }
-    let current = |meta| {
-        let depends =
-            String::from_utf8(output_of(Command::new("apt-cache").args(["depends", meta])).ok()?).ok()?;
-        depends.split_whitespace().skip(1).find(|word| word.starts_with("linux-image-")).map(str::to_owned)
-    };
-    let package = KERNELS
-        .into_iter()
-        .find_map(current)
-        .context("the nested host needs Debian's cloud kernel from apt")?;
-    fs::create_dir_all(cache_dir())?;
-    let scratch = tempfile::tempdir_in(cache_dir())?;
-    let unpack =
-        format!("apt-get download {package} && dpkg-deb --extract *.deb files && mkdir -p kept/modules");
-    output_of(Command::new("sh").args(["-c", &unpack]).current_dir(&scratch))?;
-
-    let kept = scratch.path().join("kept");
-    for entry in WalkDir::new(scratch.path().join("files")) {
-        let path = entry?.into_path();
-        let name = path.file_name().unwrap().to_string_lossy();
-        if name.starts_with("vmlinuz-") {
-            fs::copy(&path, kept.join("vmlinuz"))?;
-        } else if let Some(order) =
-            MODULES.iter().position(|module| name.starts_with(&format!("{module}.ko")))
-        {
-            let module =
-                output_of(Command::new("xz").args(["--decompress", "--force", "--stdout"]).arg(&path))?;
-            fs::write(kept.join(format!("modules/{order}.ko")), module)?;
-        }
-    }
-    fs::rename(kept, &folder)?;
-    Ok(folder)
 }

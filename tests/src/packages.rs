@@ -1,0 +1,49 @@
+//! Files from Debian's packages, unpacked into a cache and never installed, because installing
+//! these would start a server or replace the host's own kernel and BusyBox.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use rootfs::LockedFolder;
+
+/// Runs `command`, which must succeed, and returns what it printed.
+pub fn output_of(command: &mut Command) -> Result<Vec<u8>> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(output.stdout)
+}
+
+/// The cached folder called `name`. The first time, `script` must leave it at `kept`.
+pub fn cached(name: &str, script: &str) -> Result<PathBuf> {
+    let base = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    let folder = base
+        .unwrap_or_else(|| std::env::home_dir().unwrap().join(".cache"))
+        .join("microagent/tests")
+        .join(name);
+    let scratch = LockedFolder::acquire(&folder.with_added_extension("partial"))?;
+    if !folder.exists() {
+        let work = tempfile::tempdir_in(scratch.path())?;
+        output_of(Command::new("sh").args(["-ec", script]).current_dir(&work))?;
+        fs::rename(work.path().join("kept"), &folder)?;
+    }
+    Ok(folder)
+}
+
+/// A program from `package`.
+pub fn program_from(package: &str, name: &str) -> Result<PathBuf> {
+    let script = format!(
+        "apt-get download {package}; dpkg-deb --extract *.deb files; mkdir kept; find files -type f -path '*/bin/{name}' -exec mv {{}} kept \\;"
+    );
+    Ok(cached(package, &script)?.join(name))
+}
+
+/// A static BusyBox. A nested host has its own, and no apt.
+pub fn busybox() -> PathBuf {
+    if which::which("apt-get").is_ok() {
+        program_from("busybox-static", "busybox").unwrap()
+    } else {
+        "/bin/busybox".into()
+    }
+}
