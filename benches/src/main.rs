@@ -39,6 +39,9 @@ fn main() -> Result<()> {
     let host =
         host.with_program(&peer.join(peer::PROGRAM))?.with_program(&program())?.with_program(&ourselves)?;
 
+    // microsandbox will not start without certificate authorities, though it is given no network.
+    let host = host.with("/etc/ssl/certs/ca-certificates.crt");
+
     let mut results = BTreeMap::new();
     for _ in 0..ATTEMPTS {
         let done: String = results.keys().map(|key| format!(" {key}")).collect();
