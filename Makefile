@@ -16,15 +16,16 @@ build:
 
 # Everything on the emulated back end, then the guest suite again on KVM.
 test: fixtures
-	MICROAGENT_BACKEND=emulated $(TEST)
+	MICROAGENT_BACKEND=emulated $(TEST) -- $(TEST_FLAGS)
 	$(TEST) --test guest --config "target.'cfg(all())'.runner='$(BUILD)/on-kvm'" -- --test-threads 2
 
-# The same tests with large counts.
+# The same tests with large counts, and those that need a large image.
 soak:
-	MICROAGENT_SOAK=1 PROPTEST_CASES=50000 $(MAKE) test
+	MICROAGENT_SOAK=1 PROPTEST_CASES=50000 $(MAKE) test TEST_FLAGS=--include-ignored
 
 bench: fixtures
 	$(BUILD)/versus
+	$(BUILD)/convert
 
 lint:
 	$(CARGO) fmt --check

@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use microagent::{Backend, Error, Host, Result, Setup};
+use microagent::{Backend, Error, Host, HostBuilder, Result, Setup};
 
 use crate::commands::{images, kernel, perf, run};
 use crate::progress::Bars;
@@ -31,6 +31,11 @@ pub enum Verb {
     /// Manage images
     #[command(subcommand, alias = "image")]
     Images(images::Verb),
+    /// Make filesystems from images
+    #[command(subcommand)]
+    Rootfs(images::RootfsVerb),
+    /// Remove the files that nothing refers to
+    Gc,
     /// Manage the guest kernel
     #[command(subcommand)]
     Kernel(kernel::Verb),
@@ -62,6 +67,20 @@ pub struct Globals {
     #[arg(long, global = true)]
     backend: Option<Backend>,
 
+    /// Allow plain HTTP to this registry
+    #[arg(
+        long,
+        global = true,
+        value_name = "HOST[:PORT]",
+        env = "MICROAGENT_INSECURE_REGISTRIES",
+        value_delimiter = ','
+    )]
+    insecure_registry: Vec<String>,
+
+    /// Trust this certificate authority for registries
+    #[arg(long, global = true, value_name = "PEM_FILE", env = "MICROAGENT_REGISTRY_CA")]
+    registry_ca: Vec<PathBuf>,
+
     /// Use no colour, as $NO_COLOR also asks
     #[arg(long, global = true)]
     no_color: bool,
@@ -89,6 +108,7 @@ impl Globals {
         if let Some(backend) = self.backend {
             host = host.backend(backend);
         }
-        host.build()
+        let host = self.insecure_registry.iter().fold(host, HostBuilder::insecure_registry);
+        self.registry_ca.iter().fold(host, HostBuilder::registry_ca).build()
     }
 }

@@ -10,7 +10,7 @@ use sha2::{Digest as _, Sha256};
 /// A SHA-256 digest. It is written `sha256:` and 64 hex digits, and read with or without the prefix.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Digest(pub(crate) [u8; 32]);
+pub struct Digest([u8; 32]);
 
 impl Digest {
     /// The digest of `bytes`.
@@ -33,6 +33,11 @@ impl Digest {
                 Err(error) => return Err(error),
             }
         }
+    }
+
+    /// Its bytes.
+    pub fn as_bytes(&self) -> &[u8; 32] {
+        &self.0
     }
 
     /// The 64 hex digits.

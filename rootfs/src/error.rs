@@ -16,11 +16,11 @@ pub enum Error {
     #[error("{0}")]
     Ambiguous(String),
     /// The image is not for this machine.
-    #[error("the image is for {found}, and this host runs {wanted}")]
+    #[error("the image is for {found}, and {wanted} is needed")]
     Platform {
         /// The platforms that the image has.
         found: String,
-        /// This host's.
+        /// The platform that it had to have.
         wanted: String,
     },
     /// The image breaks its specification, or does not match its digests.
@@ -35,6 +35,21 @@ pub enum Error {
     /// The registry refused access.
     #[error("{0}")]
     Denied(String),
+    /// The credentials for a registry could not be read.
+    #[error("{0}")]
+    Credentials(String),
+    /// No connection to the registry could be both made and trusted.
+    #[error("{0}")]
+    Untrusted(String),
+    /// The registry refused the request, and would again.
+    #[error("{0}")]
+    Refused(String),
+    /// A running guest is using the image.
+    #[error("{0} is in use")]
+    InUse(String),
+    /// The filesystem does not fit in the size asked for, in MiB.
+    #[error("the image's files do not fit in {0} MiB; {1} MiB is enough")]
+    TooSmall(u32, u64),
     /// The registry could not be reached, or failed.
     #[error("{0}")]
     Registry(String),

@@ -13,6 +13,7 @@ mod lock;
 mod oci;
 mod progress;
 mod reference;
+mod registry;
 mod source;
 mod store;
 pub mod versioned;
@@ -21,10 +22,11 @@ pub use digest::Digest;
 pub use error::Error;
 pub use ext4::format_overlay_disk;
 pub use lock::LockedFolder;
-pub use oci::RunConfig;
+pub use oci::{Platform, RunConfig};
 pub use progress::{Amount, Progress, Silent, Task, Tracked};
 pub use reference::{ImageName, ImageRef};
-pub use store::{Image, Store, Tagged};
+pub use registry::{RegistryOptions, cause as http_failure};
+pub use store::{Image, Listed, Pull, Reclaimed, Store};
 
 /// Chooses the process's TLS cryptography, unless the program has chosen already.
 pub fn prepare_tls() {
@@ -33,4 +35,9 @@ pub fn prepare_tls() {
         reason = "ring has no post-quantum key exchange, but it is small and cross-compiles"
     )]
     let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
+/// Reads a small text file that a user wrote, however their editor encoded it.
+pub(crate) fn read_text(path: &std::path::Path) -> std::io::Result<String> {
+    Ok(encoding_rs::UTF_8.decode(&std::fs::read(path)?).0.into_owned())
 }

@@ -8,12 +8,16 @@ pub const MAX_LAYERS: usize = 512;
 /// Tar entries in all layers, and files and folders that they make.
 pub const MAX_ENTRIES: usize = 4_000_000;
 /// All layers, decompressed.
-pub const MAX_EXPANDED_BYTES: u64 = 256 << 30;
+pub const MAX_EXPANDED_BYTES: u64 = 128 << 30;
 /// The long names and extended attributes of one entry.
 pub const MAX_HEADER_BYTES: u64 = 1 << 20;
+/// The pieces of one sparse file.
+pub const MAX_SPARSE_PIECES: usize = 20_000;
 /// The names, link targets and extended attributes of all entries, which are held in memory.
 pub const MAX_METADATA_BYTES: usize = 512 << 20;
 /// Folders within folders.
 pub const MAX_DEPTH: usize = 512;
 /// Symlinks followed to reach one entry's folder.
 pub const MAX_SYMLINKS: usize = 40;
+/// Padding after a layer's last entry.
+pub const MAX_TRAILING_BYTES: u64 = 64 << 20;

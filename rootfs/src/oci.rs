@@ -11,6 +11,11 @@ use crate::limits::MAX_LAYERS;
 use crate::{Digest, Error};
 
 pub const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
+pub const INDEX_TYPE: &str = "application/vnd.oci.image.index.v1+json";
+pub const DOCKER_MANIFEST_TYPE: &str = "application/vnd.docker.distribution.manifest.v2+json";
+pub const DOCKER_INDEX_TYPE: &str = "application/vnd.docker.distribution.manifest.list.v2+json";
+pub const REF_NAME: &str = "org.opencontainers.image.ref.name";
+pub const CONTAINERD_NAME: &str = "io.containerd.image.name";
 pub const CONFIG_TYPE: &str = "application/vnd.oci.image.config.v1+json";
 pub const LAYER_TYPE: &str = "application/vnd.oci.image.layer.v1.tar";
 
@@ -58,24 +63,39 @@ impl Descriptor {
     }
 }
 
+/// What an image's programs run on.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Platform {
     #[serde(default)]
-    pub os: String,
+    os: String,
     #[serde(default)]
-    pub architecture: String,
+    architecture: String,
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "String::is_empty")]
-    pub variant: String,
+    variant: String,
 }
 
 impl Platform {
     /// What guests on this host run. That is Linux on a Mac too.
     pub fn of_guests() -> Self {
-        let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
-        Self { os: "linux".into(), architecture: architecture.into(), variant: String::new() }
+        Self::linux(std::env::consts::ARCH)
     }
 
-    pub fn runs_on(&self, host: &Self) -> bool {
+    /// Linux on `architecture`, by Go's name for it or the kernel's.
+    pub fn linux(architecture: &str) -> Self {
+        let architecture = match architecture.to_ascii_lowercase().as_str() {
+            "x86_64" => "amd64".into(),
+            "aarch64" => "arm64".into(),
+            other => other.into(),
+        };
+        Self { os: "linux".into(), architecture, variant: String::new() }
+    }
+
+    pub(crate) fn require(&self, host: &Self) -> Result<()> {
+        let mismatch = || Error::Platform { found: self.to_string(), wanted: host.to_string() };
+        self.runs_on(host).then_some(()).ok_or_else(mismatch)
+    }
+
+    fn runs_on(&self, host: &Self) -> bool {
         self.os == host.os && self.architecture == host.architecture
     }
 }
@@ -113,13 +133,46 @@ impl Index {
 
 #[derive(Debug, Deserialize)]
 pub struct Manifest {
+    #[serde(default, rename = "mediaType")]
+    media_type: Option<String>,
     pub config: Descriptor,
     #[serde(default, deserialize_with = "or_default")]
     pub layers: Vec<Descriptor>,
 }
 
 impl Manifest {
+    pub fn new(config: Descriptor, layers: Vec<Descriptor>) -> Self {
+        Self { media_type: None, config, layers }
+    }
+
+    pub fn media_type(&self) -> &'static str {
+        if self.media_type.as_deref() == Some(DOCKER_MANIFEST_TYPE) {
+            DOCKER_MANIFEST_TYPE
+        } else {
+            MANIFEST_TYPE
+        }
+    }
+
+    /// The configuration, and each layer once.
+    pub fn blobs(&self) -> Vec<&Descriptor> {
+        let mut seen = std::collections::HashSet::new();
+        [&self.config].into_iter().chain(&self.layers).filter(|blob| seen.insert(blob.digest)).collect()
+    }
+
+    /// The same blobs under OCI's media types.
+    pub fn into_oci(mut self) -> Self {
+        self.config.media_type = CONFIG_TYPE.into();
+        for layer in &mut self.layers {
+            let compression = ["gzip", "zstd"].into_iter().find(|name| layer.media_type.ends_with(name));
+            layer.media_type = compression.map_or(LAYER_TYPE.into(), |name| format!("{LAYER_TYPE}+{name}"));
+        }
+        Self::new(self.config, self.layers)
+    }
+
     pub fn parse(json: &[u8]) -> Result<Self> {
+        if parse::<serde_json::Value>("manifest", json)?["schemaVersion"] == 1 {
+            return Err(Error::Unsupported("it has Docker's retired schema 1 manifest".into()));
+        }
         let manifest: Self = parse("manifest", json)?;
         if manifest.layers.len() > MAX_LAYERS {
             return Err(Error::TooLarge(format!("it has more than {MAX_LAYERS} layers")));
@@ -127,6 +180,11 @@ impl Manifest {
         let is_tar = |kind: &str| {
             [".tar", ".tar+gzip", ".tar+zstd", ".tar.gzip", ".tar.zstd"].iter().any(|s| kind.ends_with(s))
         };
+        if manifest.layers.iter().any(|layer| {
+            manifest.layers.iter().any(|twin| twin.digest == layer.digest && twin.size != layer.size)
+        }) {
+            return Err(Error::Corrupt("its manifest gives one layer two sizes".into()));
+        }
         match manifest.layers.iter().find(|layer| !is_tar(&layer.media_type)) {
             Some(layer) => {
                 Err(Error::Unsupported(format!("{:?} is not a filesystem layer", layer.media_type)))
@@ -136,7 +194,7 @@ impl Manifest {
     }
 
     pub fn to_json(&self) -> Vec<u8> {
-        let Self { config, layers } = self;
+        let Self { config, layers, .. } = self;
         let document = serde_json::json!({ "schemaVersion": 2, "mediaType": MANIFEST_TYPE, "config": config, "layers": layers });
         document.to_string().into_bytes()
     }

@@ -5,33 +5,78 @@ use std::net::Ipv6Addr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use oci_client::Reference;
-
 use crate::error::Result;
 use crate::{Digest, Error};
 
 const LOCAL: &str = "local";
-const DOCKER_HUB: &str = "docker.io";
+pub const DOCKER_HUB: &str = "docker.io";
 
 /// Where an image is.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ImageRef {
     /// In the store, or else in a registry.
     Named(ImageName),
-    /// In a folder or an archive, under this tag if it holds several.
-    Path(PathBuf, Option<String>),
+    /// In a folder or an archive.
+    Path(ImagePath),
+}
+
+/// `oci:`, `oci-archive:` or `docker-archive:`, a path, and perhaps `:TAG` or `@DIGEST`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ImagePath {
+    scheme: String,
+    pub(crate) path: PathBuf,
+    pub(crate) version: Option<Version>,
+}
+
+impl ImageRef {
+    /// Whether it names a digest, and so can only ever give one image.
+    pub fn is_pinned(&self) -> bool {
+        match self {
+            Self::Named(name) => name.digest().is_some(),
+            Self::Path(path) => matches!(path.version, Some(Version::Digest(_))),
+        }
+    }
+
+    /// The same place, at `digest`.
+    pub fn pinned(&self, digest: Digest) -> Self {
+        match self {
+            Self::Named(name) => Self::Named(name.pinned(digest)),
+            Self::Path(path) => {
+                Self::Path(ImagePath { version: Some(Version::Digest(digest)), ..path.clone() })
+            }
+        }
+    }
 }
 
 impl FromStr for ImageRef {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let Some(("oci" | "oci-archive" | "docker-archive", location)) = text.split_once(':') else {
+        let Some((scheme @ ("oci" | "oci-archive" | "docker-archive"), location)) = text.split_once(':')
+        else {
             return text.parse().map(Self::Named);
         };
-        match location.split_once(':').unwrap_or((location, "")) {
-            ("", _) => Err(Error::Reference(text.into(), "the path is empty".into())),
-            (path, tag) => Ok(Self::Path(path.into(), Some(tag.to_owned()).filter(|tag| !tag.is_empty()))),
+        let invalid = |reason| Error::Reference(text.into(), reason);
+        let (location, digest) =
+            location.rsplit_once("@sha256:").map_or((location, None), |(at, hex)| (at, Some(hex)));
+        let (path, tag) = location.split_once(':').unwrap_or((location, ""));
+        if path.is_empty() {
+            return Err(invalid("the path is empty".into()));
+        }
+        let digest = digest.map(str::parse).transpose().map_err(invalid)?.map(Version::Digest);
+        let version = digest.or_else(|| (!tag.is_empty()).then(|| Version::Tag(tag.into())));
+        Ok(Self::Path(ImagePath { scheme: scheme.into(), path: path.into(), version }))
+    }
+}
+
+impl fmt::Display for ImageRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Named(name) => name.fmt(f),
+            Self::Path(ImagePath { scheme, path, version }) => {
+                write!(f, "{scheme}:{}", path.display())?;
+                version.iter().try_for_each(|version| version.fmt(f))
+            }
         }
     }
 }
@@ -40,15 +85,24 @@ impl FromStr for ImageRef {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ImageName {
     /// `None` for a name that starts with `local/`.
-    registry: Option<String>,
-    repository: String,
-    version: Version,
+    pub(crate) registry: Option<String>,
+    pub(crate) repository: String,
+    pub(crate) version: Version,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-enum Version {
+pub enum Version {
     Tag(String),
     Digest(Digest),
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tag(tag) => write!(f, ":{tag}"),
+            Self::Digest(digest) => write!(f, "@{digest}"),
+        }
+    }
 }
 
 impl ImageName {
@@ -61,15 +115,6 @@ impl ImageName {
     pub fn pinned(&self, digest: Digest) -> Self {
         Self { version: Version::Digest(digest), ..self.clone() }
     }
-
-    /// Where to pull it from. A `local/` name is never looked for in a registry.
-    pub(crate) fn remote(&self) -> Option<Reference> {
-        let (registry, repository) = (self.registry.clone()?, self.repository.clone());
-        Some(match &self.version {
-            Version::Tag(tag) => Reference::with_tag(registry, repository, tag.clone()),
-            Version::Digest(digest) => Reference::with_digest(registry, repository, digest.to_string()),
-        })
-    }
 }
 
 /// Whether `text` starts and ends with a `letter`, and has only those and `marks` between.
@@ -77,7 +122,7 @@ fn is_word(text: &str, letter: fn(char) -> bool, marks: &str) -> bool {
     text.starts_with(letter) && text.ends_with(letter) && text.chars().all(|c| letter(c) || marks.contains(c))
 }
 
-/// oci-client's parser compiles a regular expression, which takes longer than booting a guest.
+/// oci-spec's parser compiles a regular expression, which takes longer than booting a guest.
 impl FromStr for ImageName {
     type Err = Error;
 
@@ -131,10 +176,7 @@ impl fmt::Display for ImageName {
         if let Some(registry) = &self.registry {
             write!(f, "{registry}/")?;
         }
-        match &self.version {
-            Version::Tag(tag) => write!(f, "{}:{tag}", self.repository),
-            Version::Digest(digest) => write!(f, "{}@{digest}", self.repository),
-        }
+        write!(f, "{}{}", self.repository, self.version)
     }
 }
 
@@ -159,12 +201,17 @@ mod tests {
     }
 
     #[test]
-    fn paths_may_carry_a_tag() {
-        assert_eq!("oci:a/b".parse::<ImageRef>().unwrap(), ImageRef::Path("a/b".into(), None));
-        assert_eq!(
-            "docker-archive:f:x:1".parse::<ImageRef>().unwrap(),
-            ImageRef::Path("f".into(), Some("x:1".into()))
-        );
+    fn paths_may_carry_a_tag_or_a_digest() {
+        let digest = Digest::of("");
+        for (text, version) in [
+            ("oci:a/b".into(), None),
+            ("docker-archive:a/b:x:1".into(), Some(Version::Tag("x:1".into()))),
+            (format!("oci:a/b@{digest}"), Some(Version::Digest(digest))),
+        ] {
+            let reference: ImageRef = text.parse().unwrap();
+            assert_eq!(reference.to_string(), text);
+            assert!(matches!(reference, ImageRef::Path(at) if at.path == *"a/b" && at.version == version));
+        }
     }
 
     #[test]

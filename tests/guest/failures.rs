@@ -3,31 +3,18 @@
 use std::fs;
 
 use microagent_tests::image::{Image, Layer};
-use microagent_tests::{Finished, Sandbox, program};
+use microagent_tests::{Sandbox, program};
 use serde_json::json;
-
-/// Runs `microagent ARGS` with a filesystem of `kib` KiB on a folder of the state directory, and
-/// prints what is left on it.
-fn with_small_disk(sandbox: &Sandbox, folder: &str, kib: u32, args: &[&str]) -> Finished {
-    let folder = sandbox.state().join(folder);
-    fs::create_dir_all(&folder).unwrap();
-    let script = format!(
-        r#"mount -t tmpfs -o size={kib}k none "$0" && "$@"; status=$?; find "$0" -type f; exit $status"#
-    );
-    let mut command = sandbox.program("unshare");
-    command.args(["-r", "-m", "sh", "-c", &script]).arg(folder).arg(program()).args(args);
-    sandbox.start(&mut command).finish()
-}
 
 #[test]
 fn a_full_disk_is_reported_whenever_it_strikes() {
     let (sandbox, words) = (Sandbox::ready(), ["No space left", "Free some disk space"]);
-    with_small_disk(&sandbox, "runs", 16, &["run", "local/busybox", "true"]).failed(125, &words);
+    sandbox.with_small_disk("runs", 16, &["run", "local/busybox", "true"]).failed(125, &words);
     let fill =
         ["run", "--profile", "tiny", "local/busybox", "sh", "-c", "head -c 9000000 /dev/zero > /big; sync"];
-    with_small_disk(&sandbox, "runs", 4096, &fill).failed(125, &words);
+    sandbox.with_small_disk("runs", 4096, &fill).failed(125, &words);
     Image::new([Layer::with_programs(&["true"])], json!({})).write_layout(&sandbox.path("image"));
-    with_small_disk(&sandbox, "images", 2048, &["run", "oci:image", "true"]).failed(125, &words);
+    sandbox.with_small_disk("images", 2048, &["run", "oci:image", "true"]).failed(125, &words);
 }
 
 #[test]

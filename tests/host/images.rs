@@ -8,16 +8,15 @@ use microagent_tests::image::{Image, Layer};
 use microagent_tests::packages::output_of;
 use serde_json::json;
 
+use crate::servers::skopeo_copy;
+
 pub fn greeter() -> Image {
-    let layers = [Layer::with_programs(&["cat"]), Layer::default().file("greeting", 0o644, "hello\n")];
-    Image::new(layers, json!({ "Cmd": ["cat", "/greeting"] }))
+    greeter_saying("hello\n")
 }
 
-pub fn skopeo_copy(sandbox: &Sandbox, args: &[&str]) {
-    output_of(
-        Command::new("skopeo").args(["--insecure-policy", "copy"]).args(args).current_dir(sandbox.path("")),
-    )
-    .unwrap();
+pub fn greeter_saying(greeting: &str) -> Image {
+    let layers = [Layer::with_programs(&["cat"]), Layer::default().file("greeting", 0o644, greeting)];
+    Image::new(layers, json!({ "Cmd": ["cat", "/greeting"] }))
 }
 
 #[test]

@@ -1,7 +1,11 @@
 //! Tests whose results do not depend on the back end. They may use any program that
 //! `tests/packages.txt` installs.
 
+mod credentials;
 mod images;
 mod kernel;
+mod layers;
 mod registry;
+mod servers;
+mod store;
 mod usage;

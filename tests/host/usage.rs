@@ -101,5 +101,9 @@ fn setup_works_in_a_deep_folder_and_is_safe_to_repeat() {
     let setup = || sandbox.microagent(&["setup", "--state-dir", &deep]).json(0);
     let first = setup();
     assert_eq!(first["images"][0]["image_ref"], "local/busybox:latest");
-    assert_eq!(first, setup());
+    let again = setup();
+    assert_eq!(
+        [&again["kernel"], &again["images"][0]["digest"]],
+        [&first["kernel"], &first["images"][0]["digest"]]
+    );
 }

@@ -38,6 +38,7 @@ impl Layer {
         header.set_uid(owner);
         header.set_gid(owner);
         header.set_size(0);
+        header.set_mtime(1_700_000_000);
         header
     }
 
@@ -52,6 +53,23 @@ impl Layer {
     /// Adds a folder.
     pub fn folder(mut self, path: &str, owner: u64) -> Self {
         self.0.append_data(&mut Self::header(EntryType::Directory, 0o755, owner), path, &[][..]).unwrap();
+        self
+    }
+
+    /// Adds any entry, under exactly this name, with these PAX records.
+    pub fn entry(
+        mut self,
+        path: &str,
+        kind: EntryType,
+        (mode, owner): (u32, u64),
+        records: &[(&str, &[u8])],
+    ) -> Self {
+        let mut header = Self::header(kind, mode, owner);
+        header.set_device_major(1).and_then(|()| header.set_device_minor(300)).unwrap();
+        header.set_path("named-by-pax").unwrap();
+        header.set_cksum();
+        self.0.append_pax_extensions(records.iter().copied().chain([("path", path.as_bytes())])).unwrap();
+        self.0.append(&header, &[][..]).unwrap();
         self
     }
 
@@ -101,12 +119,18 @@ impl Image {
 
     /// Writes an OCI layout with gzipped layers, tagged `latest`. Returns the manifest's digest.
     pub fn write_layout(&self, folder: &Path) -> Digest {
+        self.write_encoded(folder, "+gzip", gzip)
+    }
+
+    /// The same, with layers made by `encode`, whose media type ends in `suffix`.
+    pub fn write_encoded(&self, folder: &Path, suffix: &str, encode: impl Fn(&[u8]) -> Vec<u8>) -> Digest {
         fs::create_dir_all(folder.join("blobs/sha256")).unwrap();
         let blob = |kind: &str, bytes: &[u8]| {
             fs::write(folder.join("blobs/sha256").join(Digest::of(bytes).hex()), bytes).unwrap();
             json!({ "mediaType": format!("{OCI}.{kind}"), "digest": Digest::of(bytes), "size": bytes.len() })
         };
-        let layers: Vec<_> = self.layers.iter().map(|tar| blob("layer.v1.tar+gzip", &gzip(tar))).collect();
+        let layers: Vec<_> =
+            self.layers.iter().map(|tar| blob(&format!("layer.v1.tar{suffix}"), &encode(tar))).collect();
         let config = blob("config.v1+json", self.config.to_string().as_bytes());
         let media_type = format!("{OCI}.manifest.v1+json");
         let manifest =

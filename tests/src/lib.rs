@@ -3,6 +3,7 @@
 pub mod image;
 pub mod nested;
 pub mod packages;
+pub mod reference;
 mod sandbox;
 
 use std::path::PathBuf;

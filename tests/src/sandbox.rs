@@ -85,7 +85,7 @@ impl Sandbox {
         let mut command = Command::new(program);
         command.current_dir(&self.folder).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command.env("MICROAGENT_STATE_DIR", self.state()).env("MICROAGENT_BACKEND", Self::backend());
-        command.env_remove("MICROAGENT_OUTPUT");
+        command.env("DOCKER_CONFIG", self.path("docker")).env_remove("MICROAGENT_OUTPUT");
         command
     }
 
@@ -121,6 +121,19 @@ impl Sandbox {
     /// Runs [`script`](Self::script) to its end.
     pub fn sh(&self, flags: &[&str], script: &str) -> Finished {
         self.start(&mut self.script(flags, script)).finish()
+    }
+
+    /// Runs `microagent ARGS` with a filesystem of `kib` KiB on a folder of the state directory, and
+    /// then prints any file that is left on it.
+    pub fn with_small_disk(&self, folder: &str, kib: u32, args: &[&str]) -> Finished {
+        let folder = self.state().join(folder);
+        fs::create_dir_all(&folder).unwrap();
+        let script = format!(
+            r#"mount -t tmpfs -o size={kib}k none "$0" && "$@"; status=$?; find "$0" -type f; exit $status"#
+        );
+        let mut command = self.program("unshare");
+        command.args(["-r", "-m", "sh", "-c", &script]).arg(folder).arg(crate::program()).args(args);
+        self.start(&mut command).finish()
     }
 
     /// The live processes that our commands started, and their command lines.

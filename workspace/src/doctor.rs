@@ -137,10 +137,7 @@ impl Host {
                 "Run `microagent setup`.",
             )
         };
-        self.images()
-            .find(&name.parse()?, &*self.progress)?
-            .map(|_| format!("{name} is present"))
-            .ok_or_else(missing)
+        self.store().has(&name.parse()?)?.then(|| format!("{name} is present")).ok_or_else(missing)
     }
 }
 

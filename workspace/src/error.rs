@@ -141,11 +141,21 @@ impl From<rootfs::Error> for Error {
             Image::Ambiguous(_) => {
                 (Permanent, "Choose one as oci:PATH:TAG, or name it with `images load --tag`.")
             }
-            Image::Platform { .. } => (Unsupported, "Use an image built for this host's architecture."),
+            Image::Platform { .. } => (Unsupported, "Use an image built for that architecture."),
             Image::Corrupt(_) => (Permanent, "Fetch, export or build the image again."),
             Image::Unsupported(_) => (Unsupported, "Rebuild the image without it."),
             Image::TooLarge(_) => (Permanent, "Use a smaller image."),
-            Image::Denied(_) => (PolicyDenied, "Check the name, and that the image is public."),
+            Image::Denied(_) => {
+                (PolicyDenied, "Check the name, and log in with `docker login`, or set DOCKER_CONFIG.")
+            }
+            Image::Credentials(_) => (Permanent, "Correct it, or run `docker login` again."),
+            Image::Untrusted(_) => (
+                PolicyDenied,
+                "Trust its authority with --registry-ca FILE, or allow plain HTTP with --insecure-registry HOST.",
+            ),
+            Image::Refused(_) => (Permanent, "Check the name, and that the registry holds the whole image."),
+            Image::InUse(_) => (Conflict, "Wait for the workspaces that use it to end."),
+            Image::TooSmall(..) => (Permanent, "Raise --size-mib."),
             Image::Registry(_) => (Transient, "Check the network and the registry's name, then try again."),
             Image::DamagedState(..) => (Permanent, "Delete that file, then fetch or install it again."),
             Image::NewerFormat(..) => (Unsupported, "Upgrade microagent, or use another --state-dir."),

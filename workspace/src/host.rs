@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
 
-use rootfs::{LockedFolder, Silent, Store};
+use rootfs::{LockedFolder, RegistryOptions, Silent, Store};
 
 use crate::backend::Selected;
 use crate::error::Cannot;
@@ -20,6 +20,7 @@ pub struct Host {
     pub(crate) backend: Backend,
     pub(crate) supervisor: PathBuf,
     pub(crate) progress: Arc<dyn Progress + Send>,
+    registries: RegistryOptions,
     emulation_noticed: Arc<Once>,
 }
 
@@ -29,6 +30,7 @@ pub struct HostBuilder {
     state_dir: Option<PathBuf>,
     backend: Option<Backend>,
     supervisor: Option<PathBuf>,
+    registries: RegistryOptions,
     progress: Option<Arc<dyn Progress + Send>>,
 }
 
@@ -48,6 +50,18 @@ impl HostBuilder {
     /// that calls [`serve_if_helper`](crate::serve_if_helper) can name itself.
     pub fn supervisor(self, program: impl Into<PathBuf>) -> Self {
         Self { supervisor: Some(program.into()), ..self }
+    }
+
+    /// Allows plain HTTP to a registry, given as `HOST` or `HOST:PORT`. Loopback always may use it.
+    pub fn insecure_registry(mut self, registry: impl Into<String>) -> Self {
+        self.registries.insecure.push(registry.into());
+        self
+    }
+
+    /// Trusts the certificate authorities in a PEM file for registries, besides the system's.
+    pub fn registry_ca(mut self, path: impl Into<PathBuf>) -> Self {
+        self.registries.authorities.push(path.into());
+        self
     }
 
     /// Receives notices and the progress of slow work. By default nothing does.
@@ -73,6 +87,7 @@ impl HostBuilder {
             backend: self.backend.map_or_else(from_environment, Ok)?,
             supervisor: self.supervisor.unwrap_or_else(|| "microagent".into()),
             progress: self.progress.unwrap_or_else(|| Arc::new(Silent)),
+            registries: self.registries,
             emulation_noticed: Arc::new(Once::new()),
         };
         let created = DirBuilder::new().recursive(true).mode(0o700).create(&host.state_dir);
@@ -111,8 +126,8 @@ impl Host {
         self.state_dir.join("runs")
     }
 
-    pub(crate) fn images(&self) -> Store {
-        Store::new(self.state_dir.join("images"))
+    pub(crate) fn store(&self) -> Store<'_> {
+        Store::new(self.state_dir.join("images"), &self.registries, &*self.progress)
     }
 
     /// The back end for a guest that is about to start. Emulation is never chosen in silence.

@@ -1,17 +1,56 @@
 //! Managing the image store.
 
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
+use rootfs::{Image, ImageRef, Listed, Platform, Pull};
 use serde::Serialize;
 
 use crate::error::printable;
-use crate::{Host, Result};
+use crate::output::timestamp;
+use crate::{Error, ErrorKind, Host, Result};
 
-/// An image in the store.
+/// When to ask a registry for an image.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PullPolicy {
+    /// Only if the store does not have it.
+    #[default]
+    Missing,
+    /// Every time, in case its tag has moved. Layers that the store has are not fetched again.
+    Always,
+    /// Never.
+    Never,
+}
+
+impl FromStr for PullPolicy {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name.to_ascii_lowercase().as_str() {
+            "missing" => Ok(Self::Missing),
+            "always" => Ok(Self::Always),
+            "never" => Ok(Self::Never),
+            _ => Err(Error::invalid("the pull policies are missing, always and never", "Name one of them.")),
+        }
+    }
+}
+
+impl From<PullPolicy> for Pull {
+    fn from(policy: PullPolicy) -> Self {
+        match policy {
+            PullPolicy::Missing => Self::Missing,
+            PullPolicy::Always => Self::Always,
+            PullPolicy::Never => Self::Never,
+        }
+    }
+}
+
+/// An image, under one of its names.
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct ImageInfo {
-    /// The name that it was asked for by, in full.
+    /// The name in full, or the digest of an image that has none.
     pub image_ref: String,
     /// A name that will always give this image.
     pub resolved_ref: String,
@@ -23,26 +62,191 @@ pub struct ImageInfo {
     pub output_path: PathBuf,
     /// The length of that file.
     pub size_bytes: u64,
+    /// The SHA-256 of that file, as it was built.
+    pub rootfs_sha256: String,
+    /// When it was last fetched or booted, in RFC 3339 form.
+    pub last_used_at: String,
 }
 
 impl ImageInfo {
-    pub(crate) fn of(image: &rootfs::Image) -> Self {
+    pub(crate) fn of(image: Listed) -> Self {
         Self {
-            image_ref: image.tagged.image_ref.clone(),
-            resolved_ref: image.tagged.resolved_ref.clone(),
-            digest: image.tagged.digest.to_string(),
-            platform: printable(&image.platform),
-            output_path: image.disk_path.clone(),
-            size_bytes: image.disk.metadata().map_or(0, |metadata| metadata.len()),
+            image_ref: image.image_ref,
+            resolved_ref: image.resolved_ref,
+            digest: image.digest.to_string(),
+            platform: printable(&image.platform.to_string()),
+            output_path: image.disk_path,
+            size_bytes: image.disk_len,
+            rootfs_sha256: image.disk_sha256.hex(),
+            last_used_at: timestamp(image.last_used),
         }
     }
 }
 
+/// What a removal removed.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Removal {
+    /// The names that are gone.
+    pub untagged: Vec<String>,
+    /// The digests of the images that are gone.
+    pub deleted: Vec<String>,
+    /// The disk space that was freed.
+    pub reclaimed_bytes: u64,
+}
+
+impl Removal {
+    fn of(reclaimed: rootfs::Reclaimed) -> Self {
+        let deleted = reclaimed.deleted.iter().map(ToString::to_string).collect();
+        Self { untagged: reclaimed.untagged, deleted, reclaimed_bytes: reclaimed.bytes }
+    }
+}
+
+/// An ext4 file to make from an image.
+#[derive(Debug, Clone, Default)]
+#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+pub struct RootfsBuild {
+    /// The image, pinned by its digest
+    #[cfg_attr(feature = "clap", arg(long))]
+    image: String,
+
+    /// The file to write
+    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    out: PathBuf,
+
+    /// Accept a tag, which may give another image tomorrow
+    #[cfg_attr(feature = "clap", arg(long))]
+    allow_mutable: bool,
+
+    /// The architecture, such as amd64 or arm64 [default: this host's]
+    #[cfg_attr(feature = "clap", arg(long))]
+    arch: Option<String>,
+
+    /// The size of the filesystem [default: just large enough]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "SIZE", value_parser = crate::spec::units::parse_mib))]
+    size_mib: Option<u32>,
+
+    /// When to ask the registry: missing, always or never
+    #[cfg_attr(feature = "clap", arg(long, value_name = "WHEN", default_value = "missing"))]
+    pull: PullPolicy,
+}
+
+impl RootfsBuild {
+    /// Writes the tree of `image`, which must be pinned by its digest, to `out`.
+    pub fn new(image: impl Into<String>, out: impl Into<PathBuf>) -> Self {
+        Self { image: image.into(), out: out.into(), ..Self::default() }
+    }
+
+    /// Accepts a tag, which may give another image tomorrow.
+    pub fn allow_mutable(self, allow_mutable: bool) -> Self {
+        Self { allow_mutable, ..self }
+    }
+
+    /// Takes the image for this architecture, such as `arm64`, and not the host's.
+    pub fn arch(self, arch: impl Into<String>) -> Self {
+        Self { arch: Some(arch.into()), ..self }
+    }
+
+    /// Makes the filesystem this large, and not just large enough.
+    pub fn size_mib(self, size_mib: u32) -> Self {
+        Self { size_mib: Some(size_mib), ..self }
+    }
+
+    /// Sets when to ask the registry.
+    pub fn pull(self, pull: PullPolicy) -> Self {
+        Self { pull, ..self }
+    }
+}
+
 impl Host {
+    /// Fetches an image, or brings its tag up to date.
+    pub fn pull_image(&self, image: &str) -> Result<ImageInfo> {
+        Ok(ImageInfo::of(self.store().get(&image.parse()?, Pull::Always)?.listed))
+    }
+
+    /// Every name in the store, and then the images that have none.
+    pub fn images(&self) -> Result<Vec<ImageInfo>> {
+        Ok(self.store().list()?.into_iter().map(ImageInfo::of).collect())
+    }
+
+    /// Gives an image another name. If the name was another image's, it moves.
+    pub fn tag_image(&self, image: &str, name: &str) -> Result<ImageInfo> {
+        let name = name.parse()?;
+        Ok(ImageInfo::of(self.store().tag(&self.image_at_hand(image)?, &name)?))
+    }
+
     /// Adds the images in an OCI layout, an OCI archive or the output of `docker save`. With `tag`
     /// there must be one image; without, each keeps its own names.
     pub fn load_images(&self, path: &Path, tag: Option<&str>) -> Result<Vec<ImageInfo>> {
         let tag = tag.map(str::parse).transpose()?;
-        Ok(self.images().load(path, tag.as_ref(), &*self.progress)?.iter().map(ImageInfo::of).collect())
+        Ok(self.store().load(path, tag.as_ref())?.into_iter().map(ImageInfo::of).collect())
+    }
+
+    /// Writes images to one archive, which OCI tools and `docker load` both read.
+    pub fn save_images(&self, images: &[&str], path: &Path) -> Result<Vec<ImageInfo>> {
+        let images = images.iter().map(|image| self.image_at_hand(image)).collect::<Result<Vec<_>>>()?;
+        self.store().save(&images, path)?;
+        Ok(images.into_iter().map(|image| ImageInfo::of(image.listed)).collect())
+    }
+
+    /// Uploads an image to the registry that `name` is in. Its digest does not change.
+    pub fn push_image(&self, image: &str, name: &str) -> Result<ImageInfo> {
+        let (image, name) = (self.image_at_hand(image)?, name.parse::<rootfs::ImageName>()?);
+        self.store().push(&image, &name)?;
+        let resolved_ref = name.pinned(image.listed.digest).to_string();
+        Ok(ImageInfo { image_ref: name.to_string(), resolved_ref, ..ImageInfo::of(image.listed) })
+    }
+
+    /// Removes names, and each image whose last name that was. A digest, or its first 12 digits,
+    /// stands for all of an image's names. An image in use is a conflict, and then nothing is removed.
+    pub fn remove_images(&self, images: &[&str]) -> Result<Removal> {
+        Ok(Removal::of(self.store().remove(images)?))
+    }
+
+    /// Removes the images that have no name, or with `all` every image, except those in use.
+    pub fn prune_images(&self, all: bool) -> Result<Removal> {
+        Ok(Removal::of(self.store().prune(all)?))
+    }
+
+    /// Removes whatever nothing refers to: the files of killed runs, pulls and builds, and the
+    /// images that have no name and are not in use.
+    pub fn collect_garbage(&self) -> Result<Removal> {
+        let scratch =
+            [self.runs_dir()].into_iter().chain(crate::host::cache_dir().map(|cache| cache.join("builds")));
+        scratch.for_each(|parent| rootfs::LockedFolder::collect_abandoned(&parent));
+        self.prune_images(false)
+    }
+
+    /// Writes an image's tree as a plain ext4 file. The same image always gives the same bytes.
+    pub fn build_rootfs(&self, build: &RootfsBuild) -> Result<ImageInfo> {
+        let reference: ImageRef = build.image.parse()?;
+        build.size_mib.map(crate::spec::checked_disk_mib).transpose()?;
+        let store = self
+            .store()
+            .for_platform(build.arch.as_deref().map_or_else(Platform::of_guests, Platform::linux));
+        if !(reference.is_pinned() || build.allow_mutable) {
+            let now = match store.resolve(&reference, build.pull.into()) {
+                Ok(pinned) => format!("Pin what it gives now with --image {pinned}"),
+                Err(error) => format!("Its digest could not be found ({error}). Give one"),
+            };
+            let message = format!("{reference} is not pinned, so it may give another image tomorrow");
+            return Err(Error::new(
+                ErrorKind::PolicyDenied,
+                message,
+                format!("{now}, or pass --allow-mutable."),
+            ));
+        }
+        let image = store.get(&reference, build.pull.into())?;
+        let (sha256, size_bytes) = store.write_filesystem(&image, &build.out, build.size_mib)?;
+        Ok(ImageInfo {
+            output_path: build.out.clone(),
+            size_bytes,
+            rootfs_sha256: sha256.hex(),
+            ..ImageInfo::of(image.listed)
+        })
+    }
+
+    fn image_at_hand(&self, image: &str) -> Result<Image> {
+        Ok(self.store().get(&image.parse()?, Pull::Never)?)
     }
 }

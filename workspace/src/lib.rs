@@ -33,7 +33,7 @@ pub use doctor::{Diagnosis, Finding, HostFacts, Verdict};
 pub use error::{Error, ErrorKind, Result};
 pub use exec::{Controller, Exec, ExitStatus, Signal, Stdin, Stream, TerminalSize};
 pub use host::{Host, HostBuilder};
-pub use images::ImageInfo;
+pub use images::{ImageInfo, PullPolicy, Removal, RootfsBuild};
 pub use kernel::{KernelInfo, KernelSource};
 pub use output::{Captured, Output};
 pub use perf::{Benchmark, BenchmarkReport, PhaseTimes};

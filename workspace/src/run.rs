@@ -78,14 +78,15 @@ impl Host {
         let ((name, hostname), resources, draft) =
             (spec.names()?, spec.resources()?, spec.draft_command(exec)?);
         let selected = self.select_backend()?;
-        let image = self.images().get(&reference, &*self.progress)?;
+        let image = self.store().get(&reference, spec.pull.unwrap_or_default().into())?;
         let command = draft.complete(&image.config, &hostname)?;
         let kernel = self.kernel_to_boot(spec.kernel.as_deref())?;
         let create = |path| File::create(path).cannot(format_args!("write the trace {path:?}"));
         let trace = spec.trace_devices.as_ref().map(create).transpose()?;
         clock.lap("prepare", &[]);
 
-        let (backend, isolation, info) = (selected.backend(), selected.isolation(), ImageInfo::of(&image));
+        let (backend, isolation, info) =
+            (selected.backend(), selected.isolation(), ImageInfo::of(image.listed));
         let launch = Launch {
             folder: self.runs_dir().join(&name).into(),
             hostname,

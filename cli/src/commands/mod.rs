@@ -17,6 +17,8 @@ pub fn dispatch(verb: Verb, globals: &Globals, format: Format) -> Result<u8> {
         Verb::Doctor => host::doctor(&globals.host()?, format),
         Verb::Run(args) => run::run(&globals.host()?, *args, format),
         Verb::Images(verb) => images::run(&globals.host()?, verb, format),
+        Verb::Rootfs(verb) => images::rootfs(&globals.host()?, verb, format),
+        Verb::Gc => images::report(&globals.host()?.collect_garbage()?, format),
         Verb::Kernel(verb) => kernel::run(&globals.host()?, verb, format),
         Verb::Perf(verb) => perf::run(&globals.host()?, verb, format),
         Verb::Profiles => host::profiles(format),

@@ -6,9 +6,9 @@ use std::path::Path;
 
 use mkext4::{FsBuilder, InodeCount, InodeHandle, Options, ROOT};
 
-use super::{BLOCK, LOST_AND_FOUND, Sparse, explain};
+use super::{BLOCK, LOST_AND_FOUND, Sparse, explain, writable};
 use crate::error::{At, Result};
-use crate::layers::{self, Kind, Layer, Meter, Node, NodeId, Origin, Tree};
+use crate::layers::{self, Kind, Layer, Node, NodeId, Origin, Shape, Tree};
 use crate::{Digest, Error, Task};
 
 /// Names this conversion. Change it whenever the same image would give other bytes.
@@ -18,30 +18,49 @@ pub const BUILDER: &str = "1-mkext4-0.0.3";
 const JOURNAL_BLOCKS: u32 = 1024;
 const INODES_PER_BLOCK: u64 = 16;
 
-/// Writes the filesystem to `path`. `task` advances by twice the size of the layers, since all
-/// sizes must be known before any contents are placed.
-pub fn write_image(layers: &[Layer], digest: Digest, path: &Path, task: &dyn Task) -> Result<()> {
+/// Writes the filesystem into the empty `file`, which errors call `path`. It is just large enough
+/// unless `size_mib` is given.
+///
+/// `task` advances by twice the size of the layers, since all sizes must be known before any
+/// contents are placed.
+pub fn write_image(
+    layers: &[Layer],
+    digest: Digest,
+    size_mib: Option<u32>,
+    (file, path): (&File, &Path),
+    task: &dyn Task,
+) -> Result<()> {
     let failed = |error| explain(path, error);
     let tree = layers::merge(layers, task)?;
-    let options = plan(&tree, digest);
-    let file = File::create(path).at(path)?;
+    let mut options = plan(&tree, digest);
+    if let Some(mib) = size_mib {
+        // Room for the larger journal and inode tables of a disk that will be written to.
+        let enough = (options.size_bytes + options.size_bytes / 4).div_ceil(1 << 20);
+        if u64::from(mib) < enough {
+            return Err(Error::TooSmall(mib, enough));
+        }
+        options = writable(mib, options.fs_uuid);
+    }
     file.set_len(options.size_bytes).at(path)?;
 
     let mut builder = FsBuilder::new(options).map_err(failed)?;
     let mut contents = declare(&tree, &mut builder)?;
     drop(tree);
     let layout = builder.seal().map_err(failed)?;
-    let mut writer = layout.writer(Sparse(&file)).map_err(failed)?;
+    let mut writer = layout.writer(Sparse(file)).map_err(failed)?;
     for (layer, blob) in layers.iter().enumerate() {
-        blob.scan(&Meter::default(), task, |position, entry| {
+        blob.scan(&Default::default(), task, |position, entry, mut stored| {
             if let Some(handle) = contents.remove(&Origin { layer, position }) {
-                writer.fill(handle, entry).map_err(failed)?;
+                match &entry.pieces {
+                    Some(pieces) => writer.fill(handle, &mut layers::whole_blocks(pieces, entry.len, stored)),
+                    None => writer.fill(handle, &mut stored),
+                }
+                .map_err(failed)?;
             }
             Ok(contents.first_key_value().is_some_and(|(next, _)| next.layer == layer))
         })?;
     }
-    writer.finish().map_err(failed)?;
-    file.sync_all().at(path)
+    writer.finish().map(drop).map_err(failed)
 }
 
 /// Every name in the tree, each folder before its contents: its folder, its name and its node.
@@ -64,8 +83,8 @@ fn plan(tree: &Tree, digest: Digest) -> Options {
         if seen.insert(id) {
             let node = tree.node(id);
             bytes += if node.xattrs.is_empty() { 0 } else { BLOCK };
-            bytes += match node.kind {
-                Kind::File(len, _) => len.next_multiple_of(BLOCK),
+            bytes += match &node.kind {
+                Kind::File(shape, _) => shape.stored_len().next_multiple_of(BLOCK) + shape.index_len(),
                 _ => BLOCK,
             };
         }
@@ -75,7 +94,7 @@ fn plan(tree: &Tree, digest: Digest) -> Options {
     let blocks = (bytes.div_ceil(BLOCK) + inodes / INODES_PER_BLOCK).max(inodes);
     let blocks = blocks + blocks / 32 + 4 * u64::from(JOURNAL_BLOCKS);
     let mut uuid = [0; 16];
-    uuid.copy_from_slice(&digest.0[..16]);
+    uuid.copy_from_slice(&digest.as_bytes()[..16]);
     let mut options = Options::new(blocks.next_multiple_of(2048) * BLOCK, uuid, 0);
     options.inodes = InodeCount::Exact(inodes as u32);
     options.journal_blocks = Some(JOURNAL_BLOCKS);
@@ -101,8 +120,10 @@ fn declare(tree: &Tree, builder: &mut FsBuilder) -> Result<BTreeMap<Origin, Inod
         }
         let handle = create(builder, parent, name, node).map_err(|error| refused(name, error))?;
         handles.insert(id, handle);
-        if let Kind::File(1.., origin) = node.kind {
-            contents.insert(origin, handle);
+        if let Kind::File(shape, origin) = &node.kind
+            && shape.stored_len() > 0
+        {
+            contents.insert(*origin, handle);
         }
     }
     Ok(contents)
@@ -116,7 +137,8 @@ fn create(
 ) -> mkext4::Result<InodeHandle> {
     let handle = match &node.kind {
         Kind::Folder(_) => builder.mkdir(parent, name, node.meta),
-        Kind::File(len, _) => builder.file(parent, name, node.meta, *len),
+        Kind::File(Shape::Whole(len), _) => builder.file(parent, name, node.meta, *len),
+        Kind::File(Shape::Sparse(pieces), _) => builder.file_sparse(parent, name, node.meta, pieces),
         Kind::Symlink(target) => {
             builder.symlink(parent, name, target, mkext4::Meta { mode: 0o777, ..node.meta })
         }

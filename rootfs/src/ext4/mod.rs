@@ -14,7 +14,7 @@ pub use self::image::{BUILDER, write_image};
 use crate::Error;
 use crate::error::{At, Result};
 
-const BLOCK: u64 = 4096;
+pub const BLOCK: u64 = 4096;
 
 /// mkext4 makes this folder in every filesystem.
 const LOST_AND_FOUND: &str = "lost+found";
@@ -39,6 +39,14 @@ fn explain(path: &Path, error: mkext4::Error) -> Error {
     }
 }
 
+fn writable(size_mib: u32, uuid: [u8; 16]) -> Options {
+    let mut options = Options::new(u64::from(size_mib) << 20, uuid, 0);
+    // Package trees are mostly tiny files, so there is an inode for every block.
+    options.inodes = InodeCount::Exact((options.size_bytes / BLOCK).try_into().unwrap_or(u32::MAX));
+    options.reserved_percent = 0;
+    options
+}
+
 /// Creates at `path` the disk that takes a guest's writes, holding only overlayfs's `upper` and
 /// `work` folders. The cost does not depend on the image that it will cover.
 pub fn format_overlay_disk(path: &Path, size_mib: u32, upper: &str, work: &str) -> Result<File> {
@@ -46,11 +54,7 @@ pub fn format_overlay_disk(path: &Path, size_mib: u32, upper: &str, work: &str) 
     let file = File::options().read(true).write(true).create(true).truncate(true).open(path).at(path)?;
     file.set_len(len).at(path)?;
     let format = || {
-        let mut options = Options::new(len, *b"microagent-write", 0);
-        // Package trees are mostly tiny files, so there is an inode for every block.
-        options.inodes = InodeCount::Exact((len / BLOCK).try_into().unwrap_or(u32::MAX));
-        options.reserved_percent = 0;
-        let mut builder = FsBuilder::new(options)?;
+        let mut builder = FsBuilder::new(writable(size_mib, *b"microagent-write"))?;
         let folder = Meta::new(0o755, 0, 0, (0, 0));
         builder.mkdir(ROOT, work, folder)?;
         let upper = builder.mkdir(ROOT, upper, folder)?;

@@ -1,17 +1,16 @@
 //! What one tar entry asks for (OCI image specification, "Image Layer Filesystem Changeset").
 
-use std::io::{self, Read};
-
 use mkext4::{Meta, SpecialKind};
-use tar::{Entry, EntryType, Header};
+use tar_core::EntryType;
 
+use super::archive::Entry;
+use super::sparse::Shape;
 use super::tree::{Kind, Node, Origin};
 use crate::Error;
 use crate::error::Result;
 
 const WHITEOUT: &str = ".wh.";
 const OPAQUE: &str = ".wh..wh..opq";
-const XATTR: &str = "SCHILY.xattr.";
 
 pub enum Change {
     Add(Node),
@@ -24,65 +23,47 @@ pub enum Change {
 }
 
 impl Change {
-    /// The change and the path it applies to, or nothing for an entry that is not part of the tree.
-    pub fn read(entry: &mut Entry<'_, impl Read>, origin: Origin) -> Result<Option<(Vec<String>, Self)>> {
-        if entry.header().entry_type() == EntryType::XGlobalHeader {
-            return Ok(None);
+    /// The change, and the path that it applies to.
+    pub fn of(entry: Entry, origin: Origin) -> Result<(Vec<String>, Self)> {
+        let mut path = components(&entry.path)?;
+        if path.pop_if(|name| name == OPAQUE).is_some() {
+            return Ok((path, Self::Opaque));
         }
-        let name = text(&entry.path_bytes())?;
-        let mut path = components(&name)?;
-        match path.last_mut() {
-            Some(last) if last == OPAQUE => {
-                path.pop();
-                return Ok(Some((path, Self::Opaque)));
-            }
-            Some(last) if last.starts_with(WHITEOUT) => {
-                last.drain(..WHITEOUT.len());
-                return Ok(Some((path, Self::Whiteout)));
-            }
-            _ => {}
+        if let Some(name) = path.last_mut().filter(|name| name.starts_with(WHITEOUT)) {
+            name.drain(..WHITEOUT.len());
+            return Ok((path, Self::Whiteout));
         }
-        let malformed =
-            |error: io::Error| Error::Corrupt(format!("the header of {name:?} is malformed: {error}"));
-        let target = text(&entry.link_name_bytes().unwrap_or_default())?;
-        let header = entry.header();
-        let kind = match header.entry_type() {
-            EntryType::Link => return Ok(Some((path, Self::Link(components(&target)?)))),
-            // Old archives mark a folder only by its trailing slash.
+        let [major, minor] = entry.device;
+        let kind = match entry.kind {
+            EntryType::Link => return Ok((path, Self::Link(components(&entry.target)?))),
             EntryType::Directory => Kind::Folder(Default::default()),
-            EntryType::Regular if name.ends_with('/') => Kind::Folder(Default::default()),
-            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                Kind::File(entry.size(), origin)
+            // Old archives mark a folder only by its trailing slash.
+            EntryType::Regular if entry.path.ends_with('/') => Kind::Folder(Default::default()),
+            EntryType::Regular | EntryType::Continuous | EntryType::GnuSparse => {
+                Kind::File(Shape::new(entry.pieces.as_deref(), entry.len), origin)
             }
-            EntryType::Symlink => Kind::Symlink(target),
-            EntryType::Char | EntryType::Block | EntryType::Fifo => {
-                Kind::Special(special(header).map_err(malformed)?)
-            }
-            other => {
-                return Err(Error::Unsupported(format!(
-                    "{name:?} has the tar type {:?}",
-                    other.as_byte() as char
-                )));
-            }
+            EntryType::Symlink => Kind::Symlink(entry.target),
+            EntryType::Char => Kind::Special(SpecialKind::Char { major, minor }),
+            EntryType::Block => Kind::Special(SpecialKind::Block { major, minor }),
+            EntryType::Fifo => Kind::Special(SpecialKind::Fifo),
+            other => return Err(Error::Unsupported(format!("{:?} has the tar type {other:?}", entry.path))),
         };
-        let mut node = Node { meta: meta(header).map_err(malformed)?, xattrs: Vec::new(), kind };
-        for extension in entry.pax_extensions().map_err(malformed)?.into_iter().flatten() {
-            let extension = extension.map_err(malformed)?;
-            let (key, value) = (text(extension.key_bytes())?, extension.value_bytes());
-            if key.starts_with("GNU.sparse.") {
-                return Err(Error::Unsupported(format!("{name:?} is a sparse file in PAX form")));
-            }
-            node.xattrs.extend(
-                key.strip_prefix(XATTR).filter(|name| is_kept(name)).map(|name| (name.into(), value.into())),
-            );
-        }
-        Ok(Some((path, Self::Add(node))))
+        let malformed = |what| Error::Corrupt(format!("{:?} has {what}", entry.path));
+        let [Ok(uid), Ok(gid)] = entry.owner.map(u32::try_from) else {
+            return Err(malformed("an impossible owner"));
+        };
+        let kept = entry.xattrs.into_iter().filter(|(name, _)| is_kept(name));
+        let on_disk = |(name, value): (String, Vec<u8>)| {
+            let value = if name.starts_with(ACL) {
+                pack_acl(&value).ok_or_else(|| malformed("a malformed ACL"))?
+            } else {
+                value
+            };
+            Ok((name, value))
+        };
+        let meta = Meta::new((entry.mode & 0o7777) as u16, uid, gid, entry.mtime);
+        Ok((path, Self::Add(Node { meta, xattrs: kept.map(on_disk).collect::<Result<_>>()?, kind })))
     }
-}
-
-fn text(bytes: &[u8]) -> Result<String> {
-    let not_text = |_| Error::Unsupported(format!("the name \"{}\" is not UTF-8", bytes.escape_ascii()));
-    str::from_utf8(bytes).map(str::to_owned).map_err(not_text)
 }
 
 /// The names along `path`, which must not climb out of the root.
@@ -100,26 +81,23 @@ fn components(path: &str) -> Result<Vec<String>> {
     Ok(names)
 }
 
-fn meta(header: &Header) -> io::Result<Meta> {
-    let id = |id: u64| u32::try_from(id).map_err(io::Error::other);
-    let mode = (header.mode()? & 0o7777) as u16;
-    Ok(Meta::new(mode, id(header.uid()?)?, id(header.gid()?)?, (header.mtime()? as i64, 0)))
-}
+const ACL: &str = "system.posix_acl_";
 
-fn special(header: &Header) -> io::Result<SpecialKind> {
-    if header.entry_type() == EntryType::Fifo {
-        return Ok(SpecialKind::Fifo);
-    }
-    let (major, minor) = (header.device_major()?.unwrap_or(0), header.device_minor()?.unwrap_or(0));
-    Ok(if header.entry_type() == EntryType::Char {
-        SpecialKind::Char { major, minor }
-    } else {
-        SpecialKind::Block { major, minor }
-    })
-}
-
-/// Other namespaces mean nothing to Linux, and overlayfs would obey its own attributes.
+/// Other namespaces mean nothing to Linux, and overlayfs would obey its own attributes. An SELinux
+/// label belongs to the host that built the image.
 fn is_kept(xattr: &str) -> bool {
-    ["user.", "security.", "trusted."].iter().any(|space| xattr.starts_with(space))
+    ["user.", "security.", "trusted.", ACL].iter().any(|space| xattr.starts_with(space))
         && !xattr.starts_with("trusted.overlay.")
+        && xattr != "security.selinux"
+}
+
+/// ext4 stores an ACL under another version number, with an ID only in the entries that need one.
+fn pack_acl(xattr: &[u8]) -> Option<Vec<u8>> {
+    const NAMED_USER: u8 = 2;
+    const NAMED_GROUP: u8 = 8;
+    let (entries, []) = xattr.strip_prefix(&2u32.to_le_bytes())?.as_chunks::<8>() else { return None };
+    let packed = entries
+        .iter()
+        .flat_map(|entry| &entry[..if matches!(entry[0], NAMED_USER | NAMED_GROUP) { 8 } else { 4 }]);
+    Some(1u32.to_le_bytes().into_iter().chain(packed.copied()).collect())
 }

@@ -1,17 +1,24 @@
 //! Layers, and the tree that a stack of them describes.
 
+mod archive;
 mod entry;
+mod sparse;
 mod stream;
 mod tree;
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+pub use self::archive::Archive;
+use self::archive::Entry;
 use self::entry::Change;
-pub use self::stream::{Compression, Meter, decompress};
+pub use self::sparse::{Shape, whole_blocks};
+pub use self::stream::{Compression, Limited, check_expanded, decompress};
 pub use self::tree::{Kind, Node, NodeId, Origin, Tree};
 use crate::error::{At, Result};
+use crate::limits::MAX_TRAILING_BYTES;
 use crate::{Digest, Error, Task, Tracked};
 
 /// A layer whose blob has been checked against its digest.
@@ -20,31 +27,37 @@ pub struct Layer {
     pub path: PathBuf,
 }
 
-type TarEntry<'a, 'b> = tar::Entry<'a, Box<dyn Read + 'b>>;
-
 impl Layer {
-    /// Visits each entry with its position, until `visit` returns `false`.
+    /// Visits each entry with its position and its stored bytes, until `visit` returns `false`.
+    /// `expanded` counts the bytes of all the image's layers.
     pub fn scan(
         &self,
-        meter: &Meter,
+        expanded: &AtomicU64,
         task: &dyn Task,
-        mut visit: impl FnMut(usize, &mut TarEntry<'_, '_>) -> Result<bool>,
+        mut visit: impl FnMut(usize, Entry, &mut dyn Read) -> Result<bool>,
     ) -> Result<()> {
         let blob = BufReader::with_capacity(256 << 10, Tracked(File::open(&self.path).at(&self.path)?, task));
         let scan = || {
-            let stream = meter.reader(BufReader::with_capacity(256 << 10, decompress(blob)?));
-            let mut archive = tar::Archive::new(Box::new(stream) as Box<dyn Read>);
-            let mut entries = archive.entries()?;
+            let mut archive =
+                Archive::new(BufReader::with_capacity(256 << 10, Limited(decompress(blob)?, expanded)));
             for position in 0.. {
-                let Some(mut entry) = meter.header(|| entries.next()).transpose()? else { break };
-                meter.expect(entry.size())?;
-                if !visit(position, &mut entry).map_err(io::Error::other)? {
+                let Some(entry) = archive.next()? else { break };
+                // An honest header gives a bomb away before any of it is read.
+                check_expanded(expanded.load(Ordering::Relaxed).saturating_add(entry.len))
+                    .map_err(io::Error::other)?;
+                if !visit(position, entry, &mut archive).map_err(io::Error::other)? {
                     return Ok(());
                 }
-                io::copy(&mut entry, &mut io::sink())?;
             }
             // A compressed stream's own checksum comes after the archive's end.
-            io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
+            if io::copy(&mut archive.into_source().take(MAX_TRAILING_BYTES), &mut io::sink())?
+                == MAX_TRAILING_BYTES
+            {
+                let excess =
+                    format!("a layer goes on for {} MiB after its last entry", MAX_TRAILING_BYTES >> 20);
+                return Err(io::Error::other(Error::TooLarge(excess)));
+            }
+            Ok(())
         };
         scan().map_err(|error: io::Error| match error.downcast() {
             Ok(Error::Corrupt(reason)) => {
@@ -61,13 +74,11 @@ impl Layer {
 
 /// Applies the layers' headers in order. File contents stay in the layers.
 pub fn merge(layers: &[Layer], task: &dyn Task) -> Result<Tree> {
-    let (mut tree, meter) = (Tree::default(), Meter::default());
+    let (mut tree, expanded) = (Tree::default(), AtomicU64::new(0));
     for (layer, blob) in layers.iter().enumerate() {
-        blob.scan(&meter, task, |position, entry| {
-            if let Some((path, change)) = Change::read(entry, Origin { layer, position })? {
-                tree.apply(&path, change, layer)?;
-            }
-            Ok(true)
+        blob.scan(&expanded, task, |position, entry, _| {
+            let (path, change) = Change::of(entry, Origin { layer, position })?;
+            tree.apply(&path, change, layer).map(|()| true)
         })?;
     }
     Ok(tree)

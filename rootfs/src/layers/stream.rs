@@ -1,12 +1,12 @@
 //! A layer's bytes: decompressed, and held to the limits.
 
-use std::cell::Cell;
-use std::io::{self, BufRead, Read, Seek, SeekFrom};
+use std::io::{self, BufRead, Read};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use flate2::bufread::MultiGzDecoder;
 
 use crate::Error;
-use crate::limits::{MAX_EXPANDED_BYTES, MAX_HEADER_BYTES};
+use crate::limits::MAX_EXPANDED_BYTES;
 
 #[derive(Debug, Clone, Copy)]
 pub enum Compression {
@@ -41,54 +41,21 @@ pub fn decompress<'a>(mut source: impl BufRead + 'a) -> io::Result<Box<dyn Read 
     })
 }
 
-/// Counts the bytes of an image's tar streams, and fails a read that passes a limit.
-#[derive(Debug, Default)]
-pub struct Meter {
-    read: Cell<u64>,
-    /// The count at which the header being read becomes too long.
-    header_end: Cell<Option<u64>>,
+/// Fails if `bytes` is more than an image may expand to.
+pub fn check_expanded(bytes: u64) -> Result<(), Error> {
+    if bytes > MAX_EXPANDED_BYTES {
+        return Err(Error::TooLarge(format!("it expands to more than {} GiB", MAX_EXPANDED_BYTES >> 30)));
+    }
+    Ok(())
 }
 
-impl Meter {
-    pub fn reader<R>(&self, source: R) -> Metered<'_, R> {
-        Metered(source, self)
-    }
+/// A reader that adds to a count, and fails when that passes the limit on expanded size.
+pub struct Limited<'a, R>(pub R, pub &'a AtomicU64);
 
-    /// Bounds `read`, because the tar crate takes long names and attributes whole into memory.
-    pub fn header<T>(&self, read: impl FnOnce() -> T) -> T {
-        self.header_end.set(Some(self.read.get() + MAX_HEADER_BYTES));
-        let header = read();
-        self.header_end.set(None);
-        header
-    }
-
-    /// Fails now if `len` more bytes would pass a limit.
-    pub fn expect(&self, len: u64) -> io::Result<()> {
-        let total = self.read.get().saturating_add(len);
-        let excess = if total > MAX_EXPANDED_BYTES {
-            format!("it expands to more than {} GiB", MAX_EXPANDED_BYTES >> 30)
-        } else if self.header_end.get().is_some_and(|end| total > end) {
-            format!("one entry has more than {} MiB of names and attributes", MAX_HEADER_BYTES >> 20)
-        } else {
-            return Ok(());
-        };
-        Err(io::Error::other(Error::TooLarge(excess)))
-    }
-}
-
-pub struct Metered<'a, R>(R, &'a Meter);
-
-impl<R: Read> Read for Metered<'_, R> {
+impl<R: Read> Read for Limited<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let len = self.0.read(buffer)?;
-        self.1.expect(len as u64)?;
-        self.1.read.update(|read| read + len as u64);
+        check_expanded(self.1.fetch_add(len as u64, Ordering::Relaxed)).map_err(io::Error::other)?;
         Ok(len)
-    }
-}
-
-impl<R: Seek> Seek for Metered<'_, R> {
-    fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
-        self.0.seek(position)
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use mkext4::{Meta, SpecialKind};
 
 use super::entry::Change;
+use super::sparse::Shape;
 use crate::Error;
 use crate::error::Result;
 use crate::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_METADATA_BYTES, MAX_SYMLINKS};
@@ -27,7 +28,7 @@ pub struct Node {
 
 pub enum Kind {
     Folder(BTreeMap<String, Name>),
-    File(u64, Origin),
+    File(Shape, Origin),
     Symlink(String),
     Special(SpecialKind),
 }
@@ -97,7 +98,11 @@ impl Tree {
         if let Change::Add(node) = change {
             self.metadata_bytes +=
                 node.xattrs.iter().map(|(name, value)| 64 + name.len() + value.len()).sum::<usize>();
-            self.metadata_bytes += if let Kind::Symlink(target) = &node.kind { target.len() } else { 0 };
+            self.metadata_bytes += match &node.kind {
+                Kind::Symlink(target) => target.len(),
+                Kind::File(Shape::Sparse(pieces), _) => size_of_val(&**pieces),
+                _ => 0,
+            };
         }
         if self.changes.max(self.nodes.len()) > MAX_ENTRIES {
             Err(Error::TooLarge(format!("it has more than {MAX_ENTRIES} entries")))

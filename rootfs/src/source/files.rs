@@ -6,11 +6,11 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek};
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
-use tar::EntryType;
+use tar_core::EntryType;
 
 use crate::Error;
 use crate::error::{At, Result};
-use crate::layers::{Compression, Meter, decompress};
+use crate::layers::{Archive, Compression, Limited, decompress};
 use crate::limits::MAX_SYMLINKS;
 
 /// An archive holds a few files for each layer.
@@ -43,7 +43,7 @@ impl Files {
         } else {
             std::fs::create_dir_all(scratch).at(scratch)?;
             let mut copy = tempfile::tempfile_in(scratch).at(scratch)?;
-            io::copy(&mut Meter::default().reader(decompress(reader).at(path)?), &mut copy).at(path)?;
+            io::copy(&mut Limited(decompress(reader).at(path)?, &Default::default()), &mut copy).at(path)?;
             copy
         };
         file.rewind().at(path)?;
@@ -80,16 +80,14 @@ impl Files {
 }
 
 fn list(file: &File) -> io::Result<HashMap<PathBuf, Member>> {
-    let (meter, mut members) = (Meter::default(), HashMap::new());
-    let mut archive = tar::Archive::new(meter.reader(file));
-    let mut entries = archive.entries_with_seek()?;
-    while let Some(entry) = meter.header(|| entries.next()).transpose()? {
-        let name = normalise(&entry.path()?);
-        let target = entry.link_name()?.unwrap_or_default();
-        let member = match entry.header().entry_type() {
-            EntryType::Regular => Member::Data { offset: entry.raw_file_position(), len: entry.size() },
-            EntryType::Symlink => Member::Link(normalise(&name.with_file_name(&*target))),
-            EntryType::Link => Member::Link(normalise(&target)),
+    let (mut archive, mut members) = (Archive::new(file), HashMap::new());
+    while let Some(entry) = archive.next()? {
+        let (name, target) = (normalise(Path::new(&entry.path)), Path::new(&entry.target));
+        let offset = archive.seek_past_contents()?;
+        let member = match entry.kind {
+            EntryType::Regular => Member::Data { offset, len: entry.len },
+            EntryType::Symlink => Member::Link(normalise(&name.with_file_name(target))),
+            EntryType::Link => Member::Link(normalise(target)),
             _ => continue,
         };
         // No file that an image refers to has a longer name.

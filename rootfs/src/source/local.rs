@@ -7,14 +7,14 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::files::Files;
-use super::{Source, read_bounded, read_document};
+use super::{Source, choose_manifest, read_bounded, read_document};
 use crate::error::{At, Result};
 use crate::layers::Compression;
-use crate::oci::{self, CONFIG_TYPE, Config, Descriptor, Index, LAYER_TYPE, Manifest};
+use crate::oci::{
+    self, CONFIG_TYPE, CONTAINERD_NAME, Config, Descriptor, Index, LAYER_TYPE, Manifest, Platform, REF_NAME,
+};
+use crate::reference::Version;
 use crate::{Digest, Error, ImageName};
-
-const REF_NAME: &str = "org.opencontainers.image.ref.name";
-const CONTAINERD_NAME: &str = "io.containerd.image.name";
 
 pub struct Local {
     files: Files,
@@ -102,7 +102,7 @@ impl Local {
             layers.push(layer);
         }
         self.blob_names.insert(config.digest, image.config);
-        let root = Root::Document(Manifest { config, layers }.to_json());
+        let root = Root::Document(Manifest::new(config, layers).to_json());
         self.images.push(LocalImage { names: image.repo_tags.unwrap_or_default(), root });
         Ok(())
     }
@@ -145,6 +145,20 @@ impl Local {
                 None => Error::Ambiguous(format!("there are several images there, tagged {known:?}")),
             }
         })
+    }
+
+    /// The manifest or index that `version` selects.
+    pub fn select(&self, version: Option<&Version>, platform: &Platform) -> Result<Vec<u8>> {
+        let digest = match version {
+            None => return self.root(self.find(None)?),
+            Some(Version::Tag(tag)) => return self.root(self.find(Some(tag))?),
+            Some(Version::Digest(digest)) => *digest,
+        };
+        let roots = self.images.iter().filter_map(|image| self.root(image).ok());
+        let mut documents =
+            roots.flat_map(|root| [choose_manifest(self, root.clone(), platform).ok(), Some(root)]).flatten();
+        let found = documents.find(|document| Digest::of(document) == digest);
+        found.ok_or_else(|| Error::NotFound(format!("no image there has the digest {digest}")))
     }
 
     /// The image's manifest or index.

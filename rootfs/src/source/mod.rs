@@ -2,12 +2,10 @@
 
 mod files;
 mod local;
-mod registry;
 
-use std::io::Read;
+use std::io::{self, Read};
 
-pub use self::local::{Local, LocalImage};
-pub use self::registry::Registry;
+pub use self::local::Local;
 use crate::error::{At, Result};
 use crate::limits::{MAX_DOCUMENT_BYTES, MAX_INDEX_DEPTH};
 use crate::oci::{self, Descriptor, Index, Platform};
@@ -17,6 +15,13 @@ use crate::{Digest, Error};
 pub trait Source: Sync {
     fn blob(&self, descriptor: &Descriptor) -> Result<Box<dyn Read + '_>>;
 
+    /// The blob from `offset` on.
+    fn blob_from(&self, descriptor: &Descriptor, offset: u64) -> Result<Box<dyn Read + '_>> {
+        let mut blob = self.blob(descriptor)?;
+        io::copy(&mut blob.by_ref().take(offset), &mut io::sink()).at(descriptor.digest.to_string())?;
+        Ok(blob)
+    }
+
     /// Registries keep manifests and indexes apart from other blobs.
     fn manifest(&self, descriptor: &Descriptor) -> Result<Box<dyn Read + '_>> {
         self.blob(descriptor)
@@ -24,7 +29,7 @@ pub trait Source: Sync {
 }
 
 /// Reads a whole JSON document, within the limit.
-fn read_bounded(name: &str, source: impl Read) -> Result<Vec<u8>> {
+pub fn read_bounded(name: &str, source: impl Read) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     source.take(MAX_DOCUMENT_BYTES + 1).read_to_end(&mut bytes).at(name)?;
     if bytes.len() as u64 > MAX_DOCUMENT_BYTES {

@@ -1,101 +1,144 @@
 //! Brings one image into the store, whole or not at all.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::thread;
 
-use super::Store;
+use parking_lot::Mutex;
+
+use super::{DiskRecord, Store};
 use crate::error::{At, Result};
-use crate::layers::Layer;
-use crate::limits::MAX_EXPANDED_BYTES;
-use crate::oci::{self, Config, Descriptor, Manifest, Platform};
+use crate::layers::{Layer, check_expanded};
+use crate::oci::{self, Config, Descriptor, Manifest};
 use crate::source::{Source, read_document};
-use crate::{Amount, Digest, Error, LockedFolder, Progress, Tracked, ext4};
+use crate::{Amount, Digest, LockedFolder, Tracked, ext4, versioned};
 
-pub fn ingest(
-    store: &Store,
-    source: &dyn Source,
-    manifest_json: &[u8],
-    progress: &dyn Progress,
-) -> Result<()> {
-    let digest = Digest::of(manifest_json);
-    let manifest = Manifest::parse(manifest_json)?;
+const PARALLEL_DOWNLOADS: usize = 4;
+
+pub fn ingest(store: &Store<'_>, source: &dyn Source, manifest_json: &[u8]) -> Result<()> {
+    let (digest, manifest) = (Digest::of(manifest_json), Manifest::parse(manifest_json)?);
     let size = manifest.layers.iter().fold(0u64, |sum, layer| sum.saturating_add(layer.size));
-    if size > MAX_EXPANDED_BYTES {
-        return Err(Error::TooLarge(format!(
-            "its layers come to more than {} GiB",
-            MAX_EXPANDED_BYTES >> 30
-        )));
-    }
+    check_expanded(size)?;
 
-    let all_staging = store.root.join("staging");
-    LockedFolder::collect_abandoned(&all_staging);
-    let folder = LockedFolder::acquire(&all_staging.join(digest.hex())).at(&all_staging)?;
-    let disk = store.disk_path(digest);
-    if disk.exists() {
+    let folder = store.root.join("staging").join(digest.hex());
+    let staging = Staging { store, folder: LockedFolder::acquire(&folder).at(&folder)? };
+    if store.disk_path(digest).exists() {
         // Another process did the work while we waited.
         return Ok(());
     }
-    let mut staging = Staging { store, folder, moves: Vec::new() };
-
     let config_json = read_document(&manifest.config, source.blob(&manifest.config)?)?;
-    let (found, wanted) =
-        (oci::parse::<Config>("configuration", &config_json)?.platform, Platform::of_guests());
-    if !found.runs_on(&wanted) {
-        return Err(Error::Platform { found: found.to_string(), wanted: wanted.to_string() });
+    oci::parse::<Config>("configuration", &config_json)?.platform.require(&store.platform)?;
+    for json in [&config_json[..], manifest_json] {
+        let path = staging.path(Digest::of(json));
+        fs::write(&path, json).at(path)?;
     }
-    staging.blob(&manifest.config, || Ok(config_json.as_slice()))?;
-    staging.blob(&Descriptor::new("", digest, manifest_json.len() as u64), || Ok(manifest_json))?;
+    staging.fetch_all(source, &manifest.blobs()[1..])?;
 
-    let mut layers = Vec::new();
-    for layer in &manifest.layers {
-        let task =
-            progress.begin(&format!("Fetching layer {}", layer.digest.short()), Amount::Bytes(layer.size));
-        let path = staging.blob(layer, || Ok(Tracked(source.blob(layer)?, &*task)))?;
-        layers.push(Layer { digest: layer.digest, path });
-    }
+    let layer = |blob: &Descriptor| Layer { digest: blob.digest, path: staging.readable_path(blob.digest) };
+    let layers: Vec<_> = manifest.layers.iter().map(layer).collect();
+    let (disk_path, record_path) = (folder.join("disk"), folder.join("disk.json"));
+    let disk =
+        File::options().read(true).write(true).create(true).truncate(true).open(&disk_path).at(&disk_path)?;
+    let task = store.progress.begin("Building the root filesystem", Amount::Items(2 * size));
+    ext4::write_image(&layers, digest, None, (&disk, &disk_path), &*task)?;
 
-    let staged_disk = staging.folder.path().join("disk");
-    let task = progress.begin("Building the root filesystem", Amount::Items(2 * size));
-    ext4::write_image(&layers, digest, &staged_disk, &*task)?;
-    staging.moves.push((staged_disk, disk));
-    staging.commit()
+    let blobs = manifest.blobs().into_iter().map(|blob| blob.digest).chain([digest]);
+    let mut moves: Vec<_> = blobs
+        .map(|blob| (staging.path(blob), store.blob_path(blob)))
+        .filter(|(from, _)| from.exists())
+        .collect();
+    moves.extend([
+        (record_path.clone(), store.disk_record_path(digest)),
+        (disk_path.clone(), store.disk_path(digest)),
+    ]);
+    // Hashing needs the processor and syncing needs the disk, so they go together.
+    let sha256 = thread::scope(|scope| {
+        let hashing = scope.spawn(|| Digest::copy(&disk, io::sink()));
+        moves
+            .iter()
+            .filter(|(from, _)| *from != record_path)
+            .try_for_each(|(from, _)| File::open(from)?.sync_all())?;
+        hashing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    });
+    versioned::write(&record_path, &DiskRecord { sha256: sha256.at(&disk_path)?.0 })?;
+    moves.iter().try_for_each(|(from, to)| move_durably(from, to).at(to))
 }
 
+/// If its process is killed, the folder stays, and the next attempt resumes its downloads.
 struct Staging<'a> {
-    store: &'a Store,
+    store: &'a Store<'a>,
     folder: LockedFolder,
-    /// Finished files, and where each belongs.
-    moves: Vec<(PathBuf, PathBuf)>,
 }
 
 impl Staging<'_> {
-    /// Where the blob can be read. Unless it is at hand, it is copied from `open` and checked.
-    fn blob<R: Read>(
-        &mut self,
-        descriptor: &Descriptor,
-        open: impl FnOnce() -> Result<R>,
-    ) -> Result<PathBuf> {
-        let stored = self.store.blob_path(descriptor.digest);
-        let staged = self.folder.path().join(descriptor.digest.hex());
-        if stored.exists() {
-            return Ok(stored);
-        }
-        if !self.moves.iter().any(|(from, _)| *from == staged) {
-            let (source, file) = (open()?.take(descriptor.size + 1), File::create(&staged).at(&staged)?);
-            descriptor.check(Digest::copy(source, &file).at(&staged)?)?;
-            file.sync_all().at(&staged)?;
-            self.moves.push((staged.clone(), stored));
-        }
-        Ok(staged)
+    fn path(&self, blob: Digest) -> PathBuf {
+        self.folder.path().join(blob.hex())
     }
 
-    fn commit(self) -> Result<()> {
-        self.moves.iter().try_for_each(|(from, to)| move_durably(from, to).at(to))
+    fn readable_path(&self, blob: Digest) -> PathBuf {
+        Some(self.path(blob)).filter(|staged| staged.exists()).unwrap_or_else(|| self.store.blob_path(blob))
+    }
+
+    /// Fetches the blobs that the store lacks. The first failure stops the rest.
+    fn fetch_all(&self, source: &dyn Source, blobs: &[&Descriptor]) -> Result<()> {
+        let (queue, failure) = (Mutex::new(blobs.iter()), Mutex::new(None));
+        let work = || {
+            while let Some(blob) = { queue.lock().next() } {
+                if let Err(error) = self.fetch(source, blob, &|| failure.lock().is_some()) {
+                    failure.lock().get_or_insert(error);
+                    return;
+                }
+            }
+        };
+        thread::scope(|scope| (0..PARALLEL_DOWNLOADS.min(blobs.len())).for_each(|_| drop(scope.spawn(work))));
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    fn fetch(&self, source: &dyn Source, blob: &Descriptor, cancelled: &dyn Fn() -> bool) -> Result<()> {
+        let path = self.path(blob.digest);
+        if self.store.blob_path(blob.digest).metadata().is_ok_and(|stored| stored.len() == blob.size) {
+            let _ = fs::remove_file(path);
+            return Ok(());
+        }
+        let task = self
+            .store
+            .progress
+            .begin(&format!("Fetching layer {}", blob.digest.short()), Amount::Bytes(blob.size));
+        let file = File::options().append(true).create(true).open(&path).at(&path)?;
+        let attempt = |have: u64| {
+            file.set_len(have).at(&path)?;
+            let kept = File::open(&path).at(&path)?.take(have);
+            let rest = Cancellable(source.blob_from(blob, have)?.take(blob.size - have + 1), cancelled);
+            blob.check(Digest::copy(Tracked(kept.chain(Tee(rest, &file)), &*task), io::sink()).at(&path)?)
+        };
+        // What an earlier attempt left may be what is wrong, so that gets one fresh start.
+        match file.metadata().at(&path)?.len().min(blob.size) {
+            0 => attempt(0),
+            have => attempt(have).or_else(|_| attempt(0)),
+        }
     }
 }
 
-fn move_durably(from: &Path, to: &Path) -> std::io::Result<()> {
+/// Writes to a file what is read through it.
+struct Tee<'a, R>(R, &'a File);
+
+impl<R: Read> Read for Tee<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.0.read(buffer)?;
+        io::Write::write_all(&mut self.1, &buffer[..len]).map(|()| len)
+    }
+}
+
+struct Cancellable<'a, R>(R, &'a dyn Fn() -> bool);
+
+impl<R: Read> Read for Cancellable<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.1() { Err(io::Error::other("cancelled")) } else { self.0.read(buffer) }
+    }
+}
+
+fn move_durably(from: &Path, to: &Path) -> io::Result<()> {
     let folder = to.parent().unwrap_or(to);
     fs::create_dir_all(folder)?;
     fs::rename(from, to)?;

@@ -3,170 +3,261 @@
 //! ```text
 //! blobs/HEX                 manifests, configurations and layers, shared by digest
 //! disks/HEX.BUILDER.ext4    the filesystem of the manifest with that digest
+//! disks/HEX.BUILDER.json    its hash; the file's mtime is the image's last use
 //! tags/HEX.json             a name, filed under its hash, and the manifest it stands for
 //! staging/HEX/              an image on its way in, locked by the process that is adding it
 //! ```
 //!
 //! Files are written in `staging` and renamed into place, the disk last and then the tag, so
 //! whatever a reader finds is whole.
+//!
+//! Two file locks keep removal safe. Whatever removes holds the store's folder alone, and all else
+//! shares it. An open [`Image`] shares a lock on its disk, which goes wherever its descriptor goes.
 
+mod export;
+mod import;
 mod ingest;
+mod removal;
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::removal::Reclaimed;
 use crate::error::{At, Result};
-use crate::oci::{self, CONFIG_TYPE, Config, Descriptor, LAYER_TYPE, Manifest, Platform, RootFs};
-use crate::source::{Local, LocalImage, Registry, Source, choose_manifest};
-use crate::{Digest, Error, ImageName, ImageRef, Progress, RunConfig, ext4, versioned};
+use crate::oci::{self, Config, Descriptor, Manifest, Platform};
+use crate::registry::{Access, Registry};
+use crate::source::{Local, Source, choose_manifest};
+use crate::{Digest, Error, ImageName, ImageRef, Progress, RegistryOptions, RunConfig, ext4, versioned};
 
 /// A folder of images. Any number of processes can share one.
-#[derive(Debug, Clone)]
-pub struct Store {
+#[derive(Clone)]
+pub struct Store<'a> {
     root: PathBuf,
+    registries: &'a RegistryOptions,
+    progress: &'a dyn Progress,
+    platform: Platform,
 }
 
-/// An image that is ready to boot.
+/// When to ask a registry for an image.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pull {
+    /// If the store does not have it.
+    Missing,
+    /// Every time, in case its tag has moved.
+    Always,
+    /// Not at all.
+    Never,
+}
+
+/// An image that is ready to boot. It cannot be removed while its disk is open.
 #[derive(Debug)]
 pub struct Image {
-    /// Its names.
-    pub tagged: Tagged,
+    /// What is known of it.
+    pub listed: Listed,
     /// How it is meant to be run.
     pub config: RunConfig,
-    /// `OS/ARCHITECTURE`.
-    pub platform: String,
-    /// Where its filesystem is.
-    pub disk_path: PathBuf,
     /// Its filesystem, open for reading.
     pub disk: File,
 }
 
-/// A name, and what it stood for when it was looked up.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Tagged {
-    /// The name in full.
+/// One name of an image in the store.
+#[derive(Debug, Clone)]
+pub struct Listed {
+    /// The name in full, or the digest if it has none.
     pub image_ref: String,
     /// A name that will always give this image.
     pub resolved_ref: String,
     /// The digest of its manifest.
     pub digest: Digest,
+    /// What its programs run on.
+    pub platform: Platform,
+    /// Where its filesystem is.
+    pub disk_path: PathBuf,
+    /// The length of that file.
+    pub disk_len: u64,
+    /// The hash that it had when it was built.
+    pub disk_sha256: Digest,
+    /// When it was last fetched or booted.
+    pub last_used: SystemTime,
 }
 
-impl Store {
-    /// The store at `root`, which is created when something is first added.
-    pub fn new(root: PathBuf) -> Self {
-        Self { root }
+#[derive(Serialize, Deserialize)]
+struct Tag {
+    name: String,
+    digest: Digest,
+}
+
+#[derive(Serialize, Deserialize)]
+struct DiskRecord {
+    sha256: Digest,
+}
+
+impl<'a> Store<'a> {
+    /// The store at `root`, for images that this host's guests can run.
+    pub fn new(root: PathBuf, registries: &'a RegistryOptions, progress: &'a dyn Progress) -> Self {
+        Self { root, registries, progress, platform: Platform::of_guests() }
     }
 
-    /// The image, fetched and converted if it is not here yet.
-    pub fn get(&self, reference: &ImageRef, progress: &dyn Progress) -> Result<Image> {
-        match reference {
-            ImageRef::Named(name) => self.find(name, progress)?.map_or_else(|| self.pull(name, progress), Ok),
-            ImageRef::Path(path, tag) => {
-                let source = Local::open(path, &self.root)?;
-                let digest = self.add_local(&source, source.find(tag.as_deref())?, progress)?;
-                let image_ref = path.display().to_string();
-                self.open(Tagged { resolved_ref: format!("{image_ref}@{digest}"), image_ref, digest })
+    /// The same store, for images of another platform. Those are never given names in it.
+    pub fn for_platform(self, platform: Platform) -> Self {
+        Self { platform, ..self }
+    }
+
+    /// The image, fetched and converted if need be.
+    pub fn get(&self, reference: &ImageRef, pull: Pull) -> Result<Image> {
+        let _shared = self.lock(File::lock_shared)?;
+        let digest = self.with_manifest(reference, pull, |source, manifest| self.add(source, &manifest))?;
+        if let ImageRef::Named(name) = reference
+            && self.platform == Platform::of_guests()
+        {
+            self.write_tag(name, digest)?;
+        }
+        let image = self.open(Some(reference), digest)?;
+        image.listed.platform.require(&self.platform)?;
+        // The time is only for people to read, so a store that cannot be written to is no trouble.
+        let _ = File::open(self.disk_record_path(digest))
+            .and_then(|record| record.set_modified(SystemTime::now()));
+        Ok(image)
+    }
+
+    /// A reference that pins what `reference` gives now. No layer is fetched.
+    pub fn resolve(&self, reference: &ImageRef, pull: Pull) -> Result<ImageRef> {
+        let _shared = self.lock(File::lock_shared)?;
+        self.with_manifest(reference, pull, |_, manifest| Ok(reference.pinned(Digest::of(manifest))))
+    }
+
+    /// Whether the store has an image of this name.
+    pub fn has(&self, name: &ImageName) -> Result<bool> {
+        Ok(self.look_up(name)?.is_some())
+    }
+
+    /// Gives `image` another name.
+    pub fn tag(&self, image: &Image, name: &ImageName) -> Result<Listed> {
+        if name.digest().is_some() {
+            return Err(Error::Reference(name.to_string(), "a new name takes a tag, not a digest".into()));
+        }
+        let _shared = self.lock(File::lock_shared)?;
+        self.write_tag(name, image.listed.digest)?;
+        Ok(self.open(Some(&ImageRef::Named(name.clone())), image.listed.digest)?.listed)
+    }
+
+    /// Every name in order, and then the images that have none.
+    pub fn list(&self) -> Result<Vec<Listed>> {
+        let _shared = self.lock(File::lock_shared)?;
+        let (tags, mut listed) = (self.tags()?, Vec::new());
+        for (name, digest) in &tags {
+            self.add(self, &self.document(*digest)?)?;
+            listed.push(self.open(Some(&ImageRef::Named(name.clone())), *digest)?.listed);
+        }
+        for (digest, path) in self.files("disks") {
+            if path == self.disk_path(digest) && tags.iter().all(|(_, tagged)| *tagged != digest) {
+                listed.push(self.open(None, digest)?.listed);
             }
         }
+        Ok(listed)
     }
 
-    /// The image with this name, if the store has it. This makes no network request.
-    pub fn find(&self, name: &ImageName, progress: &dyn Progress) -> Result<Option<Image>> {
-        let Some(tagged) = versioned::read::<Tagged>(&self.tag_path(name))? else { return Ok(None) };
-        // A release that converts images differently makes its own disk from the same blobs.
-        if !self.disk_path(tagged.digest).exists() {
-            self.add(self, self.document(tagged.digest)?, progress)?;
-        }
-        self.open(tagged).map(Some)
-    }
-
-    fn pull(&self, name: &ImageName, progress: &dyn Progress) -> Result<Image> {
-        let remote =
-            name.remote().ok_or_else(|| Error::NotFound(format!("{name} is not in the image store")))?;
-        let (registry, root) = Registry::open(&remote)?;
-        let digest = self.add(&registry, root, progress)?;
-        self.tag(name, digest)
-    }
-
-    /// Adds the images in a folder or an archive: one under `tag`, or all under their own names.
-    pub fn load(&self, path: &Path, tag: Option<&ImageName>, progress: &dyn Progress) -> Result<Vec<Image>> {
-        let source = Local::open(path, &self.root)?;
-        let wanted = match tag {
-            Some(tag) => vec![(source.find(None)?, vec![tag.clone()])],
-            None => source.images().iter().map(|image| (image, image.references())).collect(),
-        };
-        if wanted.iter().any(|(_, names)| names.is_empty()) {
-            return Err(Error::Ambiguous(format!("an image in {} has no name", path.display())));
-        }
-        let mut loaded = Vec::new();
-        for (image, mut names) in wanted {
-            let digest = self.add_local(&source, image, progress)?;
-            names.dedup();
-            for name in names {
-                loaded.push(self.tag(&name, digest)?);
-            }
-        }
-        Ok(loaded)
-    }
-
-    /// Adds an image whose one layer is the uncompressed tar file at `layer`.
-    pub fn import(
+    /// Finds the manifest for `reference`, and where its blobs can be had.
+    fn with_manifest<T>(
         &self,
-        layer: &Path,
-        config: RunConfig,
-        name: &ImageName,
-        progress: &dyn Progress,
-    ) -> Result<Image> {
-        let (digest, size) =
-            File::open(layer).and_then(|file| Digest::copy(file, std::io::sink())).at(layer)?;
-        let rootfs = RootFs { kind: "layers".into(), diff_ids: vec![digest] };
-        let json = serde_json::json!(Config { platform: Platform::of_guests(), config, rootfs }).to_string();
-        let manifest = Manifest {
-            config: Descriptor::new(CONFIG_TYPE, Digest::of(&json), json.len() as u64),
-            layers: vec![Descriptor::new(LAYER_TYPE, digest, size)],
+        reference: &ImageRef,
+        pull: Pull,
+        work: impl FnOnce(&dyn Source, Vec<u8>) -> Result<T>,
+    ) -> Result<T> {
+        let name = match reference {
+            ImageRef::Named(name) => name,
+            ImageRef::Path(at) => {
+                let source = Local::open(&at.path, &self.root)?;
+                let root = source.select(at.version.as_ref(), &self.platform)?;
+                return work(&source, choose_manifest(&source, root, &self.platform)?);
+            }
         };
-        let digest = self.add(&Imported { layer, config: json }, manifest.to_json(), progress)?;
-        self.tag(name, digest)
+        // Names in the store stand for this host's images, so another platform's need the registry.
+        let prefers_registry =
+            pull == Pull::Always || pull == Pull::Missing && self.platform != Platform::of_guests();
+        match self.look_up(name)? {
+            Some(digest) if !prefers_registry || name.registry.is_none() => {
+                work(self, self.document(digest)?)
+            }
+            _ if pull == Pull::Never => Err(Error::NotFound(format!("{name} is not in the image store"))),
+            _ => {
+                let registry = Registry::connect(name, Access::Pull, self.registries, self.progress)?;
+                work(
+                    &registry,
+                    choose_manifest(&registry, registry.document(&name.version)?, &self.platform)?,
+                )
+            }
+        }
     }
 
-    fn add_local(&self, source: &Local, image: &LocalImage, progress: &dyn Progress) -> Result<Digest> {
-        self.add(source, source.root(image)?, progress)
+    /// A digest finds its image under any repository's name.
+    fn look_up(&self, name: &ImageName) -> Result<Option<Digest>> {
+        let tagged = versioned::read::<Tag>(&self.tag_path(name))?.map(|tag| tag.digest);
+        Ok(tagged.or(name.digest().filter(|digest| self.disk_path(*digest).exists())))
     }
 
-    /// Makes sure of the disk for `root`, a manifest or an index, and returns the manifest's digest.
-    fn add(&self, source: &dyn Source, root: Vec<u8>, progress: &dyn Progress) -> Result<Digest> {
-        let manifest = choose_manifest(source, root, &Platform::of_guests())?;
-        let digest = Digest::of(&manifest);
+    /// Makes sure of the disk for `manifest`, and returns its digest. A release that converts images
+    /// differently finds none, and makes its own from the same blobs.
+    fn add(&self, source: &dyn Source, manifest: &[u8]) -> Result<Digest> {
+        let digest = Digest::of(manifest);
         if !self.disk_path(digest).exists() {
-            ingest::ingest(self, source, &manifest, progress)?;
+            ingest::ingest(self, source, manifest)?;
         }
         Ok(digest)
     }
 
-    /// Files the image under `name`, and under the name that pins it.
-    fn tag(&self, name: &ImageName, digest: Digest) -> Result<Image> {
-        let pinned = name.pinned(digest);
-        let tagged = |name: &ImageName| Tagged {
-            image_ref: name.to_string(),
-            resolved_ref: pinned.to_string(),
-            digest,
-        };
-        versioned::write(&self.tag_path(&pinned), &tagged(&pinned))?;
-        versioned::write(&self.tag_path(name), &tagged(name))?;
-        self.open(tagged(name))
+    /// A digest that another name already keeps in the store needs no name of its own.
+    fn write_tag(&self, name: &ImageName, digest: Digest) -> Result<()> {
+        let path = self.tag_path(name);
+        let current = versioned::read::<Tag>(&path)?.is_some_and(|tag| tag.digest == digest);
+        if current
+            || name.digest() == Some(digest) && self.tags()?.iter().any(|(_, tagged)| *tagged == digest)
+        {
+            return Ok(());
+        }
+        versioned::write(&path, &Tag { name: name.to_string(), digest })
     }
 
-    fn open(&self, tagged: Tagged) -> Result<Image> {
-        let manifest = Manifest::parse(&self.document(tagged.digest)?)?;
+    fn tags(&self) -> Result<Vec<(ImageName, Digest)>> {
+        let mut tags = Vec::new();
+        for (_, path) in self.files("tags") {
+            if let Some(Tag { name, digest }) = versioned::read(&path)? {
+                tags.push((name.parse::<ImageName>()?, digest));
+            }
+        }
+        tags.sort_by_cached_key(|(name, _)| name.to_string());
+        Ok(tags)
+    }
+
+    fn open(&self, reference: Option<&ImageRef>, digest: Digest) -> Result<Image> {
         let Config { platform, config, .. } =
-            oci::parse("configuration", &self.document(manifest.config.digest)?)?;
-        let disk_path = self.disk_path(tagged.digest);
-        let disk = File::open(&disk_path).at(&disk_path)?;
-        Ok(Image { tagged, config, platform: platform.to_string(), disk_path, disk })
+            oci::parse("configuration", &self.document(self.manifest_of(digest)?.config.digest)?)?;
+        let (disk_path, record_path) = (self.disk_path(digest), self.disk_record_path(digest));
+        let disk =
+            File::open(&disk_path).and_then(|disk| disk.lock_shared().map(|()| disk)).at(&disk_path)?;
+        let last_used = record_path.metadata().and_then(|record| record.modified()).at(&record_path)?;
+        let record: DiskRecord =
+            versioned::read(&record_path)?.ok_or(io::Error::from(ErrorKind::NotFound)).at(&record_path)?;
+        let listed = Listed {
+            image_ref: reference.map_or(digest.to_string(), ImageRef::to_string),
+            resolved_ref: reference
+                .map_or(digest.to_string(), |reference| reference.pinned(digest).to_string()),
+            disk_len: disk.metadata().at(&disk_path)?.len(),
+            disk_sha256: record.sha256,
+            digest,
+            platform,
+            disk_path,
+            last_used,
+        };
+        Ok(Image { listed, config, disk })
+    }
+
+    fn manifest_of(&self, digest: Digest) -> Result<Manifest> {
+        Manifest::parse(&self.document(digest)?)
     }
 
     fn document(&self, digest: Digest) -> Result<Vec<u8>> {
@@ -178,6 +269,20 @@ impl Store {
         Ok(bytes)
     }
 
+    fn lock(&self, how: fn(&File) -> io::Result<()>) -> Result<File> {
+        let folder = fs::create_dir_all(&self.root).and_then(|()| File::open(&self.root)).at(&self.root)?;
+        how(&folder).map(|()| folder).at(&self.root)
+    }
+
+    /// The files in one of our folders, in order, with the digests that their names start with.
+    fn files(&self, folder: &str) -> Vec<(Digest, PathBuf)> {
+        let named = |path: PathBuf| Some((path.file_name()?.to_str()?.get(..64)?.parse().ok()?, path));
+        let entries = fs::read_dir(self.root.join(folder)).into_iter().flatten().flatten();
+        let mut files: Vec<_> = entries.filter_map(|entry| named(entry.path())).collect();
+        files.sort();
+        files
+    }
+
     fn blob_path(&self, digest: Digest) -> PathBuf {
         self.root.join("blobs").join(digest.hex())
     }
@@ -186,28 +291,21 @@ impl Store {
         self.root.join("disks").join(format!("{}.{}.ext4", digest.hex(), ext4::BUILDER))
     }
 
+    fn disk_record_path(&self, digest: Digest) -> PathBuf {
+        self.disk_path(digest).with_extension("json")
+    }
+
     fn tag_path(&self, name: &ImageName) -> PathBuf {
         self.root.join("tags").join(format!("{}.json", Digest::of(name.to_string()).hex()))
     }
 }
 
-impl Source for Store {
-    fn blob(&self, descriptor: &Descriptor) -> Result<Box<dyn Read + '_>> {
-        let path = self.blob_path(descriptor.digest);
-        Ok(Box::new(File::open(&path).at(&path)?))
-    }
+fn open_blob(path: &Path) -> Result<Box<dyn Read>> {
+    Ok(Box::new(File::open(path).at(path)?))
 }
 
-struct Imported<'a> {
-    layer: &'a Path,
-    config: String,
-}
-
-impl Source for Imported<'_> {
+impl Source for Store<'_> {
     fn blob(&self, descriptor: &Descriptor) -> Result<Box<dyn Read + '_>> {
-        Ok(match descriptor.media_type.as_str() {
-            CONFIG_TYPE => Box::new(self.config.as_bytes()),
-            _ => Box::new(File::open(self.layer).at(self.layer)?),
-        })
+        open_blob(&self.blob_path(descriptor.digest))
     }
 }

@@ -27,10 +27,7 @@ pub fn fetch(url: &str, progress: &dyn Progress) -> Result<Download> {
             Some(status) if status.is_client_error() => ErrorKind::NotFound,
             _ => ErrorKind::Transient,
         };
-        let error = error.without_url();
-        let cause =
-            std::iter::successors(Some(&error as &dyn std::error::Error), |cause| cause.source()).last();
-        let message = format!("cannot download {origin}: {}", cause.unwrap_or(&error));
+        let message = format!("cannot download {origin}: {}", rootfs::http_failure(&error));
         Error::new(
             kind,
             message,

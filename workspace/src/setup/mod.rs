@@ -5,7 +5,7 @@ mod debian;
 
 use std::str::FromStr;
 
-use rootfs::LockedFolder;
+use rootfs::{ImageRef, LockedFolder, Pull};
 use serde::Serialize;
 
 use crate::error::{Cannot, RUN_DOCTOR};
@@ -103,14 +103,14 @@ impl Host {
         let (name, progress) = (image.name().parse()?, &*self.progress);
         let scratch =
             LockedFolder::acquire(&self.state_dir().join("setup")).cannot("make a scratch folder")?;
-        if let Some(found) = self.images().find(&name, progress)? {
-            return Ok(ImageInfo::of(&found));
+        if self.store().has(&name)? {
+            return Ok(ImageInfo::of(self.store().get(&ImageRef::Named(name), Pull::Never)?.listed));
         }
         let (layer, config) = match image {
             StarterImage::Busybox => busybox::make(scratch.path(), packages)?,
             StarterImage::Debian => debian::make(packages, progress)?,
         };
-        Ok(ImageInfo::of(&self.images().import(&layer, config, &name, progress)?))
+        Ok(ImageInfo::of(self.store().import(&layer, config, &name)?))
     }
 
     /// Boots busybox, and checks that a command's output comes back.

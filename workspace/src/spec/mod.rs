@@ -10,7 +10,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use self::environment::Variable;
-pub use self::resources::{Profile, Resources, host_memory_mib};
+pub use self::resources::{Profile, Resources, checked_disk_mib, host_memory_mib};
+use crate::PullPolicy;
 
 /// A workspace's image, size and settings. They are checked when it is run.
 #[derive(Debug, Clone, Default)]
@@ -19,6 +20,10 @@ pub struct Spec {
     /// The image to boot
     #[cfg_attr(feature = "clap", arg(long))]
     pub(crate) image: Option<String>,
+
+    /// When to ask the registry: missing, always or never [default: missing]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "WHEN"))]
+    pub(crate) pull: Option<PullPolicy>,
 
     /// The workspace's name [default: a generated one]
     #[cfg_attr(feature = "clap", arg(long))]
@@ -95,6 +100,8 @@ impl Spec {
         /// The image: `ubuntu`, `registry/repo:tag`, `oci:DIR[:TAG]`, `oci-archive:FILE` or
         /// `docker-archive:FILE`.
         image => image: impl Into<String>;
+        /// When to ask the registry for the image.
+        pull => pull: PullPolicy;
         /// Its name: up to 63 of `A-Za-z0-9._-`, a letter or digit first.
         name => name: impl Into<String>;
         /// Runs this line with `/bin/sh` instead of the image's command.

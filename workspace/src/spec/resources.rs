@@ -84,20 +84,25 @@ pub fn host_memory_mib() -> u64 {
     (info.totalram * u64::from(info.mem_unit)) >> 20
 }
 
+fn within(flag: &str, value: u32, range: RangeInclusive<u32>, unit: &str) -> Result<u32> {
+    if range.contains(&value) {
+        return Ok(value);
+    }
+    let remedy = format!("Give {flag} a value from {} to {}{unit}.", range.start(), range.end());
+    Err(Error::invalid(format!("{flag} {value}{unit} is out of range"), remedy))
+}
+
+pub fn checked_disk_mib(mib: u32) -> Result<u32> {
+    within("--size-mib", mib, DISK_MIB, " MiB")
+}
+
 impl Spec {
     pub(crate) fn resources(&self) -> Result<Resources> {
-        let within = |flag: &str, value: u32, range: RangeInclusive<u32>, unit: &str| {
-            let remedy = format!("Give {flag} a value from {} to {}{unit}.", range.start(), range.end());
-            range
-                .contains(&value)
-                .then_some(value)
-                .ok_or(Error::invalid(format!("{flag} {value}{unit} is out of range"), remedy))
-        };
         let preset = self.profile.unwrap_or_default().resources();
         let resources = Resources {
             memory_mib: within("--memory", self.memory.unwrap_or(preset.memory_mib), MEMORY_MIB, " MiB")?,
             cpus: within("--cpus", self.cpus.unwrap_or(preset.cpus.into()), CPUS, "")? as u8,
-            disk_mib: within("--size-mib", self.size_mib.unwrap_or(preset.disk_mib), DISK_MIB, " MiB")?,
+            disk_mib: checked_disk_mib(self.size_mib.unwrap_or(preset.disk_mib))?,
         };
         let host_mib = host_memory_mib();
         if u64::from(resources.memory_mib) > host_mib {

@@ -66,7 +66,7 @@ pub fn serve(caller: Channel) -> io::Result<()> {
         )));
     }
     let launch: Launch = caller.receive()?;
-    let mut children = Children::default();
+    let (image, mut children) = (std::fs::File::from(launch.image.0.try_clone()?), Children::default());
     let ending = match claim(Path::new(&launch.folder)) {
         Ok(folder) => {
             let Err(stop) = supervise(&caller, launch, folder.path(), &mut children);
@@ -80,6 +80,8 @@ pub fn serve(caller: Channel) -> io::Result<()> {
         Err(error) => Ending::Failed(error),
     };
     children.kill();
+    // The dying machine still has the image open, but need not keep it from being removed.
+    let _ = image.unlock();
     // The caller is free from here, while the host is still reclaiming the guest's memory.
     let _ = caller.send(&FromSupervisor::Ended(ending));
     children.reap();

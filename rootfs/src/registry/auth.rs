@@ -1,0 +1,160 @@
+//! Answers a registry's challenge, with a password or a token (Docker's token authentication
+//! specification). Nothing here implements `Debug`, so no secret can reach a message.
+
+use std::io::Read;
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+use reqwest::blocking::{RequestBuilder, Response};
+use reqwest::header::WWW_AUTHENTICATE;
+use serde::Deserialize;
+
+use super::Access;
+use super::credentials::{self, Credential};
+use super::session::{Failure, refusal};
+use super::transport::Transport;
+use crate::Error;
+
+/// What goes in the `Authorization` header.
+#[derive(Clone, PartialEq)]
+pub enum Pass {
+    Basic(String, String),
+    Bearer(String),
+}
+
+impl Pass {
+    pub fn attach(&self, request: RequestBuilder) -> RequestBuilder {
+        match self {
+            Self::Basic(user, password) => request.basic_auth(user, Some(password)),
+            Self::Bearer(token) => request.bearer_auth(token),
+        }
+    }
+}
+
+pub struct Login {
+    registry: String,
+    repository: String,
+    access: Access,
+    /// Looked up at the first challenge. The error says why there may have been one that was missed.
+    credential: OnceLock<Result<Option<Credential>, String>>,
+    pass: Mutex<Option<Pass>>,
+}
+
+#[derive(Deserialize)]
+struct Grant {
+    token: Option<String>,
+    access_token: Option<String>,
+}
+
+impl Login {
+    pub fn new(registry: &str, repository: &str, access: Access) -> Self {
+        Self {
+            registry: registry.into(),
+            repository: repository.into(),
+            access,
+            credential: OnceLock::new(),
+            pass: Mutex::new(None),
+        }
+    }
+
+    pub fn pass(&self) -> Option<Pass> {
+        self.pass.lock().clone()
+    }
+
+    /// Replaces the pass that was `refused`, unless another thread has already.
+    pub fn renew(
+        &self,
+        refused: Option<Pass>,
+        response: &Response,
+        transport: &Transport,
+    ) -> Result<(), Failure> {
+        let mut pass = self.pass.lock();
+        if *pass != refused {
+            return Ok(());
+        }
+        // A broken helper need not stop the pull of a public image, so carry on with no credential.
+        let credential = self
+            .credential
+            .get_or_init(|| credentials::find(&self.registry))
+            .as_ref()
+            .ok()
+            .and_then(Option::as_ref);
+        let headers =
+            response.headers().get_all(WWW_AUTHENTICATE).iter().filter_map(|value| value.to_str().ok());
+        let mut challenges = headers.filter_map(|header| http_auth::parse_challenges(header).ok()).flatten();
+        *pass = Some(
+            match (challenges.find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer")), credential) {
+                (Some(bearer), _) => {
+                    let parameter =
+                        |name: &str| bearer.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
+                    let [realm, service] = ["realm", "service"]
+                        .map(|name| parameter(name).map(|(_, value)| value.to_unescaped()));
+                    Pass::Bearer(self.fetch_token(
+                        &realm.unwrap_or_default(),
+                        service,
+                        credential,
+                        transport,
+                    )?)
+                }
+                (None, Some(Credential::Password(user, password))) => {
+                    Pass::Basic(user.clone(), password.clone())
+                }
+                (None, _) => return Err(self.denied().into()),
+            },
+        );
+        Ok(())
+    }
+
+    fn fetch_token(
+        &self,
+        realm: &str,
+        service: Option<String>,
+        credential: Option<&Credential>,
+        transport: &Transport,
+    ) -> Result<String, Failure> {
+        let actions = if matches!(self.access, Access::Push) { "pull,push" } else { "pull" };
+        let mut fields = vec![("scope", format!("repository:{}:{actions}", self.repository))];
+        fields.extend(service.map(|service| ("service", service)));
+        let client = transport.client();
+        let request = match credential {
+            Some(Credential::IdentityToken(token)) => {
+                let exchange =
+                    [("grant_type", "refresh_token"), ("refresh_token", token), ("client_id", "microagent")];
+                fields.extend(exchange.map(|(name, value)| (name, value.to_owned())));
+                client.post(realm).form(&fields)
+            }
+            Some(Credential::Password(user, password)) => {
+                client.get(realm).query(&fields).basic_auth(user, Some(password))
+            }
+            None => client.get(realm).query(&fields),
+        };
+        let service = format!("the token service of {}", self.registry);
+        let unusable = || Error::Refused(format!("{service} gave no usable answer"));
+        let response = transport.execute(request.build().map_err(|_| unusable())?)?;
+        match response.status().as_u16() {
+            200 => {}
+            400 | 401 | 403 => return Err(self.denied().into()),
+            _ => return Err(refusal(&service, response)),
+        }
+        let grant: Grant = serde_json::from_reader(std::io::BufReader::new(response.take(1 << 20)))
+            .map_err(|_| unusable())?;
+        Ok([grant.token, grant.access_token]
+            .into_iter()
+            .flatten()
+            .find(|token| !token.is_empty())
+            .ok_or_else(unusable)?)
+    }
+
+    pub fn denied(&self) -> Error {
+        let Self { registry, repository, .. } = self;
+        match self.credential.get() {
+            Some(Ok(Some(_))) => {
+                Error::Denied(format!("{registry} denied the stored login access to {repository}"))
+            }
+            Some(Err(reason)) => Error::Credentials(format!("{registry} wants a login, but {reason}")),
+            _ => Error::Denied(format!(
+                "{registry} denied access to {repository}, and no login is stored for it"
+            )),
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! A client for one repository of a registry (OCI distribution specification 1.1).
+//!
+//! oci-client hides response headers and reads bodies without bound, so with it we could neither
+//! honour `Retry-After` nor hold a hostile registry to a limit.
+
+mod auth;
+mod credentials;
+mod download;
+mod session;
+mod transport;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use reqwest::blocking::{Body, RequestBuilder};
+use reqwest::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
+use reqwest::{Method, StatusCode, Url};
+
+use self::download::Download;
+use self::session::{Session, location};
+pub use self::transport::cause;
+use crate::error::{At, Result};
+use crate::oci::{DOCKER_INDEX_TYPE, DOCKER_MANIFEST_TYPE, Descriptor, INDEX_TYPE, MANIFEST_TYPE};
+use crate::reference::Version;
+use crate::source::{Source, read_bounded};
+use crate::{Digest, Error, ImageName, Progress, Task, Tracked};
+
+/// How far registries are trusted.
+#[derive(Debug, Clone, Default)]
+pub struct RegistryOptions {
+    /// `HOST` or `HOST:PORT` of each registry that may be reached by plain HTTP, besides loopback.
+    pub insecure: Vec<String>,
+    /// PEM files of certificate authorities to trust, besides the system's.
+    pub authorities: Vec<PathBuf>,
+}
+
+/// What a client will ask of its repository.
+#[derive(Debug, Clone, Copy)]
+pub enum Access {
+    Pull,
+    Push,
+}
+
+pub struct Registry<'a> {
+    session: Session<'a>,
+}
+
+impl<'a> Registry<'a> {
+    pub fn connect(
+        name: &ImageName,
+        access: Access,
+        options: &RegistryOptions,
+        progress: &'a dyn Progress,
+    ) -> Result<Self> {
+        Ok(Self { session: Session::open(name, access, options, progress)? })
+    }
+
+    fn manifest_url(&self, version: &Version) -> Url {
+        self.session.url(&format!("manifests/{}", &version.to_string()[1..]))
+    }
+
+    fn blob_url(&self, digest: Digest) -> Url {
+        self.session.url(&format!("blobs/{digest}"))
+    }
+
+    /// The manifest or index at `version`, checked against every digest that is known for it.
+    pub fn document(&self, version: &Version) -> Result<Vec<u8>> {
+        let accept = [INDEX_TYPE, MANIFEST_TYPE, DOCKER_INDEX_TYPE, DOCKER_MANIFEST_TYPE].join(", ");
+        let (announced, bytes) = self.session.retrying(|| {
+            let response = self
+                .session
+                .send(Method::GET, self.manifest_url(version), |get| Ok(get.header(ACCEPT, &accept)))?;
+            let response = self.session.expect_success(response)?;
+            let announced = response
+                .headers()
+                .get("docker-content-digest")
+                .and_then(|value| value.to_str().ok()?.parse().ok());
+            match read_bounded("its manifest", response) {
+                Err(Error::Io(_, error)) => Err(self.session.broke_off(&error)),
+                bytes => Ok((announced, bytes?)),
+            }
+        })?;
+        let (expected, actual) = (
+            if let Version::Digest(pinned) = version { Some(*pinned) } else { announced },
+            Digest::of(&bytes),
+        );
+        match expected {
+            Some(expected) if expected != actual => {
+                Err(Error::Corrupt(format!("the manifest {expected} has the digest {actual}")))
+            }
+            _ => Ok(bytes),
+        }
+    }
+
+    /// Uploads the blob in `path`, unless the repository has it.
+    pub fn push_blob(&self, blob: &Descriptor, path: &Path, task: Arc<dyn Task>) -> Result<()> {
+        let session = &self.session;
+        session.retrying(|| {
+            if session.send(Method::HEAD, self.blob_url(blob.digest), Ok)?.status() == StatusCode::OK {
+                return Ok(());
+            }
+            let started = session.send(Method::POST, session.url("blobs/uploads/"), |post| {
+                Ok(post.header(CONTENT_LENGTH, 0))
+            })?;
+            let mut url = location(&session.expect_success(started)?)?;
+            url.query_pairs_mut().append_pair("digest", &blob.digest.to_string());
+            let uploaded = session.send(Method::PUT, url, |put| {
+                let body = Body::sized(Upload(File::open(path).at(path)?, task.clone()), blob.size);
+                // The usual limit is for a silence, but for an upload it would cover the whole.
+                Ok(put
+                    .header(CONTENT_TYPE, "application/octet-stream")
+                    .body(body)
+                    .timeout(Duration::from_secs(6 * 3600)))
+            })?;
+            Ok(session.expect_success(uploaded).map(drop)?)
+        })
+    }
+
+    pub fn push_manifest(&self, version: &Version, media_type: &str, json: &[u8]) -> Result<()> {
+        self.session.retrying(|| {
+            let with_body =
+                |put: RequestBuilder| Ok(put.header(CONTENT_TYPE, media_type).body(json.to_vec()));
+            let response = self.session.send(Method::PUT, self.manifest_url(version), with_body)?;
+            Ok(self.session.expect_success(response).map(drop)?)
+        })
+    }
+}
+
+struct Upload(File, Arc<dyn Task>);
+
+impl Read for Upload {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        Tracked(&mut self.0, &*self.1).read(buffer)
+    }
+}
+
+impl Source for Registry<'_> {
+    fn blob(&self, descriptor: &Descriptor) -> Result<Box<dyn Read + '_>> {
+        self.blob_from(descriptor, 0)
+    }
+
+    fn blob_from(&self, descriptor: &Descriptor, offset: u64) -> Result<Box<dyn Read + '_>> {
+        Ok(Box::new(Download::new(&self.session, self.blob_url(descriptor.digest), offset..descriptor.size)))
+    }
+
+    fn manifest(&self, descriptor: &Descriptor) -> Result<Box<dyn Read + '_>> {
+        Ok(Box::new(std::io::Cursor::new(self.document(&Version::Digest(descriptor.digest))?)))
+    }
+}

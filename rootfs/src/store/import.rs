@@ -1,0 +1,65 @@
+//! Images that come from this host, and are given names.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use super::{Listed, Store, open_blob};
+use crate::error::{At, Result};
+use crate::oci::{CONFIG_TYPE, Config, Descriptor, LAYER_TYPE, Manifest, RootFs};
+use crate::source::{Local, Source, choose_manifest};
+use crate::{Digest, Error, ImageName, RunConfig};
+
+impl Store<'_> {
+    /// Adds the images in a folder or an archive: one under `tag`, or all under their own names.
+    pub fn load(&self, path: &Path, tag: Option<&ImageName>) -> Result<Vec<Listed>> {
+        let _shared = self.lock(File::lock_shared)?;
+        let source = Local::open(path, &self.root)?;
+        let wanted = match tag {
+            Some(tag) => vec![(source.find(None)?, vec![tag.clone()])],
+            None => source.images().iter().map(|image| (image, image.references())).collect(),
+        };
+        if wanted.iter().any(|(_, names)| names.is_empty()) {
+            return Err(Error::Ambiguous(format!("an image in {} has no name", path.display())));
+        }
+        let mut loaded = Vec::new();
+        for (image, mut names) in wanted {
+            let digest =
+                self.add(&source, &choose_manifest(&source, source.root(image)?, &self.platform)?)?;
+            let image = self.open(None, digest)?;
+            image.listed.platform.require(&self.platform)?;
+            names.dedup();
+            for name in names {
+                loaded.push(self.tag(&image, &name)?);
+            }
+        }
+        Ok(loaded)
+    }
+
+    /// Adds an image whose one layer is the uncompressed tar file at `layer`.
+    pub fn import(&self, layer: &Path, config: RunConfig, name: &ImageName) -> Result<Listed> {
+        let _shared = self.lock(File::lock_shared)?;
+        let (digest, size) = Digest::copy(open_blob(layer)?, std::io::sink()).at(layer)?;
+        let rootfs = RootFs { kind: "layers".into(), diff_ids: vec![digest] };
+        let json = serde_json::json!(Config { platform: self.platform.clone(), config, rootfs }).to_string();
+        let config = Descriptor::new(CONFIG_TYPE, Digest::of(&json), json.len() as u64);
+        let manifest = Manifest::new(config, vec![Descriptor::new(LAYER_TYPE, digest, size)]);
+        let digest = self.add(&Imported { layer, config: json }, &manifest.to_json())?;
+        self.tag(&self.open(None, digest)?, name)
+    }
+}
+
+struct Imported<'a> {
+    layer: &'a Path,
+    config: String,
+}
+
+impl Source for Imported<'_> {
+    fn blob(&self, descriptor: &Descriptor) -> Result<Box<dyn Read + '_>> {
+        if descriptor.media_type == CONFIG_TYPE {
+            Ok(Box::new(self.config.as_bytes()))
+        } else {
+            open_blob(self.layer)
+        }
+    }
+}

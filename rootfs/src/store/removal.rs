@@ -1,0 +1,119 @@
+//! Takes names and images out of the store. An image whose disk is open is never removed.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use super::Store;
+use crate::error::{At, Result};
+use crate::{Digest, Error, ImageName, LockedFolder};
+
+/// What a removal removed.
+#[derive(Debug, Clone, Default)]
+pub struct Reclaimed {
+    /// The names that are gone.
+    pub untagged: Vec<String>,
+    /// The images that are gone.
+    pub deleted: Vec<Digest>,
+    /// The disk space that was freed.
+    pub bytes: u64,
+}
+
+impl Reclaimed {
+    fn remove(&mut self, path: &Path) -> Result<()> {
+        self.bytes += path.symlink_metadata().at(path)?.blocks() * 512;
+        fs::remove_file(path).at(path)
+    }
+}
+
+impl Store<'_> {
+    /// Removes each name, and its image if that was the last. A digest, or 12 or more of its first
+    /// digits, stands for all of an image's names. If any cannot be removed, none is.
+    pub fn remove(&self, targets: &[&str]) -> Result<Reclaimed> {
+        let _alone = self.lock(File::lock)?;
+        let (mut kept, mut names, mut images) = (self.tags()?, Vec::new(), Vec::new());
+        for target in targets {
+            let (name, digest) = self.identify(target)?;
+            let goes = |(tagged, image): &mut (ImageName, Digest)| {
+                *image == digest && name.as_ref().is_none_or(|name| name == tagged)
+            };
+            names.extend(kept.extract_if(.., goes).map(|(name, _)| name));
+            if kept.iter().all(|(_, image)| *image != digest) {
+                if self.is_in_use(digest) {
+                    return Err(Error::InUse(target.to_string()));
+                }
+                images.push(digest);
+            }
+        }
+        self.sweep(&names, |digest| images.contains(&digest))
+    }
+
+    /// Removes the images that have no name, or with `all` those that do as well, and whatever
+    /// interrupted pulls have left.
+    pub fn prune(&self, all: bool) -> Result<Reclaimed> {
+        let _alone = self.lock(File::lock)?;
+        let (going, kept): (Vec<_>, Vec<_>) =
+            self.tags()?.into_iter().partition(|(_, digest)| all && !self.is_in_use(*digest));
+        let names: Vec<_> = going.into_iter().map(|(name, _)| name).collect();
+        let mut reclaimed = self.sweep(&names, |digest| {
+            kept.iter().all(|(_, named)| *named != digest) && !self.is_in_use(digest)
+        })?;
+        for (_, folder) in self.files("staging") {
+            let files = fs::read_dir(folder).into_iter().flatten().flatten();
+            reclaimed.bytes +=
+                files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum::<u64>();
+        }
+        LockedFolder::collect_abandoned(&self.root.join("staging"));
+        Ok(reclaimed)
+    }
+
+    /// The image that `target` means, and the one name of it if that is all it means.
+    fn identify(&self, target: &str) -> Result<(Option<ImageName>, Digest)> {
+        let digits = target.strip_prefix("sha256:").unwrap_or(target).to_ascii_lowercase();
+        let mut images = self.files("disks").into_iter().map(|(digest, _)| digest);
+        if let Some(digest) = images.find(|digest| digits.len() >= 12 && digest.hex().starts_with(&digits)) {
+            return Ok((None, digest));
+        }
+        let name: ImageName = target.parse()?;
+        let digest = self
+            .look_up(&name)?
+            .ok_or_else(|| Error::NotFound(format!("{name} is not in the image store")))?;
+        Ok((self.tag_path(&name).exists().then_some(name), digest))
+    }
+
+    fn is_in_use(&self, image: Digest) -> bool {
+        let mut disks = self.files("disks").into_iter().filter(|(digest, _)| *digest == image);
+        disks.any(|(_, path)| File::open(path).is_ok_and(|disk| disk.try_lock().is_err()))
+    }
+
+    /// Removes names, then disks, then blobs, so that nothing ever refers to what is gone.
+    fn sweep(&self, names: &[ImageName], is_doomed: impl Fn(Digest) -> bool) -> Result<Reclaimed> {
+        let mut reclaimed = Reclaimed::default();
+        for name in names {
+            reclaimed.remove(&self.tag_path(name))?;
+            reclaimed.untagged.push(name.to_string());
+        }
+        let disks = self.files("disks");
+        let mut images: Vec<_> = disks
+            .iter()
+            .map(|(digest, _)| *digest)
+            .chain(self.tags()?.into_iter().map(|tag| tag.1))
+            .collect();
+        images.sort();
+        images.dedup();
+        let kept: Vec<_>;
+        (reclaimed.deleted, kept) = images.into_iter().partition(|digest| is_doomed(*digest));
+
+        let mut needed: HashSet<_> = kept.iter().copied().collect();
+        for image in &kept {
+            needed.extend(self.manifest_of(*image)?.blobs().iter().map(|blob| blob.digest));
+        }
+        for (digest, path) in disks.into_iter().chain(self.files("blobs")) {
+            if !needed.contains(&digest) {
+                reclaimed.remove(&path)?;
+            }
+        }
+        Ok(reclaimed)
+    }
+}

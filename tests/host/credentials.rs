@@ -1,0 +1,209 @@
+//! Logins as Docker stores them, over TLS and through token services.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use microagent_tests::nested::NestedHost;
+use microagent_tests::reference::{assert_same_tree, disks_tree, layered_debian, umocis_tree};
+use microagent_tests::{Finished, Sandbox, program};
+use serde_json::{Value, json};
+
+use crate::images::greeter;
+use crate::servers::{Front, PASSWORD, Registry, USER, response, skopeo_copy};
+
+fn encoded(password: &str) -> String {
+    BASE64_STANDARD.encode(format!("{USER}:{password}"))
+}
+
+/// Runs `microagent ARGS` with Docker's configuration saved as Windows would, and with helpers on
+/// `PATH`. No secret may show in what it prints or stores.
+fn with_config(sandbox: &Sandbox, config: &Value, args: &[&str]) -> Finished {
+    fs::create_dir_all(sandbox.path("docker")).unwrap();
+    fs::write(sandbox.path("docker/config.json"), format!("\u{feff}{config:#}").replace('\n', "\r\n"))
+        .unwrap();
+    let mut command = sandbox.command(args);
+    let run = sandbox
+        .start(
+            command.env("PATH", format!("{}:{}", sandbox.path("").display(), std::env::var("PATH").unwrap())),
+        )
+        .finish();
+    let small = |path: &std::path::PathBuf| path.metadata().unwrap().len() < 100_000;
+    let stored = sandbox.files("").into_iter().filter(small).filter_map(|path| fs::read_to_string(path).ok());
+    for text in stored.chain([String::from_utf8_lossy(&run.stdout).into(), run.stderr.clone()]) {
+        assert!(
+            ["horse", &encoded(PASSWORD), "refresh-me", "access-"]
+                .iter()
+                .all(|secret| !text.contains(secret)),
+            "{text}"
+        );
+    }
+    run
+}
+
+fn add_helper(sandbox: &Sandbox, name: &str, script: &str) {
+    // A shell writes it, because a file that any thread here has open for writing cannot be run.
+    let path = sandbox.path(&format!("docker-credential-{name}"));
+    let mut write = sandbox.program("sh");
+    sandbox
+        .start(
+            write.args(["-c", r#"printf '#!/bin/sh\nread server\n%s\n' "$1" > "$0""#]).arg(&path).arg(script),
+        )
+        .finish()
+        .ok();
+    fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+}
+
+#[test]
+fn a_login_is_found_wherever_docker_would_find_it() {
+    let sandbox = Sandbox::empty();
+    let registry = Registry::secured(&sandbox);
+    registry.publish(&sandbox, &greeter(), "app:1");
+    let (host, name) = (&registry.address, format!("{}/app:1", registry.address));
+    let login = json!({ "Username": USER, "Secret": PASSWORD });
+    add_helper(&sandbox, "good", &format!(r#"[ "$1 $server" = "get {host}" ] && echo '{login}'"#));
+    add_helper(&sandbox, "empty", "echo credentials not found in native keychain; exit 1");
+    add_helper(&sandbox, "broken", &format!("echo {PASSWORD}; echo {PASSWORD} >&2; exit 1"));
+    let pull =
+        |config: Value| with_config(&sandbox, &config, &["images", "pull", "--registry-ca", "ca.crt", &name]);
+    let auths = |password| json!({ host: { "auth": encoded(password) } });
+
+    pull(json!({})).failed(1, &["no login is stored", "docker login", "policy_denied"]);
+    pull(json!({ "auths": auths("wrong horse") })).failed(1, &["denied the stored login"]);
+    pull(json!({ "credsStore": "broken" })).failed(1, &["docker-credential-broken is missing or failed"]);
+    pull(json!({ "auths": { host: { "auth": "horse!" } } })).failed(1, &["config.json is malformed"]);
+    assert!(sandbox.files("").iter().all(|path| path.is_dir()));
+
+    pull(json!({ "auths": auths(PASSWORD) })).ok();
+    pull(json!({ "auths": { format!("https://{host}/v1/"): { "auth": "", "username": USER, "password": PASSWORD } } })).ok();
+    pull(json!({ "credsStore": "good", "auths": auths("stale horse") })).ok();
+    pull(json!({ "credsStore": "empty", "auths": auths(PASSWORD) })).ok();
+    pull(json!({ "credsStore": "broken", "credHelpers": { host: "good" } })).ok();
+}
+
+#[test]
+fn a_private_authority_must_be_trusted_and_works_through_a_proxy() {
+    let sandbox = Sandbox::empty();
+    let registry = Registry::secured(&sandbox);
+    registry.publish(&sandbox, &greeter(), "app:1");
+    let config = json!({ "auths": { "Registry.Test": { "auth": encoded(PASSWORD) } } });
+    with_config(&sandbox, &config, &["images", "pull", &format!("{}/app:1", registry.address)])
+        .failed(1, &["not trusted", "--registry-ca"]);
+
+    let proxy = Front::tunnel_to(registry.address.clone());
+    fs::create_dir_all(sandbox.path("docker/certs.d/registry.test")).unwrap();
+    fs::copy(sandbox.path("ca.crt"), sandbox.path("docker/certs.d/registry.test/ca.crt")).unwrap();
+    let mut pull = sandbox.command(&["images", "pull", "registry.test/app:1"]);
+    sandbox
+        .start(pull.env("HTTPS_PROXY", format!("http://{}", proxy.address)).env_remove("NO_PROXY"))
+        .finish()
+        .ok();
+    assert!(!proxy.requests("registry.test:443").is_empty());
+}
+
+#[test]
+fn tokens_are_fetched_and_renewed_and_never_follow_a_redirect() {
+    let sandbox = Sandbox::empty();
+    let registry = Registry::open(&sandbox);
+    registry.publish(&sandbox, &greeter(), "app:1");
+    let upstream = registry.address.clone();
+    let mirror = Front::start(move |request, _| match request.target.strip_prefix("/hop") {
+        Some(path) => response(302, &format!("Location: {path}"), ""),
+        None => request.forward(&upstream),
+    });
+    let tokens = Front::start(|request, earlier| {
+        let form = String::from_utf8_lossy(&request.body);
+        let has_password = request.header("authorization") == Some(&format!("Basic {}", encoded(PASSWORD)));
+        let has_identity =
+            form.contains("grant_type=refresh_token") && form.contains("refresh_token=refresh-me");
+        assert!(format!("{}{form}", request.target).contains("scope=repository%3Aapp%3Apull&service=test"));
+        match has_password || has_identity {
+            true => {
+                response(200, "", &json!({ "access_token": format!("access-{}", earlier % 2) }).to_string())
+            }
+            false => response(401, "", &format!("{:?}", request)),
+        }
+    });
+    let challenge =
+        format!("WWW-Authenticate: Bearer realm=\"http://{}/token\",service=\"test\"", tokens.address);
+    let (upstream, elsewhere) = (registry.address.clone(), mirror.address.clone());
+    // The first token is good only for the manifest, as if it had then expired.
+    let front = Front::start(move |request, _| {
+        match (request.header("authorization"), request.target.contains("/blobs/")) {
+            (Some("Bearer access-0"), false) => request.forward(&upstream),
+            (Some("Bearer access-1"), true) => {
+                response(307, &format!("Location: http://{elsewhere}/hop{}", request.target), "")
+            }
+            _ => response(401, &challenge, ""),
+        }
+    });
+
+    let (host, name) = (&front.address, format!("{}/app:1", front.address));
+    let pull = |entry: Value| {
+        with_config(&sandbox, &json!({ "auths": { host: entry } }), &["images", "pull", &name])
+    };
+    for entry in [json!({ "auth": encoded(PASSWORD) }), json!({ "identitytoken": "refresh-me" })] {
+        pull(entry).ok();
+        sandbox.microagent(&["images", "prune", "--all"]).ok();
+    }
+    pull(json!({ "auth": encoded("wrong horse") })).failed(1, &["denied the stored login"]);
+    let redirected = mirror.requests("");
+    assert!(
+        redirected.len() == 12 && redirected.iter().all(|request| request.header("authorization").is_none())
+    );
+}
+
+#[test]
+fn skopeo_reads_what_we_push() {
+    let sandbox = Sandbox::empty();
+    let registry = Registry::secured(&sandbox);
+    let (digest, name) =
+        (greeter().write_layout(&sandbox.path("layout")), format!("{}/team/app:2", registry.address));
+    sandbox.microagent(&["images", "load", "layout", "--tag", "local/app"]).ok();
+    let config = json!({ "auths": { &registry.address: { "auth": encoded(PASSWORD) } } });
+    let push = |config: &Value, args: &[&str]| {
+        with_config(&sandbox, config, &[&["images", "push", "--registry-ca=ca.crt"], args].concat())
+    };
+    push(&config, &["local/app"]).failed(1, &["never goes to a registry"]);
+    push(&json!({}), &["local/app", &name]).failed(1, &["no login is stored"]);
+    assert_eq!(push(&config, &["local/app", &name]).json(0)["images"][0]["digest"], digest.to_string());
+    push(&config, &["local/app", &name]).ok();
+
+    let login = format!("--src-creds={USER}:{PASSWORD}");
+    skopeo_copy(
+        &sandbox,
+        &["--src-tls-verify=false", &login, &format!("docker://{name}"), "oci:fetched:latest"],
+    );
+    assert!(sandbox.path("fetched/blobs/sha256").join(digest.hex()).exists());
+}
+
+#[test]
+#[ignore = "it bootstraps a second Debian, so only `make soak` runs it"]
+fn a_layered_debian_is_pulled_with_a_password_and_runs_on_both_back_ends() {
+    let (sandbox, layout) = (Sandbox::ready(), layered_debian().unwrap());
+    let registry = Registry::secured(&sandbox);
+    registry.receive(&sandbox, layout.to_str().unwrap(), "debian:1", &[]);
+    let name = format!("{}/debian:1", registry.address);
+    let config = json!({ "auths": { &registry.address: { "auth": encoded(PASSWORD) } } });
+    let pulled = with_config(&sandbox, &config, &["images", "pull", "--registry-ca=ca.crt", &name]).json(0);
+    assert_same_tree(
+        &disks_tree(pulled["images"][0]["output_path"].as_str().unwrap().as_ref()).unwrap(),
+        &umocis_tree(&layout).unwrap(),
+    );
+
+    let (line, expected) = ("python3 -c \"print(6 * 7)\"; node -p \"[6, 7].join()\"", "42\n6,7\n");
+    assert_eq!(
+        sandbox.microagent(&["run", "--backend=emulated", "--image", &name, "--exec", line]).ok(),
+        expected
+    );
+    let on_kvm = format!(
+        "{:?} --state-dir {:?} run --backend=kvm --image {name} --exec '{line}'",
+        program(),
+        sandbox.state()
+    );
+    let (host, mut printed) =
+        (NestedHost::default().with(sandbox.state()).with_program(&program()).unwrap(), String::new());
+    let status = host.run(&on_kvm, Duration::from_secs(600), |line| printed += &format!("{line}\n")).unwrap();
+    assert_eq!((status, printed.as_str()), (Some(0), expected));
+}

@@ -1,0 +1,122 @@
+//! Names, removal and export.
+
+use std::fs;
+
+use microagent_tests::Sandbox;
+use microagent_tests::reference::disks_tree;
+use rootfs::Digest;
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::images::{greeter, greeter_saying};
+use crate::servers::skopeo_copy;
+
+fn names(sandbox: &Sandbox) -> Vec<String> {
+    let listed = sandbox.microagent(&["image", "ls"]).json(0);
+    listed["images"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|image| image["image_ref"].as_str().unwrap().to_owned())
+        .collect()
+}
+
+#[test]
+fn blobs_are_shared_and_go_with_the_last_image_that_needs_them() {
+    let sandbox = Sandbox::empty();
+    let (one, two) = (
+        greeter().write_layout(&sandbox.path("one")),
+        greeter_saying("hi").write_layout(&sandbox.path("two")),
+    );
+    let images = |args: &[&str]| sandbox.microagent(&[&["images"], args].concat());
+    images(&["load", "one", "--tag", "local/one"]).ok();
+    images(&["load", "two", "--tag", "local/two"]).ok();
+    images(&["tag", "local/one", "alias:1"]).ok();
+    assert_eq!(names(&sandbox), ["docker.io/library/alias:1", "local/one:latest", "local/two:latest"]);
+    assert_eq!(sandbox.files("images/blobs").len(), 7);
+
+    images(&["rm", "local/one", "local/absent"])
+        .failed(1, &["local/absent:latest is not in the image store"]);
+    assert_eq!(images(&["rm", "local/one"]).json(0)["deleted"], json!([]));
+    images(&["tag", "local/two", "alias:1"]).ok();
+    assert_eq!(names(&sandbox)[2], one.to_string());
+    assert_eq!(sandbox.microagent(&["gc"]).json(0)["deleted"], json!([one]));
+    assert_eq!(sandbox.files("images/blobs").len(), 4);
+
+    let removed = images(&["delete", &two.short()]).json(0);
+    assert_eq!(removed["untagged"], json!(["docker.io/library/alias:1", "local/two:latest"]));
+    assert!(
+        removed["reclaimed_bytes"].as_u64().unwrap() > 2 << 20
+            && sandbox.files("images").iter().all(|path| path.is_dir())
+    );
+}
+
+#[test]
+fn an_image_in_use_is_never_removed() {
+    let sandbox = Sandbox::ready();
+    let mut running = sandbox.start(&mut sandbox.script(&[], "echo ready; sleep 1000"));
+    running.expect_line("ready");
+    sandbox
+        .microagent(&["images", "rm", "local/debian", "local/busybox"])
+        .failed(1, &["local/busybox is in use", "conflict"]);
+    assert_eq!(names(&sandbox).len(), 2);
+    sandbox.microagent(&["images", "prune", "--all"]).ok();
+    assert_eq!(names(&sandbox), ["local/busybox:latest"]);
+    running.signal(Signal::TERM);
+    running.finish().exited(143);
+
+    // As soon as a run has returned, its image is free.
+    sandbox.microagent(&["images", "rm", "local/busybox"]).ok();
+    assert!(names(&sandbox).is_empty());
+}
+
+#[test]
+fn skopeo_reads_what_we_save_as_either_kind_of_archive_and_so_do_we() {
+    let (sandbox, other) = (Sandbox::empty(), Sandbox::empty());
+    let digest = greeter().write_layout(&sandbox.path("one"));
+    greeter_saying("hi").write_layout(&sandbox.path("two"));
+    for name in ["one", "two"] {
+        sandbox.microagent(&["images", "load", name, "--tag", &format!("example.com/{name}:1")]).ok();
+    }
+    sandbox
+        .microagent(&["images", "save", "example.com/one:1", "example.com/two:1", "--output", "both.tar"])
+        .ok();
+    skopeo_copy(&sandbox, &["oci-archive:both.tar:example.com/one:1", "oci:reread"]);
+    assert!(sandbox.path("reread/blobs/sha256").join(digest.hex()).exists());
+    skopeo_copy(&sandbox, &["docker-archive:both.tar:example.com/two:1", "oci:reread"]);
+    other.microagent(&["images", "load", sandbox.path("both.tar").to_str().unwrap()]).ok();
+    assert_eq!(names(&other), names(&sandbox));
+}
+
+#[test]
+fn rootfs_build_wants_a_digest_and_says_which() {
+    let sandbox = Sandbox::empty();
+    let pinned = format!("oci:layout@{}", greeter().write_layout(&sandbox.path("layout")));
+    let build = |args: &[&str]| {
+        sandbox.microagent(&[&["rootfs", "build", "--out", "disk", "--image"], args].concat())
+    };
+    build(&["oci:layout:latest"]).failed(1, &[&pinned, "--allow-mutable"]);
+    build(&[&format!("oci:layout@{}", Digest::of(""))]).failed(1, &["no image there has the digest"]);
+    build(&[&pinned, "--size-mib", "16"]).failed(1, &["do not fit in 16 MiB", "--size-mib"]);
+    assert!(!sandbox.path("disk").exists());
+
+    let trees = [&[&*pinned][..], &[&pinned, "--size-mib", "64"]].map(|args| {
+        let (built, bytes) = (build(args).json(0), fs::read(sandbox.path("disk")).unwrap());
+        assert_eq!([&built["rootfs_sha256"], &built["resolved_ref"]], [&Digest::of(bytes).hex(), &pinned]);
+        disks_tree(&sandbox.path("disk")).unwrap()
+    });
+    assert!(trees[0] == trees[1] && sandbox.path("disk").metadata().unwrap().len() == 64 << 20);
+}
+
+#[test]
+fn a_lost_disk_is_rebuilt_from_its_blobs() {
+    let sandbox = Sandbox::empty();
+    greeter().write_layout(&sandbox.path("layout"));
+    let loaded =
+        sandbox.microagent(&["images", "load", "layout", "--tag", "local/app"]).json(0)["images"][0].take();
+    fs::remove_file(loaded["output_path"].as_str().unwrap()).unwrap();
+    assert_eq!(
+        sandbox.microagent(&["images", "list"]).json(0)["images"][0]["rootfs_sha256"],
+        loaded["rootfs_sha256"]
+    );
+}
