@@ -47,7 +47,13 @@ fn main() -> Result<()> {
             )
         };
         Image::new([(0..files).fold(Layer::default(), add)], json!({})).write_layout(scratch.path());
-        let (seconds, peak_kib) = convert(scratch.path())?;
+        let mut peak_kib = 0;
+        let seconds = median(|| {
+            convert(scratch.path()).map(|(seconds, peak)| {
+                peak_kib = peak.max(peak_kib);
+                seconds
+            })
+        })?;
         println!("{files:8} {folders:8} {:10} {seconds:8.2} {:8} MiB", (files * len) >> 20, peak_kib >> 10);
     }
     compare_runs(&debian)
