@@ -76,7 +76,7 @@ impl Host {
         let reference =
             spec.image.as_ref().ok_or_else(|| Error::invalid("no image was given", "Name one."))?.parse()?;
         let ((name, hostname), resources, draft) =
-            (spec.names()?, spec.resources()?, spec.draft_command(exec)?);
+            (spec.names()?, spec.resources()?, spec.draft_command(exec, &*self.progress)?);
         let selected = self.select_backend()?;
         let image = self.store().get(&reference, spec.pull.unwrap_or_default().into())?;
         let command = draft.complete(&image.config, &hostname)?;

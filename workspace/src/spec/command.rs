@@ -7,7 +7,7 @@ use std::path::{Component, Path};
 use protocol::exec::Command;
 use rootfs::RunConfig;
 
-use crate::{Error, Exec, Result, Spec};
+use crate::{Error, Exec, Progress, Result, Spec};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -19,7 +19,7 @@ pub struct Draft<'a> {
 }
 
 impl Spec {
-    pub(crate) fn draft_command<'a>(&'a self, exec: &'a Exec) -> Result<Draft<'a>> {
+    pub(crate) fn draft_command<'a>(&'a self, exec: &'a Exec, progress: &dyn Progress) -> Result<Draft<'a>> {
         if self.exec.is_some() && !exec.argv.is_empty() {
             return Err(Error::invalid("both --exec and a command were given", "Give one or the other."));
         }
@@ -29,7 +29,7 @@ impl Spec {
             let message = format!("--workdir {workdir:?} is not a guest path");
             return Err(Error::invalid(message, "Give an absolute path with no `..` in it."));
         }
-        Ok(Draft { spec: self, exec, variables: self.variables()? })
+        Ok(Draft { spec: self, exec, variables: self.variables(progress)? })
     }
 }
 
@@ -83,7 +83,7 @@ mod tests {
     fn argv(spec: Spec, words: &[&str]) -> Result<String> {
         let image =
             RunConfig { entrypoint: vec!["entry".into()], cmd: vec!["cmd".into()], ..RunConfig::default() };
-        let command = spec.draft_command(&Exec::new(words))?.complete(&image, "host")?;
+        let command = spec.draft_command(&Exec::new(words), &rootfs::Silent)?.complete(&image, "host")?;
         Ok(String::from_utf8(command.argv.join(&b' ')).unwrap())
     }
 

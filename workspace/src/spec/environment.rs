@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use crate::error::Cannot;
-use crate::{Error, Result, Spec};
+use crate::{Error, Progress, Result, Spec};
 
 const MAX_FILE_LEN: u64 = 1 << 20;
 
@@ -32,6 +32,13 @@ impl Variable {
         })
     }
 
+    /// Whether a dotenv reader would take the value otherwise.
+    fn looks_like_dotenv(&self) -> bool {
+        let value = self.value.as_deref().unwrap_or_default().as_bytes().trim_ascii();
+        matches!(value, [b'"', .., b'"'] | [b'\'', .., b'\''])
+            || value.windows(2).any(|pair| matches!(pair, [b' ' | b'\t', b'#']))
+    }
+
     /// What is wrong with it. This never quotes the text, which may be a secret.
     fn fault(&self) -> Option<&'static str> {
         let name = self.name.as_bytes();
@@ -50,7 +57,7 @@ impl Variable {
 
 const REMEDY: &str = "Write each as NAME=VALUE, with no `export` and no space before the equals sign.";
 
-fn read_file(path: &Path) -> Result<Vec<Variable>> {
+fn read_file(path: &Path, progress: &dyn Progress) -> Result<Vec<Variable>> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes));
     read.cannot(format_args!("read --env-file {}", path.display()))?;
@@ -60,8 +67,15 @@ fn read_file(path: &Path) -> Result<Vec<Variable>> {
             "Check that it is the right file.",
         ));
     }
-    parse_file(&bytes)
-        .map_err(|(fault, remedy)| Error::invalid(format!("--env-file {}{fault}", path.display()), remedy))
+    let refused = |(fault, remedy)| Error::invalid(format!("--env-file {}{fault}", path.display()), remedy);
+    let variables = parse_file(&bytes).map_err(refused)?;
+    if let Some(variable) = variables.iter().find(|variable| variable.looks_like_dotenv()) {
+        let (path, name) = (path.display(), &variable.name);
+        progress.notice(&format!(
+            "--env-file {path}: quotes and ` #` are part of a value, as in Docker; see {name:?}"
+        ));
+    }
+    Ok(variables)
 }
 
 fn parse_file(bytes: &[u8]) -> Result<Vec<Variable>, (String, &'static str)> {
@@ -81,11 +95,12 @@ fn parse_file(bytes: &[u8]) -> Result<Vec<Variable>, (String, &'static str)> {
 
 impl Spec {
     /// The variables that the caller sets. Later ones win.
-    pub(crate) fn variables(&self) -> Result<Vec<(OsString, OsString)>> {
+    pub(crate) fn variables(&self, progress: &dyn Progress) -> Result<Vec<(OsString, OsString)>> {
         if let Some(fault) = self.env.iter().find_map(Variable::fault) {
             return Err(Error::invalid(format!("a variable given with --env {fault}"), REMEDY));
         }
-        let from_files = self.env_file.iter().map(|path| read_file(path)).collect::<Result<Vec<_>>>()?;
+        let from_files =
+            self.env_file.iter().map(|path| read_file(path, progress)).collect::<Result<Vec<_>>>()?;
         let all = from_files.into_iter().flatten().chain(self.env.iter().cloned());
         Ok(all.filter_map(|variable| Some((variable.name, variable.value?))).collect())
     }
@@ -111,6 +126,13 @@ mod tests {
         for bytes in saved.map(String::into_bytes).into_iter().chain([utf16]) {
             assert_eq!(parse_file(&bytes).unwrap(), expected);
         }
+    }
+
+    #[test]
+    fn values_that_dotenv_would_read_otherwise_are_noticed() {
+        let noticed = |line: &str| Variable::parse(line.as_ref()).looks_like_dotenv();
+        assert!(["A=\"x\"", "A='x' ", "A=x # why"].into_iter().all(noticed));
+        assert!(!["A=x#y", "A=\"", "A={\"b\": 1}"].into_iter().any(noticed));
     }
 
     #[test]
