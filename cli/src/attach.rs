@@ -111,7 +111,10 @@ pub fn forward_output(run: &mut Run) -> Result<()> {
                 Ok(len) => bytes = &bytes[len..],
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => {
                     closed.push(stream);
-                    controller.close(stream);
+                    // Stdin may hold the connection until more output is read, so do not wait for it.
+                    let controller = controller.clone();
+                    let closing = thread::Builder::new().spawn(move || controller.close(stream));
+                    closing.map_err(|error| Error::io("cannot close the command's output", &error))?;
                 }
                 Err(error) => return Err(Error::io("cannot write the command's output", &error)),
             }

@@ -56,6 +56,9 @@ pub enum Error {
     /// A stored file is damaged.
     #[error("{} is damaged: {}", .0.display(), .1)]
     DamagedState(PathBuf, String),
+    /// One of the store's blobs is gone or has changed.
+    #[error("the image store's copy of {0} is missing or damaged")]
+    DamagedBlob(crate::Digest),
     /// A stored file was written by a later release.
     #[error("{} has format {}, which is newer than this release reads", .0.display(), .1)]
     NewerFormat(PathBuf, u32),

@@ -7,6 +7,8 @@ pub const MAX_INDEX_DEPTH: usize = 4;
 pub const MAX_LAYERS: usize = 512;
 /// Tar entries in all layers, and files and folders that they make.
 pub const MAX_ENTRIES: usize = 4_000_000;
+/// Folders, each of which takes a block of memory while the filesystem is laid out.
+pub const MAX_FOLDERS: usize = 250_000;
 /// All layers, decompressed.
 pub const MAX_EXPANDED_BYTES: u64 = 128 << 30;
 /// The long names and extended attributes of one entry.

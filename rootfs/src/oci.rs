@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::error::Result;
@@ -107,6 +107,15 @@ impl fmt::Display for Platform {
     }
 }
 
+/// Enough of a manifest or an index to tell which it is, since the media type is optional. Read as
+/// a generic value, a hostile document would take 60 times its size.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Outline {
+    schema_version: Option<u64>,
+    pub manifests: Option<IgnoredAny>,
+}
+
 #[derive(Debug, Deserialize)]
 pub struct Index {
     #[serde(default, deserialize_with = "or_default")]
@@ -170,7 +179,7 @@ impl Manifest {
     }
 
     pub fn parse(json: &[u8]) -> Result<Self> {
-        if parse::<serde_json::Value>("manifest", json)?["schemaVersion"] == 1 {
+        if parse::<Outline>("manifest", json)?.schema_version == Some(1) {
             return Err(Error::Unsupported("it has Docker's retired schema 1 manifest".into()));
         }
         let manifest: Self = parse("manifest", json)?;
@@ -202,12 +211,36 @@ impl Manifest {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Config {
-    #[serde(flatten)]
-    pub platform: Platform,
+    #[serde(default)]
+    os: String,
+    #[serde(default)]
+    architecture: String,
+    #[serde(default, skip_serializing)]
+    variant: Option<String>,
     #[serde(default, deserialize_with = "or_default")]
     pub config: RunConfig,
     #[serde(default)]
     pub rootfs: RootFs,
+}
+
+impl Config {
+    pub fn new(platform: &Platform, config: RunConfig, rootfs: RootFs) -> Self {
+        Self {
+            os: platform.os.clone(),
+            architecture: platform.architecture.clone(),
+            variant: None,
+            config,
+            rootfs,
+        }
+    }
+
+    pub fn platform(&self) -> Platform {
+        Platform {
+            os: self.os.clone(),
+            architecture: self.architecture.clone(),
+            variant: self.variant.clone().unwrap_or_default(),
+        }
+    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -168,6 +168,10 @@ fn hostile_layers_each_get_their_own_error_and_change_nothing() {
         Layer::default().entry(path, kind, (0o644, 0), records).into_tar()
     };
     let sparse: [(&str, &[u8]); 2] = [("GNU.sparse.map", b"9,0,1,0"), ("GNU.sparse.size", b"9")];
+    let deep: Vec<_> = (0..600).map(|n| format!("{n}/{}file", "a/".repeat(500))).collect();
+    let holes = |layer: Layer| {
+        layer.entry("a", Regular, (0, 0), &[("GNU.sparse.map", b"0,0"), ("GNU.sparse.size", b"100000000000")])
+    };
     for (tar, words) in [
         (one("a/../../etc/passwd", Regular, &[]), "climbs out of the image"),
         (Layer::default().hard_link("a", "../etc/passwd").into_tar(), "climbs out of the image"),
@@ -178,6 +182,9 @@ fn hostile_layers_each_get_their_own_error_and_change_nothing() {
         (one("bomb", Regular, &[("size", b"999999999999999")]), "expands to more than"),
         (one("a", Regular, &[("comment", &[b'x'; 2 << 20])]), "names and attributes"),
         (vec![0; 80 << 20], "after its last entry"),
+        (one("a", EntryType::Symlink, &[("linkpath", &[b'/'; 5000])]), "links to a path of over"),
+        (files(&deep.iter().map(String::as_str).collect::<Vec<_>>()).into_tar(), "250000 folders"),
+        (holes(holes(Layer::default())).into_tar(), "expands to more than"),
         (one(&"d/".repeat(600), Directory, &[]), "nest more than"),
         (one("a", Regular, &sparse), "impossible map"),
         (one(&"n".repeat(256), Regular, &[]), "ext4 cannot hold"),
@@ -188,6 +195,15 @@ fn hostile_layers_each_get_their_own_error_and_change_nothing() {
         build(&sandbox).failed(1, &[words]);
         assert!(!sandbox.path("disk").exists() && sandbox.files("").iter().all(|path| path.is_dir()));
     }
+}
+
+#[test]
+fn a_time_that_ext4_cannot_hold_becomes_the_nearest_that_it_can() {
+    let sandbox = Sandbox::empty();
+    let layer = Layer::default().entry("late", Regular, (0o644, 0), &[("mtime", b"9223372036854775807")]);
+    stack([layer]).write_layout(&sandbox.path("image"));
+    build(&sandbox).ok();
+    assert!(disks_tree(&sandbox.path("disk")).unwrap().contains("1 links, 15032385535.0"));
 }
 
 #[test]

@@ -301,4 +301,5 @@ fn plain_http_beyond_loopback_must_be_asked_for() {
     pull(&[]).failed(75, &["cannot reach registry.test"]);
     assert!(proxy.requests("").iter().all(|request| request.method == "CONNECT"));
     pull(&["--insecure-registry", "registry.test"]).ok();
+    pull(&["--insecure-registry", "registry.test:80"]).ok();
 }

@@ -120,3 +120,23 @@ fn a_lost_disk_is_rebuilt_from_its_blobs() {
         loaded["rootfs_sha256"]
     );
 }
+
+#[test]
+fn a_damaged_blob_is_never_exported_and_the_remedy_works() {
+    let sandbox = Sandbox::empty();
+    let images = |args: &[&str]| sandbox.microagent(&[&["images"], args].concat());
+    let digest = greeter().write_layout(&sandbox.path("one"));
+    greeter_saying("hi").write_layout(&sandbox.path("two"));
+    images(&["load", "one", "--tag", "local/one"]).ok();
+    let shared_layer =
+        sandbox.files("images/blobs").into_iter().max_by_key(|path| path.metadata().unwrap().len()).unwrap();
+    fs::write(&shared_layer, vec![0; shared_layer.metadata().unwrap().len() as usize]).unwrap();
+    images(&["save", "local/one", "-o", "saved.tar"]).failed(1, &["missing or damaged", "images rm"]);
+    images(&["load", "two", "--tag", "local/two"]).ok();
+    images(&["save", "local/one", "-o", "saved.tar"]).ok();
+
+    fs::remove_file(sandbox.state().join("images/blobs").join(digest.hex())).unwrap();
+    images(&["rm", "local/two"]).failed(1, &[&digest.to_string()]);
+    images(&["rm", &digest.to_string()]).ok();
+    assert_eq!(names(&sandbox), ["local/two:latest"]);
+}

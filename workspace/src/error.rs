@@ -158,6 +158,10 @@ impl From<rootfs::Error> for Error {
             Image::TooSmall(..) => (Permanent, "Raise --size-mib."),
             Image::Registry(_) => (Transient, "Check the network and the registry's name, then try again."),
             Image::DamagedState(..) => (Permanent, "Delete that file, then fetch or install it again."),
+            Image::DamagedBlob(_) => (
+                Permanent,
+                "Remove its image with `microagent images rm`, or all with `images prune --all`, and fetch it again.",
+            ),
             Image::NewerFormat(..) => (Unsupported, "Upgrade microagent, or use another --state-dir."),
         };
         Self::new(kind, error, remedy)

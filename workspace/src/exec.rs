@@ -120,7 +120,10 @@ struct Shared {
     window_changed: Condvar,
 }
 
-/// Steers a running command from any thread. Once the command has ended, it does nothing.
+/// Steers a running command. Once the command has ended, it does nothing.
+///
+/// While [`Stdin`] is being written, a call may wait for output to be read, so make it from a thread
+/// other than the reader's.
 #[derive(Clone)]
 pub struct Controller(Arc<Shared>);
 

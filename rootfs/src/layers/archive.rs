@@ -195,7 +195,8 @@ impl Entry {
         Ok(sparse)
     }
 
-    fn stored_len(&self) -> u64 {
+    /// Its length without its holes.
+    pub fn stored_len(&self) -> u64 {
         self.pieces
             .as_ref()
             .map_or(self.len, |pieces| pieces.iter().map(|piece| piece.end - piece.start).sum())

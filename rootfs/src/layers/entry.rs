@@ -12,6 +12,13 @@ use crate::error::Result;
 const WHITEOUT: &str = ".wh.";
 const OPAQUE: &str = ".wh..wh..opq";
 
+/// The times that ext4 can hold: from 1901 to 2446.
+const EARLIEST: i64 = -(1 << 31);
+const LATEST: i64 = (3 << 32) + (1 << 31) - 1;
+
+/// Linux allows no longer target.
+const MAX_TARGET: usize = 4095;
+
 pub enum Change {
     Add(Node),
     /// Adds another name for the file at this path.
@@ -42,6 +49,12 @@ impl Change {
             EntryType::Regular | EntryType::Continuous | EntryType::GnuSparse => {
                 Kind::File(Shape::new(entry.pieces.as_deref(), entry.len), origin)
             }
+            EntryType::Symlink if entry.target.len() > MAX_TARGET => {
+                return Err(Error::TooLarge(format!(
+                    "{:?} links to a path of over {MAX_TARGET} bytes",
+                    entry.path
+                )));
+            }
             EntryType::Symlink => Kind::Symlink(entry.target),
             EntryType::Char => Kind::Special(SpecialKind::Char { major, minor }),
             EntryType::Block => Kind::Special(SpecialKind::Block { major, minor }),
@@ -61,7 +74,12 @@ impl Change {
             };
             Ok((name, value))
         };
-        let meta = Meta::new((entry.mode & 0o7777) as u16, uid, gid, entry.mtime);
+        let meta = Meta::new(
+            (entry.mode & 0o7777) as u16,
+            uid,
+            gid,
+            (entry.mtime.0.clamp(EARLIEST, LATEST), entry.mtime.1),
+        );
         Ok((path, Self::Add(Node { meta, xattrs: kept.map(on_disk).collect::<Result<_>>()?, kind })))
     }
 }

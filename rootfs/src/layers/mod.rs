@@ -45,6 +45,7 @@ impl Layer {
                 // An honest header gives a bomb away before any of it is read.
                 check_expanded(expanded.load(Ordering::Relaxed).saturating_add(entry.len))
                     .map_err(io::Error::other)?;
+                expanded.fetch_add(entry.len - entry.stored_len(), Ordering::Relaxed);
                 if !visit(position, entry, &mut archive).map_err(io::Error::other)? {
                     return Ok(());
                 }

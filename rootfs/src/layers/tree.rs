@@ -8,7 +8,8 @@ use super::entry::Change;
 use super::sparse::Shape;
 use crate::Error;
 use crate::error::Result;
-use crate::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_METADATA_BYTES, MAX_SYMLINKS};
+use crate::ext4::BLOCK;
+use crate::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_FOLDERS, MAX_METADATA_BYTES, MAX_SYMLINKS};
 
 pub type NodeId = usize;
 
@@ -43,7 +44,9 @@ pub struct Name {
 
 pub struct Tree {
     nodes: Vec<Node>,
+    /// Entries applied, and names that opaque markers have had to look through.
     changes: usize,
+    folders: usize,
     metadata_bytes: usize,
 }
 
@@ -53,7 +56,7 @@ fn implied_folder() -> Node {
 
 impl Default for Tree {
     fn default() -> Self {
-        Self { nodes: vec![implied_folder()], changes: 0, metadata_bytes: 0 }
+        Self { nodes: vec![implied_folder()], changes: 0, folders: 0, metadata_bytes: 0 }
     }
 }
 
@@ -96,16 +99,20 @@ impl Tree {
         self.changes += 1;
         self.metadata_bytes += path.last().map_or(0, String::len);
         if let Change::Add(node) = change {
+            // What does not fit in an inode takes a whole block, in memory as on the disk.
+            let in_blocks = |len: usize| if len < 60 { len } else { len.next_multiple_of(BLOCK as usize) };
             self.metadata_bytes +=
-                node.xattrs.iter().map(|(name, value)| 64 + name.len() + value.len()).sum::<usize>();
+                in_blocks(node.xattrs.iter().map(|(name, value)| 16 + name.len() + value.len()).sum());
             self.metadata_bytes += match &node.kind {
-                Kind::Symlink(target) => target.len(),
-                Kind::File(Shape::Sparse(pieces), _) => size_of_val(&**pieces),
+                Kind::Symlink(target) => in_blocks(target.len()),
+                Kind::File(shape, _) => shape.index_len() as usize,
                 _ => 0,
             };
         }
         if self.changes.max(self.nodes.len()) > MAX_ENTRIES {
             Err(Error::TooLarge(format!("it has more than {MAX_ENTRIES} entries")))
+        } else if self.folders > MAX_FOLDERS {
+            Err(Error::TooLarge(format!("it has more than {MAX_FOLDERS} folders")))
         } else if self.metadata_bytes > MAX_METADATA_BYTES {
             Err(Error::TooLarge(format!(
                 "it has more than {} MiB of names and attributes",
@@ -189,6 +196,7 @@ impl Tree {
                 return;
             }
             None => {
+                self.changes += names.len();
                 names.retain(|_, entry| entry.layer == layer);
                 names.values().map(|entry| entry.node).collect()
             }
@@ -223,6 +231,7 @@ impl Tree {
     }
 
     fn push(&mut self, node: Node) -> NodeId {
+        self.folders += usize::from(matches!(node.kind, Kind::Folder(_)));
         self.nodes.push(node);
         self.nodes.len() - 1
     }

@@ -4,6 +4,7 @@ use std::error::Error as _;
 use std::fs;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use reqwest::blocking::{Client, Request, Response};
@@ -20,6 +21,8 @@ pub struct Transport {
     insecure: Vec<String>,
     /// Only a registry on this host may send us to another port of it in plain text.
     starts_on_loopback: bool,
+    /// A registry that never answered is probably misnamed. One that did is worth waiting for.
+    has_answered: AtomicBool,
 }
 
 fn is_loopback(url: &Url) -> bool {
@@ -49,7 +52,12 @@ impl Transport {
         let client = builder
             .build()
             .map_err(|error| Error::Untrusted(format!("cannot set up TLS: {}", cause(&error))))?;
-        Ok(Self { client, insecure: options.insecure.clone(), starts_on_loopback: is_loopback(base) })
+        Ok(Self {
+            client,
+            insecure: options.insecure.clone(),
+            starts_on_loopback: is_loopback(base),
+            has_answered: false.into(),
+        })
     }
 
     pub fn client(&self) -> &Client {
@@ -57,10 +65,11 @@ impl Transport {
     }
 
     pub fn allows_plain_text(&self, url: &Url) -> bool {
+        let (host, port) =
+            (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
         let named = |entry: &String| {
             let entry = entry.trim().trim_start_matches("http://").trim_end_matches('/');
-            entry.eq_ignore_ascii_case(url.authority())
-                || url.host_str().is_some_and(|host| entry.eq_ignore_ascii_case(host))
+            entry.eq_ignore_ascii_case(host) || entry.eq_ignore_ascii_case(&format!("{host}:{port}"))
         };
         self.starts_on_loopback && is_loopback(url) || self.insecure.iter().any(named)
     }
@@ -76,20 +85,26 @@ impl Transport {
         if url.scheme() != "https" && !(url.scheme() == "http" && self.allows_plain_text(url)) {
             return Err(Error::Untrusted(format!("the registry sent us to {host} without TLS")).into());
         }
-        self.client.execute(request).map_err(|error| {
-            let message = format!("cannot reach {host}: {}", cause(&error));
-            match tls_failure(&error) {
-                Some(rustls::Error::InvalidCertificate(_)) => {
-                    Error::Untrusted(format!("the certificate of {host} is not trusted: {}", cause(&error)))
-                        .into()
+        self.client.execute(request).inspect(|_| self.has_answered.store(true, Ordering::Relaxed)).map_err(
+            |error| {
+                let message = format!("cannot reach {host}: {}", cause(&error));
+                match tls_failure(&error) {
+                    Some(rustls::Error::InvalidCertificate(_)) => Error::Untrusted(format!(
+                        "the certificate of {host} is not trusted: {}",
+                        cause(&error)
+                    ))
+                    .into(),
+                    Some(_) => Failure::NoTls(Error::Untrusted(format!(
+                        "{host} does not speak TLS: {}",
+                        cause(&error)
+                    ))),
+                    None if error.is_connect() && !self.has_answered.load(Ordering::Relaxed) => {
+                        Failure::NoTls(Error::Registry(message))
+                    }
+                    None => Failure::Passing(Error::Registry(message), None),
                 }
-                Some(_) => {
-                    Failure::NoTls(Error::Untrusted(format!("{host} does not speak TLS: {}", cause(&error))))
-                }
-                None if error.is_connect() => Failure::NoTls(Error::Registry(message)),
-                None => Failure::Passing(Error::Registry(message), None),
-            }
-        })
+            },
+        )
     }
 }
 

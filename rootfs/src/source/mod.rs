@@ -8,7 +8,7 @@ use std::io::{self, Read};
 pub use self::local::Local;
 use crate::error::{At, Result};
 use crate::limits::{MAX_DOCUMENT_BYTES, MAX_INDEX_DEPTH};
-use crate::oci::{self, Descriptor, Index, Platform};
+use crate::oci::{self, Descriptor, Index, Outline, Platform};
 use crate::{Digest, Error};
 
 /// Serves blobs by digest. Nothing it returns has been checked.
@@ -51,8 +51,7 @@ pub fn read_document(descriptor: &Descriptor, source: impl Read) -> Result<Vec<u
 /// Follows `document`, a manifest or an index, to the manifest for `platform`.
 pub fn choose_manifest(source: &dyn Source, mut document: Vec<u8>, platform: &Platform) -> Result<Vec<u8>> {
     for _ in 0..=MAX_INDEX_DEPTH {
-        // The media type is optional, so the shape has to say which this is.
-        if oci::parse::<serde_json::Value>("manifest", &document)?.get("manifests").is_none() {
+        if oci::parse::<Outline>("manifest", &document)?.manifests.is_none() {
             return Ok(document);
         }
         let index: Index = oci::parse("index", &document)?;

@@ -85,6 +85,9 @@ impl Store<'_> {
         ];
         documents.extend(top.map(|(name, json)| (name.to_owned(), json.to_string().into_bytes())));
 
+        if let Some(damaged) = blobs.values().find(|blob| !self.is_intact(blob)) {
+            return Err(Error::DamagedBlob(damaged.digest));
+        }
         let task = self.progress.begin("Saving", Amount::Bytes(blobs.values().map(|blob| blob.size).sum()));
         replace(path, |file| {
             let mut archive = tar::Builder::new(BufWriter::with_capacity(256 << 10, file));

@@ -41,7 +41,7 @@ impl Store<'_> {
         let _shared = self.lock(File::lock_shared)?;
         let (digest, size) = Digest::copy(open_blob(layer)?, std::io::sink()).at(layer)?;
         let rootfs = RootFs { kind: "layers".into(), diff_ids: vec![digest] };
-        let json = serde_json::json!(Config { platform: self.platform.clone(), config, rootfs }).to_string();
+        let json = serde_json::json!(Config::new(&self.platform, config, rootfs)).to_string();
         let config = Descriptor::new(CONFIG_TYPE, Digest::of(&json), json.len() as u64);
         let manifest = Manifest::new(config, vec![Descriptor::new(LAYER_TYPE, digest, size)]);
         let digest = self.add(&Imported { layer, config: json }, &manifest.to_json())?;

@@ -28,7 +28,7 @@ pub fn ingest(store: &Store<'_>, source: &dyn Source, manifest_json: &[u8]) -> R
         return Ok(());
     }
     let config_json = read_document(&manifest.config, source.blob(&manifest.config)?)?;
-    oci::parse::<Config>("configuration", &config_json)?.platform.require(&store.platform)?;
+    oci::parse::<Config>("configuration", &config_json)?.platform().require(&store.platform)?;
     for json in [&config_json[..], manifest_json] {
         let path = staging.path(Digest::of(json));
         fs::write(&path, json).at(path)?;
@@ -97,7 +97,7 @@ impl Staging<'_> {
 
     fn fetch(&self, source: &dyn Source, blob: &Descriptor, cancelled: &dyn Fn() -> bool) -> Result<()> {
         let path = self.path(blob.digest);
-        if self.store.blob_path(blob.digest).metadata().is_ok_and(|stored| stored.len() == blob.size) {
+        if self.store.is_intact(blob) {
             let _ = fs::remove_file(path);
             return Ok(());
         }

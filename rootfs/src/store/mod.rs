@@ -110,12 +110,13 @@ impl<'a> Store<'a> {
     /// The image, fetched and converted if need be.
     pub fn get(&self, reference: &ImageRef, pull: Pull) -> Result<Image> {
         let _shared = self.lock(File::lock_shared)?;
-        let digest = self.with_manifest(reference, pull, |source, manifest| self.add(source, &manifest))?;
-        if let ImageRef::Named(name) = reference
-            && self.platform == Platform::of_guests()
-        {
-            self.write_tag(name, digest)?;
-        }
+        let digest = self.with_manifest(reference, pull, |source, manifest, pulled_as| {
+            let digest = self.add(source, &manifest)?;
+            if let Some(name) = pulled_as.filter(|_| self.platform == Platform::of_guests()) {
+                self.write_tag(name, digest)?;
+            }
+            Ok(digest)
+        })?;
         let image = self.open(Some(reference), digest)?;
         image.listed.platform.require(&self.platform)?;
         // The time is only for people to read, so a store that cannot be written to is no trouble.
@@ -127,7 +128,7 @@ impl<'a> Store<'a> {
     /// A reference that pins what `reference` gives now. No layer is fetched.
     pub fn resolve(&self, reference: &ImageRef, pull: Pull) -> Result<ImageRef> {
         let _shared = self.lock(File::lock_shared)?;
-        self.with_manifest(reference, pull, |_, manifest| Ok(reference.pinned(Digest::of(manifest))))
+        self.with_manifest(reference, pull, |_, manifest, _| Ok(reference.pinned(Digest::of(manifest))))
     }
 
     /// Whether the store has an image of this name.
@@ -161,19 +162,20 @@ impl<'a> Store<'a> {
         Ok(listed)
     }
 
-    /// Finds the manifest for `reference`, and where its blobs can be had.
+    /// Finds the manifest for `reference`, where its blobs can be had, and the name that a registry
+    /// gave it under, if one did.
     fn with_manifest<T>(
         &self,
         reference: &ImageRef,
         pull: Pull,
-        work: impl FnOnce(&dyn Source, Vec<u8>) -> Result<T>,
+        work: impl FnOnce(&dyn Source, Vec<u8>, Option<&ImageName>) -> Result<T>,
     ) -> Result<T> {
         let name = match reference {
             ImageRef::Named(name) => name,
             ImageRef::Path(at) => {
                 let source = Local::open(&at.path, &self.root)?;
                 let root = source.select(at.version.as_ref(), &self.platform)?;
-                return work(&source, choose_manifest(&source, root, &self.platform)?);
+                return work(&source, choose_manifest(&source, root, &self.platform)?, None);
             }
         };
         // Names in the store stand for this host's images, so another platform's need the registry.
@@ -181,7 +183,7 @@ impl<'a> Store<'a> {
             pull == Pull::Always || pull == Pull::Missing && self.platform != Platform::of_guests();
         match self.look_up(name)? {
             Some(digest) if !prefers_registry || name.registry.is_none() => {
-                work(self, self.document(digest)?)
+                work(self, self.document(digest)?, None)
             }
             _ if pull == Pull::Never => Err(Error::NotFound(format!("{name} is not in the image store"))),
             _ => {
@@ -189,6 +191,7 @@ impl<'a> Store<'a> {
                 work(
                     &registry,
                     choose_manifest(&registry, registry.document(&name.version)?, &self.platform)?,
+                    Some(name),
                 )
             }
         }
@@ -234,7 +237,7 @@ impl<'a> Store<'a> {
     }
 
     fn open(&self, reference: Option<&ImageRef>, digest: Digest) -> Result<Image> {
-        let Config { platform, config, .. } =
+        let config: Config =
             oci::parse("configuration", &self.document(self.manifest_of(digest)?.config.digest)?)?;
         let (disk_path, record_path) = (self.disk_path(digest), self.disk_record_path(digest));
         let disk =
@@ -249,11 +252,11 @@ impl<'a> Store<'a> {
             disk_len: disk.metadata().at(&disk_path)?.len(),
             disk_sha256: record.sha256,
             digest,
-            platform,
+            platform: config.platform(),
             disk_path,
             last_used,
         };
-        Ok(Image { listed, config, disk })
+        Ok(Image { listed, config: config.config, disk })
     }
 
     fn manifest_of(&self, digest: Digest) -> Result<Manifest> {
@@ -262,11 +265,17 @@ impl<'a> Store<'a> {
 
     fn document(&self, digest: Digest) -> Result<Vec<u8>> {
         let path = self.blob_path(digest);
-        let bytes = fs::read(&path).at(&path)?;
-        if Digest::of(&bytes) != digest {
-            return Err(Error::DamagedState(path, "it does not match its digest".into()));
+        match fs::read(&path) {
+            Ok(bytes) if Digest::of(&bytes) == digest => Ok(bytes),
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error).at(path),
+            _ => Err(Error::DamagedBlob(digest)),
         }
-        Ok(bytes)
+    }
+
+    /// Whether the store has `blob`, as its digest says it should be.
+    fn is_intact(&self, blob: &Descriptor) -> bool {
+        let stored = File::open(self.blob_path(blob.digest)).and_then(|file| Digest::copy(file, io::sink()));
+        stored.is_ok_and(|found| blob.check(found).is_ok())
     }
 
     fn lock(&self, how: fn(&File) -> io::Result<()>) -> Result<File> {

@@ -90,10 +90,6 @@ impl Store<'_> {
     /// Removes names, then disks, then blobs, so that nothing ever refers to what is gone.
     fn sweep(&self, names: &[ImageName], is_doomed: impl Fn(Digest) -> bool) -> Result<Reclaimed> {
         let mut reclaimed = Reclaimed::default();
-        for name in names {
-            reclaimed.remove(&self.tag_path(name))?;
-            reclaimed.untagged.push(name.to_string());
-        }
         let disks = self.files("disks");
         let mut images: Vec<_> = disks
             .iter()
@@ -108,6 +104,10 @@ impl Store<'_> {
         let mut needed: HashSet<_> = kept.iter().copied().collect();
         for image in &kept {
             needed.extend(self.manifest_of(*image)?.blobs().iter().map(|blob| blob.digest));
+        }
+        for name in names {
+            reclaimed.remove(&self.tag_path(name))?;
+            reclaimed.untagged.push(name.to_string());
         }
         for (digest, path) in disks.into_iter().chain(self.files("blobs")) {
             if !needed.contains(&digest) {
