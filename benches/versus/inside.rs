@@ -1,8 +1,8 @@
 //! The measurements, as taken inside the nested host.
 
-use std::fs::{self, File};
+use std::io::Write;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -74,7 +74,7 @@ pub const CASES: [Case; 5] = [
         name: "in",
         title: "vsock: 8 MiB into stdin",
         mib: Some(8),
-        argv: &["dd", "of=/dev/null", "bs=1M", "count=8", "iflag=fullblock", "status=none"],
+        argv: &["sh", "-c", "dd of=/dev/null bs=1M count=8 iflag=fullblock 2>&1 | grep -q '^8+0 records in'"],
         feeds_stdin: true,
         ..TRANSFER
     },
@@ -101,7 +101,6 @@ pub fn measure(peer: &Path, image: &Path, done: &[String]) -> Result<()> {
     };
     output_of(tool(OURS).args(["images", "load"]).arg(image))?;
     output_of(tool(THEIRS).args(["load", "-i"]).arg(image))?;
-    fs::write("/tmp/input", vec![7; STREAM_LEN])?;
 
     let time = |name: &str, case: &Case| -> Result<Duration> {
         let mut command = tool(name);
@@ -114,7 +113,9 @@ pub fn measure(peer: &Path, image: &Path, done: &[String]) -> Result<()> {
                 .args((!case.feeds_stdin).then_some("--no-stdin"))
                 .args([IMAGE, "--"]),
         };
-        let stdin = if case.feeds_stdin { File::open("/tmp/input")?.into() } else { Stdio::null() };
+        let (stdin, mut feed) = std::io::pipe()?;
+        let input = vec![7; if case.feeds_stdin { STREAM_LEN } else { 0 }];
+        std::thread::spawn(move || feed.write_all(&input));
         sleep(SETTLING_TIME);
         let started = Instant::now();
         let printed = output_of(command.args(case.argv).stdin(stdin))?.len();

@@ -16,10 +16,10 @@ use serde_json::Value;
 
 use self::inside::{CASES, OURS, THEIRS};
 
-const ATTEMPTS: usize = 6;
+const ATTEMPTS: usize = 10;
 
 /// No one command takes this long unless the host has stalled.
-const PATIENCE: Duration = Duration::from_secs(240);
+const PATIENCE: Duration = Duration::from_secs(150);
 
 fn main() -> Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();

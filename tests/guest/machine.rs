@@ -50,9 +50,13 @@ fn the_guest_has_entropy_a_clock_and_a_loopback() {
 
 #[test]
 fn a_panic_is_reported_with_the_consoles_tail_made_harmless() {
-    let script = r"printf '<0>\033[2Jbefore the end\n' > /dev/kmsg; echo c > /proc/sysrq-trigger";
+    let script = r#"for line in 'Oops: first' $(seq 50) '\033[2Jbefore the end'; do printf "<0>$line\n" > /dev/kmsg; done
+                    echo c > /proc/sysrq-trigger"#;
     let run = Sandbox::ready().sh(&[], script);
-    run.failed(125, &["kernel panicked", "before the end", "Kernel panic - not syncing: sysrq"]);
+    run.failed(
+        125,
+        &["kernel panicked", "Oops: first", "before the end", "Kernel panic - not syncing: sysrq"],
+    );
     assert!(!run.stderr.contains('\x1b'));
 }
 

@@ -115,7 +115,7 @@ impl<'a> Registry<'a> {
                     .body(body)
                     .timeout(Duration::from_secs(6 * 3600)))
             })?;
-            Ok(session.expect_success(uploaded).map(drop)?)
+            session.expect_success(uploaded).map(drop)
         })
     }
 
@@ -124,7 +124,7 @@ impl<'a> Registry<'a> {
             let with_body =
                 |put: RequestBuilder| Ok(put.header(CONTENT_TYPE, media_type).body(json.to_vec()));
             let response = self.session.send(Method::PUT, self.manifest_url(version), with_body)?;
-            Ok(self.session.expect_success(response).map(drop)?)
+            self.session.expect_success(response).map(drop)
         })
     }
 }

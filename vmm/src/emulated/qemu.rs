@@ -36,14 +36,23 @@ pub fn command(boot: Boot, device_ids: &[u32]) -> Result<(Command, Vec<UnixStrea
     initramfs.write_all(&boot.initramfs).during("hold the initramfs")?;
 
     let mut qemu = Command::new(PROGRAM);
-    qemu.args(["-accel", "tcg", "-cpu", "max", "-machine", "microvm,acpi=off,memory-backend=ram"])
-        .args(["-smp", &boot.cpus.to_string(), "-m", &boot.memory_mib.to_string()])
-        .args(["-object", &format!("memory-backend-memfd,id=ram,size={}M,share=on", boot.memory_mib)])
-        .args(["-nodefaults", "-no-user-config", "-display", "none", "-no-reboot", "-serial", "stdio"])
-        .args(["-sandbox", "on,obsolete=deny,spawn=deny,elevateprivileges=deny"])
-        .args(["-global", "virtio-mmio.force-legacy=false", "-append", &boot.command_line])
-        .args(["-kernel", &format!("/proc/self/fd/{}", boot.kernel.as_raw_fd())])
-        .args(["-initrd", &format!("/proc/self/fd/{}", initramfs.as_raw_fd())]);
+    // With a thread for each vCPU, QEMU 7.2 can go on running code that another vCPU has rewritten.
+    // Linux patches itself as it boots, and then panics on a stale breakpoint.
+    qemu.args([
+        "-accel",
+        "tcg,thread=single",
+        "-cpu",
+        "max",
+        "-machine",
+        "microvm,acpi=off,memory-backend=ram",
+    ])
+    .args(["-smp", &boot.cpus.to_string(), "-m", &boot.memory_mib.to_string()])
+    .args(["-object", &format!("memory-backend-memfd,id=ram,size={}M,share=on", boot.memory_mib)])
+    .args(["-nodefaults", "-no-user-config", "-display", "none", "-no-reboot", "-serial", "stdio"])
+    .args(["-sandbox", "on,obsolete=deny,spawn=deny,elevateprivileges=deny"])
+    .args(["-global", "virtio-mmio.force-legacy=false", "-append", &boot.command_line])
+    .args(["-kernel", &format!("/proc/self/fd/{}", boot.kernel.as_raw_fd())])
+    .args(["-initrd", &format!("/proc/self/fd/{}", initramfs.as_raw_fd())]);
 
     let mut inherited: Vec<OwnedFd> = vec![boot.kernel.into(), initramfs.into()];
     let mut sockets = Vec::new();

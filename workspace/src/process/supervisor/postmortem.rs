@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use vmm::console::LastWords;
+use vmm::console::{LastWords, Tail};
 
 use super::children::Remains;
 use crate::error::RUN_DOCTOR;
@@ -29,7 +29,7 @@ pub fn explain(symptom: Symptom, remains: Remains) -> Error {
     let (kind, cause, remedy) = match symptom {
         _ if remains.console.last_words() == Some(LastWords::Panic) => (
             Permanent,
-            "the guest's kernel panicked".into(),
+            format!("the guest's kernel panicked{}", first_fault(&remains.console)),
             "If it ran out of memory, raise --memory. If you gave --kernel, try without it.",
         ),
         _ if emulator_failed => (Permanent, "QEMU failed".into(), "Check that it is QEMU 7.2 or later."),
@@ -57,4 +57,13 @@ pub fn explain(symptom: Symptom, remains: Remains) -> Error {
         remains.console.lines(CONSOLE_LINES).iter().map(|line| format!("\n  {line}")).collect();
     let heading = if console.is_empty() { "" } else { "; its console ended with:" };
     Error::new(kind, format!("{cause}{heading}{console}"), remedy)
+}
+
+/// An oops is long enough to push its own first line out of the tail that is shown.
+fn first_fault(console: &Tail) -> String {
+    let first = console
+        .lines(usize::MAX)
+        .into_iter()
+        .find(|line| line.contains("] Oops: ") || line.contains("] BUG: "));
+    first.map_or(String::new(), |line| format!(" after {line:?}"))
 }
