@@ -1,7 +1,8 @@
 //! Times microagent beside microsandbox, in one nested host whose clock counts instructions.
 //!
 //! That clock is a model: it repeats well, but it does not price VM exits or cache misses. Its
-//! times mean something only as ratios. Run it with `make bench`.
+//! times mean something only as ratios. Run it with `make bench`, or as `versus CASE...` for only
+//! some of the cases.
 
 mod inside;
 mod peer;
@@ -42,9 +43,13 @@ fn main() -> Result<()> {
     // microsandbox will not start without certificate authorities, though it is given no network.
     let host = host.with("/etc/ssl/certs/ca-certificates.crt");
 
+    let is_wanted = |name: &str| args.is_empty() || args.iter().any(|arg| arg == name);
+    let others = CASES.iter().filter(|case| !is_wanted(case.name));
+    let unwanted: Vec<_> =
+        others.flat_map(|case| [OURS, THEIRS].map(|tool| format!("{}/{tool}", case.name))).collect();
     let mut results = BTreeMap::new();
     for _ in 0..ATTEMPTS {
-        let done: String = results.keys().map(|key| format!(" {key}")).collect();
+        let done: String = results.keys().chain(&unwanted).map(|key| format!(" {key}")).collect();
         let script = format!("{ourselves:?} --inside {peer:?} {image:?}{done}");
         let status = host.run(&script, PATIENCE, |line| {
             match line.strip_prefix("result ").and_then(|rest| rest.split_once(' ')) {
@@ -72,6 +77,9 @@ fn report(results: &BTreeMap<String, Value>) -> Result<()> {
     for case in &CASES {
         let [ours, theirs] =
             [OURS, THEIRS].map(|tool| ms(case.name, tool) - case.beyond.map_or(0.0, |base| ms(base, tool)));
+        if ours.is_nan() {
+            continue;
+        }
         let show = |ms: f64| {
             case.mib.map_or(format!("{ms:.0} ms"), |mib| format!("{:.0} MiB/s", f64::from(mib) * 1e3 / ms))
         };
