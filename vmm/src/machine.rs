@@ -116,8 +116,8 @@ pub struct Machine {
 
 impl Machine {
     /// Blocks until the guest powers off, reboots or panics. To tell those apart, give its console
-    /// to a [`Tail`](crate::console::Tail).
-    pub fn wait(self) -> Result<(), Error> {
+    /// to a [`Tail`](crate::console::Tail). Call it once, and then drop the machine.
+    pub fn wait(&mut self) -> Result<(), Error> {
         self.endings.recv().unwrap_or(Ok(()))
     }
 

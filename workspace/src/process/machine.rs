@@ -18,13 +18,15 @@ use crate::error::Cannot;
 
 pub fn serve(supervisor: Channel) -> io::Result<()> {
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
-    let ended = start(&supervisor, supervisor.receive()?).and_then(|(machine, switchboard)| {
-        supervisor.send(&FromMachine::Started).cannot("reach the supervisor")?;
-        let orders = supervisor.clone();
-        thread::Builder::new().spawn(move || obey(&orders, &switchboard)).cannot("start a thread")?;
-        Ok(machine.wait()?)
-    });
-    supervisor.send(&FromMachine::Ended(ended))
+    let (mut machine, switchboard) = match start(&supervisor, supervisor.receive()?) {
+        Ok(started) => started,
+        Err(error) => return supervisor.send(&FromMachine::Ended(Err(error))),
+    };
+    supervisor.send(&FromMachine::Started)?;
+    let orders = supervisor.clone();
+    thread::Builder::new().spawn(move || obey(&orders, &switchboard))?;
+    // The reason goes before the machine is dropped, which closes its connections and takes time.
+    supervisor.send(&FromMachine::Ended(machine.wait().map_err(Into::into)))
 }
 
 fn start(supervisor: &Channel, parts: Parts) -> Result<(Machine, Switchboard)> {

@@ -28,8 +28,11 @@ use crate::{Error, ErrorKind, Result};
 /// Long enough for an emulated guest inside an emulated, overloaded host.
 const BOOT_DEADLINE: Duration = Duration::from_secs(180);
 
-/// How long the guest gets to do what it should do at once: enforce a timeout, or finish dying.
+/// How long a guest gets to enforce a timeout itself.
 const GRACE: Duration = Duration::from_secs(3);
+
+/// How long to wait for a better reason, once a connection to init has broken.
+const LAST_BREATH: Duration = Duration::from_secs(20);
 
 enum Event {
     /// `None` when the channel has closed.
@@ -131,7 +134,7 @@ fn supervise(
                 let _ = machine.send(&ToMachine::Connect(protocol::EXEC_PORT, socket));
             }
             Event::Caller(Some(ToSupervisor::Explain(reason))) => {
-                deadline = Deadline::after(GRACE, Stop::Died(Symptom::LostInit(reason)));
+                deadline = Deadline::after(LAST_BREATH, Stop::Died(Symptom::LostInit(reason)));
             }
             Event::Caller(Some(ToSupervisor::Finish) | None) => return Err(Stop::Asked),
 
@@ -154,7 +157,7 @@ fn supervise(
             }
             Event::InitFailed(error) => return Err(error.into()),
             Event::InitLost(error) => {
-                deadline = Deadline::after(GRACE, Stop::Died(Symptom::LostInit(error.to_string())))
+                deadline = Deadline::after(LAST_BREATH, Stop::Died(Symptom::LostInit(error.to_string())))
             }
             Event::LastWords(vmm::console::LastWords::Halt) => return Err(Stop::Died(Symptom::Stopped)),
             // A panicking kernel resets itself once it has printed the details.
