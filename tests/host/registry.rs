@@ -195,7 +195,8 @@ fn a_pull_that_is_killed_or_finds_the_disk_full_is_completed_by_the_next() {
         let pulled = pull(&sandbox, name);
         assert_eq!(expected, Digest::of(fs::read(pulled["output_path"].as_str().unwrap()).unwrap()).hex());
         sandbox.microagent(&["images", "prune", "--all"]).ok();
-        assert!(sandbox.files("images").iter().all(|path| path.is_dir()));
+        let left = sandbox.files("images");
+        assert!(left.iter().all(|path| path.is_dir()), "{left:?}");
     };
     complete(&name);
 

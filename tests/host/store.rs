@@ -40,6 +40,7 @@ fn blobs_are_shared_and_go_with_the_last_image_that_needs_them() {
     assert_eq!(images(&["rm", "local/one"]).json(0)["deleted"], json!([]));
     images(&["tag", "local/two", "alias:1"]).ok();
     assert_eq!(names(&sandbox)[2], one.to_string());
+    fs::write(sandbox.state().join("images/tags/.half-written"), "").unwrap();
     assert_eq!(sandbox.microagent(&["gc"]).json(0)["deleted"], json!([one]));
     assert_eq!(sandbox.files("images/blobs").len(), 4);
 

@@ -64,6 +64,12 @@ impl Store<'_> {
             reclaimed.bytes +=
                 files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum::<u64>();
         }
+        // A tag is written under a hidden name and then renamed, and a kill can come between.
+        for entry in fs::read_dir(self.root.join("tags")).into_iter().flatten().flatten() {
+            if entry.file_name().as_encoded_bytes().starts_with(b".") {
+                reclaimed.remove(&entry.path())?;
+            }
+        }
         LockedFolder::collect_abandoned(&self.root.join("staging"));
         Ok(reclaimed)
     }
