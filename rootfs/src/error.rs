@@ -67,6 +67,12 @@ pub enum Error {
     Io(PathBuf, io::Error),
 }
 
+impl Error {
+    pub(crate) fn not_stored(name: &crate::ImageName) -> Self {
+        Self::NotFound(format!("{name} is not in the image store"))
+    }
+}
+
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Names the file behind an I/O error.

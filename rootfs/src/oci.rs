@@ -140,7 +140,7 @@ impl Index {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Clone, Deserialize)]
 pub struct Manifest {
     #[serde(default, rename = "mediaType")]
     media_type: Option<String>,

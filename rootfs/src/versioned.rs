@@ -2,7 +2,7 @@
 //! at all.
 
 use std::io::{ErrorKind, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use atomic_write_file::AtomicWriteFile;
 use serde::de::DeserializeOwned;
@@ -43,6 +43,13 @@ pub fn write(path: &Path, content: &impl Serialize) -> Result<(), Error> {
         file.commit()
     };
     replace().at(path)
+}
+
+/// A file is written under a hidden name and then renamed, and a kill can come between. These are
+/// the files in `folder` that have got no further, or have not yet.
+pub fn half_written(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b".")).map(|entry| entry.path())
 }
 
 #[cfg(test)]

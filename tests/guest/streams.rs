@@ -34,6 +34,15 @@ fn a_closed_reader_breaks_the_commands_pipe() {
 }
 
 #[test]
+fn a_reader_can_go_away_while_stdin_is_flowing() {
+    let sandbox = Sandbox::ready();
+    let mut running =
+        sandbox.start(sandbox.script(&["-i"], "exec cat").stdin(File::open("/dev/zero").unwrap()));
+    running.stdout.take().unwrap().read_exact(&mut vec![0; 1 << 20]).unwrap();
+    running.finish().exited(141);
+}
+
+#[test]
 fn a_stalled_reader_holds_the_command_back_and_signals_still_arrive() {
     let sandbox = Sandbox::ready();
     let mut running =

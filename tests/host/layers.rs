@@ -169,6 +169,8 @@ fn hostile_layers_each_get_their_own_error_and_change_nothing() {
     };
     let sparse: [(&str, &[u8]); 2] = [("GNU.sparse.map", b"9,0,1,0"), ("GNU.sparse.size", b"9")];
     let deep: Vec<_> = (0..600).map(|n| format!("{n}/{}file", "a/".repeat(500))).collect();
+    let repeated: Vec<_> =
+        (0..3000).map(|n| n.to_string()).chain(vec![".wh..wh..opq".into(); 3000]).collect();
     let holes = |layer: Layer| {
         layer.entry("a", Regular, (0, 0), &[("GNU.sparse.map", b"0,0"), ("GNU.sparse.size", b"100000000000")])
     };
@@ -185,6 +187,7 @@ fn hostile_layers_each_get_their_own_error_and_change_nothing() {
         (one("a", EntryType::Symlink, &[("linkpath", &[b'/'; 5000])]), "links to a path of over"),
         (files(&deep.iter().map(String::as_str).collect::<Vec<_>>()).into_tar(), "250000 folders"),
         (holes(holes(Layer::default())).into_tar(), "expands to more than"),
+        (files(&repeated.iter().map(String::as_str).collect::<Vec<_>>()).into_tar(), "entries"),
         (one(&"d/".repeat(600), Directory, &[]), "nest more than"),
         (one("a", Regular, &sparse), "impossible map"),
         (one(&"n".repeat(256), Regular, &[]), "ext4 cannot hold"),

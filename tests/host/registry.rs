@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::Write;
+use std::net::TcpListener;
 use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::images::greeter;
-use crate::servers::{Front, Registry, Request, response};
+use crate::servers::{Front, Registry, Request, read_request, response};
 
 /// Two layers of 2 MB that do not compress.
 fn noisy() -> Image {
@@ -303,4 +304,40 @@ fn plain_http_beyond_loopback_must_be_asked_for() {
     assert!(proxy.requests("").iter().all(|request| request.method == "CONNECT"));
     pull(&["--insecure-registry", "registry.test"]).ok();
     pull(&["--insecure-registry", "registry.test:80"]).ok();
+}
+
+#[test]
+fn a_registry_that_restarts_during_a_pull_is_waited_for() {
+    let sandbox = Sandbox::empty();
+    let registry = Registry::open(&sandbox);
+    registry.publish(&sandbox, &greeter(), "app:1");
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let running = sandbox.start(&mut sandbox.command(&["images", "pull", &format!("{address}/app:1")]));
+
+    let mut calls = listener.incoming().flatten();
+    let (mut client, request) =
+        calls.find_map(|client| read_request(&client).map(|sent| (client, sent))).unwrap();
+    drop(listener);
+    client.write_all(&request.forward(&registry.address)).unwrap();
+    drop(client);
+    std::thread::sleep(Duration::from_millis(300));
+    let upstream = registry.address.clone();
+    Front::on(TcpListener::bind(address).unwrap(), move |request, _, mut client| {
+        let _ = client.write_all(&request.forward(&upstream));
+    });
+    running.finish().ok();
+}
+
+#[test]
+fn a_manifest_padded_to_the_limit_takes_little_memory() {
+    let sandbox = Sandbox::empty();
+    let front =
+        Front::start(|_, _| response(200, "", &format!("{{\"padding\":[{}0]}}", "0,".repeat(8_000_000))));
+    let mut pull = sandbox.program("time");
+    pull.args(["--quiet", "--format=%M", "--output=peak"]).arg(microagent_tests::program());
+    pull.args(["images", "pull", &format!("{}/app:1", front.address)]);
+    sandbox.start(&mut pull).finish().failed(1, &["manifest is not valid"]);
+    let peak_kib: u32 = fs::read_to_string(sandbox.path("peak")).unwrap().trim().parse().unwrap();
+    assert!(peak_kib < 150 << 10, "{peak_kib} KiB");
 }

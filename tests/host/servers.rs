@@ -164,7 +164,13 @@ impl Front {
     }
 
     pub fn raw(serve: impl Fn(&Request, usize, &TcpStream) + Send + Sync + 'static) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        Self::on(TcpListener::bind("127.0.0.1:0").unwrap(), serve)
+    }
+
+    pub fn on(
+        listener: TcpListener,
+        serve: impl Fn(&Request, usize, &TcpStream) + Send + Sync + 'static,
+    ) -> Self {
         let front = Self { address: listener.local_addr().unwrap().to_string(), log: Arc::default() };
         let shared = Arc::new((front.log.clone(), serve));
         thread::spawn(move || {
@@ -190,7 +196,7 @@ impl Front {
 }
 
 /// Nothing for a TLS greeting, or a client that went away.
-fn read_request(client: &TcpStream) -> Option<Request> {
+pub fn read_request(client: &TcpStream) -> Option<Request> {
     let mut reader = BufReader::new(client);
     reader.fill_buf().ok()?.first().filter(|byte| byte.is_ascii_uppercase())?;
     let mut lines = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());

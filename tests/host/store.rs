@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use microagent_tests::Sandbox;
 use microagent_tests::reference::disks_tree;
+use microagent_tests::{Running, Sandbox, scaled};
 use rootfs::Digest;
 use rustix::process::Signal;
 use serde_json::json;
@@ -140,4 +140,40 @@ fn a_damaged_blob_is_never_exported_and_the_remedy_works() {
     images(&["rm", "local/two"]).failed(1, &[&digest.to_string()]);
     images(&["rm", &digest.to_string()]).ok();
     assert_eq!(names(&sandbox), ["local/two:latest"]);
+}
+
+#[test]
+fn only_fetching_and_booting_count_as_use() {
+    let sandbox = Sandbox::empty();
+    greeter().write_layout(&sandbox.path("one"));
+    let last_used = |args: &[&str]| sandbox.microagent(args).json(0)["images"][0]["last_used_at"].take();
+    let loaded = last_used(&["images", "load", "one", "--tag", "local/one"]);
+    sandbox.microagent(&["images", "tag", "local/one", "local/two"]).ok();
+    sandbox.microagent(&["images", "save", "local/one", "-o", "one.tar"]).ok();
+    assert_eq!(last_used(&["images", "list"]), loaded);
+}
+
+#[test]
+fn a_disk_that_has_changed_is_not_exported() {
+    let sandbox = Sandbox::empty();
+    greeter().write_layout(&sandbox.path("one"));
+    let loaded = sandbox.microagent(&["images", "load", "one", "--tag", "local/one"]).json(0);
+    fs::write(loaded["images"][0]["output_path"].as_str().unwrap(), "other").unwrap();
+    sandbox
+        .microagent(&["rootfs", "build", "--allow-mutable", "--image", "local/one", "--out", "disk"])
+        .failed(1, &["changed since it was built"]);
+    assert!(!sandbox.path("disk").exists());
+}
+
+#[test]
+fn a_name_never_outlives_its_image_when_tagging_races_removal() {
+    let sandbox = Sandbox::empty();
+    greeter().write_layout(&sandbox.path("one"));
+    for _ in 0..scaled(10, 200) {
+        sandbox.microagent(&["images", "load", "one", "--tag", "local/one"]).ok();
+        let racers = [&["images", "tag", "local/one", "local/two"][..], &["images", "prune", "--all"]];
+        racers.map(|args| sandbox.start(&mut sandbox.command(args))).map(Running::finish)[1].ok();
+        names(&sandbox);
+        sandbox.microagent(&["images", "prune", "--all"]).ok();
+    }
 }

@@ -214,6 +214,7 @@ impl Host {
         let scratch =
             [self.runs_dir()].into_iter().chain(crate::host::cache_dir().map(|cache| cache.join("builds")));
         scratch.for_each(|parent| rootfs::LockedFolder::collect_abandoned(&parent));
+        self.collect_half_installed_kernels();
         self.prune_images(false)
     }
 
@@ -247,6 +248,6 @@ impl Host {
     }
 
     fn image_at_hand(&self, image: &str) -> Result<Image> {
-        Ok(self.store().get(&image.parse()?, Pull::Never)?)
+        Ok(self.store().find(&image.parse()?, Pull::Never)?)
     }
 }

@@ -9,7 +9,7 @@ use mkext4::{FsBuilder, InodeCount, InodeHandle, Options, ROOT};
 use super::{BLOCK, LOST_AND_FOUND, Sparse, explain, writable};
 use crate::error::{At, Result};
 use crate::layers::{self, Kind, Layer, Node, NodeId, Origin, Shape, Tree};
-use crate::{Digest, Error, Task};
+use crate::{Amount, Digest, Error, Progress};
 
 /// Names this conversion. Change it whenever the same image would give other bytes.
 pub const BUILDER: &str = "1-mkext4-0.0.3";
@@ -20,16 +20,16 @@ const INODES_PER_BLOCK: u64 = 16;
 
 /// Writes the filesystem into the empty `file`, which errors call `path`. It is just large enough
 /// unless `size_mib` is given.
-///
-/// `task` advances by twice the size of the layers, since all sizes must be known before any
-/// contents are placed.
 pub fn write_image(
     layers: &[Layer],
     digest: Digest,
     size_mib: Option<u32>,
     (file, path): (&File, &Path),
-    task: &dyn Task,
+    progress: &dyn Progress,
 ) -> Result<()> {
+    // The layers are read twice, since all sizes must be known before any contents are placed.
+    let work = Amount::Items(2 * layers.iter().map(|layer| layer.size).sum::<u64>());
+    let task = &*progress.begin("Building the filesystem", work);
     let failed = |error| explain(path, error);
     let tree = layers::merge(layers, task)?;
     let mut options = plan(&tree, digest);

@@ -19,15 +19,23 @@ pub use self::stream::{Compression, Limited, check_expanded, decompress};
 pub use self::tree::{Kind, Node, NodeId, Origin, Tree};
 use crate::error::{At, Result};
 use crate::limits::MAX_TRAILING_BYTES;
+use crate::oci::Manifest;
 use crate::{Digest, Error, Task, Tracked};
 
 /// A layer whose blob has been checked against its digest.
 pub struct Layer {
     pub digest: Digest,
     pub path: PathBuf,
+    pub size: u64,
 }
 
 impl Layer {
+    /// The layers of `manifest`, whose blobs are where `locate` says.
+    pub fn all(manifest: &Manifest, locate: impl Fn(Digest) -> PathBuf) -> Vec<Self> {
+        let blobs = manifest.layers.iter();
+        blobs.map(|blob| Self { digest: blob.digest, path: locate(blob.digest), size: blob.size }).collect()
+    }
+
     /// Visits each entry with its position and its stored bytes, until `visit` returns `false`.
     /// `expanded` counts the bytes of all the image's layers.
     pub fn scan(

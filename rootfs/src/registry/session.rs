@@ -51,7 +51,7 @@ impl<'a> Session<'a> {
         options: &RegistryOptions,
         progress: &'a dyn Progress,
     ) -> Result<Self> {
-        let local = || Error::NotFound(format!("{name} is not in the image store"));
+        let local = || Error::not_stored(name);
         let registry = name.registry.as_deref().ok_or_else(local)?;
         let host = if registry == DOCKER_HUB { "registry-1.docker.io" } else { registry };
         let address = |scheme| {

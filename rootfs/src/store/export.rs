@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, Write};
 use std::path::Path;
+use std::thread;
 
 use atomic_write_file::AtomicWriteFile;
 use serde_json::json;
@@ -36,13 +37,12 @@ impl Store<'_> {
             ));
         }
         let registry = Registry::connect(name, Access::Push, self.registries, self.progress)?;
-        let manifest = self.manifest_of(image.listed.digest)?;
-        for blob in manifest.blobs() {
+        for blob in image.manifest.blobs() {
             let task =
                 self.progress.begin(&format!("Pushing {}", blob.digest.short()), Amount::Bytes(blob.size));
             registry.push_blob(blob, &self.blob_path(blob.digest), task.into())?;
         }
-        registry.push_manifest(&name.version, manifest.media_type(), &self.document(image.listed.digest)?)
+        registry.push_manifest(&name.version, image.manifest.media_type(), &image.manifest_json)
     }
 
     /// Writes one archive that is both an OCI layout and what `docker load` reads.
@@ -51,8 +51,7 @@ impl Store<'_> {
         let (mut documents, mut blobs) = (BTreeMap::new(), BTreeMap::new());
         let (mut index, mut dockers) = (Vec::new(), Vec::new());
         for image in images {
-            let (mut json, mut manifest) =
-                (self.document(image.listed.digest)?, self.manifest_of(image.listed.digest)?);
+            let (mut json, mut manifest) = (image.manifest_json.clone(), image.manifest.clone());
             // Readers of layouts pass over Docker's media types.
             if manifest.media_type() != MANIFEST_TYPE {
                 manifest = manifest.into_oci();
@@ -123,17 +122,23 @@ impl Store<'_> {
     ) -> Result<(Digest, u64)> {
         replace(path, |file| {
             if size_mib.is_none() {
-                return Ok((image.listed.disk_sha256, io::copy(&mut &image.disk, file).at(path)?));
+                return copy_checked(image, file, path);
             }
-            let blobs = self.manifest_of(image.listed.digest)?.layers;
-            let layers: Vec<_> = blobs
-                .iter()
-                .map(|blob| Layer { digest: blob.digest, path: self.blob_path(blob.digest) })
-                .collect();
-            let work = Amount::Items(2 * blobs.iter().map(|blob| blob.size).sum::<u64>());
-            let task = self.progress.begin("Building the filesystem", work);
-            ext4::write_image(&layers, image.listed.digest, size_mib, (file, path), &*task)?;
+            let layers = Layer::all(&image.manifest, |blob| self.blob_path(blob));
+            ext4::write_image(&layers, image.listed.digest, size_mib, (file, path), self.progress)?;
             file.rewind().and_then(|()| Digest::copy(file, io::sink())).at(path)
         })
     }
+}
+
+/// Copies the image's disk, which must still have the hash that it was built with.
+fn copy_checked(image: &Image, copy: &mut File, path: &Path) -> Result<(Digest, u64)> {
+    let source = &image.listed.disk_path;
+    let found = thread::scope(|scope| {
+        let hashing = scope.spawn(|| Digest::copy(File::open(source)?, io::sink()));
+        io::copy(&mut &image.disk, copy).and_then(|_| copy.sync_all()).at(path)?;
+        hashing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).at(source)
+    })?;
+    let changed = || Error::DamagedState(source.clone(), "it has changed since it was built".into());
+    Some(found).filter(|(sha256, _)| *sha256 == image.listed.disk_sha256).ok_or_else(changed)
 }

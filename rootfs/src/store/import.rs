@@ -24,9 +24,8 @@ impl Store<'_> {
         }
         let mut loaded = Vec::new();
         for (image, mut names) in wanted {
-            let digest =
-                self.add(&source, &choose_manifest(&source, source.root(image)?, &self.platform)?)?;
-            let image = self.open(None, digest)?;
+            let manifest = choose_manifest(&source, source.root(image)?, &self.platform)?;
+            let image = self.add(&source, manifest, None)?;
             image.listed.platform.require(&self.platform)?;
             names.dedup();
             for name in names {
@@ -44,8 +43,7 @@ impl Store<'_> {
         let json = serde_json::json!(Config::new(&self.platform, config, rootfs)).to_string();
         let config = Descriptor::new(CONFIG_TYPE, Digest::of(&json), json.len() as u64);
         let manifest = Manifest::new(config, vec![Descriptor::new(LAYER_TYPE, digest, size)]);
-        let digest = self.add(&Imported { layer, config: json }, &manifest.to_json())?;
-        self.tag(&self.open(None, digest)?, name)
+        self.tag(&self.add(&Imported { layer, config: json }, manifest.to_json(), None)?, name)
     }
 }
 

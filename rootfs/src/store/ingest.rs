@@ -16,8 +16,13 @@ use crate::{Amount, Digest, LockedFolder, Tracked, ext4, versioned};
 
 const PARALLEL_DOWNLOADS: usize = 4;
 
-pub fn ingest(store: &Store<'_>, source: &dyn Source, manifest_json: &[u8]) -> Result<()> {
-    let (digest, manifest) = (Digest::of(manifest_json), Manifest::parse(manifest_json)?);
+pub fn ingest(
+    store: &Store<'_>,
+    source: &dyn Source,
+    manifest: &Manifest,
+    manifest_json: &[u8],
+) -> Result<()> {
+    let digest = Digest::of(manifest_json);
     let size = manifest.layers.iter().fold(0u64, |sum, layer| sum.saturating_add(layer.size));
     check_expanded(size)?;
 
@@ -35,13 +40,11 @@ pub fn ingest(store: &Store<'_>, source: &dyn Source, manifest_json: &[u8]) -> R
     }
     staging.fetch_all(source, &manifest.blobs()[1..])?;
 
-    let layer = |blob: &Descriptor| Layer { digest: blob.digest, path: staging.readable_path(blob.digest) };
-    let layers: Vec<_> = manifest.layers.iter().map(layer).collect();
+    let layers = Layer::all(manifest, |blob| staging.readable_path(blob));
     let (disk_path, record_path) = (folder.join("disk"), folder.join("disk.json"));
     let disk =
         File::options().read(true).write(true).create(true).truncate(true).open(&disk_path).at(&disk_path)?;
-    let task = store.progress.begin("Building the root filesystem", Amount::Items(2 * size));
-    ext4::write_image(&layers, digest, None, (&disk, &disk_path), &*task)?;
+    ext4::write_image(&layers, digest, None, (&disk, &disk_path), store.progress)?;
 
     let blobs = manifest.blobs().into_iter().map(|blob| blob.digest).chain([digest]);
     let mut moves: Vec<_> = blobs

@@ -62,6 +62,8 @@ pub struct Image {
     pub config: RunConfig,
     /// Its filesystem, open for reading.
     pub disk: File,
+    manifest_json: Vec<u8>,
+    manifest: Manifest,
 }
 
 /// One name of an image in the store.
@@ -107,22 +109,26 @@ impl<'a> Store<'a> {
         Self { platform, ..self }
     }
 
-    /// The image, fetched and converted if need be.
+    /// The image, fetched and converted if need be. This counts as a use of it.
     pub fn get(&self, reference: &ImageRef, pull: Pull) -> Result<Image> {
-        let _shared = self.lock(File::lock_shared)?;
-        let digest = self.with_manifest(reference, pull, |source, manifest, pulled_as| {
-            let digest = self.add(source, &manifest)?;
-            if let Some(name) = pulled_as.filter(|_| self.platform == Platform::of_guests()) {
-                self.write_tag(name, digest)?;
-            }
-            Ok(digest)
-        })?;
-        let image = self.open(Some(reference), digest)?;
-        image.listed.platform.require(&self.platform)?;
+        let image = self.find(reference, pull)?;
         // The time is only for people to read, so a store that cannot be written to is no trouble.
-        let _ = File::open(self.disk_record_path(digest))
+        let _ = File::open(self.disk_record_path(image.listed.digest))
             .and_then(|record| record.set_modified(SystemTime::now()));
         Ok(image)
+    }
+
+    /// The same, without counting as a use.
+    pub fn find(&self, reference: &ImageRef, pull: Pull) -> Result<Image> {
+        let _shared = self.lock(File::lock_shared)?;
+        self.with_manifest(reference, pull, |source, manifest, pulled_as| {
+            let image = self.add(source, manifest, Some(reference))?;
+            image.listed.platform.require(&self.platform)?;
+            if let Some(name) = pulled_as.filter(|_| self.platform == Platform::of_guests()) {
+                self.write_tag(name, image.listed.digest)?;
+            }
+            Ok(image)
+        })
     }
 
     /// A reference that pins what `reference` gives now. No layer is fetched.
@@ -143,7 +149,7 @@ impl<'a> Store<'a> {
         }
         let _shared = self.lock(File::lock_shared)?;
         self.write_tag(name, image.listed.digest)?;
-        Ok(self.open(Some(&ImageRef::Named(name.clone())), image.listed.digest)?.listed)
+        Ok(self.add(self, image.manifest_json.clone(), Some(&ImageRef::Named(name.clone())))?.listed)
     }
 
     /// Every name in order, and then the images that have none.
@@ -151,12 +157,12 @@ impl<'a> Store<'a> {
         let _shared = self.lock(File::lock_shared)?;
         let (tags, mut listed) = (self.tags()?, Vec::new());
         for (name, digest) in &tags {
-            self.add(self, &self.document(*digest)?)?;
-            listed.push(self.open(Some(&ImageRef::Named(name.clone())), *digest)?.listed);
+            listed
+                .push(self.add(self, self.document(*digest)?, Some(&ImageRef::Named(name.clone())))?.listed);
         }
         for (digest, path) in self.files("disks") {
             if path == self.disk_path(digest) && tags.iter().all(|(_, tagged)| *tagged != digest) {
-                listed.push(self.open(None, digest)?.listed);
+                listed.push(self.add(self, self.document(digest)?, None)?.listed);
             }
         }
         Ok(listed)
@@ -185,7 +191,7 @@ impl<'a> Store<'a> {
             Some(digest) if !prefers_registry || name.registry.is_none() => {
                 work(self, self.document(digest)?, None)
             }
-            _ if pull == Pull::Never => Err(Error::NotFound(format!("{name} is not in the image store"))),
+            _ if pull == Pull::Never => Err(Error::not_stored(name)),
             _ => {
                 let registry = Registry::connect(name, Access::Pull, self.registries, self.progress)?;
                 work(
@@ -201,16 +207,6 @@ impl<'a> Store<'a> {
     fn look_up(&self, name: &ImageName) -> Result<Option<Digest>> {
         let tagged = versioned::read::<Tag>(&self.tag_path(name))?.map(|tag| tag.digest);
         Ok(tagged.or(name.digest().filter(|digest| self.disk_path(*digest).exists())))
-    }
-
-    /// Makes sure of the disk for `manifest`, and returns its digest. A release that converts images
-    /// differently finds none, and makes its own from the same blobs.
-    fn add(&self, source: &dyn Source, manifest: &[u8]) -> Result<Digest> {
-        let digest = Digest::of(manifest);
-        if !self.disk_path(digest).exists() {
-            ingest::ingest(self, source, manifest)?;
-        }
-        Ok(digest)
     }
 
     /// A digest that another name already keeps in the store needs no name of its own.
@@ -236,10 +232,20 @@ impl<'a> Store<'a> {
         Ok(tags)
     }
 
-    fn open(&self, reference: Option<&ImageRef>, digest: Digest) -> Result<Image> {
-        let config: Config =
-            oci::parse("configuration", &self.document(self.manifest_of(digest)?.config.digest)?)?;
+    /// Opens the image that has this manifest, and builds its disk from `source` if there is none. A
+    /// release that converts images differently finds none, and makes its own from the same blobs.
+    fn add(
+        &self,
+        source: &dyn Source,
+        manifest_json: Vec<u8>,
+        reference: Option<&ImageRef>,
+    ) -> Result<Image> {
+        let (digest, manifest) = (Digest::of(&manifest_json), Manifest::parse(&manifest_json)?);
         let (disk_path, record_path) = (self.disk_path(digest), self.disk_record_path(digest));
+        if !disk_path.exists() {
+            ingest::ingest(self, source, &manifest, &manifest_json)?;
+        }
+        let config: Config = oci::parse("configuration", &self.document(manifest.config.digest)?)?;
         let disk =
             File::open(&disk_path).and_then(|disk| disk.lock_shared().map(|()| disk)).at(&disk_path)?;
         let last_used = record_path.metadata().and_then(|record| record.modified()).at(&record_path)?;
@@ -256,11 +262,7 @@ impl<'a> Store<'a> {
             disk_path,
             last_used,
         };
-        Ok(Image { listed, config: config.config, disk })
-    }
-
-    fn manifest_of(&self, digest: Digest) -> Result<Manifest> {
-        Manifest::parse(&self.document(digest)?)
+        Ok(Image { listed, config: config.config, disk, manifest_json, manifest })
     }
 
     fn document(&self, digest: Digest) -> Result<Vec<u8>> {

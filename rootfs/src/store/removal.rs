@@ -7,7 +7,8 @@ use std::path::Path;
 
 use super::Store;
 use crate::error::{At, Result};
-use crate::{Digest, Error, ImageName, LockedFolder};
+use crate::oci::Manifest;
+use crate::{Digest, Error, ImageName, LockedFolder, versioned};
 
 /// What a removal removed.
 #[derive(Debug, Clone, Default)]
@@ -32,13 +33,13 @@ impl Store<'_> {
     /// digits, stands for all of an image's names. If any cannot be removed, none is.
     pub fn remove(&self, targets: &[&str]) -> Result<Reclaimed> {
         let _alone = self.lock(File::lock)?;
-        let (mut kept, mut names, mut images) = (self.tags()?, Vec::new(), Vec::new());
+        let (mut kept, mut going, mut images) = (self.tags()?, Vec::new(), Vec::new());
         for target in targets {
             let (name, digest) = self.identify(target)?;
             let goes = |(tagged, image): &mut (ImageName, Digest)| {
                 *image == digest && name.as_ref().is_none_or(|name| name == tagged)
             };
-            names.extend(kept.extract_if(.., goes).map(|(name, _)| name));
+            going.extend(kept.extract_if(.., goes));
             if kept.iter().all(|(_, image)| *image != digest) {
                 if self.is_in_use(digest) {
                     return Err(Error::InUse(target.to_string()));
@@ -46,7 +47,7 @@ impl Store<'_> {
                 images.push(digest);
             }
         }
-        self.sweep(&names, |digest| images.contains(&digest))
+        self.sweep(&going, &kept, |digest| images.contains(&digest))
     }
 
     /// Removes the images that have no name, or with `all` those that do as well, and whatever
@@ -55,8 +56,7 @@ impl Store<'_> {
         let _alone = self.lock(File::lock)?;
         let (going, kept): (Vec<_>, Vec<_>) =
             self.tags()?.into_iter().partition(|(_, digest)| all && !self.is_in_use(*digest));
-        let names: Vec<_> = going.into_iter().map(|(name, _)| name).collect();
-        let mut reclaimed = self.sweep(&names, |digest| {
+        let mut reclaimed = self.sweep(&going, &kept, |digest| {
             kept.iter().all(|(_, named)| *named != digest) && !self.is_in_use(digest)
         })?;
         for (_, folder) in self.files("staging") {
@@ -64,11 +64,8 @@ impl Store<'_> {
             reclaimed.bytes +=
                 files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum::<u64>();
         }
-        // A tag is written under a hidden name and then renamed, and a kill can come between.
-        for entry in fs::read_dir(self.root.join("tags")).into_iter().flatten().flatten() {
-            if entry.file_name().as_encoded_bytes().starts_with(b".") {
-                reclaimed.remove(&entry.path())?;
-            }
+        for path in versioned::half_written(&self.root.join("tags")) {
+            reclaimed.remove(&path)?;
         }
         LockedFolder::collect_abandoned(&self.root.join("staging"));
         Ok(reclaimed)
@@ -82,9 +79,7 @@ impl Store<'_> {
             return Ok((None, digest));
         }
         let name: ImageName = target.parse()?;
-        let digest = self
-            .look_up(&name)?
-            .ok_or_else(|| Error::NotFound(format!("{name} is not in the image store")))?;
+        let digest = self.look_up(&name)?.ok_or_else(|| Error::not_stored(&name))?;
         Ok((self.tag_path(&name).exists().then_some(name), digest))
     }
 
@@ -94,13 +89,18 @@ impl Store<'_> {
     }
 
     /// Removes names, then disks, then blobs, so that nothing ever refers to what is gone.
-    fn sweep(&self, names: &[ImageName], is_doomed: impl Fn(Digest) -> bool) -> Result<Reclaimed> {
+    fn sweep(
+        &self,
+        going: &[(ImageName, Digest)],
+        staying: &[(ImageName, Digest)],
+        is_doomed: impl Fn(Digest) -> bool,
+    ) -> Result<Reclaimed> {
         let mut reclaimed = Reclaimed::default();
         let disks = self.files("disks");
         let mut images: Vec<_> = disks
             .iter()
             .map(|(digest, _)| *digest)
-            .chain(self.tags()?.into_iter().map(|tag| tag.1))
+            .chain(going.iter().chain(staying).map(|tag| tag.1))
             .collect();
         images.sort();
         images.dedup();
@@ -109,9 +109,9 @@ impl Store<'_> {
 
         let mut needed: HashSet<_> = kept.iter().copied().collect();
         for image in &kept {
-            needed.extend(self.manifest_of(*image)?.blobs().iter().map(|blob| blob.digest));
+            needed.extend(Manifest::parse(&self.document(*image)?)?.blobs().iter().map(|blob| blob.digest));
         }
-        for name in names {
+        for (name, _) in going {
             reclaimed.remove(&self.tag_path(name))?;
             reclaimed.untagged.push(name.to_string());
         }

@@ -14,7 +14,7 @@ mod fetch;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use atomic_write_file::AtomicWriteFile;
 use rootfs::{Digest, versioned};
@@ -171,6 +171,16 @@ impl Host {
         let record =
             self.default_record()?.filter(keep).map_or_else(|| self.build_with(None, packages), Ok)?;
         Ok(self.describe(&record, true))
+    }
+
+    /// Nothing locks this folder, so only a file's age shows that its writer has gone.
+    pub(crate) fn collect_half_installed_kernels(&self) {
+        let age = |path: &PathBuf| path.metadata().ok()?.modified().ok()?.elapsed().ok();
+        for path in versioned::half_written(&self.kernels_dir()) {
+            if age(&path).is_some_and(|age| age > Duration::from_secs(3600)) {
+                let _ = fs::remove_file(path);
+            }
+        }
     }
 
     fn build_with(&self, source: Option<&Path>, packages: &Packages<'_>) -> Result<Record> {
