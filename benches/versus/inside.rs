@@ -1,6 +1,5 @@
 //! The measurements, as taken inside the nested host.
 
-use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 use std::thread::sleep;
@@ -29,7 +28,6 @@ pub struct Case {
     /// The case whose time is taken off this one's.
     pub beyond: Option<&'static str>,
     argv: &'static [&'static str],
-    feeds_stdin: bool,
     /// How many bytes it must print.
     prints: usize,
     samples: usize,
@@ -41,14 +39,13 @@ const ECHO: Case = Case {
     mib: None,
     beyond: None,
     argv: &["echo", "hi"],
-    feeds_stdin: false,
     prints: 3,
     samples: 5,
 };
 
 const TRANSFER: Case = Case { beyond: Some("echo"), samples: 3, prints: 0, ..ECHO };
 
-pub const CASES: [Case; 5] = [
+pub const CASES: [Case; 4] = [
     ECHO,
     Case {
         name: "write",
@@ -68,14 +65,6 @@ pub const CASES: [Case; 5] = [
             "dd if=/dev/zero of=/file bs=1M count=64 conv=fsync status=none && echo 3 > /proc/sys/vm/drop_caches \
              && dd if=/file of=/dev/null bs=1M status=none",
         ],
-        ..TRANSFER
-    },
-    Case {
-        name: "in",
-        title: "vsock: 8 MiB into stdin",
-        mib: Some(8),
-        argv: &["sh", "-c", "dd of=/dev/null bs=1M count=8 iflag=fullblock 2>&1 | grep -q '^8+0 records in'"],
-        feeds_stdin: true,
         ..TRANSFER
     },
     Case {
@@ -105,20 +94,12 @@ pub fn measure(peer: &Path, image: &Path, done: &[String]) -> Result<()> {
     let time = |name: &str, case: &Case| -> Result<Duration> {
         let mut command = tool(name);
         match name {
-            OURS => {
-                command.args(["run", "--profile", "tiny"]).args(case.feeds_stdin.then_some("-i")).arg(IMAGE)
-            }
-            _ => command
-                .args(["run", "--pull", "never", "-c", "1", "-m", "256M"])
-                .args((!case.feeds_stdin).then_some("--no-stdin"))
-                .args([IMAGE, "--"]),
+            OURS => command.args(["run", "--profile", "tiny", IMAGE]),
+            _ => command.args(["run", "--pull", "never", "-c", "1", "-m", "256M", "--no-stdin", IMAGE, "--"]),
         };
-        let (stdin, mut feed) = std::io::pipe()?;
-        let input = vec![7; if case.feeds_stdin { STREAM_LEN } else { 0 }];
-        std::thread::spawn(move || feed.write_all(&input));
         sleep(SETTLING_TIME);
         let started = Instant::now();
-        let printed = output_of(command.args(case.argv).stdin(stdin))?.len();
+        let printed = output_of(command.args(case.argv))?.len();
         let elapsed = started.elapsed();
         ensure!(printed == case.prints, "{name} printed {printed} bytes for {}", case.name);
         println!("{name}: {}: {} ms", case.name, elapsed.as_millis());
