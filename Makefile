@@ -12,7 +12,7 @@ demo: build
 	$(BUILD)/microagent run local/busybox uname -a
 
 build:
-	$(CARGO) build --locked --release --workspace
+	$(CARGO) build --locked --release --workspace --bins --examples
 
 # Everything on the emulated back end, then the guest suite again on KVM.
 test: fixtures

@@ -38,6 +38,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     if let Some(loader) = goblin::elf::Elf::parse(&init)?.interpreter {
         return Err(format!("the guest's init must be static, but it needs {loader}").into());
     }
+    println!("cargo::rustc-env=INIT_SHA256={}", hex::encode(<sha2::Sha256 as sha2::Digest>::digest(&init)));
     let entry = (cpio::NewcBuilder::new("init").mode(0o100_755), Cursor::new(init));
     cpio::write_cpio([entry].into_iter(), fs::File::create(out.join("initramfs.cpio"))?)?;
     Ok(())

@@ -121,7 +121,7 @@ pub fn measure(peer: &Path, image: &Path, done: &[String]) -> Result<()> {
         "--image",
         IMAGE,
     ]))?;
-    println!("result phases {}", serde_json::from_slice::<serde_json::Value>(&perf)?["phases"]);
+    println!("result phases {}", serde_json::from_slice::<serde_json::Value>(&perf)?["measurements"]);
     for (case, name) in CASES.iter().flat_map(|case| [(case, OURS), (case, THEIRS)]) {
         let key = format!("{}/{name}", case.name);
         if !done.contains(&key) {

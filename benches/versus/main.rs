@@ -90,7 +90,7 @@ fn report(results: &BTreeMap<String, Value>) -> Result<()> {
         println!(
             "{:12}{:8.1} ms",
             phase["name"].as_str().unwrap_or_default(),
-            phase["p50_ms"].as_f64().unwrap_or(f64::NAN)
+            phase["p50"].as_f64().unwrap_or(f64::NAN)
         );
     }
     Ok(())

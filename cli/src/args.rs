@@ -4,13 +4,13 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use microagent::{Backend, Error, Host, HostBuilder, Result, Setup};
+use microagent::{Backend, Host, HostBuilder, Result, Setup};
 
-use crate::commands::{images, kernel, perf, run};
+use crate::commands::{exec, files, images, inspect, kernel, lifecycle, perf, run};
 use crate::progress::Bars;
 use crate::render::Format;
 
-/// Runs commands in Linux microVMs booted from OCI images
+/// Runs workspaces in Linux microVMs booted from OCI images
 #[derive(Parser)]
 #[command(name = "microagent", version)]
 pub struct Cli {
@@ -20,7 +20,9 @@ pub struct Cli {
     pub verb: Verb,
 }
 
+// Only the flags of the verb that was typed are built, which `exec` would otherwise wait for.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Verb {
     /// Get this host ready: build the kernel and a starter image, and boot them
     Setup(Setup),
@@ -28,6 +30,52 @@ pub enum Verb {
     Doctor,
     /// Run a command in a new microVM
     Run(Box<run::RunArgs>),
+    /// Make a workspace, which keeps its disk between starts
+    Create(Box<lifecycle::CreateArgs>),
+    /// Boot a workspace, and leave it running
+    Start(lifecycle::StartArgs),
+    /// Run a command in a running workspace
+    Exec(Box<exec::ExecArgs>),
+    /// Open a shell in a running workspace, or send it one line
+    Connect(exec::ConnectArgs),
+    /// Copy files and folders into or out of a workspace
+    Cp(files::CopyArgs),
+    /// Shut a workspace down, keeping its disk
+    Halt(lifecycle::EndArgs),
+    /// The same as halt, but record it as stopped
+    Stop(lifecycle::EndArgs),
+    /// Cut a workspace's power, keeping its disk
+    Kill(lifecycle::EndArgs),
+    /// Remove workspaces and their disks
+    #[command(visible_alias = "rm")]
+    Delete(lifecycle::DeleteArgs),
+    /// Show a workspace's state
+    #[command(visible_alias = "inspect")]
+    Status(Target),
+    /// List workspaces
+    #[command(visible_alias = "ls")]
+    List(inspect::ListArgs),
+    /// List live workspaces
+    Ps(inspect::PsArgs),
+    /// Wait for a workspace to end, and exit with its command's status
+    Wait(inspect::WaitArgs),
+    /// Show how a workspace's command ended
+    Result(Target),
+    /// Print a workspace's console and its command's output
+    Logs(inspect::FollowArgs),
+    /// List what has happened to a workspace
+    Events(inspect::FollowArgs),
+    /// Show what a workspace is using
+    Stats(inspect::FollowArgs),
+    /// List a workspace's volumes and outputs, or get an output
+    #[command(alias = "artifact")]
+    Artifacts(files::ArtifactsArgs),
+    /// Copy a workspace that is not running
+    Clone(lifecycle::CloneArgs),
+    /// Turn a workspace's changes into an image
+    Commit(lifecycle::CommitArgs),
+    /// Keep a workspace running, by its restart rule and health check
+    Supervise(lifecycle::SuperviseArgs),
     /// Manage images
     #[command(subcommand, alias = "image")]
     Images(images::Verb),
@@ -42,10 +90,37 @@ pub enum Verb {
     /// Measure this host
     #[command(subcommand)]
     Perf(perf::Verb),
+    /// Answer one JSON request on stdin
+    Supervisor,
     /// List the preset sizes
     Profiles,
+    /// Print a script that completes commands in a shell
+    Completions { shell: clap_complete::Shell },
     /// Print the version
     Version,
+}
+
+// A workspace, and who is asking about it.
+#[derive(Args)]
+pub struct Target {
+    /// The workspace
+    name: String,
+    #[command(flatten)]
+    caller: microagent::Caller,
+}
+
+impl Target {
+    pub fn open(self, host: &Host) -> Result<microagent::Workspace> {
+        Ok(host.workspace(&self.name)?.caller(self.caller))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Mode {
+    /// For people
+    Ux,
+    /// For programs: always JSON, and no progress
+    Ax,
 }
 
 #[derive(Args, Default)]
@@ -58,6 +133,14 @@ pub struct Globals {
     /// The format, given before the verb [default: text on a terminal, else json]
     #[arg(long, value_enum, ignore_case = true, env = "MICROAGENT_OUTPUT", value_name = "FORMAT")]
     output: Option<Format>,
+
+    /// Who the output is for
+    #[arg(long, global = true, value_enum, ignore_case = true, env = "MICROAGENT_MODE")]
+    mode: Option<Mode>,
+
+    /// The microagent that supervises VMs [default: $MICROAGENT_SUPERVISOR, or this one]
+    #[arg(long, global = true, value_name = "PATH")]
+    supervisor: Option<PathBuf>,
 
     /// Where to keep state [default: $MICROAGENT_STATE_DIR, or ~/.microagent]
     #[arg(long, global = true, value_name = "DIR")]
@@ -91,17 +174,27 @@ impl Globals {
     pub fn format(&self, passes_through: bool) -> Format {
         let by_default =
             if passes_through || std::io::stdout().is_terminal() { Format::Text } else { Format::Json };
-        if self.json { Format::Json } else { self.output.unwrap_or(by_default) }
+        if self.json || self.is_for_programs() { Format::Json } else { self.output.unwrap_or(by_default) }
+    }
+
+    pub fn is_for_programs(&self) -> bool {
+        self.mode == Some(Mode::Ax)
     }
 
     pub fn host(&self) -> Result<Host> {
+        self.host_builder().build()
+    }
+
+    pub fn host_builder(&self) -> HostBuilder {
         if self.no_color {
             console::set_colors_enabled(false);
             console::set_colors_enabled_stderr(false);
         }
-        let ourselves =
-            std::env::current_exe().map_err(|error| Error::io("cannot find this program", &error))?;
-        let mut host = Host::builder().supervisor(ourselves).progress(Bars::default());
+        let mut host =
+            Host::builder().supervise_with_this_program().progress(Bars::new(self.is_for_programs()));
+        if let Some(program) = &self.supervisor {
+            host = host.supervisor(program);
+        }
         if let Some(path) = &self.state_dir {
             host = host.state_dir(path);
         }
@@ -109,6 +202,6 @@ impl Globals {
             host = host.backend(backend);
         }
         let host = self.insecure_registry.iter().fold(host, HostBuilder::insecure_registry);
-        self.registry_ca.iter().fold(host, HostBuilder::registry_ca).build()
+        self.registry_ca.iter().fold(host, HostBuilder::registry_ca)
     }
 }

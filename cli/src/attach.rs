@@ -1,11 +1,13 @@
 //! Joins this process's streams, signals and terminal to a command in a guest.
 
+use std::borrow::Cow;
+use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use microagent::{Controller, Error, Result, Run, Signal, Stdin, Stream, TerminalSize};
+use microagent::{Controller, Error, Process, Result, Signal, Stdin, Stream, TerminalSize};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
@@ -51,17 +53,26 @@ impl Drop for RawMode {
     }
 }
 
-/// Starts passing signals, and stdin if the command takes it.
-pub fn forward_input(run: &mut Run, raw: bool) -> Result<RawMode> {
+/// What a command reads.
+pub enum Input {
+    /// Our stdin, byte for byte.
+    Stdin,
+    /// Our stdin, up to the keys that detach.
+    Keys,
+    File(File),
+}
+
+/// Starts passing signals, and input if the command takes it.
+pub fn forward_input(process: &mut Process, input: Input, raw: bool) -> Result<RawMode> {
     let failed = |error| Error::io("cannot attach to the command", &error);
     let signals =
         Signals::new(FORWARDED.map(|(number, _)| number).into_iter().chain([SIGWINCH])).map_err(failed)?;
-    let (mode, controller) = (RawMode::enter(raw), run.controller());
-    let saved = mode.0.clone();
+    let (mode, controller) = (RawMode::enter(raw), process.controller());
+    let (saved, shell) = (mode.0.clone(), raw.then(|| controller.clone()));
     thread::Builder::new().spawn(move || forward_signals(signals, &controller, saved)).map_err(failed)?;
     // Neither thread is joined: a stdin that stays open must not delay our exit.
-    if let Some(stdin) = run.take_stdin() {
-        thread::Builder::new().spawn(move || forward_stdin(stdin)).map_err(failed)?;
+    if let Some(stdin) = process.take_stdin() {
+        thread::Builder::new().spawn(move || forward_stdin(&input, stdin, shell)).map_err(failed)?;
     }
     Ok(mode)
 }
@@ -88,23 +99,53 @@ fn forward_signals(mut signals: Signals, controller: &Controller, saved: Option<
     }
 }
 
-fn forward_stdin(mut stdin: Stdin) {
-    let (source, mut buffer) = (io::stdin(), vec![0; 256 << 10]);
-    while let Ok(len @ 1..) =
-        blocking(source.as_fd(), PollFlags::IN, |fd| rustix::io::read(fd, &mut buffer[..]))
-    {
-        if stdin.write_all(&buffer[..len]).is_err() {
-            break;
+/// With no `shell` to detach from, the keys only end the input.
+fn forward_stdin(input: &Input, mut stdin: Stdin, shell: Option<Controller>) {
+    let (ours, mut buffer, mut keys) = (io::stdin(), vec![0; 256 << 10], DetachKeys::default());
+    let source = if let Input::File(file) = input { file.as_fd() } else { ours.as_fd() };
+    while let Ok(len @ 1..) = blocking(source, PollFlags::IN, |fd| rustix::io::read(fd, &mut buffer[..])) {
+        let (bytes, detaches) = match input {
+            Input::Keys => keys.sift(&buffer[..len]),
+            _ => (buffer[..len].into(), false),
+        };
+        if stdin.write_all(&bytes).is_err() {
+            return;
         }
+        if detaches {
+            return shell.iter().for_each(Controller::detach);
+        }
+    }
+}
+
+/// Finds Ctrl-] and Ctrl-P Ctrl-Q in what is typed.
+#[derive(Default)]
+struct DetachKeys {
+    holds_ctrl_p: bool,
+}
+
+impl DetachKeys {
+    /// Returns the bytes to pass on, and whether to detach after them.
+    fn sift(&mut self, typed: &[u8]) -> (Cow<'static, [u8]>, bool) {
+        const CTRL_P: u8 = 0x10;
+        let mut passed = Vec::new();
+        for &key in typed {
+            match (std::mem::replace(&mut self.holds_ctrl_p, key == CTRL_P), key) {
+                (_, 0x1d) | (true, 0x11) => return (passed.into(), true),
+                (held, _) => {
+                    passed.extend(held.then_some(CTRL_P).into_iter().chain((key != CTRL_P).then_some(key)))
+                }
+            }
+        }
+        (passed.into(), false)
     }
 }
 
 /// Copies the command's output to ours, unbuffered, until it ends. When a reader goes away, the
 /// command meets the broken pipe that it would have met here.
-pub fn forward_output(run: &mut Run) -> Result<()> {
-    let (controller, stdout, stderr) = (run.controller(), io::stdout(), io::stderr());
+pub fn forward_output(process: &mut Process) -> Result<()> {
+    let (controller, stdout, stderr) = (process.controller(), io::stdout(), io::stderr());
     let mut closed = Vec::new();
-    while let Some((stream, mut bytes)) = run.read() {
+    while let Some((stream, mut bytes)) = process.read() {
         let sink = if stream == Stream::Stdout { stdout.as_fd() } else { stderr.as_fd() };
         while !bytes.is_empty() && !closed.contains(&stream) {
             match blocking(sink, PollFlags::OUT, |fd| rustix::io::write(fd, bytes)) {
@@ -135,5 +176,18 @@ fn blocking(
             Err(Errno::INTR) => {}
             result => return Ok(result?),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn detach_keys_are_found_across_reads_and_a_lone_ctrl_p_is_passed_on() {
+        let mut keys = DetachKeys::default();
+        let sifted = [&b"a\x10"[..], b"b\x11\x10\x10", b"\x11c"].map(|typed| keys.sift(typed));
+        assert_eq!(sifted, [(b"a".into(), false), (b"\x10b\x11\x10".into(), false), (b"".into(), true)]);
+        assert_eq!(DetachKeys::default().sift(b"x\x1dy"), (b"x".into(), true));
     }
 }

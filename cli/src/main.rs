@@ -6,38 +6,76 @@ mod commands;
 mod progress;
 mod render;
 
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 
-use args::{Cli, Verb};
-use clap::{CommandFactory, FromArgMatches, Parser};
+use args::{Cli, Globals};
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use microagent::{Error, ErrorKind};
+use render::Format;
 
 const FAILED: u8 = 1;
 const USAGE: u8 = 2;
 const RETRY_LATER: u8 = 75;
+const TIMED_OUT: u8 = 124;
 
-/// For `run`, every other status may be the command's own.
+/// For `run` and `exec`, every other status may be the command's own.
 const OWN_FAILURE: u8 = 125;
+
+/// What was typed, as far as it bears on reporting an error.
+struct Reporter {
+    format: Format,
+    runs_a_command: bool,
+    correlation_id: Option<String>,
+}
 
 fn main() -> ExitCode {
     if let Some(code) = microagent::serve_if_helper() {
         return code;
     }
-    let Cli { globals, verb } = match Cli::try_parse() {
-        Ok(cli) => cli,
-        Err(error) => return report_usage(&error).into(),
-    };
-    let passes_through = matches!(verb, Verb::Run(_));
-    let format = globals.format(passes_through);
-    let status = commands::dispatch(verb, &globals, format).unwrap_or_else(|error| {
-        format.error(&error);
-        match (passes_through, error.is_retryable()) {
-            (true, _) => OWN_FAILURE,
-            (false, true) => RETRY_LATER,
-            (false, false) => FAILED,
+    let parsed = Cli::command().try_get_matches_from(words());
+    let status = match parsed.and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches))) {
+        Ok((Cli { globals, verb }, matches)) => {
+            let reporter = Reporter::new(&globals, &matches);
+            commands::dispatch(verb, &globals, reporter.format)
+                .unwrap_or_else(|error| reporter.report(&error, status_for(&error)))
         }
-    });
+        Err(error) => report_usage(&error),
+    };
     status.into()
+}
+
+fn status_for(error: &Error) -> u8 {
+    if error.is_retryable() { RETRY_LATER } else { FAILED }
+}
+
+/// Under the name `microagent-supervisor`, the verb is implied.
+fn words() -> Vec<OsString> {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    if words.first().is_some_and(|program| Path::new(program).ends_with("microagent-supervisor")) {
+        words.insert(1, "supervisor".into());
+    }
+    words
+}
+
+impl Reporter {
+    fn new(globals: &Globals, matches: &ArgMatches) -> Self {
+        let verb = matches.subcommand_name().unwrap_or_default();
+        let correlation_id =
+            matches.subcommand().and_then(|(_, flags)| flags.try_get_one("correlation_id").ok()?.cloned());
+        let format = globals.format(matches!(verb, "run" | "exec" | "connect" | "logs"));
+        Self { format, runs_a_command: matches!(verb, "run" | "exec"), correlation_id }
+    }
+
+    fn report(&self, error: &Error, status: u8) -> u8 {
+        self.format.error(error, self.correlation_id.as_deref());
+        self.status(status)
+    }
+
+    fn status(&self, status: u8) -> u8 {
+        if self.runs_a_command { OWN_FAILURE } else { status }
+    }
 }
 
 fn report_usage(error: &clap::Error) -> u8 {
@@ -46,18 +84,15 @@ fn report_usage(error: &clap::Error) -> u8 {
         return 0;
     }
     // Read what can be read of the line, to learn how its author wants errors reported.
-    let partial = Cli::command().ignore_errors(true).try_get_matches().unwrap_or_default();
-    let passes_through = partial.subcommand_name() == Some("run");
-    let globals = args::Globals::from_arg_matches(&partial).unwrap_or_default();
-    match globals.format(passes_through) {
-        format @ render::Format::Json
-            if error.kind() != clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
-        {
-            let text = error.to_string();
-            let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-            format.error(&Error::new(ErrorKind::Permanent, cause, "Add --help to see the usage."));
-        }
-        _ => _ = error.print(),
+    let partial = Cli::command().ignore_errors(true).try_get_matches_from(words()).unwrap_or_default();
+    let reporter = Reporter::new(&Globals::from_arg_matches(&partial).unwrap_or_default(), &partial);
+    if reporter.format == Format::Text
+        || error.kind() == clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+    {
+        let _ = error.print();
+        return reporter.status(USAGE);
     }
-    if passes_through { OWN_FAILURE } else { USAGE }
+    let text = error.to_string();
+    let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+    reporter.report(&Error::new(ErrorKind::Permanent, cause, "Add --help to see the usage."), USAGE)
 }

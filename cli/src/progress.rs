@@ -3,20 +3,31 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use microagent::{Amount, Progress, Task};
 
 use crate::render;
 
 /// Set up on first use, since most commands have nothing slow to show.
-#[derive(Default)]
-pub struct Bars(OnceLock<MultiProgress>);
+pub struct Bars {
+    bars: OnceLock<MultiProgress>,
+    for_programs: bool,
+}
+
+impl Bars {
+    /// For programs there are no bars, and each notice is a line of JSON.
+    pub fn new(for_programs: bool) -> Self {
+        let hidden = || MultiProgress::with_draw_target(ProgressDrawTarget::hidden()).into();
+        Self { bars: for_programs.then(hidden).unwrap_or_default(), for_programs }
+    }
+}
 
 struct Bar(ProgressBar);
 
 impl Progress for Bars {
     fn notice(&self, message: &str) {
-        match self.0.get() {
+        match self.bars.get() {
+            _ if self.for_programs => render::to_stderr(&serde_json::json!({ "notice": message })),
             Some(bars) => bars.suspend(|| render::notice(message)),
             None => render::notice(message),
         }
@@ -29,7 +40,7 @@ impl Progress for Bars {
             _ => (ProgressBar::no_length(), "{msg} {spinner} {elapsed}"),
         };
         let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
-        let bar = self.0.get_or_init(MultiProgress::new).add(bar);
+        let bar = self.bars.get_or_init(MultiProgress::new).add(bar);
         let bar = bar.with_style(style.progress_chars("=> ")).with_message(label.to_owned());
         if !bar.is_hidden() {
             bar.enable_steady_tick(Duration::from_millis(120));

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use console::{measure_text_width, style};
 use microagent::{Error, Result};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -20,37 +20,83 @@ impl Format {
             Self::Json => serde_json::to_string_pretty(value).map_err(io::Error::from),
             Self::Text => Ok(text()),
         };
-        match rendered.and_then(|rendered| writeln!(io::stdout(), "{rendered}")) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-                Err(Error::io("cannot write the output", &error))
-            }
-            _ => Ok(()),
-        }
+        finish(rendered.and_then(|rendered| writeln!(io::stdout(), "{rendered}"))).map(drop)
     }
 
-    pub fn error(self, error: &Error) {
-        let line = match self {
-            Self::Text => {
-                format!("{} {error}\n{}", style("error:").for_stderr().red().bold(), error.remediation())
-            }
-            Self::Json => {
-                let mut error = json!(error);
-                error["correlation_id"] = format!("{:016x}", getrandom::u64().unwrap_or_default()).into();
-                json!({ "ok": false, "error": error }).to_string()
-            }
-        };
-        let _ = writeln!(io::stderr(), "{line}");
+    /// Prints one of a series, on one line if it is JSON. Returns false once the reader has gone.
+    pub fn print_next(self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<bool> {
+        let rendered = if self == Self::Json { json!(value).to_string() } else { text() };
+        finish(writeln!(io::stdout(), "{rendered}"))
     }
+
+    pub fn error(self, error: &Error, correlation_id: Option<&str>) {
+        match self {
+            Self::Text => to_stderr(&format!(
+                "{} {error}\n{}",
+                style("error:").for_stderr().red().bold(),
+                error.remediation()
+            )),
+            Self::Json => to_stderr(&failure(error, correlation_id)),
+        }
+    }
+}
+
+/// Whether output that has been written still has a reader.
+pub fn finish(written: io::Result<()>) -> Result<bool> {
+    match written {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::io("cannot write the output", &error))
+        }
+        written => Ok(written.is_ok()),
+    }
+}
+
+/// An error as JSON. With no ID from the caller, it gets one of its own.
+pub fn failure(error: &Error, correlation_id: Option<&str>) -> Value {
+    let mut error = json!(error);
+    let made_up = || format!("{:016x}", getrandom::u64().unwrap_or_default());
+    error["correlation_id"] = correlation_id.map_or_else(made_up, Into::into).into();
+    json!({ "ok": false, "error": error })
+}
+
+/// `value`, which is an object, with `ok` first.
+pub fn success(value: &impl Serialize) -> Value {
+    let fields = if let Value::Object(fields) = json!(value) { fields } else { Default::default() };
+    [("ok".to_owned(), true.into())].into_iter().chain(fields).collect::<serde_json::Map<_, _>>().into()
+}
+
+pub fn to_stderr(line: &impl std::fmt::Display) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
 /// Something that the user should know, apart from the output.
 pub fn notice(message: &str) {
-    let _ = writeln!(io::stderr(), "microagent: {message}");
+    to_stderr(&format_args!("microagent: {message}"));
+}
+
+/// Text from a user or a guest, with whatever a terminal would obey escaped, apart from `spared`.
+pub fn inert(text: &str, spared: &str) -> String {
+    let is_obeyed = |c: char| {
+        c.is_control() && !spared.contains(c)
+            || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    text.chars().map(|c| if is_obeyed(c) { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
+/// Lines up values beside their names, and leaves out those that are empty.
+pub fn sheet<const N: usize>(rows: [(&str, String); N]) -> String {
+    let line = |(name, value): (&str, String)| {
+        format!("{name:14}{}", inert(&value, "\n").replace('\n', "\n              "))
+    };
+    rows.into_iter().filter(|(_, value)| !value.is_empty()).map(line).collect::<Vec<_>>().join("\n")
 }
 
 /// Lines up `rows` under `headings`.
 pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = [headings.map(str::to_owned)].into_iter().chain(rows).collect();
+    let rows: Vec<_> = [headings.map(str::to_owned)]
+        .into_iter()
+        .chain(rows.into_iter().map(|row| row.map(|cell| inert(&cell, ""))))
+        .collect();
     let width = |column: usize| rows.iter().map(|row| measure_text_width(&row[column])).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(width);
     let line = |row: &[String; N]| {

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 
 use rustix::fs::{FallocateFlags, fallocate};
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use zerocopy::little_endian::{U32, U64};
@@ -48,7 +49,7 @@ struct DiscardRange {
 }
 
 /// What a guest may do to a disk, and what its flushes mean.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Access {
     /// Writes are refused.

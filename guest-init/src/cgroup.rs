@@ -1,14 +1,22 @@
 //! Each command has a cgroup under `/workload`, apart from init. That is how its descendants are
 //! found, and how a kill for want of memory is traced to it.
+//!
+//! Empty cgroups are used again. Making one is slow, and the kernel keeps a removed one for as long
+//! as any page that it read stays cached.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 
 const ROOT: &str = "/sys/fs/cgroup";
 const WORKLOAD: &str = "/sys/fs/cgroup/workload";
+
+/// Those whose commands have ended, though background children may live on in some.
+static RELEASED: Mutex<Vec<Cgroup>> = Mutex::new(Vec::new());
 
 pub fn prepare() -> Result<()> {
     fs::create_dir(WORKLOAD)?;
@@ -16,38 +24,75 @@ pub fn prepare() -> Result<()> {
         fs::write(format!("{parent}/cgroup.subtree_control"), "+memory +pids")
             .context("cannot enable cgroups")?;
     }
-    Ok(())
+    // A command that forks without end must leave init room for threads and new commands.
+    let limit =
+        |name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse::<u64>().ok();
+    let tasks = limit("threads-max").min(limit("pid_max")).context("cannot read the limits on tasks")?;
+    Ok(fs::write(format!("{WORKLOAD}/pids.max"), (tasks / 2).to_string())?)
+}
+
+/// The processes and threads of all commands.
+pub fn tasks() -> io::Result<u64> {
+    fs::read_to_string(format!("{WORKLOAD}/pids.current"))?.trim().parse().map_err(io::Error::other)
 }
 
 /// One command's cgroup.
-pub struct Cgroup(String);
+pub struct Cgroup {
+    path: String,
+    procs: File,
+    events: File,
+    memory_events: File,
+    earlier_oom_kills: u64,
+}
+
+/// The number after `key` in one of a cgroup's files.
+fn count(file: &File, key: &str) -> Option<u64> {
+    let mut text = [0; 256];
+    let len = file.read_at(&mut text, 0).ok()?;
+    str::from_utf8(&text[..len]).ok()?.lines().find_map(|line| line.strip_prefix(key)?.parse().ok())
+}
 
 impl Cgroup {
-    pub fn new() -> io::Result<Self> {
+    /// One with no process in it.
+    pub fn take() -> io::Result<Self> {
+        let mut released = RELEASED.lock().unwrap_or_else(PoisonError::into_inner);
+        let empty = released.iter().rposition(|cgroup| count(&cgroup.events, "populated ") == Some(0));
+        let mut cgroup = empty.map_or_else(Self::create, |index| Ok(released.remove(index)))?;
+        cgroup.earlier_oom_kills = cgroup.oom_kills();
+        Ok(cgroup)
+    }
+
+    pub fn release(self) {
+        RELEASED.lock().unwrap_or_else(PoisonError::into_inner).push(self);
+    }
+
+    fn create() -> io::Result<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         let path = format!("{WORKLOAD}/{}", NEXT.fetch_add(1, Ordering::Relaxed));
         fs::create_dir(&path)?;
-        Ok(Self(path))
+        Ok(Self {
+            procs: File::options().write(true).open(format!("{path}/cgroup.procs"))?,
+            events: File::open(format!("{path}/cgroup.events"))?,
+            memory_events: File::open(format!("{path}/memory.events"))?,
+            earlier_oom_kills: 0,
+            path,
+        })
     }
 
-    /// A process that writes `0` to this file joins the cgroup.
-    pub fn entrance(&self) -> io::Result<File> {
-        File::options().write(true).open(format!("{}/cgroup.procs", self.0))
+    /// Moves the calling process in. It takes no lock and does not allocate.
+    pub fn enter(&self) -> io::Result<()> {
+        (&self.procs).write_all(b"0")
     }
 
     pub fn kill(&self) -> io::Result<()> {
-        fs::write(format!("{}/cgroup.kill", self.0), "1")
+        fs::write(format!("{}/cgroup.kill", self.path), "1")
     }
 
     pub fn had_oom_kill(&self) -> bool {
-        let events = fs::read_to_string(format!("{}/memory.events", self.0)).unwrap_or_default();
-        events.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
+        self.oom_kills() > self.earlier_oom_kills
     }
-}
 
-impl Drop for Cgroup {
-    fn drop(&mut self) {
-        // The kernel refuses while the command's background children live, and then it stays.
-        let _ = fs::remove_dir(&self.0);
+    fn oom_kills(&self) -> u64 {
+        count(&self.memory_events, "oom_kill ").unwrap_or(0)
     }
 }

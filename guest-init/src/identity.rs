@@ -17,6 +17,9 @@ pub fn adopt(hostname: &str) -> Result<()> {
 
 /// Never writes through a link, or into a pipe, that the image left at `path`.
 fn replace(path: &str, text: &str) {
+    if text_file::read(path).is_ok_and(|current| current == text) {
+        return;
+    }
     let _ = fs::remove_file(path);
     let _ =
         fs::File::create_new(path).and_then(|mut file| std::io::Write::write_all(&mut file, text.as_bytes()));

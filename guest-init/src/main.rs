@@ -4,14 +4,17 @@
 //! workspace it is, mount that workspace's root, and run commands in it.
 
 mod cgroup;
+mod errands;
 mod exec;
 mod identity;
 mod mounts;
 mod reaper;
 mod root;
+mod shutdown;
 mod system;
 mod text_file;
 mod user;
+mod workers;
 
 use std::thread;
 
@@ -28,10 +31,8 @@ fn main() -> Result<()> {
     system::set_defaults()?;
     thread::spawn(reaper::run);
 
-    let commands = vsock()?;
-    commands.bind(&SockAddr::vsock(libc::VMADDR_CID_ANY, protocol::EXEC_PORT))?;
-    commands.listen(libc::SOMAXCONN)?;
-    thread::spawn(move || exec::serve(&commands));
+    workers::serve(listen(protocol::EXEC_PORT)?, exec::run);
+    workers::serve(listen(protocol::ERRAND_PORT)?, errands::run);
 
     let control = vsock()?;
     control
@@ -43,6 +44,7 @@ fn main() -> Result<()> {
     while let Some(Frame::Message(request)) = requests.receive()? {
         let result = match request {
             Request::Configure(configuration) => configure(&configuration),
+            Request::Shutdown { signal, grace } => shutdown::shut_down(signal, grace),
         };
         let reply: Reply = result.map_err(|error| format!("{error:#}"));
         frame::send(&control, &reply)?;
@@ -56,8 +58,15 @@ fn vsock() -> Result<Socket> {
     Ok(socket)
 }
 
+fn listen(port: u32) -> Result<Socket> {
+    let listener = vsock()?;
+    listener.bind(&SockAddr::vsock(libc::VMADDR_CID_ANY, port))?;
+    listener.listen(libc::SOMAXCONN)?;
+    Ok(listener)
+}
+
 fn configure(configuration: &Configuration) -> Result<()> {
     system::set_clock(configuration.now)?;
-    root::enter(&configuration.image_disk, &configuration.writable_disk)?;
+    root::enter(configuration)?;
     identity::adopt(&configuration.hostname)
 }

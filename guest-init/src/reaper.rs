@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, ExitStatus};
+use std::process::ExitStatus;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use rustix::io::Errno;
@@ -12,10 +12,15 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions, kill_proc
 
 /// Where to send the status of each command, by process ID. Nothing is reaped except under this
 /// lock, so a child cannot end before it is listed, and a listed ID is never another process's.
-static COMMANDS: Mutex<BTreeMap<i32, PipeWriter>> = Mutex::new(BTreeMap::new());
+static COMMANDS: Mutex<BTreeMap<i32, Listed>> = Mutex::new(BTreeMap::new());
 static SPAWNED: Condvar = Condvar::new();
 
-fn commands() -> MutexGuard<'static, BTreeMap<i32, PipeWriter>> {
+struct Listed {
+    status: PipeWriter,
+    has_terminal: bool,
+}
+
+fn commands() -> MutexGuard<'static, BTreeMap<i32, Listed>> {
     COMMANDS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -25,14 +30,35 @@ pub fn run() {
         let mut commands = commands();
         match wait(WaitOptions::NOHANG) {
             Ok(Some((pid, status))) => {
-                if let Some(mut pipe) = commands.remove(&pid.as_raw_pid()) {
-                    let _ = pipe.write_all(&status.as_raw().to_ne_bytes());
+                if let Some(mut command) = commands.remove(&pid.as_raw_pid()) {
+                    let _ = command.status.write_all(&status.as_raw().to_ne_bytes());
                 }
             }
             Err(Errno::CHILD) => drop(SPAWNED.wait(commands)),
             Ok(None) | Err(_) => {}
         }
     }
+}
+
+/// Whether init is the only process. Every other is its descendant.
+pub fn is_alone() -> bool {
+    let any = waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT | WaitIdOptions::NOHANG);
+    matches!(any, Err(Errno::CHILD))
+}
+
+#[expect(unsafe_code, reason = "no safe wrapper signals every process")]
+pub fn signal_everyone(signal: i32) {
+    // SAFETY: this call touches no memory, and spares the caller.
+    unsafe { libc::kill(-1, signal) };
+}
+
+/// An interactive shell ignores every other polite signal.
+pub fn hang_up_terminals() {
+    let commands = commands();
+    let shells = commands.iter().filter(|(_, command)| command.has_terminal);
+    shells
+        .filter_map(|(pid, _)| Pid::from_raw(*pid))
+        .for_each(|pid| _ = kill_process_group(pid, Signal::HUP));
 }
 
 /// A started command. Its descriptor becomes readable when it ends.
@@ -42,12 +68,14 @@ pub struct Child {
 }
 
 impl Child {
-    pub fn spawn(command: &mut Command) -> io::Result<Self> {
+    /// Lists the process that `start` makes.
+    pub fn adopt(start: impl FnOnce() -> io::Result<Pid>, has_terminal: bool) -> io::Result<Self> {
         let (status, pipe) = io::pipe()?;
         let mut commands = commands();
-        let pid = Pid::from_child(&command.spawn()?);
-        commands.insert(pid.as_raw_pid(), pipe);
+        // One that fails to start has still to be reaped.
         SPAWNED.notify_one();
+        let pid = start()?;
+        commands.insert(pid.as_raw_pid(), Listed { status: pipe, has_terminal });
         Ok(Self { pid, status })
     }
 

@@ -1,34 +1,56 @@
 //! The workspace's root: its writable disk laid over its image.
 
 use std::collections::BTreeMap;
-use std::ffi::CString;
-use std::fs::{self, Permissions};
+use std::ffi::{CStr, CString};
+use std::fs::{self, File, Permissions};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, chroot};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
-use protocol::control::{UPPER_DIR, WORK_DIR};
-use rustix::mount::{MountFlags, mount_move};
+use protocol::control::{Configuration, UPPER_DIR, Volume, WORK_DIR};
+use rustix::fs::CWD;
+use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags, mount_move, move_mount, open_tree};
 
 use crate::mounts::{self, mount_at};
+use crate::system;
 
 const IMAGE: &str = "/image";
 const WRITABLE: &str = "/writable";
 const ROOT: &str = "/workspace";
 
-/// Mounts the disks with these serial numbers, and makes their union the root of every process.
-pub fn enter(image_serial: &str, writable_serial: &str) -> Result<()> {
+/// The disks are sparse, so their unused inode tables read as zeros already.
+const SPARSE: &CStr = c"noinit_itable,no_prefetch_block_bitmaps";
+
+/// What the new root hides.
+struct Hidden {
+    image: File,
+    /// The root folder of each disk that is written to.
+    written: Vec<File>,
+}
+
+static HIDDEN: OnceLock<Hidden> = OnceLock::new();
+
+/// Mounts the disks, and makes their union the root of every process.
+pub fn enter(configuration: &Configuration) -> Result<()> {
     let disks = disks_by_serial()?;
     let disk = |serial| disks.get(serial).with_context(|| format!("no disk has the serial number {serial}"));
-    mount_at("ext4", disk(image_serial)?, IMAGE, MountFlags::RDONLY, c"")?;
-    // The disk is sparse, so its unused inode tables read as zeros already.
-    mount_at(
-        "ext4",
-        disk(writable_serial)?,
-        WRITABLE,
-        MountFlags::empty(),
-        c"noinit_itable,no_prefetch_block_bitmaps",
-    )?;
+    mount_at("ext4", disk(&configuration.image_disk)?, IMAGE, MountFlags::RDONLY, c"")?;
+    mount_at("ext4", disk(&configuration.writable_disk)?, WRITABLE, MountFlags::empty(), SPARSE)?;
+    let mut hidden = Hidden { image: File::open(IMAGE)?, written: vec![File::open(WRITABLE)?] };
+    if let Some(len) = configuration.grow_to {
+        system::grow_filesystem(&hidden.written[0], len).context("cannot grow the disk")?;
+    }
+    let mut volumes = Vec::new();
+    for volume in &configuration.volumes {
+        let mounted = mount_aside(volume, disk(&volume.disk)?, &mut hidden);
+        volumes.push((
+            mounted.with_context(|| format!("the disk for {} is not a sound ext4", volume.mountpoint))?,
+            volume,
+        ));
+    }
+    let _ = HIDDEN.set(hidden);
 
     // The root of an overlay takes its owner and mode from the upper layer.
     let upper = format!("{WRITABLE}/{UPPER_DIR}");
@@ -55,7 +77,47 @@ pub fn enter(image_serial: &str, writable_serial: &str) -> Result<()> {
         fs::create_dir("/tmp")?;
         fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
     }
+    for (tree, Volume { mountpoint, .. }) in volumes {
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+        let placed =
+            fs::create_dir_all(mountpoint).and_then(|()| Ok(move_mount(tree, "", CWD, mountpoint, flags)?));
+        placed.with_context(|| format!("cannot mount a disk on {mountpoint}"))?;
+    }
     Ok(())
+}
+
+/// Mounts a volume outside the root, and returns a copy to place inside, where the image's symlinks
+/// mean what they should.
+fn mount_aside(volume: &Volume, device: &str, hidden: &mut Hidden) -> Result<OwnedFd> {
+    let aside = format!("/{}", volume.disk);
+    if volume.read_only {
+        mount_at("ext4", device, &aside, MountFlags::RDONLY, c"")?;
+    } else {
+        mount_at("ext4", device, &aside, MountFlags::empty(), SPARSE)?;
+        hidden.written.push(File::open(&aside)?);
+    }
+    Ok(detached_copy(&format!("{aside}/{}", volume.folder))?)
+}
+
+/// A mount of what is at `path`, without whatever is mounted inside it.
+pub fn detached_copy(path: &str) -> std::io::Result<OwnedFd> {
+    Ok(open_tree(CWD, path, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?)
+}
+
+/// A path to the folder that `fd` has open, which may be outside the root.
+pub fn path_of(fd: &impl AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}/.", fd.as_raw_fd()).into()
+}
+
+/// The image as it was before the workspace changed it.
+pub fn pristine_image() -> Option<PathBuf> {
+    HIDDEN.get().map(|hidden| path_of(&hidden.image))
+}
+
+/// Writes everything out and stops all further writes, which leaves each disk as unmounting would.
+pub fn seal_disks() -> Result<()> {
+    let disks = HIDDEN.get().into_iter().flat_map(|hidden| &hidden.written);
+    disks.map(system::freeze_filesystem).fold(Ok(()), Result::and).context("cannot write out a disk")
 }
 
 /// Device names depend on the order of probing, which differs between back ends.

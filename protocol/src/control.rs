@@ -1,6 +1,6 @@
 //! The control connection: [`Hello`], then [`Request`]s, each answered by one [`Reply`].
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +18,13 @@ pub struct Hello {
 pub enum Request {
     /// Turns a blank guest into a workspace.
     Configure(Configuration),
+    /// Ends every process and leaves the disks whole. After the reply, the host cuts the power.
+    Shutdown {
+        /// The Linux number of the signal that asks processes to end.
+        signal: i32,
+        /// How long they have before they are killed.
+        grace: Duration,
+    },
 }
 
 /// What makes one guest differ from another.
@@ -31,6 +38,23 @@ pub struct Configuration {
     pub image_disk: String,
     /// The serial number of the disk that takes the guest's writes.
     pub writable_disk: String,
+    /// The length of that disk in bytes, if its filesystem may be shorter and should grow.
+    pub grow_to: Option<u64>,
+    /// Other disks, in the order to mount them.
+    pub volumes: Vec<Volume>,
+}
+
+/// An ext4 disk to mount inside the root.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Volume {
+    /// The disk's serial number.
+    pub disk: String,
+    /// The folder of it to show, or nothing for all of it.
+    pub folder: String,
+    /// Where to show it.
+    pub mountpoint: String,
+    /// Whether it must not be written.
+    pub read_only: bool,
 }
 
 /// Init's answer to a [`Request`]: success, or the reason for failure.

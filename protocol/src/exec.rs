@@ -22,14 +22,30 @@ pub struct Command {
     pub env: Vec<(Vec<u8>, Vec<u8>)>,
     /// `USER[:GROUP]`, by name or number. Empty means root.
     pub user: String,
-    /// The working directory, created if it is missing.
+    /// The working directory.
     pub workdir: String,
+    /// Whether to create that if it is missing.
+    pub make_workdir: bool,
     /// Whether the host will send stdin.
     pub stdin: bool,
     /// Runs the command on a pseudo-terminal of this size. All its output is then stdout.
     pub terminal: Option<WindowSize>,
     /// How long the command may run before it and all its descendants are killed.
     pub timeout: Option<Duration>,
+    /// How it is tied to this connection.
+    pub attachment: Attachment,
+}
+
+/// How a command is tied to its connection.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Attachment {
+    /// Its streams pass over the connection until it ends.
+    #[default]
+    Attached,
+    /// It is started and left to run, and its output is discarded.
+    Detached,
+    /// The connection takes over a command that [`Input::Detach`] left, or else starts this one.
+    Resumed,
 }
 
 /// The size of a terminal, in characters.
@@ -50,6 +66,8 @@ pub enum Input {
     Signal(i32),
     /// The terminal changed size.
     Resize(WindowSize),
+    /// Leaves the command running for a later [`Attachment::Resumed`].
+    Detach,
 }
 
 /// From init.
@@ -75,6 +93,8 @@ pub enum Outcome {
     Signaled(u8),
     /// It outlived its timeout.
     TimedOut,
+    /// It runs on without this connection.
+    Detached,
     /// It never ran, for this reason.
     NotStarted(Obstacle, String),
 }

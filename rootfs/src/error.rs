@@ -44,8 +44,8 @@ pub enum Error {
     /// The registry refused the request, and would again.
     #[error("{0}")]
     Refused(String),
-    /// A running guest is using the image.
-    #[error("{0} is in use")]
+    /// A workspace is using the image.
+    #[error("{0} is in use by a workspace")]
     InUse(String),
     /// The filesystem does not fit in the size asked for, in MiB.
     #[error("the image's files do not fit in {0} MiB; {1} MiB is enough")]

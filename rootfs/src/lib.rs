@@ -20,13 +20,13 @@ pub mod versioned;
 
 pub use digest::Digest;
 pub use error::Error;
-pub use ext4::format_overlay_disk;
+pub use ext4::{BUNDLE_FOLDER, format_overlay_disk, write_bundle};
 pub use lock::LockedFolder;
 pub use oci::{Platform, RunConfig};
 pub use progress::{Amount, Progress, Silent, Task, Tracked};
 pub use reference::{ImageName, ImageRef};
 pub use registry::{RegistryOptions, cause as http_failure};
-pub use store::{Image, Listed, Pull, Reclaimed, Store};
+pub use store::{Image, Listed, Pinned, Pull, Reclaimed, Store};
 
 /// Chooses the process's TLS cryptography, unless the program has chosen already.
 pub fn prepare_tls() {

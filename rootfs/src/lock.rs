@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 #[derive(Debug)]
 pub struct LockedFolder {
     path: PathBuf,
-    _lock: File,
+    /// Absent once the folder has been given away.
+    lock: Option<File>,
 }
 
 impl LockedFolder {
@@ -41,7 +42,7 @@ impl LockedFolder {
                 result => result?,
             }
             match attempt() {
-                Ok(Some(folder)) => return Ok(Self { path: path.to_owned(), _lock: folder }),
+                Ok(Some(folder)) => return Ok(Self::adopt(path.to_owned(), folder)),
                 Err(error) if io::Error::kind(&error) != ErrorKind::NotFound => return Err(error),
                 _ => {}
             }
@@ -55,6 +56,21 @@ impl LockedFolder {
         }
     }
 
+    /// Takes over a folder that [`give_away`](Self::give_away) left.
+    pub fn adopt(path: PathBuf, lock: File) -> Self {
+        Self { path, lock: Some(lock) }
+    }
+
+    /// Leaves the folder in place, held for as long as the file is open in any process.
+    pub fn give_away(mut self) -> File {
+        self.lock.take().expect("it is taken only here")
+    }
+
+    /// Another hold on the lock, which does not remove the folder.
+    pub fn share(&self) -> io::Result<File> {
+        self.lock.as_ref().ok_or(ErrorKind::NotFound)?.try_clone()
+    }
+
     /// Where the folder is.
     pub fn path(&self) -> &Path {
         &self.path
@@ -64,7 +80,7 @@ impl LockedFolder {
 impl Drop for LockedFolder {
     fn drop(&mut self) {
         // What cannot be removed now is found by the next owner.
-        let _ = fs::remove_dir_all(&self.path);
+        let _ = self.lock.as_ref().map(|_| fs::remove_dir_all(&self.path));
     }
 }
 

@@ -270,4 +270,7 @@ pub struct RunConfig {
     /// The working directory, or empty for the root.
     #[serde(deserialize_with = "or_default")]
     pub working_dir: String,
+    /// The signal that asks its programs to end, by name or number, or empty for SIGTERM.
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "String::is_empty")]
+    pub stop_signal: String,
 }

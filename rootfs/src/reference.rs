@@ -106,6 +106,11 @@ impl fmt::Display for Version {
 }
 
 impl ImageName {
+    /// Whether it is in `local/`, and so never goes to a registry.
+    pub fn is_local(&self) -> bool {
+        self.registry.is_none()
+    }
+
     /// The digest that the name pins, if it does.
     pub fn digest(&self) -> Option<Digest> {
         if let Version::Digest(digest) = self.version { Some(digest) } else { None }

@@ -1,7 +1,8 @@
 //! JSON files that outlive a release. Each carries a `format` number, and is replaced whole or not
 //! at all.
 
-use std::io::{ErrorKind, Write};
+use std::fs;
+use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use atomic_write_file::AtomicWriteFile;
@@ -13,7 +14,12 @@ use crate::error::At;
 
 const FORMAT: u32 = 1;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
+struct Heading {
+    format: u32,
+}
+
+#[derive(Serialize)]
 struct Envelope<T> {
     format: u32,
     #[serde(flatten)]
@@ -22,33 +28,43 @@ struct Envelope<T> {
 
 /// Reads the file at `path`, if there is one.
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
-    let bytes = match std::fs::read(path) {
+    let bytes = match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         result => result.at(path)?,
     };
     let damaged = |error: serde_json::Error| Error::DamagedState(path.to_owned(), error.to_string());
-    let file: Envelope<serde_json::Value> = serde_json::from_slice(&bytes).map_err(damaged)?;
-    if file.format > FORMAT {
-        return Err(Error::NewerFormat(path.to_owned(), file.format));
+    let Heading { format } = serde_json::from_slice(&bytes).map_err(damaged)?;
+    if format > FORMAT {
+        return Err(Error::NewerFormat(path.to_owned(), format));
     }
-    serde_json::from_value(file.content).map(Some).map_err(damaged)
+    serde_json::from_slice(&bytes).map(Some).map_err(damaged)
 }
 
 /// Replaces the file at `path` durably, creating its folder if need be.
 pub fn write(path: &Path, content: &impl Serialize) -> Result<(), Error> {
     let replace = || {
-        path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
         let mut file = AtomicWriteFile::open(path)?;
-        file.write_all(&serde_json::to_vec_pretty(&Envelope { format: FORMAT, content })?)?;
+        file.write_all(&encode(content)?)?;
         file.commit()
     };
     replace().at(path)
 }
 
+/// Replaces a file that has one writer and need not survive a power cut.
+pub fn write_lightly(path: &Path, content: &impl Serialize) -> Result<(), Error> {
+    let draft = path.with_extension("new");
+    encode(content).and_then(|json| fs::write(&draft, json)).and_then(|()| fs::rename(&draft, path)).at(path)
+}
+
+fn encode(content: &impl Serialize) -> io::Result<Vec<u8>> {
+    Ok(serde_json::to_vec_pretty(&Envelope { format: FORMAT, content })?)
+}
+
 /// A file is written under a hidden name and then renamed, and a kill can come between. These are
 /// the files in `folder` that have got no further, or have not yet.
 pub fn half_written(folder: &Path) -> impl Iterator<Item = PathBuf> {
-    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b".")).map(|entry| entry.path())
 }
 
@@ -64,8 +80,8 @@ mod tests {
         let path = folder.path().join("new/state.json");
         assert!(read::<Value>(&path).unwrap().is_none());
         write(&path, &json!({ "a": 1 })).unwrap();
-        assert_eq!(read::<Value>(&path).unwrap(), Some(json!({ "a": 1 })));
-        std::fs::write(&path, r#"{"format": 2, "a": "changed"}"#).unwrap();
+        assert_eq!(read::<Value>(&path).unwrap(), Some(json!({ "format": 1, "a": 1 })));
+        fs::write(&path, r#"{"format": 2, "a": "changed"}"#).unwrap();
         assert!(matches!(read::<Value>(&path), Err(Error::NewerFormat(_, 2))));
     }
 }

@@ -17,10 +17,17 @@ fn a_program_can_feed_a_guest_and_collect_its_output_within_the_limit() {
     let mut run = host.spawn(&spec, &exec).unwrap();
     run.take_stdin().unwrap().write_all(b"hello").unwrap();
     let output = run.collect().unwrap();
-    assert_eq!(output.summary.status, ExitStatus::Exited(4));
+    assert_eq!(output.summary.exit.status, ExitStatus::Exited(4));
     assert_eq!((output.stdout.bytes.as_slice(), output.stdout.truncated), (&b"hello world\n"[..], false));
     assert_eq!((output.stderr.bytes.len(), output.stderr.truncated), (10 << 20, true));
 
     // The sandbox checks that dropping a run removes its files.
     drop(host.spawn(&spec, &Exec::new(["sleep", "1000"])).unwrap());
+}
+
+#[test]
+fn the_example_keeps_a_workspace_with_no_microagent_installed() {
+    let sandbox = Sandbox::ready();
+    let example = sandbox.start(&mut sandbox.program(microagent_tests::example())).finish();
+    assert_eq!(example.ok(), "streamed: two\nhalted\none\ntwo\n");
 }

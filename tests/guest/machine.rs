@@ -98,9 +98,33 @@ fn doctor_and_perf_boot_real_guests() {
         .microagent(&["perf", "boot", "--iterations", "1", "--warmups", "0", "--profile", "tiny"])
         .json(0);
     let times: Vec<f64> =
-        perf["phases"].as_array().unwrap().iter().map(|phase| phase["p50_ms"].as_f64().unwrap()).collect();
+        perf["measurements"].as_array().unwrap().iter().map(|phase| phase["p50"].as_f64().unwrap()).collect();
     let (total, phases) = times.split_last().unwrap();
     assert!(phases.len() == 7 && (phases.iter().sum::<f64>() - total).abs() < 0.1, "{perf}");
+}
+
+#[test]
+fn perf_measures_running_guests_and_compares_with_a_baseline() {
+    let sandbox = Sandbox::ready();
+    let perf = |line: &str| sandbox.cli(&format!("perf {line} --iterations 1 --warmups 0 --profile tiny"));
+    for (subject, count) in [("exec", 3), ("footprint", 3), ("steady", 2), ("vsock", 3), ("disk", 5)] {
+        let report = perf(subject).json(0);
+        let values = report["measurements"].as_array().unwrap();
+        assert!(
+            values.len() == count
+                && values.iter().all(|one| one["p50"].as_f64() > Some(0.0) || one["name"] == "cpu"),
+            "{report}"
+        );
+        sandbox.write("before.json", report.to_string());
+    }
+    let compared = &perf("disk --baseline before.json --trace-devices trace").json(0)["measurements"][0];
+    let [now, then, change] =
+        ["p50", "baseline_p50", "change_percent"].map(|key| compared[key].as_f64().unwrap());
+    assert!(
+        (then * (1.0 + change / 100.0) / now - 1.0).abs() < 0.01 && sandbox.read("trace").contains("flush"),
+        "{compared}"
+    );
+    perf("vsock --baseline before.json").failed(1, &["is a report of"]);
 }
 
 #[test]

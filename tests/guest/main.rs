@@ -3,9 +3,18 @@
 //! They may use only BusyBox and `microagent`, since the nested KVM host has nothing else.
 
 mod commands;
+mod crashes;
+mod exec;
 mod failures;
+mod files;
+mod formats;
 mod images;
 mod library;
+mod lifecycle;
+mod limits;
 mod machine;
 mod ownership;
 mod streams;
+mod supervision;
+mod verification;
+mod volumes;

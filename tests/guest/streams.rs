@@ -7,7 +7,7 @@ use std::process::Stdio;
 use std::thread::sleep;
 use std::time::Duration;
 
-use microagent_tests::{Sandbox, scaled};
+use microagent_tests::{Sandbox, read_until, scaled};
 use rustix::process::Signal;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
@@ -116,19 +116,6 @@ fn repeated_ctrl_c_ends_a_command_that_ignores_it() {
         running.child.try_wait().unwrap().is_some()
     });
     running.finish().exited(130);
-}
-
-#[track_caller]
-fn read_until(source: &mut impl Read, marker: &str) {
-    let (mut seen, mut byte) = (Vec::new(), [0]);
-    while !seen.ends_with(marker.as_bytes()) {
-        assert!(
-            source.read_exact(&mut byte).is_ok(),
-            "{marker:?} is not in {:?}",
-            String::from_utf8_lossy(&seen)
-        );
-        seen.extend(byte);
-    }
 }
 
 #[test]

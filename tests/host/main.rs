@@ -9,3 +9,4 @@ mod registry;
 mod servers;
 mod store;
 mod usage;
+mod workspaces;

@@ -5,10 +5,13 @@ pub mod nested;
 pub mod packages;
 pub mod reference;
 mod sandbox;
+pub mod stress;
+mod workspaces;
 
 use std::path::PathBuf;
 
 pub use sandbox::{Finished, Running, Sandbox, eventually};
+pub use workspaces::read_until;
 
 /// Cargo's folder for this profile.
 fn target_dir() -> PathBuf {
@@ -19,6 +22,11 @@ fn target_dir() -> PathBuf {
 /// The `microagent` under test.
 pub fn program() -> PathBuf {
     target_dir().join("microagent")
+}
+
+/// The library's example.
+pub fn example() -> PathBuf {
+    target_dir().join("examples/workspace")
 }
 
 /// A state directory with the kernel and both starter images.

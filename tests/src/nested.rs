@@ -51,17 +51,23 @@ echo nameserver 127.0.0.1 > /etc/resolv.conf
 ip link set lo up
 for module in /modules/*; do insmod $module; done
 exec 3> /dev/ttyS1
-stty raw <&3
+stty raw -echo <&3
+cat <&3 > /dev/null &
 mkfifo /output
 cat /output >&3 &
+printer=$!
 sh /job < /dev/null > /output 2>&1 3>&-
 status=$?
-wait
+wait $printer
 # Setting the mode waits until everything written has been sent.
 stty raw <&3
 echo "job status: $status" > /dev/kmsg
 poweroff -f
 "#;
+
+/// A nested host can stop for good while it runs a guest, as if QEMU had lost its timer's interrupt. A
+/// byte on its serial port this often raises another.
+const NUDGE: Duration = Duration::from_millis(250);
 
 /// A host to be started.
 #[derive(Default)]
@@ -122,7 +128,13 @@ impl NestedHost {
             qemu.args(["-icount", "shift=0,sleep=off"]);
         }
         let mut qemu =
-            qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start QEMU")?;
+            qemu.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot start QEMU")?;
+        let mut serial_port = qemu.stdin.take().unwrap();
+        std::thread::spawn(move || {
+            while serial_port.write_all(b".").is_ok() {
+                std::thread::sleep(NUDGE);
+            }
+        });
         let (output, (sender, lines)) = (BufReader::new(qemu.stdout.take().unwrap()), mpsc::channel());
         std::thread::spawn(move || {
             output.split(b'\n').map_while(Result::ok).try_for_each(|line| sender.send(line))

@@ -1,6 +1,5 @@
 //! Runs the real program against a state directory of its own, and watches what it leaves behind.
 
-use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
@@ -8,6 +7,7 @@ use std::os::unix::fs::symlink;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::Mutex;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -28,18 +28,19 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// A folder to work in, with a state directory under it. When a test that has one passes, no
-/// process or workspace file may remain.
+/// A folder to work in, with a state directory under it. When a test that has one passes, its
+/// workspaces are deleted, and then no process or workspace file may remain.
 pub struct Sandbox {
     folder: TempDir,
-    /// Each command starts a session, by which all its descendants can be found.
-    sessions: RefCell<Vec<u32>>,
+    /// Each command starts a session, by which its descendants can be found. A supervisor starts one of
+    /// its own, and is found by its working folder.
+    sessions: Mutex<Vec<u32>>,
 }
 
 impl Sandbox {
     /// With no kernel or image.
     pub fn empty() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), sessions: RefCell::default() }
+        Self { folder: tempfile::tempdir().unwrap(), sessions: Mutex::default() }
     }
 
     /// With the kernel and the starter images.
@@ -85,7 +86,10 @@ impl Sandbox {
         let mut command = Command::new(program);
         command.current_dir(&self.folder).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command.env("MICROAGENT_STATE_DIR", self.state()).env("MICROAGENT_BACKEND", Self::backend());
-        command.env("DOCKER_CONFIG", self.path("docker")).env_remove("MICROAGENT_OUTPUT");
+        command
+            .env("DOCKER_CONFIG", self.path("docker"))
+            .env_remove("MICROAGENT_OUTPUT")
+            .env_remove("MICROAGENT_MODE");
         command
     }
 
@@ -104,7 +108,7 @@ impl Sandbox {
         #[expect(unsafe_code, reason = "code between fork and exec")]
         // SAFETY: the closure only makes system calls.
         let mut child = unsafe { command.pre_exec(new_session) }.spawn().unwrap();
-        self.sessions.borrow_mut().push(child.id());
+        self.sessions.lock().unwrap().push(child.id());
         Running { stdout: child.stdout.take().map(BufReader::new), child }
     }
 
@@ -142,12 +146,22 @@ impl Sandbox {
             let pid = Pid::from_raw(path.file_name()?.to_str()?.parse().ok()?)?;
             let stat = fs::read_to_string(path.join("stat")).ok()?;
             let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
-            let ours = fields[0] != "Z" && self.sessions.borrow().contains(&fields[3].parse().ok()?);
+            let works_here = fs::read_link(path.join("cwd")).is_ok_and(|cwd| cwd.starts_with(&self.folder));
+            let ours = fields[0] != "Z"
+                && (works_here || self.sessions.lock().unwrap().contains(&fields[3].parse().ok()?));
             ours.then(|| {
                 (pid, fs::read_to_string(path.join("cmdline")).unwrap_or_default().replace('\0', " "))
             })
         };
         fs::read_dir("/proc").unwrap().filter_map(|entry| describe(&entry.ok()?.path())).collect()
+    }
+
+    /// The descriptors, threads and resident KiB of the one process whose command line holds `word`.
+    pub fn holdings(&self, word: &str) -> [usize; 3] {
+        let process = PathBuf::from(format!("/proc/{}", self.process(word).as_raw_pid()));
+        let count = |folder| fs::read_dir(process.join(folder)).unwrap().count();
+        let pages = fs::read_to_string(process.join("statm")).unwrap();
+        [count("fd"), count("task"), pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * 4]
     }
 
     /// The one process whose command line holds `word`.
@@ -170,8 +184,15 @@ impl Drop for Sandbox {
             self.processes().into_iter().for_each(|(pid, _)| _ = kill_process(pid, Signal::KILL));
             return;
         }
+        for workspace in fs::read_dir(self.state().join("workspaces")).into_iter().flatten().flatten() {
+            self.microagent(&["delete".as_ref(), "--force".as_ref(), workspace.file_name().as_os_str()])
+                .exited(0);
+        }
         eventually("every process has ended", || self.processes().is_empty());
-        assert_eq!([self.files("runs"), self.files("images/staging")].concat(), [] as [PathBuf; 0]);
+        assert_eq!(
+            ["runs", "workspaces", "images/staging"].map(|folder| self.files(folder)).concat(),
+            [] as [PathBuf; 0]
+        );
     }
 }
 

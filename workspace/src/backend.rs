@@ -43,6 +43,10 @@ pub(crate) enum Selected {
 }
 
 impl Backend {
+    pub(crate) fn isolation(self) -> Isolation {
+        if self == Self::Emulated { Isolation::Emulated } else { Isolation::Hardware }
+    }
+
     /// A host that has KVM but denies it to this user gets an error, never the weaker boundary.
     pub(crate) fn select(self) -> Result<Selected> {
         match self {
@@ -69,10 +73,7 @@ impl Selected {
     }
 
     pub fn isolation(&self) -> Isolation {
-        match self {
-            Self::Kvm(_) => Isolation::Hardware,
-            Self::Emulated(_) => Isolation::Emulated,
-        }
+        self.backend().isolation()
     }
 
     /// The system packages that it needs.

@@ -84,6 +84,11 @@ impl Error {
         Self::new(self.kind, self.message, self.remediation)
     }
 
+    /// The same error, with words before its cause.
+    pub(crate) fn about(self, subject: impl Display) -> Self {
+        Self::new(self.kind, format!("{subject}: {}", self.message), self.remediation)
+    }
+
     /// Its class.
     pub fn kind(&self) -> ErrorKind {
         self.kind
@@ -154,7 +159,7 @@ impl From<rootfs::Error> for Error {
                 "Trust its authority with --registry-ca FILE, or allow plain HTTP with --insecure-registry HOST.",
             ),
             Image::Refused(_) => (Permanent, "Check the name, and that the registry holds the whole image."),
-            Image::InUse(_) => (Conflict, "Wait for the workspaces that use it to end."),
+            Image::InUse(_) => (Conflict, "Delete the workspaces that use it, or wait for its runs to end."),
             Image::TooSmall(..) => (Permanent, "Raise --size-mib."),
             Image::Registry(_) => (Transient, "Check the network and the registry's name, then try again."),
             Image::DamagedState(..) => (Permanent, "Delete that file, then fetch or install it again."),

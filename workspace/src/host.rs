@@ -1,14 +1,17 @@
 //! This machine, as a place to run workspaces.
 
 use std::env;
+use std::fmt::Display;
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::sync::{Arc, Once};
 
 use rootfs::{LockedFolder, RegistryOptions, Silent, Store};
 
 use crate::backend::Selected;
+use crate::capacity::Capacity;
 use crate::error::Cannot;
 use crate::{Backend, Error, Progress, Result};
 
@@ -21,6 +24,7 @@ pub struct Host {
     pub(crate) supervisor: PathBuf,
     pub(crate) progress: Arc<dyn Progress + Send>,
     registries: RegistryOptions,
+    pub(crate) capacity: Capacity,
     emulation_noticed: Arc<Once>,
 }
 
@@ -30,6 +34,8 @@ pub struct HostBuilder {
     state_dir: Option<PathBuf>,
     backend: Option<Backend>,
     supervisor: Option<PathBuf>,
+    supervises_itself: bool,
+    capacity: Capacity,
     registries: RegistryOptions,
     progress: Option<Arc<dyn Progress + Send>>,
 }
@@ -46,10 +52,30 @@ impl HostBuilder {
         Self { backend: Some(backend), ..self }
     }
 
-    /// The program that supervises each VM. The default is `microagent`, from `PATH`. A program
-    /// that calls [`serve_if_helper`](crate::serve_if_helper) can name itself.
+    /// The `microagent` program that supervises each VM. The default is `MICROAGENT_SUPERVISOR`, or
+    /// else `microagent` from `PATH`.
     pub fn supervisor(self, program: impl Into<PathBuf>) -> Self {
         Self { supervisor: Some(program.into()), ..self }
+    }
+
+    /// Makes this program the supervisor when no other is named, so that no `microagent` need be
+    /// installed. Its `main` must start with [`serve_if_helper`](crate::serve_if_helper).
+    pub fn supervise_with_this_program(self) -> Self {
+        Self { supervises_itself: true, ..self }
+    }
+
+    /// Refuses to start a VM while this many are live in the state directory. The default is
+    /// `MICROAGENT_MAX_WORKSPACES`, or else no limit.
+    pub fn max_workspaces(mut self, count: u64) -> Self {
+        self.capacity.workspaces = Some(count);
+        self
+    }
+
+    /// Refuses to start a VM that would bring the live ones' memory past this. The default is
+    /// `MICROAGENT_MAX_MEMORY_MIB`, or else the host's memory.
+    pub fn max_memory_mib(mut self, mib: u64) -> Self {
+        self.capacity.memory_mib = Some(mib);
+        self
     }
 
     /// Allows plain HTTP to a registry, given as `HOST` or `HOST:PORT`. Loopback always may use it.
@@ -75,17 +101,20 @@ impl HostBuilder {
             Some(path) => std::path::absolute(path).cannot("find the state directory")?,
             None => home()?.join(".microagent"),
         };
-        let from_environment = || {
-            let named = |error| {
-                Error::invalid(format!("MICROAGENT_BACKEND is not valid: {error}"), "Correct or unset it.")
-            };
-            setting("MICROAGENT_BACKEND")
-                .map_or(Ok(Backend::Auto), |name| name.to_string_lossy().parse().map_err(named))
+        let named = ["SUPERVISOR", "FIRECRACKER_SUPERVISOR", "APPLEVF_SUPERVISOR"].into_iter();
+        let named = named.filter_map(|name| setting(&format!("MICROAGENT_{name}"))).map(PathBuf::from);
+        let supervisor = match self.supervisor.into_iter().chain(named).next() {
+            None if self.supervises_itself => env::current_exe().cannot("find this program")?,
+            program => program.unwrap_or_else(|| "microagent".into()),
         };
         let host = Host {
             state_dir,
-            backend: self.backend.map_or_else(from_environment, Ok)?,
-            supervisor: self.supervisor.unwrap_or_else(|| "microagent".into()),
+            backend: or_setting(self.backend, "MICROAGENT_BACKEND")?.unwrap_or_default(),
+            supervisor,
+            capacity: Capacity {
+                workspaces: or_setting(self.capacity.workspaces, "MICROAGENT_MAX_WORKSPACES")?,
+                memory_mib: or_setting(self.capacity.memory_mib, "MICROAGENT_MAX_MEMORY_MIB")?,
+            },
             progress: self.progress.unwrap_or_else(|| Arc::new(Silent)),
             registries: self.registries,
             emulation_noticed: Arc::new(Once::new()),
@@ -99,6 +128,13 @@ impl HostBuilder {
 
 fn setting(name: &str) -> Option<std::ffi::OsString> {
     env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn or_setting<T: FromStr<Err: Display>>(given: Option<T>, name: &str) -> Result<Option<T>> {
+    let invalid = |error| Error::invalid(format!("{name} is not valid: {error}"), "Correct or unset it.");
+    let from_environment =
+        || setting(name).map(|text| text.to_string_lossy().trim().parse().map_err(invalid));
+    given.map(Ok).or_else(from_environment).transpose()
 }
 
 fn home() -> Result<PathBuf> {
@@ -120,10 +156,6 @@ impl Host {
     /// Where kernels, images and workspaces are kept.
     pub fn state_dir(&self) -> &Path {
         &self.state_dir
-    }
-
-    pub(crate) fn runs_dir(&self) -> PathBuf {
-        self.state_dir.join("runs")
     }
 
     pub(crate) fn store(&self) -> Store<'_> {

@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::error::printable;
 use crate::output::timestamp;
+use crate::state::{Base, Definition};
 use crate::{Error, ErrorKind, Host, Result};
 
 /// When to ask a registry for an image.
@@ -200,19 +201,20 @@ impl Host {
     /// Removes names, and each image whose last name that was. A digest, or its first 12 digits,
     /// stands for all of an image's names. An image in use is a conflict, and then nothing is removed.
     pub fn remove_images(&self, images: &[&str]) -> Result<Removal> {
-        Ok(Removal::of(self.store().remove(images)?))
+        Ok(Removal::of(self.store().remove(images, &|| self.pinned_images())?))
     }
 
     /// Removes the images that have no name, or with `all` every image, except those in use.
     pub fn prune_images(&self, all: bool) -> Result<Removal> {
-        Ok(Removal::of(self.store().prune(all)?))
+        Ok(Removal::of(self.store().prune(all, &|| self.pinned_images())?))
     }
 
     /// Removes whatever nothing refers to: the files of killed runs, pulls and builds, and the
     /// images that have no name and are not in use.
     pub fn collect_garbage(&self) -> Result<Removal> {
-        let scratch =
-            [self.runs_dir()].into_iter().chain(crate::host::cache_dir().map(|cache| cache.join("builds")));
+        let scratch = [self.runs_dir(), self.state_dir().join("slots")]
+            .into_iter()
+            .chain(crate::host::cache_dir().map(|cache| cache.join("builds")));
         scratch.for_each(|parent| rootfs::LockedFolder::collect_abandoned(&parent));
         self.collect_half_installed_kernels();
         self.prune_images(false)
@@ -245,6 +247,18 @@ impl Host {
             rootfs_sha256: sha256.hex(),
             ..ImageInfo::of(image.listed)
         })
+    }
+
+    /// The images that workspaces were created from. If one cannot be read, nothing is removed.
+    fn pinned_images(&self) -> Result<Vec<rootfs::Digest>, rootfs::Error> {
+        let mut pinned = Vec::new();
+        let folders = self.folders().map_err(|error| rootfs::Error::Io(self.state_dir().into(), error))?;
+        for folder in folders.iter().filter(|folder| !folder.is_temporary()) {
+            if let Some(Definition { base: Base::Image { digest, .. }, .. }) = folder.definition_if_any()? {
+                pinned.push(digest);
+            }
+        }
+        Ok(pinned)
     }
 
     fn image_at_hand(&self, image: &str) -> Result<Image> {

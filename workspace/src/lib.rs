@@ -1,5 +1,7 @@
 //! Runs commands in Linux microVMs booted from OCI images.
 //!
+//! A [`Host`] runs one command in a VM that ends with it:
+//!
 //! ```no_run
 //! use microagent::{Exec, Host, Spec};
 //!
@@ -9,10 +11,28 @@
 //! # Ok::<(), microagent::Error>(())
 //! ```
 //!
-//! Each VM runs in processes of its own, which are the `microagent` program from `PATH` unless
-//! [`HostBuilder::supervisor`] names another. [`Host::spawn`] streams instead of collecting.
+//! Or it creates a [`Workspace`], which keeps its disk and outlives the program:
+//!
+//! ```no_run
+//! use microagent::{Exec, Host, Spec, Start};
+//!
+//! let workspace = Host::builder().build()?.create(&Spec::new("local/debian").name("research"))?;
+//! workspace.start(&Start::default())?;
+//! workspace.copy_in("task.py", "/root")?;
+//! let mut process = workspace.spawn(&Exec::new(["python3", "/root/task.py"]))?;
+//! while let Some((_stream, bytes)) = process.read() {
+//!     print!("{}", String::from_utf8_lossy(bytes));
+//! }
+//! println!("it ended with status {}", process.wait()?.status.code());
+//! workspace.halt()?;
+//! # Ok::<(), microagent::Error>(())
+//! ```
+//!
+//! Every call blocks, and needs no async runtime. Each VM runs in processes of its own, which are the
+//! `microagent` program from `PATH` unless the [`HostBuilder`] says otherwise.
 
 mod backend;
+mod capacity;
 mod doctor;
 mod error;
 mod exec;
@@ -24,25 +44,35 @@ mod output;
 mod perf;
 mod process;
 mod run;
+mod setters;
 mod setup;
 mod spec;
+mod state;
 mod tools;
+mod workspace;
 
 pub use backend::{Backend, Isolation};
 pub use doctor::{Diagnosis, Finding, HostFacts, Verdict};
 pub use error::{Error, ErrorKind, Result};
-pub use exec::{Controller, Exec, ExitStatus, Signal, Stdin, Stream, TerminalSize};
+pub use exec::{Controller, Exec, Exit, ExitStatus, Process, Signal, Stdin, Stream, TerminalSize};
 pub use host::{Host, HostBuilder};
 pub use images::{ImageInfo, PullPolicy, Removal, RootfsBuild};
 pub use kernel::{KernelInfo, KernelSource};
-pub use output::{Captured, Output};
-pub use perf::{Benchmark, BenchmarkReport, PhaseTimes};
+pub use output::{Captured, ExecOutput, Output};
+pub use perf::{Benchmark, BenchmarkReport, Measurement, Subject};
 pub use process::serve_if_helper;
 pub use rootfs::{Amount, Progress, Task};
 pub use run::{Run, Summary};
 pub use setup::{Setup, SetupReport, StarterImage};
 pub use spec::units::parse_duration;
-pub use spec::{Profile, Resources, Spec};
+pub use spec::{Caller, Health, Profile, Resources, Restart, Spec, Volume};
+pub use state::{Event, Identity, State, WorkloadResult};
+pub use workspace::{
+    Artifact, Artifacts, Collected, Copied, Divergence, DryRun, Events, Filter, GuestUsage, Listing,
+};
+pub use workspace::{
+    Measured, Network, Readiness, Ready, Start, Stats, Status, Supervision, Verification, Workspace,
+};
 
 /// This library's version.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,17 +1,20 @@
 //! One command in a VM of its own, which ends with it.
 
-use std::fs::File;
-use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant, SystemTime};
+use std::collections::BTreeMap;
+use std::ops::{Deref, DerefMut};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use protocol::exec::{Obstacle, Outcome};
+use protocol::exec::Attachment;
 
-use crate::backend::Selected;
-use crate::error::{Cannot, printable};
-use crate::exec::{Connection, Step};
-use crate::process::{Ending, Launch, Supervisor};
-use crate::{Backend, Controller, Error, ErrorKind, Exec, ExitStatus, Host, ImageInfo, Isolation};
-use crate::{Output, Resources, Result, Spec, Stdin, Stream};
+use crate::error::Cannot;
+use crate::process::{BootTimes, Opening, Supervisor, Tenure, Verdict};
+use crate::spec::Plan;
+use crate::state::{Folder, Transcript};
+use crate::workspace::{Boot, Draft, Errands};
+use crate::{Backend, Collected, Error, Exec, Exit, Host, ImageInfo, Isolation, Output, Process, Resources};
+use crate::{Event, Result, Spec, Start, State, Workspace};
 
 /// What ran, and how it ended.
 #[derive(Debug, Clone)]
@@ -28,25 +31,32 @@ pub struct Summary {
     /// Its size.
     pub resources: Resources,
     /// How the command ended.
-    pub status: ExitStatus,
-    /// Whether the guest killed the command, or a descendant, for want of memory.
-    pub oom_killed: bool,
-    /// When the command was sent to the guest.
-    pub started_at: SystemTime,
-    /// When its end was reported.
-    pub exited_at: SystemTime,
+    pub exit: Exit,
+    /// The state that the workspace ended in.
+    pub final_state: State,
+    /// The outputs that were copied into [`Spec::artifacts_dir`].
+    pub artifacts: Vec<Collected>,
     pub(crate) phases: Vec<(&'static str, Duration)>,
 }
 
-/// A command that is running. If this is dropped, or its process dies, the VM ends and its files
-/// are removed.
+/// A [`Process`] with a VM of its own. If this is dropped, or its process dies, the VM ends, and its
+/// files are removed unless the spec says to [`keep`](Spec::keep) them.
 pub struct Run {
-    connection: Connection,
-    supervisor: Supervisor,
+    process: Process,
+    vm: Arc<Supervisor>,
     clock: Stopwatch,
-    /// Complete but for the command's end.
-    summary: Summary,
-    ended: Option<std::io::Result<(Outcome, bool)>>,
+    name: String,
+    backend: Backend,
+    image: ImageInfo,
+    resources: Resources,
+    harvest: Option<Harvest>,
+}
+
+/// Outputs to collect at the end.
+struct Harvest {
+    outputs: BTreeMap<String, String>,
+    folder: PathBuf,
+    limit: u64,
 }
 
 struct Stopwatch {
@@ -64,7 +74,7 @@ impl Stopwatch {
 }
 
 impl Host {
-    /// Runs a command to its end, and collects its output.
+    /// Runs a command to its end in a new VM, and collects its output.
     pub fn run(&self, spec: &Spec, exec: &Exec) -> Result<Output> {
         self.spawn(spec, exec)?.collect()
     }
@@ -73,121 +83,124 @@ impl Host {
     /// kernel.
     pub fn spawn(&self, spec: &Spec, exec: &Exec) -> Result<Run> {
         let mut clock = Stopwatch { last: Instant::now(), laps: Vec::new() };
-        let reference =
-            spec.image.as_ref().ok_or_else(|| Error::invalid("no image was given", "Name one."))?.parse()?;
-        let ((name, hostname), resources, draft) =
-            (spec.names()?, spec.resources()?, spec.draft_command(exec, &*self.progress)?);
-        let selected = self.select_backend()?;
-        let image = self.store().get(&reference, spec.pull.unwrap_or_default().into())?;
-        let command = draft.complete(&image.config, &hostname)?;
-        let kernel = self.kernel_to_boot(spec.kernel.as_deref())?;
-        let create = |path| File::create(path).cannot(format_args!("write the trace {path:?}"));
-        let trace = spec.trace_devices.as_ref().map(create).transpose()?;
+        let plan = Plan::new(spec, &exec.argv, "run", &*self.progress)?;
+        let artifacts_dir = check_run(&plan, exec)?;
+        let mut draft = self.draft(&plan, true)?;
+        let image = draft
+            .image
+            .take()
+            .ok_or_else(|| Error::invalid("a run needs an image", "Create a workspace instead."))?;
+        let (definition, identity) = (draft.definition.clone(), draft.record.event.identity.clone());
+        let command = definition.command(
+            &plan.name,
+            &plan.spec.argv(&draft.config, &exec.argv)?,
+            exec,
+            &*self.progress,
+        )?;
+        let (backend, mut folder) = (draft.selected.backend(), Folder::at(draft.scratch.path()));
+        let harvest = |to| Harvest {
+            outputs: plan.artifacts.clone(),
+            folder: to,
+            limit: self.copy_limit(&folder, &definition),
+        };
+        let harvest = artifacts_dir.map(harvest);
         clock.lap("prepare", &[]);
 
-        let (backend, isolation, info) =
-            (selected.backend(), selected.isolation(), ImageInfo::of(image.listed));
-        let launch = Launch {
-            folder: self.runs_dir().join(&name).into(),
-            hostname,
-            resources,
-            timeout: exec.timeout,
-            kvm: if let Selected::Kvm(kvm) = selected { Some(kvm.into()) } else { None },
-            kernel: kernel.into(),
-            image: image.disk.into(),
-            trace: trace.map(Into::into),
+        let (vm, times) = if plan.spec.keep {
+            let owner = self.establish(&plan, draft, exec.timeout)?;
+            folder = self.kept_folder(&plan.name);
+            let workspace =
+                self.workspace(&plan.name)?.caller(plan.spec.caller.clone().id(&identity.request_id));
+            workspace.launch(&folder, owner, &Start::default(), Tenure::Attached)?
+        } else {
+            let (vm, times) = self.boot_throwaway(draft, false)?;
+            self.provision(&plan, &folder, &definition, vm.clone(), exec.timeout)?;
+            (vm, times)
         };
-        let (mut supervisor, times) = Supervisor::launch(&self.supervisor, launch)?;
         clock.lap("processes", &[("machine", times.machine), ("kernel", times.kernel), ("root", times.root)]);
 
-        let (ours, theirs) = UnixStream::pair().cannot("connect to the guest")?;
-        supervisor.open_exec(theirs);
-        let started_at = SystemTime::now();
-        let connection = Connection::start(ours, &command).map_err(|error| match error.kind() {
-            std::io::ErrorKind::InvalidData => {
-                Error::invalid("the command and its environment are over 4 MiB", "Shorten them.")
-            }
-            _ => supervisor.explain(&error).into_error(),
-        })?;
-        let summary = Summary {
-            workspace: name,
-            backend,
-            isolation,
-            image: info,
-            resources,
-            status: ExitStatus::TimedOut,
-            oom_killed: false,
-            started_at,
-            exited_at: started_at,
-            phases: Vec::new(),
-        };
-        Ok(Run { connection, supervisor, clock, summary, ended: None })
+        let mut process = Process::start(vm.clone(), &command, exec)?;
+        process.transcript = plan.spec.keep.then(|| Transcript::new(&folder, identity));
+        Ok(Run { process, vm, clock, name: plan.name, backend, image, resources: plan.resources, harvest })
     }
+
+    /// A guest with no command, for as long as its supervisor's handle is kept.
+    pub(crate) fn idle_guest(&self, spec: &Spec, flushes: bool) -> Result<(Arc<Supervisor>, Workspace)> {
+        let plan = Plan::new(spec, &[], "perf", &*self.progress)?;
+        Ok((self.boot_throwaway(self.draft(&plan, true)?, flushes)?.0, self.workspace(&plan.name)?))
+    }
+
+    fn boot_throwaway(&self, draft: Draft, flushes: bool) -> Result<(Arc<Supervisor>, BootTimes)> {
+        let Draft { scratch, definition, record, selected, kernel, base, .. } = draft;
+        let (folder, definition, resources) =
+            (&Folder::at(scratch.path()), &definition, definition.resources);
+        let (Event { identity, detail, .. }, kernel_sha256) = (record.event.clone(), record.kernel_sha256);
+        let opening = Opening { record, identity, detail, kernel_sha256, ttl: definition.ttl };
+        let boot = Boot { folder, definition, selected, kernel, base, resources, is_counted: true, flushes };
+        boot.launch(self, || Ok(scratch.give_away()), Tenure::Throwaway, Some(opening))
+    }
+}
+
+/// Returns the folder for artifacts, which is made now so that the command's work cannot be lost for want of it.
+fn check_run(plan: &Plan, exec: &Exec) -> Result<Option<PathBuf>> {
+    if exec.attachment != Attachment::Attached {
+        return Err(Error::invalid("a run cannot be detached", "Create a workspace, and start it."));
+    }
+    let Some(folder) = &plan.spec.artifacts_dir else { return Ok(None) };
+    if plan.artifacts.is_empty() {
+        return Err(Error::invalid(
+            "--artifacts-dir was given, but no output",
+            "Declare one with --artifact NAME=/guest/path.",
+        ));
+    }
+    std::fs::create_dir_all(folder).cannot(format_args!("create --artifacts-dir {}", folder.display()))?;
+    Ok(Some(folder.clone()))
 }
 
 impl Run {
-    /// A handle for signals and the like.
-    pub fn controller(&self) -> Controller {
-        self.connection.controller.clone()
-    }
-
-    /// The command's stdin, once, if [`Exec::stdin`] kept it open.
-    pub fn take_stdin(&mut self) -> Option<Stdin> {
-        self.connection.stdin.take()
-    }
-
-    /// Blocks for the next piece of output. After `None`, [`wait`](Self::wait) says why there is no
-    /// more. A command whose output is not read waits, so nothing piles up.
-    pub fn read(&mut self) -> Option<(Stream, &[u8])> {
-        if self.ended.is_none() {
-            self.ended = Some(match self.connection.step() {
-                Ok(Step::Wrote(stream)) => return Some((stream, self.connection.data())),
-                Ok(Step::Ended { outcome, oom_killed }) => Ok((outcome, oom_killed)),
-                Err(error) => Err(error),
-            });
-        }
-        None
-    }
-
     /// Waits for the command, discarding any output not yet read, and ends the VM.
-    pub fn wait(mut self) -> Result<Summary> {
-        drop(self.take_stdin());
-        let ended = loop {
-            self.read();
-            if let Some(ended) = self.ended.take() {
-                break ended;
-            }
-        };
-        let Self { mut supervisor, mut clock, mut summary, .. } = self;
-        summary.exited_at = SystemTime::now();
+    pub fn wait(self) -> Result<Summary> {
+        let Self { mut process, vm, mut clock, name, backend, image, resources, harvest } = self;
+        let exit = process.finish();
+        drop(process);
         clock.lap("command", &[]);
-        let (outcome, oom_killed) = match ended {
-            Ok(ended) => supervisor.finish().map(|()| ended)?,
-            Err(error) => match supervisor.explain(&error) {
-                Ending::TimedOut => (Outcome::TimedOut, false),
-                ending => return Err(ending.into_error()),
-            },
-        };
+        let collect = |Harvest { outputs, folder, limit }| Errands(&*vm).collect(&outputs, &folder, limit);
+        let artifacts = harvest.filter(|_| exit.is_ok()).map_or(Ok(Vec::new()), collect);
+        let verdict = Verdict::after_command(exit.clone().map(|exit| exit.status.code()));
+        let (final_state, finished) = (verdict.state, vm.finish(verdict));
+        let (exit, artifacts) = (exit?, finished.and(artifacts)?);
         clock.lap("cleanup", &[]);
-        Ok(Summary { status: status_of(outcome)?, oom_killed, phases: clock.laps, ..summary })
+        let (isolation, phases) = (backend.isolation(), clock.laps);
+        Ok(Summary {
+            workspace: name,
+            backend,
+            isolation,
+            image,
+            resources,
+            exit,
+            final_state,
+            artifacts,
+            phases,
+        })
+    }
+
+    /// Waits for the command, keeps its output, and ends the VM.
+    pub fn collect(mut self) -> Result<Output> {
+        let [stdout, stderr] = self.process.capture();
+        Ok(Output { summary: self.wait()?, stdout, stderr })
     }
 }
 
-fn status_of(outcome: Outcome) -> Result<ExitStatus> {
-    match outcome {
-        Outcome::Exited(code) => Ok(ExitStatus::Exited(code)),
-        Outcome::Signaled(signal) => Ok(ExitStatus::Signaled(signal)),
-        Outcome::TimedOut => Ok(ExitStatus::TimedOut),
-        Outcome::NotStarted(obstacle, reason) => match obstacle {
-            Obstacle::NotFound => Ok(ExitStatus::NotFound(printable(&reason))),
-            Obstacle::NotExecutable => Ok(ExitStatus::NotExecutable(printable(&reason))),
-            Obstacle::User => {
-                Err(Error::invalid(reason, "Give --user a name that the image has, or a number."))
-            }
-            Obstacle::Workdir => Err(Error::invalid(reason, "Give --workdir a folder.")),
-            Obstacle::Resources => {
-                Err(Error::new(ErrorKind::ResourceExhausted, reason, "Raise --memory or --size-mib."))
-            }
-        },
+impl Deref for Run {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+impl DerefMut for Run {
+    fn deref_mut(&mut self) -> &mut Process {
+        &mut self.process
     }
 }

@@ -1,16 +1,17 @@
-//! `setup`, `doctor`, `profiles` and `version`.
+//! `setup`, `doctor`, `profiles`, `completions` and `version`.
 
+use std::io::Write;
+
+use clap::CommandFactory;
 use console::style;
 use microagent::{Finding, Host, Profile, Result, Setup, VERSION, Verdict};
 use serde_json::json;
 
-use crate::render::{Format, table};
+use crate::render::{Format, finish, success, table};
 
 pub fn setup(host: &Host, setup: &Setup, format: Format) -> Result<u8> {
     let report = host.setup(setup)?;
-    let mut document = json!(report);
-    document["ok"] = true.into();
-    format.print(&document, || {
+    format.print(&success(&report), || {
         let images: Vec<_> = report.images.iter().map(|image| image.image_ref.as_str()).collect();
         let (backend, source, images) = (report.backend, &report.kernel.source, images.join(", "));
         format!("Ready: a guest booted on {backend}.\nKernel: {source}\nImages: {images}")
@@ -55,6 +56,12 @@ pub fn profiles(format: Format) -> Result<u8> {
     let headings = ["PROFILE", "MEMORY MIB", "VCPUS", "DISK MIB"];
     format.print(&json!({ "profiles": profiles }), || table(headings, Profile::all().iter().map(row)))?;
     Ok(0)
+}
+
+pub fn completions(shell: clap_complete::Shell) -> Result<u8> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut crate::args::Cli::command(), "microagent", &mut script);
+    finish(std::io::stdout().write_all(&script)).map(|_| 0)
 }
 
 pub fn version(format: Format) -> Result<u8> {

@@ -1,6 +1,6 @@
 //! `perf`.
 
-use microagent::{Benchmark, BenchmarkReport, Host, PhaseTimes, Result};
+use microagent::{Benchmark, BenchmarkReport, Host, Measurement, Result, Subject};
 
 use crate::render::{Format, table};
 
@@ -10,32 +10,51 @@ const BAR_WIDTH: f64 = 30.0;
 pub enum Verb {
     /// Time whole runs in newly booted guests, phase by phase
     Boot(Benchmark),
+    /// Time a command in a running workspace
+    Exec(Benchmark),
+    /// Measure the memory and disk that a newly started workspace takes
+    Footprint(Benchmark),
+    /// Measure an idle workspace, once a second
+    Steady(Benchmark),
+    /// Measure a durable disk's throughput, operations per second and flushes
+    Disk(Benchmark),
+    /// Measure throughput and latency between host and guest
+    Vsock(Benchmark),
 }
 
 pub fn run(host: &Host, verb: Verb, format: Format) -> Result<u8> {
-    let Verb::Boot(benchmark) = verb;
-    let report = host.benchmark_boot(&benchmark)?;
+    let (subject, benchmark) = match verb {
+        Verb::Boot(benchmark) => (Subject::Boot, benchmark),
+        Verb::Exec(benchmark) => (Subject::Exec, benchmark),
+        Verb::Footprint(benchmark) => (Subject::Footprint, benchmark),
+        Verb::Steady(benchmark) => (Subject::Steady, benchmark),
+        Verb::Disk(benchmark) => (Subject::Disk, benchmark),
+        Verb::Vsock(benchmark) => (Subject::Vsock, benchmark),
+    };
+    let report = host.benchmark(subject, &benchmark)?;
     format.print(&report, || describe(&report))?;
     Ok(if report.ok { 0 } else { crate::FAILED })
 }
 
+/// The last column compares with the baseline if there is one, and otherwise draws each phase's share.
 fn describe(report: &BenchmarkReport) -> String {
-    let longest = report.phases.iter().map(|phase| phase.p50_ms).fold(f64::MIN_POSITIVE, f64::max);
-    let row = |phase: &PhaseTimes| {
-        let [min, p50, p95, max] =
-            [phase.min_ms, phase.p50_ms, phase.p95_ms, phase.max_ms].map(|ms| format!("{ms:7.1}"));
-        [
-            phase.name.into(),
-            min,
-            p50,
-            p95,
-            max,
-            "█".repeat((phase.p50_ms / longest * BAR_WIDTH).round() as usize),
-        ]
+    let total = report.measurements.iter().find(|one| one.name == "total").map(|total| total.p50);
+    let row = |one: &Measurement| {
+        let [min, p50, p95, max] = [one.min, one.p50, one.p95, one.max].map(|value| format!("{value:9.2}"));
+        let aside =
+            match (one.baseline_p50, one.change_percent) {
+                (Some(was), Some(change)) => format!("{change:+.1}% from {was:.2}"),
+                (Some(was), None) => format!("from {was:.2}"),
+                _ => "█"
+                    .repeat(total.map_or(0.0, |total| one.p50 / total * BAR_WIDTH).round().min(BAR_WIDTH)
+                        as usize),
+            };
+        [one.name.into(), one.unit.into(), min, p50, p95, max, aside]
     };
-    let times = table(["MS", "    MIN", "    P50", "    P95", "    MAX", ""], report.phases.iter().map(row));
+    let headings = ["", "UNIT", "      MIN", "      P50", "      P95", "      MAX", ""];
+    let values = table(headings, report.measurements.iter().map(row));
     let failures: String = report.failures.iter().map(|failure| format!("\nfailed: {failure}")).collect();
     let BenchmarkReport { iterations, profile, backend, host, .. } = report;
     let machine = format!("{} {}, {} CPUs", host.os, host.arch, host.cpus);
-    format!("{iterations} runs of a {profile} guest on {backend} ({machine})\n{times}{failures}")
+    format!("{iterations} samples of a {profile} guest on {backend} ({machine})\n{values}{failures}")
 }

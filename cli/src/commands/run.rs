@@ -1,11 +1,13 @@
 //! `run`.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use microagent::{Exec, ExitStatus, Host, Result, Spec, Summary};
+use microagent::{Exec, Host, Result, Spec};
 
-use crate::attach;
+use super::exec::{Streams, explain};
+use crate::attach::{self, Input};
 use crate::render::{Format, notice};
 
 #[derive(clap::Args)]
@@ -14,16 +16,11 @@ use crate::render::{Format, notice};
 )]
 pub struct RunArgs {
     /// The image, then the command. Every word after the image belongs to the guest
-    #[arg(value_name = "IMAGE [ARGV]", trailing_var_arg = true, required_unless_present = "image")]
+    #[arg(value_name = "IMAGE [ARGV]", trailing_var_arg = true, required_unless_present_any = ["image", "file"])]
     words: Vec<OsString>,
 
-    /// Pass stdin to the command
-    #[arg(short, long)]
-    interactive: bool,
-
-    /// Give the command a terminal
-    #[arg(short, long)]
-    tty: bool,
+    #[command(flatten)]
+    streams: Streams,
 
     /// Kill the command after this long, as 30 (seconds), 500ms or 5m; 0 is no limit
     #[arg(long, value_name = "TIME", value_parser = microagent::parse_duration)]
@@ -33,50 +30,43 @@ pub struct RunArgs {
     #[arg(long)]
     rm: bool,
 
+    /// Leave the workspace afterwards, with its disk and the result
+    #[arg(long, conflicts_with = "rm")]
+    keep: bool,
+
+    /// Copy the declared outputs here, even after a failure or a timeout
+    #[arg(long, value_name = "DIR")]
+    artifacts_dir: Option<PathBuf>,
+
     #[command(flatten)]
     spec: Spec,
 }
 
 pub fn run(host: &Host, args: RunArgs, format: Format) -> Result<u8> {
-    let (mut spec, mut words) = (args.spec, args.words.into_iter().peekable());
+    let (spec, mut words) = (args.spec.keep(args.keep), args.words.into_iter().peekable());
+    let mut spec = args.artifacts_dir.into_iter().fold(spec, Spec::artifacts_dir);
     if let Some(image) = words.next_if(|_| !spec.has_image()) {
         spec = spec.image(image.to_string_lossy());
         words.next_if(|word| word == "--");
     }
-    let mut exec = Exec::new(words).stdin(args.interactive);
-    if args.tty {
-        exec = exec.terminal(attach::terminal_size());
-    }
-    if let Some(timeout) = args.timeout.filter(|timeout| !timeout.is_zero()) {
-        exec = exec.timeout(timeout);
-    }
+    let exec = args.streams.apply(Exec::new(words)).timeout(args.timeout.unwrap_or_default());
 
     let mut run = host.spawn(&spec, &exec)?;
-    let raw_mode = attach::forward_input(&mut run, args.interactive && args.tty)?;
+    let raw_mode = attach::forward_input(&mut run, Input::Stdin, args.streams.is_raw())?;
     if format == Format::Json {
         let output = run.collect()?;
         drop(raw_mode);
         format.print(&output, String::new)?;
-        return Ok(output.summary.status.code());
+        return Ok(output.summary.exit.status.code());
     }
     attach::forward_output(&mut run)?;
     drop(raw_mode);
     let summary = run.wait()?;
-    explain(&summary);
-    Ok(summary.status.code())
-}
-
-/// Says what the exit status alone would not.
-fn explain(summary: &Summary) {
-    match &summary.status {
-        ExitStatus::NotFound(reason) | ExitStatus::NotExecutable(reason) => notice(reason),
-        ExitStatus::TimedOut => notice("the command was killed at its --timeout"),
-        _ => {}
+    for output in &summary.artifacts {
+        output.error.as_ref().inspect(|error| notice(&format!("{} was not collected: {error}", output.name)));
     }
-    if summary.oom_killed {
-        notice(&format!(
-            "the guest ran out of its {} MiB and killed a process; raise --memory",
-            summary.resources.memory_mib
-        ));
+    if args.keep {
+        notice(&format!("kept the workspace {}", summary.workspace));
     }
+    Ok(explain(&summary.exit))
 }

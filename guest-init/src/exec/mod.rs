@@ -1,37 +1,59 @@
-//! Runs the host's commands, each on a thread and a connection of its own.
+//! Runs the host's commands, each on a connection of its own.
 
 mod launch;
 mod relay;
+mod spawn;
 mod stdio;
+mod unattended;
 
 use std::io;
-use std::thread;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use protocol::exec::{Command, Event, Outcome};
+use protocol::exec::{Attachment, Command, Event, Outcome};
 use protocol::frame::{self, Receiver};
 use socket2::Socket;
 
-pub fn serve(listener: &Socket) {
-    loop {
-        // When the guest is out of memory or threads, the host sees its connection close.
-        if let Ok((connection, _)) = listener.accept() {
-            let _ = thread::Builder::new().spawn(move || run(&connection));
-        }
-    }
+/// Connections that the host has yet to close.
+static OPEN: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether the host has heard how each command ended.
+pub fn all_reported() -> bool {
+    OPEN.load(Ordering::SeqCst) == 0
 }
 
-fn run(connection: &Socket) -> io::Result<()> {
+pub fn run(connection: Socket) -> io::Result<()> {
+    OPEN.fetch_add(1, Ordering::SeqCst);
+    let served = serve(&connection);
+    OPEN.fetch_sub(1, Ordering::SeqCst);
+    served
+}
+
+fn serve(connection: &Socket) -> io::Result<()> {
     let mut frames = Receiver::new(connection);
     let command: Command = frames.message()?;
-    let ended = match launch::launch(&command) {
-        Ok((process, cgroup)) => relay::relay(connection, &mut frames, process, &cgroup, command.timeout)
-            .inspect_err(|_| _ = cgroup.kill())
-            .map(|outcome| Event::Ended { outcome, oom_killed: cgroup.had_oom_kill() })?,
-        Err((obstacle, reason)) => {
-            Event::Ended { outcome: Outcome::NotStarted(obstacle, reason), oom_killed: false }
+    let report = |outcome, oom_killed| frame::send(connection, &Event::Ended { outcome, oom_killed });
+    let resumed = (command.attachment == Attachment::Resumed).then(|| unattended::resume(&command)).flatten();
+    match resumed.map_or_else(|| launch::launch(&command), Ok) {
+        Err((obstacle, reason)) => report(Outcome::NotStarted(obstacle, reason), false),
+        Ok(process) if command.attachment == Attachment::Detached => {
+            unattended::leave(process)?;
+            report(Outcome::Detached, false)
         }
-    };
-    frame::send(connection, &ended)?;
+        Ok(mut process) => match relay::relay(connection, &mut frames, &mut process) {
+            Ok(Outcome::Detached) => {
+                unattended::park(process).and_then(|()| report(Outcome::Detached, false))
+            }
+            Ok(outcome) => {
+                let reported = report(outcome, process.cgroup.had_oom_kill());
+                unattended::finish(process).and(reported)
+            }
+            Err(error) => {
+                let _ = process.cgroup.kill();
+                process.cgroup.release();
+                Err(error)
+            }
+        },
+    }?;
     // Closing with input unread would reset the connection, perhaps before the host has it all.
     frames.drain()
 }

@@ -21,16 +21,19 @@ use socket2::Socket;
 
 use super::launch::Process;
 use super::stdio;
-use crate::cgroup::Cgroup;
 
 const OUTPUTS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
 
 /// More than a terminal's buffers hold.
 const TERMINAL_CAPACITY: usize = 128 << 10;
 
+/// Most commands print little. The frame grows for one that fills it.
+const FIRST_CHUNK: usize = 4096;
+
 struct Relay<'a> {
     connection: &'a Socket,
-    process: Process,
+    process: &'a mut Process,
+    detached: bool,
     /// Input that the command has yet to take. The host keeps it within its window.
     input: VecDeque<u8>,
     input_ended: bool,
@@ -42,41 +45,40 @@ struct Relay<'a> {
     first_output: usize,
 }
 
-/// Returns once the command has ended and all that it wrote has been sent.
+/// Returns once the command has ended and all that it wrote has been sent, or the host detaches.
 pub fn relay(
     connection: &Socket,
     frames: &mut Receiver<&Socket>,
-    process: Process,
-    cgroup: &Cgroup,
-    timeout: Option<Duration>,
+    process: &mut Process,
 ) -> io::Result<Outcome> {
     let mut relay = Relay {
         connection,
         process,
+        detached: false,
         input: VecDeque::new(),
         input_ended: false,
         input_taken: 0,
-        frame: vec![0; HEADER_LEN + CHUNK],
+        frame: vec![0; HEADER_LEN + FIRST_CHUNK],
         unsent: 0..0,
         first_output: 0,
     };
-    let mut deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let mut timed_out = false;
     loop {
-        let patience = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let patience =
+            relay.process.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let [ended, from_host, outputs @ ..] =
             relay.wait(frames.has_read_ahead().then_some(Duration::ZERO).or(patience))?;
         if ended {
             break;
         }
-        if deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
-            timed_out = true;
-            cgroup.kill()?;
-        }
+        timed_out |= relay.process.enforce_deadline()?;
         if from_host || frames.has_read_ahead() {
             relay.receive(frames)?;
         }
         relay.feed_input();
+        if relay.detached {
+            return relay.connection.write_all(&relay.frame[relay.unsent]).map(|()| Outcome::Detached);
+        }
         relay.send_output(outputs)?;
     }
     let status = relay.process.child.wait()?;
@@ -132,6 +134,7 @@ impl Relay<'_> {
             Frame::Message(Input::Signal(number)) => {
                 Signal::from_named_raw(number).inspect(|signal| self.process.child.signal(*signal));
             }
+            Frame::Message(Input::Detach) => self.detached = true,
             Frame::Message(Input::Resize(size)) => {
                 streams.outputs[0].as_ref().inspect(|terminal| stdio::resize(terminal, size));
             }
@@ -189,11 +192,15 @@ impl Relay<'_> {
     /// Makes a frame of up to `limit` bytes of one output, and returns how many.
     fn read_output(&mut self, index: usize, limit: usize) -> io::Result<usize> {
         let output = &mut self.process.streams.outputs[index];
-        let Some(file) = output else { return Ok(0) };
+        let (Some(file), 1..) = (&mut *output, limit) else { return Ok(0) };
         let (header, data) = self.frame.split_at_mut(HEADER_LEN);
-        match file.read(&mut data[..limit]) {
+        let room = data.len();
+        match file.read(&mut data[..limit.min(room)]) {
             Ok(len @ 1..) => {
                 header.copy_from_slice(&frame::data_header(OUTPUTS[index], len)?);
+                if len == room {
+                    self.frame.resize(HEADER_LEN + CHUNK, 0);
+                }
                 self.unsent = 0..HEADER_LEN + len;
                 return Ok(len);
             }

@@ -18,12 +18,37 @@ pub const BUILDER: &str = "1-mkext4-0.0.3";
 const JOURNAL_BLOCKS: u32 = 1024;
 const INODES_PER_BLOCK: u64 = 16;
 
-/// Writes the filesystem into the empty `file`, which errors call `path`. It is just large enough
-/// unless `size_mib` is given.
+/// The folder of a bundle's disk that holds its files, apart from `lost+found`.
+pub const BUNDLE_FOLDER: &str = "files";
+
+/// What a filesystem is for.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    /// An image's tree. It is just large enough, unless a size in MiB is given.
+    Image(Option<u32>),
+    /// A plain archive's tree, with so many MiB to spare if it will be written to.
+    Bundle(Option<u32>),
+}
+
+/// Writes the tar file at `archive`, compressed or not, as a new disk at `path`.
+pub fn write_bundle(
+    archive: &Path,
+    path: &Path,
+    spare_mib: Option<u32>,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let (digest, size) =
+        File::open(archive).and_then(|file| Digest::copy(file, std::io::sink())).at(archive)?;
+    let file = File::create_new(path).at(path)?;
+    let layer = Layer { digest, path: archive.into(), size, has_whiteouts: false };
+    write_image(&[layer], digest, Purpose::Bundle(spare_mib), (&file, path), progress)
+}
+
+/// Writes the filesystem into the empty `file`, which errors call `path`.
 pub fn write_image(
     layers: &[Layer],
     digest: Digest,
-    size_mib: Option<u32>,
+    purpose: Purpose,
     (file, path): (&File, &Path),
     progress: &dyn Progress,
 ) -> Result<()> {
@@ -33,18 +58,24 @@ pub fn write_image(
     let failed = |error| explain(path, error);
     let tree = layers::merge(layers, task)?;
     let mut options = plan(&tree, digest);
-    if let Some(mib) = size_mib {
-        // Room for the larger journal and inode tables of a disk that will be written to.
-        let enough = (options.size_bytes + options.size_bytes / 4).div_ceil(1 << 20);
-        if u64::from(mib) < enough {
-            return Err(Error::TooSmall(mib, enough));
-        }
-        options = writable(mib, options.fs_uuid);
+    // Room for the larger journal and inode tables of a disk that will be written to.
+    let enough = (options.size_bytes + options.size_bytes / 4).div_ceil(1 << 20);
+    match purpose {
+        Purpose::Image(Some(mib)) if u64::from(mib) < enough => return Err(Error::TooSmall(mib, enough)),
+        Purpose::Image(Some(mib)) => options = writable(mib, options.fs_uuid),
+        Purpose::Bundle(Some(spare)) => options = writable(spare + enough as u32, options.fs_uuid),
+        Purpose::Image(None) | Purpose::Bundle(None) => {}
     }
     file.set_len(options.size_bytes).at(path)?;
 
     let mut builder = FsBuilder::new(options).map_err(failed)?;
-    let mut contents = declare(&tree, &mut builder)?;
+    let top = match purpose {
+        Purpose::Image(_) => ROOT,
+        Purpose::Bundle(_) => {
+            builder.mkdir(ROOT, BUNDLE_FOLDER, tree.node(Tree::ROOT).meta).map_err(failed)?
+        }
+    };
+    let mut contents = declare(&tree, &mut builder, top)?;
     drop(tree);
     let layout = builder.seal().map_err(failed)?;
     let mut writer = layout.writer(Sparse(file)).map_err(failed)?;
@@ -103,15 +134,15 @@ fn plan(tree: &Tree, digest: Digest) -> Options {
 }
 
 /// Describes the tree to `builder`, and returns the files that await their contents.
-fn declare(tree: &Tree, builder: &mut FsBuilder) -> Result<BTreeMap<Origin, InodeHandle>> {
+fn declare(tree: &Tree, builder: &mut FsBuilder, top: InodeHandle) -> Result<BTreeMap<Origin, InodeHandle>> {
     let refused = |name: &str, error| Error::Unsupported(format!("ext4 cannot hold {name:?}: {error}"));
     let root = tree.node(Tree::ROOT);
     builder
-        .set_meta(ROOT, root.meta)
-        .and_then(|()| set_xattrs(builder, ROOT, root))
+        .set_meta(top, root.meta)
+        .and_then(|()| set_xattrs(builder, top, root))
         .map_err(|e| refused("/", e))?;
 
-    let (mut handles, mut contents) = (HashMap::from([(Tree::ROOT, ROOT)]), BTreeMap::new());
+    let (mut handles, mut contents) = (HashMap::from([(Tree::ROOT, top)]), BTreeMap::new());
     for (folder, name, id) in walk(tree) {
         let (parent, node) = (handles[&folder], tree.node(id));
         if let Some(existing) = handles.get(&id) {

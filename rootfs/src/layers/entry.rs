@@ -31,12 +31,12 @@ pub enum Change {
 
 impl Change {
     /// The change, and the path that it applies to.
-    pub fn of(entry: Entry, origin: Origin) -> Result<(Vec<String>, Self)> {
+    pub fn of(entry: Entry, origin: Origin, has_whiteouts: bool) -> Result<(Vec<String>, Self)> {
         let mut path = components(&entry.path)?;
-        if path.pop_if(|name| name == OPAQUE).is_some() {
+        if path.pop_if(|name| has_whiteouts && name == OPAQUE).is_some() {
             return Ok((path, Self::Opaque));
         }
-        if let Some(name) = path.last_mut().filter(|name| name.starts_with(WHITEOUT)) {
+        if let Some(name) = path.last_mut().filter(|name| has_whiteouts && name.starts_with(WHITEOUT)) {
             name.drain(..WHITEOUT.len());
             return Ok((path, Self::Whiteout));
         }

@@ -27,13 +27,22 @@ pub struct Layer {
     pub digest: Digest,
     pub path: PathBuf,
     pub size: u64,
+    /// False for a plain archive, in which `.wh.` is the start of a name like any other.
+    pub has_whiteouts: bool,
 }
 
 impl Layer {
     /// The layers of `manifest`, whose blobs are where `locate` says.
     pub fn all(manifest: &Manifest, locate: impl Fn(Digest) -> PathBuf) -> Vec<Self> {
         let blobs = manifest.layers.iter();
-        blobs.map(|blob| Self { digest: blob.digest, path: locate(blob.digest), size: blob.size }).collect()
+        blobs
+            .map(|blob| Self {
+                digest: blob.digest,
+                path: locate(blob.digest),
+                size: blob.size,
+                has_whiteouts: true,
+            })
+            .collect()
     }
 
     /// Visits each entry with its position and its stored bytes, until `visit` returns `false`.
@@ -86,7 +95,7 @@ pub fn merge(layers: &[Layer], task: &dyn Task) -> Result<Tree> {
     let (mut tree, expanded) = (Tree::default(), AtomicU64::new(0));
     for (layer, blob) in layers.iter().enumerate() {
         blob.scan(&expanded, task, |position, entry, _| {
-            let (path, change) = Change::of(entry, Origin { layer, position })?;
+            let (path, change) = Change::of(entry, Origin { layer, position }, blob.has_whiteouts)?;
             tree.apply(&path, change, layer).map(|()| true)
         })?;
     }

@@ -125,7 +125,13 @@ impl Store<'_> {
                 return copy_checked(image, file, path);
             }
             let layers = Layer::all(&image.manifest, |blob| self.blob_path(blob));
-            ext4::write_image(&layers, image.listed.digest, size_mib, (file, path), self.progress)?;
+            ext4::write_image(
+                &layers,
+                image.listed.digest,
+                ext4::Purpose::Image(size_mib),
+                (file, path),
+                self.progress,
+            )?;
             file.rewind().and_then(|()| Digest::copy(file, io::sink())).at(path)
         })
     }

@@ -44,7 +44,7 @@ pub fn ingest(
     let (disk_path, record_path) = (folder.join("disk"), folder.join("disk.json"));
     let disk =
         File::options().read(true).write(true).create(true).truncate(true).open(&disk_path).at(&disk_path)?;
-    ext4::write_image(&layers, digest, None, (&disk, &disk_path), store.progress)?;
+    ext4::write_image(&layers, digest, ext4::Purpose::Image(None), (&disk, &disk_path), store.progress)?;
 
     let blobs = manifest.blobs().into_iter().map(|blob| blob.digest).chain([digest]);
     let mut moves: Vec<_> = blobs

@@ -4,6 +4,7 @@
 //! blobs/HEX                 manifests, configurations and layers, shared by digest
 //! disks/HEX.BUILDER.ext4    the filesystem of the manifest with that digest
 //! disks/HEX.BUILDER.json    its hash; the file's mtime is the image's last use
+//! disks/HEX.BUILDER.stamp   how the filesystem's file looked when it was last hashed
 //! tags/HEX.json             a name, filed under its hash, and the manifest it stands for
 //! staging/HEX/              an image on its way in, locked by the process that is adding it
 //! ```
@@ -26,7 +27,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::removal::Reclaimed;
+pub use self::removal::{Pinned, Reclaimed};
 use crate::error::{At, Result};
 use crate::oci::{self, Config, Descriptor, Manifest, Platform};
 use crate::registry::{Access, Registry};
@@ -131,6 +132,17 @@ impl<'a> Store<'a> {
         })
     }
 
+    /// The stored image with this manifest.
+    pub fn by_digest(&self, digest: Digest) -> Result<Image> {
+        let _shared = self.lock(File::lock_shared)?;
+        self.add(self, self.document(digest)?, None)
+    }
+
+    /// Where the disk with this file name is. It stays for as long as its image does.
+    pub fn disk_named(&self, name: &str) -> PathBuf {
+        self.root.join("disks").join(name)
+    }
+
     /// A reference that pins what `reference` gives now. No layer is fetched.
     pub fn resolve(&self, reference: &ImageRef, pull: Pull) -> Result<ImageRef> {
         let _shared = self.lock(File::lock_shared)?;
@@ -206,7 +218,7 @@ impl<'a> Store<'a> {
     /// A digest finds its image under any repository's name.
     fn look_up(&self, name: &ImageName) -> Result<Option<Digest>> {
         let tagged = versioned::read::<Tag>(&self.tag_path(name))?.map(|tag| tag.digest);
-        Ok(tagged.or(name.digest().filter(|digest| self.disk_path(*digest).exists())))
+        Ok(tagged.or(name.digest().filter(|digest| self.disk_record_path(*digest).exists())))
     }
 
     /// A digest that another name already keeps in the store needs no name of its own.
@@ -299,7 +311,7 @@ impl<'a> Store<'a> {
     }
 
     fn disk_path(&self, digest: Digest) -> PathBuf {
-        self.root.join("disks").join(format!("{}.{}.ext4", digest.hex(), ext4::BUILDER))
+        self.disk_named(&format!("{}.{}.ext4", digest.hex(), ext4::BUILDER))
     }
 
     fn disk_record_path(&self, digest: Digest) -> PathBuf {

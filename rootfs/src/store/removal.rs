@@ -1,4 +1,5 @@
-//! Takes names and images out of the store. An image whose disk is open is never removed.
+//! Takes names and images out of the store. An image whose disk is open, or that the caller
+//! says is pinned, is never removed.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -9,6 +10,9 @@ use super::Store;
 use crate::error::{At, Result};
 use crate::oci::Manifest;
 use crate::{Digest, Error, ImageName, LockedFolder, versioned};
+
+/// Lists the images that must stay although nothing has them open.
+pub type Pinned<'a> = &'a dyn Fn() -> Result<Vec<Digest>>;
 
 /// What a removal removed.
 #[derive(Debug, Clone, Default)]
@@ -31,8 +35,9 @@ impl Reclaimed {
 impl Store<'_> {
     /// Removes each name, and its image if that was the last. A digest, or 12 or more of its first
     /// digits, stands for all of an image's names. If any cannot be removed, none is.
-    pub fn remove(&self, targets: &[&str]) -> Result<Reclaimed> {
+    pub fn remove(&self, targets: &[&str], pinned: Pinned<'_>) -> Result<Reclaimed> {
         let _alone = self.lock(File::lock)?;
+        let in_use = self.in_use(pinned)?;
         let (mut kept, mut going, mut images) = (self.tags()?, Vec::new(), Vec::new());
         for target in targets {
             let (name, digest) = self.identify(target)?;
@@ -41,7 +46,7 @@ impl Store<'_> {
             };
             going.extend(kept.extract_if(.., goes));
             if kept.iter().all(|(_, image)| *image != digest) {
-                if self.is_in_use(digest) {
+                if in_use.contains(&digest) {
                     return Err(Error::InUse(target.to_string()));
                 }
                 images.push(digest);
@@ -52,12 +57,13 @@ impl Store<'_> {
 
     /// Removes the images that have no name, or with `all` those that do as well, and whatever
     /// interrupted pulls have left.
-    pub fn prune(&self, all: bool) -> Result<Reclaimed> {
+    pub fn prune(&self, all: bool, pinned: Pinned<'_>) -> Result<Reclaimed> {
         let _alone = self.lock(File::lock)?;
+        let in_use = self.in_use(pinned)?;
         let (going, kept): (Vec<_>, Vec<_>) =
-            self.tags()?.into_iter().partition(|(_, digest)| all && !self.is_in_use(*digest));
+            self.tags()?.into_iter().partition(|(_, digest)| all && !in_use.contains(digest));
         let mut reclaimed = self.sweep(&going, &kept, |digest| {
-            kept.iter().all(|(_, named)| *named != digest) && !self.is_in_use(digest)
+            kept.iter().all(|(_, named)| *named != digest) && !in_use.contains(&digest)
         })?;
         for (_, folder) in self.files("staging") {
             let files = fs::read_dir(folder).into_iter().flatten().flatten();
@@ -83,9 +89,13 @@ impl Store<'_> {
         Ok((self.tag_path(&name).exists().then_some(name), digest))
     }
 
-    fn is_in_use(&self, image: Digest) -> bool {
-        let mut disks = self.files("disks").into_iter().filter(|(digest, _)| *digest == image);
-        disks.any(|(_, path)| File::open(path).is_ok_and(|disk| disk.try_lock().is_err()))
+    /// Whoever pins an image has it open until the pin is in place, so open disks are counted first.
+    fn in_use(&self, pinned: Pinned<'_>) -> Result<HashSet<Digest>> {
+        let is_open = |path: &Path| File::open(path).is_ok_and(|disk| disk.try_lock().is_err());
+        let open = self.files("disks").into_iter().filter(|(_, path)| is_open(path));
+        let mut in_use: HashSet<_> = open.map(|(digest, _)| digest).collect();
+        in_use.extend(pinned()?);
+        Ok(in_use)
     }
 
     /// Removes names, then disks, then blobs, so that nothing ever refers to what is gone.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use microagent_tests::nested::NestedHost;
-use microagent_tests::{fixtures, program};
+use microagent_tests::{example, fixtures, program};
 
 fn main() -> Result<ExitCode> {
     let mut words = std::env::args().skip(1);
@@ -27,7 +27,11 @@ fn main() -> Result<ExitCode> {
     let words: Vec<_> = settings.chain(start).chain(words).collect();
     let script = format!("env {}", shlex::try_join(words.iter().map(String::as_str))?);
 
-    let host = NestedHost::default().with(fixtures()).with_program(&program())?.with_program(&path)?;
+    let host = NestedHost::default()
+        .with(fixtures())
+        .with(example())
+        .with_program(&program())?
+        .with_program(&path)?;
     let status = host.run(&script, Duration::from_secs(1800), |line| println!("{line}"))?;
     Ok(status.context("the nested host stopped printing")?.into())
 }

@@ -139,8 +139,8 @@ impl Host {
     }
 
     /// The kernel at `path`, or the default one, which is built if there is none. An installed
-    /// kernel must still have its recorded hash.
-    pub(crate) fn kernel_to_boot(&self, path: Option<&Path>) -> Result<File> {
+    /// kernel must still have its recorded hash, which is returned with it.
+    pub(crate) fn kernel_to_boot(&self, path: Option<&Path>) -> Result<(File, Option<Digest>)> {
         let (path, recorded) = match path {
             Some(path) => (path.to_owned(), self.recorded_hash(path)),
             None => {
@@ -156,7 +156,17 @@ impl Host {
             expect_hash(path.display(), expected, actual)?;
         }
         vmm::check_kernel(&file)?;
-        Ok(file)
+        Ok((file, recorded))
+    }
+
+    /// The hash that the default kernel was installed with.
+    pub(crate) fn default_kernel(&self) -> Result<Option<Digest>> {
+        Ok(self.default_record()?.map(|record| record.sha256))
+    }
+
+    /// Whether a kernel with this hash has been built or installed here.
+    pub(crate) fn has_kernel(&self, sha256: Digest) -> bool {
+        self.kernel_file(sha256, "json").exists()
     }
 
     /// Makes sure of a sound default kernel. One of our own is rebuilt if our configuration has
@@ -250,7 +260,7 @@ impl Host {
         self.state_dir().join("kernels")
     }
 
-    fn kernel_file(&self, sha256: Digest, extension: &str) -> PathBuf {
+    pub(crate) fn kernel_file(&self, sha256: Digest, extension: &str) -> PathBuf {
         self.kernels_dir().join(format!("{}.{extension}", sha256.hex()))
     }
 }

@@ -58,6 +58,10 @@ impl Channel {
         Self(Arc::new(socket))
     }
 
+    pub fn socket(&self) -> &UnixStream {
+        &self.0
+    }
+
     pub fn send(&self, message: &impl Serialize) -> io::Result<()> {
         let json = serde_json::to_vec(message);
         let (fds, json) = (IN_TRANSIT.take(), json?);
@@ -73,22 +77,22 @@ impl Channel {
         (&*self.0).write_all(&bytes[sent..])
     }
 
-    /// Blocks for the next message. A closed channel is an error.
+    /// Blocks for the next message, and reads no byte past it. A closed channel is an error.
     pub fn receive<M: DeserializeOwned>(&self) -> io::Result<M> {
         let (mut len, mut space) = ([0; 4], [MaybeUninit::uninit(); CONTROL_LEN]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let start = retry_on_intr(|| {
             recvmsg(&*self.0, &mut [IoSliceMut::new(&mut len)], &mut control, RecvFlags::CMSG_CLOEXEC)
         })?;
-        if start.flags.contains(ReturnFlags::CTRUNC) {
-            return Err(rustix::io::Errno::MFILE.into());
-        }
         (&*self.0).read_exact(&mut len[start.bytes..])?;
         let len = Some(u32::from_le_bytes(len) as usize)
             .filter(|len| *len <= MAX_LEN)
             .ok_or(ErrorKind::InvalidData)?;
         let mut json = vec![0; len];
         (&*self.0).read_exact(&mut json)?;
+        if start.flags.contains(ReturnFlags::CTRUNC) {
+            return Err(rustix::io::Errno::MFILE.into());
+        }
 
         let rights =
             |message| if let RecvAncillaryMessage::ScmRights(fds) = message { Some(fds) } else { None };

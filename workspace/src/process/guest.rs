@@ -1,11 +1,13 @@
 //! How the host boots our init, and what it says to it.
 
 use std::fs::File;
+use std::io;
 use std::os::unix::net::UnixStream;
 use std::time::SystemTime;
 
 use protocol::control::{Configuration, Hello, Reply, Request};
 use protocol::frame::{self, Receiver};
+use rootfs::Digest;
 
 use crate::{Error, ErrorKind, Resources, Result};
 
@@ -16,6 +18,20 @@ const INITRAMFS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/initramfs.cpi
 
 /// Each byte on the console costs VM exits, and each ordinary RCU grace period costs timer ticks.
 const KERNEL_ARGUMENTS: &str = "quiet rcupdate.rcu_expedited=1";
+
+/// A way to reach a running guest's ports.
+pub trait Guest: Send + Sync {
+    /// A connection that the guest refuses reads as closed.
+    fn open(&self, port: u32) -> Result<UnixStream>;
+
+    /// Says why a connection failed with `error`.
+    fn explain(&self, error: &io::Error) -> Error;
+}
+
+/// The hash of the init that this program boots.
+pub fn init_sha256() -> Digest {
+    env!("INIT_SHA256").parse().expect("the build script prints a hash")
+}
 
 pub fn boot(kernel: File, resources: Resources) -> vmm::Boot {
     let boot = vmm::Boot::new(kernel).initramfs(INITRAMFS).arguments(KERNEL_ARGUMENTS);
@@ -31,7 +47,7 @@ impl Init {
         Self(Receiver::new(connection))
     }
 
-    pub fn await_greeting(&mut self) -> std::io::Result<Result<()>> {
+    pub fn await_greeting(&mut self) -> io::Result<Result<()>> {
         let Hello { version } = self.0.message()?;
         let message =
             format!("the guest's init speaks protocol {version}, and this host speaks {}", protocol::VERSION);
@@ -40,15 +56,28 @@ impl Init {
         Ok((version == protocol::VERSION).then_some(()).ok_or_else(mismatch))
     }
 
-    pub fn configure(&mut self, hostname: String) -> std::io::Result<Result<()>> {
-        let (image_disk, writable_disk) = (IMAGE_SERIAL.into(), WRITABLE_SERIAL.into());
-        let configuration = Configuration { hostname, now: SystemTime::now(), image_disk, writable_disk };
-        frame::send(self.0.source(), &Request::Configure(configuration))?;
-        let remedy = "The image's cached disk may be damaged: delete it from images/disks in the state directory. \
-                      A kernel given with --kernel needs ext4 and overlayfs.";
+    pub fn configure(&mut self, configuration: Configuration) -> io::Result<Result<()>> {
+        frame::send(
+            self.0.source(),
+            &Request::Configure(Configuration { now: SystemTime::now(), ..configuration }),
+        )?;
+        self.await_reply(
+            "the guest could not set up its root",
+            "Check any disk that you attached. If the image's cached disk is damaged, remove the image and fetch it \
+             again. A kernel given with --kernel needs ext4 and overlayfs.",
+        )
+    }
+
+    /// Blocks until init says that it has shut down.
+    pub fn await_shutdown(&mut self) -> io::Result<Result<()>> {
+        self.await_reply(
+            "the guest could not shut down",
+            "Start it again. Writes that it had not synced may be lost.",
+        )
+    }
+
+    fn await_reply(&mut self, failure: &str, remedy: &str) -> io::Result<Result<()>> {
         let reply: Reply = self.0.message()?;
-        Ok(reply.map_err(|reason| {
-            Error::invalid(format!("the guest could not set up its root: {reason}"), remedy)
-        }))
+        Ok(reply.map_err(|reason| Error::invalid(format!("{failure}: {reason}"), remedy)))
     }
 }

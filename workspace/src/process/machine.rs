@@ -4,14 +4,14 @@ use std::fs::File;
 use std::{io, process, thread};
 
 use devices::Tracer;
-use devices::block::{Access, Block};
+use devices::block::Block;
 use devices::entropy::Entropy;
 use devices::vsock::{Switchboard, Vsock};
 use vmm::kvm::Kvm;
 use vmm::{Machine, MachineBuilder};
 
-use super::channel::{Channel, Fd};
-use super::guest::{self, IMAGE_SERIAL, WRITABLE_SERIAL};
+use super::channel::Channel;
+use super::guest;
 use super::messages::{FromMachine, Parts, ToMachine};
 use crate::Result;
 use crate::error::Cannot;
@@ -30,16 +30,17 @@ pub fn serve(supervisor: Channel) -> io::Result<()> {
 }
 
 fn start(supervisor: &Channel, parts: Parts) -> Result<(Machine, Switchboard)> {
-    let disk = |fd: Fd, serial, access| Block::new(fd.0.into(), serial, access).cannot("open a disk");
     let (vsock, switchboard) = Vsock::new().cannot("make the socket device")?;
     switchboard.accept_once(protocol::CONTROL_PORT, parts.control.0.into()).cannot("listen for init")?;
 
-    let builder = MachineBuilder::new()
+    let mut builder = MachineBuilder::new()
         .tracer(parts.trace.map_or_else(Tracer::default, |fd| Tracer::new(File::from(fd.0))))
         .device(vsock)
-        .device(Entropy)
-        .device(disk(parts.image, IMAGE_SERIAL, Access::ReadOnly)?)
-        .device(disk(parts.writable, WRITABLE_SERIAL, Access::Throwaway)?);
+        .device(Entropy);
+    for disk in parts.disks {
+        builder =
+            builder.device(Block::new(disk.file.0.into(), &disk.serial, disk.access).cannot("open a disk")?);
+    }
 
     let machine = match parts.hypervisor {
         Some((kvm, kernel)) => {
@@ -62,9 +63,12 @@ fn ask_for_emulator(supervisor: &Channel, ids: Vec<u32>) -> io::Result<Vec<std::
 }
 
 fn obey(supervisor: &Channel, switchboard: &Switchboard) {
-    while let Ok(ToMachine::Connect(port, socket)) = supervisor.receive() {
-        // If the device has no room, the socket closes, and that tells its other end.
-        let _ = switchboard.connect(port, socket.0.into());
+    loop {
+        // If this process or the device has no room, the socket closes, and that tells its other end.
+        match supervisor.receive() {
+            Ok(ToMachine::Connect(port, socket)) => _ = switchboard.connect(port, socket.0.into()),
+            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {}
+            _ => process::exit(0),
+        }
     }
-    process::exit(0);
 }

@@ -3,45 +3,115 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
+use devices::block::Access;
+use protocol::control::Configuration;
+use rootfs::Digest;
 use serde::{Deserialize, Serialize};
 
 use super::channel::Fd;
-use crate::{Error, ErrorKind, Resources, Result};
+use crate::state::Record;
+use crate::{Error, Identity, Resources, Result, State};
 
 /// The caller's first message is this number, since the supervisor may be another build. Raise it
 /// with any change here.
-pub const VERSION: (u32, u32) = (1, protocol::VERSION);
+pub const VERSION: (u32, u32) = (2, protocol::VERSION);
 
-/// The caller's second message: a VM to run for as long as the channel is open.
+/// The caller's second message: a VM to run.
 #[derive(Serialize, Deserialize)]
 pub struct Launch {
-    /// Where its files go. The last part is its name.
-    pub folder: OsString,
-    pub hostname: String,
+    /// The workspace's folder, and the lock that owns it.
+    pub folder: (OsString, Fd),
+    /// The folder that counts it against the host's capacity, and its lock.
+    pub slot: Option<(OsString, Fd)>,
+    pub tenure: Tenure,
+    /// Without this, the VM is the caller's private tool, and no state shows it.
+    pub opening: Option<Opening>,
     pub resources: Resources,
-    /// The command's timeout, for the supervisor to enforce if the guest does not.
-    pub timeout: Option<Duration>,
+    pub configuration: Configuration,
+    pub stop_signal: i32,
     /// Without this, the guest is emulated.
     pub kvm: Option<Fd>,
     pub kernel: Fd,
-    pub image: Fd,
+    /// The image comes first.
+    pub disks: Vec<Disk>,
     pub trace: Option<Fd>,
+}
+
+/// How long a VM lasts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Tenure {
+    /// Until its caller goes. Its folder is then removed.
+    Throwaway,
+    /// Until its caller goes.
+    Attached,
+    /// Until it is told to end, or its own command does.
+    Detached,
+}
+
+/// What the supervisor needs in order to keep a workspace's state.
+#[derive(Serialize, Deserialize)]
+pub struct Opening {
+    /// As it stands before this boot.
+    pub record: Record,
+    pub identity: Identity,
+    pub detail: String,
+    pub kernel_sha256: Option<Digest>,
+    pub ttl: Option<Duration>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Disk {
+    pub serial: String,
+    pub file: Fd,
+    pub access: Access,
+}
+
+/// How a VM should end, and what to record. Later releases send this to earlier supervisors, so a
+/// new field needs a default.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Verdict {
+    pub state: State,
+    pub detail: String,
+    /// How long its processes get to end. With none, the power is cut and nothing is written out.
+    pub grace: Option<Duration>,
+    /// Who asked. With nobody, it goes to whoever started the VM.
+    pub identity: Option<Identity>,
+    /// Whether `supervise` should leave it ended.
+    pub is_final: bool,
+}
+
+impl Verdict {
+    /// The time that processes get between the stop signal and the kill.
+    pub const GRACE: Duration = Duration::from_secs(10);
+
+    /// For a guest whose command has ended with `code`, or could not run. Its other processes end with it.
+    pub fn after_command(code: Result<u8>) -> Self {
+        let state = if matches!(code, Ok(0)) { State::Stopped } else { State::Failed };
+        let detail = code
+            .map_or_else(|error| error.to_string(), |code| format!("its command ended with status {code}"));
+        Self::at_once(state, detail)
+    }
+
+    /// Kills the processes, and writes out the disks.
+    pub fn at_once(state: State, detail: impl Into<String>) -> Self {
+        Self { state, detail: detail.into(), grace: Some(Duration::ZERO), identity: None, is_final: false }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum ToSupervisor {
-    /// Joins this socket to a new exec connection.
-    OpenExec(Fd),
-    /// An exec connection broke, for this reason. The VM is probably ending; say why.
+    /// Joins this socket to a port in the guest.
+    Open(u32, Fd),
+    /// A connection broke, for this reason. The VM is probably ending; say why.
     Explain(String),
-    Finish,
+    Finish(Box<Verdict>),
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum FromSupervisor {
     Ready(BootTimes),
-    /// The last message. The VM has been killed and its files are gone.
-    Ended(Ending),
+    /// The last message. It is an error unless the VM ended as the caller asked.
+    Ended(Result<(), Error>),
 }
 
 #[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
@@ -54,22 +124,16 @@ pub struct BootTimes {
     pub root: Duration,
 }
 
+/// The one message on a connection to the control socket. Any release must be able to end any
+/// other's workspace, so `End` and `Watch` never change.
 #[derive(Serialize, Deserialize)]
-pub enum Ending {
-    /// As the caller asked.
-    Finished,
-    TimedOut,
-    Failed(Error),
-}
-
-impl Ending {
-    /// For a caller that did not expect the VM to end.
-    pub fn into_error(self) -> Error {
-        match self {
-            Self::Failed(error) => error,
-            _ => Error::new(ErrorKind::Transient, "the guest ended before the command started", "Try again."),
-        }
-    }
+pub enum Request {
+    /// Joins this connection to a port in the guest, if that speaks this version, or else closes it.
+    Open { port: u32, protocol: u32 },
+    /// Ends the VM, and is otherwise like `Watch`.
+    End(Box<Verdict>),
+    /// The connection closes when the supervisor has recorded the VM's end.
+    Watch,
 }
 
 /// The supervisor's first message to the machine.
@@ -78,8 +142,7 @@ pub struct Parts {
     pub resources: Resources,
     /// KVM and the kernel. Without them, the machine only serves its devices to QEMU.
     pub hypervisor: Option<(Fd, Fd)>,
-    pub image: Fd,
-    pub writable: Fd,
+    pub disks: Vec<Disk>,
     /// The host's end of init's control connection.
     pub control: Fd,
     pub trace: Option<Fd>,

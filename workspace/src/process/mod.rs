@@ -7,16 +7,19 @@
 //!
 //! The [`supervisor`] owns the workspace's files and its children. The [`machine`] runs the vCPUs
 //! and devices, and so faces the guest; it opens nothing, and is handed descriptors. Each is
-//! started with a [`channel`] to its parent as stdin, and ends when that channel closes.
+//! started with a [`channel`] to its parent as stdin, and ends when that channel closes. Only the
+//! supervisor of a started workspace outlives its parent. Other callers reach any supervisor through
+//! its [`control`] socket.
 
 mod channel;
 mod client;
+mod control;
 mod guest;
 mod machine;
 mod messages;
 mod supervisor;
 
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -25,7 +28,9 @@ use std::process::{Command, ExitCode};
 
 use self::channel::Channel;
 pub use self::client::Supervisor;
-pub use self::messages::{Ending, Launch};
+pub use self::control::Remote;
+pub use self::guest::{Guest, IMAGE_SERIAL, WRITABLE_SERIAL, init_sha256};
+pub use self::messages::{BootTimes, Disk, Launch, Opening, Tenure, Verdict};
 
 const SUPERVISOR: &str = "__supervisor";
 const MACHINE: &str = "__machine";
@@ -35,18 +40,28 @@ const MACHINE: &str = "__machine";
 /// Call it first in `main`, and your program can be its own
 /// [supervisor](crate::HostBuilder::supervisor), with no `microagent` installed.
 pub fn serve_if_helper() -> Option<ExitCode> {
-    let role: fn(Channel) -> io::Result<()> = match std::env::args_os().nth(1)?.to_str()? {
+    // A wrapper that stands in for `microagent-supervisor` puts that verb first.
+    let word = std::env::args_os().skip(1).find(|word| word != "supervisor")?;
+    let role: fn(Channel) -> io::Result<()> = match word.to_str()? {
         SUPERVISOR => supervisor::serve,
         MACHINE => machine::serve,
         _ => return None,
     };
+    close_inherited_descriptors();
     match io::stdin().as_fd().try_clone_to_owned().and_then(|fd| role(Channel::new(fd.into()))) {
         Ok(()) => Some(ExitCode::SUCCESS),
         Err(error) => {
-            eprintln!("{error}");
+            let _ = writeln!(io::stderr(), "{error}");
             Some(ExitCode::FAILURE)
         }
     }
+}
+
+/// A pipe or lock that the caller's own parent left open would be held for the workspace's life.
+#[expect(unsafe_code, reason = "closes descriptors that nothing owns")]
+fn close_inherited_descriptors() {
+    // SAFETY: this runs first in `main`, before anything has opened a file.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
 }
 
 /// The command that starts `program` in `role`, and our end of its channel.

@@ -121,7 +121,7 @@ impl Host {
             self.run(&spec, &Exec::new(["echo", "ready"]).timeout(std::time::Duration::from_secs(120)))?;
         if output.stdout.bytes != b"ready\n" {
             let message =
-                format!("a guest booted, but its test command ended as {:?}", output.summary.status);
+                format!("a guest booted, but its test command ended as {:?}", output.summary.exit.status);
             return Err(Error::invalid(message, RUN_DOCTOR));
         }
         Ok(output.summary)

@@ -1,79 +1,78 @@
 //! Combines what the image says to run with what the caller says, as Docker does.
 
 use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
-use std::path::{Component, Path};
 
-use protocol::exec::Command;
 use rootfs::RunConfig;
 
-use crate::{Error, Exec, Progress, Result, Spec};
+use crate::state::Text;
+use crate::{Error, Result, Spec};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const DEFAULT_SHELL: &str = "/bin/sh";
 
-/// The caller's half of a command, checked before any image is fetched.
-pub struct Draft<'a> {
-    spec: &'a Spec,
-    exec: &'a Exec,
-    variables: Vec<(OsString, OsString)>,
-}
+/// Linux's signals, in order from 1.
+const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP TSTP \
+                       TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
+const SIGTERM: i32 = 15;
+const SIGRTMIN: i32 = 34;
 
 impl Spec {
-    pub(crate) fn draft_command<'a>(&'a self, exec: &'a Exec, progress: &dyn Progress) -> Result<Draft<'a>> {
-        if self.exec.is_some() && !exec.argv.is_empty() {
-            return Err(Error::invalid("both --exec and a command were given", "Give one or the other."));
-        }
-        let plain =
-            |path: &Path| path.is_absolute() && !path.components().any(|part| part == Component::ParentDir);
-        if let Some(workdir) = self.workdir.as_ref().filter(|workdir| !plain(Path::new(workdir))) {
-            let message = format!("--workdir {workdir:?} is not a guest path");
-            return Err(Error::invalid(message, "Give an absolute path with no `..` in it."));
-        }
-        Ok(Draft { spec: self, exec, variables: self.variables(progress)? })
+    pub(super) fn shell_or_default(&self) -> &str {
+        self.shell.as_deref().unwrap_or(DEFAULT_SHELL)
+    }
+
+    /// The ways in which a command has been given, besides the entrypoint.
+    pub(super) fn commands_given(&self, words: &[OsString]) -> Vec<&'static str> {
+        let ways = [
+            ("--exec", self.exec.is_some()),
+            ("--service", self.service.is_some()),
+            ("--image-command", self.image_command),
+            ("a command", !words.is_empty()),
+        ];
+        ways.into_iter().filter(|(_, given)| *given).map(|(way, _)| way).collect()
+    }
+
+    /// What a start runs, if anything.
+    pub(super) fn workload(&self, image: &RunConfig) -> Result<Option<Vec<Text>>> {
+        let has_entrypoint = self.entrypoint.as_ref().is_some_and(|program| !program.is_empty());
+        (has_entrypoint || !self.commands_given(&[]).is_empty()).then(|| self.argv(image, &[])).transpose()
+    }
+
+    pub(crate) fn argv(&self, image: &RunConfig, words: &[OsString]) -> Result<Vec<Text>> {
+        let texts = |words: &[String]| words.iter().map(Text::from).collect::<Vec<_>>();
+        let in_shell = |line: &OsString| vec![self.shell_or_default().into(), "-c".into(), line.into()];
+        let line = self.exec.as_ref().or(self.service.as_ref());
+        let (entrypoint, default) = match (&self.entrypoint, line) {
+            (Some(line), _) if self.entrypoint_is_line => {
+                let line = OsString::from_iter([line.as_os_str(), r#" "$@""#.as_ref()]);
+                ([in_shell(&line), vec!["sh".into()]].concat(), Vec::new())
+            }
+            (Some(program), _) if !program.is_empty() => (vec![program.into()], Vec::new()),
+            (None, None) => (texts(&image.entrypoint), texts(&image.cmd)),
+            _ => (Vec::new(), Vec::new()),
+        };
+        let rest = match line {
+            Some(line) => in_shell(line),
+            None if words.is_empty() => default,
+            None => words.iter().map(Text::from).collect(),
+        };
+        let none =
+            || Error::invalid("there is no command to run", "Give one after the image, or use --exec.");
+        Some([entrypoint, rest].concat()).filter(|argv| !argv.is_empty()).ok_or_else(none)
     }
 }
 
-impl Draft<'_> {
-    pub fn complete(self, image: &RunConfig, hostname: &str) -> Result<Command> {
-        let argv = self.argv(image);
-        if argv.is_empty() {
-            return Err(Error::invalid(
-                "there is no command to run",
-                "Give one after the image, or use --exec.",
-            ));
-        }
-        let terminal = self.exec.terminal.map(|_| ("TERM", "xterm"));
-        let defaults = [("PATH", DEFAULT_PATH), ("HOSTNAME", hostname)].into_iter().chain(terminal);
-        let from_image =
-            image.env.iter().filter_map(|entry| entry.split_once('=')).filter(|(name, _)| !name.is_empty());
-        let inherited = defaults.chain(from_image).map(|(name, value)| (name.into(), value.into()));
-        let given = self.variables.into_iter().map(|(name, value)| (name.into_vec(), value.into_vec()));
-        let workdir = self.spec.workdir.as_ref().unwrap_or(&image.working_dir);
-        Ok(Command {
-            argv: argv.into_iter().map(OsString::into_vec).collect(),
-            env: inherited.chain(given).collect(),
-            user: self.spec.user.as_ref().unwrap_or(&image.user).clone(),
-            workdir: format!("/{}", workdir.trim_start_matches('/')),
-            stdin: self.exec.stdin,
-            terminal: self.exec.terminal.map(Into::into),
-            timeout: self.exec.timeout,
-        })
-    }
-
-    fn argv(&self, image: &RunConfig) -> Vec<OsString> {
-        let words = |words: &[String]| words.iter().map(OsString::from).collect::<Vec<_>>();
-        let (entrypoint, default) = match (&self.spec.entrypoint, &self.spec.exec) {
-            (Some(program), _) if !program.is_empty() => (vec![program.clone()], Vec::new()),
-            (None, None) => (words(&image.entrypoint), words(&image.cmd)),
-            _ => (Vec::new(), Vec::new()),
-        };
-        let rest = match &self.spec.exec {
-            Some(line) => vec!["/bin/sh".into(), "-c".into(), line.clone()],
-            None if self.exec.argv.is_empty() => default,
-            None => self.exec.argv.clone(),
-        };
-        [entrypoint, rest].concat()
-    }
+/// The number of an image's StopSignal in the guest. One that means nothing is SIGTERM.
+pub(super) fn stop_signal(text: &str) -> i32 {
+    let text = text.trim().to_ascii_uppercase();
+    let name = text.strip_prefix("SIG").unwrap_or(&text);
+    let by_name =
+        SIGNALS.split_whitespace().zip(1..).find(|(known, _)| *known == name).map(|(_, number)| number);
+    let real_time = || {
+        name.strip_prefix("RTMIN")
+            .and_then(|rest| if rest.is_empty() { Some(0) } else { rest.parse::<u8>().ok() })
+    };
+    let number = by_name.or_else(|| Some(SIGRTMIN + i32::from(real_time()?))).or_else(|| name.parse().ok());
+    number.filter(|number| (1..=64).contains(number)).unwrap_or(SIGTERM)
 }
 
 #[cfg(test)]
@@ -83,8 +82,8 @@ mod tests {
     fn argv(spec: Spec, words: &[&str]) -> Result<String> {
         let image =
             RunConfig { entrypoint: vec!["entry".into()], cmd: vec!["cmd".into()], ..RunConfig::default() };
-        let command = spec.draft_command(&Exec::new(words), &rootfs::Silent)?.complete(&image, "host")?;
-        Ok(String::from_utf8(command.argv.join(&b' ')).unwrap())
+        let argv = spec.argv(&image, &Vec::from_iter(words.iter().map(OsString::from)))?;
+        Ok(serde_json::from_value::<Vec<String>>(serde_json::json!(argv)).unwrap().join(" "))
     }
 
     #[test]
@@ -95,7 +94,13 @@ mod tests {
         assert_eq!(argv(spec().entrypoint("other"), &[]).unwrap(), "other");
         assert_eq!(argv(spec().entrypoint(""), &["a"]).unwrap(), "a");
         assert_eq!(argv(spec().shell_line("a | b"), &[]).unwrap(), "/bin/sh -c a | b");
+        assert_eq!(argv(spec().service("a").shell("bash"), &[]).unwrap(), "bash -c a");
         assert!(argv(spec().entrypoint(""), &[]).is_err());
-        assert!(argv(spec().shell_line("a"), &["b"]).is_err());
+    }
+
+    #[test]
+    fn stop_signals_are_read_as_docker_reads_them() {
+        let texts = ["", "SIGQUIT", "winch", "9", "SIGRTMIN+3", "RTMIN", "SIGSYS", "0", "99", "SIGNOPE"];
+        assert_eq!(texts.map(stop_signal), [15, 3, 28, 9, 37, 34, 31, 15, 15, 15]);
     }
 }

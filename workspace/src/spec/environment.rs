@@ -2,15 +2,26 @@
 //! quotes and all, and a name alone takes the caller's value if it has one.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use crate::error::Cannot;
-use crate::{Error, Progress, Result, Spec};
+use crate::{Error, Progress, Result};
 
-const MAX_FILE_LEN: u64 = 1 << 20;
+#[derive(Debug, Clone, Default)]
+#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+pub struct Environment {
+    /// Set a variable; a name alone takes this shell's value
+    #[cfg_attr(feature = "clap", arg(short, long, value_name = "NAME[=VALUE]", value_parser = Variable::parser()))]
+    env: Vec<Variable>,
+
+    /// Read variables from a file, one NAME=VALUE on each line
+    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    pub(super) env_file: Vec<PathBuf>,
+
+    /// From a spec file, and so under all the others.
+    #[cfg_attr(feature = "clap", arg(skip))]
+    pub(super) declared: Vec<Variable>,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Variable {
@@ -19,7 +30,7 @@ pub struct Variable {
 }
 
 impl Variable {
-    fn parse(text: &OsStr) -> Self {
+    pub fn parse(text: &OsStr) -> Self {
         let mut parts = text.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
         let name = parts.next().unwrap_or_default();
         Self { name: name.into(), value: parts.next().map(OsString::from).or_else(|| std::env::var_os(name)) }
@@ -40,7 +51,7 @@ impl Variable {
     }
 
     /// What is wrong with it. This never quotes the text, which may be a secret.
-    fn fault(&self) -> Option<&'static str> {
+    pub fn fault(&self) -> Option<&'static str> {
         let name = self.name.as_bytes();
         if name.is_empty() {
             Some("has no name")
@@ -58,17 +69,8 @@ impl Variable {
 const REMEDY: &str = "Write each as NAME=VALUE, with no `export` and no space before the equals sign.";
 
 fn read_file(path: &Path, progress: &dyn Progress) -> Result<Vec<Variable>> {
-    let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes));
-    read.cannot(format_args!("read --env-file {}", path.display()))?;
-    if bytes.len() as u64 > MAX_FILE_LEN {
-        return Err(Error::invalid(
-            format!("--env-file {} is over 1 MiB", path.display()),
-            "Check that it is the right file.",
-        ));
-    }
-    let refused = |(fault, remedy)| Error::invalid(format!("--env-file {}{fault}", path.display()), remedy);
-    let variables = parse_file(&bytes).map_err(refused)?;
+    let refused = |fault| Error::invalid(format!("--env-file {}, {fault}", path.display()), REMEDY);
+    let variables = parse_file(&super::read_text("--env-file", path, 1024)?).map_err(refused)?;
     if let Some(variable) = variables.iter().find(|variable| variable.looks_like_dotenv()) {
         let (path, name) = (path.display(), &variable.name);
         progress.notice(&format!(
@@ -78,37 +80,41 @@ fn read_file(path: &Path, progress: &dyn Progress) -> Result<Vec<Variable>> {
     Ok(variables)
 }
 
-fn parse_file(bytes: &[u8]) -> Result<Vec<Variable>, (String, &'static str)> {
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
-    if malformed {
-        return Err((" is not UTF-8 text".into(), "Save it as UTF-8."));
-    }
-    let lines = text.lines().flat_map(|line| line.split('\r')).map(str::trim_start).zip(1..);
+fn parse_file(text: &str) -> Result<Vec<Variable>, String> {
     let variable = |(line, number): (&str, usize)| {
         let variable = Variable::parse(if line.contains('=') { line } else { line.trim_end() }.as_ref());
-        variable
-            .fault()
-            .map_or(Ok(variable), |fault| Err((format!(", line {number}: the variable {fault}"), REMEDY)))
+        variable.fault().map_or(Ok(variable), |fault| Err(format!("line {number}: the variable {fault}")))
     };
+    let lines = text.lines().map(str::trim_start).zip(1..);
     lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#')).map(variable).collect()
 }
 
-impl Spec {
+impl Environment {
+    pub fn set(&mut self, name: OsString, value: OsString) {
+        self.env.push(Variable { name, value: Some(value) });
+    }
+
     /// The variables that the caller sets. Later ones win.
-    pub(crate) fn variables(&self, progress: &dyn Progress) -> Result<Vec<(OsString, OsString)>> {
+    pub fn resolve(&self, progress: &dyn Progress) -> Result<Vec<(OsString, OsString)>> {
         if let Some(fault) = self.env.iter().find_map(Variable::fault) {
             return Err(Error::invalid(format!("a variable given with --env {fault}"), REMEDY));
         }
         let from_files =
             self.env_file.iter().map(|path| read_file(path, progress)).collect::<Result<Vec<_>>>()?;
-        let all = from_files.into_iter().flatten().chain(self.env.iter().cloned());
-        Ok(all.filter_map(|variable| Some((variable.name, variable.value?))).collect())
+        let all = [self.declared.clone(), from_files.concat(), self.env.clone()].concat();
+        Ok(all.into_iter().filter_map(|variable| Some((variable.name, variable.value?))).collect())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn read(bytes: impl AsRef<[u8]>) -> Result<Vec<Variable>> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        read_file(file.path(), &rootfs::Silent)
+    }
 
     #[test]
     fn a_file_means_the_same_however_it_was_saved() {
@@ -124,7 +130,7 @@ mod tests {
             format!("# note\n\n{}", clean.replace('\n', "\n \t\n  ")),
         ];
         for bytes in saved.map(String::into_bytes).into_iter().chain([utf16]) {
-            assert_eq!(parse_file(&bytes).unwrap(), expected);
+            assert_eq!(read(bytes).unwrap(), expected);
         }
     }
 
@@ -138,9 +144,9 @@ mod tests {
     #[test]
     fn a_bad_line_is_named_but_not_quoted() {
         for text in ["A=1\nexport B=secret", "A=1\r\nB = secret", "\n=secret"] {
-            let (fault, _) = parse_file(text.as_bytes()).unwrap_err();
-            assert!(fault.starts_with(", line 2") && !fault.contains("secret"), "{fault}");
+            let fault = read(text).unwrap_err().to_string();
+            assert!(fault.contains(", line 2") && !fault.contains("secret"), "{fault}");
         }
-        assert_eq!(parse_file(b"A=\xe9").unwrap_err().0, " is not UTF-8 text");
+        assert!(read(b"A=\xe9").unwrap_err().to_string().ends_with(" is not UTF-8 text"));
     }
 }

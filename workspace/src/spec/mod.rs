@@ -1,19 +1,34 @@
 //! What a workspace is made of. Each option is defined here once, for the library and the CLI.
 
+mod caller;
 mod command;
 mod environment;
+mod file;
 mod name;
+mod plan;
 mod resources;
+mod supervision;
 pub mod units;
+mod volume;
+mod yaml;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use self::environment::Variable;
-pub use self::resources::{Profile, Resources, checked_disk_mib, host_memory_mib};
-use crate::PullPolicy;
+pub use self::caller::Caller;
+pub use self::environment::Environment;
+pub use self::name::{checked_name, guest_path, random_id};
+pub use self::plan::Plan;
+pub use self::resources::{Profile, Resources, checked_disk_mib, host_memory_mib, resize};
+pub use self::supervision::{Health, Probe, Restart};
+pub use self::volume::{Volume, VolumeKind, check_ext4};
+use crate::error::Cannot;
+use crate::setters::setters;
+use crate::{Error, PullPolicy, Result};
 
-/// A workspace's image, size and settings. They are checked when it is run.
+/// A workspace's image, size and settings. They are checked before anything is created.
 #[derive(Debug, Clone, Default)]
 #[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
 pub struct Spec {
@@ -29,21 +44,43 @@ pub struct Spec {
     #[cfg_attr(feature = "clap", arg(long))]
     name: Option<String>,
 
-    /// Run this line with /bin/sh instead of the image's command
+    /// Read a microagent.yaml. Flags win over it
+    #[cfg_attr(feature = "clap", arg(short, long, value_name = "FILE"))]
+    file: Option<PathBuf>,
+
+    /// Attach a label, for `list --filter` and `delete --filter`
+    #[cfg_attr(feature = "clap", arg(short, long, value_name = "KEY[=VALUE]", value_parser = units::parse_pair))]
+    label: Vec<(String, String)>,
+
+    /// Run this line once, before anything else
+    #[cfg_attr(feature = "clap", arg(long, value_name = "LINE", allow_hyphen_values = true))]
+    pub(crate) setup: Vec<OsString>,
+
+    /// The line to run instead of the image's command; the guest ends with it
     #[cfg_attr(feature = "clap", arg(long, value_name = "LINE", allow_hyphen_values = true))]
     exec: Option<OsString>,
+
+    /// The same, for a line that is meant to keep running
+    #[cfg_attr(
+        feature = "clap",
+        arg(long, alias = "service-command", value_name = "LINE", allow_hyphen_values = true)
+    )]
+    service: Option<OsString>,
+
+    /// Run the image's Entrypoint and Cmd at each start
+    #[cfg_attr(feature = "clap", arg(long))]
+    image_command: bool,
+
+    /// The shell for --exec, --service, --setup and `connect` [default: /bin/sh]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "PROGRAM"))]
+    shell: Option<String>,
 
     /// Replace the image's Entrypoint and Cmd; an empty one clears them
     #[cfg_attr(feature = "clap", arg(long, value_name = "PROGRAM"))]
     entrypoint: Option<OsString>,
 
-    /// Set a variable; a name alone takes this shell's value
-    #[cfg_attr(feature = "clap", arg(short, long, value_name = "NAME[=VALUE]", value_parser = Variable::parser()))]
-    env: Vec<Variable>,
-
-    /// Read variables from a file, one NAME=VALUE on each line
-    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
-    env_file: Vec<PathBuf>,
+    #[cfg_attr(feature = "clap", command(flatten))]
+    environment: Environment,
 
     /// Run as this user, by name or number [default: the image's]
     #[cfg_attr(feature = "clap", arg(short, long, value_name = "USER[:GROUP]"))]
@@ -56,6 +93,30 @@ pub struct Spec {
     /// The guest's host name [default: the workspace's name]
     #[cfg_attr(feature = "clap", arg(long))]
     hostname: Option<String>,
+
+    /// When `supervise` starts it again: never, on-failure or always [default: never]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "WHEN"))]
+    restart: Option<Restart>,
+
+    /// Halt it this long after each start
+    #[cfg_attr(feature = "clap", arg(long, value_name = "TIME", value_parser = units::parse_duration))]
+    ttl: Option<Duration>,
+
+    /// Mount a tar (.tar .tar.gz .tgz) or a disk (.ext4 .img)
+    #[cfg_attr(feature = "clap", arg(short, long, value_name = "SRC:DST[:ro|rw]", value_parser = Volume::parse))]
+    volume: Vec<Volume>,
+
+    /// Mount an ext4 file, which takes the guest's writes unless it is ro
+    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME=PATH:DST[:ro|rw]", value_parser = |text: &str| Volume::parse_named(text, VolumeKind::Disk)))]
+    disk: Vec<Volume>,
+
+    /// Mount a copy of a tar's files
+    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME=PATH:DST[:ro|rw]", value_parser = |text: &str| Volume::parse_named(text, VolumeKind::Bundle)))]
+    bundle: Vec<Volume>,
+
+    /// Declare an output, for `artifacts get` and --artifacts-dir
+    #[cfg_attr(feature = "clap", arg(long, alias = "output", value_name = "NAME=PATH", value_parser = units::parse_pair))]
+    artifact: Vec<(String, String)>,
 
     /// A preset size; see `microagent profiles` [default: small]
     #[cfg_attr(feature = "clap", arg(long))]
@@ -79,15 +140,49 @@ pub struct Spec {
 
     /// Write every device's register accesses and requests here, as JSON Lines
     #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
-    pub(crate) trace_devices: Option<PathBuf>,
+    trace_devices: Option<PathBuf>,
+
+    #[cfg_attr(feature = "clap", command(flatten))]
+    pub(crate) caller: Caller,
+
+    #[cfg_attr(feature = "clap", arg(skip))]
+    pub(crate) rootfs: Option<PathBuf>,
+    #[cfg_attr(feature = "clap", arg(skip))]
+    pub(crate) files: Vec<PlacedFile>,
+    #[cfg_attr(feature = "clap", arg(skip))]
+    health: Option<Health>,
+    /// Whether `entrypoint` is a line for the shell, and not a program.
+    #[cfg_attr(feature = "clap", arg(skip))]
+    entrypoint_is_line: bool,
+    #[cfg_attr(feature = "clap", arg(skip))]
+    pub(crate) keep: bool,
+    #[cfg_attr(feature = "clap", arg(skip))]
+    pub(crate) artifacts_dir: Option<PathBuf>,
 }
 
-macro_rules! setters {
-    ($($(#[$doc:meta])* $method:ident => $field:ident: $type:ty;)*) => {
-        $($(#[$doc])* pub fn $method(self, value: $type) -> Self {
-            Self { $field: Some(value.into()), ..self }
-        })*
-    };
+/// A file or folder to copy into a new workspace.
+#[derive(Debug, Clone)]
+pub struct PlacedFile {
+    pub source: PathBuf,
+    pub target: String,
+    pub mode: Option<u32>,
+}
+
+/// Reads a file that a user wrote, of at most `max_kib`, however their editor encoded it.
+pub fn read_text(what: &str, path: &Path, max_kib: u64) -> Result<String> {
+    let (mut bytes, shown) = (Vec::new(), path.display());
+    let read =
+        std::fs::File::open(path).and_then(|file| file.take((max_kib << 10) + 1).read_to_end(&mut bytes));
+    if read.cannot(format_args!("read {what} {shown}"))? as u64 > max_kib << 10 {
+        return Err(Error::invalid(
+            format!("{what} {shown} is over {max_kib} KiB"),
+            "Check that it is the right file.",
+        ));
+    }
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
+        _ => Err(Error::invalid(format!("{what} {shown} is not UTF-8 text"), "Save it as UTF-8.")),
+    }
 }
 
 impl Spec {
@@ -104,8 +199,24 @@ impl Spec {
         pull => pull: PullPolicy;
         /// Its name: up to 63 of `A-Za-z0-9._-`, a letter or digit first.
         name => name: impl Into<String>;
-        /// Runs this line with `/bin/sh` instead of the image's command.
+        /// Reads a `microagent.yaml`. Whatever else is set here wins over it.
+        file => file: impl Into<PathBuf>;
+        /// Boots this ext4 file instead of an image. It is never written to, and must stay as it is.
+        rootfs => rootfs: impl Into<PathBuf>;
+        /// Runs this line in the shell, at each start or as a run's command. The guest ends with it.
         shell_line => exec: impl Into<OsString>;
+        /// The same, for a line that is meant to keep running.
+        service => service: impl Into<OsString>;
+        /// The shell for lines and [`connect`](crate::Workspace::connect). The default is `/bin/sh`.
+        shell => shell: impl Into<String>;
+        /// When [`supervise`](crate::Workspace::supervise) starts it again.
+        restart => restart: Restart;
+        /// How [`supervise`](crate::Workspace::supervise) checks on it.
+        health => health: Health;
+        /// Halts it this long after each start.
+        ttl => ttl: Duration;
+        /// For a run: copies its declared outputs into this folder, however the command ends.
+        artifacts_dir => artifacts_dir: impl Into<PathBuf>;
         /// Replaces the image's Entrypoint and Cmd.
         entrypoint => entrypoint: impl Into<OsString>;
         /// Runs commands as `USER[:GROUP]`, by name or number.
@@ -130,18 +241,63 @@ impl Spec {
 
     /// Sets a variable, over the image's and those from files.
     pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
-        self.env.push(Variable { name: name.into(), value: Some(value.into()) });
+        self.environment.set(name.into(), value.into());
         self
     }
 
     /// Reads variables from a file in Docker's `--env-file` format.
     pub fn env_file(mut self, path: impl Into<PathBuf>) -> Self {
-        self.env_file.push(path.into());
+        self.environment.env_file.push(path.into());
         self
     }
 
-    /// Whether an image has been named.
+    /// Attaches a label.
+    pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.label.push((key.into(), value.into()));
+        self
+    }
+
+    /// Runs this line in the shell once, when the workspace is created. If it fails, so does that.
+    pub fn setup(mut self, line: impl Into<OsString>) -> Self {
+        self.setup.push(line.into());
+        self
+    }
+
+    /// Copies a file or folder in when the workspace is created, before any setup.
+    pub fn copy(mut self, source: impl Into<PathBuf>, target: impl Into<String>) -> Self {
+        self.files.push(PlacedFile { source: source.into(), target: target.into(), mode: None });
+        self
+    }
+
+    /// Mounts a disk or a bundle.
+    pub fn volume(mut self, volume: Volume) -> Self {
+        self.volume.push(volume);
+        self
+    }
+
+    /// Declares that the file or folder at a guest path is an output.
+    pub fn artifact(mut self, name: impl Into<String>, path: impl Into<String>) -> Self {
+        self.artifact.push((name.into(), path.into()));
+        self
+    }
+
+    /// Runs the image's Entrypoint and Cmd at each start.
+    pub fn image_command(self, run: bool) -> Self {
+        Self { image_command: run, ..self }
+    }
+
+    /// For a run: leaves the workspace afterwards, with its disk and the command's result.
+    pub fn keep(self, keep: bool) -> Self {
+        Self { keep, ..self }
+    }
+
+    /// Says who is creating it.
+    pub fn caller(self, caller: Caller) -> Self {
+        Self { caller, ..self }
+    }
+
+    /// Whether an image, a root filesystem or a spec file has been named.
     pub fn has_image(&self) -> bool {
-        self.image.is_some()
+        self.image.is_some() || self.rootfs.is_some() || self.file.is_some()
     }
 }

@@ -1,28 +1,36 @@
-//! A workspace's name, which is also a folder's, and its host name.
+//! Names, which are also those of folders and hosts, and paths in a guest.
 
-use crate::error::Cannot;
-use crate::{Error, Result, Spec};
+use std::path::{Component, Path};
 
-fn checked(flag: &str, name: &str) -> Result<String> {
+use crate::{Error, Result};
+
+/// `field` is what the user knows the name as.
+pub fn checked_name(field: &str, name: &str) -> Result<String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
     if name.len() <= 63 && name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(allowed)
     {
         return Ok(name.to_owned());
     }
     let remedy = "Use 1 to 63 letters, digits, dots, underscores and hyphens, with a letter or digit first.";
-    Err(Error::invalid(format!("{flag} {name:?} is not a valid name"), remedy))
+    Err(Error::invalid(format!("{field} {name:.100?} is not a valid name"), remedy))
 }
 
-impl Spec {
-    /// The workspace's name, made up if it has none, and its host name.
-    pub(crate) fn names(&self) -> Result<(String, String)> {
-        let name = match &self.name {
-            Some(name) => checked("--name", name)?,
-            None => format!("run-{:012x}", getrandom::u64().cannot("make up a name")? >> 16),
-        };
-        let hostname = checked("--hostname", self.hostname.as_ref().unwrap_or(&name))?;
-        Ok((name, hostname))
+pub fn guest_path<P: AsRef<Path> + ToOwned + ?Sized>(field: &str, path: &P) -> Result<P::Owned> {
+    let (parts, bytes) = (path.as_ref(), path.as_ref().as_os_str().as_encoded_bytes());
+    if parts.is_absolute()
+        && !parts.components().any(|part| part == Component::ParentDir)
+        && !bytes.contains(&0)
+        && bytes.len() < 4096
+    {
+        return Ok(path.to_owned());
     }
+    let message = format!("{field} {:.200?} is not a guest path", parts.to_string_lossy());
+    Err(Error::invalid(message, "Give an absolute path, of under 4,096 bytes, with no `..` in it."))
+}
+
+/// Sixteen hex digits that will not come again.
+pub fn random_id() -> String {
+    format!("{:016x}", getrandom::u64().expect("every supported system has a source of random numbers"))
 }
 
 #[cfg(test)]
@@ -31,11 +39,11 @@ mod tests {
 
     #[test]
     fn a_name_is_never_a_path_or_a_flag() {
-        assert!(["a", "0.b_C-d", &"n".repeat(63)].iter().all(|name| checked("", name).is_ok()));
+        assert!(["a", "0.b_C-d", &"n".repeat(63)].iter().all(|name| checked_name("", name).is_ok()));
         assert!(
             ["", "..", "a/b", "-a", "a b", "é", &"n".repeat(64)]
                 .iter()
-                .all(|name| checked("", name).is_err())
+                .all(|name| checked_name("", name).is_err())
         );
     }
 }

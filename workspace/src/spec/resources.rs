@@ -6,14 +6,14 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, ErrorKind, Result, Spec};
+use crate::{Error, ErrorKind, Result};
 
-const MEMORY_MIB: RangeInclusive<u32> = 64..=1 << 20;
-const CPUS: RangeInclusive<u32> = 1..=vmm::MAX_CPUS as u32;
-const DISK_MIB: RangeInclusive<u32> = 16..=1 << 20;
+pub(super) const MEMORY_MIB: RangeInclusive<u32> = 64..=1 << 20;
+pub(super) const CPUS: RangeInclusive<u32> = 1..=vmm::MAX_CPUS as u32;
+pub(super) const DISK_MIB: RangeInclusive<u32> = 16..=1 << 20;
 
 /// A preset size.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Profile {
@@ -84,7 +84,7 @@ pub fn host_memory_mib() -> u64 {
     (info.totalram * u64::from(info.mem_unit)) >> 20
 }
 
-fn within(flag: &str, value: u32, range: RangeInclusive<u32>, unit: &str) -> Result<u32> {
+pub(super) fn within(flag: &str, value: u32, range: RangeInclusive<u32>, unit: &str) -> Result<u32> {
     if range.contains(&value) {
         return Ok(value);
     }
@@ -96,24 +96,22 @@ pub fn checked_disk_mib(mib: u32) -> Result<u32> {
     within("--size-mib", mib, DISK_MIB, " MiB")
 }
 
-impl Spec {
-    pub(crate) fn resources(&self) -> Result<Resources> {
-        let preset = self.profile.unwrap_or_default().resources();
-        let resources = Resources {
-            memory_mib: within("--memory", self.memory.unwrap_or(preset.memory_mib), MEMORY_MIB, " MiB")?,
-            cpus: within("--cpus", self.cpus.unwrap_or(preset.cpus.into()), CPUS, "")? as u8,
-            disk_mib: checked_disk_mib(self.size_mib.unwrap_or(preset.disk_mib))?,
-        };
-        let host_mib = host_memory_mib();
-        if u64::from(resources.memory_mib) > host_mib {
-            let message =
-                format!("{} MiB of memory is more than this host's {host_mib} MiB", resources.memory_mib);
-            return Err(Error::new(
-                ErrorKind::ResourceExhausted,
-                message,
-                "Lower --memory, or use a smaller --profile.",
-            ));
-        }
-        Ok(resources)
+/// `preset` with these changes to its memory, vCPUs and disk, if this host can run that.
+pub fn resize(preset: Resources, [memory, cpus, disk]: [Option<u32>; 3]) -> Result<Resources> {
+    let resources = Resources {
+        memory_mib: within("--memory", memory.unwrap_or(preset.memory_mib), MEMORY_MIB, " MiB")?,
+        cpus: within("--cpus", cpus.unwrap_or(preset.cpus.into()), CPUS, "")? as u8,
+        disk_mib: checked_disk_mib(disk.unwrap_or(preset.disk_mib))?,
+    };
+    let host_mib = host_memory_mib();
+    if u64::from(resources.memory_mib) > host_mib {
+        let message =
+            format!("{} MiB of memory is more than this host's {host_mib} MiB", resources.memory_mib);
+        return Err(Error::new(
+            ErrorKind::ResourceExhausted,
+            message,
+            "Lower --memory, or use a smaller --profile.",
+        ));
     }
+    Ok(resources)
 }

@@ -5,13 +5,30 @@ use std::time::Duration;
 use crate::{Error, Result};
 
 /// Reads `512` as MiB, and `512M`, `2g` or `2GiB` in binary units.
-#[cfg(any(feature = "clap", test))]
 pub fn parse_mib(text: &str) -> Result<u32> {
     let invalid = |reason: &str| Error::invalid(reason, "Give a size such as 512, 512M or 2g.");
     let units = parse_size::Config::new().with_binary().with_default_factor(1 << 20);
     let bytes =
         units.parse_size(text.trim()).map_err(|_| invalid("it is not a size such as 512, 512M or 2g"))?;
     bytes.div_ceil(1 << 20).try_into().map_err(|_| invalid("no machine has that much"))
+}
+
+/// Reads `4096` as bytes, and `64k` or `1M` in binary units.
+#[cfg(feature = "clap")]
+pub fn parse_bytes(text: &str) -> Result<usize> {
+    let bytes = parse_size::Config::new()
+        .with_binary()
+        .parse_size(text.trim())
+        .ok()
+        .and_then(|bytes| bytes.try_into().ok());
+    bytes.ok_or_else(|| Error::invalid("it is not a size such as 4096, 64k or 1M", "Give such a size."))
+}
+
+/// Reads `KEY=VALUE`, or `KEY` with an empty value.
+#[cfg(feature = "clap")]
+pub fn parse_pair(text: &str) -> Result<(String, String)> {
+    let (key, value) = text.split_once('=').unwrap_or((text, ""));
+    Ok((key.into(), value.into()))
 }
 
 /// Reads `30` as seconds, and `500ms` or `5m` as they say.

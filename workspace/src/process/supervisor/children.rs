@@ -5,23 +5,27 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 use std::thread::JoinHandle;
 
+use parking_lot::Mutex;
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 use vmm::console::Tail;
 
-use super::{Event, spawn};
+use super::news::{News, spawn};
 use crate::Result;
 use crate::error::Cannot;
 use crate::process::channel::Channel;
 use crate::process::{MACHINE, helper};
+use crate::state::Log;
 
 #[derive(Default)]
 pub struct Children {
     /// The machine, and then QEMU if there is one.
     processes: Vec<Child>,
     console: Option<(PipeWriter, JoinHandle<Tail>)>,
+    log: Arc<Mutex<Option<Log>>>,
 }
 
 /// What dead children left behind.
@@ -33,9 +37,11 @@ pub struct Remains {
 }
 
 impl Children {
-    pub fn start_machine(&mut self, events: SyncSender<Event>) -> Result<Channel> {
+    pub fn start_machine(&mut self, log: Log, news: SyncSender<News>) -> Result<Channel> {
         let (reader, writer) = io::pipe().cannot("make the console")?;
-        self.console = Some((writer, spawn(move || read_console(reader, &events))?));
+        self.log = Arc::new(Mutex::new(Some(log)));
+        let log = self.log.clone();
+        self.console = Some((writer, spawn(move || read_console(reader, &log, &news))?));
         // This link still works if our file has been replaced by a newer release.
         let (mut command, channel) =
             helper(Path::new("/proc/self/exe"), MACHINE).cannot("start the machine")?;
@@ -65,8 +71,18 @@ impl Children {
         Ok(())
     }
 
+    pub fn ids(&self) -> Vec<u32> {
+        self.processes.iter().map(Child::id).collect()
+    }
+
+    /// Nothing is written in the workspace's folder for them after this.
+    pub fn close_log(&mut self) {
+        self.log.lock().take();
+    }
+
+    /// QEMU goes first, or it would complain of losing its devices.
     pub fn kill(&mut self) {
-        self.processes.iter_mut().for_each(|child| _ = child.kill());
+        self.processes.iter_mut().rev().for_each(|child| _ = child.kill());
     }
 
     pub fn reap(&mut self) -> Vec<ExitStatus> {
@@ -82,13 +98,14 @@ impl Children {
     }
 }
 
-fn read_console(mut console: PipeReader, events: &SyncSender<Event>) -> Tail {
+fn read_console(mut console: PipeReader, log: &Mutex<Option<Log>>, news: &SyncSender<News>) -> Tail {
     let (mut tail, mut buffer) = (Tail::default(), [0; 4096]);
     while let Ok(len @ 1..) = console.read(&mut buffer) {
         let before = tail.last_words();
         tail.push(&buffer[..len]);
+        log.lock().iter_mut().for_each(|log| _ = log.append(&buffer[..len]));
         if let Some(words) = tail.last_words().filter(|words| Some(*words) != before) {
-            let _ = events.send(Event::LastWords(words));
+            let _ = news.send(News::LastWords(words));
         }
     }
     tail

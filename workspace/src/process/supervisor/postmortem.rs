@@ -15,14 +15,18 @@ const CONSOLE_LINES: usize = 40;
 pub enum Symptom {
     /// The guest halted or reset.
     Stopped,
+    /// The same, with no command of its own to cut short.
+    PoweredOff,
     /// The machine's process went away.
     MachineLost,
     /// A connection to init broke, for this reason, and the guest ran on.
     LostInit(String),
     NeverReady(Duration),
+    NeverStopped(Duration),
 }
 
-pub fn explain(symptom: Symptom, remains: Remains) -> Error {
+/// The failure, unless the guest only switched itself off.
+pub fn explain(symptom: Symptom, remains: Remains) -> Option<Error> {
     use ErrorKind::{Permanent, Transient};
     let emulator_failed =
         remains.statuses.get(1).and_then(|status| status.code()).is_some_and(|code| code != 0);
@@ -33,6 +37,7 @@ pub fn explain(symptom: Symptom, remains: Remains) -> Error {
             "If it ran out of memory, raise --memory. If you gave --kernel, try without it.",
         ),
         _ if emulator_failed => (Permanent, "QEMU failed".into(), "Check that it is QEMU 7.2 or later."),
+        Symptom::PoweredOff => return None,
         Symptom::Stopped => (
             Permanent,
             "the guest stopped before the command ended".into(),
@@ -52,11 +57,16 @@ pub fn explain(symptom: Symptom, remains: Remains) -> Error {
         Symptom::NeverReady(wait) => {
             (Transient, format!("the guest was not ready after {} s", wait.as_secs()), RUN_DOCTOR)
         }
+        Symptom::NeverStopped(wait) => (
+            Permanent,
+            format!("the guest had not shut down after {} s, so its power was cut", wait.as_secs()),
+            "Start it again. Writes that it had not synced are lost.",
+        ),
     };
     let console: String =
         remains.console.lines(CONSOLE_LINES).iter().map(|line| format!("\n  {line}")).collect();
     let heading = if console.is_empty() { "" } else { "; its console ended with:" };
-    Error::new(kind, format!("{cause}{heading}{console}"), remedy)
+    Some(Error::new(kind, format!("{cause}{heading}{console}"), remedy))
 }
 
 /// An oops is long enough to push its own first line out of the tail that is shown.

@@ -1,116 +1,19 @@
-//! A command in a guest, as its caller sees it: the host's end of one exec connection.
+//! The host's end of one exec connection.
 
-use std::ffi::{OsStr, OsString};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use protocol::exec::{Command, Event, Input, Outcome, STDIN_WINDOW, WindowSize};
+use protocol::exec::{Command, Event, Input, Outcome, STDIN_WINDOW};
 use protocol::frame::{self, CHUNK, Frame, Receiver};
 
-/// A command to run, and how it is attached to its caller.
-#[derive(Debug, Clone, Default)]
-pub struct Exec {
-    pub(crate) argv: Vec<OsString>,
-    pub(crate) stdin: bool,
-    pub(crate) terminal: Option<TerminalSize>,
-    pub(crate) timeout: Option<Duration>,
-}
+use super::{Signal, Stream, TerminalSize};
 
-impl Exec {
-    /// Runs these words, with no shell. With none, as in the default, the image's Cmd runs.
-    pub fn new(argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
-        Self { argv: argv.into_iter().map(|word| word.as_ref().to_owned()).collect(), ..Self::default() }
-    }
-
-    /// Keeps stdin open for [`Run::take_stdin`](crate::Run::take_stdin). By default it is empty.
-    pub fn stdin(self, open: bool) -> Self {
-        Self { stdin: open, ..self }
-    }
-
-    /// Runs the command on a terminal. All its output is then stdout.
-    pub fn terminal(self, size: TerminalSize) -> Self {
-        Self { terminal: Some(size), ..self }
-    }
-
-    /// Kills the command and all its descendants after this long.
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: Some(timeout), ..self }
-    }
-}
-
-/// The size of a terminal, in characters.
-#[derive(Debug, Clone, Copy)]
-pub struct TerminalSize(WindowSize);
-
-impl TerminalSize {
-    /// A terminal of this height and width.
-    pub fn new(rows: u16, columns: u16) -> Self {
-        Self(WindowSize { rows, columns })
-    }
-}
-
-impl From<TerminalSize> for WindowSize {
-    fn from(size: TerminalSize) -> Self {
-        size.0
-    }
-}
-
-/// One of a command's outputs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Stream {
-    /// Standard output.
-    Stdout,
-    /// Standard error.
-    Stderr,
-}
-
-/// A signal for a command, with its number in the guest.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-#[expect(missing_docs, reason = "the names are those of signal(7)")]
-pub enum Signal {
-    Hangup = 1,
-    Interrupt = 2,
-    Quit = 3,
-    Kill = 9,
-    User1 = 10,
-    User2 = 12,
-    Terminate = 15,
-}
-
-/// How a command ended.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ExitStatus {
-    /// It exited with this status.
-    Exited(u8),
-    /// The signal with this number ended it.
-    Signaled(u8),
-    /// It outlived its timeout.
-    TimedOut,
-    /// Its program does not exist. The text says more.
-    NotFound(String),
-    /// Its program cannot be executed. The text says why.
-    NotExecutable(String),
-}
-
-impl ExitStatus {
-    /// The status as a shell would report it: 124 for a timeout, 126 and 127 for a program that
-    /// could not start, and 128 plus the number for a signal.
-    pub fn code(&self) -> u8 {
-        match self {
-            Self::Exited(code) => *code,
-            Self::Signaled(signal) => signal | 128,
-            Self::TimedOut => 124,
-            Self::NotExecutable(_) => 126,
-            Self::NotFound(_) => 127,
-        }
-    }
-}
+/// How long a guest gets to enforce a timeout itself.
+const GRACE: Duration = Duration::from_secs(3);
 
 struct Shared {
     /// Held while a frame is sent, so that frames never interleave.
@@ -145,6 +48,12 @@ impl Controller {
         } else {
             frame::Stream::Stderr
         }));
+    }
+
+    /// Leaves a shell from [`Workspace::connect`](crate::Workspace::connect) running, for the next
+    /// connection to take up. Its status is then [`Detached`](crate::ExitStatus::Detached).
+    pub fn detach(&self) {
+        self.send(&Input::Detach);
     }
 
     fn send(&self, input: &Input) {
@@ -185,15 +94,36 @@ impl Drop for Stdin {
     }
 }
 
+/// Holds a guest to a command's timeout. Only time spent waiting for the guest counts, so a slow
+/// reader does not turn a command that ended into one that timed out.
+struct Patient {
+    stream: UnixStream,
+    patience: Option<Duration>,
+}
+
+impl Read for Patient {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Some(left) = &mut self.patience else { return self.stream.read(buffer) };
+        if left.is_zero() {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        self.stream.set_read_timeout(Some(*left))?;
+        let started = Instant::now();
+        let read = self.stream.read(buffer);
+        *left = left.saturating_sub(started.elapsed());
+        read
+    }
+}
+
 /// The connection that carries one command.
-pub(crate) struct Connection {
-    frames: Receiver<UnixStream>,
+pub struct Connection {
+    frames: Receiver<Patient>,
     pub controller: Controller,
     pub stdin: Option<Stdin>,
 }
 
 /// What a command did next.
-pub(crate) enum Step {
+pub enum Step {
     /// It wrote [`Connection::data`].
     Wrote(Stream),
     Ended {
@@ -208,9 +138,10 @@ impl Connection {
         let sender = Mutex::new(stream.try_clone()?);
         let shared =
             Shared { sender, window: Mutex::new(Some(STDIN_WINDOW)), window_changed: Condvar::new() };
+        let patience = command.timeout.and_then(|timeout| timeout.checked_add(GRACE));
         let controller = Controller(Arc::new(shared));
         Ok(Self {
-            frames: Receiver::new(stream),
+            frames: Receiver::new(Patient { stream, patience }),
             stdin: command.stdin.then(|| Stdin(controller.clone())),
             controller,
         })
@@ -218,7 +149,13 @@ impl Connection {
 
     pub fn step(&mut self) -> io::Result<Step> {
         loop {
-            match self.frames.receive()?.ok_or(ErrorKind::UnexpectedEof)? {
+            let frame = match self.frames.receive() {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    return Ok(Step::Ended { outcome: Outcome::TimedOut, oom_killed: false });
+                }
+                frame => frame?.ok_or(ErrorKind::UnexpectedEof)?,
+            };
+            match frame {
                 Frame::Data(frame::Stream::Stdout) => return Ok(Step::Wrote(Stream::Stdout)),
                 Frame::Data(frame::Stream::Stderr) => return Ok(Step::Wrote(Stream::Stderr)),
                 Frame::Data(frame::Stream::Stdin) => return Err(ErrorKind::InvalidData.into()),
@@ -248,6 +185,6 @@ impl Drop for Connection {
     /// Releases any thread that is still writing.
     fn drop(&mut self) {
         self.change_window(|_| None);
-        let _ = self.frames.source().shutdown(Shutdown::Both);
+        let _ = self.frames.source().stream.shutdown(Shutdown::Both);
     }
 }

@@ -1,0 +1,142 @@
+//! `exec` and `connect`.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::IsTerminal;
+use std::path::PathBuf;
+
+use microagent::{Error, Exec, Exit, ExitStatus, Host, Process, Result};
+
+use crate::args::Target;
+use crate::attach::{self, Input};
+use crate::render::{Format, notice};
+
+#[derive(clap::Args)]
+pub struct Streams {
+    /// Pass stdin to the command
+    #[arg(short, long)]
+    interactive: bool,
+
+    /// Give the command a terminal
+    #[arg(short, long)]
+    tty: bool,
+}
+
+impl Streams {
+    pub fn apply(&self, exec: Exec) -> Exec {
+        self.tty.then(attach::terminal_size).into_iter().fold(exec.stdin(self.interactive), Exec::terminal)
+    }
+
+    pub fn is_raw(&self) -> bool {
+        self.interactive && self.tty
+    }
+}
+
+#[derive(clap::Args)]
+pub struct ExecArgs {
+    #[command(flatten)]
+    target: Target,
+
+    /// The command, which runs with no shell
+    #[arg(required = true, trailing_var_arg = true)]
+    argv: Vec<OsString>,
+
+    #[command(flatten)]
+    streams: Streams,
+
+    /// Pass this file to the command as its stdin; - is ours
+    #[arg(long, value_name = "PATH")]
+    stdin: Option<PathBuf>,
+
+    /// Start the command and return, discarding its output
+    #[arg(short, long, conflicts_with_all = ["interactive", "stdin"])]
+    detach: bool,
+
+    /// Output always streams
+    #[arg(long, hide = true)]
+    stream: bool,
+
+    #[command(flatten)]
+    exec: Exec,
+}
+
+#[derive(clap::Args)]
+pub struct ConnectArgs {
+    #[command(flatten)]
+    target: Target,
+
+    /// Run this line, and return with its output and status
+    #[arg(long, value_name = "LINE", allow_hyphen_values = true)]
+    send: Option<OsString>,
+
+    #[command(flatten)]
+    exec: Exec,
+}
+
+pub fn exec(host: &Host, mut args: ExecArgs, format: Format) -> Result<u8> {
+    args.streams.interactive |= args.stdin.is_some();
+    let input =
+        match args.stdin.filter(|path| path != "-") {
+            Some(path) => {
+                let refuse_folder = |file: File| {
+                    if file.metadata()?.is_dir() {
+                        Err(std::io::ErrorKind::IsADirectory.into())
+                    } else {
+                        Ok(file)
+                    }
+                };
+                let opened = File::open(&path).and_then(refuse_folder);
+                Input::File(opened.map_err(|error| {
+                    Error::io(format_args!("cannot read --stdin {}", path.display()), &error)
+                })?)
+            }
+            None => Input::Stdin,
+        };
+    let process =
+        args.target.open(host)?.spawn(&args.streams.apply(args.exec.args(args.argv)).detach(args.detach))?;
+    let raw = args.streams.is_raw() && matches!(input, Input::Stdin);
+    attend(process, input, raw, format)
+}
+
+pub fn connect(host: &Host, args: ConnectArgs, format: Format) -> Result<u8> {
+    let workspace = args.target.open(host)?;
+    if let Some(line) = args.send {
+        return attend(workspace.spawn_line(line, &args.exec)?, Input::Stdin, false, format);
+    }
+    let has_terminal = std::io::stdin().is_terminal() && format == Format::Text;
+    let shell = workspace
+        .connect(&has_terminal.then(attach::terminal_size).into_iter().fold(args.exec, Exec::terminal))?;
+    if has_terminal {
+        notice(&format!("connected to {}; Ctrl-] detaches", workspace.name()));
+    }
+    attend(shell, Input::Keys, has_terminal, format)
+}
+
+fn attend(mut process: Process, input: Input, raw: bool, format: Format) -> Result<u8> {
+    let raw_mode = attach::forward_input(&mut process, input, raw)?;
+    if format == Format::Json {
+        let output = process.collect()?;
+        drop(raw_mode);
+        format.print(&output, String::new)?;
+        return Ok(output.exit.status.code());
+    }
+    attach::forward_output(&mut process)?;
+    drop(raw_mode);
+    let exit = process.wait()?;
+    if raw && exit.status == ExitStatus::Detached {
+        notice("detached; the shell runs on, and `microagent connect` returns to it");
+    }
+    Ok(explain(&exit))
+}
+
+/// Says what the exit status alone would not, and returns that status.
+pub fn explain(exit: &Exit) -> u8 {
+    exit.status.obstacle().inspect(|reason| notice(reason));
+    if exit.status == ExitStatus::TimedOut {
+        notice("the command was killed at its --timeout");
+    }
+    if exit.oom_killed {
+        notice("the guest ran out of memory and killed a process; raise --memory");
+    }
+    exit.status.code()
+}

@@ -1,0 +1,218 @@
+//! The verbs that only look at workspaces.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::time::Duration;
+
+use indicatif::HumanBytes;
+use microagent::{Error, Event, Filter, Host, Listing, Measured, Resources, Result, Stats, Workspace};
+use serde_json::json;
+
+use crate::args::Target;
+use crate::render::{Format, finish, inert, notice, sheet, success, table};
+
+#[derive(clap::Args)]
+pub struct ListArgs {
+    /// Show only the workspaces that have this label
+    #[arg(long, value_name = "label=KEY[=VALUE]")]
+    pub filter: Vec<Filter>,
+}
+
+#[derive(clap::Args)]
+pub struct PsArgs {
+    #[command(flatten)]
+    list: ListArgs,
+
+    /// Show those that are not live too
+    #[arg(short, long)]
+    all: bool,
+}
+
+#[derive(clap::Args)]
+pub struct WaitArgs {
+    #[command(flatten)]
+    target: Target,
+
+    /// Give up after this long, with status 124
+    #[arg(long, value_name = "TIME", value_parser = microagent::parse_duration)]
+    timeout: Option<Duration>,
+}
+
+#[derive(clap::Args)]
+pub struct FollowArgs {
+    /// The workspace
+    name: String,
+
+    /// Keep printing until it ends. JSON is then one object on each line
+    #[arg(short, long)]
+    follow: bool,
+}
+
+pub fn size(size: Resources) -> String {
+    format!("{} MiB of memory, {} vCPUs, {} MiB of disk", size.memory_mib, size.cpus, size.disk_mib)
+}
+
+pub fn status(workspace: &Workspace, format: Format) -> Result<u8> {
+    let status = workspace.status()?;
+    let (checked, lines) = (&status.verification, |lines: Vec<String>| lines.join("\n"));
+    let hash = |part: &Measured| part.sha256.clone().unwrap_or("unreadable".into());
+    let rows = [
+        ("Name", status.name.clone()),
+        ("State", format!("{} since {}: {}", status.state, status.event.observed_at, status.event.detail)),
+        (
+            "Exit status",
+            status
+                .result
+                .as_ref()
+                .and_then(|result| result.exit_code)
+                .map_or(String::new(), |code| code.to_string()),
+        ),
+        ("Back end", status.backend.to_string()),
+        ("Supervisor", status.pid.map_or(String::new(), |pid| format!("process {pid}"))),
+        ("Size", size(status.resources)),
+        ("Restart", status.restart_policy.to_string()),
+        ("Labels", lines(status.labels.iter().map(|(key, value)| format!("{key}={value}")).collect())),
+        ("Image", checked.resolved_ref.clone().unwrap_or(checked.rootfs.path.clone())),
+        ("Root SHA-256", hash(&checked.rootfs)),
+        ("Kernel", hash(&checked.kernel)),
+        ("Init", hash(&checked.init)),
+        (
+            "DIVERGED",
+            lines(
+                checked
+                    .divergence
+                    .iter()
+                    .map(|part| format!("the {} should be {}", part.artifact, part.expected))
+                    .collect(),
+            ),
+        ),
+    ];
+    format.print(&status, || sheet(rows)).map(|()| 0)
+}
+
+pub fn list(host: &Host, filters: &[Filter], format: Format) -> Result<u8> {
+    let workspaces = host.workspaces(filters)?;
+    let row = |one: &Listing| {
+        [
+            one.name.clone(),
+            one.state.to_string(),
+            one.observed_at.clone(),
+            one.profile.to_string(),
+            one.image.clone(),
+        ]
+    };
+    let text = || table(["NAME", "STATE", "SINCE", "PROFILE", "IMAGE"], workspaces.iter().map(row));
+    format.print(&json!({ "workspaces": workspaces }), text).map(|()| 0)
+}
+
+pub fn ps(host: &Host, mut args: PsArgs, format: Format) -> Result<u8> {
+    args.list.filter.extend((!args.all).then_some(Filter::Live));
+    list(host, &args.list.filter, format)
+}
+
+pub fn wait(host: &Host, args: WaitArgs, format: Format) -> Result<u8> {
+    let workspace = args.target.open(host)?;
+    match workspace.wait(args.timeout.filter(|timeout| !timeout.is_zero()))? {
+        Some(status) => super::lifecycle::report(&status, format).map(|_| status.exit_code()),
+        None if format == Format::Json => {
+            super::lifecycle::report(&workspace.status()?, format).map(|_| crate::TIMED_OUT)
+        }
+        None => {
+            notice(&format!("{} was still live at the --timeout", workspace.name()));
+            Ok(crate::TIMED_OUT)
+        }
+    }
+}
+
+pub fn result(workspace: &Workspace, format: Format) -> Result<u8> {
+    let result = workspace.result()?;
+    let rows = [
+        ("Exit status", result.exit_code.map_or("none".into(), |code| code.to_string())),
+        ("Error", result.error.unwrap_or_default()),
+        ("Started", result.started_at),
+        ("Ended", result.completed_at),
+        ("Stdout", result.stdout.trim_end().into()),
+        ("Stderr", result.stderr.trim_end().into()),
+    ];
+    format.print(&workspace.status()?, || sheet(rows)).map(|()| 0)
+}
+
+pub fn logs(host: &Host, args: &FollowArgs, format: Format) -> Result<u8> {
+    const LONGEST_LINE: u64 = 64 << 10;
+    let mut log = BufReader::new(host.workspace(&args.name)?.logs(args.follow)?);
+    let document = |bytes: &[u8]| json!({ "name": args.name, "logs": String::from_utf8_lossy(bytes) });
+    loop {
+        let mut bytes = Vec::new();
+        let read = match (format, args.follow) {
+            (Format::Json, false) => log.read_to_end(&mut bytes),
+            (Format::Json, true) => log.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes),
+            (Format::Text, _) => log
+                .fill_buf()
+                .map(<[u8]>::len)
+                .and_then(|len| log.by_ref().take(len as u64).read_to_end(&mut bytes)),
+        };
+        read.map_err(|error| Error::io("cannot read the log", &error))?;
+        let goes_on = match (format, args.follow) {
+            (Format::Json, false) => format.print(&document(&bytes), String::new).map(|()| false)?,
+            _ if bytes.is_empty() => false,
+            (Format::Json, true) => format.print_next(&document(&bytes), String::new)?,
+            (Format::Text, _) => finish(io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush()))?,
+        };
+        if !goes_on {
+            return Ok(0);
+        }
+    }
+}
+
+pub fn events(host: &Host, args: &FollowArgs, format: Format) -> Result<u8> {
+    let events = host.workspace(&args.name)?.events(args.follow)?;
+    let line = |event: &Event| {
+        let detail = event.detail.lines().next().unwrap_or_default();
+        inert(
+            &format!(
+                "{}  {:8}  {}: {detail}",
+                event.observed_at,
+                event.state.to_string(),
+                event.identity.role
+            ),
+            "",
+        )
+    };
+    if !args.follow {
+        let events = events.collect::<Result<Vec<_>>>()?;
+        return format
+            .print(&json!({ "events": events }), || events.iter().map(line).collect::<Vec<_>>().join("\n"))
+            .map(|()| 0);
+    }
+    for event in events {
+        if !event.and_then(|event| format.print_next(&event, || line(&event)))? {
+            break;
+        }
+    }
+    Ok(0)
+}
+
+pub fn stats(host: &Host, args: &FollowArgs, format: Format) -> Result<u8> {
+    let workspace = host.workspace(&args.name)?;
+    let line = |stats: &Stats| {
+        let inside = stats.guest.as_ref().map_or(String::new(), |guest| {
+            let (memory, disk) =
+                (HumanBytes(guest.memory_available_bytes), HumanBytes(guest.disk_available_bytes));
+            format!("; inside, {} tasks, with {memory} of memory and {disk} of disk free", guest.tasks)
+        });
+        let (memory, disk) = (HumanBytes(stats.memory_bytes), HumanBytes(stats.disk_bytes));
+        format!(
+            "{} is {}: {:.2} s of CPU, {memory} of memory, {disk} of disk{inside}",
+            stats.name, stats.state, stats.cpu_seconds
+        )
+    };
+    loop {
+        let stats = workspace.stats()?;
+        if !args.follow {
+            return format.print(&success(&stats), || line(&stats)).map(|()| 0);
+        }
+        if !(format.print_next(&success(&stats), || line(&stats))? && stats.state.is_live()) {
+            return Ok(0);
+        }
+        std::thread::sleep(Duration::from_secs(1));
+    }
+}

@@ -1,0 +1,182 @@
+//! The verbs that make, start, end and remove workspaces.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use microagent::{Caller, Error, Filter, Host, Result, Spec, Start, Status, Supervision, Workspace};
+use serde_json::json;
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use crate::args::Target;
+use crate::render::{Format, sheet, success};
+
+const DEFAULT_FILE: &str = "microagent.yaml";
+
+#[derive(clap::Args)]
+pub struct CreateArgs {
+    /// The workspace's name [default: the spec file's, or a generated one]
+    #[arg(value_name = "NAME", conflicts_with = "name")]
+    workspace: Option<String>,
+
+    /// Boot this ext4 file instead of an image
+    #[arg(long, value_name = "FILE", conflicts_with = "image")]
+    rootfs: Option<PathBuf>,
+
+    /// Check everything, and create nothing
+    #[arg(long)]
+    dry_run: bool,
+
+    #[command(flatten)]
+    spec: Spec,
+}
+
+#[derive(clap::Args)]
+pub struct StartArgs {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    start: Start,
+}
+
+#[derive(clap::Args)]
+pub struct EndArgs {
+    #[command(flatten)]
+    target: Target,
+
+    /// Nothing is ever asked
+    #[arg(short, long, hide = true)]
+    yes: bool,
+}
+
+#[derive(clap::Args)]
+pub struct DeleteArgs {
+    /// The workspaces
+    #[arg(value_name = "NAME", required_unless_present = "filter", conflicts_with = "filter")]
+    names: Vec<String>,
+
+    /// Remove every workspace that has this label
+    #[arg(long, value_name = "label=KEY[=VALUE]")]
+    filter: Vec<Filter>,
+
+    /// Kill a live workspace, instead of halting it
+    #[arg(short, long)]
+    force: bool,
+
+    /// Nothing is ever asked
+    #[arg(short, long, hide = true)]
+    yes: bool,
+
+    #[command(flatten)]
+    caller: Caller,
+}
+
+#[derive(clap::Args)]
+pub struct CloneArgs {
+    #[command(flatten)]
+    source: Target,
+    /// The name of the copy
+    new_name: String,
+}
+
+#[derive(clap::Args)]
+pub struct CommitArgs {
+    #[command(flatten)]
+    target: Target,
+    /// The name of the image, such as local/research:v1
+    image: String,
+}
+
+#[derive(clap::Args)]
+pub struct SuperviseArgs {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    supervision: Supervision,
+}
+
+/// Prints all of `status` as JSON, or one line of it as text.
+pub fn report(status: &Status, format: Format) -> Result<u8> {
+    format
+        .print(status, || format!("{} is {}: {}", status.name, status.state, status.event.detail))
+        .map(|()| 0)
+}
+
+pub fn create(host: &Host, args: CreateArgs, format: Format) -> Result<u8> {
+    let spec = args.workspace.into_iter().fold(args.spec, Spec::name);
+    let mut spec = args.rootfs.into_iter().fold(spec, Spec::rootfs);
+    if !spec.has_image() && Path::new(DEFAULT_FILE).exists() {
+        spec = spec.file(DEFAULT_FILE);
+    }
+    if !args.dry_run {
+        return report(&host.create(&spec)?.status()?, format);
+    }
+    let plan = host.dry_run(&spec)?;
+    let mut document = success(&plan);
+    document["dry_run"] = true.into();
+    let rows = [
+        ("Would create", plan.name),
+        ("From", plan.image),
+        ("Size", super::inspect::size(plan.resources)),
+        ("Setup", plan.setup.join("\n")),
+    ];
+    format.print(&document, || sheet(rows)).map(|()| 0)
+}
+
+pub fn start(host: &Host, args: StartArgs, format: Format) -> Result<u8> {
+    report(&args.target.open(host)?.start(&args.start)?, format)
+}
+
+pub fn end(host: &Host, args: EndArgs, how: fn(&Workspace) -> Result<Status>, format: Format) -> Result<u8> {
+    report(&how(&args.target.open(host)?)?, format)
+}
+
+/// One that cannot be deleted does not spare the rest.
+pub fn delete(host: &Host, mut args: DeleteArgs, format: Format) -> Result<u8> {
+    if !args.filter.is_empty() {
+        args.names = host.workspaces(&args.filter)?.into_iter().map(|listing| listing.name).collect();
+    }
+    let workspaces = args.names.iter().map(|name| host.workspace(name)).collect::<Result<Vec<_>>>()?;
+    let outcomes: Vec<_> =
+        workspaces.into_iter().map(|one| one.caller(args.caller.clone()).delete(args.force)).collect();
+    let deleted = outcomes.into_iter().collect::<Result<Vec<_>>>()?;
+    let each = || args.names.iter().zip(&deleted);
+    let entries: Vec<_> = each().map(|(name, deleted)| json!({ "name": name, "deleted": deleted })).collect();
+    let line = |(name, deleted): (&String, &bool)| {
+        if *deleted { format!("Deleted {name}") } else { format!("There is no {name}") }
+    };
+    let text = || {
+        if deleted.is_empty() {
+            "No workspace matches".into()
+        } else {
+            each().map(line).collect::<Vec<_>>().join("\n")
+        }
+    };
+    format
+        .print(&json!({ "ok": true, "deleted": deleted.contains(&true), "workspaces": entries }), text)
+        .map(|()| 0)
+}
+
+pub fn clone(host: &Host, args: CloneArgs, format: Format) -> Result<u8> {
+    report(&args.source.open(host)?.clone_as(&args.new_name)?.status()?, format)
+}
+
+pub fn commit(host: &Host, args: CommitArgs, format: Format) -> Result<u8> {
+    let image = args.target.open(host)?.commit(&args.image)?;
+    format
+        .print(&success(&image), || format!("Committed {} as {}", image.image_ref, image.digest))
+        .map(|()| 0)
+}
+
+/// Ctrl-C halts the workspace. A second one gives up waiting for that.
+pub fn supervise(host: &Host, args: SuperviseArgs, format: Format) -> Result<u8> {
+    let interrupt = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        let caught = signal_hook::flag::register_conditional_default(signal, interrupt.clone());
+        let caught = caught.and_then(|_| signal_hook::flag::register(signal, interrupt.clone()));
+        caught.map_err(|error| Error::io("cannot catch signals", &error))?;
+    }
+    let status = args.target.open(host)?.supervise(&args.supervision.interrupt(interrupt))?;
+    report(&status, format)?;
+    Ok(if status.state == microagent::State::Failed { crate::FAILED } else { 0 })
+}

@@ -1,0 +1,62 @@
+//! Jobs that init does for the host itself, so that they work with any image.
+
+mod drills;
+mod layer;
+mod probes;
+
+use std::ffi::OsStr;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use protocol::errand::{Answer, Errand, Trouble};
+use protocol::frame::{self, Receiver};
+use protocol::tree::{self, Fault, Rules, Source};
+use socket2::Socket;
+
+use crate::user::User;
+
+pub fn run(connection: Socket) -> io::Result<()> {
+    let (connection, mut frames) = (&connection, Receiver::new(&connection));
+    match frames.message()? {
+        // A file that cannot be read is reported within the tree.
+        Errand::CopyOut { path, follow } => {
+            _ = tree::send(Source { path: as_path(&path), follow, mode: None }, connection)
+        }
+        Errand::CopyIn { path, name, user } => {
+            frame::send(connection, &copy_in(&mut frames, as_path(&path), name.as_deref(), &user)?)?
+        }
+        Errand::Layer { whole } => frame::send(connection, &layer::send(whole, connection))?,
+        Errand::Usage => frame::send(connection, &answer("the guest's usage", probes::usage()))?,
+        Errand::HttpGet { port, path } => {
+            frame::send(connection, &answer(format_args!("port {port}"), probes::http_status(port, &path)))?
+        }
+        Errand::DiskDrill(drill) => frame::send(connection, &answer("the disk", drills::disk(drill)))?,
+        Errand::StreamDrill { take, give } => drills::stream(&mut frames, take, give)?,
+    }
+    // Closing with input unread would reset the connection, perhaps before the host has it all.
+    frames.drain()
+}
+
+fn as_path(bytes: &[u8]) -> &Path {
+    OsStr::from_bytes(bytes).as_ref()
+}
+
+fn answer<T>(subject: impl std::fmt::Display, result: io::Result<T>) -> Answer<T> {
+    result.map_err(|error| Trouble::with(subject, error))
+}
+
+fn copy_in(
+    frames: &mut Receiver<impl Read>,
+    path: &Path,
+    name: Option<&[u8]>,
+    user: &str,
+) -> io::Result<Answer<()>> {
+    // Copying in a `passwd` file is how a workspace whose user is missing gets mended.
+    let (uid, gid) = User::look_up(user).map_or((0, 0), |user| (user.uid, user.gid));
+    match tree::receive(frames, path, name.map(OsStr::from_bytes), Rules::in_guest(uid, gid)) {
+        Ok(_) => Ok(Ok(())),
+        Err(Fault::Here(trouble) | Fault::There(trouble)) => Ok(Err(trouble)),
+        Err(Fault::Link(error)) => Err(error),
+    }
+}

@@ -1,0 +1,121 @@
+//! An errand connection: one [`Errand`] from the host, and then what that errand says.
+
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// A job that init does itself, so that it needs no program from the image.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Errand {
+    /// Init sends the [tree](crate::tree) at a path.
+    CopyOut {
+        /// Where it is.
+        path: Vec<u8>,
+        /// Whether a symlink there stands for what it points to.
+        follow: bool,
+    },
+    /// The host sends a [tree](crate::tree), and init gives an `Answer<()>`.
+    CopyIn {
+        /// Where it goes.
+        path: Vec<u8>,
+        /// Its name, if `path` is a folder to put it in.
+        name: Option<Vec<u8>>,
+        /// The `USER[:GROUP]` who will own it.
+        user: String,
+    },
+    /// Init sends an OCI layer as data, and then an `Answer<()>`.
+    Layer {
+        /// Whether it holds the whole root, and not only what differs from the image.
+        whole: bool,
+    },
+    /// Init gives an `Answer<Usage>`.
+    Usage,
+    /// Init makes an HTTP request on its loopback, and gives the status as an `Answer<u16>`.
+    HttpGet {
+        /// The TCP port.
+        port: u16,
+        /// The request's target.
+        path: String,
+    },
+    /// Init times a pattern of work on the root disk, and gives an `Answer<Duration>`.
+    DiskDrill(DiskDrill),
+    /// Init takes `take` bytes of data, sends `give`, and then an `Answer<()>`, again and again.
+    StreamDrill {
+        /// Bytes from the host.
+        take: u32,
+        /// Bytes to the host.
+        give: u32,
+    },
+}
+
+/// Direct reads or writes of one file, one at a time.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct DiskDrill {
+    /// The length of the file.
+    pub span: u32,
+    /// The length of each transfer. If the transfers do not cover the span, they are scattered in it.
+    pub block: u32,
+    /// How many transfers to make.
+    pub count: u32,
+    /// Whether they are writes.
+    pub write: bool,
+    /// Flushes the disk after every so many, or never if this is 0.
+    pub flush_every: u32,
+}
+
+/// What a guest says that it is using.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Usage {
+    /// The memory that its kernel manages, in bytes.
+    pub memory_total: u64,
+    /// How much of that programs could still have.
+    pub memory_available: u64,
+    /// The size of its root filesystem, in bytes.
+    pub disk_total: u64,
+    /// How much of that is free.
+    pub disk_available: u64,
+    /// The processes and threads that commands have started.
+    pub tasks: u64,
+    /// The time since it booted.
+    pub uptime: Duration,
+}
+
+/// How an errand went.
+pub type Answer<T> = Result<T, Trouble>;
+
+/// Why an errand failed.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Trouble {
+    /// Its class.
+    pub cause: Cause,
+    /// The details, for people.
+    pub text: String,
+}
+
+/// The classes of [`Trouble`]. Error numbers differ between the host's system and the guest's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    /// A file does not exist.
+    NotFound,
+    /// A disk is full.
+    Full,
+    /// A file may not be read or written.
+    Denied,
+    /// Anything else.
+    Other,
+}
+
+impl Trouble {
+    /// The trouble that `error` made for `subject`.
+    pub fn with(subject: impl std::fmt::Display, error: impl Into<io::Error>) -> Self {
+        let error = error.into();
+        let cause = match error.kind() {
+            ErrorKind::NotFound => Cause::NotFound,
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Cause::Full,
+            ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => Cause::Denied,
+            _ => Cause::Other,
+        };
+        Self { cause, text: format!("{subject}: {error}") }
+    }
+}

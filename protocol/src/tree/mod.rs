@@ -1,0 +1,75 @@
+//! A file or a folder, copied over a connection. Host and guest both use this code, both ways.
+//!
+//! There are no paths on the wire. Each [`Item`] has one name, inside the folder last opened, and the
+//! receiver makes it relative to that folder's descriptor without following links. So a hostile
+//! sender has no way to name a place outside the target.
+
+mod receive;
+mod send;
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::receive::{Rules, receive};
+pub use self::send::{Source, send};
+use crate::errand::Trouble;
+
+/// Folders within folders.
+pub const MAX_DEPTH: usize = 256;
+
+/// Files, folders and links in one copy.
+pub const MAX_ENTRIES: u64 = 4_000_000;
+
+#[derive(Debug, Serialize, Deserialize)]
+enum Item {
+    /// Its items follow, and then `End`.
+    Folder(Entry),
+    /// Its data follows, and then `End`.
+    File(Entry),
+    Symlink(Entry, Vec<u8>),
+    /// A device, pipe or socket, which is left out.
+    Special,
+    End,
+    /// The sender cannot go on.
+    Failed(Trouble),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Entry {
+    /// The receiver chooses the name of the outermost.
+    name: Vec<u8>,
+    mode: u32,
+    modified: (i64, u32),
+}
+
+/// What a copy moved.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// Files, folders and links.
+    pub entries: u64,
+    /// The files' contents.
+    pub bytes: u64,
+    /// Devices, pipes and sockets that were left out.
+    pub skipped: u64,
+}
+
+/// Why a copy stopped.
+#[derive(Debug)]
+pub enum Fault {
+    /// Trouble with a file at this end.
+    Here(Trouble),
+    /// Trouble that the other end reported.
+    There(Trouble),
+    /// The connection broke, or the other end broke the protocol.
+    Link(io::Error),
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Self::Link(error)
+    }
+}
+
+#[cfg(test)]
+mod tests;

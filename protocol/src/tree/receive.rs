@@ -1,0 +1,228 @@
+//! The end that writes files. It trusts nothing that it is sent.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
+use rustix::fs::{
+    chownat, fchmod, fchown, futimens, mkdirat, openat, renameat, symlinkat, unlinkat, utimensat,
+};
+use rustix::io::Errno;
+
+use super::{Entry, Fault, Item, MAX_DEPTH, MAX_ENTRIES, Totals};
+use crate::errand::Trouble;
+use crate::frame::{Frame, Receiver};
+
+/// How far the sender is trusted.
+#[derive(Debug, Clone, Copy)]
+pub struct Rules {
+    owner: Option<(Uid, Gid)>,
+    mode_mask: u32,
+    follows_links: bool,
+    max_bytes: u64,
+}
+
+impl Rules {
+    /// For files from a guest. Nothing becomes setuid or setgid, and no symlink is ever followed.
+    pub fn on_host(max_bytes: u64) -> Self {
+        Self { owner: None, mode_mask: 0o1777, follows_links: false, max_bytes }
+    }
+
+    /// For files from the host. A folder merges into one that a symlink, such as `/lib`, stands for.
+    pub fn in_guest(uid: u32, gid: u32) -> Self {
+        let owner = Some((Uid::from_raw(uid), Gid::from_raw(gid)));
+        Self { owner, mode_mask: 0o7777, follows_links: true, max_bytes: u64::MAX }
+    }
+}
+
+struct Writer<'a, R> {
+    frames: &'a mut Receiver<R>,
+    rules: Rules,
+    /// Of the entry being written, for messages only.
+    path: PathBuf,
+    totals: Totals,
+}
+
+/// Writes a tree at `target`, or inside it as `name` if it is a folder. Files are replaced whole or
+/// not at all, and folders are merged.
+pub fn receive(
+    frames: &mut Receiver<impl Read>,
+    target: &Path,
+    name: Option<&OsStr>,
+    rules: Rules,
+) -> Result<Totals, Fault> {
+    let mut writer = Writer { frames, rules, path: target.into(), totals: Totals::default() };
+    let item = writer.item()?;
+    let asks_for_folder = target.as_os_str().as_bytes().ends_with(b"/") && !matches!(item, Item::Folder(_));
+    let (parent, name) = match (target.parent(), target.file_name()) {
+        (Some(parent), Some(name)) if !(target.is_dir() || asks_for_folder) => (parent, name),
+        _ => (target, name.unwrap_or(".".as_ref())),
+    };
+    writer.path = parent.into();
+    let parent = writer.open_parent(&Path::new(".").join(parent)).map_err(|error| writer.here(error))?;
+    writer.entry(item, parent.as_fd(), name, 0)?;
+    Ok(writer.totals)
+}
+
+fn violation(what: impl Into<String>) -> Fault {
+    Fault::Link(io::Error::new(ErrorKind::InvalidData, what.into()))
+}
+
+impl<R: Read> Writer<'_, R> {
+    fn here(&self, error: impl Into<io::Error>) -> Fault {
+        Fault::Here(Trouble::with(self.path.display(), error))
+    }
+
+    fn item(&mut self) -> Result<Item, Fault> {
+        match self.frames.message()? {
+            Item::Failed(trouble) => Err(Fault::There(trouble)),
+            item => Ok(item),
+        }
+    }
+
+    fn open_parent(&self, path: &Path) -> io::Result<File> {
+        let missing: Vec<_> = path.ancestors().take_while(|folder| !folder.exists()).collect();
+        for folder in missing.into_iter().rev() {
+            fs::create_dir_all(folder)?;
+            self.own(File::open(folder)?.as_fd())?;
+        }
+        File::open(path.join("."))
+    }
+
+    fn entry(&mut self, item: Item, parent: BorrowedFd<'_>, name: &OsStr, depth: usize) -> Result<(), Fault> {
+        self.path.push(name);
+        self.totals.entries += 1;
+        match item {
+            Item::Folder(_) if depth == MAX_DEPTH => {
+                return Err(violation(format!("it is more than {MAX_DEPTH} folders deep")));
+            }
+            Item::Folder(entry) => self.folder(&entry, parent, name, depth)?,
+            Item::File(entry) => self.replace(
+                parent,
+                name,
+                |name| {
+                    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                    openat(parent, name, flags, Mode::RUSR | Mode::WUSR)
+                },
+                |writer, file, _| writer.fill(file.into(), &entry),
+            )?,
+            Item::Symlink(entry, target) => self.replace(
+                parent,
+                name,
+                |name| symlinkat(&target[..], parent, name),
+                |writer, (), name| {
+                    let (uid, gid) = writer.rules.owner.unzip();
+                    chownat(parent, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)
+                        .and_then(|()| utimensat(parent, name, &times(&entry), AtFlags::SYMLINK_NOFOLLOW))
+                        .map_err(|error| writer.here(error))
+                },
+            )?,
+            _ => return Err(violation("a file was due")),
+        }
+        self.path.pop();
+        Ok(())
+    }
+
+    /// A folder that was there already keeps its own mode and owner.
+    fn folder(
+        &mut self,
+        entry: &Entry,
+        parent: BorrowedFd<'_>,
+        name: &OsStr,
+        depth: usize,
+    ) -> Result<(), Fault> {
+        let is_new = match mkdirat(parent, name, Mode::RWXU) {
+            Err(Errno::EXIST) => false,
+            made => made.map(|()| true).map_err(|error| self.here(error))?,
+        };
+        let links = if self.rules.follows_links { OFlags::empty() } else { OFlags::NOFOLLOW };
+        let folder = match openat(parent, name, links | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()) {
+            Err(Errno::NOTDIR | Errno::LOOP) => {
+                return Err(self.here(io::Error::other("a file or a symlink is in the way of a folder")));
+            }
+            opened => opened.map_err(|error| self.here(error))?,
+        };
+        loop {
+            if self.totals.entries + self.totals.skipped > MAX_ENTRIES {
+                return Err(violation(format!("it has more than {MAX_ENTRIES} entries")));
+            }
+            let item = self.item()?;
+            let name = match &item {
+                Item::End => break,
+                Item::Folder(child) | Item::File(child) | Item::Symlink(child, _) => child.name.clone(),
+                _ => {
+                    self.totals.skipped += 1;
+                    continue;
+                }
+            };
+            if matches!(&name[..], b"" | b"." | b"..") || name.contains(&b'/') {
+                return Err(violation(format!("{:.300?} is not a file's name", OsStr::from_bytes(&name))));
+            }
+            self.entry(item, folder.as_fd(), OsStr::from_bytes(&name), depth + 1)?;
+        }
+        if is_new { self.stamp(folder.as_fd(), entry).map_err(|error| self.here(error)) } else { Ok(()) }
+    }
+
+    /// Makes something at `name`, or beside it if that is taken, and then puts it in its place.
+    fn replace<T>(
+        &mut self,
+        parent: BorrowedFd<'_>,
+        name: &OsStr,
+        create: impl Fn(&OsStr) -> rustix::io::Result<T>,
+        finish: impl FnOnce(&mut Self, T, &OsStr) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let (mut made_as, mut attempts) = (name.to_owned(), 0..1000);
+        let made = loop {
+            match (create(&made_as), attempts.next()) {
+                (Err(Errno::EXIST), Some(attempt)) => made_as = format!(".microagent-copy-{attempt}").into(),
+                (made, _) => break made.map_err(|error| self.here(error))?,
+            }
+        };
+        let placed = finish(self, made, &made_as).and_then(|()| match made_as == name {
+            true => Ok(()),
+            false => renameat(parent, &made_as, parent, name).map_err(|error| self.here(error)),
+        });
+        placed.inspect_err(|_| _ = unlinkat(parent, &made_as, AtFlags::empty()))
+    }
+
+    fn fill(&mut self, mut file: File, entry: &Entry) -> Result<(), Fault> {
+        loop {
+            match self.frames.receive()?.ok_or(io::Error::from(ErrorKind::UnexpectedEof))? {
+                Frame::Data(_) if !self.frames.data().is_empty() => {}
+                Frame::Message(Item::End) => {
+                    return self.stamp(file.as_fd(), entry).map_err(|e| self.here(e));
+                }
+                Frame::Message(Item::Failed(trouble)) => return Err(Fault::There(trouble)),
+                _ => return Err(violation("a file's data was due")),
+            }
+            self.totals.bytes += self.frames.data().len() as u64;
+            if self.totals.bytes > self.rules.max_bytes {
+                let mib = self.rules.max_bytes >> 20;
+                return Err(violation(format!(
+                    "it is over {mib} MiB, which is more than the guest can hold"
+                )));
+            }
+            file.write_all(self.frames.data()).map_err(|error| self.here(error))?;
+        }
+    }
+
+    fn own(&self, fd: BorrowedFd<'_>) -> rustix::io::Result<()> {
+        self.rules.owner.map_or(Ok(()), |(uid, gid)| fchown(fd, Some(uid), Some(gid)))
+    }
+
+    /// A change of owner clears setuid, so it comes first.
+    fn stamp(&self, fd: BorrowedFd<'_>, entry: &Entry) -> rustix::io::Result<()> {
+        self.own(fd)?;
+        fchmod(fd, Mode::from_raw_mode((entry.mode & self.rules.mode_mask) as _))?;
+        futimens(fd, &times(entry))
+    }
+}
+
+fn times(entry: &Entry) -> Timestamps {
+    let time = Timespec { tv_sec: entry.modified.0, tv_nsec: entry.modified.1.min(999_999_999).into() };
+    Timestamps { last_access: time, last_modification: time }
+}

@@ -1,0 +1,93 @@
+//! Whatever dies, and whenever, the state is true and the disk is sound.
+
+use microagent_tests::{Sandbox, eventually, program, scaled, stress};
+use rustix::process::{Signal, kill_process};
+
+/// Runs a shell script in namespaces of its own, with `m` for microagent.
+fn apart(sandbox: &Sandbox, script: &str) -> String {
+    let mut command = sandbox.program("unshare");
+    let script = format!("m() {{ \"$0\" --output text \"$@\"; }}; set -e; {script}");
+    command.args(["-r", "-m", "-p", "-f", "--mount-proc", "sh", "-c", &script]).arg(program());
+    sandbox.start(&mut command).finish().exited(0).to_owned()
+}
+
+#[test]
+fn kills_at_random_points_lose_no_synced_write() {
+    let kills = scaled(8, 1000);
+    assert_eq!(stress::run(kills, 1).values().sum::<usize>(), kills);
+}
+
+#[test]
+fn the_death_of_either_process_is_a_failure_with_its_reason() {
+    let sandbox = Sandbox::ready();
+    sandbox.create("w", "--service 'sleep 1000'");
+    for (helper, reason) in
+        [("__machine", "the machine's process died"), ("__supervisor", "its supervisor died")]
+    {
+        sandbox.cli("start w").json(0);
+        let (waiting, mut running) =
+            (sandbox.launch("wait w"), sandbox.launch("exec w -- sh -c 'echo up; sleep 1000'"));
+        running.expect_line("up");
+        kill_process(sandbox.process(helper), Signal::KILL).unwrap();
+        running.finish().failed(125, &["it is failed", reason]);
+        assert!(waiting.finish().json(1)["event"]["detail"].as_str().unwrap().starts_with(reason));
+        eventually("no process is left", || sandbox.processes().is_empty());
+    }
+}
+
+#[test]
+fn a_supervisor_halts_on_sigterm_and_is_killed_if_it_hangs() {
+    let sandbox = Sandbox::with_workspace("");
+    sandbox.inside("echo unsynced > /file").ok();
+    kill_process(sandbox.process("__supervisor"), Signal::TERM).unwrap();
+    assert_eq!(sandbox.cli("wait w").json(0)["state"], "halted");
+    sandbox.cli("start w").json(0);
+    assert_eq!(sandbox.inside("cat /file").ok(), "unsynced\n");
+    kill_process(sandbox.process("__supervisor"), Signal::STOP).unwrap();
+    assert_eq!(sandbox.cli("kill w").json(0)["state"], "stopped");
+    eventually("no process is left", || sandbox.processes().is_empty());
+}
+
+#[test]
+fn a_process_that_takes_over_the_supervisors_id_is_never_signalled() {
+    let sandbox = Sandbox::ready();
+    sandbox.create("w", "");
+    let script = r#"
+        m start w > /dev/null
+        pid=$(m status w | awk '/^Supervisor/ { print $3 }')
+        kill -9 $pid
+        while test -e /proc/$pid; do sleep 0.1; done
+        echo $((pid - 1)) > /proc/sys/kernel/ns_last_pid
+        sleep 1000 &
+        test $! = $pid
+        m kill w
+        m delete --force w
+        grep State /proc/$pid/status"#;
+    assert_eq!(
+        apart(&sandbox, script),
+        "w is failed: its supervisor died, and the VM with it\nDeleted w\nState:\tS (sleeping)\n"
+    );
+}
+
+#[test]
+fn a_full_host_disk_corrupts_nothing() {
+    let sandbox = Sandbox::ready();
+    let script = r#"
+        mkdir small; mount -t tmpfs -o size=6m none small; ln -s ../state/images ../state/kernels small
+        export MICROAGENT_STATE_DIR=small
+        m create w --image local/busybox --profile tiny --setup 'echo safe > /file' > /dev/null
+        m start w > /dev/null
+        m exec w -- sh -c 'head -c 9000000 /dev/zero > /big; sync' || echo exec $?
+        m status w | grep -o 'failed\|No space left'
+        cat /dev/zero > small/rest || true
+        for verb in 'start w' 'clone w other' 'create other --image local/busybox'; do m $verb || echo $?; done
+        m list | wc -l
+        mount -o remount,size=64m small
+        m start w > /dev/null
+        m exec w cat /file
+        cat /dev/zero >> small/rest || true
+        m delete --force w; ls small/workspaces small/runs"#;
+    let expected =
+        "exec 125\nfailed\nNo space left\n75\n75\n75\n2\nsafe\nDeleted w\nsmall/runs:\n\nsmall/workspaces:\n";
+    assert_eq!(apart(&sandbox, script), expected);
+}

@@ -1,0 +1,122 @@
+//! Commands and shells in a running workspace.
+
+use std::io::Write;
+use std::process::Stdio;
+
+use microagent_tests::{Sandbox, eventually, read_until};
+use rustix::process::Signal;
+use rustix::termios::{Winsize, tcsetwinsize};
+use serde_json::json;
+
+fn sleepers(sandbox: &Sandbox) -> usize {
+    sandbox.inside("ps -o args").ok().lines().filter(|line| line.starts_with("sleep")).count()
+}
+
+#[test]
+fn flags_statuses_and_json_follow_the_contract() {
+    let sandbox = Sandbox::with_workspace("-e A=workspace -e B=workspace -w /work -u nobody");
+    assert_eq!(sandbox.inside("echo $A $(pwd) $(id -un)").ok(), "workspace /work nobody\n");
+    let line =
+        "exec -e A=mine w --cwd /tmp -u root --stream -- sh -c 'echo $A $B $(pwd) $(id -un) $0 $1' --json -e";
+    assert_eq!(sandbox.cli(line).ok(), "mine workspace /tmp root --json -e\n");
+    sandbox.cli("exec w absent").failed(127, &["not found"]);
+    sandbox.cli("exec w /etc/passwd").failed(126, &["cannot be executed"]);
+    sandbox.cli("exec w --cwd /absent true").failed(125, &["/absent"]);
+    sandbox.cli("exec w").failed(125, &["ARGV"]);
+    sandbox.cli("exec absent true").failed(125, &["no workspace named absent"]);
+    sandbox.inside("kill -SEGV $$").failed(139, &[]);
+
+    let output = sandbox
+        .cli("exec --json --stdout-limit 2 w -- sh -c 'printf \"\\377ab\"; printf err >&2; exit 3'")
+        .json(3);
+    let fields =
+        ["status", "exit_code", "signal", "stdout", "stderr", "stdout_truncated", "stderr_truncated"]
+            .map(|key| &output[key]);
+    assert_eq!(json!(fields), json!(["exited", 3, null, "/2E=", "ZXJy", true, false]));
+    assert!(output["started_at"].as_str() <= output["completed_at"].as_str());
+    assert_eq!(sandbox.cli("--mode ax exec w absent").json(127)["status"], "failed_to_start");
+
+    sandbox.write("input", "from a file\n");
+    assert_eq!(sandbox.cli("exec --stdin input w cat").ok(), "from a file\n");
+    sandbox.cli("exec --stdin absent w cat").failed(125, &["--stdin absent"]);
+    assert_eq!(sandbox.cli("connect w --send 'echo $A; exit 7'").exited(7), "workspace\n");
+    sandbox.cli("connect w --send 'sleep 1000' --timeout 200ms").failed(124, &["--timeout"]);
+}
+
+#[test]
+fn an_open_stdin_delays_neither_an_exit_nor_a_timeout() {
+    let sandbox = Sandbox::with_workspace("");
+    let with_open_stdin = |args: &[&str]| sandbox.start(sandbox.command(args).stdin(Stdio::piped()));
+    assert_eq!(with_open_stdin(&["exec", "w", "echo", "hi"]).finish().ok(), "hi\n");
+    assert_eq!(with_open_stdin(&["exec", "-i", "w", "echo", "hi"]).finish().ok(), "hi\n");
+    with_open_stdin(&["exec", "-i", "--timeout", "300ms", "w", "cat"]).finish().exited(124);
+
+    let mut shell = with_open_stdin(&["connect", "w"]);
+    shell.child.stdin.as_ref().unwrap().write_all(b"echo one\n").unwrap();
+    shell.expect_line("one");
+    shell.child.stdin.as_ref().unwrap().write_all(b"echo two\n\x1decho three\n").unwrap();
+    assert_eq!(shell.finish().ok(), "two\n");
+}
+
+#[test]
+fn a_commands_tree_ends_at_its_timeout_or_with_its_caller_and_otherwise_lives_on() {
+    let sandbox = Sandbox::with_workspace("");
+    let tree = "sh -c 'trap \"\" TERM; (setsid sleep 1000 &); echo up; sleep 1000'";
+    sandbox.cli(&format!("exec --timeout 2 w -- {tree}")).exited(124);
+    eventually("the tree has gone", || sleepers(&sandbox) == 0);
+
+    let mut running = sandbox.launch(&format!("exec w -- {tree}"));
+    running.expect_line("up");
+    running.signal(Signal::KILL);
+    running.finish();
+    eventually("the tree has gone", || sleepers(&sandbox) == 0);
+
+    let mut running = sandbox.launch("exec w -- sh -c 'trap \"exit 9\" INT; echo up; while :; do :; done'");
+    running.expect_line("up");
+    running.signal(Signal::INT);
+    running.finish().exited(9);
+
+    // Neither of these has a reader, and each writes more than a pipe holds.
+    sandbox.inside("(sleep 1; head -c 200000 /dev/zero >&2 && touch /orphan) 2>&1 &").ok();
+    assert_eq!(
+        sandbox
+            .cli("exec --detach w -- sh -c 'head -c 200000 /dev/zero && touch /detached; sleep 1000'")
+            .ok(),
+        ""
+    );
+    sandbox.cli("exec --detach w absent").failed(127, &["not found"]);
+    sandbox.cli("exec --detach --timeout 1 w sleep 1000").ok();
+    eventually("both have written", || sandbox.inside("test -e /orphan -a -e /detached").code == 0);
+    eventually("only the detached one is left", || sleepers(&sandbox) == 1);
+    assert!(
+        !sandbox.inside("ps -o stat").ok().contains('Z'),
+        "a child that outlived its command is a zombie"
+    );
+}
+
+#[test]
+fn a_shell_follows_its_terminal_and_survives_a_detach() {
+    let sandbox = Sandbox::with_workspace("");
+    let (running, mut terminal) = sandbox.launch_on_terminal("connect w");
+    read_until(&mut terminal, "# ");
+    terminal.write_all(b"KEPT=yes; stty size\r").unwrap();
+    read_until(&mut terminal, "30 100");
+    tcsetwinsize(&terminal, Winsize { ws_row: 41, ws_col: 111, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+    terminal.write_all(b"until stty size | grep ^41; do :; done\r").unwrap();
+    read_until(&mut terminal, "41 111");
+    terminal.write_all(b"\x1d").unwrap();
+    let detached = running.finish();
+    assert!(detached.code == 0 && detached.stderr.contains("detached"), "{}", detached.stderr);
+
+    let (running, mut terminal) = sandbox.launch_on_terminal("connect w");
+    terminal.write_all(b"echo $KEPT-$(stty size)\r").unwrap();
+    read_until(&mut terminal, "yes-30 100");
+    terminal.write_all(b"\x10\x11").unwrap();
+    running.finish().exited(0);
+
+    let (running, mut terminal) =
+        sandbox.launch_on_terminal("exec -it w -- sh -c 'tty; read line; exit $line'");
+    read_until(&mut terminal, "/dev/pts/");
+    terminal.write_all(b"6\r").unwrap();
+    running.finish().exited(6);
+}

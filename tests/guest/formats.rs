@@ -1,0 +1,44 @@
+//! What a release stored opens in every later one. A fixture is never changed: a new format adds its own.
+
+use std::os::unix::fs::symlink;
+
+use microagent_tests::{Sandbox, fixtures};
+use serde_json::json;
+
+/// A state directory with a small image, and a workspace made from it. That had a bundle, an
+/// output, a health check and a command that was not found. A file of the image was then replaced.
+const FORMAT_1: &[u8] = include_bytes!("../formats/1.tar.gz");
+
+#[test]
+fn a_workspace_of_format_1_opens_whole() {
+    let sandbox = Sandbox::empty();
+    tar::Archive::new(flate2::read::GzDecoder::new(FORMAT_1)).unpack(sandbox.state()).unwrap();
+    std::fs::create_dir(sandbox.state().join("kernels")).unwrap();
+    for file in std::fs::read_dir(fixtures().join("kernels")).unwrap().map(Result::unwrap) {
+        symlink(file.path(), sandbox.state().join("kernels").join(file.file_name())).unwrap();
+    }
+    let status = sandbox.status();
+    let fields = [
+        "/state",
+        "/labels/team",
+        "/restartPolicy",
+        "/result/exitCode",
+        "/verification/ok",
+        "/event/identity/role",
+    ];
+    assert_eq!(
+        json!(fields.map(|field| status.pointer(field))),
+        json!(["failed", "blue", "on-failure", 127, true, "keeper"])
+    );
+    assert_eq!(sandbox.history("w", "/state"), ["prepared", "starting", "running", "stopping", "failed"]);
+    assert_eq!(sandbox.cli("images list").json(0)["images"][0]["image_ref"], "local/fixture:latest");
+    sandbox.cli("gc").json(0);
+
+    sandbox.write("sh", microagent_tests::image::busybox());
+    std::fs::set_permissions(sandbox.path("sh"), std::os::unix::fs::PermissionsExt::from_mode(0o755))
+        .unwrap();
+    sandbox.cli("cp sh w:/bin/sh").json(0);
+    sandbox.cli("start w").json(0);
+    assert_eq!(sandbox.cli("wait w").json(0)["result"]["stdout"], "image\nchanged\nbundle\nvalue\n");
+    assert!(sandbox.history("w", "/detail").iter().any(|detail| detail.starts_with("its init is now")));
+}

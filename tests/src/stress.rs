@@ -1,0 +1,149 @@
+//! Kills the CLI, the supervisor or the machine at random points of random verbs, and checks what is left.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Signal, kill_process};
+
+use crate::{Sandbox, eventually};
+
+/// Each line is printed only once it has been synced.
+const WRITE: &str =
+    "exec w -- sh -c 'for n in 1 2 3 4; do echo ROUND.$n >> /ledger; sync; echo ROUND.$n; done'";
+
+const WHILE_RUNNING: [&str; 7] = [WRITE, WRITE, WRITE, "cp note w:/note", "halt w", "stop w", "kill w"];
+const OTHERWISE: [&str; 8] = [
+    "start w",
+    "start w",
+    "start w",
+    "start w --size-mib SIZE",
+    "cp note w:/note",
+    "clone w other",
+    "create other --image local/busybox --profile tiny",
+    "delete other",
+];
+
+struct Stress {
+    sandbox: Sandbox,
+    random: fastrand::Rng,
+    /// How long each verb takes in each state when it is left alone.
+    lengths: BTreeMap<(bool, &'static str), Duration>,
+    /// The lines that the guest's ledger must hold.
+    promised: BTreeSet<String>,
+    kills: BTreeMap<&'static str, usize>,
+    size_mib: u32,
+}
+
+/// Panics at the first broken promise. Returns how often each process was killed.
+pub fn run(kills: usize, seed: u64) -> BTreeMap<&'static str, usize> {
+    let sandbox = Sandbox::with_workspace("--memory 96 --size-mib 128 --setup 'touch /ledger; sync'");
+    sandbox.write("note", "note\n".repeat(50_000));
+    let (random, lengths, promised) = (fastrand::Rng::with_seed(seed), BTreeMap::new(), BTreeSet::new());
+    let mut stress = Stress { sandbox, random, lengths, promised, kills: BTreeMap::new(), size_mib: 128 };
+    let (mut is_running, mut round) = (true, 0);
+    while stress.kills.values().sum::<usize>() < kills {
+        round += 1;
+        stress.strike(round, is_running);
+        is_running = stress.audit();
+        if !is_running && stress.random.bool() {
+            is_running = stress.recover();
+        }
+        if round % 50 == 0 {
+            println!(
+                "round {round}: killed {:?}; {} synced lines are safe",
+                stress.kills,
+                stress.promised.len()
+            );
+        }
+    }
+    assert!(is_running || stress.recover());
+    stress.kills
+}
+
+impl Stress {
+    fn strike(&mut self, round: usize, is_running: bool) {
+        let verb = *self.random.choice(if is_running { &WHILE_RUNNING[..] } else { &OTHERWISE }).unwrap();
+        self.size_mib += u32::from(verb.contains("SIZE")) * 4;
+        let line = verb.replace("ROUND", &round.to_string()).replace("SIZE", &self.size_mib.to_string());
+        let is_orderly = matches!(verb, "halt w" | "stop w");
+        if is_orderly {
+            self.sandbox.inside(&format!("echo {round}.unsynced >> /ledger")).ok();
+        }
+
+        let (started, running) = (Instant::now(), self.sandbox.launch(&line));
+        if let Some(length) = self.lengths.get(&(is_running, verb)) {
+            std::thread::sleep(length.mul_f64(self.random.f64()));
+            let wanted = *self.random.choice(&["cli", "__supervisor", "__machine"]).unwrap();
+            let is_wanted = |(pid, line): &(rustix::process::Pid, String)| match wanted {
+                "cli" => pid.as_raw_pid() as u32 == running.child.id(),
+                helper => line.contains(helper),
+            };
+            let victim = self.sandbox.processes().into_iter().find(is_wanted);
+            if victim.is_some_and(|(pid, _)| kill_process(pid, Signal::KILL).is_ok()) {
+                *self.kills.entry(wanted.trim_start_matches('_')).or_default() += 1;
+            }
+        }
+        let finished = running.finish();
+        self.lengths.entry((is_running, verb)).or_insert(started.elapsed());
+        assert!([0, 1, 75, 125, -9].contains(&finished.code), "round {round}: {line}: {}", finished.stderr);
+
+        let printed = String::from_utf8_lossy(&finished.stdout);
+        if verb == WRITE {
+            self.promised.extend(
+                printed.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')).map(Into::into),
+            );
+        } else if is_orderly && finished.code == 0 && finished.json(0)["state"] != "failed" {
+            self.promised.insert(format!("{round}.unsynced"));
+        }
+    }
+
+    /// Checks that the status tells the truth, once the workspace has come to rest. Returns whether it is running.
+    fn audit(&self) -> bool {
+        let (sandbox, mut is_running) = (&self.sandbox, false);
+        eventually("the status agrees with the processes", || {
+            let supervisors = || {
+                Vec::from_iter(
+                    sandbox.processes().into_iter().filter(|(_, line)| line.contains("__supervisor")),
+                )
+            };
+            let (before, status) = (supervisors(), sandbox.status());
+            if let Some(pid) = status["pid"].as_i64() {
+                let is_known = |(one, _): &(rustix::process::Pid, String)| i64::from(one.as_raw_pid()) == pid;
+                let was_there = before.iter().chain(&supervisors()).any(is_known);
+                assert!(
+                    was_there || sandbox.status()["pid"].is_null(),
+                    "a dead supervisor is reported: {status}"
+                );
+            }
+            is_running = status["state"] == "running";
+            assert_eq!(status["verification"]["ok"], true);
+            match status["state"].as_str().unwrap() {
+                "running" => self.ledger_is_whole(),
+                "starting" | "stopping" => false,
+                _ => sandbox.processes().is_empty() && sandbox.status()["state"] == status["state"],
+            }
+        });
+        let sockets = sandbox.files("").into_iter().filter(|path| path.ends_with("control.sock")).count();
+        assert_eq!((sockets, sandbox.files("runs")), (usize::from(is_running), Vec::new()));
+        if sandbox.state().join("workspaces/other").exists() {
+            assert_eq!(sandbox.cli("status other").json(0)["state"], "prepared");
+        }
+        is_running
+    }
+
+    /// Returns false if the guest cannot be asked, as when its machine has just been killed.
+    fn ledger_is_whole(&self) -> bool {
+        let ledger = self.sandbox.inside("cat /ledger");
+        let text = String::from_utf8_lossy(&ledger.stdout);
+        let lines: BTreeSet<_> = text.lines().map(String::from).collect();
+        let lost: Vec<_> = self.promised.difference(&lines).collect();
+        assert!(ledger.code == 125 || lost.is_empty(), "synced writes were lost: {lost:?} {}", ledger.stderr);
+        ledger.code == 0
+    }
+
+    fn recover(&self) -> bool {
+        self.sandbox.cli("start w").json(0);
+        assert!(self.ledger_is_whole());
+        true
+    }
+}

@@ -1,0 +1,56 @@
+//! Admission: a VM starts only if the host has room for it beside those that are live.
+//!
+//! Each live VM holds a folder under `slots/`, with its memory in the name. The lock on it lapses
+//! when its supervisor dies, so the count cannot drift.
+
+use std::fs::{self, File};
+
+use rootfs::LockedFolder;
+
+use crate::error::Cannot;
+use crate::spec::{host_memory_mib, random_id};
+use crate::{Error, ErrorKind, Host, Result};
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Capacity {
+    pub workspaces: Option<u64>,
+    pub memory_mib: Option<u64>,
+}
+
+impl Host {
+    /// A place for a VM of this size, for as long as the folder is held.
+    pub(crate) fn admit(&self, memory_mib: u32) -> Result<LockedFolder> {
+        let slots = self.state_dir().join("slots");
+        let census = || {
+            let door = fs::create_dir_all(&slots).and_then(|()| File::open(&slots))?;
+            door.lock()?;
+            LockedFolder::collect_abandoned(&slots);
+            let size = |slot: fs::DirEntry| slot.path().extension()?.to_str()?.parse::<u64>().ok();
+            Ok::<_, std::io::Error>((
+                door,
+                fs::read_dir(&slots)?.flatten().filter_map(size).collect::<Vec<_>>(),
+            ))
+        };
+        let (_door, live) = census().cannot("count the live workspaces")?;
+        let full = |message: String, variable: &str| {
+            let remedy = format!("Wait for a workspace to end, halt one, or raise {variable}.");
+            Err(Error::new(ErrorKind::ResourceExhausted, message, remedy))
+        };
+        if let Some(limit) = self.capacity.workspaces.filter(|limit| live.len() as u64 >= *limit) {
+            return full(
+                format!("{} workspaces are live, and the limit is {limit}", live.len()),
+                "MICROAGENT_MAX_WORKSPACES",
+            );
+        }
+        let (taken, limit) =
+            (live.iter().sum::<u64>(), self.capacity.memory_mib.unwrap_or_else(host_memory_mib));
+        if taken + u64::from(memory_mib) > limit {
+            let message = format!(
+                "live workspaces have {taken} MiB of memory, and {memory_mib} more would pass {limit} MiB"
+            );
+            return full(message, "MICROAGENT_MAX_MEMORY_MIB");
+        }
+        LockedFolder::acquire(&slots.join(format!("{}.{memory_mib}", random_id())))
+            .cannot("count this workspace")
+    }
+}

@@ -1,0 +1,102 @@
+//! A command that is running.
+
+use std::io;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use protocol::exec::{Command, Outcome};
+
+use super::connection::{Connection, Step};
+use super::{Controller, Exec, Exit, ExitStatus, Stdin, Stream};
+use crate::process::Guest;
+use crate::state::Transcript;
+use crate::{Captured, Error, ExecOutput, Result};
+
+/// A command that is running in a guest. If this is dropped, or its process dies, the command and
+/// its descendants are killed.
+pub struct Process {
+    connection: Connection,
+    guest: Arc<dyn Guest>,
+    started_at: SystemTime,
+    limits: [usize; 2],
+    ended: Option<io::Result<(Outcome, bool)>>,
+    pub(crate) transcript: Option<Transcript>,
+}
+
+impl Process {
+    pub(crate) fn start(guest: Arc<dyn Guest>, command: &Command, exec: &Exec) -> Result<Self> {
+        let (stream, started_at) = (guest.open(protocol::EXEC_PORT)?, SystemTime::now());
+        let connection = Connection::start(stream, command).map_err(|error| match error.kind() {
+            io::ErrorKind::InvalidData => {
+                Error::invalid("the command and its environment are over 4 MiB", "Shorten them.")
+            }
+            _ => guest.explain(&error),
+        })?;
+        Ok(Self { connection, guest, started_at, limits: exec.limits(), ended: None, transcript: None })
+    }
+
+    /// A handle for signals and the like.
+    pub fn controller(&self) -> Controller {
+        self.connection.controller.clone()
+    }
+
+    /// The command's stdin, once, if [`Exec::stdin`] kept it open.
+    pub fn take_stdin(&mut self) -> Option<Stdin> {
+        self.connection.stdin.take()
+    }
+
+    /// Blocks for the next piece of output. After `None`, [`wait`](Self::wait) says why there is no
+    /// more. A command whose output is not read waits, so nothing piles up.
+    pub fn read(&mut self) -> Option<(Stream, &[u8])> {
+        if self.ended.is_none() {
+            self.ended = Some(match self.connection.step() {
+                Ok(Step::Wrote(stream)) => {
+                    self.transcript
+                        .iter_mut()
+                        .for_each(|transcript| transcript.add(stream, self.connection.data()));
+                    return Some((stream, self.connection.data()));
+                }
+                Ok(Step::Ended { outcome, oom_killed }) => Ok((outcome, oom_killed)),
+                Err(error) => Err(error),
+            });
+        }
+        None
+    }
+
+    /// Waits for the command, discarding any output not yet read.
+    pub fn wait(mut self) -> Result<Exit> {
+        self.finish()
+    }
+
+    /// Waits for the command, and keeps its output.
+    pub fn collect(mut self) -> Result<ExecOutput> {
+        let [stdout, stderr] = self.capture();
+        Ok(ExecOutput { exit: self.wait()?, stdout, stderr })
+    }
+
+    pub(crate) fn capture(&mut self) -> [Captured; 2] {
+        drop(self.take_stdin());
+        let (mut streams, limits) = (<[Captured; 2]>::default(), self.limits);
+        while let Some((stream, bytes)) = self.read() {
+            streams[stream as usize].add(bytes, limits[stream as usize]);
+        }
+        streams
+    }
+
+    /// Waits, and stores the result if there is a transcript. The connection stays open.
+    pub(crate) fn finish(&mut self) -> Result<Exit> {
+        drop(self.take_stdin());
+        let ended = loop {
+            self.read();
+            if let Some(ended) = self.ended.take() {
+                break ended;
+            }
+        };
+        let (started_at, completed_at) = (self.started_at, SystemTime::now());
+        let exit = ended.map_err(|error| self.guest.explain(&error)).and_then(|(outcome, oom_killed)| {
+            Ok(Exit { status: ExitStatus::of(outcome)?, oom_killed, started_at, completed_at })
+        });
+        let stored = self.transcript.take().map_or(Ok(()), |transcript| transcript.conclude(&exit));
+        exit.and_then(|exit| stored.map(|()| exit))
+    }
+}

@@ -1,0 +1,121 @@
+//! Measures real guests.
+
+mod baseline;
+mod report;
+mod trials;
+
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+pub use self::report::{BenchmarkReport, Measurement};
+use crate::setters::setters;
+use crate::{Amount, Error, Host, HostFacts, Profile, Result, Spec, StarterImage};
+
+/// What to measure.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Subject {
+    /// Whole runs of `true`, each in a newly booted guest, phase by phase.
+    Boot,
+    /// `true` in a running workspace.
+    Exec,
+    /// The host's memory and disk that a newly started workspace takes.
+    Footprint,
+    /// The host's processor time and memory that an idle workspace takes, second by second.
+    Steady,
+    /// Throughput, operations per second and flush latency, on a durable disk.
+    Disk,
+    /// Throughput each way, and the time for a round trip.
+    Vsock,
+}
+
+/// How to measure.
+#[derive(Debug, Clone, Default)]
+#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+pub struct Benchmark {
+    /// How many samples to take [default: 10]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "COUNT"))]
+    iterations: Option<u32>,
+
+    /// How many to take first and leave out [default: 1]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "COUNT"))]
+    warmups: Option<u32>,
+
+    /// The image to boot, which must have `true` [default: local/busybox]
+    #[cfg_attr(feature = "clap", arg(long))]
+    image: Option<String>,
+
+    /// The size of the guest [default: small]
+    #[cfg_attr(feature = "clap", arg(long))]
+    profile: Option<Profile>,
+
+    /// Trace devices to this file, which keeps the last guest's
+    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    trace_devices: Option<PathBuf>,
+
+    /// Compare with the JSON that an earlier run printed
+    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    baseline: Option<PathBuf>,
+}
+
+impl Benchmark {
+    setters! {
+        /// Takes this many samples. The default is 10.
+        iterations => iterations: u32;
+        /// Takes this many first, and leaves them out. The default is 1.
+        warmups => warmups: u32;
+        /// Boots this image, which must have `true`, instead of `local/busybox`.
+        image => image: impl Into<String>;
+        /// The size of the guest.
+        profile => profile: Profile;
+        /// Traces devices to this file, which keeps the last guest's.
+        trace_devices => trace_devices: impl Into<PathBuf>;
+        /// Compares with the JSON of an earlier report.
+        baseline => baseline: impl Into<PathBuf>;
+    }
+}
+
+impl Host {
+    /// Measures this host. A sample that fails is listed, and it is an error only if all do.
+    pub fn benchmark(&self, subject: Subject, benchmark: &Benchmark) -> Result<BenchmarkReport> {
+        let (iterations, warmups) = (benchmark.iterations.unwrap_or(10), benchmark.warmups.unwrap_or(1));
+        if iterations == 0 {
+            return Err(Error::invalid("--iterations is 0", "Give 1 or more."));
+        }
+        let baseline = benchmark.baseline.as_ref().map(|path| baseline::read(path, subject)).transpose()?;
+        let profile = benchmark.profile.unwrap_or_default();
+        let spec =
+            Spec::new(benchmark.image.as_deref().unwrap_or(StarterImage::Busybox.name())).profile(profile);
+        let spec = benchmark.trace_devices.iter().fold(spec, Spec::trace_devices);
+
+        let task =
+            self.progress.begin("Measuring", Amount::Items(u64::from(warmups) + u64::from(iterations)));
+        let mut trial = trials::Trial::new(self, subject, spec);
+        let mut sample = |_| (trial.sample(), task.advance(1)).0;
+        (0..warmups).for_each(|number| drop(sample(number)));
+        let (mut samples, mut failures) = (Vec::new(), Vec::new());
+        (0..iterations)
+            .map(sample)
+            .for_each(|taken| taken.map_or_else(|error| failures.push(error), |sample| samples.push(sample)));
+        let (Some((backend, image)), false) = (trial.booted.take(), samples.is_empty()) else {
+            return Err(failures.swap_remove(0));
+        };
+
+        let mut report = BenchmarkReport {
+            ok: failures.is_empty(),
+            benchmark: subject,
+            backend,
+            isolation: backend.isolation(),
+            host: HostFacts::gather(),
+            image,
+            profile,
+            iterations,
+            failures: failures.iter().map(Error::to_string).collect(),
+            measurements: Measurement::summarise(&samples),
+        };
+        baseline.inspect(|baseline| baseline.compare(&mut report, &*self.progress));
+        Ok(report)
+    }
+}

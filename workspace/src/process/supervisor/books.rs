@@ -1,0 +1,81 @@
+//! The state that a supervisor keeps for its workspace.
+
+use std::fs::{self, File};
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+
+use crate::process::init_sha256;
+use crate::process::messages::{Opening, Verdict};
+use crate::state::{Folder, Journal};
+use crate::{Event, Identity, Resources, Result, State};
+
+/// Enough for the last state, its event and a short result.
+const RESERVE: usize = 64 << 10;
+
+pub struct Books {
+    journal: Journal,
+    /// Whoever started this boot.
+    pub starter: Identity,
+    _alive: File,
+}
+
+impl Books {
+    /// Records that the workspace is starting. From here on, callers can see it and reach it.
+    pub fn open(folder: &Folder, opening: Opening, resources: Resources) -> Result<(Self, UnixListener)> {
+        let Opening { record, identity, detail, kernel_sha256, .. } = opening;
+        let (alive, listener) = (folder.become_supervisor()?, folder.listen()?);
+        let mut books =
+            Self { journal: Journal { folder: folder.clone(), record }, starter: identity, _alive: alive };
+        if !folder.is_temporary() {
+            folder.clear_for_boot();
+            let _ = fs::write(books.reserve(), vec![0; RESERVE]);
+        }
+        let record = &mut books.journal.record;
+        let changes = [
+            ("kernel", std::mem::replace(&mut record.kernel_sha256, kernel_sha256), kernel_sha256),
+            ("init", Some(std::mem::replace(&mut record.init_sha256, init_sha256())), Some(init_sha256())),
+        ];
+        (record.resources, record.protocol, record.ended_on_request) = (resources, protocol::VERSION, false);
+        for (part, old, new) in changes {
+            if let Some((old, new)) = old.zip(new).filter(|(old, new)| old != new) {
+                let detail = format!("its {part} is now {}, in place of {}", new.hex(), old.hex());
+                folder.log_event(&Event::new(&books.starter, record.state(), &detail))?;
+            }
+        }
+        books.journal.advance(State::Starting, &books.starter, &detail).map(|()| (books, listener))
+    }
+
+    pub fn running(&mut self, helpers: Vec<u32>) -> Result<()> {
+        let record = &mut self.journal.record;
+        (record.helpers, record.formatted_mib) = (helpers, record.resources.disk_mib);
+        self.journal.advance(State::Running, &self.starter, "it can run commands")
+    }
+
+    /// A disk too full to record this must not keep the VM from ending.
+    pub fn stopping(&mut self, verdict: &Verdict) {
+        let _ = self.journal.advance(
+            State::Stopping,
+            verdict.identity.as_ref().unwrap_or(&self.starter),
+            &verdict.detail,
+        );
+    }
+
+    /// Gives back the space that was set aside, so that the end can be recorded on a full disk.
+    pub fn make_room(&self) {
+        let _ = fs::remove_file(self.reserve());
+    }
+
+    pub fn close(mut self, verdict: &Verdict) -> Result<()> {
+        let record = &mut self.journal.record;
+        (record.helpers, record.ended_on_request) = (Vec::new(), verdict.is_final);
+        self.journal.advance(
+            verdict.state,
+            verdict.identity.as_ref().unwrap_or(&self.starter),
+            &verdict.detail,
+        )
+    }
+
+    fn reserve(&self) -> PathBuf {
+        self.journal.folder.path().join("reserve")
+    }
+}

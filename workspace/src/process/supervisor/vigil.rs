@@ -1,0 +1,275 @@
+//! One loop that watches a VM from its boot to its end, and makes every decision.
+
+use std::convert::Infallible;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use devices::block::Access;
+use protocol::control::Request as ToInit;
+use vmm::console::LastWords;
+
+use super::books::Books;
+use super::children::Children;
+use super::gate::Gate;
+use super::news::{self, News};
+use super::postmortem::Symptom;
+use crate::error::Cannot;
+use crate::process::channel::{Channel, Fd};
+use crate::process::guest;
+use crate::process::messages::*;
+use crate::state::{Folder, Transcript};
+use crate::{Error, Exec, Process, Result, State};
+
+/// Long enough for an emulated guest inside an emulated, overloaded host.
+const BOOT_DEADLINE: Duration = Duration::from_secs(180);
+
+/// How long a guest gets to write out its disks, after its processes have had their grace.
+const SYNC_DEADLINE: Duration = Duration::from_secs(60);
+
+/// How long to wait for a better reason, once a connection to init has broken.
+const LAST_BREATH: Duration = Duration::from_secs(20);
+
+/// Why the watch is over.
+pub enum Stop {
+    /// In the way that the VM's own caller, or its own command, wanted.
+    AsAsked(Box<Verdict>),
+    /// In the way that someone else wanted.
+    Interrupted(Box<Verdict>),
+    Failed(Error),
+    /// The guest is in trouble, and its console may say more.
+    Died(Symptom),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// What must be cleared up, however the watch ends.
+#[derive(Default)]
+pub struct Possessions {
+    pub children: Children,
+    pub books: Option<Books>,
+    /// The thread that runs the workspace's own command.
+    pub workload: Option<JoinHandle<()>>,
+    /// Set once the guest has been told to shut down.
+    pub ending: Option<Verdict>,
+}
+
+struct Vigil<'a> {
+    held: &'a mut Possessions,
+    folder: &'a Folder,
+    gate: Arc<Gate>,
+    init: UnixStream,
+    news: SyncSender<News>,
+    stop_signal: i32,
+    /// Whether any disk outlasts the VM.
+    must_sync: bool,
+    is_ready: bool,
+    /// Whether the VM's own caller asked for the ending that is under way.
+    caller_asked: bool,
+    /// When to give up on the guest, and why.
+    deadline: Option<(Instant, Symptom)>,
+    expiry: Option<Instant>,
+}
+
+pub fn keep(caller: &Channel, folder: &Folder, launch: Launch, held: &mut Possessions) -> Stop {
+    let Err(stop) = watch(caller, folder, launch, held);
+    stop
+}
+
+fn watch(
+    caller: &Channel,
+    folder: &Folder,
+    launch: Launch,
+    held: &mut Possessions,
+) -> Result<Infallible, Stop> {
+    let Launch { tenure, opening, resources, configuration, stop_signal, kvm, kernel, disks, trace, .. } =
+        launch;
+    let (sender, news) = mpsc::sync_channel(0);
+    let expiry = opening
+        .as_ref()
+        .and_then(|opening| Instant::now().checked_add(opening.ttl.filter(|ttl| !ttl.is_zero())?));
+    let listener;
+    (held.books, listener) =
+        opening.map(|opening| Books::open(folder, opening, resources)).transpose()?.unzip();
+
+    let (init, machines_end) = UnixStream::pair().cannot("make a socket")?;
+    let must_sync = disks.iter().any(|disk| disk.access == Access::Durable);
+    let (hypervisor, mut kernel_for_qemu) = match kvm {
+        Some(kvm) => (Some((kvm, kernel)), None),
+        None => (None, Some(kernel)),
+    };
+    let mut phase_began = Instant::now();
+    let machine = held.children.start_machine(folder.output(), sender.clone())?;
+    // If a send to the machine fails because it has died, its channel's thread will say so.
+    match machine.send(&Parts { resources, hypervisor, disks, control: machines_end.into(), trace }) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => {}
+        sent => sent.cannot("brief the machine")?,
+    }
+    let gate = Arc::new(Gate::new(machine.clone()));
+    news::from_channel(machine.clone(), sender.clone(), News::Machine)?;
+    news::from_init(init.try_clone().cannot("copy a socket")?, configuration, sender.clone())?;
+    listener.map(|listener| news::from_clients(listener, gate.clone(), sender.clone())).transpose()?;
+    match tenure {
+        Tenure::Detached => news::from_signals(sender.clone())?,
+        _ => news::from_channel(caller.clone(), sender.clone(), News::Caller)?,
+    }
+
+    let mut lap = || std::mem::replace(&mut phase_began, Instant::now()).elapsed();
+    let mut times = BootTimes::default();
+    let (is_ready, caller_asked, deadline) = (false, false, None);
+    let mut vigil = Vigil {
+        held,
+        folder,
+        gate,
+        init,
+        news: sender,
+        stop_signal,
+        must_sync,
+        is_ready,
+        caller_asked,
+        deadline,
+        expiry,
+    };
+    vigil.give_up_after(BOOT_DEADLINE, Symptom::NeverReady(BOOT_DEADLINE));
+    loop {
+        match vigil.next(&news)? {
+            News::Caller(Some(ToSupervisor::Open(port, socket))) => {
+                _ = vigil.gate.pass(port, socket.0.into())
+            }
+            News::Caller(Some(ToSupervisor::Explain(reason))) => vigil.lose_touch(reason),
+            News::Caller(Some(ToSupervisor::Finish(verdict))) => {
+                vigil.caller_asked |= vigil.held.ending.is_none();
+                vigil.end(*verdict)?
+            }
+            News::Caller(None) => vigil.end(Verdict::at_once(State::Stopped, "its caller died"))?,
+            News::End(verdict) => vigil.end(verdict)?,
+
+            News::Machine(Some(FromMachine::NeedsEmulator(ids))) => {
+                let kernel = kernel_for_qemu.take().ok_or(Stop::Died(Symptom::MachineLost))?;
+                let sockets =
+                    vigil.held.children.start_emulator(guest::boot(kernel.0.into(), resources), &ids)?;
+                let _ = machine.send(&ToMachine::Emulator(sockets.into_iter().map(Fd::from).collect()));
+            }
+            News::Machine(Some(FromMachine::Started)) => times.machine = lap(),
+            News::Machine(Some(FromMachine::Ended(Err(error)))) => return Err(error.distrusted().into()),
+            News::Machine(None) => return Err(Stop::Died(Symptom::MachineLost)),
+            News::Machine(Some(FromMachine::Ended(Ok(())))) | News::LastWords(LastWords::Halt) => {
+                let was_idle = tenure == Tenure::Detached && vigil.is_ready && vigil.held.workload.is_none();
+                return Err(Stop::Died(if was_idle { Symptom::PoweredOff } else { Symptom::Stopped }));
+            }
+            // A panicking kernel resets itself once it has printed the details.
+            News::LastWords(_) => {}
+
+            News::Greeted => times.kernel = lap(),
+            News::Configured => {
+                times.root = lap();
+                vigil.become_ready(tenure)?;
+                let _ = caller.send(&FromSupervisor::Ready(times));
+            }
+            News::ShutDown => match vigil.held.ending.take() {
+                Some(verdict) => return Err(vigil.stop(verdict)),
+                None => vigil.lose_touch("init spoke out of turn".into()),
+            },
+            News::InitFailed(error) => return Err(error.into()),
+            News::InitLost(error) => vigil.lose_touch(error.to_string()),
+        }
+    }
+}
+
+impl Vigil<'_> {
+    /// A flood of news cannot put a deadline off.
+    fn next(&mut self, news: &Receiver<News>) -> Result<News, Stop> {
+        loop {
+            let now = Instant::now();
+            if let Some((_, symptom)) = self.deadline.take_if(|(at, _)| *at <= now) {
+                return Err(Stop::Died(symptom));
+            }
+            if self.expiry.take_if(|at| *at <= now).is_some() {
+                let halt = Verdict::at_once(State::Halted, "its time to live ran out");
+                return Ok(News::End(Verdict { grace: Some(Verdict::GRACE), is_final: true, ..halt }));
+            }
+            let soonest = self.deadline.iter().map(|(at, _)| *at).chain(self.expiry).min();
+            if let Ok(news) = news.recv_timeout(soonest.map_or(Duration::MAX, |at| at - now)) {
+                return Ok(news);
+            }
+        }
+    }
+
+    fn give_up_after(&mut self, wait: Duration, symptom: Symptom) {
+        self.deadline = Some((Instant::now() + wait, symptom));
+    }
+
+    /// A connection that breaks during a shutdown is only a part of it.
+    fn lose_touch(&mut self, reason: String) {
+        if self.held.ending.is_none() {
+            self.give_up_after(LAST_BREATH, Symptom::LostInit(reason));
+        }
+    }
+
+    fn become_ready(&mut self, tenure: Tenure) -> Result<()> {
+        (self.is_ready, self.deadline) = (true, None);
+        self.gate.set_open(true);
+        let Some(books) = &mut self.held.books else { return Ok(()) };
+        books.running(self.held.children.ids())?;
+        if tenure != Tenure::Detached {
+            return Ok(());
+        }
+        let (definition, exec) = (self.folder.definition()?, Exec::default());
+        let Some(argv) = &definition.workload else { return Ok(()) };
+        let command = definition.command(self.folder.name(), argv, &exec, &rootfs::Silent)?;
+        let (gate, news) = (self.gate.clone(), self.news.clone());
+        let transcript = Transcript::new(self.folder, books.starter.clone());
+        self.held.workload = Some(news::spawn(move || {
+            let mut process = Process::start(gate.clone(), &command, &exec);
+            let exit = process.as_mut().map_err(|error| error.clone()).and_then(|process| {
+                process.transcript = Some(transcript);
+                process.finish()
+            });
+            // Init waits for the connection to close, so the result is stored before the VM ends.
+            drop(process);
+            // A broken connection is a dying VM, and the loop will hear a better reason.
+            let _ = news.send(match exit {
+                Err(error) if error.kind() == crate::ErrorKind::Transient => {
+                    News::InitLost(std::io::Error::other(error))
+                }
+                exit => News::End(Verdict::after_command(exit.map(|exit| exit.status.code()))),
+            });
+        })?);
+        Ok(())
+    }
+
+    /// The first to ask decides how the VM ends, unless a later one cuts the power.
+    fn end(&mut self, verdict: Verdict) -> Result<(), Stop> {
+        let Some(grace) = verdict.grace else {
+            self.caller_asked = false;
+            return Err(self.stop(verdict));
+        };
+        if let Some(under_way) = &mut self.held.ending {
+            under_way.is_final |= verdict.is_final;
+            return Ok(());
+        }
+        self.gate.set_open(false);
+        if !self.must_sync && grace.is_zero() {
+            return Err(self.stop(verdict));
+        }
+        self.held.books.iter_mut().for_each(|books| books.stopping(&verdict));
+        if !self.is_ready {
+            return Err(self.stop(verdict));
+        }
+        // If init is gone, its thread will say so.
+        let _ = protocol::frame::send(&self.init, &ToInit::Shutdown { signal: self.stop_signal, grace });
+        self.give_up_after(grace + SYNC_DEADLINE, Symptom::NeverStopped(grace + SYNC_DEADLINE));
+        self.held.ending = Some(verdict);
+        Ok(())
+    }
+
+    fn stop(&self, verdict: Verdict) -> Stop {
+        if self.caller_asked { Stop::AsAsked(verdict.into()) } else { Stop::Interrupted(verdict.into()) }
+    }
+}

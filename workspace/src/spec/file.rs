@@ -1,0 +1,214 @@
+//! `microagent.yaml`. Whatever a caller sets directly wins over it.
+
+use std::ffi::OsString;
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+use super::environment::Variable;
+use super::resources::{CPUS, DISK_MIB, MEMORY_MIB, within};
+use super::yaml::{Document, Field};
+use super::{PlacedFile, Probe, VolumeKind, checked_name, guest_path, units};
+use crate::error::Cannot;
+use crate::{Error, Health, Result, Spec, Volume};
+
+/// A script is passed to the shell as one argument, and Linux limits those to 128 KiB.
+const MAX_SCRIPT_KIB: u64 = 127;
+
+impl Spec {
+    /// This spec over its file, if it has one. `words` are a run's command.
+    pub(super) fn with_file(self, words: &[OsString]) -> Result<Self> {
+        let Some(path) = &self.file else { return Ok(self) };
+        let mut file = read(path)?;
+        if self.profile.is_some() {
+            (file.memory, file.cpus, file.size_mib) = (None, None, None);
+        }
+        file.service.take_if(|_| !self.commands_given(words).is_empty());
+        file.image.take_if(|_| self.rootfs.is_some());
+        let given: Vec<_> = self.volume.iter().chain(&self.disk).chain(&self.bundle).collect();
+        let replaces = |ours: &Volume, theirs: &Volume| {
+            ours.mountpoint == theirs.mountpoint || ours.name.is_some() && ours.name == theirs.name
+        };
+        file.volume.retain(|theirs| !given.iter().any(|ours| replaces(ours, theirs)));
+
+        let mut merged = Self {
+            entrypoint_is_line: self.entrypoint.is_none() && file.entrypoint_is_line,
+            name: self.name.or(file.name),
+            image: self.image.or(file.image),
+            profile: self.profile.or(file.profile),
+            restart: self.restart.or(file.restart),
+            entrypoint: self.entrypoint.or(file.entrypoint),
+            service: self.service.or(file.service),
+            shell: self.shell.or(file.shell),
+            hostname: self.hostname.or(file.hostname),
+            user: self.user.or(file.user),
+            workdir: self.workdir.or(file.workdir),
+            memory: self.memory.or(file.memory),
+            cpus: self.cpus.or(file.cpus),
+            size_mib: self.size_mib.or(file.size_mib),
+            health: self.health.or(file.health),
+            setup: [file.setup, self.setup].concat(),
+            files: [file.files, self.files].concat(),
+            volume: [file.volume, self.volume].concat(),
+            artifact: [file.artifact, self.artifact].concat(),
+            ..self
+        };
+        merged.environment.declared = file.environment.declared;
+        Ok(merged)
+    }
+}
+
+fn read(path: &Path) -> Result<Spec> {
+    let document = Document::read(path)?;
+    let mut top = document.root().section()?;
+    let entrypoint = top.read("entrypoint", |field| field.text())?;
+    let mut spec = Spec {
+        name: top.read("name", |field| field.with(checked_name))?,
+        image: top.read("image", |field| image(&field))?,
+        profile: top.read("profile", |field| field.with(|_, text| text.parse()))?,
+        restart: top.read("restart", |field| field.with(|_, text| text.parse()))?,
+        entrypoint_is_line: entrypoint.as_ref().is_some_and(|text| text.trim().contains(char::is_whitespace)),
+        entrypoint: entrypoint.map(|text| text.trim().into()),
+        service: top.read("service", |field| field.text())?.map(Into::into),
+        shell: top.read("shell", |field| field.text())?,
+        hostname: top.read("hostname", |field| field.with(checked_name))?,
+        user: top.read("user", |field| field.text())?,
+        workdir: top.read("workdir", |field| field.with(guest_path))?,
+        setup: [top.read_all("setup", setup_step)?, top.read_all("setupFiles", |field| script(&field))?]
+            .concat(),
+        files: top.read_all("files", placed_file)?,
+        health: top.read("health", health)?,
+        volume: [
+            top.read_all("disks", |field| volume(field, VolumeKind::Disk))?,
+            top.read_all("bundles", |field| volume(field, VolumeKind::Bundle))?,
+        ]
+        .concat(),
+        artifact: top.read_all("outputs", output)?,
+        ..Spec::default()
+    };
+    spec.environment.declared = top.read("env", variables)?.unwrap_or_default();
+    [spec.memory, spec.cpus, spec.size_mib] = top.read("resources", resources)?.unwrap_or_default();
+    top.finish().map(|_| spec)
+}
+
+fn image(field: &Field<'_>) -> Result<String> {
+    field.with(|_, text| {
+        let text = match text.split_once(':') {
+            Some((kind @ ("oci" | "oci-archive" | "docker-archive"), path)) => {
+                format!("{kind}:{}", field.beside(path).display())
+            }
+            _ => text.into(),
+        };
+        Ok(text.parse::<rootfs::ImageRef>().map(|_| text)?)
+    })
+}
+
+fn setup_step(field: Field<'_>) -> Result<OsString> {
+    if !field.is_map() {
+        return field.text().map(Into::into);
+    }
+    match field.section()?.exactly(["run", "command", "file"])? {
+        ([Some(line), None, None] | [None, Some(line), None], _) => line.text().map(Into::into),
+        ([None, None, Some(file)], _) => script(&file),
+        (_, step) => {
+            Err(step.blame(Error::invalid("it should have one of run, command and file", "Correct it.")))
+        }
+    }
+}
+
+fn script(field: &Field<'_>) -> Result<OsString> {
+    field.with(|_, path| super::read_text("the script", &field.beside(path), MAX_SCRIPT_KIB)).map(Into::into)
+}
+
+/// A map, or a list of `NAME=VALUE`. A name with no value takes the caller's.
+fn variables(field: Field<'_>) -> Result<Vec<Variable>> {
+    let checked = |variable: Variable, field: &Field<'_>| match variable.fault() {
+        Some(fault) => Err(field.blame(Error::invalid(format!("the variable {fault}"), "Correct it."))),
+        None => Ok(variable),
+    };
+    if field.is_list() {
+        return field
+            .list()
+            .iter()
+            .map(|item| checked(Variable::parse(item.text()?.as_ref()), item))
+            .collect();
+    }
+    let entry = |(name, field): (&str, Field<'_>)| {
+        let value = if field.is_null() { std::env::var_os(name) } else { Some(field.text()?.into()) };
+        checked(Variable { name: name.into(), value }, &field)
+    };
+    field.entries()?.into_iter().map(entry).collect()
+}
+
+fn placed_file(field: Field<'_>) -> Result<PlacedFile> {
+    let ([source, target, mode], entry) = field.section()?.exactly(["src", "dst", "mode"])?;
+    let source = entry.needs("src", source)?;
+    source.with(|_, path| source.beside(path).metadata().cannot(format_args!("open {path}")))?;
+    let octal = |_: &str, text: &str| {
+        let mode = u32::from_str_radix(text.strip_prefix("0o").unwrap_or(text), 8)
+            .ok()
+            .filter(|mode| *mode <= 0o7777);
+        mode.ok_or_else(|| Error::invalid(format!("{text:?} is not an octal mode"), "Give one such as 0644."))
+    };
+    Ok(PlacedFile {
+        source: source.path()?,
+        target: entry.needs("dst", target)?.with(guest_path)?,
+        mode: mode.map(|mode| mode.with(octal)).transpose()?,
+    })
+}
+
+fn resources(field: Field<'_>) -> Result<[Option<u32>; 3]> {
+    let ([memory, cpus, disk], _) = field.section()?.exactly(["memoryMiB", "cpuCount", "sizeMiB"])?;
+    let mib = |field: Option<Field<'_>>, range: RangeInclusive<u32>| {
+        field
+            .map(|field| field.with(|name, text| within(name, units::parse_mib(text)?, range, " MiB")))
+            .transpose()
+    };
+    let count = |field: Field<'_>| {
+        field.number().and_then(|count| field.with(|name, _| within(name, count, CPUS, "")))
+    };
+    Ok([mib(memory, MEMORY_MIB)?, cpus.map(count).transpose()?, mib(disk, DISK_MIB)?])
+}
+
+fn health(field: Field<'_>) -> Result<Health> {
+    let keys =
+        ["exec", "httpGet", "port", "intervalSeconds", "timeoutSeconds", "retries", "startPeriodSeconds"];
+    let ([exec, http_get, port, interval, timeout, retries, start_period], whole) =
+        field.section()?.exactly(keys)?;
+    let mut health = Health::new(match (exec, http_get) {
+        (Some(words), None) if words.is_list() => {
+            Probe::Words(words.list().iter().map(Field::text).collect::<Result<_>>()?)
+        }
+        (Some(line), None) => Probe::Line(line.text()?),
+        (None, Some(path)) => {
+            Probe::HttpGet { port: whole.needs("port", port)?.number()?, path: path.text()? }
+        }
+        _ => return Err(whole.blame(Error::invalid("it should have one of exec and httpGet", "Correct it."))),
+    });
+    for (field, time) in [
+        (interval, &mut health.interval),
+        (timeout, &mut health.timeout),
+        (start_period, &mut health.start_period),
+    ] {
+        *time = field.map_or(Ok(*time), |field| field.with(|_, text| units::parse_duration(text)))?;
+    }
+    health.retries = retries.map_or(Ok(health.retries), |field| field.number())?;
+    health.check().map(|()| health).map_err(|error| whole.blame(error))
+}
+
+fn volume(field: Field<'_>, kind: VolumeKind) -> Result<Volume> {
+    let ([name, path, mountpoint, mode], entry) =
+        field.section()?.exactly(["name", "path", "mountpoint", "mode"])?;
+    let (path, mountpoint) =
+        (entry.needs("path", path)?.path()?, entry.needs("mountpoint", mountpoint)?.with(guest_path)?);
+    let mut volume = Volume::new(kind, path, mountpoint);
+    volume.name = name.map(|name| name.with(checked_name)).transpose()?;
+    if let Some(mode) = mode {
+        volume = mode.with(|_, text| volume.mode(text))?;
+    }
+    volume.checked(0).map(|_| volume).map_err(|error| entry.blame(error))
+}
+
+fn output(field: Field<'_>) -> Result<(String, String)> {
+    let ([name, path], entry) = field.section()?.exactly(["name", "path"])?;
+    Ok((entry.needs("name", name)?.with(checked_name)?, entry.needs("path", path)?.with(guest_path)?))
+}

@@ -1,0 +1,171 @@
+//! A spec that has been checked. Making one creates nothing and fetches nothing.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use rootfs::{Digest, ImageRef, RunConfig};
+
+use super::volume::regular_file;
+use super::{check_ext4, checked_name, command, guest_path, random_id, resize};
+use crate::error::Cannot;
+use crate::state::{Base, Definition, Volume};
+use crate::{Error, Progress, Resources, Result, Spec};
+
+/// This leaves slots for devices that are not disks.
+const MAX_VOLUMES: usize = 12;
+const MAX_LABELS: usize = 256;
+const MAX_LABEL_LEN: usize = 4096;
+
+pub struct Plan {
+    /// With its file's settings merged in.
+    pub spec: Spec,
+    pub name: String,
+    /// Absent if the spec has a root filesystem instead.
+    pub image: Option<ImageRef>,
+    pub resources: Resources,
+    pub volumes: Vec<Volume>,
+    pub artifacts: BTreeMap<String, String>,
+    variables: Vec<(OsString, OsString)>,
+}
+
+impl Plan {
+    /// `words` are a run's command. `kind` starts a name that has to be made up.
+    pub fn new(spec: &Spec, words: &[OsString], kind: &str, progress: &dyn Progress) -> Result<Self> {
+        let mut spec = spec.clone().with_file(words)?;
+        let image = match (&spec.image, &mut spec.rootfs) {
+            (Some(image), None) => Some(image.parse()?),
+            (None, Some(path)) => {
+                check_ext4("--rootfs", path).map(|absolute| *path = absolute).map(|()| None)?
+            }
+            (Some(_), Some(_)) => return Err(both("--image", "--rootfs")),
+            (None, None) => {
+                return Err(Error::invalid(
+                    "no image was given",
+                    "Give --image, or a microagent.yaml that has `image`.",
+                ));
+            }
+        };
+        if let [one, other, ..] = spec.commands_given(words)[..] {
+            return Err(both(one, other));
+        }
+        let name = spec
+            .name
+            .as_ref()
+            .map_or_else(|| Ok(format!("{kind}-{:.12}", random_id())), |name| checked_name("--name", name))?;
+        spec.hostname.as_ref().map(|name| checked_name("--hostname", name)).transpose()?;
+        spec.workdir.as_ref().map(|path| guest_path("--workdir", path)).transpose()?;
+        spec.health.as_ref().map(|health| health.check()).transpose()?;
+        spec.kernel = spec.kernel.map(|path| regular_file("the kernel", &path)).transpose()?;
+        spec.trace_devices =
+            spec.trace_devices.map(std::path::absolute).transpose().cannot("find --trace-devices")?;
+        spec.caller.check()?;
+        check_labels(&spec.label)?;
+        for file in &spec.files {
+            guest_path("the target", &file.target)?;
+            file.source.metadata().cannot(format_args!("open {}", file.source.display()))?;
+        }
+        let artifact = |(name, path): &(String, String)| {
+            Ok((checked_name("--artifact", name)?, guest_path("--artifact", path)?))
+        };
+        Ok(Self {
+            name,
+            image,
+            resources: resize(
+                spec.profile.unwrap_or_default().resources(),
+                [spec.memory, spec.cpus, spec.size_mib],
+            )?,
+            volumes: volumes(&spec)?,
+            artifacts: spec.artifact.iter().map(artifact).collect::<Result<_>>()?,
+            variables: spec.environment.resolve(progress)?,
+            spec,
+        })
+    }
+
+    /// Whether a guest must boot for the workspace to be made.
+    pub fn needs_provisioning(&self) -> bool {
+        !(self.spec.setup.is_empty() && self.spec.files.is_empty())
+    }
+
+    /// A run's command is its caller's, so `is_run` leaves the workspace none of its own.
+    pub fn define(
+        &self,
+        base: Base,
+        base_sha256: Digest,
+        image: &RunConfig,
+        is_run: bool,
+    ) -> Result<Definition> {
+        let spec = &self.spec;
+        let from_image =
+            image.env.iter().filter_map(|entry| entry.split_once('=')).filter(|(name, _)| !name.is_empty());
+        let from_image = from_image.map(|(name, value)| (name.into(), value.into()));
+        Ok(Definition {
+            labels: spec.label.iter().cloned().collect(),
+            creator: spec.caller.clone(),
+            base,
+            base_sha256,
+            kernel: spec.kernel.clone(),
+            profile: spec.profile.unwrap_or_default(),
+            resources: self.resources,
+            hostname: spec.hostname.clone(),
+            shell: spec.shell_or_default().into(),
+            env: from_image
+                .chain(self.variables.iter().map(|(name, value)| (name.into(), value.into())))
+                .collect(),
+            user: spec.user.as_ref().unwrap_or(&image.user).clone(),
+            workdir: format!(
+                "/{}",
+                spec.workdir.as_ref().unwrap_or(&image.working_dir).trim_start_matches('/')
+            ),
+            stop_signal: command::stop_signal(&image.stop_signal),
+            workload: if is_run { None } else { spec.workload(image)? },
+            restart: spec.restart.unwrap_or_default(),
+            health: spec.health.clone(),
+            ttl: spec.ttl,
+            volumes: self.volumes.clone(),
+            artifacts: self.artifacts.clone(),
+            trace_devices: spec.trace_devices.clone(),
+        })
+    }
+}
+
+fn both(one: &str, other: &str) -> Error {
+    Error::invalid(format!("both {one} and {other} were given"), "Give one or the other.")
+}
+
+fn check_labels(labels: &[(String, String)]) -> Result<()> {
+    let is_bad = |(key, value): &(String, String)| {
+        key.is_empty() || key.contains('=') || key.len() + value.len() > MAX_LABEL_LEN
+    };
+    if labels.len() > MAX_LABELS || labels.iter().any(is_bad) {
+        let remedy =
+            format!("Give up to {MAX_LABELS} labels as KEY=VALUE, each of up to {MAX_LABEL_LEN} bytes.");
+        return Err(Error::invalid("a --label has no key or is too long, or there are too many", remedy));
+    }
+    Ok(())
+}
+
+/// In the order to mount them, so that none hides another.
+fn volumes(spec: &Spec) -> Result<Vec<Volume>> {
+    let given = spec.volume.iter().chain(&spec.disk).chain(&spec.bundle).zip(1..);
+    let mut volumes = given.map(|(volume, number)| volume.checked(number)).collect::<Result<Vec<_>>>()?;
+    if volumes.len() > MAX_VOLUMES {
+        return Err(Error::invalid(
+            format!("{} volumes were given", volumes.len()),
+            format!("Give at most {MAX_VOLUMES}."),
+        ));
+    }
+    for (index, one) in volumes.iter().enumerate() {
+        let clashes = |other: &&Volume| other.name == one.name || other.mountpoint == one.mountpoint;
+        if let Some(other) = volumes[..index].iter().find(clashes) {
+            let what = if other.name == one.name {
+                format!("are named {}", one.name)
+            } else {
+                format!("are mounted on {}", one.mountpoint)
+            };
+            return Err(Error::invalid(format!("two volumes {what}"), "Change one of them."));
+        }
+    }
+    volumes.sort_by_cached_key(|volume| PathBuf::from(&volume.mountpoint));
+    Ok(volumes)
+}

@@ -1,0 +1,151 @@
+//! Disks that a workspace mounts besides its root.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{checked_name, guest_path};
+use crate::error::Cannot;
+use crate::{Error, ErrorKind, Result, state};
+
+/// The guest's kernel has these.
+const RESERVED: [&str; 3] = ["/dev", "/proc", "/sys"];
+
+/// A disk for a workspace to mount. It is writable unless it is made [`read_only`](Self::read_only).
+#[derive(Debug, Clone)]
+pub struct Volume {
+    pub(super) name: Option<String>,
+    kind: VolumeKind,
+    source: PathBuf,
+    pub(super) mountpoint: String,
+    read_only: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum VolumeKind {
+    Disk,
+    Bundle,
+}
+
+impl Volume {
+    /// An ext4 file. The guest's writes go to the file itself, and one workspace at a time may make them.
+    pub fn disk(path: impl Into<PathBuf>, mountpoint: impl Into<String>) -> Self {
+        Self::new(VolumeKind::Disk, path.into(), mountpoint.into())
+    }
+
+    /// A tar file, which may be compressed. Its files are copied to a disk of the workspace's own.
+    pub fn bundle(path: impl Into<PathBuf>, mountpoint: impl Into<String>) -> Self {
+        Self::new(VolumeKind::Bundle, path.into(), mountpoint.into())
+    }
+
+    pub(super) fn new(kind: VolumeKind, source: PathBuf, mountpoint: String) -> Self {
+        Self { name: None, kind, source, mountpoint, read_only: false }
+    }
+
+    /// Names it, for listings.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// Keeps even the guest's root from writing to it.
+    pub fn read_only(self, read_only: bool) -> Self {
+        Self { read_only, ..self }
+    }
+
+    /// Sets the mode from `ro` or `rw`.
+    pub fn mode(self, mode: &str) -> Result<Self> {
+        match mode.to_ascii_lowercase().as_str() {
+            "ro" => Ok(self.read_only(true)),
+            "rw" => Ok(self.read_only(false)),
+            _ => Err(Error::invalid(format!("the mode {mode:?} is not ro or rw"), "Give one of those.")),
+        }
+    }
+
+    /// Reads `SRC:DST[:ro|rw]`, and tells a tar from a disk by its name.
+    #[cfg(feature = "clap")]
+    pub(super) fn parse(text: &str) -> Result<Self> {
+        let volume = Self::split(text, VolumeKind::Disk)?;
+        let name = volume.source.to_string_lossy().to_ascii_lowercase();
+        let ends_in = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
+        if ends_in(&[".tar", ".tar.gz", ".tgz", ".tar.zst"]) {
+            Ok(Self { kind: VolumeKind::Bundle, ..volume })
+        } else if ends_in(&[".ext4", ".img"]) {
+            Ok(volume)
+        } else {
+            let message = "the source is not named as a tar (.tar .tar.gz .tgz) or a disk (.ext4 .img); use --bundle or --disk for other names, and `cp` for a folder";
+            Err(Error::invalid(message, "Give a tar or a disk."))
+        }
+    }
+
+    /// Reads `NAME=PATH:DST[:ro|rw]`.
+    #[cfg(feature = "clap")]
+    pub(super) fn parse_named(text: &str, kind: VolumeKind) -> Result<Self> {
+        let (name, rest) =
+            text.split_once('=').ok_or_else(|| Error::invalid("it does not start with NAME=", "Name it."))?;
+        Ok(Self::split(rest, kind)?.name(name))
+    }
+
+    /// The source may hold colons, so this reads from the end.
+    #[cfg(feature = "clap")]
+    fn split(text: &str, kind: VolumeKind) -> Result<Self> {
+        let malformed =
+            || Error::invalid("it has no `:` and absolute guest path after its source", "Add them.");
+        let (source, rest) = text.rsplit_once(":/").ok_or_else(malformed)?;
+        let (mountpoint, mode) = rest.rsplit_once(':').unwrap_or((rest, "rw"));
+        Self::new(kind, source.into(), format!("/{mountpoint}")).mode(mode)
+    }
+
+    /// As it is stored. `number` names it if nobody has.
+    pub(super) fn checked(&self, number: usize) -> Result<state::Volume> {
+        let mountpoint =
+            PathBuf::from_iter(guest_path("the mount point", Path::new(&self.mountpoint))?.components());
+        if mountpoint.parent().is_none() || RESERVED.iter().any(|reserved| mountpoint.starts_with(reserved)) {
+            let message = format!("a volume cannot be mounted on {}", mountpoint.display());
+            return Err(Error::invalid(
+                message,
+                "Choose a folder other than /, and outside /dev, /proc and /sys.",
+            ));
+        }
+        let source = match self.kind {
+            VolumeKind::Disk => check_ext4("the disk", &self.source)?,
+            VolumeKind::Bundle => regular_file("the bundle", &self.source)?,
+        };
+        let name = self
+            .name
+            .as_ref()
+            .map_or(Ok(format!("volume{number}")), |name| checked_name("the volume's name", name))?;
+        let mountpoint = mountpoint.display().to_string();
+        Ok(state::Volume { name, kind: self.kind, source, mountpoint, read_only: self.read_only })
+    }
+}
+
+/// The absolute path of a file that a workspace will refer to.
+pub(super) fn regular_file(what: &str, path: &Path) -> Result<PathBuf> {
+    let found = path.metadata().and_then(|file| Ok((file, std::path::absolute(path)?)));
+    match found.cannot(format_args!("open {what} {}", path.display()))? {
+        (file, path) if file.is_file() && path.to_str().is_some() => Ok(path),
+        _ => Err(Error::invalid(
+            format!("{what} {} is not a regular file with a UTF-8 path", path.display()),
+            "Check the path.",
+        )),
+    }
+}
+
+/// Catches the wrong file early. Only the guest ever reads more of it than this signature.
+pub fn check_ext4(what: &str, path: &Path) -> Result<PathBuf> {
+    let (path, mut magic) = (regular_file(what, path)?, [0; 2]);
+    let file = File::open(&path).cannot(format_args!("open {what} {}", path.display()))?;
+    if file.read_exact_at(&mut magic, 1080).is_err() || magic != [0x53, 0xef] {
+        let remedy =
+            "Make one with `mkfs.ext4` or `microagent rootfs build`. It must have no partition table.";
+        return Err(Error::new(
+            ErrorKind::Permanent,
+            format!("{what} {} is not an ext4 filesystem", path.display()),
+            remedy,
+        ));
+    }
+    Ok(path)
+}

@@ -1,0 +1,146 @@
+//! A workspace as it was created: its spec, checked and joined with its image's configuration.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use protocol::exec::Command;
+use rootfs::Digest;
+use serde::{Deserialize, Serialize};
+
+use crate::spec::VolumeKind;
+use crate::{Caller, Exec, Health, Profile, Resources, Restart, Result};
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// This is a stored format. A new field needs a default that keeps older workspaces as they were.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Definition {
+    pub labels: BTreeMap<String, String>,
+    /// Its creator, whose role and purpose stand for any caller who gives none.
+    pub creator: Caller,
+    pub base: Base,
+    pub base_sha256: Digest,
+    /// Without this, it boots the host's default kernel.
+    pub kernel: Option<PathBuf>,
+    pub profile: Profile,
+    pub resources: Resources,
+    /// Without this, the host name is the workspace's name.
+    pub hostname: Option<String>,
+    pub shell: String,
+    /// The image's variables, and then the creator's. Later ones win.
+    pub env: Vec<(Text, Text)>,
+    pub user: String,
+    pub workdir: String,
+    pub stop_signal: i32,
+    /// What each start runs. Without it, the guest idles.
+    pub workload: Option<Vec<Text>>,
+    pub restart: Restart,
+    pub health: Option<Health>,
+    pub ttl: Option<Duration>,
+    pub volumes: Vec<Volume>,
+    /// Guest paths, by name.
+    pub artifacts: BTreeMap<String, String>,
+    pub trace_devices: Option<PathBuf>,
+}
+
+/// The read-only filesystem under the writable disk.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Base {
+    Image {
+        image_ref: String,
+        resolved_ref: String,
+        digest: Digest,
+        /// The file's name in the store. A release that converts images differently keeps this one.
+        disk: String,
+    },
+    File(PathBuf),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Volume {
+    pub name: String,
+    pub kind: VolumeKind,
+    /// The disk itself, or the archive that a bundle's disk was made from.
+    pub source: PathBuf,
+    pub mountpoint: String,
+    pub read_only: bool,
+}
+
+/// Bytes, which are stored as a string if they are UTF-8.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Text {
+    Plain(String),
+    Bytes(Vec<u8>),
+}
+
+impl<T: Into<OsString>> From<T> for Text {
+    fn from(text: T) -> Self {
+        text.into().into_string().map_or_else(|bytes| Self::Bytes(bytes.into_vec()), Self::Plain)
+    }
+}
+
+impl Text {
+    fn bytes(&self) -> Vec<u8> {
+        match self {
+            Self::Plain(text) => text.clone().into(),
+            Self::Bytes(bytes) => bytes.clone(),
+        }
+    }
+}
+
+impl Base {
+    /// How people know it.
+    pub fn describe(&self) -> String {
+        match self {
+            Self::Image { image_ref, .. } => image_ref.clone(),
+            Self::File(path) => path.display().to_string(),
+        }
+    }
+}
+
+impl Definition {
+    pub fn hostname<'a>(&'a self, name: &'a str) -> &'a str {
+        self.hostname.as_deref().unwrap_or(name)
+    }
+
+    /// The words that run `line` in the workspace's shell.
+    pub fn shell_words(&self, line: impl Into<Text>) -> Vec<Text> {
+        vec![(&self.shell).into(), "-c".into(), line.into()]
+    }
+
+    /// `argv` as the workspace called `name` runs it, with the settings of `exec` over its own.
+    pub fn command(
+        &self,
+        name: &str,
+        argv: &[Text],
+        exec: &Exec,
+        progress: &dyn crate::Progress,
+    ) -> Result<Command> {
+        let terminal = exec.terminal.map(|_| ("TERM", "xterm"));
+        let defaults =
+            [("PATH", DEFAULT_PATH), ("HOSTNAME", self.hostname(name))].into_iter().chain(terminal);
+        let defaults = defaults.map(|(name, value)| (name.into(), value.into()));
+        let own = self.env.iter().map(|(name, value)| (name.bytes(), value.bytes()));
+        let given = exec.environment.resolve(progress)?.into_iter();
+        let cwd = exec.cwd.as_ref().map(|cwd| crate::spec::guest_path("--cwd", cwd)).transpose()?;
+        Ok(Command {
+            argv: argv.iter().map(Text::bytes).collect(),
+            env: defaults
+                .chain(own)
+                .chain(given.map(|(name, value)| (name.into_vec(), value.into_vec())))
+                .collect(),
+            user: exec.user.as_ref().unwrap_or(&self.user).clone(),
+            make_workdir: cwd.is_none(),
+            workdir: cwd.unwrap_or_else(|| self.workdir.clone()),
+            stdin: exec.stdin,
+            terminal: exec.terminal.map(Into::into),
+            timeout: exec.timeout.filter(|timeout| !timeout.is_zero()),
+            attachment: exec.attachment,
+        })
+    }
+}

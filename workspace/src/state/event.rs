@@ -1,0 +1,62 @@
+//! What happened to a workspace, and at whose request.
+
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::printable;
+use crate::output::timestamp;
+use crate::spec::random_id;
+use crate::{Backend, State};
+
+/// Who an [`Event`] was for. It holds what the [`Caller`](crate::Caller) gave, unjudged.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Identity {
+    /// The caller's ID for the request, or else one made up for it.
+    #[serde(rename = "requestID")]
+    pub request_id: String,
+    /// The workspace's name.
+    #[serde(rename = "runtimeID")]
+    pub runtime_id: String,
+    /// The caller's role, or else `workload`.
+    pub role: String,
+    /// The back end that ran the workspace, or would have.
+    pub backend: Backend,
+    /// What the request was for.
+    pub purpose: Option<String>,
+    /// What ties it to other requests.
+    #[serde(rename = "correlationID")]
+    pub correlation_id: Option<String>,
+}
+
+/// A change of state, or something else worth recording.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Event {
+    /// Who it was for.
+    pub identity: Identity,
+    /// The state after it.
+    pub state: State,
+    /// What happened, for people. It is safe to print.
+    pub detail: String,
+    /// When, in RFC 3339 form.
+    pub observed_at: String,
+    /// Its own ID.
+    #[serde(rename = "eventID")]
+    pub event_id: String,
+}
+
+impl Event {
+    pub(crate) fn new(identity: &Identity, state: State, detail: &str) -> Self {
+        let observed_at = timestamp(SystemTime::now());
+        Self {
+            identity: identity.clone(),
+            state,
+            detail: printable(detail),
+            observed_at,
+            event_id: random_id(),
+        }
+    }
+}

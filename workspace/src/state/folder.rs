@@ -1,0 +1,201 @@
+//! Where a workspace's files are.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use rootfs::versioned;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Definition, Log, Record, WorkloadResult};
+use crate::error::Cannot;
+use crate::{Error, ErrorKind, Host, Result};
+
+const KEPT: &str = "workspaces";
+const TEMPORARY: &str = "runs";
+
+const DEFINITION: &str = "workspace.json";
+const RECORD: &str = "state.json";
+const RESULT: &str = "result.json";
+const SOCKET: &str = "control.sock";
+
+/// One workspace's folder. The last part of its path is the workspace's name.
+#[derive(Debug, Clone)]
+pub struct Folder(PathBuf);
+
+impl Host {
+    pub(crate) fn runs_dir(&self) -> PathBuf {
+        self.state_dir().join(TEMPORARY)
+    }
+
+    /// Where the workspace called `name` is, or would be, if it is kept.
+    pub(crate) fn kept_folder(&self, name: &str) -> Folder {
+        Folder(self.state_dir().join(KEPT).join(name))
+    }
+
+    /// The folder of a kept workspace, or else of a run.
+    pub(crate) fn find(&self, name: &str) -> Result<Folder> {
+        let (kept, run) = (self.kept_folder(name), Folder(self.runs_dir().join(name)));
+        match kept.0.exists() {
+            true => Ok(kept),
+            false => run.0.join(RECORD).exists().then_some(run).ok_or_else(|| kept.absent()),
+        }
+    }
+
+    /// The folders of all workspaces and runs, by name.
+    pub(crate) fn folders(&self) -> io::Result<Vec<Folder>> {
+        let mut folders = Vec::new();
+        for parent in [KEPT, TEMPORARY] {
+            match fs::read_dir(self.state_dir().join(parent)) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                entries => {
+                    entries?.try_for_each(|entry| entry.map(|entry| folders.push(Folder(entry.path()))))?
+                }
+            }
+        }
+        folders.retain(|folder| crate::spec::checked_name("", folder.name()).is_ok() && folder.0.is_dir());
+        folders.sort_by_cached_key(|folder| folder.name().to_owned());
+        Ok(folders)
+    }
+}
+
+impl Folder {
+    pub fn at(path: impl Into<PathBuf>) -> Self {
+        Self(path.into())
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn name(&self) -> &str {
+        self.0.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    }
+
+    /// Whether it is under `runs/`, and so ends with its owner.
+    pub fn is_temporary(&self) -> bool {
+        self.0.parent().is_some_and(|parent| parent.ends_with(TEMPORARY))
+    }
+
+    pub fn absent(&self) -> Error {
+        let message = format!("there is no workspace named {}", self.name());
+        Error::new(
+            ErrorKind::NotFound,
+            message,
+            "`microagent list` shows the names, and `microagent create` makes one.",
+        )
+    }
+
+    pub fn disk(&self) -> PathBuf {
+        self.0.join("disk.ext4")
+    }
+
+    pub fn bundle(&self, index: usize) -> PathBuf {
+        self.0.join(format!("volume{index}.ext4"))
+    }
+
+    /// The note of how a file that the workspace boots looked when it was last hashed.
+    pub fn stamp(&self, part: &str) -> PathBuf {
+        self.0.join(format!("{part}.stamp"))
+    }
+
+    pub fn output(&self) -> Log {
+        Log::new(self.0.join("output.log"), 8 << 20)
+    }
+
+    pub fn events(&self) -> Log {
+        Log::new(self.0.join("events.jsonl"), 64 << 20)
+    }
+
+    pub fn definition(&self) -> Result<Definition> {
+        self.require(DEFINITION)
+    }
+
+    /// The definition as the image store needs it: absent if the workspace has just gone.
+    pub fn definition_if_any(&self) -> Result<Option<Definition>, rootfs::Error> {
+        versioned::read(&self.0.join(DEFINITION))
+    }
+
+    /// The record as it was written. [`observe`](Self::observe) says whether it is still true.
+    pub fn record(&self) -> Result<Record> {
+        self.require(RECORD)
+    }
+
+    pub fn result(&self) -> Result<Option<WorkloadResult>> {
+        self.read(RESULT)
+    }
+
+    pub fn write_definition(&self, definition: &Definition) -> Result<()> {
+        self.write(DEFINITION, definition)
+    }
+
+    pub fn write_record(&self, record: &Record) -> Result<()> {
+        self.write(RECORD, record)
+    }
+
+    pub fn write_result(&self, result: &WorkloadResult) -> Result<()> {
+        self.write(RESULT, result)
+    }
+
+    /// Removes the last boot's result, and whatever a kill left half written.
+    pub fn clear_for_boot(&self) {
+        versioned::half_written(&self.0)
+            .chain([self.0.join(RESULT)])
+            .for_each(|path| _ = fs::remove_file(path));
+    }
+
+    fn read<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
+        versioned::read(&self.0.join(file)).map_err(|error| match error {
+            rootfs::Error::DamagedState(..) => self.damaged(error),
+            error => error.into(),
+        })
+    }
+
+    fn require<T: DeserializeOwned>(&self, file: &str) -> Result<T> {
+        let whole = || !self.is_temporary() && self.0.exists() && !self.0.join(file).exists();
+        let missing = || match whole() {
+            true => self.damaged(format_args!("{} is missing", self.0.join(file).display())),
+            false => self.absent(),
+        };
+        self.read(file)?.ok_or_else(missing)
+    }
+
+    fn damaged(&self, what: impl std::fmt::Display) -> Error {
+        let remedy = format!(
+            "Restore that file, or save disk.ext4 beside it and run `microagent delete {}`.",
+            self.name()
+        );
+        Error::invalid(what, remedy)
+    }
+
+    fn write(&self, file: &str, content: &impl Serialize) -> Result<()> {
+        let path = self.0.join(file);
+        Ok(if self.is_temporary() {
+            versioned::write_lightly(&path, content)
+        } else {
+            versioned::write(&path, content)
+        }?)
+    }
+
+    pub fn listen(&self) -> Result<UnixListener> {
+        self.remove_socket();
+        self.with_socket_path(UnixListener::bind).cannot(format_args!("listen in {}", self.0.display()))
+    }
+
+    pub fn connect(&self) -> io::Result<UnixStream> {
+        self.with_socket_path(UnixStream::connect)
+    }
+
+    pub fn remove_socket(&self) {
+        let _ = fs::remove_file(self.0.join(SOCKET));
+    }
+
+    /// A socket's path may have only 107 bytes, so it goes through a descriptor of the folder.
+    fn with_socket_path<T>(&self, work: fn(String) -> io::Result<T>) -> io::Result<T> {
+        let folder = File::open(&self.0)?;
+        work(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()))
+    }
+}

@@ -1,0 +1,101 @@
+//! A workspace's state, and the only way to change it.
+
+use rootfs::Digest;
+use serde::{Deserialize, Serialize};
+
+use super::{Event, Folder, Identity, State};
+use crate::error::Cannot;
+use crate::{Resources, Result};
+
+const ORPHANED: &str = "its supervisor died, and the VM with it";
+
+/// This is a stored format. A new field needs a default that keeps older workspaces as they were.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Record {
+    /// The last change of state.
+    pub event: Event,
+    /// Of this boot, or the last.
+    pub resources: Resources,
+    /// The size of the writable disk's filesystem, which the next boot grows to fill the disk.
+    pub formatted_mib: u32,
+    /// Absent for a run that was given a kernel of its own.
+    pub kernel_sha256: Option<Digest>,
+    pub init_sha256: Digest,
+    /// Whether a caller, and not the guest, ended the last boot. `supervise` then leaves it ended.
+    pub ended_on_request: bool,
+    /// The version of the messages that the live guest speaks.
+    pub protocol: u32,
+    /// The live supervisor's children. They are only ever measured, never signalled.
+    pub helpers: Vec<u32>,
+}
+
+impl Record {
+    pub fn prepared(event: Event, resources: Resources, kernel_sha256: Option<Digest>) -> Self {
+        Self {
+            event,
+            resources,
+            formatted_mib: resources.disk_mib,
+            kernel_sha256,
+            init_sha256: crate::process::init_sha256(),
+            ended_on_request: false,
+            protocol: protocol::VERSION,
+            helpers: Vec::new(),
+        }
+    }
+
+    pub fn state(&self) -> State {
+        self.event.state
+    }
+
+    /// What a live record means once its supervisor is gone.
+    pub fn orphaned(self) -> Self {
+        Self { event: Event::new(&self.event.identity, State::Failed, ORPHANED), ..self }
+    }
+}
+
+/// The owner's pen. See [`locks`](super::locks).
+pub struct Journal {
+    pub folder: Folder,
+    pub record: Record,
+}
+
+impl Journal {
+    /// For a new owner. If the record is still live, the last owner was a supervisor that died.
+    pub fn open(folder: &Folder) -> Result<Self> {
+        let mut journal = Self::read(folder)?;
+        if journal.record.state().is_live() {
+            folder.remove_socket();
+            journal.advance(State::Failed, &journal.record.event.identity.clone(), ORPHANED)?;
+        }
+        Ok(journal)
+    }
+
+    /// The record as it stands, true or not.
+    pub fn read(folder: &Folder) -> Result<Self> {
+        Ok(Self { folder: folder.clone(), record: folder.record()? })
+    }
+
+    /// Moves to `state`, if the table allows it. The record in memory moves even if the disk is full.
+    pub fn advance(&mut self, state: State, identity: &Identity, detail: &str) -> Result<()> {
+        if !self.record.state().may_become(state) {
+            return Err(self.record.state().refuses(&format!("mark as {state}"), self.folder.name()));
+        }
+        self.record.event = Event::new(identity, state, detail);
+        self.commit()
+    }
+
+    /// Stores the record, and adds its event to the log.
+    pub fn commit(&self) -> Result<()> {
+        let logged = self.folder.log_event(&self.record.event);
+        self.folder.write_record(&self.record).and(logged)
+    }
+}
+
+impl Folder {
+    /// Anyone may add an event that changes no state.
+    pub fn log_event(&self, event: &Event) -> Result<()> {
+        let line = serde_json::to_vec(event).map_err(std::io::Error::from);
+        let logged = line.and_then(|line| self.events().append_line(&line, !self.is_temporary()));
+        logged.cannot(format_args!("record an event in {}", self.path().display()))
+    }
+}

@@ -1,0 +1,123 @@
+//! Who may change a workspace, and whether it is alive.
+//!
+//! Its **owner** holds `flock` on its folder, and alone writes its state and disks. That is a verb
+//! while it works, or the supervisor, which is handed the lock so that there is no gap.
+//!
+//! The **supervisor** also holds a record lock. That kind can be asked about without being taken,
+//! and the kernel answers with the holder's process ID, so no stored ID is ever trusted.
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{FlockOperation, fcntl_lock};
+use rustix::process::{
+    Flock, FlockType, Pid, PidfdFlags, Signal, fcntl_getlk, pidfd_open, pidfd_send_signal,
+};
+
+use super::{Folder, Journal, Record};
+use crate::error::Cannot;
+use crate::{Error, ErrorKind, Result};
+
+const SUPERVISOR_LOCK: &str = "supervisor.lock";
+
+/// How long a verb waits for another, such as a copy, that has a workspace which is not running.
+const TURN: Duration = Duration::from_secs(60);
+
+const RETRY: Duration = Duration::from_millis(5);
+
+/// Locks `file`, unless another holder keeps it for all of `patience`.
+pub fn lock_within(file: &File, shared: bool, patience: Duration) -> io::Result<bool> {
+    let started = Instant::now();
+    loop {
+        match if shared { file.try_lock_shared() } else { file.try_lock() } {
+            Err(TryLockError::WouldBlock) if started.elapsed() < patience => std::thread::sleep(RETRY),
+            Err(TryLockError::WouldBlock) => return Ok(false),
+            locked => return Ok(locked.map(|()| true)?),
+        }
+    }
+}
+
+impl Folder {
+    /// Becomes the owner, in order to `verb` the workspace. A live one is a conflict.
+    pub fn own(&self, verb: &str) -> Result<File> {
+        let started = Instant::now();
+        loop {
+            if let Some(lock) = self.try_own()? {
+                // A run's folder with no owner is only waiting to be collected.
+                return if self.is_temporary() { Err(self.absent()) } else { Ok(lock) };
+            }
+            if let Ok((record, Some(_))) = self.observe() {
+                return Err(record.state().refuses(verb, self.name()));
+            }
+            if started.elapsed() > TURN {
+                let message = format!("cannot {verb} {}, because another command is using it", self.name());
+                return Err(Error::new(ErrorKind::Conflict, message, "Wait for that command to end."));
+            }
+            std::thread::sleep(RETRY);
+        }
+    }
+
+    pub fn try_own(&self) -> Result<Option<File>> {
+        let attempt = || {
+            let folder = File::open(self.path())?;
+            // The last owner may have deleted it, and another may have taken its name.
+            let held = lock_within(&folder, false, Duration::ZERO)?
+                && folder.metadata()?.ino() == self.path().metadata()?.ino();
+            Ok(held.then_some(folder))
+        };
+        match attempt() {
+            Err(error) if io::Error::kind(&error) == io::ErrorKind::NotFound => Err(self.absent()),
+            result => result.cannot(format_args!("lock {}", self.path().display())),
+        }
+    }
+
+    /// The true record, and the supervisor's process ID if the workspace is live.
+    pub fn observe(&self) -> Result<(Record, Option<u32>)> {
+        let mut record = self.record()?;
+        while record.state().is_live() {
+            if let Some(pid) = self.supervisor()? {
+                return Ok((record, Some(pid.map_or(0, |pid| pid.as_raw_pid() as u32))));
+            }
+            // A supervisor writes its last state before it lets go, so this tells an end from a death.
+            let again = self.record()?;
+            if again.event == record.event {
+                let recorded = self.try_own()?.and_then(|_owner| Journal::open(self).ok());
+                return Ok((recorded.map_or_else(|| record.orphaned(), |journal| journal.record), None));
+            }
+            record = again;
+        }
+        Ok((record, None))
+    }
+
+    /// Marks this process as the supervisor, until it ends or closes any descriptor of the lock.
+    pub fn become_supervisor(&self) -> Result<File> {
+        let lock = |file: File| Ok(fcntl_lock(&file, FlockOperation::LockExclusive).map(|()| file)?);
+        let file = File::options().append(true).create(true).open(self.path().join(SUPERVISOR_LOCK));
+        file.and_then(lock).cannot(format_args!("lock {}", self.path().display()))
+    }
+
+    /// The live supervisor, which has no ID if it is in another PID namespace.
+    fn supervisor(&self) -> Result<Option<Option<Pid>>> {
+        let holder = match File::open(self.path().join(SUPERVISOR_LOCK)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            file => file.and_then(|file| Ok(fcntl_getlk(&file, &Flock::from(FlockType::WriteLock))?)),
+        };
+        Ok(holder.cannot("ask about the supervisor's lock")?.map(|lock| lock.pid))
+    }
+
+    /// Kills a supervisor that does not answer. Its children die with it.
+    pub fn kill_supervisor(&self) -> Result<()> {
+        let Some(Some(pid)) = self.supervisor()? else { return Ok(()) };
+        let process = pidfd_open(pid, PidfdFlags::empty());
+        // If that ID still holds the lock now, the descriptor is the supervisor and no successor.
+        if self.supervisor()? != Some(Some(pid)) {
+            return Ok(());
+        }
+        let process = process.cannot("reach the supervisor")?;
+        let _ = pidfd_send_signal(&process, Signal::KILL);
+        let ended = &mut [rustix::event::PollFd::new(&process, rustix::event::PollFlags::IN)];
+        rustix::event::poll(ended, TURN.try_into().ok().as_ref()).map(drop).cannot("wait for the supervisor")
+    }
+}

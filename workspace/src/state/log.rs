@@ -1,0 +1,118 @@
+//! A file that is only added to, and never outgrows its limit.
+//!
+//! At half the limit it is renamed to end in `.1`, over the last one, so the newest half or more is
+//! always there.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
+use std::time::Duration;
+
+const PIECE: usize = 64 << 10;
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(50);
+
+pub struct Log {
+    path: PathBuf,
+    half: u64,
+    file: Option<File>,
+}
+
+impl Log {
+    /// Nothing is created until something is written.
+    pub fn new(path: PathBuf, limit: u64) -> Self {
+        Self { path, half: limit / 2, file: None }
+    }
+
+    pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        bytes.chunks(PIECE).try_for_each(|piece| self.with_room(piece.len())?.write_all(piece))
+    }
+
+    /// Adds a line in one write. A line that a kill tore is ended first, so it spoils no other.
+    pub fn append_line(&mut self, line: &[u8], durably: bool) -> io::Result<()> {
+        let (mut file, mut last) = (self.with_room(line.len() + 2)?, [b'\n']);
+        if let Some(end) = file.metadata()?.len().checked_sub(1) {
+            file.read_exact_at(&mut last, end)?;
+        }
+        file.write_all(&[&b"\n"[..usize::from(last != [b'\n'])], line, b"\n"].concat())?;
+        if durably { file.sync_data() } else { Ok(()) }
+    }
+
+    /// Other writers may have filled the file, or renamed it already.
+    fn with_room(&mut self, len: usize) -> io::Result<&File> {
+        let is_full = |file: &fs::Metadata| file.len() + len as u64 > self.half;
+        let is_current = |file: &File| {
+            let (open, named) = (file.metadata(), self.path.metadata());
+            open.is_ok_and(|open| !is_full(&open) && named.is_ok_and(|named| named.ino() == open.ino()))
+        };
+        let file = match self.file.take().filter(is_current) {
+            Some(file) => file,
+            None => {
+                if self.path.metadata().is_ok_and(|file| is_full(&file)) {
+                    fs::rename(&self.path, self.older())?;
+                }
+                File::options().read(true).append(true).create(true).open(&self.path)?
+            }
+        };
+        Ok(self.file.insert(file))
+    }
+
+    fn older(&self) -> PathBuf {
+        self.path.with_added_extension("1")
+    }
+
+    /// Reads from the oldest byte. At the end it waits for more, for as long as `more_may_come`.
+    pub fn reader(self, more_may_come: impl Fn() -> bool + Send + 'static) -> LogReader {
+        let file = File::open(self.older()).ok();
+        LogReader { path: self.path, file, more_may_come: Box::new(more_may_come), is_final: false }
+    }
+}
+
+/// A workspace's log, from its oldest byte.
+pub struct LogReader {
+    path: PathBuf,
+    file: Option<File>,
+    more_may_come: Box<dyn Fn() -> bool + Send>,
+    is_final: bool,
+}
+
+impl Read for LogReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            // The newer file is found first, so that nothing written before the rename is missed.
+            let inode = |file: &File| file.metadata().ok().map(|file| file.ino());
+            let newer = File::open(&self.path)
+                .ok()
+                .filter(|newer| inode(newer) != self.file.as_ref().and_then(inode));
+            match self.file.as_ref().map_or(Ok(0), |mut file| file.read(buffer))? {
+                0 if buffer.is_empty() => return Ok(0),
+                0 if newer.is_some() => self.file = newer,
+                0 if self.is_final => return Ok(0),
+                0 if (self.more_may_come)() => std::thread::sleep(FOLLOW_INTERVAL),
+                0 => self.is_final = true,
+                len => return Ok(len),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_newest_lines_are_kept_within_the_limit_and_a_torn_one_spoils_no_other() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = || Log::new(folder.path().join("log"), 40);
+        let read = || io::read_to_string(log().reader(|| false)).unwrap();
+        assert_eq!(read(), "");
+        let mut writers = [log(), log()];
+        for number in 100..200 {
+            writers[number % 2].append(format!("{number}\n").as_bytes()).unwrap();
+        }
+        assert_eq!(read(), (190..200).map(|number| format!("{number}\n")).collect::<String>());
+        log().append(b"tor").unwrap();
+        log().append_line(b"whole", true).unwrap();
+        assert!(read().ends_with("199\ntor\nwhole\n"));
+    }
+}

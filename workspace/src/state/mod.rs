@@ -1,0 +1,35 @@
+//! What is stored for each workspace.
+//!
+//! ```text
+//! workspace.json   its definition, which never changes
+//! state.json       its state, and what it last booted
+//! result.json      how its command ended
+//! events.jsonl     every change of state
+//! output.log       its console and its command's output
+//! disk.ext4        its writable disk
+//! volumeN.ext4     the disk made from each bundle
+//! supervisor.lock  locked by its supervisor while that lives
+//! control.sock     where that supervisor listens
+//! ```
+//!
+//! A folder is built under `runs/`, and renamed into `workspaces/` once it is whole. To be deleted
+//! it is renamed back. Whatever is under `runs/` with no owner is collected, so a kill at any point
+//! leaves either a whole workspace or none.
+
+mod definition;
+mod event;
+mod folder;
+mod journal;
+mod locks;
+mod log;
+mod result;
+mod transitions;
+
+pub use self::definition::{Base, Definition, Text, Volume};
+pub use self::event::{Event, Identity};
+pub use self::folder::Folder;
+pub use self::journal::{Journal, Record};
+pub use self::locks::lock_within;
+pub use self::log::{Log, LogReader};
+pub use self::result::{Transcript, WorkloadResult};
+pub use self::transitions::State;

@@ -1,0 +1,113 @@
+//! What a workspace was declared to take in and give out.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::Errands;
+use crate::spec::VolumeKind;
+use crate::state::Volume;
+use crate::{Copied, Error, ErrorKind, Result, Workspace};
+
+/// A workspace's volumes and declared outputs.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Artifacts {
+    /// Its volumes.
+    pub ingress: Vec<Artifact>,
+    /// Its outputs.
+    pub egress: Vec<Artifact>,
+}
+
+/// A volume or an output.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Artifact {
+    /// Its name.
+    pub name: String,
+    /// A volume's path on the host, or an output's in the guest.
+    pub path: String,
+    /// Where a volume is mounted.
+    pub mountpoint: Option<String>,
+    /// A volume's `ro` or `rw`.
+    pub mode: Option<&'static str>,
+    /// `disk`, `bundle` or `output`.
+    pub kind: &'static str,
+}
+
+/// An output that a run was asked to collect.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Collected {
+    /// Its name.
+    pub name: String,
+    /// Where it was copied to.
+    pub path: PathBuf,
+    /// Why it was not, if the guest had nothing to give.
+    pub error: Option<String>,
+}
+
+impl Artifacts {
+    pub(super) fn of(volumes: &[Volume], outputs: &BTreeMap<String, String>) -> Self {
+        let volume = |volume: &Volume| Artifact {
+            name: volume.name.clone(),
+            path: volume.source.display().to_string(),
+            mountpoint: Some(volume.mountpoint.clone()),
+            mode: Some(if volume.read_only { "ro" } else { "rw" }),
+            kind: if volume.kind == VolumeKind::Disk { "disk" } else { "bundle" },
+        };
+        let output = |(name, path): (&String, &String)| Artifact {
+            name: name.clone(),
+            path: path.clone(),
+            mountpoint: None,
+            mode: None,
+            kind: "output",
+        };
+        Self { ingress: volumes.iter().map(volume).collect(), egress: outputs.iter().map(output).collect() }
+    }
+}
+
+impl Workspace {
+    /// Its volumes and declared outputs.
+    pub fn artifacts(&self) -> Result<Artifacts> {
+        let definition = self.folder()?.definition()?;
+        Ok(Artifacts::of(&definition.volumes, &definition.artifacts))
+    }
+
+    /// Copies a declared output out, as [`copy_out`](Self::copy_out) does. An output that is a symlink
+    /// gives what it points to in the guest.
+    pub fn get_artifact(&self, output: &str, target: impl AsRef<Path>) -> Result<Copied> {
+        let outputs = self.folder()?.definition()?.artifacts;
+        let path = outputs.get(output).ok_or_else(|| {
+            let remedy = format!(
+                "`microagent artifacts {}` lists its outputs, and `microagent cp` copies any path.",
+                self.name
+            );
+            Error::new(ErrorKind::NotFound, format!("{} has no output named {output:?}", self.name), remedy)
+        })?;
+        self.fetch(path.as_ref(), true, target.as_ref())
+    }
+}
+
+impl Errands<'_> {
+    /// Copies each output into `folder`, under its name. One that is missing does not stop the rest.
+    pub fn collect(
+        &self,
+        outputs: &BTreeMap<String, String>,
+        folder: &Path,
+        limit: u64,
+    ) -> Result<Vec<Collected>> {
+        let collect = |(name, source): (&String, &String)| {
+            let error = match self.copy_out(source.as_ref(), true, (folder, Some(name.as_ref())), limit) {
+                Err(error) if error.kind() == ErrorKind::NotFound => Some(error.to_string()),
+                copied => copied
+                    .map(|_| None)
+                    .map_err(|error| error.about(format_args!("cannot collect {name}")))?,
+            };
+            Ok(Collected { name: name.clone(), path: folder.join(name), error })
+        };
+        let all: Vec<_> = outputs.iter().map(collect).collect();
+        all.into_iter().collect()
+    }
+}

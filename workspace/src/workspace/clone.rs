@@ -1,0 +1,63 @@
+//! Copying a workspace that is not live.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use rustix::fs::{SeekFrom, seek};
+
+use super::boot::open_quiet_disk;
+use crate::error::Cannot;
+use crate::spec::VolumeKind;
+use crate::state::{Base, Folder, Journal, Record};
+use crate::{Event, Result, State, Workspace};
+
+impl Workspace {
+    /// Makes a workspace called `name`, with the same settings and copies of this one's own disks. It
+    /// is `Prepared`, with no history. A disk that was attached from the host is shared, not copied.
+    pub fn clone_as(&self, name: &str) -> Result<Workspace> {
+        let (clone, source) = (self.host.workspace(name)?.caller(self.caller.clone()), self.folder()?);
+        let _owner = source.own("clone")?;
+        let (Journal { record, .. }, definition) = (Journal::open(&source)?, source.definition()?);
+        let identity = clone.identify(&definition, record.event.identity.backend)?;
+        let _image = match &definition.base {
+            Base::Image { .. } => Some(open_quiet_disk(&self.host.base_path(&definition))?),
+            Base::File(_) => None,
+        };
+
+        let scratch = self.host.claim(name)?;
+        let target = Folder::at(scratch.path());
+        let bundles =
+            definition.volumes.iter().enumerate().filter(|(_, volume)| volume.kind == VolumeKind::Bundle);
+        for (from, to) in bundles
+            .map(|(index, _)| (source.bundle(index), target.bundle(index)))
+            .chain([(source.disk(), target.disk())])
+        {
+            copy_sparse(&open_quiet_disk(&from)?, &to).cannot(format_args!("copy {}", from.display()))?;
+        }
+        target.write_definition(&definition)?;
+        let event = Event::new(
+            &identity,
+            State::Prepared,
+            &self.caller.detail(&format!("cloned from {}", self.name)),
+        );
+        self.host.keep(scratch, Record { event, ended_on_request: false, ..record })?;
+        self.host.workspace(name)
+    }
+}
+
+/// Holes stay holes. Where the filesystem can, the kernel shares the data instead of copying it.
+fn copy_sparse(source: &File, path: &Path) -> io::Result<()> {
+    let (mut copy, mut offset) = (File::create_new(path)?, 0);
+    copy.set_len(source.metadata()?.len())?;
+    loop {
+        let start = match seek(source, SeekFrom::Data(offset)) {
+            Err(rustix::io::Errno::NXIO) => return Ok(()),
+            found => found?,
+        };
+        offset = seek(source, SeekFrom::Hole(start))?;
+        seek(source, SeekFrom::Start(start))?;
+        seek(&copy, SeekFrom::Start(start))?;
+        io::copy(&mut source.take(offset - start), &mut copy)?;
+    }
+}

@@ -1,0 +1,141 @@
+//! Ending a workspace's VM, and removing the workspace.
+
+use std::fs::{self, File};
+use std::time::Duration;
+
+use rootfs::LockedFolder;
+
+use crate::error::Cannot;
+use crate::process::{Remote, Verdict};
+use crate::spec::random_id;
+use crate::state::Journal;
+use crate::{Error, ErrorKind, Result, State, Status, Workspace};
+
+/// More than a supervisor gives its guest to shut down.
+const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(120);
+
+/// After this, a supervisor that has not obeyed a kill is killed itself.
+const KILL_PATIENCE: Duration = Duration::from_secs(5);
+
+impl Workspace {
+    /// Sends every process the image's StopSignal, kills what is left after 10 s, writes out the
+    /// disks and ends the VM. It is then `Halted`. One that is not live is left as it is.
+    pub fn halt(&self) -> Result<Status> {
+        self.end_and_report(State::Halted, "it was halted", Some(Verdict::GRACE))
+    }
+
+    /// The same as [`halt`](Self::halt), but it is then `Stopped`.
+    pub fn stop(&self) -> Result<Status> {
+        self.end_and_report(State::Stopped, "it was stopped", Some(Verdict::GRACE))
+    }
+
+    /// Cuts its power, whatever the guest is doing. Writes that it had not synced are lost.
+    pub fn kill(&self) -> Result<Status> {
+        self.end_and_report(State::Stopped, "it was killed", None)
+    }
+
+    /// Removes it and its disks, after halting it if it is live, or with `force` killing it. Returns
+    /// false if there was no such workspace.
+    pub fn delete(&self, force: bool) -> Result<bool> {
+        let absent_is = |found| {
+            move |error: Error| if error.kind() == ErrorKind::NotFound { Ok(found) } else { Err(error) }
+        };
+        let remote = match self.remote("delete") {
+            Ok(remote) => remote,
+            Err(error) => return absent_is(false)(error),
+        };
+        let (state, grace) =
+            if force { (State::Stopped, None) } else { (State::Halted, Some(Verdict::GRACE)) };
+        match self.verdict(&remote, state, "it is being deleted", grace) {
+            Ok(verdict) => self.end(&remote, verdict)?,
+            // What a later release made is left to it, but a damaged record must not make it permanent.
+            Err(error) if error.kind() == ErrorKind::Unsupported => return Err(error),
+            Err(_) => self.caller.check().and_then(|()| remote.folder.kill_supervisor())?,
+        }
+        match remote.folder.own("delete") {
+            Ok(owner) => self.remove(&remote, owner).map(|()| true),
+            // A run removes itself as it ends.
+            Err(error) => absent_is(remote.folder.is_temporary())(error),
+        }
+    }
+
+    /// The rename makes it vanish at once. A disk too full for that has its files removed in place.
+    fn remove(&self, remote: &Remote, owner: File) -> Result<()> {
+        let (kept, doomed) = (remote.folder.path(), self.host.runs_dir().join(format!(".{}", random_id())));
+        match fs::create_dir_all(self.host.runs_dir()).and_then(|()| fs::rename(kept, &doomed)) {
+            Ok(()) => drop(LockedFolder::adopt(doomed, owner)),
+            Err(_) => fs::remove_dir_all(kept).cannot(format_args!("remove {}", kept.display()))?,
+        }
+        Ok(())
+    }
+
+    fn end_and_report(&self, state: State, what: &str, grace: Option<Duration>) -> Result<Status> {
+        let remote = self.remote("end")?;
+        let verdict = self.verdict(&remote, state, what, grace)?;
+        let last_seen = remote.folder.is_temporary().then(|| self.status()).transpose()?;
+        self.end(&remote, verdict.clone())?;
+        let status = match last_seen {
+            Some(status) => status.after(&verdict),
+            None => self.status()?,
+        };
+        if status.state == State::Failed
+            && grace.is_some()
+            && Some(&status.event.identity) == verdict.identity.as_ref()
+        {
+            return Err(Error::invalid(
+                &status.event.detail,
+                "It is no longer running, and can be started again.",
+            ));
+        }
+        Ok(status)
+    }
+
+    pub(super) fn verdict(
+        &self,
+        remote: &Remote,
+        state: State,
+        what: &str,
+        grace: Option<Duration>,
+    ) -> Result<Verdict> {
+        let backend = remote.folder.record()?.event.identity.backend;
+        let identity = Some(self.identify(&remote.folder.definition()?, backend)?);
+        Ok(Verdict { state, detail: self.caller.detail(what), grace, identity, is_final: true })
+    }
+
+    /// Returns once the VM that is live now has ended.
+    pub(super) fn end(&self, remote: &Remote, verdict: Verdict) -> Result<()> {
+        let is_kill = verdict.grace.is_none();
+        let obeyed = remote.await_end(
+            Some(verdict.clone()),
+            Some(if is_kill { KILL_PATIENCE } else { SHUTDOWN_PATIENCE }),
+        )?;
+        if !obeyed && !is_kill {
+            let message = format!("the supervisor of {} does not answer", self.name);
+            return Err(Error::new(
+                ErrorKind::Transient,
+                message,
+                format!("End it with `microagent kill {}`.", self.name),
+            ));
+        }
+        if !obeyed {
+            remote.folder.kill_supervisor()?;
+        }
+        // If another verb has the workspace by now, the rest is its business.
+        let Ok(Some(_owner)) = remote.folder.try_own() else { return Ok(()) };
+        if remote.folder.is_temporary() {
+            drop(fs::remove_dir_all(remote.folder.path()));
+            return Ok(());
+        }
+        let mut journal = Journal::read(&remote.folder)?;
+        let was_final = std::mem::replace(&mut journal.record.ended_on_request, verdict.is_final);
+        // Neither of these may fail the verb, which must work on a full disk.
+        if let (false, true, Some(identity)) = (obeyed, journal.record.state().is_live(), &verdict.identity) {
+            remote.folder.remove_socket();
+            let _ = journal.advance(State::Stopped, identity, &verdict.detail);
+        } else if verdict.is_final && !was_final {
+            // It had ended by itself, and `supervise` may be about to start it again.
+            let _ = remote.folder.write_record(&journal.record);
+        }
+        Ok(())
+    }
+}

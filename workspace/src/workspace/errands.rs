@@ -1,0 +1,132 @@
+//! The host's end of the jobs that init does itself. A guest that stalls is given up on.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use protocol::errand::{Answer, Cause, Errand, Trouble};
+use protocol::frame::{self, Receiver};
+use serde::de::DeserializeOwned;
+
+use super::boot::Boot;
+use crate::error::Cannot;
+use crate::process::{Guest, Tenure, Verdict};
+use crate::state::{Definition, Folder, Journal};
+use crate::{Error, ErrorKind, Profile, Result, State, Workspace};
+
+/// The longest that a guest may leave a connection idle.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Hard links and sparse files make a copy larger than the disk that it came from.
+const INFLATION: u64 = 4;
+
+pub struct Errands<'a>(pub &'a dyn Guest);
+
+impl Errands<'_> {
+    pub fn begin(&self, errand: &Errand, patience: Duration) -> Result<Receiver<UnixStream>> {
+        let socket = self.0.open(protocol::ERRAND_PORT)?;
+        let limited =
+            socket.set_read_timeout(Some(patience)).and_then(|()| socket.set_write_timeout(Some(patience)));
+        limited.and_then(|()| frame::send(&socket, errand)).map_err(|error| self.broke(&error))?;
+        Ok(Receiver::new(socket))
+    }
+
+    /// Runs an errand that has one answer.
+    pub fn ask<T: DeserializeOwned>(&self, errand: &Errand, patience: Duration) -> Result<T> {
+        self.answer(&mut self.begin(errand, patience)?)
+    }
+
+    pub fn answer<T: DeserializeOwned>(&self, frames: &mut Receiver<UnixStream>) -> Result<T> {
+        frames.message::<Answer<T>>().map_err(|error| self.broke(&error))?.map_err(in_guest)
+    }
+
+    pub fn broke(&self, error: &io::Error) -> Error {
+        match error.kind() {
+            io::ErrorKind::WouldBlock => Error::new(
+                ErrorKind::Transient,
+                "the guest did not answer in time",
+                "Try again, or halt it first.",
+            ),
+            io::ErrorKind::InvalidData => Error::new(
+                ErrorKind::PolicyDenied,
+                format!("what the guest sent was refused: {error}"),
+                "Ask for less of it.",
+            ),
+            _ => self.0.explain(error),
+        }
+    }
+}
+
+pub fn in_guest(trouble: Trouble) -> Error {
+    explain(trouble, "Free some space in it, or grow its disk with `microagent start --size-mib`.")
+        .about("in the guest")
+}
+
+pub fn on_host(trouble: Trouble) -> Error {
+    explain(trouble, "Free some disk space.")
+}
+
+fn explain(trouble: Trouble, when_full: &str) -> Error {
+    let (kind, remedy) = match trouble.cause {
+        Cause::NotFound => (ErrorKind::NotFound, "Check the path."),
+        Cause::Full => (ErrorKind::ResourceExhausted, when_full),
+        Cause::Denied => {
+            (ErrorKind::PolicyDenied, "Check its permissions, and that it is not on a read-only disk.")
+        }
+        Cause::Other => (ErrorKind::Permanent, "Check the path, and what is already there."),
+    };
+    Error::new(kind, trouble.text, remedy)
+}
+
+impl crate::Host {
+    /// The most bytes that are taken from a guest in one copy: a few times what it could hold.
+    pub(crate) fn copy_limit(&self, folder: &Folder, definition: &Definition) -> u64 {
+        let volumes = definition
+            .volumes
+            .iter()
+            .enumerate()
+            .flat_map(|(index, volume)| [folder.bundle(index), volume.source.clone()]);
+        let disks = [self.base_path(definition), folder.disk()].into_iter().chain(volumes);
+        let held = disks.filter_map(|path| path.metadata().ok()).map(|disk| disk.len()).sum::<u64>();
+        INFLATION * (held + (u64::from(definition.resources.memory_mib) << 20))
+    }
+}
+
+impl Workspace {
+    /// Does `work` in the guest if it is running, and otherwise in a maintenance VM.
+    pub(super) fn with_guest<T>(
+        &self,
+        verb: &'static str,
+        work: impl FnOnce(Errands<'_>, &Folder, &Definition) -> Result<T>,
+    ) -> Result<T> {
+        let remote = self.remote(verb)?;
+        match remote.folder.observe()?.0.state() {
+            State::Running => work(Errands(&*remote), &remote.folder, &remote.folder.definition()?),
+            _ => self.with_maintenance_vm(verb, work),
+        }
+    }
+
+    /// Boots the workspace's disks for `work` alone, since the host never reads what a guest wrote.
+    /// No program of the workspace's runs, and its state does not change.
+    pub(super) fn with_maintenance_vm<T>(
+        &self,
+        verb: &str,
+        work: impl FnOnce(Errands<'_>, &Folder, &Definition) -> Result<T>,
+    ) -> Result<T> {
+        let folder = &self.folder()?;
+        let owner = folder.own(verb)?;
+        let (Journal { record, .. }, definition) =
+            (Journal::open(folder).or_else(|_| Journal::read(folder))?, &folder.definition()?);
+        let (kernel, _) = self.host.verified_kernel(folder, definition, &record)?;
+        // The root filesystem is not checked, so that files can be rescued from over a damaged one.
+        let path = self.host.base_path(definition);
+        let base = std::fs::File::open(&path).cannot(format_args!("open {}", path.display()))?;
+        let (selected, resources) = (self.host.select_backend()?, Profile::Tiny.resources());
+        let boot =
+            Boot { folder, definition, selected, kernel, base, resources, is_counted: false, flushes: true };
+        let (vm, _) =
+            boot.launch(&self.host, || owner.try_clone().cannot("share a lock"), Tenure::Attached, None)?;
+        let value = work(Errands(&*vm), folder, definition)?;
+        vm.finish(Verdict::at_once(State::Stopped, "its work is done")).map(|()| value)
+    }
+}

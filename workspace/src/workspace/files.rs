@@ -1,0 +1,149 @@
+//! Copying files and folders in and out.
+
+use std::ffi::OsStr;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use protocol::errand::Errand;
+use protocol::tree::{self, Fault, Rules, Source, Totals};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde::Serialize;
+
+use super::errands::{Errands, PATIENCE, in_guest, on_host};
+use crate::error::Cannot;
+use crate::spec::{PlacedFile, guest_path};
+use crate::{Error, Result, Workspace};
+
+/// What a copy moved.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Copied {
+    /// Files, folders and symlinks.
+    pub entries: u64,
+    /// The files' contents.
+    pub bytes: u64,
+    /// Devices, pipes and sockets, which are left out.
+    pub skipped: u64,
+}
+
+impl Workspace {
+    /// Copies a file, folder or symlink into it, running or not, with its modes and times. The copy
+    /// belongs to the workspace's user.
+    ///
+    /// If `target` is a folder, the copy goes inside it. A `source` that ends in `/.` stands for what is
+    /// in it. Files are replaced whole, folders are merged, and missing parents are made.
+    pub fn copy_in(&self, source: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<Copied> {
+        let (source, target) = (source.as_ref(), &guest_path("the target", target.as_ref())?);
+        source.symlink_metadata().cannot(format_args!("open {}", source.display()))?;
+        let (name, source) = (own_name(source), Source { path: source, follow: false, mode: None });
+        self.with_guest("copy into", |errands, _, definition| {
+            errands.copy_in(source, target, name, &definition.user)
+        })
+    }
+
+    /// Copies a file, folder or symlink out of it, in the same way.
+    ///
+    /// Nothing that the guest names or links can be written outside `target`, and nothing is made
+    /// setuid. A `target` that is itself a symlink is refused, unless it ends in `/`.
+    pub fn copy_out(&self, source: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<Copied> {
+        let source = &guest_path("the source", source.as_ref())?;
+        self.fetch(source, false, target.as_ref())
+    }
+
+    pub(super) fn fetch(&self, source: &Path, follow: bool, target: &Path) -> Result<Copied> {
+        check_target(target)?;
+        self.with_guest("copy from", |errands, folder, definition| {
+            errands.copy_out(
+                source,
+                follow,
+                (target, own_name(source)),
+                self.host.copy_limit(folder, definition),
+            )
+        })
+    }
+}
+
+/// The name that `path` takes inside a folder. One that ends in `/.` has none.
+fn own_name(path: &Path) -> Option<&OsStr> {
+    path.file_name().filter(|_| !path.as_os_str().as_bytes().ends_with(b"/."))
+}
+
+/// A symlink there may be one that an earlier copy brought from the guest.
+fn check_target(target: &Path) -> Result<()> {
+    if target.as_os_str().is_empty()
+        || target.symlink_metadata().is_ok_and(|found| !found.is_file() && !found.is_dir())
+    {
+        let remedy =
+            "Name a file or a folder. To copy into the folder that a symlink points to, end it with `/`.";
+        return Err(Error::invalid(
+            format!("the target {target:?} is a symlink, or is not a file or a folder"),
+            remedy,
+        ));
+    }
+    Ok(())
+}
+
+/// Stops writing once the guest has answered, which it does early only to report trouble.
+struct UntilAnswered<'a>(&'a UnixStream);
+
+impl Write for UntilAnswered<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match poll(&mut [PollFd::new(self.0, PollFlags::IN)], Some(&Timespec::default()))? {
+            0 => self.0.write(bytes),
+            _ => Err(io::ErrorKind::BrokenPipe.into()),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Errands<'_> {
+    /// Copies in one of a spec's files. A folder's contents go to its target, even if that exists.
+    pub fn place(&self, file: &PlacedFile, user: &str) -> Result<Copied> {
+        let name = file.source.file_name().filter(|_| !file.source.is_dir());
+        self.copy_in(
+            Source { path: &file.source, follow: true, mode: file.mode },
+            file.target.as_ref(),
+            name,
+            user,
+        )
+    }
+
+    fn copy_in(&self, source: Source<'_>, target: &Path, name: Option<&OsStr>, user: &str) -> Result<Copied> {
+        let (path, name) = (target.as_os_str().as_bytes().into(), name.map(|name| name.as_bytes().into()));
+        let mut frames = self.begin(&Errand::CopyIn { path, name, user: user.into() }, PATIENCE)?;
+        let sent = tree::send(source, UntilAnswered(frames.source()));
+        match &sent {
+            Err(Fault::Link(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(Fault::Here(_)) => drop(self.answer::<()>(&mut frames)),
+            _ => self.answer(&mut frames)?,
+        }
+        self.conclude(sent)
+    }
+
+    /// `target` is a path, and the name to take if that is a folder.
+    pub fn copy_out(
+        &self,
+        source: &Path,
+        follow: bool,
+        target: (&Path, Option<&OsStr>),
+        limit: u64,
+    ) -> Result<Copied> {
+        let mut frames =
+            self.begin(&Errand::CopyOut { path: source.as_os_str().as_bytes().into(), follow }, PATIENCE)?;
+        self.conclude(tree::receive(&mut frames, target.0, target.1, Rules::on_host(limit)))
+    }
+
+    fn conclude(&self, copy: Result<Totals, Fault>) -> Result<Copied> {
+        match copy {
+            Ok(Totals { entries, bytes, skipped }) => Ok(Copied { entries, bytes, skipped }),
+            Err(Fault::Here(trouble)) => Err(on_host(trouble)),
+            Err(Fault::There(trouble)) => Err(in_guest(trouble)),
+            Err(Fault::Link(error)) => Err(self.broke(&error)),
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! A workspace that outlasts its commands, and the verbs that apply to it.
+
+mod artifacts;
+mod boot;
+mod clone;
+mod commands;
+mod commit;
+mod create;
+mod end;
+mod errands;
+mod files;
+mod history;
+mod list;
+mod start;
+mod stats;
+mod status;
+mod supervise;
+mod verification;
+
+use std::sync::Arc;
+
+pub use self::artifacts::{Artifact, Artifacts, Collected};
+pub(crate) use self::boot::Boot;
+pub(crate) use self::create::Draft;
+pub use self::create::DryRun;
+pub(crate) use self::errands::Errands;
+pub use self::files::Copied;
+pub use self::history::Events;
+pub use self::list::{Filter, Listing};
+pub use self::start::Start;
+pub use self::stats::{GuestUsage, Stats};
+pub use self::status::{Network, Readiness, Ready, Status};
+pub use self::supervise::Supervision;
+pub use self::verification::{Divergence, Measured, Verification};
+use crate::process::Remote;
+use crate::spec::checked_name;
+use crate::state::{Definition, Folder};
+use crate::{Backend, Caller, Host, Identity, Result};
+
+/// A handle on a workspace, by its name. It holds nothing: any number of handles, in any number of
+/// processes, can act on one workspace, and dropping them leaves it as it is.
+#[derive(Clone)]
+pub struct Workspace {
+    host: Host,
+    name: String,
+    caller: Caller,
+}
+
+impl Host {
+    /// The workspace called `name`. If there is none, its methods say so.
+    pub fn workspace(&self, name: &str) -> Result<Workspace> {
+        Ok(Workspace { host: self.clone(), name: checked_name("the name", name)?, caller: Caller::default() })
+    }
+}
+
+impl Workspace {
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The same workspace, with `caller` on the events that this handle causes.
+    pub fn caller(self, caller: Caller) -> Self {
+        Self { caller, ..self }
+    }
+
+    fn folder(&self) -> Result<Folder> {
+        self.host.find(&self.name)
+    }
+
+    fn identify(&self, definition: &Definition, backend: Backend) -> Result<Identity> {
+        self.caller.identify(&self.name, &definition.creator, backend)
+    }
+
+    pub(crate) fn remote(&self, verb: &'static str) -> Result<Arc<Remote>> {
+        Ok(Arc::new(Remote { folder: self.folder()?, verb }))
+    }
+}

@@ -1,0 +1,172 @@
+//! Keeping a workspace running, by its restart rule and its health check.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use protocol::errand::Errand;
+
+use super::Errands;
+use crate::process::{Remote, Verdict};
+use crate::setters::setters;
+use crate::spec::Probe;
+use crate::{
+    Caller, Error, ErrorKind, Event, Exec, Health, Restart, Result, Start, State, Status, Workspace,
+};
+
+/// The wait before a restart doubles from the first of these to the second.
+const BACKOFF: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(30));
+
+/// A boot that lasts this long starts the waits afresh.
+const STABLE: Duration = Duration::from_secs(60);
+
+/// How often an interruption is looked for.
+const TICK: Duration = Duration::from_millis(200);
+
+/// Settings for [`Workspace::supervise`].
+#[derive(Debug, Clone, Default)]
+#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+pub struct Supervision {
+    /// Give up after this many restarts [default: never]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "COUNT"))]
+    max_restarts: Option<u32>,
+
+    /// never, on-failure or always [default: the workspace's]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "WHEN"))]
+    restart: Option<Restart>,
+
+    #[cfg_attr(feature = "clap", arg(skip))]
+    interrupt: Option<Arc<AtomicBool>>,
+}
+
+impl Supervision {
+    setters! {
+        /// Gives up after this many restarts.
+        max_restarts => max_restarts: u32;
+        /// Applies this rule instead of the workspace's.
+        restart => restart: Restart;
+        /// Halts the workspace, and returns, once this flag is set.
+        interrupt => interrupt: Arc<AtomicBool>;
+    }
+
+    fn is_interrupted(&self) -> bool {
+        self.interrupt.as_ref().is_some_and(|flag| flag.load(Ordering::SeqCst))
+    }
+}
+
+impl Workspace {
+    /// Starts it if it is not live, and blocks until it has ended for good: a caller halted, stopped or
+    /// killed it, or its restart rule leaves it ended. Each restart is told as a notice.
+    pub fn supervise(&self, supervision: &Supervision) -> Result<Status> {
+        let remote = self.remote("supervise")?;
+        let definition = remote.folder.definition()?;
+        let (rule, mut backoff) = (supervision.restart.unwrap_or(definition.restart), BACKOFF.0);
+        for restarts in 0.. {
+            let may_restart =
+                rule != Restart::Never && supervision.max_restarts.is_none_or(|most| restarts < most);
+            let began = Instant::now();
+            match self.start(&Start::default()) {
+                Err(error) if restarts > 0 && error.is_retryable() => {
+                    self.host.progress.notice(&error.to_string())
+                }
+                Err(_) if remote.folder.observe()?.0.state().is_live() => {}
+                started => drop(started?),
+            }
+            self.watch(&remote, definition.health.as_ref(), rule, supervision)?;
+
+            backoff = if began.elapsed() > STABLE { BACKOFF.0 } else { backoff };
+            let (resume, mut announced) = (Instant::now() + backoff, false);
+            while Instant::now() < resume {
+                let (record, _) = remote.folder.observe()?;
+                let is_wanted = may_restart && (rule == Restart::Always || record.state() == State::Failed);
+                if supervision.is_interrupted() || record.ended_on_request || !is_wanted {
+                    return self.status();
+                }
+                if !std::mem::replace(&mut announced, true) {
+                    let (name, wait, why) =
+                        (&self.name, humantime::format_duration(backoff), record.event.detail);
+                    self.host.progress.notice(&format!("restarting {name} in {wait}: {why}"));
+                }
+                std::thread::sleep(TICK.min(resume.saturating_duration_since(Instant::now())));
+            }
+            backoff = BACKOFF.1.min(backoff * 2);
+        }
+        self.status()
+    }
+
+    /// Returns once the workspace is not live.
+    fn watch(
+        &self,
+        remote: &Remote,
+        health: Option<&Health>,
+        rule: Restart,
+        supervision: &Supervision,
+    ) -> Result<()> {
+        let began = Instant::now();
+        let (mut checked, mut failures, mut has_passed) = (began, 0, false);
+        while !remote.await_end(None, Some(TICK))? {
+            if supervision.is_interrupted() {
+                return self.halt().map(drop);
+            }
+            let Some(health) = health.filter(|health| checked.elapsed() >= health.interval) else { continue };
+            let probed = self.probe(remote, health);
+            checked = Instant::now();
+            match probed {
+                // It is starting or ending, which is no sign of illness.
+                Err(error) if error.kind() == ErrorKind::Conflict => {}
+                Err(_) if !has_passed && began.elapsed() < health.start_period => {}
+                Err(error) => {
+                    failures += 1;
+                    if failures == health.retries {
+                        self.declare_unhealthy(remote, &format!("it is unhealthy: {error}"), rule)?;
+                    }
+                }
+                Ok(()) => {
+                    if !has_passed || failures >= health.retries {
+                        self.note(remote, "it is healthy")?;
+                    }
+                    (failures, has_passed) = (0, true);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// With no rule to start it again, ending it would only lose its work.
+    fn declare_unhealthy(&self, remote: &Remote, detail: &str, rule: Restart) -> Result<()> {
+        if rule == Restart::Never {
+            return self.note(remote, detail);
+        }
+        let verdict = self.verdict(remote, State::Failed, detail, Some(Verdict::GRACE))?;
+        self.end(remote, Verdict { is_final: false, ..verdict })
+    }
+
+    fn note(&self, remote: &Remote, detail: &str) -> Result<()> {
+        let (record, _) = remote.folder.observe()?;
+        let identity = self.identify(&remote.folder.definition()?, record.event.identity.backend)?;
+        let event = Event::new(&identity, record.state(), detail);
+        self.host.progress.notice(&format!("{}: {}", self.name, event.detail));
+        remote.folder.log_event(&event)
+    }
+
+    fn probe(&self, remote: &Remote, health: &Health) -> Result<()> {
+        let (exec, unrecorded) =
+            (Exec::default().timeout(health.timeout), self.clone().caller(Caller::default()));
+        let process = match &health.probe {
+            Probe::Line(line) => unrecorded.spawn_line(line, &exec),
+            Probe::Words(words) => unrecorded.spawn(&exec.args(words)),
+            Probe::HttpGet { port, path } => {
+                return match Errands(remote)
+                    .ask(&Errand::HttpGet { port: *port, path: path.clone() }, health.timeout)?
+                {
+                    200..400u16 => Ok(()),
+                    status => Err(Error::invalid(format!("{path} answered with status {status}"), "")),
+                };
+            }
+        };
+        match process?.wait()?.status.code() {
+            0 => Ok(()),
+            code => Err(Error::invalid(format!("its check ended with status {code}"), "")),
+        }
+    }
+}
