@@ -26,6 +26,7 @@ soak:
 bench: fixtures
 	$(BUILD)/versus
 	$(BUILD)/convert
+	$(BUILD)/list
 
 lint:
 	$(CARGO) fmt --check

@@ -1,7 +1,8 @@
 //! The measurements, as taken inside the nested host.
 
-use std::path::Path;
-use std::process::Command;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -15,119 +16,175 @@ pub const OURS: &str = "microagent";
 pub const THEIRS: &str = "microsandbox";
 
 const STREAM_LEN: usize = 8 << 20;
+const SAMPLES: usize = 5;
 
-/// Lets the last guest's teardown finish, so that neither tool is charged for the other's.
+/// Lets the last command's teardown finish, so that no command is charged for another's.
 const SETTLING_TIME: Duration = Duration::from_secs(3);
 
-/// A whole `run` command to time.
+const WRITE: &str = "dd if=/dev/zero of=/file bs=1M count=64 conv=fsync status=none";
+
+#[derive(Clone, Copy)]
+enum Work {
+    /// A whole `run` of a shell-less command, and how many bytes it prints.
+    Run(&'static [&'static str], usize),
+    /// The same with `exec`.
+    Exec(&'static [&'static str], usize),
+    /// An `exec` that is given 8 MiB on stdin.
+    Pipe(&'static [&'static str], usize),
+    Copy(&'static str, &'static str),
+    /// The resident memory of the tool's processes, in MiB.
+    Idle,
+}
+
 pub struct Case {
     pub name: &'static str,
     pub title: &'static str,
-    /// How much it moves, for a case that is reported as throughput.
-    pub mib: Option<u32>,
-    /// The case whose time is taken off this one's.
-    pub beyond: Option<&'static str>,
-    argv: &'static [&'static str],
-    /// How many bytes it must print.
-    prints: usize,
-    samples: usize,
+    work: Work,
+    /// A line to run in the guest before each sample.
+    before: &'static str,
 }
 
-const ECHO: Case = Case {
-    name: "echo",
-    title: "run IMAGE echo hi",
-    mib: None,
-    beyond: None,
-    argv: &["echo", "hi"],
-    prints: 3,
-    samples: 5,
-};
+const fn case(name: &'static str, title: &'static str, before: &'static str, work: Work) -> Case {
+    Case { name, title, work, before }
+}
 
-const TRANSFER: Case = Case { beyond: Some("echo"), samples: 3, prints: 0, ..ECHO };
-
-pub const CASES: [Case; 4] = [
-    ECHO,
-    Case {
-        name: "write",
-        title: "disk: write 64 MiB and fsync",
-        mib: Some(64),
-        argv: &["sh", "-c", "dd if=/dev/zero of=/file bs=1M count=64 conv=fsync status=none"],
-        ..TRANSFER
-    },
-    Case {
-        name: "read",
-        title: "disk: read it with caches dropped",
-        mib: Some(64),
-        beyond: Some("write"),
-        argv: &[
-            "sh",
-            "-c",
-            "dd if=/dev/zero of=/file bs=1M count=64 conv=fsync status=none && echo 3 > /proc/sys/vm/drop_caches \
-             && dd if=/file of=/dev/null bs=1M status=none",
-        ],
-        ..TRANSFER
-    },
-    Case {
-        name: "out",
-        title: "vsock: 8 MiB out of stdout",
-        mib: Some(8),
-        argv: &["dd", "if=/dev/zero", "bs=1M", "count=8", "status=none"],
-        prints: STREAM_LEN,
-        ..TRANSFER
-    },
+pub const CASES: [Case; 9] = [
+    case("run", "run IMAGE echo hi (ms)", "", Work::Run(&["echo", "hi"], 3)),
+    case("idle", "an idle workspace (MiB)", "true", Work::Idle),
+    case("exec", "exec NAME -- echo hi (ms)", "", Work::Exec(&["echo", "hi"], 3)),
+    case("in", "8 MiB into exec (ms)", "", Work::Pipe(&["wc", "-c"], "8388608\n".len())),
+    case(
+        "out",
+        "8 MiB out of exec (ms)",
+        "",
+        Work::Exec(&["dd", "if=/dev/zero", "bs=1M", "count=8", "status=none"], STREAM_LEN),
+    ),
+    case("cp-in", "cp 8 MiB in (ms)", "rm -f /copy", Work::Copy("/tmp/stream", "w:/copy")),
+    case(
+        "cp-out",
+        "cp 8 MiB out (ms)",
+        "dd if=/dev/zero of=/copy bs=1M count=8",
+        Work::Copy("w:/copy", "/tmp/copy"),
+    ),
+    case("write", "write 64 MiB and fsync (ms)", "", Work::Exec(&["sh", "-c", WRITE], 0)),
+    case(
+        "read",
+        "read it with caches dropped (ms)",
+        "test -e /file || dd if=/dev/zero of=/file bs=1M count=64 conv=fsync; echo 3 > /proc/sys/vm/drop_caches",
+        Work::Exec(&["dd", "if=/file", "of=/dev/null", "bs=1M", "status=none"], 0),
+    ),
 ];
 
-/// Prints `result KEY JSON` for each measurement whose key is not in `done`.
-pub fn measure(peer: &Path, image: &Path, done: &[String]) -> Result<()> {
-    let tool = |name: &str| {
-        let mut command = Command::new(if name == OURS { program() } else { peer.join(PROGRAM) });
+struct Tool<'a> {
+    name: &'static str,
+    peer: &'a Path,
+    has_workspace: bool,
+}
+
+impl Tool<'_> {
+    fn program(&self) -> PathBuf {
+        if self.name == OURS { program() } else { self.peer.join(PROGRAM) }
+    }
+
+    /// The tool with its own one of these sets of words.
+    fn command(&self, ours: &str, theirs: &str) -> Command {
+        let mut command = Command::new(self.program());
         command
             .env("MICROAGENT_STATE_DIR", fixtures())
             .env("MICROAGENT_BACKEND", "kvm")
             .env("MSB_HOME", "/root/msb");
-        command.env("MSB_PATH", peer.join(PROGRAM)).env("MSB_LIBKRUNFW_PATH", peer.join(LIBRARY));
+        command.env("MSB_PATH", self.peer.join(PROGRAM)).env("MSB_LIBKRUNFW_PATH", self.peer.join(LIBRARY));
         command
-    };
-    output_of(tool(OURS).args(["images", "load"]).arg(image))?;
-    output_of(tool(THEIRS).args(["load", "-i"]).arg(image))?;
+            .args(if self.name == OURS { ours } else { theirs }.replace("IMAGE", IMAGE).split(' '))
+            .stdin(Stdio::null());
+        command
+    }
 
-    let time = |name: &str, case: &Case| -> Result<Duration> {
-        let mut command = tool(name);
-        match name {
-            OURS => command.args(["run", "--profile", "tiny", IMAGE]),
-            _ => command.args(["run", "--pull", "never", "-c", "1", "-m", "256M", "--no-stdin", IMAGE, "--"]),
-        };
+    fn exec(&self, argv: &[&str]) -> Command {
+        let mut command = self.command("exec w --", "exec w --");
+        command.args(argv);
+        command
+    }
+
+    fn sample(&mut self, case: &Case) -> Result<f64> {
+        if !matches!(case.work, Work::Run(..)) && !std::mem::replace(&mut self.has_workspace, true) {
+            output_of(&mut self.command(
+                "create w --profile tiny --image IMAGE",
+                "create --pull never -c 1 -m 256M --name w IMAGE",
+            ))?;
+            output_of(&mut self.command("start w", "status w"))?;
+        }
+        if !case.before.is_empty() {
+            output_of(&mut self.exec(&["sh", "-c", case.before]))?;
+        }
         sleep(SETTLING_TIME);
+        let (mut command, argv, prints) = match case.work {
+            Work::Run(argv, prints) => (
+                self.command("run --profile tiny IMAGE", "run --pull never -c 1 -m 256M --no-stdin IMAGE --"),
+                argv,
+                Some(prints),
+            ),
+            Work::Exec(argv, prints) => (self.exec(&[]), argv, Some(prints)),
+            Work::Pipe(argv, prints) => {
+                let mut command = self.command("exec -i w --", "exec w --");
+                command.stdin(File::open("/tmp/stream")?);
+                (command, argv, Some(prints))
+            }
+            Work::Copy(from, to) => {
+                (self.command(&format!("cp {from} {to}"), &format!("cp -q {from} {to}")), &[][..], None)
+            }
+            Work::Idle => return Ok(self.resident_mib()),
+        };
         let started = Instant::now();
-        let printed = output_of(command.args(case.argv))?.len();
-        let elapsed = started.elapsed();
-        ensure!(printed == case.prints, "{name} printed {printed} bytes for {}", case.name);
-        println!("{name}: {}: {} ms", case.name, elapsed.as_millis());
-        Ok(elapsed)
-    };
+        let printed = output_of(command.args(argv))?.len();
+        let ms = started.elapsed().as_secs_f64() * 1e3;
+        ensure!(
+            prints.is_none_or(|prints| prints == printed),
+            "{} printed {printed} bytes for {}",
+            self.name,
+            case.name
+        );
+        Ok(ms)
+    }
 
-    println!("Warming up");
-    time(OURS, &ECHO).and_then(|_| time(THEIRS, &ECHO))?;
-    sleep(SETTLING_TIME);
-    let perf = output_of(tool(OURS).args([
-        "perf",
-        "boot",
-        "--profile",
-        "tiny",
-        "--iterations",
-        "1",
-        "--warmups",
-        "0",
-        "--image",
-        IMAGE,
-    ]))?;
-    println!("result phases {}", serde_json::from_slice::<serde_json::Value>(&perf)?["measurements"]);
-    for (case, name) in CASES.iter().flat_map(|case| [(case, OURS), (case, THEIRS)]) {
-        let key = format!("{}/{name}", case.name);
-        if !done.contains(&key) {
-            let mut times = (0..case.samples).map(|_| time(name, case)).collect::<Result<Vec<_>>>()?;
-            times.sort();
-            println!("result {key} {}", times[times.len() / 2].as_secs_f64() * 1e3);
+    fn resident_mib(&self) -> f64 {
+        let processes = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
+        let own = processes
+            .filter(|process| fs::read_link(process.join("exe")).is_ok_and(|exe| exe == self.program()));
+        let pages = |process: PathBuf| {
+            fs::read_to_string(process.join("statm")).ok()?.split(' ').nth(1)?.parse::<f64>().ok()
+        };
+        own.filter_map(pages).sum::<f64>() / 256.0
+    }
+}
+
+/// Prints `result KEY JSON` for each measurement whose key is not in `done`.
+pub fn measure(peer: &Path, image: &Path, done: &[String]) -> Result<()> {
+    fs::write("/tmp/stream", vec![0x5a; STREAM_LEN])?;
+    for name in [OURS, THEIRS] {
+        let mut tool = Tool { name, peer, has_workspace: false };
+        let key = |case: &Case| format!("{}/{name}", case.name);
+        if CASES.iter().all(|case| done.contains(&key(case))) {
+            continue;
+        }
+        output_of(tool.command("images load", "load -i").arg(image))?;
+        tool.sample(&CASES[0])?;
+        if name == OURS {
+            sleep(SETTLING_TIME);
+            let perf = output_of(
+                &mut tool.command("perf boot --profile tiny --iterations 1 --warmups 0 --image IMAGE", ""),
+            )?;
+            println!("result phases {}", serde_json::from_slice::<serde_json::Value>(&perf)?["measurements"]);
+        }
+        for case in CASES.iter().filter(|case| !done.contains(&key(case))) {
+            let sample =
+                |_| tool.sample(case).inspect(|value| println!("{name}: {}: {value:.1}", case.title));
+            let mut values = (0..SAMPLES).map(sample).collect::<Result<Vec<_>>>()?;
+            values.sort_by(f64::total_cmp);
+            println!("result {} {}", key(case), values[SAMPLES / 2]);
+        }
+        if tool.has_workspace {
+            output_of(&mut tool.command("kill w", "stop w"))?;
         }
     }
     Ok(())

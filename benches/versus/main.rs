@@ -69,23 +69,15 @@ fn main() -> Result<()> {
 }
 
 fn report(results: &BTreeMap<String, Value>) -> Result<()> {
-    let ms = |case: &str, tool: &str| {
-        results.get(&format!("{case}/{tool}")).and_then(Value::as_f64).unwrap_or(f64::NAN)
-    };
-    println!("\nMedians of model time, not hardware time; 1 vCPU, 256 MiB, busybox\n");
+    println!("\nMedians of whole commands, in model time and not hardware time; 1 vCPU, 256 MiB, busybox\n");
     println!("{:40}{OURS:>16}{THEIRS:>16}{:>8}", "", "ratio");
     for case in &CASES {
-        let [ours, theirs] =
-            [OURS, THEIRS].map(|tool| ms(case.name, tool) - case.beyond.map_or(0.0, |base| ms(base, tool)));
-        if ours.is_nan() {
-            continue;
+        let value = |tool| results.get(&format!("{}/{tool}", case.name)).and_then(Value::as_f64);
+        if let [Some(ours), Some(theirs)] = [OURS, THEIRS].map(value) {
+            println!("{:40}{ours:>16.1}{theirs:>16.1}{:>7.1}x", case.title, theirs / ours);
         }
-        let show = |ms: f64| {
-            case.mib.map_or(format!("{ms:.0} ms"), |mib| format!("{:.0} MiB/s", f64::from(mib) * 1e3 / ms))
-        };
-        println!("{:40}{:>16}{:>16}{:>7.1}x", case.title, show(ours), show(theirs), theirs / ours);
     }
-    println!("\nOur time by phase, inside the process that calls the library\n");
+    println!("\nOur time for a run, by phase, inside the process that calls the library\n");
     for phase in results.get("phases").and_then(Value::as_array).into_iter().flatten() {
         println!(
             "{:12}{:8.1} ms",

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use args::{Cli, Globals};
-use clap::{ArgMatches, CommandFactory, FromArgMatches};
+use clap::{ArgMatches, Args, CommandFactory, FromArgMatches};
 use microagent::{Error, ErrorKind};
 use render::Format;
 
@@ -34,8 +34,7 @@ fn main() -> ExitCode {
     if let Some(code) = microagent::serve_if_helper() {
         return code;
     }
-    let parsed = Cli::command().try_get_matches_from(words());
-    let status = match parsed.and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches))) {
+    let status = match parse(&words()).and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches))) {
         Ok((Cli { globals, verb }, matches)) => {
             let reporter = Reporter::new(&globals, &matches);
             commands::dispatch(verb, &globals, reporter.format)
@@ -44,6 +43,17 @@ fn main() -> ExitCode {
         Err(error) => report_usage(&error),
     };
     status.into()
+}
+
+/// Copying the global flags into every verb takes longer than a whole `exec` in the guest. So a line
+/// that starts with its verb is first read by a parser that knows no other.
+fn parse(words: &[OsString]) -> Result<ArgMatches, clap::Error> {
+    let whole = Cli::command();
+    let verb = words.get(1).and_then(|word| whole.find_subcommand(word)).cloned();
+    let narrow = verb.map(|verb| Globals::augment_args(clap::Command::new("microagent")).subcommand(verb));
+    narrow
+        .and_then(|narrow| narrow.try_get_matches_from(words).ok())
+        .map_or_else(|| whole.try_get_matches_from(words), Ok)
 }
 
 fn status_for(error: &Error) -> u8 {

@@ -56,10 +56,10 @@ fn a_process_that_takes_over_the_supervisors_id_is_never_signalled() {
         m start w > /dev/null
         pid=$(m status w | awk '/^Supervisor/ { print $3 }')
         kill -9 $pid
-        while test -e /proc/$pid; do sleep 0.1; done
-        echo $((pid - 1)) > /proc/sys/kernel/ns_last_pid
-        sleep 1000 &
-        test $! = $pid
+        until echo $((pid - 1)) > /proc/sys/kernel/ns_last_pid; sleep 1000 & test $! = $pid; do
+            kill $!
+            sleep 0.1
+        done
         m kill w
         m delete --force w
         grep State /proc/$pid/status"#;

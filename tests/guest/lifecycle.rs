@@ -43,7 +43,12 @@ fn status_is_true_whatever_else_is_run_and_each_event_names_its_caller() {
         "purpose": "try it", "correlationID": "job-7",
     });
     assert_eq!((&status["event"], &status["event"]["identity"]), (&started["event"], &identity));
-    assert_eq!(status["pid"], sandbox.process("__supervisor").as_raw_pid());
+    assert!(
+        sandbox
+            .processes()
+            .iter()
+            .any(|(pid, line)| status["pid"] == pid.as_raw_pid() && line.contains("__supervisor"))
+    );
     let ready = ["guestReady", "shellReady", "execReady", "resultReady"]
         .map(|kind| status["readiness"][kind]["ready"] == true);
     assert_eq!((ready, &status["restartPolicy"]), ([true, true, true, false], &json!("on-failure")));

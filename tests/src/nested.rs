@@ -53,6 +53,8 @@ for module in /modules/*; do insmod $module; done
 exec 3> /dev/ttyS1
 stty raw -echo <&3
 cat <&3 > /dev/null &
+# This ends the line of nudges that were echoed until now.
+echo >&3
 mkfifo /output
 cat /output >&3 &
 printer=$!
@@ -129,15 +131,16 @@ impl NestedHost {
         }
         let mut qemu =
             qemu.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot start QEMU")?;
-        let mut serial_port = qemu.stdin.take().unwrap();
-        std::thread::spawn(move || {
-            while serial_port.write_all(b".").is_ok() {
-                std::thread::sleep(NUDGE);
-            }
-        });
+        if let Some(mut serial_port) = qemu.stdin.take_if(|_| !self.counts_instructions) {
+            std::thread::spawn(move || {
+                while serial_port.write_all(b".").is_ok() {
+                    std::thread::sleep(NUDGE);
+                }
+            });
+        }
         let (output, (sender, lines)) = (BufReader::new(qemu.stdout.take().unwrap()), mpsc::channel());
         std::thread::spawn(move || {
-            output.split(b'\n').map_while(Result::ok).try_for_each(|line| sender.send(line))
+            output.split(b'\n').skip(1).map_while(Result::ok).try_for_each(|line| sender.send(line))
         });
         let stalled = loop {
             match lines.recv_timeout(patience) {

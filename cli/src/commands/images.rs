@@ -9,6 +9,7 @@ use serde_json::json;
 use crate::render::{Format, table};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Verb {
     /// Fetch an image, or bring its tag up to date
     Pull { image: String },

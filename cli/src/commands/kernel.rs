@@ -8,6 +8,7 @@ use serde_json::json;
 use crate::render::{Format, table};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Verb {
     /// Build the guest kernel and make it the default
     Build {

@@ -7,6 +7,7 @@ use crate::render::{Format, table};
 const BAR_WIDTH: f64 = 30.0;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Verb {
     /// Time whole runs in newly booted guests, phase by phase
     Boot(Benchmark),
