@@ -52,7 +52,7 @@ pub const CASES: [Case; 9] = [
     case("run", "run IMAGE echo hi (ms)", "", Work::Run(&["echo", "hi"], 3)),
     case("idle", "an idle workspace (MiB)", "true", Work::Idle),
     case("exec", "exec NAME -- echo hi (ms)", "", Work::Exec(&["echo", "hi"], 3)),
-    case("in", "8 MiB into exec (ms)", "", Work::Pipe(&["wc", "-c"], "8388608\n".len())),
+    case("in", "8 MiB into exec (ms)", "", Work::Pipe(&["dd", "of=/dev/null", "bs=1M", "status=none"], 0)),
     case(
         "out",
         "8 MiB out of exec (ms)",
@@ -63,7 +63,7 @@ pub const CASES: [Case; 9] = [
     case(
         "cp-out",
         "cp 8 MiB out (ms)",
-        "dd if=/dev/zero of=/copy bs=1M count=8",
+        "test -e /copy || dd if=/dev/urandom of=/copy bs=1M count=8",
         Work::Copy("w:/copy", "/tmp/copy"),
     ),
     case("write", "write 64 MiB and fsync (ms)", "", Work::Exec(&["sh", "-c", WRITE], 0)),

@@ -25,7 +25,7 @@ pub fn fetch() -> Result<PathBuf> {
 
 /// Writes a BusyBox image into `folder` as `docker save` would.
 pub fn export_busybox(folder: &Path) -> Result<PathBuf> {
-    let layer = Layer::with_programs(&["sh", "echo", "dd", "true", "wc", "rm", "test"]).folder("tmp", 0);
+    let layer = Layer::with_programs(&["sh", "echo", "dd", "true", "rm", "test"]).folder("tmp", 0);
     let layer =
         layer.file("etc/passwd", 0o644, "root:x:0:0::/:/bin/sh\n").file("etc/group", 0o644, "root:x:0:\n");
     let path = folder.join("busybox.tar");

@@ -56,7 +56,7 @@ pub enum Verb {
     #[command(visible_alias = "ls")]
     List(inspect::ListArgs),
     /// List live workspaces
-    Ps(inspect::PsArgs),
+    Ps(inspect::ListArgs),
     /// Wait for a workspace to end, and exit with its command's status
     Wait(inspect::WaitArgs),
     /// Show how a workspace's command ended

@@ -68,5 +68,8 @@ fn listen(port: u32) -> Result<Socket> {
 fn configure(configuration: &Configuration) -> Result<()> {
     system::set_clock(configuration.now)?;
     root::enter(configuration)?;
+    // It must be there before any copy. If it cannot be made, each command says why.
+    let _ = user::User::look_up(&configuration.user)
+        .map(|user| user.provide_folder(configuration.workdir.as_ref()));
     identity::adopt(&configuration.hostname)
 }

@@ -61,6 +61,11 @@ pub fn freeze_filesystem(folder: &File) -> io::Result<()> {
     }
 }
 
+/// Lets the kernel free something, before a call that failed for want of it is made again.
+pub fn wait_for_memory() {
+    std::thread::sleep(std::time::Duration::from_millis(10));
+}
+
 fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

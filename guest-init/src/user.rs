@@ -1,6 +1,8 @@
 //! Turns `USER[:GROUP]` into IDs, as container runtimes do. A static program has no NSS, so this
 //! reads the image's `passwd` and `group` files itself.
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 
 use crate::text_file::{self, records};
@@ -54,6 +56,15 @@ impl User {
     pub fn look_up(spec: &str) -> Result<Self> {
         let read = |path| text_file::read(path).with_context(|| format!("cannot read the image's {path}"));
         Self::resolve(spec, &read("/etc/passwd")?, &read("/etc/group")?)
+    }
+
+    /// Makes the folder at `path` for this user to write in, unless something is there.
+    pub fn provide_folder(&self, path: &Path) -> std::io::Result<()> {
+        if !path.try_exists()? {
+            std::fs::create_dir_all(path)?;
+            std::os::unix::fs::chown(path, Some(self.uid), Some(self.gid))?;
+        }
+        Ok(())
     }
 
     /// A name must be in its file. A number need not be.

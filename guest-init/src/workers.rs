@@ -33,7 +33,10 @@ fn add_worker(pool: &Arc<Pool>) {
 fn work(pool: &Arc<Pool>) {
     let rejoin = |idle| (idle < MAX_IDLE).then_some(idle + 1);
     loop {
-        let Ok((connection, _)) = pool.listener.accept() else { continue };
+        let Ok((connection, _)) = pool.listener.accept() else {
+            crate::system::wait_for_memory();
+            continue;
+        };
         if pool.idle.fetch_sub(1, Ordering::SeqCst) == 1 {
             add_worker(pool);
         }

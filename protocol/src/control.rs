@@ -42,6 +42,10 @@ pub struct Configuration {
     pub grow_to: Option<u64>,
     /// Other disks, in the order to mount them.
     pub volumes: Vec<Volume>,
+    /// The folder that commands run in, to be created if it is missing.
+    pub workdir: String,
+    /// The `USER[:GROUP]` to create it for.
+    pub user: String,
 }
 
 /// An ext4 disk to mount inside the root.

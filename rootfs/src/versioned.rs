@@ -42,8 +42,13 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
 
 /// Replaces the file at `path` durably, creating its folder if need be.
 pub fn write(path: &Path, content: &impl Serialize) -> Result<(), Error> {
+    path.parent().map_or(Ok(()), fs::create_dir_all).at(path)?;
+    replace(path, content)
+}
+
+/// The same, in a folder that must not come back if it has been removed.
+pub fn replace(path: &Path, content: &impl Serialize) -> Result<(), Error> {
     let replace = || {
-        path.parent().map_or(Ok(()), fs::create_dir_all)?;
         let mut file = AtomicWriteFile::open(path)?;
         file.write_all(&encode(content)?)?;
         file.commit()

@@ -29,14 +29,14 @@ fn the_death_of_either_process_is_a_failure_with_its_reason() {
             (sandbox.launch("wait w"), sandbox.launch("exec w -- sh -c 'echo up; sleep 1000'"));
         running.expect_line("up");
         kill_process(sandbox.process(helper), Signal::KILL).unwrap();
-        running.finish().failed(125, &["it is failed", reason]);
+        running.finish().failed(125, &["while it was in use, and is failed", reason]);
         assert!(waiting.finish().json(1)["event"]["detail"].as_str().unwrap().starts_with(reason));
         eventually("no process is left", || sandbox.processes().is_empty());
     }
 }
 
 #[test]
-fn a_supervisor_halts_on_sigterm_and_is_killed_if_it_hangs() {
+fn a_supervisor_halts_on_sigterm_and_is_killed_if_it_cannot_be_reached() {
     let sandbox = Sandbox::with_workspace("");
     sandbox.inside("echo unsynced > /file").ok();
     kill_process(sandbox.process("__supervisor"), Signal::TERM).unwrap();
@@ -44,6 +44,10 @@ fn a_supervisor_halts_on_sigterm_and_is_killed_if_it_hangs() {
     sandbox.cli("start w").json(0);
     assert_eq!(sandbox.inside("cat /file").ok(), "unsynced\n");
     kill_process(sandbox.process("__supervisor"), Signal::STOP).unwrap();
+    assert_eq!(sandbox.cli("kill w").json(0)["state"], "stopped");
+    sandbox.cli("start w").json(0);
+    std::fs::remove_file(sandbox.state().join("workspaces/w/control.sock")).unwrap();
+    sandbox.cli("wait w --timeout 100ms").json(124);
     assert_eq!(sandbox.cli("kill w").json(0)["state"], "stopped");
     eventually("no process is left", || sandbox.processes().is_empty());
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
-use microagent_tests::Sandbox;
+use microagent_tests::{Sandbox, eventually};
 use serde_json::json;
 
 fn describe(root: &Path) -> Vec<String> {
@@ -24,6 +24,7 @@ fn a_tree_comes_back_as_it_went_whether_the_workspace_runs_or_not() {
     let sandbox = Sandbox::ready();
     sandbox.write("tree/deep/er/a b:c\n", "text");
     sandbox.write("tree/empty", "");
+    sandbox.write("tree/holes", [vec![0; 1 << 19], vec![1], vec![0; (1 << 19) - 1]].concat());
     sandbox.write("tree/large", Vec::from_iter(std::iter::repeat_with(|| fastrand::u8(..)).take(1_500_000)));
     fs::write(sandbox.path("tree").join(std::ffi::OsStr::from_bytes(b"caf\xe9")), "latin").unwrap();
     symlink("/nowhere", sandbox.path("tree/dangling")).unwrap();
@@ -37,7 +38,8 @@ fn a_tree_comes_back_as_it_went_whether_the_workspace_runs_or_not() {
     }
     let original = describe(&sandbox.path("tree"));
 
-    sandbox.create("w", "-u nobody");
+    sandbox.create("w", "-u nobody -w /work");
+    sandbox.cli("cp tree w:/dev/shm").failed(1, &["would be lost"]);
     assert_eq!(sandbox.cli("cp tree w:/new/parents/stopped").json(0)["entries"], original.len());
     assert_eq!(sandbox.history("w", "/state"), ["prepared"]);
     sandbox.cli("start w").json(0);
@@ -46,11 +48,11 @@ fn a_tree_comes_back_as_it_went_whether_the_workspace_runs_or_not() {
         "nobody\n".repeat(3)
     );
     sandbox.cli("cp w:/new/parents/stopped first").json(0);
-    sandbox.cli("cp first w:/tmp").json(0);
+    sandbox.cli("cp first w:/work").json(0);
     sandbox.cli("cp w:/absent here").failed(1, &[r#""kind":"not_found""#, "in the guest: /absent"]);
     sandbox.cli("cp tree w:/etc/passwd").failed(1, &["in the way"]);
     sandbox.cli("halt w").json(0);
-    sandbox.cli("cp w:/tmp/first second").json(0);
+    sandbox.cli("cp w:/work/first second").json(0);
     assert_eq!(
         [describe(&sandbox.path("first")), describe(&sandbox.path("second"))],
         [original.clone(), original]
@@ -76,6 +78,17 @@ fn nothing_that_a_guest_names_or_links_is_written_outside_the_target() {
     sandbox.inside("cd /o; rm folder; mkdir folder; echo evil > folder/file").ok();
     sandbox.cli("cp w:/o/. target").failed(1, &["in the way"]);
     assert_eq!([sandbox.read("outside/file"), sandbox.read("target/file")], ["mine", "evil\n"]);
+
+    sandbox.inside("truncate -s 100G /endless").ok();
+    let copying = sandbox.launch("cp w:/endless outside");
+    let holds_a_file =
+        |fd: fs::DirEntry| fs::read_link(fd.path()).is_ok_and(|file| file.parent() == Some(outside.as_ref()));
+    eventually("the copy has begun", || {
+        fs::read_dir(format!("/proc/{}/fd", copying.child.id())).unwrap().flatten().any(holds_a_file)
+    });
+    copying.signal(rustix::process::Signal::KILL);
+    copying.finish();
+    assert_eq!(fs::read_dir(&outside).unwrap().count(), 1);
 
     sandbox.write("big", vec![1; 20 << 20]);
     sandbox.cli("cp big w:/o/file").failed(75, &["No space left", "--size-mib"]);

@@ -31,3 +31,15 @@ fn the_example_keeps_a_workspace_with_no_microagent_installed() {
     let example = sandbox.start(&mut sandbox.program(microagent_tests::example())).finish();
     assert_eq!(example.ok(), "streamed: two\nhalted\none\ntwo\n");
 }
+
+#[test]
+fn a_kept_run_that_was_deleted_under_its_caller_stays_deleted() {
+    let sandbox = Sandbox::ready();
+    let host = Host::builder().state_dir(sandbox.state()).supervisor(program());
+    let host = host.backend(Sandbox::backend().parse().unwrap()).build().unwrap();
+    let spec = Spec::new("local/busybox").profile(Profile::Tiny).name("w").keep(true);
+    let run = host.spawn(&spec, &Exec::new(["sleep", "1000"])).unwrap();
+    assert!(host.workspace("w").unwrap().delete(true).unwrap());
+    assert_eq!(run.wait().unwrap_err().kind(), microagent::ErrorKind::Conflict);
+    assert!(sandbox.files("workspaces").is_empty());
+}

@@ -87,8 +87,9 @@ fn a_start_runs_the_workspaces_command_and_its_result_is_kept() {
     sandbox.create("w", &format!("{command} -e WHO=me --setup 'echo set up'"));
     sandbox.cli("result w").failed(1, &["has no result"]);
     for (code, state) in [(3, "failed"), (0, "stopped")] {
-        sandbox.cli("start w").json(0);
+        sandbox.cli("start w --id job").json(0);
         let ended = sandbox.cli("wait w").json(code);
+        assert_eq!(sandbox.cli("halt w --id job").json(0)["event"], ended["event"]);
         let result = &sandbox.cli("result w").json(0)["result"];
         assert_eq!((&ended["state"], &ended["result"]), (&json!(state), result));
         assert_eq!(
@@ -121,10 +122,9 @@ fn a_halt_sends_the_images_stop_signal_and_kills_what_ignores_it() {
 #[test]
 fn a_time_to_live_halts_and_a_guest_can_switch_itself_off() {
     let sandbox = Sandbox::with_workspace("");
-    sandbox.inside("poweroff -f").failed(125, &["it is stopped"]);
+    sandbox.inside("poweroff -f").failed(125, &["while it was in use, and is stopped"]);
     assert_eq!(sandbox.status()["event"]["detail"], "the guest switched itself off");
-    // The time counts from the start, so on a slow host it can run out during the boot.
-    assert!([0, 1].contains(&sandbox.cli("start w --ttl 5").code));
+    sandbox.cli("start w --ttl 1ms").json(0);
     let ended = sandbox.cli("wait w").json(0);
     assert_eq!(
         (&ended["state"], &ended["event"]["detail"]),

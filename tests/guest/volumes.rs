@@ -32,8 +32,9 @@ fn tars_are_copied_and_disks_are_attached() {
 
     sandbox.sh(&["-v", "data.ext4:/d"], "echo run >> /d/file").ok();
     assert_eq!(sandbox.sh(&["-v", "data.ext4:/d:ro"], "cat /d/file").ok(), "disk\nworkspace\nrun\n");
-    sandbox.cli("clone w copy").json(0);
-    sandbox.cli("cp copy:/in/file out").json(0);
+    assert!(sandbox.cli("clone w copy").stderr.contains("shares the writable disk"));
+    std::fs::remove_file(sandbox.path("data.ext4")).unwrap();
+    assert!(sandbox.cli("cp copy:/in/file out").stderr.contains("is missing"));
     assert_eq!(sandbox.read("out"), "input\nbundle\n");
 }
 

@@ -58,6 +58,11 @@ fn a_spec_file_means_the_same_however_it_was_saved_and_flags_win_over_it() {
         sandbox.write("microagent.yaml", bytes);
         assert_eq!(definition(&sandbox, "create"), clean);
     }
+    sandbox.write("other.yaml", "name: w\nimage: local/busybox\nentrypoint: echo file");
+    assert_eq!(
+        definition(&sandbox, "create -f other.yaml --exec flag")["workload"],
+        json!(["/bin/sh", "-c", "flag"])
+    );
     let overridden = definition(
         &sandbox,
         "create -f microagent.yaml --cpus 1 --restart never -e A=flag --artifact report=/r -v input.tar:/in",
@@ -89,6 +94,12 @@ fn a_fault_in_a_spec_file_is_named_with_its_field_and_line() {
         ("tiny", "huge", "line 3: profile: the profiles are"),
         ("restart", "restrat", "line 4: restrat: there is no such field"),
         ("profile: tiny", "profile: tiny\nPROFILE: small", "line 4: PROFILE: it is given twice"),
+        ("restart: on-failure", "entrypoint: a\nservice: b", "line 5: service: there is an entrypoint too"),
+        (
+            "restart: on-failure",
+            "files: {src: ., dst: /a, mode: 644}",
+            "line 4: files.mode: a folder's files",
+        ),
         ("1.10", "[secret]", "line 6: env.A: it should be one value"),
         ("128", "lots", "line 9: resources.memoryMiB: it is not a size"),
         ("cpuCount: 2", "cpuCount: 0", "line 10: resources.cpuCount 0 is out of range"),
@@ -120,6 +131,8 @@ fn bad_flags_are_refused_before_anything_is_made_and_a_dry_run_makes_nothing() {
         ("--exec a --service b", 1, "both --exec and --service"),
         ("--restart often", 2, "never, on-failure and always"),
         ("--artifact out=relative", 1, "not a guest path"),
+        ("--artifact a=/a --artifact a=/b", 1, "two outputs are named a"),
+        ("--dry-run --kernel text.img", 1, "kernel cannot be booted"),
         ("--label =x", 1, "--label"),
         ("-v text.zip:/in", 2, "not named as a tar"),
         ("-v text.tar", 2, "absolute guest path"),
@@ -138,6 +151,7 @@ fn bad_flags_are_refused_before_anything_is_made_and_a_dry_run_makes_nothing() {
     assert_eq!(sandbox.create("w", "--dry-run --setup false")["setup"], json!(["false"]));
     sandbox.cli("cp a b").failed(1, &["NAME:/path"]);
     sandbox.cli("cp w:relative b").failed(1, &["not a guest path"]);
+    sandbox.cli("cp w:/a -").failed(1, &["stdout"]);
     sandbox.cli("delete").failed(2, &[]);
     assert_eq!([sandbox.files("runs"), sandbox.files("workspaces")].concat().len(), 0);
 }

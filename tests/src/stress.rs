@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{Sandbox, eventually};
 
@@ -45,7 +45,7 @@ pub fn run(kills: usize, seed: u64) -> BTreeMap<&'static str, usize> {
         round += 1;
         stress.strike(round, is_running);
         is_running = stress.audit();
-        if !is_running && stress.random.bool() {
+        if !is_running && stress.random.u8(..5) == 0 {
             is_running = stress.recover();
         }
         if round % 50 == 0 {
@@ -73,14 +73,16 @@ impl Stress {
         let (started, running) = (Instant::now(), self.sandbox.launch(&line));
         if let Some(length) = self.lengths.get(&(is_running, verb)) {
             std::thread::sleep(length.mul_f64(self.random.f64()));
-            let wanted = *self.random.choice(&["cli", "__supervisor", "__machine"]).unwrap();
-            let is_wanted = |(pid, line): &(rustix::process::Pid, String)| match wanted {
-                "cli" => pid.as_raw_pid() as u32 == running.child.id(),
-                helper => line.contains(helper),
+            let role = |(pid, line): (Pid, String)| {
+                let helper =
+                    ["supervisor", "machine"].into_iter().find(|role| line.contains(&format!("__{role}")));
+                Some((pid, helper.or((pid == Pid::from_child(&running.child)).then_some("cli"))?))
             };
-            let victim = self.sandbox.processes().into_iter().find(is_wanted);
-            if victim.is_some_and(|(pid, _)| kill_process(pid, Signal::KILL).is_ok()) {
-                *self.kills.entry(wanted.trim_start_matches('_')).or_default() += 1;
+            let victims = Vec::from_iter(self.sandbox.processes().into_iter().filter_map(role));
+            if let Some((pid, role)) = self.random.choice(victims)
+                && kill_process(pid, Signal::KILL).is_ok()
+            {
+                *self.kills.entry(role).or_default() += 1;
             }
         }
         let finished = running.finish();
@@ -108,7 +110,7 @@ impl Stress {
             };
             let (before, status) = (supervisors(), sandbox.status());
             if let Some(pid) = status["pid"].as_i64() {
-                let is_known = |(one, _): &(rustix::process::Pid, String)| i64::from(one.as_raw_pid()) == pid;
+                let is_known = |(one, _): &(Pid, String)| i64::from(one.as_raw_pid()) == pid;
                 let was_there = before.iter().chain(&supervisors()).any(is_known);
                 assert!(
                     was_there || sandbox.status()["pid"].is_null(),

@@ -62,7 +62,7 @@ fn hash_as_of(now: SystemTime, file: &File, memo: &Path) -> io::Result<Digest> {
     }
     let sha256 = hash(file)?;
     if stamp.has_settled(now) {
-        let _ = versioned::write(memo, &Memo { stamp, sha256 });
+        let _ = versioned::replace(memo, &Memo { stamp, sha256 });
     }
     Ok(sha256)
 }

@@ -136,7 +136,8 @@ impl Host {
             (&Folder::at(scratch.path()), &definition, definition.resources);
         let (Event { identity, detail, .. }, kernel_sha256) = (record.event.clone(), record.kernel_sha256);
         let opening = Opening { record, identity, detail, kernel_sha256, ttl: definition.ttl };
-        let boot = Boot { folder, definition, selected, kernel, base, resources, is_counted: true, flushes };
+        let boot =
+            Boot { folder, definition, selected, kernel, base, resources, is_maintenance: false, flushes };
         boot.launch(self, || Ok(scratch.give_away()), Tenure::Throwaway, Some(opening))
     }
 }

@@ -55,14 +55,14 @@ fn report(copied: Copied, format: Format) -> Result<u8> {
     } else {
         format!("; left out {} devices, pipes or sockets", copied.skipped)
     };
-    format
-        .print(&success(&copied), || {
-            format!("Copied {} entries, {}{skipped}", copied.entries, HumanBytes(copied.bytes))
-        })
-        .map(|()| 0)
+    format.print(&success(&copied), || format!("Copied {}{skipped}", HumanBytes(copied.bytes))).map(|()| 0)
 }
 
 pub fn copy(host: &Host, args: &CopyArgs, format: Format) -> Result<u8> {
+    if args.source == Path::new("-") || args.target == Path::new("-") {
+        let remedy = "To stream, use `microagent exec -i NAME -- tar …`. For a file of that name, write ./-.";
+        return Err(Error::new(ErrorKind::Unsupported, "cp does not read stdin or write stdout", remedy));
+    }
     let copied = match (in_workspace(host, &args.source), in_workspace(host, &args.target)) {
         (None, Some((workspace, target))) => workspace.copy_in(&args.source, target)?,
         (Some((workspace, source)), None) => workspace.copy_out(source, &args.target)?,

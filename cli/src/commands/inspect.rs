@@ -14,15 +14,9 @@ use crate::render::{Format, finish, inert, notice, sheet, success, table};
 pub struct ListArgs {
     /// Show only the workspaces that have this label
     #[arg(long, value_name = "label=KEY[=VALUE]")]
-    pub filter: Vec<Filter>,
-}
+    filter: Vec<Filter>,
 
-#[derive(clap::Args)]
-pub struct PsArgs {
-    #[command(flatten)]
-    list: ListArgs,
-
-    /// Show those that are not live too
+    /// Show those that are not live too, as `list` always does
     #[arg(short, long)]
     all: bool,
 }
@@ -48,7 +42,7 @@ pub struct FollowArgs {
 }
 
 pub fn size(size: Resources) -> String {
-    format!("{} MiB of memory, {} vCPUs, {} MiB of disk", size.memory_mib, size.cpus, size.disk_mib)
+    format!("{} MiB of memory, {} × vCPU, {} MiB of disk", size.memory_mib, size.cpus, size.disk_mib)
 }
 
 pub fn status(workspace: &Workspace, format: Format) -> Result<u8> {
@@ -89,8 +83,9 @@ pub fn status(workspace: &Workspace, format: Format) -> Result<u8> {
     format.print(&status, || sheet(rows)).map(|()| 0)
 }
 
-pub fn list(host: &Host, filters: &[Filter], format: Format) -> Result<u8> {
-    let workspaces = host.workspaces(filters)?;
+pub fn list(host: &Host, mut args: ListArgs, only_live: bool, format: Format) -> Result<u8> {
+    args.filter.extend((only_live && !args.all).then_some(Filter::Live));
+    let workspaces = host.workspaces(&args.filter)?;
     let row = |one: &Listing| {
         [
             one.name.clone(),
@@ -102,11 +97,6 @@ pub fn list(host: &Host, filters: &[Filter], format: Format) -> Result<u8> {
     };
     let text = || table(["NAME", "STATE", "SINCE", "PROFILE", "IMAGE"], workspaces.iter().map(row));
     format.print(&json!({ "workspaces": workspaces }), text).map(|()| 0)
-}
-
-pub fn ps(host: &Host, mut args: PsArgs, format: Format) -> Result<u8> {
-    args.list.filter.extend((!args.all).then_some(Filter::Live));
-    list(host, &args.list.filter, format)
 }
 
 pub fn wait(host: &Host, args: WaitArgs, format: Format) -> Result<u8> {

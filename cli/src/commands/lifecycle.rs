@@ -97,9 +97,9 @@ pub struct SuperviseArgs {
 
 /// Prints all of `status` as JSON, or one line of it as text.
 pub fn report(status: &Status, format: Format) -> Result<u8> {
-    format
-        .print(status, || format!("{} is {}: {}", status.name, status.state, status.event.detail))
-        .map(|()| 0)
+    let has_story = status.state == microagent::State::Failed || status.result.is_some();
+    let detail = if has_story { format!(": {}", status.event.detail) } else { String::new() };
+    format.print(status, || format!("{} is {}{detail}", status.name, status.state)).map(|()| 0)
 }
 
 pub fn create(host: &Host, args: CreateArgs, format: Format) -> Result<u8> {

@@ -12,7 +12,7 @@ use crate::render::{Format, notice};
 
 #[derive(clap::Args)]
 #[command(
-    override_usage = "microagent run [OPTIONS] IMAGE [ARGV]...\n       microagent run [OPTIONS] --image IMAGE --exec LINE"
+    override_usage = "microagent run [OPTIONS] IMAGE [ARGV]...\n       microagent run [OPTIONS] --image IMAGE --exec LINE\n       microagent run [OPTIONS] --file FILE [ARGV]..."
 )]
 pub struct RunArgs {
     /// The image, then the command. Every word after the image belongs to the guest

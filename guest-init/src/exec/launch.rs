@@ -4,7 +4,6 @@ use std::ffi::OsStr;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::chown;
 use std::path::Path;
 use std::time::Instant;
 
@@ -84,12 +83,10 @@ pub fn launch(command: &Command) -> Result<Process, (Obstacle, String)> {
     })
 }
 
-/// A folder that is made is for the user to write in.
 fn open_workdir(command: &Command, user: &User) -> io::Result<fs::File> {
     let path = Path::new(&command.workdir);
-    if command.make_workdir && !path.try_exists()? {
-        fs::create_dir_all(path)?;
-        chown(path, Some(user.uid), Some(user.gid))?;
+    if command.make_workdir {
+        user.provide_folder(path)?;
     }
     fs::File::open(path.join("."))
 }

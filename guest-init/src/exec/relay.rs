@@ -109,7 +109,8 @@ impl Relay<'_> {
             .filter_map(|(fd, flags)| Some(PollFd::from_borrowed_fd((*fd)?, *flags)))
             .collect();
         match poll(&mut fds, patience.and_then(|patience| Timespec::try_from(patience).ok()).as_ref()) {
-            Ok(_) | Err(Errno::INTR | Errno::NOMEM) => {}
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(Errno::NOMEM) => crate::system::wait_for_memory(),
             Err(error) => return Err(error.into()),
         }
         let mut ready = fds.iter().map(|fd| !fd.revents().is_empty());

@@ -80,7 +80,9 @@ fn discard(
     let mut fds: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
     let patience =
         deadline.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
-    let _ = poll(&mut fds, patience.as_ref());
+    if poll(&mut fds, patience.as_ref()).is_err() {
+        crate::system::wait_for_memory();
+    }
     let ready = fds[..watched.len()].iter().position(|fd| !fd.revents().is_empty());
     for output in outputs {
         output.take_if(|file| match file.read(&mut [0; 16 << 10]) {

@@ -2,14 +2,15 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
+use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
 use rustix::fs::{
-    chownat, fchmod, fchown, futimens, mkdirat, openat, renameat, symlinkat, unlinkat, utimensat,
+    chownat, fchmod, fchown, futimens, linkat, mkdirat, openat, renameat, symlinkat, unlinkat, utimensat,
 };
 use rustix::io::Errno;
 
@@ -17,25 +18,33 @@ use super::{Entry, Fault, Item, MAX_DEPTH, MAX_ENTRIES, Totals};
 use crate::errand::Trouble;
 use crate::frame::{Frame, Receiver};
 
+const BLOCK: u64 = 4096;
+
 /// How far the sender is trusted.
 #[derive(Debug, Clone, Copy)]
 pub struct Rules {
     owner: Option<(Uid, Gid)>,
     mode_mask: u32,
     follows_links: bool,
+    takes_lone_link: bool,
     max_bytes: u64,
 }
 
 impl Rules {
     /// For files from a guest. Nothing becomes setuid or setgid, and no symlink is ever followed.
     pub fn on_host(max_bytes: u64) -> Self {
-        Self { owner: None, mode_mask: 0o1777, follows_links: false, max_bytes }
+        Self { owner: None, mode_mask: 0o1777, follows_links: false, takes_lone_link: true, max_bytes }
+    }
+
+    /// For a sender that was told to `follow`, and so has no reason to send a symlink as the whole copy.
+    pub fn following(self, follow: bool) -> Self {
+        Self { takes_lone_link: !follow, ..self }
     }
 
     /// For files from the host. A folder merges into one that a symlink, such as `/lib`, stands for.
     pub fn in_guest(uid: u32, gid: u32) -> Self {
         let owner = Some((Uid::from_raw(uid), Gid::from_raw(gid)));
-        Self { owner, mode_mask: 0o7777, follows_links: true, max_bytes: u64::MAX }
+        Self { owner, mode_mask: 0o7777, follows_links: true, takes_lone_link: true, max_bytes: u64::MAX }
     }
 }
 
@@ -96,20 +105,16 @@ impl<R: Read> Writer<'_, R> {
     fn entry(&mut self, item: Item, parent: BorrowedFd<'_>, name: &OsStr, depth: usize) -> Result<(), Fault> {
         self.path.push(name);
         self.totals.entries += 1;
+        self.check_size()?;
         match item {
+            Item::Symlink(..) if depth == 0 && !self.rules.takes_lone_link => {
+                return Err(violation("it is a symlink"));
+            }
             Item::Folder(_) if depth == MAX_DEPTH => {
                 return Err(violation(format!("it is more than {MAX_DEPTH} folders deep")));
             }
             Item::Folder(entry) => self.folder(&entry, parent, name, depth)?,
-            Item::File(entry) => self.replace(
-                parent,
-                name,
-                |name| {
-                    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                    openat(parent, name, flags, Mode::RUSR | Mode::WUSR)
-                },
-                |writer, file, _| writer.fill(file.into(), &entry),
-            )?,
+            Item::File(entry) => self.file(&entry, parent, name)?,
             Item::Symlink(entry, target) => self.replace(
                 parent,
                 name,
@@ -167,6 +172,27 @@ impl<R: Read> Writer<'_, R> {
         if is_new { self.stamp(folder.as_fd(), entry).map_err(|error| self.here(error)) } else { Ok(()) }
     }
 
+    /// On the host a file gets its name only once it is whole, if the filesystem allows that. Then even
+    /// a kill leaves nothing behind.
+    fn file(&mut self, entry: &Entry, parent: BorrowedFd<'_>, name: &OsStr) -> Result<(), Fault> {
+        let open = |name: &OsStr, flags| {
+            openat(parent, name, flags | OFlags::WRONLY | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)
+                .map(File::from)
+        };
+        let Some(Ok(file)) = self.rules.owner.is_none().then(|| open(".".as_ref(), OFlags::TMPFILE)) else {
+            let create = |name: &OsStr| open(name, OFlags::CREATE | OFlags::EXCL);
+            return self.replace(parent, name, create, |writer, file, _| writer.fill(&file, entry));
+        };
+        self.fill(&file, entry)?;
+        let unnamed = format!("/proc/self/fd/{}", file.as_raw_fd());
+        self.replace(
+            parent,
+            name,
+            |name| linkat(CWD, &unnamed, parent, name, AtFlags::SYMLINK_FOLLOW),
+            |_, (), _| Ok(()),
+        )
+    }
+
     /// Makes something at `name`, or beside it if that is taken, and then puts it in its place.
     fn replace<T>(
         &mut self,
@@ -189,25 +215,36 @@ impl<R: Read> Writer<'_, R> {
         placed.inspect_err(|_| _ = unlinkat(parent, &made_as, AtFlags::empty()))
     }
 
-    fn fill(&mut self, mut file: File, entry: &Entry) -> Result<(), Fault> {
+    /// Runs of zeros become holes.
+    fn fill(&mut self, file: &File, entry: &Entry) -> Result<(), Fault> {
+        let (mut len, mut ends_in_hole) = (0, false);
         loop {
             match self.frames.receive()?.ok_or(io::Error::from(ErrorKind::UnexpectedEof))? {
                 Frame::Data(_) if !self.frames.data().is_empty() => {}
-                Frame::Message(Item::End) => {
-                    return self.stamp(file.as_fd(), entry).map_err(|e| self.here(e));
-                }
+                Frame::Message(Item::End) => break,
                 Frame::Message(Item::Failed(trouble)) => return Err(Fault::There(trouble)),
                 _ => return Err(violation("a file's data was due")),
             }
-            self.totals.bytes += self.frames.data().len() as u64;
-            if self.totals.bytes > self.rules.max_bytes {
-                let mib = self.rules.max_bytes >> 20;
-                return Err(violation(format!(
-                    "it is over {mib} MiB, which is more than the guest can hold"
-                )));
+            let data = self.frames.data();
+            self.totals.bytes += data.len() as u64;
+            self.check_size()?;
+            ends_in_hole = data.chunks(BLOCK as usize).all(|block| block == [0; BLOCK as usize]);
+            if !ends_in_hole {
+                file.write_all_at(data, len).map_err(|error| self.here(error))?;
             }
-            file.write_all(self.frames.data()).map_err(|error| self.here(error))?;
+            len += data.len() as u64;
         }
+        let sized = if ends_in_hole { file.set_len(len) } else { Ok(()) };
+        sized.and_then(|()| Ok(self.stamp(file.as_fd(), entry)?)).map_err(|error| self.here(error))
+    }
+
+    /// Even an empty folder takes a block.
+    fn check_size(&self) -> Result<(), Fault> {
+        if self.totals.bytes + self.totals.entries * BLOCK > self.rules.max_bytes {
+            let mib = self.rules.max_bytes >> 20;
+            return Err(violation(format!("it is over {mib} MiB, which is more than the guest can hold")));
+        }
+        Ok(())
     }
 
     fn own(&self, fd: BorrowedFd<'_>) -> rustix::io::Result<()> {

@@ -10,7 +10,7 @@ fn entry(name: &str) -> Entry {
 }
 
 /// Each file holds four bytes.
-fn play(items: Vec<Item>, target: &Path, max_bytes: u64) -> Result<Totals, Fault> {
+fn play(items: Vec<Item>, target: &Path, rules: Rules) -> Result<Totals, Fault> {
     let mut wire = Vec::new();
     for item in items {
         frame::send(&mut wire, &item).unwrap();
@@ -19,7 +19,7 @@ fn play(items: Vec<Item>, target: &Path, max_bytes: u64) -> Result<Totals, Fault
             frame::send(&mut wire, &Item::End).unwrap();
         }
     }
-    receive(&mut Receiver::new(&wire[..]), target, None, Rules::on_host(max_bytes))
+    receive(&mut Receiver::new(&wire[..]), target, None, rules)
 }
 
 #[test]
@@ -43,7 +43,11 @@ fn a_hostile_sender_cannot_write_outside_the_target() {
     for (number, (succeeds, inside)) in attempts.into_iter().enumerate() {
         let items =
             [Item::Folder(entry("../outside"))].into_iter().chain(inside).chain([Item::End]).collect();
-        assert_eq!(play(items, &root.path().join(number.to_string()), 100).is_ok(), succeeds, "{number}");
+        assert_eq!(
+            play(items, &root.path().join(number.to_string()), Rules::on_host(1 << 20)).is_ok(),
+            succeeds,
+            "{number}"
+        );
         assert_eq!(fs::read_dir(&root).unwrap().count(), number + 2);
         assert_eq!(fs::read_dir(&outside).unwrap().count(), 1);
         assert_eq!(fs::read_to_string(outside.join("file")).unwrap(), "mine");
@@ -55,13 +59,18 @@ fn a_hostile_sender_is_bounded_and_makes_nothing_setuid() {
     let root = tempfile::tempdir().unwrap();
     let file = root.path().join("file");
     fs::write(&file, "old").unwrap();
-    assert!(matches!(play(vec![Item::File(entry(""))], &file, 3), Err(Fault::Link(_))));
+    assert!(matches!(play(vec![Item::File(entry(""))], &file, Rules::on_host(4099)), Err(Fault::Link(_))));
     assert_eq!((fs::read_to_string(&file).unwrap(), fs::read_dir(&root).unwrap().count()), ("old".into(), 1));
-    play(vec![Item::File(entry(""))], &file, 4).unwrap();
+    play(vec![Item::File(entry(""))], &file, Rules::on_host(4100)).unwrap();
     assert_eq!(file.metadata().unwrap().mode(), 0o100_755);
 
+    let link = vec![Item::Symlink(entry(""), "/etc/passwd".into())];
+    assert!(play(link, &file, Rules::on_host(1 << 20).following(true)).is_err() && !file.is_symlink());
+
     let deep = (0..=MAX_DEPTH).map(|_| Item::Folder(entry("d"))).collect();
-    let Err(Fault::Link(error)) = play(deep, &root.path().join("deep"), 0) else { panic!() };
+    let Err(Fault::Link(error)) = play(deep, &root.path().join("deep"), Rules::on_host(1 << 30)) else {
+        panic!()
+    };
     assert!(error.to_string().contains("256 folders deep"), "{error}");
 }
 
@@ -83,7 +92,7 @@ fn a_copy_lands_where_cp_would_put_it() {
     ] {
         let mut wire = Vec::new();
         let sent = send(Source { path: &at(source), follow: false, mode: None }, &mut wire).unwrap();
-        let (frames, rules) = (&mut Receiver::new(&wire[..]), Rules::on_host(100));
+        let (frames, rules) = (&mut Receiver::new(&wire[..]), Rules::on_host(1 << 20));
         assert_eq!(receive(frames, &at(target), name.map(AsRef::as_ref), rules).unwrap(), sent);
         assert_eq!(fs::read_to_string(at(expected)).unwrap(), "text", "{source} to {target}");
     }

@@ -77,15 +77,13 @@ impl Layer {
             }
             Ok(())
         };
+        let name =
+            if self.has_whiteouts { format!("layer {}", self.digest.short()) } else { "the archive".into() };
         scan().map_err(|error: io::Error| match error.downcast() {
-            Ok(Error::Corrupt(reason)) => {
-                Error::Corrupt(format!("in layer {}, {reason}", self.digest.short()))
-            }
+            Ok(Error::Corrupt(reason)) => Error::Corrupt(format!("in {name}, {reason}")),
             Ok(ours) => ours,
             Err(error) if error.raw_os_error().is_some() => Error::Io(self.path.clone(), error),
-            Err(error) => {
-                Error::Corrupt(format!("layer {} is cut short or malformed: {error}", self.digest.short()))
-            }
+            Err(error) => Error::Corrupt(format!("{name} is cut short or malformed: {error}")),
         })
     }
 }

@@ -1,16 +1,17 @@
 //! The host's end of one exec connection.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 use protocol::exec::{Command, Event, Input, Outcome, STDIN_WINDOW};
 use protocol::frame::{self, CHUNK, Frame, Receiver};
 
 use super::{Signal, Stream, TerminalSize};
+use crate::process::Patient;
 
 /// How long a guest gets to enforce a timeout itself.
 const GRACE: Duration = Duration::from_secs(3);
@@ -94,27 +95,6 @@ impl Drop for Stdin {
     }
 }
 
-/// Holds a guest to a command's timeout. Only time spent waiting for the guest counts, so a slow
-/// reader does not turn a command that ended into one that timed out.
-struct Patient {
-    stream: UnixStream,
-    patience: Option<Duration>,
-}
-
-impl Read for Patient {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let Some(left) = &mut self.patience else { return self.stream.read(buffer) };
-        if left.is_zero() {
-            return Err(ErrorKind::WouldBlock.into());
-        }
-        self.stream.set_read_timeout(Some(*left))?;
-        let started = Instant::now();
-        let read = self.stream.read(buffer);
-        *left = left.saturating_sub(started.elapsed());
-        read
-    }
-}
-
 /// The connection that carries one command.
 pub struct Connection {
     frames: Receiver<Patient>,
@@ -141,7 +121,7 @@ impl Connection {
         let patience = command.timeout.and_then(|timeout| timeout.checked_add(GRACE));
         let controller = Controller(Arc::new(shared));
         Ok(Self {
-            frames: Receiver::new(Patient { stream, patience }),
+            frames: Receiver::new(Patient::in_all(stream, patience)),
             stdin: command.stdin.then(|| Stdin(controller.clone())),
             controller,
         })

@@ -137,7 +137,11 @@ fn vsock(errands: &Errands<'_>) -> Result<Sample> {
         let mut frames = errands.begin(&Errand::StreamDrill { take, give }, PATIENCE)?;
         let mut round = || {
             for start in (0..take as usize).step_by(CHUNK) {
-                frame::send_data(frames.source(), Stream::Stdin, &data[..CHUNK.min(take as usize - start)])?;
+                frame::send_data(
+                    &frames.source().stream,
+                    Stream::Stdin,
+                    &data[..CHUNK.min(take as usize - start)],
+                )?;
             }
             while let Frame::Data(_) =
                 frames.receive::<Answer<()>>()?.ok_or(std::io::ErrorKind::UnexpectedEof)?

@@ -2,17 +2,19 @@
 
 use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Guest;
 use super::channel::Channel;
 use super::messages::{Request, Verdict};
 use crate::error::Cannot;
 use crate::state::Folder;
-use crate::{Error, ErrorKind, Result, State};
+use crate::{Error, ErrorKind, Event, Result, State};
 
 /// A connection breaks as soon as a VM dies. This is how long its supervisor gets to record why.
 const POSTMORTEM: Duration = Duration::from_secs(3);
+
+const RETRY: Duration = Duration::from_millis(10);
 
 pub struct Remote {
     pub folder: Folder,
@@ -29,17 +31,27 @@ impl Remote {
 
     /// Waits for the supervisor to end, after giving it `verdict` if there is one. Returns false if
     /// `patience` ran out first.
-    pub fn await_end(&self, verdict: Option<Verdict>, patience: Option<Duration>) -> Result<bool> {
-        use io::ErrorKind::*;
-        let waited = self.request(&verdict.map_or(Request::Watch, |verdict| Request::End(verdict.into())));
-        let waited = waited.and_then(|mut socket| {
-            socket.set_read_timeout(patience.map(|patience| patience.max(Duration::from_millis(1))))?;
-            socket.read_exact(&mut [0])
-        });
-        match waited.as_ref().map_err(io::Error::kind) {
-            Err(WouldBlock) => Ok(false),
-            Err(UnexpectedEof | NotFound | ConnectionRefused | ConnectionReset | BrokenPipe) => Ok(true),
-            _ => waited.map(|()| true).cannot("reach the supervisor"),
+    pub fn await_end(&self, verdict: Option<&Verdict>, patience: Option<Duration>) -> Result<bool> {
+        let request = verdict.map_or(Request::Watch, |verdict| Request::End(verdict.clone().into()));
+        let live_boot = || match self.folder.observe() {
+            Err(error) if error.is_retryable() => Err(error),
+            observed => Ok(observed.ok().and_then(|(record, pid)| pid.map(|_| record.boot))),
+        };
+        let (started, Some(boot)) = (Instant::now(), live_boot()?) else { return Ok(true) };
+        loop {
+            let left = patience.map(|patience| patience.saturating_sub(started.elapsed()));
+            // A closed connection is only a hint. The supervisor may have had no room for it.
+            let _ = self.request(&request).and_then(|mut socket| {
+                socket.set_read_timeout(left.map(|left| left.max(RETRY)))?;
+                socket.read_exact(&mut [0])
+            });
+            if live_boot()? != Some(boot) {
+                return Ok(true);
+            }
+            if patience.is_some_and(|patience| started.elapsed() >= patience) {
+                return Ok(false);
+            }
+            std::thread::sleep(RETRY);
         }
     }
 
@@ -73,15 +85,29 @@ impl Guest for Remote {
         opened.or_else(|error| self.objection().and(Err(error).cannot("reach the supervisor")))
     }
 
+    /// The request may have reached the guest, so this must not read as a refusal unless it was one.
     fn explain(&self, error: &io::Error) -> Error {
-        let settled = self.objection().and_then(|()| self.await_end(None, Some(POSTMORTEM)));
-        settled.and_then(|_| self.objection()).err().unwrap_or_else(|| {
-            let message = format!("the connection to {} broke: {error}", self.folder.name());
-            Error::new(
+        let observe = || self.folder.observe().map(|(record, _)| record);
+        let settled = observe().and_then(|record| match record.state() {
+            State::Running if record.protocol == protocol::VERSION => {
+                self.await_end(None, Some(POSTMORTEM)).and_then(|_| observe())
+            }
+            state if state.is_live() => self.objection().map(|()| record),
+            _ => Ok(record),
+        });
+        let name = self.folder.name();
+        match settled.map(|record| record.event) {
+            Ok(Event { state: State::Running, .. }) => Error::new(
                 ErrorKind::Transient,
-                message,
+                format!("the connection to {name} broke: {error}"),
                 "Try again. It may be out of memory, or have over 1,000 commands running.",
-            )
-        })
+            ),
+            Ok(Event { state, detail, .. }) => Error::new(
+                ErrorKind::Conflict,
+                format!("{name} ended while it was in use, and is {state}: {detail}"),
+                "Start it again. What you asked for may have been done, in whole or in part.",
+            ),
+            Err(error) => error,
+        }
     }
 }

@@ -17,6 +17,7 @@ mod control;
 mod guest;
 mod machine;
 mod messages;
+mod patience;
 mod supervisor;
 
 use std::io::{self, Write};
@@ -31,6 +32,7 @@ pub use self::client::Supervisor;
 pub use self::control::Remote;
 pub use self::guest::{Guest, IMAGE_SERIAL, WRITABLE_SERIAL, init_sha256};
 pub use self::messages::{BootTimes, Disk, Launch, Opening, Tenure, Verdict};
+pub use self::patience::Patient;
 
 const SUPERVISOR: &str = "__supervisor";
 const MACHINE: &str = "__machine";

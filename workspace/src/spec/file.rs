@@ -22,7 +22,11 @@ impl Spec {
         if self.profile.is_some() {
             (file.memory, file.cpus, file.size_mib) = (None, None, None);
         }
-        file.service.take_if(|_| !self.commands_given(words).is_empty());
+        file.service.take_if(|_| !self.commands_given(words).is_empty() || self.entrypoint.is_some());
+        if self.exec.is_some() || self.service.is_some() || self.image_command {
+            (file.entrypoint, file.entrypoint_is_line) = (None, false);
+        }
+        file.artifact.retain(|(theirs, _)| self.artifact.iter().all(|(ours, _)| ours != theirs));
         file.image.take_if(|_| self.rootfs.is_some());
         let given: Vec<_> = self.volume.iter().chain(&self.disk).chain(&self.bundle).collect();
         let replaces = |ours: &Volume, theirs: &Volume| {
@@ -61,6 +65,11 @@ fn read(path: &Path) -> Result<Spec> {
     let document = Document::read(path)?;
     let mut top = document.root().section()?;
     let entrypoint = top.read("entrypoint", |field| field.text())?;
+    let has_entrypoint = entrypoint.is_some();
+    let service = |field: Field<'_>| match has_entrypoint {
+        true => Err(field.blame(Error::invalid("there is an entrypoint too", "Give one or the other."))),
+        false => field.text().map(Into::into),
+    };
     let mut spec = Spec {
         name: top.read("name", |field| field.with(checked_name))?,
         image: top.read("image", |field| image(&field))?,
@@ -68,7 +77,7 @@ fn read(path: &Path) -> Result<Spec> {
         restart: top.read("restart", |field| field.with(|_, text| text.parse()))?,
         entrypoint_is_line: entrypoint.as_ref().is_some_and(|text| text.trim().contains(char::is_whitespace)),
         entrypoint: entrypoint.map(|text| text.trim().into()),
-        service: top.read("service", |field| field.text())?.map(Into::into),
+        service: top.read("service", service)?,
         shell: top.read("shell", |field| field.text())?,
         hostname: top.read("hostname", |field| field.with(checked_name))?,
         user: top.read("user", |field| field.text())?,
@@ -106,7 +115,10 @@ fn setup_step(field: Field<'_>) -> Result<OsString> {
     if !field.is_map() {
         return field.text().map(Into::into);
     }
-    match field.section()?.exactly(["run", "command", "file"])? {
+    let quote = |error: Error| {
+        Error::new(error.kind(), error, "Give run, command or file. Quote a line that holds `: `.")
+    };
+    match field.section()?.exactly(["run", "command", "file"]).map_err(quote)? {
         ([Some(line), None, None] | [None, Some(line), None], _) => line.text().map(Into::into),
         ([None, None, Some(file)], _) => script(&file),
         (_, step) => {
@@ -144,6 +156,9 @@ fn placed_file(field: Field<'_>) -> Result<PlacedFile> {
     let source = entry.needs("src", source)?;
     source.with(|_, path| source.beside(path).metadata().cannot(format_args!("open {path}")))?;
     let octal = |_: &str, text: &str| {
+        if source.path()?.is_dir() {
+            return Err(Error::invalid("a folder's files keep their own modes", "Remove it."));
+        }
         let mode = u32::from_str_radix(text.strip_prefix("0o").unwrap_or(text), 8)
             .ok()
             .filter(|mode| *mode <= 0o7777);

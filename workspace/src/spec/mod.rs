@@ -19,7 +19,7 @@ use std::time::Duration;
 
 pub use self::caller::Caller;
 pub use self::environment::Environment;
-pub use self::name::{checked_name, guest_path, random_id};
+pub use self::name::{checked_name, guest_path, is_reserved, random_id};
 pub use self::plan::Plan;
 pub use self::resources::{Profile, Resources, checked_disk_mib, host_memory_mib, resize};
 pub use self::supervision::{Health, Probe, Restart};

@@ -28,6 +28,11 @@ pub fn guest_path<P: AsRef<Path> + ToOwned + ?Sized>(field: &str, path: &P) -> R
     Err(Error::invalid(message, "Give an absolute path, of under 4,096 bytes, with no `..` in it."))
 }
 
+/// Whether a guest path is its kernel's, and on no disk.
+pub fn is_reserved(path: &Path) -> bool {
+    ["/dev", "/proc", "/sys"].iter().any(|reserved| path.starts_with(reserved))
+}
+
 /// Sixteen hex digits that will not come again.
 pub fn random_id() -> String {
     format!("{:016x}", getrandom::u64().expect("every supported system has a source of random numbers"))

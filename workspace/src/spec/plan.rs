@@ -1,13 +1,14 @@
 //! A spec that has been checked. Making one creates nothing and fetches nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
+use std::fs::File;
 use std::path::PathBuf;
 
 use rootfs::{Digest, ImageRef, RunConfig};
 
 use super::volume::regular_file;
-use super::{check_ext4, checked_name, command, guest_path, random_id, resize};
+use super::{VolumeKind, check_ext4, checked_name, command, guest_path, random_id, resize};
 use crate::error::Cannot;
 use crate::state::{Base, Definition, Volume};
 use crate::{Error, Progress, Resources, Result, Spec};
@@ -61,6 +62,14 @@ impl Plan {
             spec.trace_devices.map(std::path::absolute).transpose().cannot("find --trace-devices")?;
         spec.caller.check()?;
         check_labels(&spec.label)?;
+        spec.kernel
+            .as_ref()
+            .map(|path| Ok::<_, Error>(vmm::check_kernel(&File::open(path).cannot("open the kernel")?)?))
+            .transpose()?;
+        let mut outputs = BTreeSet::new();
+        if let Some((name, _)) = spec.artifact.iter().find(|(name, _)| !outputs.insert(name)) {
+            return Err(Error::invalid(format!("two outputs are named {name}"), "Change one of them."));
+        }
         for file in &spec.files {
             guest_path("the target", &file.target)?;
             file.source.metadata().cannot(format_args!("open {}", file.source.display()))?;
@@ -156,14 +165,18 @@ fn volumes(spec: &Spec) -> Result<Vec<Volume>> {
         ));
     }
     for (index, one) in volumes.iter().enumerate() {
-        let clashes = |other: &&Volume| other.name == one.name || other.mountpoint == one.mountpoint;
-        if let Some(other) = volumes[..index].iter().find(clashes) {
-            let what = if other.name == one.name {
+        for other in &volumes[..index] {
+            let is_written_disk = |volume: &Volume| volume.kind == VolumeKind::Disk && !volume.read_only;
+            let clash = if other.name == one.name {
                 format!("are named {}", one.name)
-            } else {
+            } else if other.mountpoint == one.mountpoint {
                 format!("are mounted on {}", one.mountpoint)
+            } else if other.source == one.source && (is_written_disk(one) || is_written_disk(other)) {
+                format!("are {}, and one can write to it", one.source.display())
+            } else {
+                continue;
             };
-            return Err(Error::invalid(format!("two volumes {what}"), "Change one of them."));
+            return Err(Error::invalid(format!("two volumes {clash}"), "Change one of them."));
         }
     }
     volumes.sort_by_cached_key(|volume| PathBuf::from(&volume.mountpoint));

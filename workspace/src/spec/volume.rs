@@ -6,12 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{checked_name, guest_path};
+use super::{checked_name, guest_path, is_reserved};
 use crate::error::Cannot;
 use crate::{Error, ErrorKind, Result, state};
-
-/// The guest's kernel has these.
-const RESERVED: [&str; 3] = ["/dev", "/proc", "/sys"];
 
 /// A disk for a workspace to mount. It is writable unless it is made [`read_only`](Self::read_only).
 #[derive(Debug, Clone)]
@@ -102,7 +99,7 @@ impl Volume {
     pub(super) fn checked(&self, number: usize) -> Result<state::Volume> {
         let mountpoint =
             PathBuf::from_iter(guest_path("the mount point", Path::new(&self.mountpoint))?.components());
-        if mountpoint.parent().is_none() || RESERVED.iter().any(|reserved| mountpoint.starts_with(reserved)) {
+        if mountpoint.parent().is_none() || is_reserved(&mountpoint) {
             let message = format!("a volume cannot be mounted on {}", mountpoint.display());
             return Err(Error::invalid(
                 message,

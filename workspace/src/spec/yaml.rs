@@ -56,7 +56,7 @@ impl<'a> Document<'a> {
             let reason = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
             Error::invalid(
                 format!("{} is not valid YAML: {reason}", path.display()),
-                "Correct it. Indent with spaces, not tabs.",
+                "Correct it. It must be one document.",
             )
         })?;
         Ok(Self { path, text, root })

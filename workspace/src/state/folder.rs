@@ -7,10 +7,11 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use rootfs::versioned;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Definition, Log, Record, WorkloadResult};
+use super::{Definition, Log, Record, State, WorkloadResult};
 use crate::error::Cannot;
 use crate::{Error, ErrorKind, Host, Result};
 
@@ -41,7 +42,7 @@ impl Host {
         let (kept, run) = (self.kept_folder(name), Folder(self.runs_dir().join(name)));
         match kept.0.exists() {
             true => Ok(kept),
-            false => run.0.join(RECORD).exists().then_some(run).ok_or_else(|| kept.absent()),
+            false => run.record().is_ok().then_some(run).ok_or_else(|| kept.absent()),
         }
     }
 
@@ -121,7 +122,9 @@ impl Folder {
 
     /// The record as it was written. [`observe`](Self::observe) says whether it is still true.
     pub fn record(&self) -> Result<Record> {
-        self.require(RECORD)
+        // A workspace that is being made does not exist until it has been moved into place.
+        let record: Record = self.require(RECORD)?;
+        if self.is_temporary() && record.state() == State::Prepared { Err(self.absent()) } else { Ok(record) }
     }
 
     pub fn result(&self) -> Result<Option<WorkloadResult>> {
@@ -176,7 +179,7 @@ impl Folder {
         Ok(if self.is_temporary() {
             versioned::write_lightly(&path, content)
         } else {
-            versioned::write(&path, content)
+            versioned::replace(&path, content)
         }?)
     }
 
@@ -185,8 +188,14 @@ impl Folder {
         self.with_socket_path(UnixListener::bind).cannot(format_args!("listen in {}", self.0.display()))
     }
 
+    /// A supervisor that has stopped accepting gives `WouldBlock`, and does not hold the caller.
     pub fn connect(&self) -> io::Result<UnixStream> {
-        self.with_socket_path(UnixStream::connect)
+        self.with_socket_path(|path| {
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            let socket = UnixStream::from(socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?);
+            rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+            socket.set_nonblocking(false).map(|()| socket)
+        })
     }
 
     pub fn remove_socket(&self) {

@@ -14,6 +14,9 @@ const ORPHANED: &str = "its supervisor died, and the VM with it";
 pub struct Record {
     /// The last change of state.
     pub event: Event,
+    /// Tells one boot from the next.
+    #[serde(default)]
+    pub boot: u64,
     /// Of this boot, or the last.
     pub resources: Resources,
     /// The size of the writable disk's filesystem, which the next boot grows to fill the disk.
@@ -33,6 +36,7 @@ impl Record {
     pub fn prepared(event: Event, resources: Resources, kernel_sha256: Option<Digest>) -> Self {
         Self {
             event,
+            boot: 0,
             resources,
             formatted_mib: resources.disk_mib,
             kernel_sha256,

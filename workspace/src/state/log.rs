@@ -41,15 +41,23 @@ impl Log {
     /// Other writers may have filled the file, or renamed it already.
     fn with_room(&mut self, len: usize) -> io::Result<&File> {
         let is_full = |file: &fs::Metadata| file.len() + len as u64 > self.half;
+        let is_named = |file: &File| {
+            file.metadata().map(|open| self.path.metadata().is_ok_and(|named| named.ino() == open.ino()))
+        };
         let is_current = |file: &File| {
-            let (open, named) = (file.metadata(), self.path.metadata());
-            open.is_ok_and(|open| !is_full(&open) && named.is_ok_and(|named| named.ino() == open.ino()))
+            is_named(file).unwrap_or(false) && file.metadata().is_ok_and(|file| !is_full(&file))
         };
         let file = match self.file.take().filter(is_current) {
             Some(file) => file,
             None => {
-                if self.path.metadata().is_ok_and(|file| is_full(&file)) {
-                    fs::rename(&self.path, self.older())?;
+                if let Ok(full) = File::open(&self.path)
+                    && is_full(&full.metadata()?)
+                {
+                    // Of the writers that find it full, only the first may rename it.
+                    full.lock()?;
+                    if is_named(&full)? {
+                        fs::rename(&self.path, self.older())?;
+                    }
                 }
                 File::options().read(true).append(true).create(true).open(&self.path)?
             }
@@ -114,5 +122,13 @@ mod tests {
         log().append(b"tor").unwrap();
         log().append_line(b"whole", true).unwrap();
         assert!(read().ends_with("199\ntor\nwhole\n"));
+    }
+
+    #[test]
+    fn racing_writers_never_fail() {
+        let folder = tempfile::tempdir().unwrap();
+        let write =
+            || (0..2000).for_each(|_| Log::new(folder.path().join("log"), 40).append(b"line\n").unwrap());
+        std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(write)));
     }
 }

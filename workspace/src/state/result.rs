@@ -42,15 +42,27 @@ pub struct WorkloadResult {
 pub struct Transcript {
     folder: Folder,
     identity: Identity,
+    boot: Option<u64>,
     started_at: SystemTime,
     log: Log,
     streams: [Captured; 2],
 }
 
+fn boot_of(folder: &Folder) -> Option<u64> {
+    folder.record().ok().map(|record| record.boot)
+}
+
 impl Transcript {
     pub fn new(folder: &Folder, identity: Identity) -> Self {
         let (log, started_at) = (folder.output(), SystemTime::now());
-        Self { folder: folder.clone(), identity, started_at, log, streams: Default::default() }
+        Self {
+            folder: folder.clone(),
+            identity,
+            boot: boot_of(folder),
+            started_at,
+            log,
+            streams: Default::default(),
+        }
     }
 
     pub fn add(&mut self, stream: Stream, bytes: &[u8]) {
@@ -59,7 +71,11 @@ impl Transcript {
         let _ = self.log.append(bytes);
     }
 
+    /// A run's caller can be so slow that the workspace has been deleted, or started again.
     pub fn conclude(self, exit: &Result<Exit>) -> Result<()> {
+        if boot_of(&self.folder) != self.boot {
+            return Ok(());
+        }
         let [stdout, stderr] = &self.streams;
         self.folder.write_result(&WorkloadResult {
             identity: self.identity,

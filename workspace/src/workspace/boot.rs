@@ -30,8 +30,8 @@ pub struct Boot<'a> {
     pub kernel: File,
     pub base: File,
     pub resources: Resources,
-    /// Whether the VM counts against the host's capacity.
-    pub is_counted: bool,
+    /// A maintenance VM only reads and writes files, and does not count against the host's capacity.
+    pub is_maintenance: bool,
     /// Whether the guest's flushes of its own disks reach the host's storage.
     pub flushes: bool,
 }
@@ -55,9 +55,9 @@ impl Boot<'_> {
         tenure: Tenure,
         opening: Option<Opening>,
     ) -> Result<(Arc<Supervisor>, BootTimes)> {
-        let Self { folder, definition, selected, kernel, base, resources, is_counted, flushes } = self;
+        let Self { folder, definition, selected, kernel, base, resources, is_maintenance, flushes } = self;
         selected.check_volumes(definition.volumes.len())?;
-        let slot = is_counted.then(|| host.admit(resources.memory_mib)).transpose()?;
+        let slot = (!is_maintenance).then(|| host.admit(resources.memory_mib)).transpose()?;
         let own = if flushes { Access::Durable } else { Access::Throwaway };
         let writable = open_disk(&folder.disk(), own, OWN_DISK_PATIENCE)?;
         let mut volumes = Vec::new();
@@ -67,6 +67,14 @@ impl Boot<'_> {
                 VolumeKind::Bundle => (folder.bundle(index), rootfs::BUNDLE_FOLDER, own, OWN_DISK_PATIENCE),
                 VolumeKind::Disk => (volume.source.clone(), "", Access::Durable, SHARED_DISK_PATIENCE),
             };
+            if is_maintenance && !path.exists() {
+                // Its loss must not lock away the files on the other disks.
+                host.progress.notice(&format!(
+                    "the disk {path:?} is missing, so nothing is mounted on {:?}",
+                    volume.mountpoint
+                ));
+                continue;
+            }
             let (serial, read_only) = (format!("volume{index}"), volume.read_only);
             let access = if read_only { Access::ReadOnly } else { access };
             disks.push(Disk {
@@ -110,6 +118,8 @@ impl Boot<'_> {
                 writable_disk: WRITABLE_SERIAL.into(),
                 grow_to,
                 volumes,
+                workdir: definition.workdir.clone(),
+                user: definition.user.clone(),
             },
             stop_signal: definition.stop_signal,
             kvm: if let Selected::Kvm(kvm) = selected { Some(kvm.into()) } else { None },

@@ -35,6 +35,13 @@ impl Workspace {
         {
             copy_sparse(&open_quiet_disk(&from)?, &to).cannot(format_args!("copy {}", from.display()))?;
         }
+        for volume in
+            definition.volumes.iter().filter(|volume| volume.kind == VolumeKind::Disk && !volume.read_only)
+        {
+            let notice =
+                format!("{name} shares the writable disk {} with {}", volume.source.display(), self.name);
+            self.host.progress.notice(&crate::error::printable(&notice));
+        }
         target.write_definition(&definition)?;
         let event = Event::new(
             &identity,

@@ -141,11 +141,13 @@ impl Host {
             let written =
                 rootfs::write_bundle(&volume.source, &folder.bundle(index), spare_mib, &*self.progress);
             written.map_err(|error| match error {
-                rootfs::Error::Io(..) => error.into(),
-                _ => Error::invalid(
-                    format!("cannot unpack {}: {error}", volume.source.display()),
+                rootfs::Error::Corrupt(why)
+                | rootfs::Error::Unsupported(why)
+                | rootfs::Error::TooLarge(why) => Error::invalid(
+                    format!("cannot unpack {}: {why}", volume.source.display()),
                     "Check it with `tar -tf`.",
                 ),
+                error => error.into(),
             })?;
         }
         folder.write_definition(&definition)?;
@@ -168,7 +170,7 @@ impl Host {
                 kernel,
                 base,
                 resources: plan.resources,
-                is_counted: true,
+                is_maintenance: false,
                 flushes: true,
             };
             let (vm, _) =

@@ -8,7 +8,7 @@ use rootfs::LockedFolder;
 use crate::error::Cannot;
 use crate::process::{Remote, Verdict};
 use crate::spec::random_id;
-use crate::state::Journal;
+use crate::state::{Folder, Journal, Record};
 use crate::{Error, ErrorKind, Result, State, Status, Workspace};
 
 /// More than a supervisor gives its guest to shut down.
@@ -47,7 +47,7 @@ impl Workspace {
         let (state, grace) =
             if force { (State::Stopped, None) } else { (State::Halted, Some(Verdict::GRACE)) };
         match self.verdict(&remote, state, "it is being deleted", grace) {
-            Ok(verdict) => self.end(&remote, verdict)?,
+            Ok(verdict) => self.end(&remote, &verdict)?,
             // What a later release made is left to it, but a damaged record must not make it permanent.
             Err(error) if error.kind() == ErrorKind::Unsupported => return Err(error),
             Err(_) => self.caller.check().and_then(|()| remote.folder.kill_supervisor())?,
@@ -72,16 +72,15 @@ impl Workspace {
     fn end_and_report(&self, state: State, what: &str, grace: Option<Duration>) -> Result<Status> {
         let remote = self.remote("end")?;
         let verdict = self.verdict(&remote, state, what, grace)?;
+        let was_live = remote.folder.observe()?.0.state().is_live();
         let last_seen = remote.folder.is_temporary().then(|| self.status()).transpose()?;
-        self.end(&remote, verdict.clone())?;
+        self.end(&remote, &verdict)?;
         let status = match last_seen {
             Some(status) => status.after(&verdict),
             None => self.status()?,
         };
-        if status.state == State::Failed
-            && grace.is_some()
-            && Some(&status.event.identity) == verdict.identity.as_ref()
-        {
+        let is_ours = was_live && Some(&status.event.identity) == verdict.identity.as_ref();
+        if status.state == State::Failed && grace.is_some() && is_ours {
             return Err(Error::invalid(
                 &status.event.detail,
                 "It is no longer running, and can be started again.",
@@ -103,38 +102,48 @@ impl Workspace {
     }
 
     /// Returns once the VM that is live now has ended.
-    pub(super) fn end(&self, remote: &Remote, verdict: Verdict) -> Result<()> {
-        let is_kill = verdict.grace.is_none();
-        let obeyed = remote.await_end(
-            Some(verdict.clone()),
-            Some(if is_kill { KILL_PATIENCE } else { SHUTDOWN_PATIENCE }),
-        )?;
-        if !obeyed && !is_kill {
+    pub(super) fn end(&self, remote: &Remote, verdict: &Verdict) -> Result<()> {
+        let patience = if verdict.grace.is_none() { KILL_PATIENCE } else { SHUTDOWN_PATIENCE };
+        if !remote.await_end(Some(verdict), Some(patience))? {
+            self.overrule(&remote.folder, verdict)?;
+        }
+        if !verdict.is_final || remote.folder.is_temporary() {
+            return Ok(());
+        }
+        let (record, _) = remote.folder.observe()?;
+        if record.ended_on_request || !matches!(record.state(), State::Stopped | State::Failed) {
+            return Ok(());
+        }
+        // It had ended by itself, and `supervise` may be about to start it again.
+        match remote.folder.own("end") {
+            // This must not fail the verb, which has to work on a full disk.
+            Ok(_owner) => {
+                _ = remote.folder.write_record(&Record { ended_on_request: true, ..remote.folder.record()? })
+            }
+            Err(_) if remote.folder.observe()?.0.state().is_live() => return self.end(remote, verdict),
+            Err(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Does for a supervisor that does not answer what a kill asks of it.
+    fn overrule(&self, folder: &Folder, verdict: &Verdict) -> Result<()> {
+        let (None, Some(identity)) = (verdict.grace, &verdict.identity) else {
             let message = format!("the supervisor of {} does not answer", self.name);
             return Err(Error::new(
                 ErrorKind::Transient,
                 message,
                 format!("End it with `microagent kill {}`.", self.name),
             ));
-        }
-        if !obeyed {
-            remote.folder.kill_supervisor()?;
-        }
-        // If another verb has the workspace by now, the rest is its business.
-        let Ok(Some(_owner)) = remote.folder.try_own() else { return Ok(()) };
-        if remote.folder.is_temporary() {
-            drop(fs::remove_dir_all(remote.folder.path()));
-            return Ok(());
-        }
-        let mut journal = Journal::read(&remote.folder)?;
-        let was_final = std::mem::replace(&mut journal.record.ended_on_request, verdict.is_final);
-        // Neither of these may fail the verb, which must work on a full disk.
-        if let (false, true, Some(identity)) = (obeyed, journal.record.state().is_live(), &verdict.identity) {
-            remote.folder.remove_socket();
-            let _ = journal.advance(State::Stopped, identity, &verdict.detail);
-        } else if verdict.is_final && !was_final {
-            // It had ended by itself, and `supervise` may be about to start it again.
-            let _ = remote.folder.write_record(&journal.record);
+        };
+        folder.kill_supervisor()?;
+        // If another verb has the workspace by now, it records the death itself.
+        let Ok(Some(owner)) = folder.try_own() else { return Ok(()) };
+        if folder.is_temporary() {
+            drop(LockedFolder::adopt(folder.path().into(), owner));
+        } else {
+            folder.remove_socket();
+            let _ = Journal::read(folder)?.advance(State::Stopped, identity, &verdict.detail);
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::boot::Boot;
 use crate::error::Cannot;
-use crate::process::{Guest, Tenure, Verdict};
+use crate::process::{Guest, Patient, Tenure, Verdict};
 use crate::state::{Definition, Folder, Journal};
 use crate::{Error, ErrorKind, Profile, Result, State, Workspace};
 
@@ -23,20 +23,23 @@ const INFLATION: u64 = 4;
 pub struct Errands<'a>(pub &'a dyn Guest);
 
 impl Errands<'_> {
-    pub fn begin(&self, errand: &Errand, patience: Duration) -> Result<Receiver<UnixStream>> {
-        let socket = self.0.open(protocol::ERRAND_PORT)?;
-        let limited =
-            socket.set_read_timeout(Some(patience)).and_then(|()| socket.set_write_timeout(Some(patience)));
-        limited.and_then(|()| frame::send(&socket, errand)).map_err(|error| self.broke(&error))?;
-        Ok(Receiver::new(socket))
+    /// Starts an errand that moves data. `patience` is for a guest that falls silent.
+    pub fn begin(&self, errand: &Errand, patience: Duration) -> Result<Receiver<Patient>> {
+        Ok(Receiver::new(Patient::while_flowing(self.send(errand)?, patience)))
     }
 
     /// Runs an errand that has one answer.
     pub fn ask<T: DeserializeOwned>(&self, errand: &Errand, patience: Duration) -> Result<T> {
-        self.answer(&mut self.begin(errand, patience)?)
+        self.answer(&mut Receiver::new(Patient::in_all(self.send(errand)?, Some(patience))))
     }
 
-    pub fn answer<T: DeserializeOwned>(&self, frames: &mut Receiver<UnixStream>) -> Result<T> {
+    fn send(&self, errand: &Errand) -> Result<UnixStream> {
+        let socket = self.0.open(protocol::ERRAND_PORT)?;
+        let sent = socket.set_write_timeout(Some(PATIENCE)).and_then(|()| frame::send(&socket, errand));
+        sent.map(|()| socket).map_err(|error| self.broke(&error))
+    }
+
+    pub fn answer<T: DeserializeOwned>(&self, frames: &mut Receiver<Patient>) -> Result<T> {
         frames.message::<Answer<T>>().map_err(|error| self.broke(&error))?.map_err(in_guest)
     }
 
@@ -122,8 +125,16 @@ impl Workspace {
         let path = self.host.base_path(definition);
         let base = std::fs::File::open(&path).cannot(format_args!("open {}", path.display()))?;
         let (selected, resources) = (self.host.select_backend()?, Profile::Tiny.resources());
-        let boot =
-            Boot { folder, definition, selected, kernel, base, resources, is_counted: false, flushes: true };
+        let boot = Boot {
+            folder,
+            definition,
+            selected,
+            kernel,
+            base,
+            resources,
+            is_maintenance: true,
+            flushes: true,
+        };
         let (vm, _) =
             boot.launch(&self.host, || owner.try_clone().cannot("share a lock"), Tenure::Attached, None)?;
         let value = work(Errands(&*vm), folder, definition)?;

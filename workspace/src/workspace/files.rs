@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use super::errands::{Errands, PATIENCE, in_guest, on_host};
 use crate::error::Cannot;
-use crate::spec::{PlacedFile, guest_path};
+use crate::spec::{PlacedFile, guest_path, is_reserved};
 use crate::{Error, Result, Workspace};
 
 /// What a copy moved.
@@ -37,6 +37,12 @@ impl Workspace {
     pub fn copy_in(&self, source: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<Copied> {
         let (source, target) = (source.as_ref(), &guest_path("the target", target.as_ref())?);
         source.symlink_metadata().cannot(format_args!("open {}", source.display()))?;
+        if is_reserved(target) && !self.folder()?.observe()?.0.state().is_live() {
+            return Err(Error::invalid(
+                format!("{} is not on a disk, so the copy would be lost", target.display()),
+                "Start the workspace first.",
+            ));
+        }
         let (name, source) = (own_name(source), Source { path: source, follow: false, mode: None });
         self.with_guest("copy into", |errands, _, definition| {
             errands.copy_in(source, target, name, &definition.user)
@@ -116,7 +122,7 @@ impl Errands<'_> {
     fn copy_in(&self, source: Source<'_>, target: &Path, name: Option<&OsStr>, user: &str) -> Result<Copied> {
         let (path, name) = (target.as_os_str().as_bytes().into(), name.map(|name| name.as_bytes().into()));
         let mut frames = self.begin(&Errand::CopyIn { path, name, user: user.into() }, PATIENCE)?;
-        let sent = tree::send(source, UntilAnswered(frames.source()));
+        let sent = tree::send(source, UntilAnswered(&frames.source().stream));
         match &sent {
             Err(Fault::Link(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
             Err(Fault::Here(_)) => drop(self.answer::<()>(&mut frames)),
@@ -135,7 +141,7 @@ impl Errands<'_> {
     ) -> Result<Copied> {
         let mut frames =
             self.begin(&Errand::CopyOut { path: source.as_os_str().as_bytes().into(), follow }, PATIENCE)?;
-        self.conclude(tree::receive(&mut frames, target.0, target.1, Rules::on_host(limit)))
+        self.conclude(tree::receive(&mut frames, target.0, target.1, Rules::on_host(limit).following(follow)))
     }
 
     fn conclude(&self, copy: Result<Totals, Fault>) -> Result<Copied> {

@@ -84,8 +84,10 @@ impl Workspace {
         start: &Start,
         tenure: Tenure,
     ) -> Result<(Arc<Supervisor>, BootTimes)> {
-        let (Journal { record, .. }, definition) = (Journal::open(folder)?, folder.definition()?);
+        let (Journal { mut record, .. }, definition) = (Journal::open(folder)?, folder.definition()?);
         let resources = start.resources(definition.resources, folder)?;
+        // Asking for a size always fills the disk, even if an earlier attempt was given up.
+        start.size_mib.inspect(|_| record.formatted_mib = 0);
         let selected = self.host.select_backend()?;
         let identity = self.identify(&definition, selected.backend())?;
         let (kernel, kernel_sha256) = self.host.verified_kernel(folder, &definition, &record)?;
@@ -99,7 +101,7 @@ impl Workspace {
             kernel,
             base,
             resources,
-            is_counted: true,
+            is_maintenance: false,
             flushes: true,
         };
         boot.launch(&self.host, || Ok(owner), tenure, Some(opening))

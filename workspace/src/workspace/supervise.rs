@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use protocol::errand::Errand;
 
 use super::Errands;
-use crate::process::{Remote, Verdict};
+use crate::process::{Remote, Tenure, Verdict};
 use crate::setters::setters;
 use crate::spec::Probe;
 use crate::{
@@ -65,12 +65,17 @@ impl Workspace {
             let may_restart =
                 rule != Restart::Never && supervision.max_restarts.is_none_or(|most| restarts < most);
             let began = Instant::now();
-            match self.start(&Start::default()) {
+            let started = remote.folder.own("start").and_then(|owner| match remote.folder.record()? {
+                // Only the owner can be sure that nobody has just asked for it to stay ended.
+                record if restarts > 0 && record.ended_on_request => Ok(()),
+                _ => self.launch(&remote.folder, owner, &Start::default(), Tenure::Detached).map(drop),
+            });
+            match started {
                 Err(error) if restarts > 0 && error.is_retryable() => {
                     self.host.progress.notice(&error.to_string())
                 }
                 Err(_) if remote.folder.observe()?.0.state().is_live() => {}
-                started => drop(started?),
+                started => started?,
             }
             self.watch(&remote, definition.health.as_ref(), rule, supervision)?;
 
@@ -138,7 +143,7 @@ impl Workspace {
             return self.note(remote, detail);
         }
         let verdict = self.verdict(remote, State::Failed, detail, Some(Verdict::GRACE))?;
-        self.end(remote, Verdict { is_final: false, ..verdict })
+        self.end(remote, &Verdict { is_final: false, ..verdict })
     }
 
     fn note(&self, remote: &Remote, detail: &str) -> Result<()> {

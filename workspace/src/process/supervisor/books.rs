@@ -9,7 +9,7 @@ use crate::process::messages::{Opening, Verdict};
 use crate::state::{Folder, Journal};
 use crate::{Event, Identity, Resources, Result, State};
 
-/// Enough for the last state, its event and a short result.
+/// Space that is set aside, so that the end can be recorded on a full disk.
 const RESERVE: usize = 64 << 10;
 
 pub struct Books {
@@ -36,6 +36,7 @@ impl Books {
             ("init", Some(std::mem::replace(&mut record.init_sha256, init_sha256())), Some(init_sha256())),
         ];
         (record.resources, record.protocol, record.ended_on_request) = (resources, protocol::VERSION, false);
+        record.boot += 1;
         for (part, old, new) in changes {
             if let Some((old, new)) = old.zip(new).filter(|(old, new)| old != new) {
                 let detail = format!("its {part} is now {}, in place of {}", new.hex(), old.hex());
@@ -51,6 +52,11 @@ impl Books {
         self.journal.advance(State::Running, &self.starter, "it can run commands")
     }
 
+    /// If the guest could not grow its filesystem, trying at every boot would keep it from starting.
+    pub fn give_up_growing(&mut self) {
+        self.journal.record.formatted_mib = self.journal.record.resources.disk_mib;
+    }
+
     /// A disk too full to record this must not keep the VM from ending.
     pub fn stopping(&mut self, verdict: &Verdict) {
         let _ = self.journal.advance(
@@ -60,12 +66,8 @@ impl Books {
         );
     }
 
-    /// Gives back the space that was set aside, so that the end can be recorded on a full disk.
-    pub fn make_room(&self) {
-        let _ = fs::remove_file(self.reserve());
-    }
-
     pub fn close(mut self, verdict: &Verdict) -> Result<()> {
+        let _ = fs::remove_file(self.reserve());
         let record = &mut self.journal.record;
         (record.helpers, record.ended_on_request) = (Vec::new(), verdict.is_final);
         self.journal.advance(

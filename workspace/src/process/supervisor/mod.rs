@@ -69,7 +69,6 @@ pub fn serve(caller: Channel) -> io::Result<()> {
         image.iter().for_each(|image| _ = image.unlock());
         drop((LockedFolder::adopt(folder.path().into(), owner), slot));
     } else {
-        books.iter().for_each(books::Books::make_room);
         children.reap();
         drop((workload.map(|thread| thread.join()), slot, image));
         outcome = outcome.and(books.map_or(Ok(()), |books| books.close(&verdict)));

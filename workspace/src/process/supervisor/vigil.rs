@@ -176,7 +176,10 @@ fn watch(
                 Some(verdict) => return Err(vigil.stop(verdict)),
                 None => vigil.lose_touch("init spoke out of turn".into()),
             },
-            News::InitFailed(error) => return Err(error.into()),
+            News::InitFailed(error) => {
+                vigil.held.books.iter_mut().for_each(Books::give_up_growing);
+                return Err(error.into());
+            }
             News::InitLost(error) => vigil.lose_touch(error.to_string()),
         }
     }
@@ -190,11 +193,13 @@ impl Vigil<'_> {
             if let Some((_, symptom)) = self.deadline.take_if(|(at, _)| *at <= now) {
                 return Err(Stop::Died(symptom));
             }
-            if self.expiry.take_if(|at| *at <= now).is_some() {
+            // A boot is let finish, so that `start` has something to report.
+            let expiry = self.expiry.filter(|_| self.is_ready);
+            if self.expiry.take_if(|at| self.is_ready && *at <= now).is_some() {
                 let halt = Verdict::at_once(State::Halted, "its time to live ran out");
                 return Ok(News::End(Verdict { grace: Some(Verdict::GRACE), is_final: true, ..halt }));
             }
-            let soonest = self.deadline.iter().map(|(at, _)| *at).chain(self.expiry).min();
+            let soonest = self.deadline.iter().map(|(at, _)| *at).chain(expiry).min();
             if let Ok(news) = news.recv_timeout(soonest.map_or(Duration::MAX, |at| at - now)) {
                 return Ok(news);
             }
