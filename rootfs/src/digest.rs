@@ -58,7 +58,7 @@ impl FromStr for Digest {
         let mut bytes = [0; 32];
         let digits = text.trim().to_ascii_lowercase();
         hex::decode_to_slice(digits.strip_prefix("sha256:").unwrap_or(&digits), &mut bytes)
-            .map_err(|_| format!("{text:.80?} is not a SHA-256 digest of 64 hex digits"))?;
+            .map_err(|_| format!("\"{text:.80}\" is not a SHA-256 digest of 64 hex digits"))?;
         Ok(Self(bytes))
     }
 }

@@ -53,6 +53,19 @@ fn a_supervisor_halts_on_sigterm_and_is_killed_if_it_cannot_be_reached() {
 }
 
 #[test]
+fn a_slow_boot_is_not_a_failure() {
+    let sandbox = Sandbox::ready();
+    sandbox.create("w", "");
+    let starting = sandbox.launch("start w");
+    eventually("it has a machine", || sandbox.processes().iter().any(|(_, line)| line.contains("__machine")));
+    let machine = sandbox.process("__machine");
+    kill_process(machine, Signal::STOP).unwrap();
+    std::thread::sleep(std::time::Duration::from_secs(12));
+    kill_process(machine, Signal::CONT).unwrap();
+    assert_eq!(starting.finish().json(0)["state"], "running");
+}
+
+#[test]
 fn a_process_that_takes_over_the_supervisors_id_is_never_signalled() {
     let sandbox = Sandbox::ready();
     sandbox.create("w", "");

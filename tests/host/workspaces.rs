@@ -1,6 +1,7 @@
 //! Specs, stored state and listings, none of which needs a guest.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use microagent_tests::Sandbox;
 use microagent_tests::image::Layer;
@@ -163,6 +164,7 @@ fn labels_choose_workspaces_and_stay_text() {
     {
         sandbox.create(name, labels);
     }
+    assert_eq!(sandbox.state().join("workspaces/a").metadata().unwrap().mode() & 0o777, 0o700);
     let names = |line: &str| {
         String::from_iter(
             sandbox.cli(line).json(0)["workspaces"]

@@ -50,7 +50,7 @@ echo root:x:0:0::/root:/bin/sh > /etc/passwd
 echo nameserver 127.0.0.1 > /etc/resolv.conf
 ip link set lo up
 for module in /modules/*; do insmod $module; done
-exec 3> /dev/ttyS1
+exec 3<> /dev/ttyS1
 stty raw -echo <&3
 cat <&3 > /dev/null &
 # This ends the line of nudges that were echoed until now.
@@ -119,7 +119,8 @@ impl NestedHost {
         ])
         .args(["-m", "6144", "-nodefaults", "-display", "none", "-no-reboot"])
         .args(["-serial", &format!("file:{}", console.display()), "-serial", "stdio"])
-        .args(["-append", "console=ttyS0 loglevel=5 panic=-1 mitigations=off"])
+        // QEMU would translate a program again at each new address.
+        .args(["-append", "console=ttyS0 loglevel=5 panic=-1 mitigations=off norandmaps"])
         .args([
             "-kernel".as_ref(),
             kernel.join("vmlinuz").as_os_str(),

@@ -11,7 +11,8 @@ use crate::{Sandbox, eventually};
 const WRITE: &str =
     "exec w -- sh -c 'for n in 1 2 3 4; do echo ROUND.$n >> /ledger; sync; echo ROUND.$n; done'";
 
-const WHILE_RUNNING: [&str; 7] = [WRITE, WRITE, WRITE, "cp note w:/note", "halt w", "stop w", "kill w"];
+const WHILE_RUNNING: [&str; 9] =
+    [WRITE, WRITE, WRITE, WRITE, "cp note w:/note", "cp w:/ledger ledger", "halt w", "stop w", "kill w"];
 const OTHERWISE: [&str; 8] = [
     "start w",
     "start w",
@@ -40,20 +41,17 @@ pub fn run(kills: usize, seed: u64) -> BTreeMap<&'static str, usize> {
     sandbox.write("note", "note\n".repeat(50_000));
     let (random, lengths, promised) = (fastrand::Rng::with_seed(seed), BTreeMap::new(), BTreeSet::new());
     let mut stress = Stress { sandbox, random, lengths, promised, kills: BTreeMap::new(), size_mib: 128 };
-    let (mut is_running, mut round) = (true, 0);
+    let (mut is_running, mut round, started) = (true, 0, Instant::now());
     while stress.kills.values().sum::<usize>() < kills {
         round += 1;
         stress.strike(round, is_running);
         is_running = stress.audit();
-        if !is_running && stress.random.u8(..5) == 0 {
+        if !is_running && stress.random.u8(..10) == 0 {
             is_running = stress.recover();
         }
         if round % 50 == 0 {
-            println!(
-                "round {round}: killed {:?}; {} synced lines are safe",
-                stress.kills,
-                stress.promised.len()
-            );
+            let (seconds, kills, lines) = (started.elapsed().as_secs(), &stress.kills, stress.promised.len());
+            println!("round {round}, after {seconds} s: killed {kills:?}; {lines} synced lines are safe");
         }
     }
     assert!(is_running || stress.recover());
@@ -72,13 +70,18 @@ impl Stress {
 
         let (started, running) = (Instant::now(), self.sandbox.launch(&line));
         if let Some(length) = self.lengths.get(&(is_running, verb)) {
-            std::thread::sleep(length.mul_f64(self.random.f64()));
+            // The processes do most of their own work as a verb begins, so early points are likelier.
+            std::thread::sleep(length.mul_f64(self.random.f64().powi(3)));
             let role = |(pid, line): (Pid, String)| {
                 let helper =
                     ["supervisor", "machine"].into_iter().find(|role| line.contains(&format!("__{role}")));
                 Some((pid, helper.or((pid == Pid::from_child(&running.child)).then_some("cli"))?))
             };
-            let victims = Vec::from_iter(self.sandbox.processes().into_iter().filter_map(role));
+            let mut victims = Vec::from_iter(self.sandbox.processes().into_iter().filter_map(role));
+            // Each death of a running VM costs a boot, so the CLI takes more than its share of those.
+            if is_running && self.random.bool() {
+                victims.retain(|(_, role)| *role == "cli");
+            }
             if let Some((pid, role)) = self.random.choice(victims)
                 && kill_process(pid, Signal::KILL).is_ok()
             {
@@ -121,7 +124,11 @@ impl Stress {
             assert_eq!(status["verification"]["ok"], true);
             match status["state"].as_str().unwrap() {
                 "running" => self.ledger_is_whole(),
-                "starting" | "stopping" => false,
+                "starting" | "stopping" => {
+                    // On one processor, asking too often would slow the guest.
+                    std::thread::sleep(Duration::from_millis(300));
+                    false
+                }
                 _ => sandbox.processes().is_empty() && sandbox.status()["state"] == status["state"],
             }
         });

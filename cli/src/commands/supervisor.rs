@@ -128,7 +128,7 @@ fn obey(request: Request, host: HostBuilder) -> Result<Value> {
             let remedy = format!("The commands are {COMMANDS}.");
             return Err(Error::new(
                 ErrorKind::Unsupported,
-                format!("there is no command {other:.60?}"),
+                format!("there is no command \"{other:.60}\""),
                 remedy,
             ));
         }

@@ -165,7 +165,8 @@ impl<R: Read> Writer<'_, R> {
                 }
             };
             if matches!(&name[..], b"" | b"." | b"..") || name.contains(&b'/') {
-                return Err(violation(format!("{:.300?} is not a file's name", OsStr::from_bytes(&name))));
+                let shown = OsStr::from_bytes(&name[..name.len().min(255)]);
+                return Err(violation(format!("{shown:?} is not a file's name")));
             }
             self.entry(item, folder.as_fd(), OsStr::from_bytes(&name), depth + 1)?;
         }

@@ -12,7 +12,7 @@ pub fn checked_name(field: &str, name: &str) -> Result<String> {
         return Ok(name.to_owned());
     }
     let remedy = "Use 1 to 63 letters, digits, dots, underscores and hyphens, with a letter or digit first.";
-    Err(Error::invalid(format!("{field} {name:.100?} is not a valid name"), remedy))
+    Err(Error::invalid(format!("{field} \"{name:.100}\" is not a valid name"), remedy))
 }
 
 pub fn guest_path<P: AsRef<Path> + ToOwned + ?Sized>(field: &str, path: &P) -> Result<P::Owned> {
@@ -24,7 +24,7 @@ pub fn guest_path<P: AsRef<Path> + ToOwned + ?Sized>(field: &str, path: &P) -> R
     {
         return Ok(path.to_owned());
     }
-    let message = format!("{field} {:.200?} is not a guest path", parts.to_string_lossy());
+    let message = format!("{field} \"{:.200}\" is not a guest path", parts.to_string_lossy());
     Err(Error::invalid(message, "Give an absolute path, of under 4,096 bytes, with no `..` in it."))
 }
 
@@ -49,6 +49,9 @@ mod tests {
             ["", "..", "a/b", "-a", "a b", "é", &"n".repeat(64)]
                 .iter()
                 .all(|name| checked_name("", name).is_err())
+        );
+        assert!(
+            checked_name("", &"n".repeat(9000)).unwrap_err().to_string().ends_with("is not a valid name")
         );
     }
 }
