@@ -53,6 +53,9 @@ fn killing_the_cli_during_boot_leaves_nothing() {
         running.signal(Signal::KILL);
         running.finish().exited(-9);
     }
+    // One that was killed before it had a supervisor leaves its files for the next command.
+    eventually("no process is left", || sandbox.processes().is_empty());
+    sandbox.microagent(&["kernel", "list"]).ok();
 }
 
 #[test]

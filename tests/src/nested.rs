@@ -130,9 +130,12 @@ impl NestedHost {
         if self.counts_instructions {
             qemu.args(["-icount", "shift=0,sleep=off"]);
         }
-        let mut qemu =
-            qemu.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot start QEMU")?;
-        if let Some(mut serial_port) = qemu.stdin.take_if(|_| !self.counts_instructions) {
+        let mut qemu = qemu
+            .stdin(if self.counts_instructions { Stdio::null() } else { Stdio::piped() })
+            .stdout(Stdio::piped())
+            .spawn()
+            .context("cannot start QEMU")?;
+        if let Some(mut serial_port) = qemu.stdin.take() {
             std::thread::spawn(move || {
                 while serial_port.write_all(b".").is_ok() {
                     std::thread::sleep(NUDGE);

@@ -70,8 +70,8 @@ impl Stress {
 
         let (started, running) = (Instant::now(), self.sandbox.launch(&line));
         if let Some(length) = self.lengths.get(&(is_running, verb)) {
-            // The processes do most of their own work as a verb begins, so early points are likelier.
-            std::thread::sleep(length.mul_f64(self.random.f64().powi(3)));
+            // The host does most of its part of a boot at the beginning, so early points there are likelier.
+            std::thread::sleep(length.mul_f64(self.random.f64().powi(if is_running { 1 } else { 3 })));
             let role = |(pid, line): (Pid, String)| {
                 let helper =
                     ["supervisor", "machine"].into_iter().find(|role| line.contains(&format!("__{role}")));
@@ -103,8 +103,8 @@ impl Stress {
     }
 
     /// Checks that the status tells the truth, once the workspace has come to rest. Returns whether it is running.
-    fn audit(&self) -> bool {
-        let (sandbox, mut is_running) = (&self.sandbox, false);
+    fn audit(&mut self) -> bool {
+        let (sandbox, promised, mut is_running) = (&self.sandbox, &mut self.promised, false);
         eventually("the status agrees with the processes", || {
             let supervisors = || {
                 Vec::from_iter(
@@ -123,7 +123,7 @@ impl Stress {
             is_running = status["state"] == "running";
             assert_eq!(status["verification"]["ok"], true);
             match status["state"].as_str().unwrap() {
-                "running" => self.ledger_is_whole(),
+                "running" => ledger_is_whole(sandbox, promised),
                 "starting" | "stopping" => {
                     // On one processor, asking too often would slow the guest.
                     std::thread::sleep(Duration::from_millis(300));
@@ -140,19 +140,23 @@ impl Stress {
         is_running
     }
 
-    /// Returns false if the guest cannot be asked, as when its machine has just been killed.
-    fn ledger_is_whole(&self) -> bool {
-        let ledger = self.sandbox.inside("cat /ledger");
-        let text = String::from_utf8_lossy(&ledger.stdout);
-        let lines: BTreeSet<_> = text.lines().map(String::from).collect();
-        let lost: Vec<_> = self.promised.difference(&lines).collect();
-        assert!(ledger.code == 125 || lost.is_empty(), "synced writes were lost: {lost:?} {}", ledger.stderr);
-        ledger.code == 0
-    }
-
-    fn recover(&self) -> bool {
+    fn recover(&mut self) -> bool {
         self.sandbox.cli("start w").json(0);
-        assert!(self.ledger_is_whole());
+        assert!(ledger_is_whole(&self.sandbox, &mut self.promised));
         true
     }
+}
+
+/// Checks the ledger, and syncs one more line, so that the next kill always has a fresh write to lose.
+/// Returns false if the guest cannot be asked, as when its machine has just been killed.
+fn ledger_is_whole(sandbox: &Sandbox, promised: &mut BTreeSet<String>) -> bool {
+    let ledger = sandbox.inside(&format!("echo check.{} >> /ledger && sync && cat /ledger", promised.len()));
+    if ledger.code == 125 {
+        return false;
+    }
+    promised.insert(format!("check.{}", promised.len()));
+    let lines: BTreeSet<_> = ledger.ok().lines().map(String::from).collect();
+    let lost: Vec<_> = promised.difference(&lines).collect();
+    assert!(lost.is_empty(), "synced writes were lost: {lost:?}");
+    true
 }

@@ -11,7 +11,7 @@ use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
 
-use protocol::exec::{Event, Input, Outcome};
+use protocol::exec::{Event, Input, Outcome, STDIN_WINDOW};
 use protocol::frame::{self, CHUNK, Frame, HEADER_LEN, Receiver, Stream};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -120,7 +120,7 @@ impl Relay<'_> {
     fn receive(&mut self, frames: &mut Receiver<&Socket>) -> io::Result<()> {
         let streams = &mut self.process.streams;
         match frames.receive()?.ok_or(ErrorKind::UnexpectedEof)? {
-            Frame::Data(_) => self.input.extend(frames.data()),
+            Frame::Data(_) => self.take_input(frames.data()),
             // A terminal has no end of file, only a key for it: once to end a line, once more to end all.
             Frame::Message(Input::Close(Stream::Stdin)) if streams.is_terminal => {
                 self.input.extend(b"\x04\x04")
@@ -141,6 +141,18 @@ impl Relay<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Only what the command's stdin has no room for is queued.
+    fn take_input(&mut self, mut data: &[u8]) {
+        if let (Some(file), true) = (&mut self.process.streams.stdin, self.input.is_empty()) {
+            if data.len() > FIRST_CHUNK {
+                let _ = rustix::pipe::fcntl_setpipe_size(&*file, STDIN_WINDOW);
+            }
+            let written = file.write(data).unwrap_or(0);
+            (data, self.input_taken) = (&data[written..], self.input_taken + written);
+        }
+        self.input.extend(data);
     }
 
     /// If the command closes its stdin, the window stays shut, which stops the host reading its own.

@@ -1,7 +1,6 @@
 //! The state that a supervisor keeps for its workspace.
 
 use std::fs::{self, File};
-use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 
 use crate::process::init_sha256;
@@ -20,10 +19,10 @@ pub struct Books {
 }
 
 impl Books {
-    /// Records that the workspace is starting. From here on, callers can see it and reach it.
-    pub fn open(folder: &Folder, opening: Opening, resources: Resources) -> Result<(Self, UnixListener)> {
+    /// Records that the workspace is starting. From here on, callers can see it.
+    pub fn open(folder: &Folder, opening: Opening, resources: Resources) -> Result<Self> {
         let Opening { record, identity, detail, kernel_sha256, .. } = opening;
-        let (alive, listener) = (folder.become_supervisor()?, folder.listen()?);
+        let alive = folder.become_supervisor()?;
         let mut books =
             Self { journal: Journal { folder: folder.clone(), record }, starter: identity, _alive: alive };
         if !folder.is_temporary() {
@@ -43,7 +42,7 @@ impl Books {
                 folder.log_event(&Event::new(&books.starter, record.state(), &detail))?;
             }
         }
-        books.journal.advance(State::Starting, &books.starter, &detail).map(|()| (books, listener))
+        books.journal.advance(State::Starting, &books.starter, &detail).map(|()| books)
     }
 
     pub fn running(&mut self, helpers: Vec<u32>) -> Result<()> {
@@ -67,6 +66,7 @@ impl Books {
     }
 
     pub fn close(mut self, verdict: &Verdict) -> Result<()> {
+        self.journal.folder.remove_socket();
         let _ = fs::remove_file(self.reserve());
         let record = &mut self.journal.record;
         (record.helpers, record.ended_on_request) = (Vec::new(), verdict.is_final);

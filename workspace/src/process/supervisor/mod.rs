@@ -72,7 +72,6 @@ pub fn serve(caller: Channel) -> io::Result<()> {
         children.reap();
         drop((workload.map(|thread| thread.join()), slot, image));
         outcome = outcome.and(books.map_or(Ok(()), |books| books.close(&verdict)));
-        folder.remove_socket();
         drop(owner);
     }
     let _ = caller.send(&FromSupervisor::Ended(outcome));

@@ -94,9 +94,9 @@ fn watch(
     let expiry = opening
         .as_ref()
         .and_then(|opening| Instant::now().checked_add(opening.ttl.filter(|ttl| !ttl.is_zero())?));
-    let listener;
-    (held.books, listener) =
-        opening.map(|opening| Books::open(folder, opening, resources)).transpose()?.unzip();
+    held.books = opening.map(|opening| Books::open(folder, opening, resources)).transpose()?;
+    // There is a socket only while the record is live, so whoever records a death also removes it.
+    let listener = held.books.as_ref().map(|_| folder.listen()).transpose()?;
 
     let (init, machines_end) = UnixStream::pair().cannot("make a socket")?;
     let must_sync = disks.iter().any(|disk| disk.access == Access::Durable);
