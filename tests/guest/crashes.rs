@@ -44,7 +44,9 @@ fn a_supervisor_halts_on_sigterm_and_is_killed_if_it_cannot_be_reached() {
     sandbox.cli("start w").json(0);
     assert_eq!(sandbox.inside("cat /file").ok(), "unsynced\n");
     kill_process(sandbox.process("__supervisor"), Signal::STOP).unwrap();
+    let others = ["wait w", "halt w"].map(|line| sandbox.launch(line));
     assert_eq!(sandbox.cli("kill w").json(0)["state"], "stopped");
+    assert_eq!(others.map(|other| other.finish().json(0)["state"].clone()), ["stopped"; 2]);
     sandbox.cli("start w").json(0);
     std::fs::remove_file(sandbox.state().join("workspaces/w/control.sock")).unwrap();
     sandbox.cli("wait w --timeout 100ms").json(124);

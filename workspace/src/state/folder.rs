@@ -11,7 +11,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Definition, Log, Record, State, WorkloadResult};
+use super::{Definition, Log, Record, State, Warrant, WorkloadResult};
 use crate::error::Cannot;
 use crate::{Error, ErrorKind, Host, Result};
 
@@ -21,6 +21,7 @@ const TEMPORARY: &str = "runs";
 const DEFINITION: &str = "workspace.json";
 const RECORD: &str = "state.json";
 const RESULT: &str = "result.json";
+const WARRANT: &str = "warrant.json";
 const SOCKET: &str = "control.sock";
 
 /// One workspace's folder. The last part of its path is the workspace's name.
@@ -131,6 +132,14 @@ impl Folder {
         self.read(RESULT)
     }
 
+    pub fn warrant(&self) -> Option<Warrant> {
+        self.read(WARRANT).ok()?
+    }
+
+    pub fn write_warrant(&self, warrant: &Warrant) -> Result<()> {
+        self.write(WARRANT, warrant)
+    }
+
     pub fn write_definition(&self, definition: &Definition) -> Result<()> {
         self.write(DEFINITION, definition)
     }
@@ -143,10 +152,10 @@ impl Folder {
         self.write(RESULT, result)
     }
 
-    /// Removes the last boot's result, and whatever a kill left half written.
+    /// Removes the last boot's result and warrant, and whatever a kill left half written.
     pub fn clear_for_boot(&self) {
         versioned::half_written(&self.0)
-            .chain([self.0.join(RESULT)])
+            .chain([RESULT, WARRANT].map(|file| self.0.join(file)))
             .for_each(|path| _ = fs::remove_file(path));
     }
 

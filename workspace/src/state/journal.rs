@@ -51,10 +51,20 @@ impl Record {
         self.event.state
     }
 
-    /// What a live record means once its supervisor is gone.
-    pub fn orphaned(self) -> Self {
-        Self { event: Event::new(&self.event.identity, State::Failed, ORPHANED), ..self }
+    /// What a live record means once its supervisor is gone: a failure, unless a caller killed it.
+    pub fn orphaned(self, folder: &Folder) -> Self {
+        match folder.warrant().filter(|warrant| warrant.boot == self.boot) {
+            Some(Warrant { event, .. }) => Self { event, ended_on_request: true, ..self },
+            None => Self { event: Event::new(&self.event.identity, State::Failed, ORPHANED), ..self },
+        }
     }
+}
+
+/// Left by a caller that is about to kill a supervisor, for whoever first finds it dead.
+#[derive(Serialize, Deserialize)]
+pub struct Warrant {
+    pub boot: u64,
+    pub event: Event,
 }
 
 /// The owner's pen. See [`locks`](super::locks).
@@ -69,7 +79,8 @@ impl Journal {
         let mut journal = Self::read(folder)?;
         if journal.record.state().is_live() {
             folder.remove_socket();
-            journal.advance(State::Failed, &journal.record.event.identity.clone(), ORPHANED)?;
+            journal.record = journal.record.orphaned(folder);
+            journal.commit()?;
         }
         Ok(journal)
     }

@@ -84,7 +84,7 @@ impl Folder {
             let again = self.record()?;
             if again.event == record.event {
                 let recorded = self.try_own()?.and_then(|_owner| Journal::open(self).ok());
-                return Ok((recorded.map_or_else(|| record.orphaned(), |journal| journal.record), None));
+                return Ok((recorded.map_or_else(|| record.orphaned(self), |journal| journal.record), None));
             }
             record = again;
         }

@@ -8,6 +8,7 @@
 //! output.log       its console and its command's output
 //! disk.ext4        its writable disk
 //! volumeN.ext4     the disk made from each bundle
+//! warrant.json     why a supervisor that did not answer was killed
 //! supervisor.lock  locked by its supervisor while that lives
 //! control.sock     where that supervisor listens
 //! ```
@@ -28,7 +29,7 @@ mod transitions;
 pub use self::definition::{Base, Definition, Text, Volume};
 pub use self::event::{Event, Identity};
 pub use self::folder::Folder;
-pub use self::journal::{Journal, Record};
+pub use self::journal::{Journal, Record, Warrant};
 pub use self::locks::lock_within;
 pub use self::log::{Log, LogReader};
 pub use self::result::{Transcript, WorkloadResult};

@@ -8,8 +8,8 @@ use rootfs::LockedFolder;
 use crate::error::Cannot;
 use crate::process::{Remote, Verdict};
 use crate::spec::random_id;
-use crate::state::{Folder, Journal, Record};
-use crate::{Error, ErrorKind, Result, State, Status, Workspace};
+use crate::state::{Folder, Record, Warrant};
+use crate::{Error, ErrorKind, Event, Result, State, Status, Workspace};
 
 /// More than a supervisor gives its guest to shut down.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(120);
@@ -136,15 +136,10 @@ impl Workspace {
                 format!("End it with `microagent kill {}`.", self.name),
             ));
         };
-        folder.kill_supervisor()?;
-        // If another verb has the workspace by now, it records the death itself.
-        let Ok(Some(owner)) = folder.try_own() else { return Ok(()) };
-        if folder.is_temporary() {
-            drop(LockedFolder::adopt(folder.path().into(), owner));
-        } else {
-            folder.remove_socket();
-            let _ = Journal::read(folder)?.advance(State::Stopped, identity, &verdict.detail);
-        }
-        Ok(())
+        // A full disk must not keep it from being killed.
+        let event = Event::new(identity, State::Stopped, &verdict.detail);
+        let _ =
+            folder.record().and_then(|record| folder.write_warrant(&Warrant { boot: record.boot, event }));
+        folder.kill_supervisor().map(|()| LockedFolder::collect_abandoned(&self.host.runs_dir()))
     }
 }
