@@ -7,7 +7,6 @@ use std::os::unix::fs::symlink;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
-use std::sync::Mutex;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -32,15 +31,12 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 /// workspaces are deleted, and then no process or workspace file may remain.
 pub struct Sandbox {
     folder: TempDir,
-    /// Each command starts a session, by which its descendants can be found. A supervisor starts one of
-    /// its own, and is found by its working folder.
-    sessions: Mutex<Vec<u32>>,
 }
 
 impl Sandbox {
     /// With no kernel or image.
     pub fn empty() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), sessions: Mutex::default() }
+        Self { folder: tempfile::tempdir().unwrap() }
     }
 
     /// With the kernel and the starter images.
@@ -108,7 +104,6 @@ impl Sandbox {
         #[expect(unsafe_code, reason = "code between fork and exec")]
         // SAFETY: the closure only makes system calls.
         let mut child = unsafe { command.pre_exec(new_session) }.spawn().unwrap();
-        self.sessions.lock().unwrap().push(child.id());
         Running { stdout: child.stdout.take().map(BufReader::new), child }
     }
 
@@ -140,18 +135,13 @@ impl Sandbox {
         self.start(&mut command).finish()
     }
 
-    /// The live processes that our commands started, and their command lines.
+    /// The live processes that our commands started, and their command lines. They are known by their
+    /// working folder, since in a long test process and session IDs come round again.
     pub fn processes(&self) -> Vec<(Pid, String)> {
         let describe = |path: &Path| {
             let pid = Pid::from_raw(path.file_name()?.to_str()?.parse().ok()?)?;
-            let stat = fs::read_to_string(path.join("stat")).ok()?;
-            let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
-            let works_here = fs::read_link(path.join("cwd")).is_ok_and(|cwd| cwd.starts_with(&self.folder));
-            let ours = fields[0] != "Z"
-                && (works_here || self.sessions.lock().unwrap().contains(&fields[3].parse().ok()?));
-            ours.then(|| {
-                (pid, fs::read_to_string(path.join("cmdline")).unwrap_or_default().replace('\0', " "))
-            })
+            let line = || fs::read_to_string(path.join("cmdline")).unwrap_or_default().replace('\0', " ");
+            fs::read_link(path.join("cwd")).ok()?.starts_with(&self.folder).then(|| (pid, line()))
         };
         fs::read_dir("/proc").unwrap().filter_map(|entry| describe(&entry.ok()?.path())).collect()
     }
