@@ -41,8 +41,10 @@ fn explain(path: &Path, error: mkext4::Error) -> Error {
 
 fn writable(size_mib: u32, uuid: [u8; 16]) -> Options {
     let mut options = Options::new(u64::from(size_mib) << 20, uuid, 0);
-    // Package trees are mostly tiny files, so there is an inode for every block.
-    options.inodes = InodeCount::Exact((options.size_bytes / BLOCK).try_into().unwrap_or(u32::MAX));
+    // Package trees are mostly tiny files, so there is an inode for nearly every block. With quite as
+    // many, 16 groups' tables would overflow the first group, and a debug build of mkext4 would panic.
+    let blocks = options.size_bytes / BLOCK;
+    options.inodes = InodeCount::Exact((blocks - blocks / 64).try_into().unwrap_or(u32::MAX));
     options.reserved_percent = 0;
     options
 }
@@ -69,4 +71,17 @@ pub fn format_overlay_disk(path: &Path, size_mib: u32, upper: &str, work: &str) 
     };
     format().map_err(|error| explain(path, error))?;
     Ok(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tables_of_sixteen_groups_fit_in_the_first() {
+        let (folder, mut inodes_per_group) = (tempfile::tempdir().unwrap(), [0; 4]);
+        let disk = format_overlay_disk(&folder.path().join("disk"), 8192, "upper", "work").unwrap();
+        disk.read_exact_at(&mut inodes_per_group, 1024 + 0x28).unwrap();
+        assert_eq!(u32::from_le_bytes(inodes_per_group), 32_256);
+    }
 }
