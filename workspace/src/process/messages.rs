@@ -92,6 +92,11 @@ impl Verdict {
         Self::at_once(state, detail)
     }
 
+    /// An orderly halt that the supervisor decides on itself.
+    pub fn halt(detail: &str) -> Self {
+        Self { grace: Some(Self::GRACE), is_final: true, ..Self::at_once(State::Halted, detail) }
+    }
+
     /// Kills the processes, and writes out the disks.
     pub fn at_once(state: State, detail: impl Into<String>) -> Self {
         Self { state, detail: detail.into(), grace: Some(Duration::ZERO), identity: None, is_final: false }

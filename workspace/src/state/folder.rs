@@ -33,6 +33,11 @@ impl Host {
         self.state_dir().join(TEMPORARY)
     }
 
+    /// A path under `runs/` that is no workspace's name, and is collected like a run's.
+    pub(crate) fn scratch_path(&self) -> PathBuf {
+        self.runs_dir().join(format!(".{}", crate::spec::random_id()))
+    }
+
     /// Where the workspace called `name` is, or would be, if it is kept.
     pub(crate) fn kept_folder(&self, name: &str) -> Folder {
         Folder(self.state_dir().join(KEPT).join(name))

@@ -76,18 +76,13 @@ pub struct Journal {
 impl Journal {
     /// For a new owner. If the record is still live, the last owner was a supervisor that died.
     pub fn open(folder: &Folder) -> Result<Self> {
-        let mut journal = Self::read(folder)?;
+        let mut journal = Self { folder: folder.clone(), record: folder.record()? };
         if journal.record.state().is_live() {
             folder.remove_socket();
             journal.record = journal.record.orphaned(folder);
             journal.commit()?;
         }
         Ok(journal)
-    }
-
-    /// The record as it stands, true or not.
-    pub fn read(folder: &Folder) -> Result<Self> {
-        Ok(Self { folder: folder.clone(), record: folder.record()? })
     }
 
     /// Moves to `state`, if the table allows it. The record in memory moves even if the disk is full.

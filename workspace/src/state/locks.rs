@@ -59,7 +59,7 @@ impl Folder {
         }
     }
 
-    pub fn try_own(&self) -> Result<Option<File>> {
+    fn try_own(&self) -> Result<Option<File>> {
         let attempt = || {
             let folder = File::open(self.path())?;
             // The last owner may have deleted it, and another may have taken its name.

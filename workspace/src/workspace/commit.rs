@@ -10,7 +10,6 @@ use rootfs::{ImageName, LockedFolder, RunConfig};
 
 use super::errands::{Errands, PATIENCE, in_guest};
 use crate::error::Cannot;
-use crate::spec::random_id;
 use crate::state::Base;
 use crate::{Amount, Error, ImageInfo, Result, Workspace};
 
@@ -25,8 +24,7 @@ impl Workspace {
                 "Give a name and a tag.",
             ));
         }
-        let scratch = self.host.runs_dir().join(format!(".{}", random_id()));
-        let scratch = LockedFolder::acquire(&scratch).cannot("make a scratch folder")?;
+        let scratch = LockedFolder::acquire(&self.host.scratch_path()).cannot("make a scratch folder")?;
         let (layer, store) = (scratch.path().join("layer.tar"), self.host.store());
         let base = self.with_maintenance_vm("commit", |errands, folder, definition| {
             // A layer of differences means nothing over any other filesystem.

@@ -7,7 +7,6 @@ use rootfs::LockedFolder;
 
 use crate::error::Cannot;
 use crate::process::{Remote, Verdict};
-use crate::spec::random_id;
 use crate::state::{Folder, Record, Warrant};
 use crate::{Error, ErrorKind, Event, Result, State, Status, Workspace};
 
@@ -61,7 +60,7 @@ impl Workspace {
 
     /// The rename makes it vanish at once. A disk too full for that has its files removed in place.
     fn remove(&self, remote: &Remote, owner: File) -> Result<()> {
-        let (kept, doomed) = (remote.folder.path(), self.host.runs_dir().join(format!(".{}", random_id())));
+        let (kept, doomed) = (remote.folder.path(), self.host.scratch_path());
         match fs::create_dir_all(self.host.runs_dir()).and_then(|()| fs::rename(kept, &doomed)) {
             Ok(()) => drop(LockedFolder::adopt(doomed, owner)),
             Err(_) => fs::remove_dir_all(kept).cannot(format_args!("remove {}", kept.display()))?,

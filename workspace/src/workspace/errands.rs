@@ -118,8 +118,9 @@ impl Workspace {
     ) -> Result<T> {
         let folder = &self.folder()?;
         let owner = folder.own(verb)?;
-        let (Journal { record, .. }, definition) =
-            (Journal::open(folder).or_else(|_| Journal::read(folder))?, &folder.definition()?);
+        // A disk too full to record a supervisor's death must not keep files from being rescued.
+        let record = Journal::open(folder).map(|journal| journal.record).or_else(|_| folder.record())?;
+        let definition = &folder.definition()?;
         let (kernel, _) = self.host.verified_kernel(folder, definition, &record)?;
         // The root filesystem is not checked, so that files can be rescued from over a damaged one.
         let path = self.host.base_path(definition);

@@ -58,11 +58,7 @@ impl Books {
 
     /// A disk too full to record this must not keep the VM from ending.
     pub fn stopping(&mut self, verdict: &Verdict) {
-        let _ = self.journal.advance(
-            State::Stopping,
-            verdict.identity.as_ref().unwrap_or(&self.starter),
-            &verdict.detail,
-        );
+        let _ = self.obey(verdict, State::Stopping);
     }
 
     pub fn close(mut self, verdict: &Verdict) -> Result<()> {
@@ -70,11 +66,11 @@ impl Books {
         let _ = fs::remove_file(self.reserve());
         let record = &mut self.journal.record;
         (record.helpers, record.ended_on_request) = (Vec::new(), verdict.is_final);
-        self.journal.advance(
-            verdict.state,
-            verdict.identity.as_ref().unwrap_or(&self.starter),
-            &verdict.detail,
-        )
+        self.obey(verdict, verdict.state)
+    }
+
+    fn obey(&mut self, verdict: &Verdict, state: State) -> Result<()> {
+        self.journal.advance(state, verdict.identity.as_ref().unwrap_or(&self.starter), &verdict.detail)
     }
 
     fn reserve(&self) -> PathBuf {

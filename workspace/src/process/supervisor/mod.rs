@@ -43,7 +43,7 @@ pub fn serve(caller: Channel) -> io::Result<()> {
     std::env::set_current_dir(folder.path().parent().unwrap_or(folder.path()))?;
 
     let mut held = Possessions::default();
-    let stop = vigil::keep(&caller, &folder, launch, &mut held);
+    let Err(stop) = vigil::watch(&caller, &folder, launch, &mut held);
     let Possessions { mut children, books, workload, ending } = held;
     let failure = |error: Error| {
         let verdict = Verdict::at_once(State::Failed, error.to_string());

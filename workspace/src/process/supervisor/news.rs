@@ -16,7 +16,7 @@ use crate::error::Cannot;
 use crate::process::channel::Channel;
 use crate::process::guest::Init;
 use crate::process::messages::{FromMachine, Request, ToSupervisor, Verdict};
-use crate::{Error, Result, State};
+use crate::{Error, Result};
 
 pub enum News {
     /// `None` when the channel has closed.
@@ -72,8 +72,7 @@ pub fn from_init(connection: UnixStream, configuration: Configuration, news: Syn
 /// A host that is shutting down sends SIGTERM, and the workspace's disk should be left whole.
 pub fn from_signals(news: SyncSender<News>) -> Result<()> {
     let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM]).cannot("catch signals")?;
-    let halt = Verdict::at_once(State::Halted, "its supervisor was told to end");
-    let halt = Verdict { grace: Some(Verdict::GRACE), is_final: true, ..halt };
+    let halt = Verdict::halt("its supervisor was told to end");
     spawn(move || signals.forever().for_each(|_| _ = news.send(News::End(halt.clone())))).map(drop)
 }
 

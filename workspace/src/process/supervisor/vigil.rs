@@ -77,12 +77,8 @@ struct Vigil<'a> {
     expiry: Option<Instant>,
 }
 
-pub fn keep(caller: &Channel, folder: &Folder, launch: Launch, held: &mut Possessions) -> Stop {
-    let Err(stop) = watch(caller, folder, launch, held);
-    stop
-}
-
-fn watch(
+/// Returns only with the reason that the watch is over.
+pub fn watch(
     caller: &Channel,
     folder: &Folder,
     launch: Launch,
@@ -196,8 +192,7 @@ impl Vigil<'_> {
             // A boot is let finish, so that `start` has something to report.
             let expiry = self.expiry.filter(|_| self.is_ready);
             if self.expiry.take_if(|at| self.is_ready && *at <= now).is_some() {
-                let halt = Verdict::at_once(State::Halted, "its time to live ran out");
-                return Ok(News::End(Verdict { grace: Some(Verdict::GRACE), is_final: true, ..halt }));
+                return Ok(News::End(Verdict::halt("its time to live ran out")));
             }
             let soonest = self.deadline.iter().map(|(at, _)| *at).chain(expiry).min();
             if let Ok(news) = news.recv_timeout(soonest.map_or(Duration::MAX, |at| at - now)) {
