@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::{Sandbox, eventually};
 
@@ -83,8 +84,11 @@ impl Stress {
                 victims.retain(|(_, role)| *role == "cli");
             }
             if let Some((pid, role)) = self.random.choice(victims)
-                && kill_process(pid, Signal::KILL).is_ok()
+                && let Ok(victim) = pidfd_open(pid, PidfdFlags::empty())
+                && pidfd_send_signal(&victim, Signal::KILL).is_ok()
             {
+                // Its first thread can be gone from /proc while another still holds its locks.
+                poll(&mut [PollFd::new(&victim, PollFlags::IN)], None).unwrap();
                 *self.kills.entry(role).or_default() += 1;
             }
         }
