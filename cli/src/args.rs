@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use microagent::{Backend, Host, HostBuilder, Result, Setup};
 
-use crate::commands::{exec, files, images, inspect, kernel, lifecycle, perf, run};
+use crate::commands::{egress, exec, files, images, inspect, kernel, lifecycle, perf, run};
 use crate::progress::Bars;
 use crate::render::Format;
 
@@ -65,6 +65,8 @@ pub enum Verb {
     Logs(inspect::FollowArgs),
     /// List what has happened to a workspace
     Events(inspect::FollowArgs),
+    /// List what a workspace's egress rules have decided, or replace them
+    Egress(Box<egress::EgressArgs>),
     /// Show what a workspace is using
     Stats(inspect::FollowArgs),
     /// List a workspace's volumes and outputs, or get an output

@@ -14,15 +14,18 @@
     clippy::unwrap_used
 )]
 
+mod alarm;
 pub mod block;
 mod doorbell;
 pub mod entropy;
 pub mod mock;
+pub mod net;
 pub mod serial;
 mod trace;
 pub mod virtio;
 pub mod vsock;
 
+pub use alarm::Alarm;
 pub use serde_json::json;
 pub use trace::Tracer;
 pub use virtio::buffer::{Reader, Writer};

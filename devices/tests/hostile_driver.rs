@@ -3,6 +3,7 @@
 use microagent_devices::block::{Access, Block};
 use microagent_devices::entropy::Entropy;
 use microagent_devices::mock::{Descriptor, MEMORY_LEN, MockDriver, QUEUE_SIZE};
+use microagent_devices::net::{Net, Peer, Port};
 use microagent_devices::vsock::Vsock;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -16,6 +17,20 @@ const INDIRECT: u16 = 4;
 const DATA: u64 = 2 << 20;
 const TABLE: u64 = 3 << 20;
 
+/// It has a frame for the guest at each turn, which makes the device look at its receive queue too.
+struct Chatter;
+
+impl Peer for Chatter {
+    fn receive(&mut self, _: &[u8], _: &mut Port<'_, '_>) -> std::io::Result<()> {
+        Ok(())
+    }
+
+    fn serve(&mut self, port: &mut Port<'_, '_>) -> std::io::Result<()> {
+        port.send(&[0; 3000], None);
+        Ok(())
+    }
+}
+
 /// Each device, with the queue on which it takes requests.
 fn devices() -> Vec<(MockDriver, usize)> {
     let disk = tempfile::tempfile().unwrap();
@@ -27,6 +42,7 @@ fn devices() -> Vec<(MockDriver, usize)> {
         (MockDriver::new(Entropy), 0),
         (MockDriver::new(Block::new(disk, "disk", Access::Throwaway).unwrap()), 0),
         (MockDriver::new(vsock), 1),
+        (MockDriver::new(Net::new(Chatter)), 1),
     ]
 }
 

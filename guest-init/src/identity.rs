@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::{Context, Result};
 
-use crate::text_file;
+use crate::text_file::{self, replace};
 
 pub fn adopt(hostname: &str) -> Result<()> {
     rustix::system::sethostname(hostname.as_bytes()).context("cannot set the host name")?;
@@ -13,16 +13,6 @@ pub fn adopt(hostname: &str) -> Result<()> {
     replace("/etc/hostname", &format!("{hostname}\n"));
     replace("/etc/hosts", &hosts_with(hostname, text_file::read("/etc/hosts").unwrap_or_default()));
     Ok(())
-}
-
-/// Never writes through a link, or into a pipe, that the image left at `path`.
-fn replace(path: &str, text: &str) {
-    if text_file::read(path).is_ok_and(|current| current == text) {
-        return;
-    }
-    let _ = fs::remove_file(path);
-    let _ =
-        fs::File::create_new(path).and_then(|mut file| std::io::Write::write_all(&mut file, text.as_bytes()));
 }
 
 /// Adds the names that programs expect to resolve, and keeps the image's own.

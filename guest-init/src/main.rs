@@ -8,11 +8,14 @@ mod errands;
 mod exec;
 mod identity;
 mod mounts;
+mod network;
 mod reaper;
 mod root;
+mod secrets;
 mod shutdown;
 mod system;
 mod text_file;
+mod trust;
 mod user;
 mod workers;
 
@@ -68,8 +71,11 @@ fn listen(port: u32) -> Result<Socket> {
 fn configure(configuration: &Configuration) -> Result<()> {
     system::set_clock(configuration.now)?;
     root::enter(configuration)?;
+    let user = user::User::look_up(&configuration.user).ok();
     // It must be there before any copy. If it cannot be made, each command says why.
-    let _ = user::User::look_up(&configuration.user)
-        .map(|user| user.provide_folder(configuration.workdir.as_ref()));
-    identity::adopt(&configuration.hostname)
+    let _ = user.as_ref().map(|user| user.provide_folder(configuration.workdir.as_ref()));
+    identity::adopt(&configuration.hostname)?;
+    configuration.network.as_ref().map_or(Ok(()), network::join).context("cannot set up the network")?;
+    trust::adopt(&configuration.authorities);
+    secrets::deliver(&configuration.secrets, user.as_ref()).context("cannot deliver the secrets")
 }

@@ -10,24 +10,12 @@ use rustix::ioctl::{Setter, Updater, ioctl, opcode};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::system::{RebootCommand, reboot};
 use rustix::time::{ClockId, clock_settime};
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 
 /// Makes the guest behave as programs expect a container to.
 pub fn set_defaults() -> Result<()> {
     setrlimit(Resource::Nofile, Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) })?;
-    bring_up_loopback().context("cannot bring up the loopback interface")
-}
-
-#[expect(unsafe_code, reason = "interface flags are set by ioctl")]
-fn bring_up_loopback() -> io::Result<()> {
-    let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
-    let mut request = libc::ifreq {
-        ifr_name: [0; libc::IFNAMSIZ],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ },
-    };
-    request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
-    // SAFETY: this request reads one `ifreq`, which outlives the call.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) })
+    crate::network::bring_up_loopback().context("cannot bring up the loopback interface")
 }
 
 /// A vsock connection is given two seconds by default, which a loaded host can miss.
@@ -66,7 +54,7 @@ pub fn wait_for_memory() {
     std::thread::sleep(std::time::Duration::from_millis(10));
 }
 
-fn check(result: libc::c_int) -> io::Result<()> {
+pub fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 

@@ -1,7 +1,7 @@
-//! Reads the image's configuration files, which may be anything at all.
+//! Reads and replaces the image's configuration files, which may be anything at all.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 
 const MAX_LEN: u64 = 16 << 20;
@@ -22,6 +22,18 @@ pub fn read(path: &str) -> io::Result<String> {
     let mut bytes = Vec::new();
     file.take(MAX_LEN).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// Never writes through a link, or into a pipe, that the image left at `path`. On a full disk the file
+/// stays as it was, and the guest still boots.
+pub fn replace(path: &str, text: &str) {
+    if read(path).is_ok_and(|current| current == text) {
+        return;
+    }
+    let draft = format!("{path}.microagent");
+    let _ = fs::remove_file(&draft);
+    let written = File::create_new(&draft).and_then(|mut file| file.write_all(text.as_bytes()));
+    let _ = written.and_then(|()| fs::rename(&draft, path)).or_else(|_| fs::remove_file(&draft));
 }
 
 /// The lines that are neither blank nor comments.

@@ -1,5 +1,6 @@
 //! The control connection: [`Hello`], then [`Request`]s, each answered by one [`Reply`].
 
+use std::net::Ipv4Addr;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
@@ -14,10 +15,10 @@ pub struct Hello {
 }
 
 /// From the host to init.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub enum Request {
     /// Turns a blank guest into a workspace.
-    Configure(Configuration),
+    Configure(Box<Configuration>),
     /// Ends every process and leaves the disks whole. After the reply, the host cuts the power.
     Shutdown {
         /// The Linux number of the signal that asks processes to end.
@@ -27,8 +28,8 @@ pub enum Request {
     },
 }
 
-/// What makes one guest differ from another.
-#[derive(Debug, Serialize, Deserialize)]
+/// What makes one guest differ from another. It may hold secrets, and so has no `Debug`.
+#[derive(Serialize, Deserialize)]
 pub struct Configuration {
     /// The guest's host name.
     pub hostname: String,
@@ -46,6 +47,25 @@ pub struct Configuration {
     pub workdir: String,
     /// The `USER[:GROUP]` to create it for.
     pub user: String,
+    /// How to set up its network device, if it has one.
+    pub network: Option<Network>,
+    /// Certificate authorities to trust besides the image's, as PEM. They replace the last boot's.
+    pub authorities: String,
+    /// Files for [`SECRETS_DIR`], by name.
+    pub secrets: Vec<(String, Vec<u8>)>,
+}
+
+/// The settings of a guest's one network device.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Network {
+    /// The guest's address.
+    pub address: Ipv4Addr,
+    /// The mask of its network.
+    pub netmask: Ipv4Addr,
+    /// Its router and name server.
+    pub gateway: Ipv4Addr,
+    /// The largest packet.
+    pub mtu: u16,
 }
 
 /// An ext4 disk to mount inside the root.
@@ -69,3 +89,12 @@ pub const UPPER_DIR: &str = "upper";
 
 /// The folder of the writable disk that overlayfs keeps for itself.
 pub const WORK_DIR: &str = "work";
+
+/// Where delivered secrets appear, in memory alone.
+pub const SECRETS_DIR: &str = "/run/secrets";
+
+/// The file that holds [`Configuration::authorities`] alone. `update-ca-certificates` reads it too.
+pub const EXTRA_AUTHORITIES: &str = "/usr/local/share/ca-certificates/microagent.crt";
+
+/// The file that holds them after the image's own.
+pub const ALL_AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";

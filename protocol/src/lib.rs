@@ -14,7 +14,7 @@ pub mod frame;
 pub mod tree;
 
 /// The revision of these messages. Raise it with any change to their encoding.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The host port that init connects to. It accepts one connection, which init makes before any
 /// other process exists, so no workload can pose as init.

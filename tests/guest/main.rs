@@ -4,6 +4,7 @@
 
 mod commands;
 mod crashes;
+mod egress;
 mod exec;
 mod failures;
 mod files;
@@ -13,7 +14,11 @@ mod library;
 mod lifecycle;
 mod limits;
 mod machine;
+mod mediation;
+mod network;
 mod ownership;
+mod real_clients;
+mod secrets;
 mod streams;
 mod supervision;
 mod verification;

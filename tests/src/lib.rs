@@ -1,6 +1,7 @@
 //! What the tests and benchmarks share. `make test` prepares the [`fixtures`] that they need.
 
 pub mod image;
+pub mod lab;
 pub mod nested;
 pub mod packages;
 pub mod reference;

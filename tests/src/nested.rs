@@ -19,8 +19,8 @@ use walkdir::WalkDir;
 
 use crate::packages::{busybox, cached};
 
-/// Keeps the kernel of Debian's cloud package, and its KVM modules in the order that they load.
-/// Some kernels have the first two built in.
+/// Keeps the kernel of Debian's cloud package, and the modules for KVM and veth in the order that they
+/// load. Some kernels have the first two built in.
 const FETCH_KERNEL: &str = r#"
 for meta in linux-image-6.12-cloud-amd64 linux-image-cloud-amd64; do
     package=$(apt-cache depends $meta | grep -o ' linux-image-.*') && break
@@ -29,7 +29,7 @@ apt-get download ${package:?apt offers no Debian cloud kernel}
 dpkg-deb --extract *.deb files
 mkdir -p kept/modules
 mv files/boot/vmlinuz-* kept/vmlinuz
-for module in 1:irqbypass 2:ccp 3:kvm 4:kvm-amd; do
+for module in 1:irqbypass 2:ccp 3:kvm 4:kvm-amd 5:veth; do
     for file in $(find files -name "${module#*:}.ko*"); do xz -dcf $file > kept/modules/${module%:*}.ko; done
 done
 "#;
@@ -47,6 +47,7 @@ mkdir /dev/pts /dev/shm
 mount -t devpts none /dev/pts
 mount -t tmpfs none /dev/shm
 echo root:x:0:0::/root:/bin/sh > /etc/passwd
+echo 127.0.0.1 localhost > /etc/hosts
 echo nameserver 127.0.0.1 > /etc/resolv.conf
 ip link set lo up
 for module in /modules/*; do insmod $module; done
@@ -101,7 +102,7 @@ impl NestedHost {
     /// Runs a shell script, and passes on each line of its output. Returns its exit status, or
     /// `None` if it printed nothing for as long as `patience`.
     pub fn run(&self, script: &str, patience: Duration, mut on_line: impl FnMut(&str)) -> Result<Option<u8>> {
-        let (kernel, scratch) = (cached("host-kernel", FETCH_KERNEL)?, tempfile::tempdir()?);
+        let (kernel, scratch) = (cached("nested-kernel", FETCH_KERNEL)?, tempfile::tempdir()?);
         let (initramfs, console) = (scratch.path().join("initramfs"), scratch.path().join("console"));
         self.pack(&initramfs, &kernel, script)?;
 

@@ -196,10 +196,19 @@ pub struct Running {
 
 impl Running {
     /// Reads one line, which must be `expected`.
+    #[track_caller]
     pub fn expect_line(&mut self, expected: &str) {
         let mut line = String::new();
         self.stdout.as_mut().unwrap().read_line(&mut line).unwrap();
+        if line.is_empty() {
+            let _ = self.child.stderr.as_mut().map(|stderr| stderr.read_to_string(&mut line));
+        }
         assert_eq!(line.trim_end(), expected);
+    }
+
+    /// Gives it a line on its stdin.
+    pub fn go_on(&mut self) {
+        std::io::Write::write_all(self.child.stdin.as_mut().unwrap(), b"\n").unwrap();
     }
 
     /// Signals its process group, as a terminal does.

@@ -44,6 +44,7 @@ mod output;
 mod perf;
 mod process;
 mod run;
+mod secrets;
 mod setters;
 mod setup;
 mod spec;
@@ -65,10 +66,11 @@ pub use rootfs::{Amount, Progress, Task};
 pub use run::{Run, Summary};
 pub use setup::{Setup, SetupReport, StarterImage};
 pub use spec::units::parse_duration;
-pub use spec::{Caller, Health, Profile, Resources, Restart, Spec, Volume};
+pub use spec::{Caller, Egress, Health, NetworkMode, Profile, Resources, Restart, Secret, Spec, Volume};
 pub use state::{Event, Identity, State, WorkloadResult};
 pub use workspace::{
-    Artifact, Artifacts, Collected, Copied, Divergence, DryRun, Events, Filter, GuestUsage, Listing,
+    Action, Artifact, Artifacts, Collected, Copied, Decision, Divergence, DryRun, Filter, GuestUsage,
+    Listing, Mediation, PortForward, SecretInfo, VsockListener,
 };
 pub use workspace::{
     Measured, Network, Readiness, Ready, Start, Stats, Status, Supervision, Verification, Workspace,

@@ -111,6 +111,7 @@ impl Serialize for Output {
             "resources": run.resources,
             "result": result,
             "artifacts": run.artifacts,
+            "denials": run.denials,
         });
         document.serialize(serializer)
     }

@@ -12,9 +12,9 @@ use crate::error::Cannot;
 use crate::process::{BootTimes, Opening, Supervisor, Tenure, Verdict};
 use crate::spec::Plan;
 use crate::state::{Folder, Transcript};
-use crate::workspace::{Boot, Draft, Errands};
+use crate::workspace::{Boot, Draft, Errands, Purpose};
 use crate::{Backend, Collected, Error, Exec, Exit, Host, ImageInfo, Isolation, Output, Process, Resources};
-use crate::{Event, Result, Spec, Start, State, Workspace};
+use crate::{Decision, Event, Result, Spec, Start, State, Workspace};
 
 /// What ran, and how it ended.
 #[derive(Debug, Clone)]
@@ -36,6 +36,8 @@ pub struct Summary {
     pub final_state: State,
     /// The outputs that were copied into [`Spec::artifacts_dir`].
     pub artifacts: Vec<Collected>,
+    /// The first ten different things that its egress rules denied.
+    pub denials: Vec<Decision>,
     pub(crate) phases: Vec<(&'static str, Duration)>,
 }
 
@@ -45,7 +47,7 @@ pub struct Run {
     process: Process,
     vm: Arc<Supervisor>,
     clock: Stopwatch,
-    name: String,
+    folder: Folder,
     backend: Backend,
     image: ImageInfo,
     resources: Resources,
@@ -113,7 +115,7 @@ impl Host {
                 self.workspace(&plan.name)?.caller(plan.spec.caller.clone().id(&identity.request_id));
             workspace.launch(&folder, owner, &Start::default(), Tenure::Attached)?
         } else {
-            let (vm, times) = self.boot_throwaway(draft, false)?;
+            let (vm, times) = self.boot_throwaway(draft, Purpose::ThrowawayWork)?;
             self.provision(&plan, &folder, &definition, vm.clone(), exec.timeout)?;
             (vm, times)
         };
@@ -121,23 +123,23 @@ impl Host {
 
         let mut process = Process::start(vm.clone(), &command, exec)?;
         process.transcript = plan.spec.keep.then(|| Transcript::new(&folder, identity));
-        Ok(Run { process, vm, clock, name: plan.name, backend, image, resources: plan.resources, harvest })
+        Ok(Run { process, vm, clock, folder, backend, image, resources: plan.resources, harvest })
     }
 
     /// A guest with no command, for as long as its supervisor's handle is kept.
     pub(crate) fn idle_guest(&self, spec: &Spec, flushes: bool) -> Result<(Arc<Supervisor>, Workspace)> {
         let plan = Plan::new(spec, &[], "perf", &*self.progress)?;
-        Ok((self.boot_throwaway(self.draft(&plan, true)?, flushes)?.0, self.workspace(&plan.name)?))
+        let purpose = if flushes { Purpose::Work } else { Purpose::ThrowawayWork };
+        Ok((self.boot_throwaway(self.draft(&plan, true)?, purpose)?.0, self.workspace(&plan.name)?))
     }
 
-    fn boot_throwaway(&self, draft: Draft, flushes: bool) -> Result<(Arc<Supervisor>, BootTimes)> {
+    fn boot_throwaway(&self, draft: Draft, purpose: Purpose) -> Result<(Arc<Supervisor>, BootTimes)> {
         let Draft { scratch, definition, record, selected, kernel, base, .. } = draft;
         let (folder, definition, resources) =
             (&Folder::at(scratch.path()), &definition, definition.resources);
         let (Event { identity, detail, .. }, kernel_sha256) = (record.event.clone(), record.kernel_sha256);
         let opening = Opening { record, identity, detail, kernel_sha256, ttl: definition.ttl };
-        let boot =
-            Boot { folder, definition, selected, kernel, base, resources, is_maintenance: false, flushes };
+        let boot = Boot { folder, definition, selected, kernel, base, resources, purpose };
         boot.launch(self, || Ok(scratch.give_away()), Tenure::Throwaway, Some(opening))
     }
 }
@@ -161,19 +163,20 @@ fn check_run(plan: &Plan, exec: &Exec) -> Result<Option<PathBuf>> {
 impl Run {
     /// Waits for the command, discarding any output not yet read, and ends the VM.
     pub fn wait(self) -> Result<Summary> {
-        let Self { mut process, vm, mut clock, name, backend, image, resources, harvest } = self;
+        let Self { mut process, vm, mut clock, folder, backend, image, resources, harvest } = self;
         let exit = process.finish();
         drop(process);
         clock.lap("command", &[]);
         let collect = |Harvest { outputs, folder, limit }| Errands(&*vm).collect(&outputs, &folder, limit);
         let artifacts = harvest.filter(|_| exit.is_ok()).map_or(Ok(Vec::new()), collect);
+        let denials = folder.denials();
         let verdict = Verdict::after_command(exit.clone().map(|exit| exit.status.code()));
         let (final_state, finished) = (verdict.state, vm.finish(verdict));
         let (exit, artifacts) = (exit?, finished.and(artifacts)?);
         clock.lap("cleanup", &[]);
         let (isolation, phases) = (backend.isolation(), clock.laps);
         Ok(Summary {
-            workspace: name,
+            workspace: folder.name().into(),
             backend,
             isolation,
             image,
@@ -181,6 +184,7 @@ impl Run {
             exit,
             final_state,
             artifacts,
+            denials,
             phases,
         })
     }

@@ -63,6 +63,17 @@ pub fn status(workspace: &Workspace, format: Format) -> Result<u8> {
         ("Back end", status.backend.to_string()),
         ("Supervisor", status.pid.map_or(String::new(), |pid| format!("process {pid}"))),
         ("Size", size(status.resources)),
+        ("Network", super::egress::describe(&status.network)),
+        (
+            "Mediation",
+            status.mediation.as_ref().map_or(String::new(), |channel| {
+                format!(
+                    "vsock {} to {}; {}",
+                    channel.port, channel.target, status.readiness.mediation_ready.detail
+                )
+            }),
+        ),
+        ("Secrets", super::egress::describe_secrets(&status.secrets)),
         ("Restart", status.restart_policy.to_string()),
         ("Labels", lines(status.labels.iter().map(|(key, value)| format!("{key}={value}")).collect())),
         ("Image", checked.resolved_ref.clone().unwrap_or(checked.rootfs.path.clone())),
@@ -167,14 +178,22 @@ pub fn events(host: &Host, args: &FollowArgs, format: Format) -> Result<u8> {
             "",
         )
     };
-    if !args.follow {
-        let events = events.collect::<Result<Vec<_>>>()?;
-        return format
-            .print(&json!({ "events": events }), || events.iter().map(line).collect::<Vec<_>>().join("\n"))
-            .map(|()| 0);
+    print_series("events", events, args.follow, format, line)
+}
+
+/// Prints one list under `key`, or with `follow` each item as it comes.
+pub fn print_series<T: serde::Serialize>(
+    key: &str,
+    items: impl Iterator<Item = Result<T>>,
+    follow: bool,
+    format: Format,
+    line: impl Fn(&T) -> String,
+) -> Result<u8> {
+    if format == Format::Json && !follow {
+        return format.print(&json!({ key: items.collect::<Result<Vec<_>>>()? }), String::new).map(|()| 0);
     }
-    for event in events {
-        if !event.and_then(|event| format.print_next(&event, || line(&event)))? {
+    for item in items {
+        if !item.and_then(|item| format.print_next(&item, || line(&item)))? {
             break;
         }
     }

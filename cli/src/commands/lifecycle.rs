@@ -118,6 +118,8 @@ pub fn create(host: &Host, args: CreateArgs, format: Format) -> Result<u8> {
         ("Would create", plan.name),
         ("From", plan.image),
         ("Size", super::inspect::size(plan.resources)),
+        ("Network", super::egress::describe(&plan.network)),
+        ("Secrets", super::egress::describe_secrets(&plan.secrets)),
         ("Setup", plan.setup.join("\n")),
     ];
     format.print(&document, || sheet(rows)).map(|()| 0)

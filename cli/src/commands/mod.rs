@@ -1,5 +1,6 @@
 //! One module for each family of verbs. Each returns the exit status.
 
+pub mod egress;
 pub mod exec;
 pub mod files;
 mod host;
@@ -38,6 +39,7 @@ pub fn dispatch(verb: Verb, globals: &Globals, format: Format) -> Result<u8> {
         Verb::Result(target) => inspect::result(&target.open(&host()?)?, format),
         Verb::Logs(args) => inspect::logs(&host()?, &args, format),
         Verb::Events(args) => inspect::events(&host()?, &args, format),
+        Verb::Egress(args) => egress::run(&host()?, *args, format),
         Verb::Stats(args) => inspect::stats(&host()?, &args, format),
         Verb::Artifacts(args) => files::artifacts(&host()?, args, format),
         Verb::Clone(args) => lifecycle::clone(&host()?, args, format),

@@ -65,6 +65,9 @@ pub fn run(host: &Host, args: RunArgs, format: Format) -> Result<u8> {
     for output in &summary.artifacts {
         output.error.as_ref().inspect(|error| notice(&format!("{} was not collected: {error}", output.name)));
     }
+    if summary.exit.status.code() != 0 {
+        summary.denials.iter().for_each(|denial| notice(&denial.to_string()));
+    }
     if args.keep {
         notice(&format!("kept the workspace {}", summary.workspace));
     }

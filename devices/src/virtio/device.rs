@@ -136,13 +136,22 @@ impl Context<'_> {
 
     /// Returns `request` to the driver.
     pub fn complete(&mut self, request: Request) -> Result<(), Fault> {
-        let Request { queue, head, input_len, reply_len, .. } = request;
-        let written = reply_len.saturating_sub(request.reply.remaining());
-        self.trace(
-            "request",
-            || json!({ "queue": queue, "head": head, "input": input_len, "reply": written }),
-        );
-        self.queue(queue).map_or(Ok(()), |ring| ring.push_used(head, written))
+        self.complete_together([request])
+    }
+
+    /// Returns requests of one queue, so that the driver never sees some without the rest.
+    pub fn complete_together(&mut self, requests: impl IntoIterator<Item = Request>) -> Result<(), Fault> {
+        let mut last = None;
+        for Request { queue, head, input_len, reply_len, reply, .. } in requests {
+            let written = reply_len.saturating_sub(reply.remaining());
+            self.trace(
+                "request",
+                || json!({ "queue": queue, "head": head, "input": input_len, "reply": written }),
+            );
+            self.queue(queue).map_or(Ok(()), |ring| ring.push_used(head, written))?;
+            last = Some(queue);
+        }
+        last.and_then(|queue| self.queue(queue)).map_or(Ok(()), Queue::publish)
     }
 
     /// Undoes the last [`take`](Self::take) from the request's queue.

@@ -1,11 +1,14 @@
 //! A split virtqueue (virtio 1.2, section 2.7).
 //!
 //! virtio-queue walks the rings, but passes over some faults in silence: a looping chain, for one,
-//! simply ends. This wrapper turns each into a [`Fault`].
+//! simply ends. This wrapper turns each into a [`Fault`]. It writes the used ring itself, since a
+//! driver must sometimes see several requests complete at once.
+
+use std::sync::atomic::{Ordering, fence};
 
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{DescriptorChain, QueueOwnedT, QueueT};
-use vm_memory::GuestAddress;
+use vm_memory::{Bytes, GuestAddress};
 
 use super::buffer::{Ranges, Reader, Writer};
 use crate::{Fault, Memory, Request};
@@ -36,10 +39,11 @@ pub struct Queue {
     /// How many more requests this turn may take. A driver can make a device's own replies refill
     /// the ring, so without a bound one turn could last for ever.
     budget: u16,
-    completed: bool,
+    /// The used ring's index when the driver was last considered for an interrupt.
+    signalled: u16,
 }
 
-fn broken_ring(_: virtio_queue::Error) -> Fault {
+fn broken_ring<E>(_: E) -> Fault {
     Fault::Driver("a ring index that is out of range")
 }
 
@@ -59,7 +63,7 @@ impl Queue {
             ring.is_valid(memory).then_some(ring)
         };
         let ring = build().ok_or(Fault::Driver("a queue with a bad size or address"))?;
-        Ok(Self { ring, memory: memory.clone(), budget: MAX_SIZE, completed: false })
+        Ok(Self { ring, memory: memory.clone(), budget: MAX_SIZE, signalled: layout.position })
     }
 
     /// The ring index of the next request.
@@ -85,15 +89,31 @@ impl Queue {
         self.ring.go_to_previous_position();
     }
 
+    /// The driver does not see the entry until it is [published](Self::publish).
     pub(super) fn push_used(&mut self, head: u16, written: usize) -> Result<(), Fault> {
-        self.completed = true;
-        self.ring.add_used(&self.memory, head, written.try_into().unwrap_or(u32::MAX)).map_err(broken_ring)
+        let index = self.ring.next_used();
+        let entry = self.ring.used_ring() + 4 + 8 * u64::from(index % self.ring.size());
+        self.ring.set_next_used(index.wrapping_add(1));
+        let fields = [head.into(), written.try_into().unwrap_or(u32::MAX)].map(u32::to_le);
+        self.memory.write_obj(fields, GuestAddress(entry)).map_err(broken_ring)
     }
 
-    /// Whether this turn completed requests that the driver wants to be told of.
+    pub(super) fn publish(&mut self) -> Result<(), Fault> {
+        let index = GuestAddress(self.ring.used_ring() + 2);
+        self.memory.store(self.ring.next_used().to_le(), index, Ordering::Release).map_err(broken_ring)
+    }
+
+    /// Whether this turn completed requests that the driver wants to be told of (section 2.7.7).
     pub(super) fn needs_signal(&mut self) -> Result<bool, Fault> {
-        Ok(std::mem::take(&mut self.completed)
-            && self.ring.needs_notification(&self.memory).map_err(broken_ring)?)
+        let now = self.ring.next_used();
+        let completed = now.wrapping_sub(std::mem::replace(&mut self.signalled, now));
+        if completed == 0 || !self.ring.event_idx_enabled() {
+            return Ok(completed > 0);
+        }
+        fence(Ordering::SeqCst);
+        let used_event = GuestAddress(self.ring.avail_ring() + 4 + 2 * u64::from(self.ring.size()));
+        let wanted = u16::from_le(self.memory.load(used_event, Ordering::Relaxed).map_err(broken_ring)?);
+        Ok(now.wrapping_sub(wanted).wrapping_sub(1) < completed)
     }
 
     /// Starts the next turn's budget, and says whether this turn ran out.

@@ -17,7 +17,8 @@ use std::sync::Arc;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
 use self::connection::Connection;
-use self::packet::{GUEST_CID, Header, OP_REQUEST, OP_RST, Ports};
+pub use self::packet::Ports;
+use self::packet::{GUEST_CID, Header, OP_REQUEST, OP_RST};
 use self::switchboard::Sockets;
 pub use self::switchboard::Switchboard;
 use crate::{Context, Description, Device, Fault, Readiness, Token};
@@ -33,13 +34,17 @@ const QUEUES: usize = 3;
 /// With this many refusals undelivered, the guest's packets wait in its own queue.
 const MAX_REFUSALS: usize = 256;
 
-/// Connections from the host take their token as their port, so ports below this stay free for
-/// the host to accept on.
+/// The most connections that the guest may have asked for, and had no answer to.
+const MAX_UNANSWERED: usize = 256;
+
+/// The highest port that the host can accept on.
+pub const MAX_PORT: u32 = FIRST_TOKEN - 1;
+
+/// Connections from the host take their token as their port.
 const FIRST_TOKEN: Token = 1 << 30;
 const SWITCHBOARD: Token = 0;
 
 /// The socket device.
-#[derive(Debug)]
 pub struct Vsock {
     sockets: Arc<Sockets>,
     watching_switchboard: bool,
@@ -49,6 +54,7 @@ pub struct Vsock {
     /// Connections that may have a packet for the guest. They take turns, one packet each.
     line: VecDeque<Token>,
     refusals: VecDeque<Header>,
+    unanswered: HashMap<Ports, Header>,
     /// Connections whose host sockets have become ready since the last turn.
     woken: Vec<Token>,
 }
@@ -65,6 +71,7 @@ impl Vsock {
             next_token: FIRST_TOKEN,
             line: VecDeque::new(),
             refusals: VecDeque::new(),
+            unanswered: HashMap::new(),
             woken: Vec::new(),
         };
         Ok((device, Switchboard(sockets)))
@@ -122,7 +129,9 @@ impl Vsock {
             {
                 connection.receive(&header, &mut request.input);
                 self.review(token, context);
-            } else if header.op != OP_RST && !self.accept(&header, context)? {
+            } else if header.op == OP_RST {
+                header.ports_from_guest().and_then(|ports| self.unanswered.remove(&ports));
+            } else if !self.accept(&header, context)? {
                 self.refusals.push_back(header.refusal());
             }
             context.complete(request)?;
@@ -134,8 +143,23 @@ impl Vsock {
         let Some(ports) = header.ports_from_guest().filter(|_| header.op == OP_REQUEST) else {
             return Ok(false);
         };
-        let Some(stream) = self.sockets.take_offer(ports.host) else { return Ok(false) };
-        self.open(context, |_| Connection::from_guest(ports, stream, header))
+        if let Some(stream) = self.sockets.take_offer(ports.host) {
+            return self.open(context, |_| Connection::from_guest(ports, stream, header));
+        }
+        let is_announced = self.unanswered.len() < MAX_UNANSWERED && self.sockets.announce(ports);
+        self.unanswered.extend(is_announced.then_some((ports, *header)));
+        Ok(is_announced)
+    }
+
+    fn take_answers(&mut self, context: &mut Context<'_>) -> io::Result<()> {
+        while let Some((ports, stream)) = self.sockets.take_answer() {
+            let Some(header) = self.unanswered.remove(&ports) else { continue };
+            let open = |stream| self.open(context, |_| Connection::from_guest(ports, stream, &header));
+            if !stream.map_or(Ok(false), open)? {
+                self.refusals.push_back(header.refusal());
+            }
+        }
+        Ok(())
     }
 
     fn send_to_guest(&mut self, context: &mut Context<'_>) -> Result<(), Fault> {
@@ -177,6 +201,7 @@ impl Device for Vsock {
         while let Some((guest, stream)) = self.sockets.take_call() {
             self.open(context, |host| Connection::from_host(Ports { host, guest }, stream))?;
         }
+        self.take_answers(context)?;
         while let Some(token) = self.woken.pop() {
             self.review(token, context);
         }
@@ -205,5 +230,6 @@ impl Device for Vsock {
         self.tokens.clear();
         self.line.clear();
         self.refusals.clear();
+        self.unanswered.clear();
     }
 }

@@ -1,19 +1,20 @@
 //! How host sockets reach the device from other threads.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::MAX_CONNECTIONS;
+use super::{MAX_CONNECTIONS, Ports};
 use crate::doorbell::Doorbell;
 
 type Waiting = Mutex<VecDeque<(u32, UnixStream)>>;
+type Operator = Box<dyn Fn(Ports) + Send>;
 
 /// Joins host sockets to a guest's ports. A connection that the guest refuses reads as closed.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Switchboard(pub(super) Arc<Sockets>);
 
 impl Switchboard {
@@ -27,6 +28,18 @@ impl Switchboard {
     /// Lets the guest connect once to host `port`, and joins that connection to `stream`.
     pub fn accept_once(&self, port: u32, stream: UnixStream) -> io::Result<()> {
         add(&self.0.offers, port, stream)
+    }
+
+    /// Tells `operator` of each connection that the guest asks for on host `port`. The guest waits
+    /// for the [`answer`](Self::answer).
+    pub fn listen(&self, port: u32, operator: impl Fn(Ports) + Send + 'static) {
+        self.0.operators.lock().insert(port, Box::new(operator));
+    }
+
+    /// Joins a connection that the guest asked for to `stream`, or with none refuses it.
+    pub fn answer(&self, call: Ports, stream: Option<UnixStream>) {
+        self.0.answers.lock().push_back((call, stream.filter(|stream| stream.set_nonblocking(true).is_ok())));
+        self.0.doorbell.ring();
     }
 }
 
@@ -43,16 +56,27 @@ fn add(waiting: &Waiting, port: u32, stream: UnixStream) -> io::Result<()> {
 }
 
 /// Sockets that are not yet connections.
-#[derive(Debug)]
 pub(super) struct Sockets {
     pub doorbell: Doorbell,
     calls: Waiting,
     offers: Waiting,
+    operators: Mutex<HashMap<u32, Operator>>,
+    answers: Mutex<VecDeque<(Ports, Option<UnixStream>)>>,
 }
 
 impl Sockets {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { doorbell: Doorbell::new()?, calls: Waiting::default(), offers: Waiting::default() })
+        let (calls, offers, operators, answers) = Default::default();
+        Ok(Self { doorbell: Doorbell::new()?, calls, offers, operators, answers })
+    }
+
+    /// Returns false if nobody listens there.
+    pub fn announce(&self, call: Ports) -> bool {
+        self.operators.lock().get(&call.host).map(|operator| operator(call)).is_some()
+    }
+
+    pub fn take_answer(&self) -> Option<(Ports, Option<UnixStream>)> {
+        self.answers.lock().pop_front()
     }
 
     pub fn take_call(&self) -> Option<(u32, UnixStream)> {

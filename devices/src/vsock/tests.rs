@@ -240,3 +240,20 @@ fn a_device_reset_closes_connections_and_keeps_offers() {
     guest.send(PORTS, OP_REQUEST, 0, &[]);
     guest.expect(OP_RESPONSE);
 }
+
+#[test]
+fn a_call_to_a_listener_waits_for_its_answer() {
+    let (mut guest, (tell, calls)) = (Guest::new(), std::sync::mpsc::channel());
+    guest.switchboard.listen(PORTS.host, move |call| tell.send(call).unwrap());
+    for (stream, op) in [(None, OP_RST), (Some(UnixStream::pair().unwrap()), OP_RESPONSE)] {
+        guest.send(PORTS, OP_REQUEST, 0, &[]);
+        assert!(guest.receive().is_none());
+        guest.switchboard.answer(calls.try_recv().unwrap(), stream.map(|(stream, _)| stream));
+        guest.expect(op);
+    }
+    let mut guest = Guest::new();
+    guest.switchboard.listen(PORTS.host, drop);
+    (0..=MAX_UNANSWERED as u32)
+        .for_each(|port| guest.send(Ports { guest: port, ..PORTS }, OP_REQUEST, 0, &[]));
+    assert_eq!(guest.expect(OP_RST).dst_port.get() as usize, MAX_UNANSWERED);
+}

@@ -31,6 +31,7 @@ fn main() -> Result<ExitCode> {
         .with(fixtures())
         .with(example())
         .with_program(&program())?
+        .with_program(microagent_tests::lab::GIT.as_ref())?
         .with_program(&path)?;
     let status = host.run(&script, Duration::from_secs(1800), |line| println!("{line}"))?;
     Ok(status.context("the nested host stopped printing")?.into())

@@ -6,6 +6,7 @@
 //!
 //! The boundary around the guest is then QEMU, which is weaker than hardware.
 
+mod no_sockets;
 mod qemu;
 mod vhost_user;
 

@@ -4,13 +4,14 @@ use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use command_fds::CommandFdExt;
 use rustix::fs::{MemfdFlags, memfd_create};
-use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_RNG, VIRTIO_ID_VSOCK};
+use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_NET, VIRTIO_ID_RNG, VIRTIO_ID_VSOCK};
 
+use super::no_sockets;
 use crate::error::During;
 use crate::{Boot, Error};
 
@@ -21,11 +22,13 @@ pub const PROGRAM: &str = "qemu-system-x86_64";
 const SLOTS: usize = 8;
 
 /// The command that boots a guest whose devices have these virtio IDs, and a socket for each
-/// device to be served on. The guest's console is the command's stdout.
+/// device to be served on. The guest's console is the command's stdout, and its stdin must be left as it is.
 pub fn command(boot: Boot, device_ids: &[u32]) -> Result<(Command, Vec<UnixStream>), Error> {
     boot.check()?;
-    if device_ids.len() > SLOTS {
-        return Err(Error::Unsupported(format!("the emulated back end has at most {SLOTS} devices")));
+    if device_ids.len() > SLOTS || device_ids.iter().filter(|id| **id == VIRTIO_ID_NET).count() > 1 {
+        return Err(Error::Unsupported(format!(
+            "the emulated back end has at most {SLOTS} devices, and one network"
+        )));
     }
     // QEMU does not see our devices write to memory, and could run code that it translated from a
     // page's earlier contents. `init_on_alloc` makes the guest itself write each page before reuse.
@@ -48,7 +51,9 @@ pub fn command(boot: Boot, device_ids: &[u32]) -> Result<(Command, Vec<UnixStrea
     ])
     .args(["-smp", &boot.cpus.to_string(), "-m", &boot.memory_mib.to_string()])
     .args(["-object", &format!("memory-backend-memfd,id=ram,size={}M,share=on", boot.memory_mib)])
-    .args(["-nodefaults", "-no-user-config", "-display", "none", "-no-reboot", "-serial", "stdio"])
+    .args(["-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"])
+    .args(["-chardev", "file,id=console,path=/proc/self/fd/1,append=on", "-serial", "chardev:console"])
+    .stdin(Stdio::null())
     .args(["-sandbox", "on,obsolete=deny,spawn=deny,elevateprivileges=deny"])
     .args(["-global", "virtio-mmio.force-legacy=false", "-append", &boot.command_line])
     .args(["-kernel", &format!("/proc/self/fd/{}", boot.kernel.as_raw_fd())])
@@ -58,21 +63,42 @@ pub fn command(boot: Boot, device_ids: &[u32]) -> Result<(Command, Vec<UnixStrea
     let mut sockets = Vec::new();
     for (slot, id) in device_ids.iter().enumerate() {
         let (ours, theirs) = UnixStream::pair().during("make a vhost-user socket")?;
-        qemu.args(["-chardev", &format!("socket,id=slot{slot},fd={}", theirs.as_raw_fd())]);
-        qemu.args(["-device", &format!("{},chardev=slot{slot}", front_end(*id)?)]);
-        inherited.push(theirs.into());
+        let source = if *id == VIRTIO_ID_NET {
+            qemu.stdin(OwnedFd::from(theirs));
+            no_sockets::ON_STDIN.into()
+        } else {
+            let source = format!("fd={}", theirs.as_raw_fd());
+            inherited.push(theirs.into());
+            source
+        };
+        qemu.args(["-chardev", &format!("socket,id=slot{slot},{source}")]);
+        qemu.args(front_end(*id, &format!("slot{slot}"))?);
         sockets.push(ours);
     }
     qemu.preserved_fds(inherited);
+    no_sockets::apply(&mut qemu).during("confine QEMU")?;
     Ok((qemu, sockets))
 }
 
 /// QEMU 7.2 has a vhost-user front end for each of a few device types, and none for the rest.
-fn front_end(id: u32) -> Result<&'static str, Error> {
+fn front_end(id: u32, socket: &str) -> Result<Vec<String>, Error> {
+    let device = |kind: &str| Ok(vec!["-device".into(), format!("{kind},chardev={socket}")]);
     match id {
-        VIRTIO_ID_BLOCK => Ok("vhost-user-blk,num-queues=1"),
-        VIRTIO_ID_RNG => Ok("vhost-user-rng"),
-        VIRTIO_ID_VSOCK => Ok("vhost-user-vsock-device"),
+        VIRTIO_ID_BLOCK => device("vhost-user-blk,num-queues=1"),
+        VIRTIO_ID_RNG => device("vhost-user-rng"),
+        VIRTIO_ID_VSOCK => device("vhost-user-vsock-device"),
+        // QEMU has this device's configuration space and control queue, so it is told to match ours.
+        VIRTIO_ID_NET => {
+            let mac = devices::net::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
+            let plain = "ctrl_vq=off,ctrl_rx=off,ctrl_rx_extra=off,ctrl_vlan=off,ctrl_mac_addr=off,\
+                         ctrl_guest_offloads=off,guest_announce=off,gso=off,status=off";
+            Ok(vec![
+                "-netdev".into(),
+                format!("vhost-user,id={socket},chardev={socket}"),
+                "-device".into(),
+                format!("virtio-net-device,netdev={socket},mac={mac},{plain}"),
+            ])
+        }
         _ => Err(Error::Unsupported(format!("the emulated back end cannot carry virtio device type {id}"))),
     }
 }

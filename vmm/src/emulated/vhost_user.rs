@@ -13,6 +13,7 @@ use vhost::vhost_user::message::*;
 use vhost::vhost_user::{
     BackendReqHandler, Error as VhostError, GpuBackend, Result, VhostUserBackendReqHandlerMut,
 };
+use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use vm_memory::{FileOffset, GuestAddress};
 
 use crate::Error;
@@ -117,7 +118,9 @@ impl VhostUserBackendReqHandlerMut for Backend {
     }
 
     fn get_protocol_features(&mut self) -> Result<VhostUserProtocolFeatures> {
-        let has_config = !self.engine.description().config.is_empty();
+        let device = self.engine.description();
+        // QEMU keeps a network device's configuration itself, and warns if it is offered ours.
+        let has_config = !device.config.is_empty() && device.id != VIRTIO_ID_NET;
         Ok(if has_config { VhostUserProtocolFeatures::CONFIG } else { VhostUserProtocolFeatures::empty() })
     }
 

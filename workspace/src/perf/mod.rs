@@ -10,7 +10,7 @@ use serde::Serialize;
 
 pub use self::report::{BenchmarkReport, Measurement};
 use crate::setters::setters;
-use crate::{Amount, Error, Host, HostFacts, Profile, Result, Spec, StarterImage};
+use crate::{Amount, Error, Host, HostFacts, NetworkMode, Profile, Result, Spec, StarterImage};
 
 /// What to measure.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -51,6 +51,10 @@ pub struct Benchmark {
     #[cfg_attr(feature = "clap", arg(long))]
     profile: Option<Profile>,
 
+    /// user, or isolated for no network device [default: user]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "MODE"))]
+    network: Option<NetworkMode>,
+
     /// Trace devices to this file, which keeps the last guest's
     #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
     trace_devices: Option<PathBuf>,
@@ -70,6 +74,8 @@ impl Benchmark {
         image => image: impl Into<String>;
         /// The size of the guest.
         profile => profile: Profile;
+        /// Whether the guest has a network. By default it does.
+        network => network: NetworkMode;
         /// Traces devices to this file, which keeps the last guest's.
         trace_devices => trace_devices: impl Into<PathBuf>;
         /// Compares with the JSON of an earlier report.
@@ -85,10 +91,11 @@ impl Host {
             return Err(Error::invalid("--iterations is 0", "Give 1 or more."));
         }
         let baseline = benchmark.baseline.as_ref().map(|path| baseline::read(path, subject)).transpose()?;
-        let profile = benchmark.profile.unwrap_or_default();
+        let (profile, network) =
+            (benchmark.profile.unwrap_or_default(), benchmark.network.unwrap_or_default());
         let spec =
             Spec::new(benchmark.image.as_deref().unwrap_or(StarterImage::Busybox.name())).profile(profile);
-        let spec = benchmark.trace_devices.iter().fold(spec, Spec::trace_devices);
+        let spec = benchmark.trace_devices.iter().fold(spec.network(network), Spec::trace_devices);
 
         let task =
             self.progress.begin("Measuring", Amount::Items(u64::from(warmups) + u64::from(iterations)));
@@ -111,6 +118,7 @@ impl Host {
             host: HostFacts::gather(),
             image,
             profile,
+            network,
             iterations,
             failures: failures.iter().map(Error::to_string).collect(),
             measurements: Measurement::summarise(&samples),

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::Subject;
-use crate::{Backend, HostFacts, Isolation, Profile};
+use crate::{Backend, HostFacts, Isolation, NetworkMode, Profile};
 
 /// One value of each quantity, with its name and unit.
 pub type Sample = Vec<(&'static str, &'static str, f64)>;
@@ -26,6 +26,8 @@ pub struct BenchmarkReport {
     pub image: String,
     /// The size of the guests.
     pub profile: Profile,
+    /// Whether they had a network.
+    pub network: NetworkMode,
     /// How many samples were taken.
     pub iterations: u32,
     /// The error of each sample that failed. The measurements leave those out.

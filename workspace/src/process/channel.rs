@@ -14,7 +14,7 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg}
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-const MAX_LEN: usize = 1 << 20;
+const MAX_LEN: usize = 4 << 20;
 const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(32));
 
 thread_local! {

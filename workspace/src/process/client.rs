@@ -31,6 +31,7 @@ impl Supervisor {
     /// Returns once the guest can run commands.
     pub fn launch(program: &Path, launch: Launch) -> Result<(Self, BootTimes)> {
         let (mut command, channel) = helper(program, SUPERVISOR).cannot("start the supervisor")?;
+        launch.wiring.withheld.iter().for_each(|variable| _ = command.env_remove(variable));
         // It holds none of our outputs, so whoever reads them need not wait for it.
         let spawned = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
         drop(command);

@@ -14,6 +14,8 @@ use crate::{Error, ErrorKind, Event, Result, State};
 /// A connection breaks as soon as a VM dies. This is how long its supervisor gets to record why.
 const POSTMORTEM: Duration = Duration::from_secs(3);
 
+const RELOAD_PATIENCE: Duration = Duration::from_secs(30);
+
 const RETRY: Duration = Duration::from_millis(10);
 
 pub struct Remote {
@@ -53,6 +55,29 @@ impl Remote {
             }
             std::thread::sleep(RETRY);
         }
+    }
+
+    /// Returns once no VM runs under rules older than the stored ones.
+    pub fn reload_rules(&self) -> Result<()> {
+        let reloaded = self.request(&Request::ReloadRules).and_then(|socket| {
+            socket.set_read_timeout(Some(RELOAD_PATIENCE))?;
+            Channel::new(socket).receive()
+        });
+        reloaded.unwrap_or_else(|error| {
+            // A supervisor reads the rules after it has begun to listen.
+            if error.kind() == io::ErrorKind::NotFound || !self.folder.observe()?.0.state().is_live() {
+                return Ok(());
+            }
+            let message = format!(
+                "the rules are stored, but the supervisor of {} has not taken them: {error}",
+                self.folder.name()
+            );
+            Err(Error::new(
+                ErrorKind::Transient,
+                message,
+                "Try again, or kill it. The old rules may still be in force.",
+            ))
+        })
     }
 
     /// The reason that the workspace itself gives for a failure, if it gives one.

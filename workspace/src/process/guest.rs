@@ -59,10 +59,10 @@ impl Init {
     pub fn configure(&mut self, configuration: Configuration) -> io::Result<Result<()>> {
         frame::send(
             self.0.source(),
-            &Request::Configure(Configuration { now: SystemTime::now(), ..configuration }),
+            &Request::Configure(Configuration { now: SystemTime::now(), ..configuration }.into()),
         )?;
         self.await_reply(
-            "the guest could not set up its root",
+            "the guest could not set itself up",
             "Check any disk that you attached. If the image's cached disk is damaged, remove the image and fetch it \
              again. A kernel given with --kernel needs ext4 and overlayfs.",
         )

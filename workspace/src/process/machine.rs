@@ -6,7 +6,9 @@ use std::{io, process, thread};
 use devices::Tracer;
 use devices::block::Block;
 use devices::entropy::Entropy;
+use devices::net::Net;
 use devices::vsock::{Switchboard, Vsock};
+use net::gateway::Gateway;
 use vmm::kvm::Kvm;
 use vmm::{Machine, MachineBuilder};
 
@@ -32,6 +34,10 @@ pub fn serve(supervisor: Channel) -> io::Result<()> {
 fn start(supervisor: &Channel, parts: Parts) -> Result<(Machine, Switchboard)> {
     let (vsock, switchboard) = Vsock::new().cannot("make the socket device")?;
     switchboard.accept_once(protocol::CONTROL_PORT, parts.control.0.into()).cannot("listen for init")?;
+    for port in parts.listening {
+        let supervisor = supervisor.clone();
+        switchboard.listen(port, move |call| _ = supervisor.send(&FromMachine::Call(call)));
+    }
 
     let mut builder = MachineBuilder::new()
         .tracer(parts.trace.map_or_else(Tracer::default, |fd| Tracer::new(File::from(fd.0))))
@@ -40,6 +46,9 @@ fn start(supervisor: &Channel, parts: Parts) -> Result<(Machine, Switchboard)> {
     for disk in parts.disks {
         builder =
             builder.device(Block::new(disk.file.0.into(), &disk.serial, disk.access).cannot("open a disk")?);
+    }
+    if let Some(link) = parts.link {
+        builder = builder.device(Net::new(Gateway::new(link.0.into()).cannot("make the gateway")?));
     }
 
     let machine = match parts.hypervisor {
@@ -67,6 +76,9 @@ fn obey(supervisor: &Channel, switchboard: &Switchboard) {
         // If this process or the device has no room, the socket closes, and that tells its other end.
         match supervisor.receive() {
             Ok(ToMachine::Connect(port, socket)) => _ = switchboard.connect(port, socket.0.into()),
+            Ok(ToMachine::Answer(call, socket)) => {
+                switchboard.answer(call, socket.map(|socket| socket.0.into()))
+            }
             Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {}
             _ => process::exit(0),
         }

@@ -4,17 +4,20 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use devices::block::Access;
+use devices::vsock::Ports;
+use net::relay::{Forward, Settings};
+use net::rules::Rules;
 use protocol::control::Configuration;
 use rootfs::Digest;
 use serde::{Deserialize, Serialize};
 
 use super::channel::Fd;
-use crate::state::Record;
+use crate::state::{Listener, Record};
 use crate::{Error, Identity, Resources, Result, State};
 
 /// The caller's first message is this number, since the supervisor may be another build. Raise it
 /// with any change here.
-pub const VERSION: (u32, u32) = (2, protocol::VERSION);
+pub const VERSION: (u32, u32) = (3, protocol::VERSION);
 
 /// The caller's second message: a VM to run.
 #[derive(Serialize, Deserialize)]
@@ -35,6 +38,21 @@ pub struct Launch {
     /// The image comes first.
     pub disks: Vec<Disk>,
     pub trace: Option<Fd>,
+    pub wiring: Wiring,
+}
+
+/// What a VM is connected to.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Wiring {
+    /// Without this, it has no network device.
+    pub gateway: Option<Settings>,
+    /// Those that it was created with.
+    pub rules: Rules,
+    pub forwards: Vec<Forward>,
+    pub listeners: Vec<Listener>,
+    /// The caller's variables that hold secrets, which its helpers must not inherit.
+    #[serde(skip)]
+    pub withheld: Vec<String>,
 }
 
 /// How long a VM lasts.
@@ -139,6 +157,8 @@ pub enum Request {
     End(Box<Verdict>),
     /// The connection closes when the supervisor has recorded the VM's end.
     Watch,
+    /// Puts the stored egress rules in force, and then answers with a `Result<()>`.
+    ReloadRules,
 }
 
 /// The supervisor's first message to the machine.
@@ -150,6 +170,10 @@ pub struct Parts {
     pub disks: Vec<Disk>,
     /// The host's end of init's control connection.
     pub control: Fd,
+    /// The gateway's link to the relay. Without it, there is no network device.
+    pub link: Option<Fd>,
+    /// The vsock ports that the guest may call.
+    pub listening: Vec<u32>,
     pub trace: Option<Fd>,
 }
 
@@ -159,6 +183,8 @@ pub enum ToMachine {
     Emulator(Vec<Fd>),
     /// Joins this socket to a port in the guest.
     Connect(u32, Fd),
+    /// The answer to [`FromMachine::Call`]: its socket, unless it is refused.
+    Answer(Ports, Option<Fd>),
 }
 
 /// The machine faces the guest, so none of this is trusted.
@@ -167,5 +193,7 @@ pub enum FromMachine {
     /// Asks for QEMU, with devices of these virtio IDs.
     NeedsEmulator(Vec<u32>),
     Started,
+    /// The guest is calling a vsock port.
+    Call(Ports),
     Ended(Result<()>),
 }

@@ -31,7 +31,7 @@ use self::channel::Channel;
 pub use self::client::Supervisor;
 pub use self::control::Remote;
 pub use self::guest::{Guest, IMAGE_SERIAL, WRITABLE_SERIAL, init_sha256};
-pub use self::messages::{BootTimes, Disk, Launch, Opening, Tenure, Verdict};
+pub use self::messages::{BootTimes, Disk, Launch, Opening, Tenure, Verdict, Wiring};
 pub use self::patience::Patient;
 
 const SUPERVISOR: &str = "__supervisor";

@@ -2,11 +2,14 @@
 
 mod caller;
 mod command;
+mod egress;
 mod environment;
 mod file;
 mod name;
+mod network;
 mod plan;
 mod resources;
+mod secret;
 mod supervision;
 pub mod units;
 mod volume;
@@ -18,10 +21,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use self::caller::Caller;
+pub use self::egress::Egress;
 pub use self::environment::Environment;
 pub use self::name::{checked_name, guest_path, is_reserved, random_id};
+pub use self::network::NetworkMode;
+use self::network::Networking;
 pub use self::plan::Plan;
 pub use self::resources::{Profile, Resources, checked_disk_mib, host_memory_mib, resize};
+pub use self::secret::Secret;
 pub use self::supervision::{Health, Probe, Restart};
 pub use self::volume::{Volume, VolumeKind, check_ext4};
 use crate::error::Cannot;
@@ -117,6 +124,9 @@ pub struct Spec {
     /// Declare an output, for `artifacts get` and --artifacts-dir
     #[cfg_attr(feature = "clap", arg(long, alias = "output", value_name = "NAME=PATH", value_parser = units::parse_pair))]
     artifact: Vec<(String, String)>,
+
+    #[cfg_attr(feature = "clap", command(flatten))]
+    networking: Networking,
 
     /// A preset size; see `microagent profiles` [default: small]
     #[cfg_attr(feature = "clap", arg(long))]
@@ -278,6 +288,55 @@ impl Spec {
     /// Declares that the file or folder at a guest path is an output.
     pub fn artifact(mut self, name: impl Into<String>, path: impl Into<String>) -> Self {
         self.artifact.push((name.into(), path.into()));
+        self
+    }
+
+    /// Whether it has a network. By default it does.
+    pub fn network(mut self, mode: NetworkMode) -> Self {
+        self.networking.network = Some(mode);
+        self
+    }
+
+    /// Where it may connect.
+    pub fn egress(mut self, egress: Egress) -> Self {
+        self.networking.egress = egress;
+        self
+    }
+
+    /// Publishes a port, given as `[HOST:]HOSTPORT:GUESTPORT[/tcp|/udp]`. The default host is loopback.
+    pub fn publish(mut self, port: impl Into<String>) -> Self {
+        self.networking.publish.push(port.into());
+        self
+    }
+
+    /// Asks the name server at `ADDR[:PORT]` instead of the host's resolver.
+    pub fn dns(mut self, server: impl Into<String>) -> Self {
+        self.networking.dns.push(server.into());
+        self
+    }
+
+    /// Has the guest and its supervisor trust the authorities in a PEM file too.
+    pub fn ca_cert(mut self, path: impl Into<PathBuf>) -> Self {
+        self.networking.ca_cert.push(path.into());
+        self
+    }
+
+    /// Leads the guest's connections to a vsock port of the host to `HOST:PORT` or `unix:PATH`.
+    pub fn vsock(mut self, port: u32, target: &str) -> Self {
+        self.networking.vsock.push(format!("{port}={target}"));
+        self
+    }
+
+    /// The same, for a mediator. If that is `required`, the workspace does not start without it.
+    pub fn mediation(mut self, port: u32, target: &str, required: bool) -> Self {
+        (self.networking.mediation, self.networking.mediation_optional) =
+            (Some(format!("{port}={target}")), !required);
+        self
+    }
+
+    /// Lets it use a secret.
+    pub fn secret(mut self, secret: Secret) -> Self {
+        self.networking.secrets.whole.push(secret);
         self
     }
 

@@ -1,16 +1,17 @@
 //! A spec that has been checked. Making one creates nothing and fetches nothing.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::path::PathBuf;
 
 use rootfs::{Digest, ImageRef, RunConfig};
 
+use super::network::repeated;
 use super::volume::regular_file;
 use super::{VolumeKind, check_ext4, checked_name, command, guest_path, random_id, resize};
 use crate::error::Cannot;
-use crate::state::{Base, Definition, Volume};
+use crate::state::{Base, Connectivity, Definition, Source, Volume};
 use crate::{Error, Progress, Resources, Result, Spec};
 
 /// This leaves slots for devices that are not disks.
@@ -27,6 +28,7 @@ pub struct Plan {
     pub resources: Resources,
     pub volumes: Vec<Volume>,
     pub artifacts: BTreeMap<String, String>,
+    pub connectivity: Connectivity,
     variables: Vec<(OsString, OsString)>,
 }
 
@@ -66,8 +68,7 @@ impl Plan {
             .as_ref()
             .map(|path| Ok::<_, Error>(vmm::check_kernel(&File::open(path).cannot("open the kernel")?)?))
             .transpose()?;
-        let mut outputs = BTreeSet::new();
-        if let Some((name, _)) = spec.artifact.iter().find(|(name, _)| !outputs.insert(name)) {
+        if let Some(name) = repeated(spec.artifact.iter().map(|(name, _)| name)) {
             return Err(Error::invalid(format!("two outputs are named {name}"), "Change one of them."));
         }
         for file in &spec.files {
@@ -77,6 +78,18 @@ impl Plan {
         let artifact = |(name, path): &(String, String)| {
             Ok((checked_name("--artifact", name)?, guest_path("--artifact", path)?))
         };
+        let (connectivity, variables) = (spec.networking.checked()?, spec.environment.resolve(progress)?);
+        for (name, _) in &variables {
+            let is_secret = |secret: &crate::state::Secret| {
+                *name == *secret.name
+                    || matches!(&secret.source, Source::Env(variable) if *name == **variable)
+            };
+            if connectivity.secrets.iter().any(is_secret) {
+                let message =
+                    format!("{} is both a secret and a variable, and variables are stored", name.display());
+                return Err(Error::invalid(message, "Take it out of --env, --env-file and `env`."));
+            }
+        }
         Ok(Self {
             name,
             image,
@@ -86,7 +99,8 @@ impl Plan {
             )?,
             volumes: volumes(&spec)?,
             artifacts: spec.artifact.iter().map(artifact).collect::<Result<_>>()?,
-            variables: spec.environment.resolve(progress)?,
+            connectivity,
+            variables,
             spec,
         })
     }
@@ -119,6 +133,7 @@ impl Plan {
             hostname: spec.hostname.clone(),
             shell: spec.shell_or_default().into(),
             env: from_image
+                .chain(self.connectivity.variables().map(|(name, value)| (name.into(), value.into())))
                 .chain(self.variables.iter().map(|(name, value)| (name.into(), value.into())))
                 .collect(),
             user: spec.user.as_ref().unwrap_or(&image.user).clone(),
@@ -134,6 +149,7 @@ impl Plan {
             volumes: self.volumes.clone(),
             artifacts: self.artifacts.clone(),
             trace_devices: spec.trace_devices.clone(),
+            connectivity: self.connectivity.clone(),
         })
     }
 }

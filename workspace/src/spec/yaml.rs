@@ -118,6 +118,14 @@ impl<'a> Field<'a> {
         self.text()?.parse().map_err(|_| self.expected("a whole number, within its range"))
     }
 
+    pub fn flag(&self) -> Result<bool> {
+        match self.text()?.to_ascii_lowercase().as_str() {
+            "true" | "yes" | "on" => Ok(true),
+            "false" | "no" | "off" => Ok(false),
+            _ => Err(self.expected("true or false")),
+        }
+    }
+
     /// A relative path starts at the document.
     pub fn path(&self) -> Result<std::path::PathBuf> {
         Ok(self.beside(&self.text()?))

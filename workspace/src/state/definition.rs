@@ -10,6 +10,7 @@ use protocol::exec::Command;
 use rootfs::Digest;
 use serde::{Deserialize, Serialize};
 
+use super::Connectivity;
 use crate::spec::VolumeKind;
 use crate::{Caller, Exec, Health, Profile, Resources, Restart, Result};
 
@@ -30,7 +31,7 @@ pub struct Definition {
     /// Without this, the host name is the workspace's name.
     pub hostname: Option<String>,
     pub shell: String,
-    /// The image's variables, and then the creator's. Later ones win.
+    /// The image's variables, those for secrets, and then the creator's. Later ones win.
     pub env: Vec<(Text, Text)>,
     pub user: String,
     pub workdir: String,
@@ -44,6 +45,8 @@ pub struct Definition {
     /// Guest paths, by name.
     pub artifacts: BTreeMap<String, String>,
     pub trace_devices: Option<PathBuf>,
+    #[serde(default = "Connectivity::none")]
+    pub connectivity: Connectivity,
 }
 
 /// The read-only filesystem under the writable disk.

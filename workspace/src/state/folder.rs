@@ -6,6 +6,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
+use net::rules::{Name, Rules};
+use net::secrets::Authority;
 use rootfs::versioned;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
 use serde::Serialize;
@@ -22,6 +24,8 @@ const DEFINITION: &str = "workspace.json";
 const RECORD: &str = "state.json";
 const RESULT: &str = "result.json";
 const WARRANT: &str = "warrant.json";
+const RULES: &str = "egress.json";
+const AUTHORITY: &str = "authority.json";
 const SOCKET: &str = "control.sock";
 
 /// One workspace's folder. The last part of its path is the workspace's name.
@@ -115,6 +119,29 @@ impl Folder {
 
     pub fn events(&self) -> Log {
         Log::new(self.0.join("events.jsonl"), 64 << 20)
+    }
+
+    pub fn decisions(&self) -> Log {
+        Log::new(self.0.join("egress.jsonl"), 8 << 20)
+    }
+
+    /// The rules in force, given those that it was created with.
+    pub fn rules(&self, created_with: &Rules) -> Result<Rules> {
+        Ok(self.read(RULES)?.unwrap_or_else(|| created_with.clone()))
+    }
+
+    /// Several callers may do this at once.
+    pub fn write_rules(&self, rules: &Rules) -> Result<()> {
+        Ok(versioned::replace(&self.0.join(RULES), rules)?)
+    }
+
+    /// Its own certificate authority, which is made when it is first needed for these hosts.
+    pub fn authority(&self, hosts: &[Name]) -> Result<Authority> {
+        if let Some(kept) = self.read::<Authority>(AUTHORITY)?.filter(|kept| kept.hosts == hosts) {
+            return Ok(kept);
+        }
+        let authority = Authority::new(hosts).cannot("make a certificate authority")?;
+        self.write(AUTHORITY, &authority).map(|()| authority)
     }
 
     pub fn definition(&self) -> Result<Definition> {

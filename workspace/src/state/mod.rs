@@ -5,6 +5,9 @@
 //! state.json       its state, and what it last booted
 //! result.json      how its command ended
 //! events.jsonl     every change of state
+//! egress.json      its egress rules, once they have been replaced
+//! egress.jsonl     every decision by those rules
+//! authority.json   the certificate authority for its secrets' hosts
 //! output.log       its console and its command's output
 //! disk.ext4        its writable disk
 //! volumeN.ext4     the disk made from each bundle
@@ -17,6 +20,7 @@
 //! it is renamed back. Whatever is under `runs/` with no owner is collected, so a kill at any point
 //! leaves either a whole workspace or none.
 
+mod connectivity;
 mod definition;
 mod event;
 mod folder;
@@ -26,6 +30,7 @@ mod log;
 mod result;
 mod transitions;
 
+pub use self::connectivity::{Connectivity, Listener, Secret, Source};
 pub use self::definition::{Base, Definition, Text, Volume};
 pub use self::event::{Event, Identity};
 pub use self::folder::Folder;

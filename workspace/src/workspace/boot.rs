@@ -12,7 +12,7 @@ use crate::backend::Selected;
 use crate::error::Cannot;
 use crate::process::{BootTimes, Disk, IMAGE_SERIAL, Launch, Opening, Supervisor, Tenure, WRITABLE_SERIAL};
 use crate::spec::VolumeKind;
-use crate::state::{Definition, Folder, lock_within};
+use crate::state::{Connectivity, Definition, Folder, lock_within};
 use crate::{Error, ErrorKind, Host, Resources, Result};
 
 /// QEMU's machine has eight slots, and the rest are spoken for.
@@ -30,10 +30,20 @@ pub struct Boot<'a> {
     pub kernel: File,
     pub base: File,
     pub resources: Resources,
-    /// A maintenance VM only reads and writes files, and does not count against the host's capacity.
-    pub is_maintenance: bool,
-    /// Whether the guest's flushes of its own disks reach the host's storage.
-    pub flushes: bool,
+    pub purpose: Purpose,
+}
+
+/// What a VM is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// The workspace's own work.
+    Work,
+    /// The same, on disks that will not outlast it, and so are never flushed.
+    ThrowawayWork,
+    /// Its setup lines. No port is published.
+    Setup,
+    /// Reading and writing its files. It is connected to nothing, and takes none of the host's capacity.
+    Maintenance,
 }
 
 impl Selected {
@@ -55,10 +65,11 @@ impl Boot<'_> {
         tenure: Tenure,
         opening: Option<Opening>,
     ) -> Result<(Arc<Supervisor>, BootTimes)> {
-        let Self { folder, definition, selected, kernel, base, resources, is_maintenance, flushes } = self;
+        let Self { folder, definition, selected, kernel, base, resources, purpose } = self;
+        let is_maintenance = purpose == Purpose::Maintenance;
         selected.check_volumes(definition.volumes.len())?;
         let slot = (!is_maintenance).then(|| host.admit(resources.memory_mib)).transpose()?;
-        let own = if flushes { Access::Durable } else { Access::Throwaway };
+        let own = if purpose == Purpose::ThrowawayWork { Access::Throwaway } else { Access::Durable };
         let writable = open_disk(&folder.disk(), own, OWN_DISK_PATIENCE)?;
         let mut volumes = Vec::new();
         let mut disks = Vec::new();
@@ -97,6 +108,22 @@ impl Boot<'_> {
         let is_short =
             opening.as_ref().is_some_and(|opening| opening.record.formatted_mib < resources.disk_mib);
         let grow_to = is_short.then_some(u64::from(resources.disk_mib) << 20);
+        let mut configuration = Configuration {
+            hostname: definition.hostname(folder.name()).into(),
+            now: UNIX_EPOCH,
+            image_disk: IMAGE_SERIAL.into(),
+            writable_disk: WRITABLE_SERIAL.into(),
+            grow_to,
+            volumes,
+            workdir: definition.workdir.clone(),
+            user: definition.user.clone(),
+            network: None,
+            authorities: String::new(),
+            secrets: Vec::new(),
+        };
+        let connectivity = if is_maintenance { &Connectivity::none() } else { &definition.connectivity };
+        let mut wiring = connectivity.wire(folder, &mut configuration, &*host.progress)?;
+        wiring.forwards.retain(|_| purpose != Purpose::Setup);
         grow_to
             .map(|len| writable.set_len(len).and_then(|()| writable.sync_all()))
             .transpose()
@@ -111,16 +138,8 @@ impl Boot<'_> {
             tenure,
             opening,
             resources,
-            configuration: Configuration {
-                hostname: definition.hostname(folder.name()).into(),
-                now: UNIX_EPOCH,
-                image_disk: IMAGE_SERIAL.into(),
-                writable_disk: WRITABLE_SERIAL.into(),
-                grow_to,
-                volumes,
-                workdir: definition.workdir.clone(),
-                user: definition.user.clone(),
-            },
+            configuration,
+            wiring,
             stop_signal: definition.stop_signal,
             kvm: if let Selected::Kvm(kvm) = selected { Some(kvm.into()) } else { None },
             kernel: kernel.into(),

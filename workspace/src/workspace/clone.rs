@@ -18,7 +18,8 @@ impl Workspace {
     pub fn clone_as(&self, name: &str) -> Result<Workspace> {
         let (clone, source) = (self.host.workspace(name)?.caller(self.caller.clone()), self.folder()?);
         let _owner = source.own("clone")?;
-        let (Journal { record, .. }, definition) = (Journal::open(&source)?, source.definition()?);
+        let (Journal { record, .. }, mut definition) = (Journal::open(&source)?, source.definition()?);
+        definition.connectivity.rules = source.rules(&definition.connectivity.rules)?;
         let identity = clone.identify(&definition, record.event.identity.backend)?;
         let _image = match &definition.base {
             Base::Image { .. } => Some(open_quiet_disk(&self.host.base_path(&definition))?),

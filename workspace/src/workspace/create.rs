@@ -6,13 +6,13 @@ use std::time::Duration;
 use rootfs::{ImageRef, Pull};
 use serde::Serialize;
 
-use super::boot::Boot;
+use super::boot::{Boot, Purpose};
 use super::draft::{Draft, taken};
 use crate::error::Cannot;
 use crate::process::{Tenure, Verdict};
 use crate::spec::Plan;
 use crate::state::Folder;
-use crate::{Artifacts, Host, Resources, Result, Spec, State, Workspace};
+use crate::{Artifacts, Host, Mediation, Network, Resources, Result, SecretInfo, Spec, State, Workspace};
 
 /// What [`Host::create`] would make.
 #[derive(Debug, Clone, Serialize)]
@@ -28,6 +28,12 @@ pub struct DryRun {
     pub setup: Vec<String>,
     /// Its volumes and outputs.
     pub artifacts: Artifacts,
+    /// Its network.
+    pub network: Network,
+    /// Its channel to a mediator, if it has one.
+    pub mediation: Option<Mediation>,
+    /// The secrets that it may use.
+    pub secrets: Vec<SecretInfo>,
 }
 
 impl Host {
@@ -58,6 +64,9 @@ impl Host {
             resources: plan.resources,
             setup: plan.spec.setup.iter().map(|line| line.to_string_lossy().into()).collect(),
             artifacts: Artifacts::of(&plan.volumes, &plan.artifacts),
+            network: plan.connectivity.describe(&plan.connectivity.rules),
+            mediation: plan.connectivity.describe_mediation(),
+            secrets: plan.connectivity.describe_secrets(),
             name: plan.name,
         })
     }
@@ -74,8 +83,7 @@ impl Host {
                 kernel,
                 base,
                 resources: plan.resources,
-                is_maintenance: false,
-                flushes: true,
+                purpose: Purpose::Setup,
             };
             let (vm, _) =
                 boot.launch(self, || scratch.share().cannot("share a lock"), Tenure::Attached, None)?;

@@ -8,7 +8,7 @@ use protocol::errand::{Answer, Cause, Errand, Trouble};
 use protocol::frame::{self, Receiver};
 use serde::de::DeserializeOwned;
 
-use super::boot::Boot;
+use super::boot::{Boot, Purpose};
 use crate::error::Cannot;
 use crate::process::{Guest, Patient, Tenure, Verdict};
 use crate::state::{Definition, Folder, Journal};
@@ -126,16 +126,8 @@ impl Workspace {
         let path = self.host.base_path(definition);
         let base = std::fs::File::open(&path).cannot(format_args!("open {}", path.display()))?;
         let (selected, resources) = (self.host.select_backend()?, Profile::Tiny.resources());
-        let boot = Boot {
-            folder,
-            definition,
-            selected,
-            kernel,
-            base,
-            resources,
-            is_maintenance: true,
-            flushes: true,
-        };
+        let boot =
+            Boot { folder, definition, selected, kernel, base, resources, purpose: Purpose::Maintenance };
         let (vm, _) =
             boot.launch(&self.host, || owner.try_clone().cannot("share a lock"), Tenure::Attached, None)?;
         let value = work(Errands(&*vm), folder, definition)?;

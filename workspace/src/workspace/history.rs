@@ -1,23 +1,19 @@
 //! What a workspace has printed, and what has happened to it.
 
-use std::io::{BufRead, BufReader, Read, Split};
+use std::io::{BufRead, BufReader, Read};
+
+use serde::de::DeserializeOwned;
 
 use crate::error::Cannot;
 use crate::state::{Folder, Log, LogReader};
 use crate::{Event, Result, State, Workspace};
 
-/// A workspace's events, oldest first.
-pub struct Events(Split<BufReader<LogReader>>);
-
-impl Iterator for Events {
-    type Item = Result<Event>;
-
-    /// A line that a kill tore is passed over.
-    fn next(&mut self) -> Option<Self::Item> {
-        self.0.find_map(|line| {
-            line.map(|line| serde_json::from_slice(&line).ok()).cannot("read the events").transpose()
-        })
-    }
+/// A line that a kill tore is passed over.
+pub(super) fn json_lines<T: DeserializeOwned>(log: LogReader) -> impl Iterator<Item = Result<T>> + Send {
+    let lines = BufReader::new(log).split(b'\n');
+    lines.filter_map(|line| {
+        line.map(|line| serde_json::from_slice(&line).ok()).cannot("read the log").transpose()
+    })
 }
 
 impl Workspace {
@@ -27,12 +23,12 @@ impl Workspace {
         self.read_log(Folder::output, follow)
     }
 
-    /// Its events. With `follow`, the iterator waits for more until the workspace has ended.
-    pub fn events(&self, follow: bool) -> Result<Events> {
-        Ok(Events(BufReader::new(self.read_log(Folder::events, follow)?).split(b'\n')))
+    /// Its events, oldest first. With `follow`, the iterator waits for more until the workspace has ended.
+    pub fn events(&self, follow: bool) -> Result<impl Iterator<Item = Result<Event>> + Send + use<>> {
+        self.read_log(Folder::events, follow).map(json_lines)
     }
 
-    fn read_log(&self, log: fn(&Folder) -> Log, follow: bool) -> Result<LogReader> {
+    pub(super) fn read_log(&self, log: fn(&Folder) -> Log, follow: bool) -> Result<LogReader> {
         let folder = self.folder()?;
         folder.observe()?;
         let has_future = |state: State| state.is_live() || state == State::Prepared;

@@ -5,10 +5,9 @@ use std::str::FromStr;
 
 use serde::Serialize;
 
-use super::Network;
 use crate::error::Cannot;
 use crate::state::Folder;
-use crate::{Backend, Error, ErrorKind, Host, Profile, Restart, Result, State};
+use crate::{Backend, Error, ErrorKind, Host, NetworkMode, Profile, Restart, Result, State};
 
 /// One workspace in a list.
 #[derive(Debug, Clone, Serialize)]
@@ -25,7 +24,7 @@ pub struct Listing {
     /// When `supervise` starts it again.
     pub restart: Restart,
     /// Its network's mode.
-    pub network: &'static str,
+    pub network: NetworkMode,
     /// When it entered its state, in RFC 3339 form.
     pub observed_at: String,
     /// Its image, or its root filesystem.
@@ -96,7 +95,7 @@ fn describe(folder: &Folder) -> Result<Listing> {
         backend: record.event.identity.backend,
         profile: definition.profile,
         restart: definition.restart,
-        network: Network::ISOLATED.mode,
+        network: definition.connectivity.mode,
         observed_at: record.event.observed_at,
         image: definition.base.describe(),
         labels: definition.labels,

@@ -46,7 +46,9 @@ impl Host {
                     .status
                     .obstacle()
                     .map_or_else(|| tail.lines(SETUP_LINES), |reason| vec![reason.into()]);
-                let said: String = said.iter().map(|line| format!("\n  {line}")).collect();
+                let denials = folder.denials().into_iter().map(|denial| format!("microagent: {denial}"));
+                let said: String =
+                    said.into_iter().chain(denials).map(|line| format!("\n  {line}")).collect();
                 let message =
                     format!("the setup line {shown} ended with status {}{said}", exit.status.code());
                 let remedy = if exit.oom_killed {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::boot::Boot;
+use super::boot::{Boot, Purpose};
 use crate::error::Cannot;
 use crate::process::{BootTimes, Opening, Supervisor, Tenure};
 use crate::setters::setters;
@@ -101,8 +101,7 @@ impl Workspace {
             kernel,
             base,
             resources,
-            is_maintenance: false,
-            flushes: true,
+            purpose: Purpose::Work,
         };
         boot.launch(&self.host, || Ok(owner), tenure, Some(opening))
     }

@@ -7,10 +7,11 @@ use serde::Serialize;
 
 use crate::output::timestamp;
 use crate::process::Verdict;
+use crate::state::Listener;
 use crate::{
     Artifacts, Backend, Error, ErrorKind, Event, Isolation, Profile, Resources, Restart, Result, State,
 };
-use crate::{Verification, WorkloadResult, Workspace};
+use crate::{Mediation, Network, SecretInfo, Verification, WorkloadResult, Workspace};
 
 /// All that is known of a workspace. It serialises as `microagent status --json` prints it.
 #[derive(Debug, Clone, Serialize)]
@@ -38,7 +39,10 @@ pub struct Status {
     pub artifacts: Artifacts,
     /// Its network.
     pub network: Network,
-    mediation: (),
+    /// Its channel to a mediator, if it has one.
+    pub mediation: Option<Mediation>,
+    /// The secrets that it may use.
+    pub secrets: Vec<SecretInfo>,
     /// When [`supervise`](Workspace::supervise) starts it again.
     pub restart_policy: Restart,
     /// Its supervisor's process ID, while it is live.
@@ -49,18 +53,6 @@ pub struct Status {
     pub resources: Resources,
     /// Its labels.
     pub labels: BTreeMap<String, String>,
-}
-
-/// How a guest reaches other machines.
-#[derive(Debug, Clone, Serialize)]
-#[non_exhaustive]
-pub struct Network {
-    /// `isolated`: it has no network device.
-    pub mode: &'static str,
-}
-
-impl Network {
-    pub(super) const ISOLATED: Self = Self { mode: "isolated" };
 }
 
 /// What a workspace is ready for.
@@ -76,7 +68,7 @@ pub struct Readiness {
     pub exec_ready: Ready,
     /// Its own command has ended, and left a result.
     pub result_ready: Ready,
-    /// Its link to a mediator is up.
+    /// It is running, and its mediator has just taken a connection.
     pub mediation_ready: Ready,
 }
 
@@ -96,7 +88,7 @@ pub struct Ready {
 }
 
 impl Readiness {
-    fn of(event: &Event, has_result: bool) -> Self {
+    fn of(event: &Event, has_result: bool, mediator: Option<&Listener>) -> Self {
         let observed_at = timestamp(SystemTime::now());
         let ready = |ready, detail: &str| Ready {
             ready,
@@ -107,6 +99,14 @@ impl Readiness {
         let error = (event.state == State::Failed).then(|| event.detail.clone());
         let running =
             Ready { error, ..ready(event.state == State::Running, &format!("it is {}", event.state)) };
+        let mediation_ready = match mediator.map(|mediator| running.ready.then(|| mediator.answers())) {
+            Some(Some(Ok(()))) => ready(true, "its mediator answers"),
+            Some(Some(Err(error))) => {
+                Ready { error: Some(error.to_string()), ..ready(false, "its mediator is lost") }
+            }
+            Some(None) => running.clone(),
+            None => ready(false, "it has no mediator"),
+        };
         Self {
             guest_ready: running.clone(),
             shell_ready: running.clone(),
@@ -115,7 +115,7 @@ impl Readiness {
                 has_result,
                 if has_result { "its command has ended" } else { "no command of its own has ended" },
             ),
-            mediation_ready: ready(false, "it has no mediator"),
+            mediation_ready,
         }
     }
 }
@@ -128,7 +128,7 @@ impl Status {
             verdict.state,
             &verdict.detail,
         );
-        Self { state: event.state, readiness: Readiness::of(&event, false), pid: None, event, ..self }
+        Self { state: event.state, readiness: Readiness::of(&event, false, None), pid: None, event, ..self }
     }
 
     /// What `microagent wait` exits with: the status of the workspace's own command, or 137 if that
@@ -146,19 +146,20 @@ impl Workspace {
     pub fn status(&self) -> Result<Status> {
         let folder = self.folder()?;
         let ((record, pid), definition, result) = (folder.observe()?, folder.definition()?, folder.result()?);
-        let backend = record.event.identity.backend;
+        let (backend, connectivity) = (record.event.identity.backend, &definition.connectivity);
         Ok(Status {
             ok: true,
             name: self.name.clone(),
             state: record.state(),
             backend,
             isolation: backend.isolation(),
-            readiness: Readiness::of(&record.event, result.is_some()),
+            readiness: Readiness::of(&record.event, result.is_some(), connectivity.mediator.as_ref()),
             verification: self.host.verify(&folder, &definition, &record)?,
             result,
             artifacts: Artifacts::of(&definition.volumes, &definition.artifacts),
-            network: Network::ISOLATED,
-            mediation: (),
+            network: connectivity.describe(&folder.rules(&connectivity.rules)?),
+            mediation: connectivity.describe_mediation(),
+            secrets: connectivity.describe_secrets(),
             restart_policy: definition.restart,
             pid,
             profile: definition.profile,

@@ -4,7 +4,7 @@ use std::io::{self, PipeReader, PipeWriter, Read};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus};
 use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 use std::thread::JoinHandle;
@@ -59,7 +59,7 @@ impl Children {
         #[expect(unsafe_code, reason = "code between fork and exec")]
         // SAFETY: the closure only makes system calls. It takes no lock and does not allocate.
         let command = unsafe { command.pre_exec(die_with_us) };
-        self.start(command.stdin(Stdio::null())).cannot("start QEMU")?;
+        self.start(command).cannot("start QEMU")?;
         Ok(sockets)
     }
 

@@ -4,6 +4,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use devices::vsock::Ports;
 use parking_lot::Mutex;
 
 use crate::error::Cannot;
@@ -33,6 +34,11 @@ impl Gate {
             true => self.machine.lock().send(&ToMachine::Connect(port, socket.into())),
             false => Ok(()),
         }
+    }
+
+    /// Lets a call from the guest through to `socket`, or with none refuses it.
+    pub fn answer(&self, call: Ports, socket: Option<UnixStream>) {
+        let _ = self.machine.lock().send(&ToMachine::Answer(call, socket.map(Into::into)));
     }
 }
 

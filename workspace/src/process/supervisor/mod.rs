@@ -5,6 +5,7 @@
 mod books;
 mod children;
 mod gate;
+mod network;
 mod news;
 mod postmortem;
 mod vigil;
@@ -24,7 +25,7 @@ use crate::{Error, ErrorKind, State};
 pub fn serve(caller: Channel) -> io::Result<()> {
     // In a session of its own it is spared the terminal's Ctrl-C and hang-up.
     let _ = rustix::process::setsid();
-    // Each command takes a descriptor in the machine.
+    // Each command and each connection takes descriptors, here and in the machine.
     let files = getrlimit(Resource::Nofile);
     let _ =
         setrlimit(Resource::Nofile, Rlimit { current: files.maximum.map(|most| most.min(1 << 16)), ..files });
@@ -44,7 +45,7 @@ pub fn serve(caller: Channel) -> io::Result<()> {
 
     let mut held = Possessions::default();
     let Err(stop) = vigil::watch(&caller, &folder, launch, &mut held);
-    let Possessions { mut children, books, workload, ending } = held;
+    let Possessions { mut children, books, network, workload, ending } = held;
     let failure = |error: Error| {
         let verdict = Verdict::at_once(State::Failed, error.to_string());
         let (identity, is_final) = ending.map_or((None, false), |asked| (asked.identity, asked.is_final));
@@ -63,6 +64,7 @@ pub fn serve(caller: Channel) -> io::Result<()> {
 
     children.close_log();
     children.kill();
+    network.inspect(|network| network.close());
     if tenure == Tenure::Throwaway {
         // The caller is freed while the host is still reclaiming the guest's memory. The dying
         // machine has the image open, but need not keep it from being removed.

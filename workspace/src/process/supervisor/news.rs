@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::gate::Gate;
+use super::network::Network;
 use crate::error::Cannot;
 use crate::process::channel::Channel;
 use crate::process::guest::Init;
@@ -37,16 +38,35 @@ pub fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Re
     thread::Builder::new().spawn(work).cannot("start a thread")
 }
 
-pub fn from_channel<M: DeserializeOwned + 'static>(
+pub fn from_caller(channel: Channel, news: SyncSender<News>) -> Result<()> {
+    from_channel(channel, move |message| _ = news.send(News::Caller(message)))
+}
+
+/// The guest's calls are dealt with here, since answering can block on the machine.
+pub fn from_machine(
     channel: Channel,
+    gate: Arc<Gate>,
+    network: Arc<Network>,
     news: SyncSender<News>,
-    wrap: fn(Option<M>) -> News,
+) -> Result<()> {
+    from_channel(channel, move |message| match message {
+        Some(FromMachine::Call(call)) => {
+            let gate = gate.clone();
+            network.call(call.host, move |socket| gate.answer(call, socket));
+        }
+        message => _ = news.send(News::Machine(message)),
+    })
+}
+
+fn from_channel<M: DeserializeOwned>(
+    channel: Channel,
+    hear: impl Fn(Option<M>) + Send + 'static,
 ) -> Result<()> {
     spawn(move || {
         while let Ok(message) = channel.receive() {
-            let _ = news.send(wrap(Some(message)));
+            hear(Some(message));
         }
-        let _ = news.send(wrap(None));
+        hear(None);
     })
     .map(drop)
 }
@@ -76,12 +96,17 @@ pub fn from_signals(news: SyncSender<News>) -> Result<()> {
     spawn(move || signals.forever().for_each(|_| _ = news.send(News::End(halt.clone())))).map(drop)
 }
 
-pub fn from_clients(listener: UnixListener, gate: Arc<Gate>, news: SyncSender<News>) -> Result<()> {
+pub fn from_clients(
+    listener: UnixListener,
+    gate: Arc<Gate>,
+    network: Arc<Network>,
+    news: SyncSender<News>,
+) -> Result<()> {
     let accept = move || {
         for client in listener.incoming() {
-            let (gate, news) = (gate.clone(), news.clone());
+            let (gate, network, news) = (gate.clone(), network.clone(), news.clone());
             match client {
-                Ok(client) => _ = spawn(move || serve_client(&Channel::new(client), &gate, &news)),
+                Ok(client) => _ = spawn(move || serve_client(&Channel::new(client), &gate, &network, &news)),
                 // There are no descriptors to spare until a client leaves.
                 Err(_) => thread::sleep(Duration::from_millis(50)),
             }
@@ -90,13 +115,14 @@ pub fn from_clients(listener: UnixListener, gate: Arc<Gate>, news: SyncSender<Ne
     spawn(accept).map(drop)
 }
 
-fn serve_client(client: &Channel, gate: &Gate, news: &SyncSender<News>) -> io::Result<()> {
+fn serve_client(client: &Channel, gate: &Gate, network: &Network, news: &SyncSender<News>) -> io::Result<()> {
     match client.receive()? {
         Request::Open { port, protocol: protocol::VERSION } => {
             return gate.pass(port, client.socket().try_clone()?);
         }
         Request::Open { .. } => return Ok(()),
         Request::End(verdict) => _ = news.send(News::End(*verdict)),
+        Request::ReloadRules => return client.send(&network.reload_rules()),
         Request::Watch => {}
     }
     // The client learns of our end when this closes, so it stays open unless the client leaves first.

@@ -14,6 +14,7 @@ use vmm::console::LastWords;
 use super::books::Books;
 use super::children::Children;
 use super::gate::Gate;
+use super::network::Network;
 use super::news::{self, News};
 use super::postmortem::Symptom;
 use crate::error::Cannot;
@@ -54,6 +55,7 @@ impl From<Error> for Stop {
 pub struct Possessions {
     pub children: Children,
     pub books: Option<Books>,
+    pub network: Option<Arc<Network>>,
     /// The thread that runs the workspace's own command.
     pub workload: Option<JoinHandle<()>>,
     /// Set once the guest has been told to shut down.
@@ -84,15 +86,31 @@ pub fn watch(
     launch: Launch,
     held: &mut Possessions,
 ) -> Result<Infallible, Stop> {
-    let Launch { tenure, opening, resources, configuration, stop_signal, kvm, kernel, disks, trace, .. } =
-        launch;
+    let Launch {
+        tenure,
+        opening,
+        resources,
+        configuration,
+        stop_signal,
+        kvm,
+        kernel,
+        disks,
+        trace,
+        wiring,
+        ..
+    } = launch;
     let (sender, news) = mpsc::sync_channel(0);
     let expiry = opening
         .as_ref()
         .and_then(|opening| Instant::now().checked_add(opening.ttl.filter(|ttl| !ttl.is_zero())?));
+    // A port that is taken leaves the workspace's state as it was.
+    let (network, link) = Network::open(folder, wiring)?;
+    held.network = Some(network.clone());
     held.books = opening.map(|opening| Books::open(folder, opening, resources)).transpose()?;
     // There is a socket only while the record is live, so whoever records a death also removes it.
     let listener = held.books.as_ref().map(|_| folder.listen()).transpose()?;
+    // Whoever stores rules after this finds the socket, and says so.
+    network.reload_rules()?;
 
     let (init, machines_end) = UnixStream::pair().cannot("make a socket")?;
     let must_sync = disks.iter().any(|disk| disk.access == Access::Durable);
@@ -102,18 +120,21 @@ pub fn watch(
     };
     let mut phase_began = Instant::now();
     let machine = held.children.start_machine(folder.output(), sender.clone())?;
+    let (control, link, listening) = (machines_end.into(), link.map(Into::into), network.vsock_ports());
     // If a send to the machine fails because it has died, its channel's thread will say so.
-    match machine.send(&Parts { resources, hypervisor, disks, control: machines_end.into(), trace }) {
+    match machine.send(&Parts { resources, hypervisor, disks, control, link, listening, trace }) {
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => {}
         sent => sent.cannot("brief the machine")?,
     }
     let gate = Arc::new(Gate::new(machine.clone()));
-    news::from_channel(machine.clone(), sender.clone(), News::Machine)?;
+    news::from_machine(machine.clone(), gate.clone(), network.clone(), sender.clone())?;
     news::from_init(init.try_clone().cannot("copy a socket")?, configuration, sender.clone())?;
-    listener.map(|listener| news::from_clients(listener, gate.clone(), sender.clone())).transpose()?;
+    listener
+        .map(|listener| news::from_clients(listener, gate.clone(), network, sender.clone()))
+        .transpose()?;
     match tenure {
         Tenure::Detached => news::from_signals(sender.clone())?,
-        _ => news::from_channel(caller.clone(), sender.clone(), News::Caller)?,
+        _ => news::from_caller(caller.clone(), sender.clone())?,
     }
 
     let mut lap = || std::mem::replace(&mut phase_began, Instant::now()).elapsed();
@@ -152,6 +173,7 @@ pub fn watch(
                     vigil.held.children.start_emulator(guest::boot(kernel.0.into(), resources), &ids)?;
                 let _ = machine.send(&ToMachine::Emulator(sockets.into_iter().map(Fd::from).collect()));
             }
+            News::Machine(Some(FromMachine::Call(_))) => {}
             News::Machine(Some(FromMachine::Started)) => times.machine = lap(),
             News::Machine(Some(FromMachine::Ended(Err(error)))) => return Err(error.distrusted().into()),
             News::Machine(None) => return Err(Stop::Died(Symptom::MachineLost)),

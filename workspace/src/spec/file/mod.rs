@@ -1,5 +1,7 @@
 //! `microagent.yaml`. Whatever a caller sets directly wins over it.
 
+mod network;
+
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::Path;
@@ -54,6 +56,7 @@ impl Spec {
             files: [file.files, self.files].concat(),
             volume: [file.volume, self.volume].concat(),
             artifact: [file.artifact, self.artifact].concat(),
+            networking: self.networking.over(file.networking),
             ..self
         };
         merged.environment.declared = file.environment.declared;
@@ -92,6 +95,7 @@ fn read(path: &Path) -> Result<Spec> {
         ]
         .concat(),
         artifact: top.read_all("outputs", output)?,
+        networking: network::read(&mut top)?,
         ..Spec::default()
     };
     spec.environment.declared = top.read("env", variables)?.unwrap_or_default();

@@ -1,65 +1,19 @@
 //! `supervisor`: one JSON request on stdin, and one JSON response on stdout.
 
+mod request;
+
 use std::io::{self, Read};
-use std::path::PathBuf;
 use std::time::Duration;
 
-use microagent::{
-    Caller, Error, ErrorKind, Host, HostBuilder, Result, Spec, Start, Status, Volume, Workspace,
-};
-use serde::Deserialize;
+use microagent::{Error, ErrorKind, Host, HostBuilder, Result, Spec, Start, Status, Workspace};
 use serde_json::{Value, json};
 
+use self::request::{Config, Request, given};
 use crate::args::Globals;
 use crate::render::{Format, failure, success};
 
 const MAX_LEN: usize = 1 << 20;
 const COMMANDS: &str = "host, check, prepare, start, run, inspect, halt, stop, kill, delete and gc";
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Request {
-    command: String,
-    identity: Option<Identity>,
-    config: Option<Config>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Identity {
-    #[serde(rename = "requestID")]
-    request_id: Option<String>,
-    #[serde(rename = "runtimeID")]
-    runtime_id: Option<String>,
-    role: Option<String>,
-    backend: Option<String>,
-    purpose: Option<String>,
-    #[serde(rename = "correlationID")]
-    correlation_id: Option<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct Config {
-    kernel_path: Option<PathBuf>,
-    rootfs_path: Option<PathBuf>,
-    state_dir: Option<PathBuf>,
-    #[serde(rename = "memoryMiB")]
-    memory_mib: Option<u32>,
-    cpu_count: Option<u32>,
-    disks: Option<Vec<Disk>>,
-    hostname: Option<String>,
-    timeout_seconds: Option<u64>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Disk {
-    name: Option<String>,
-    path: PathBuf,
-    mountpoint: String,
-    mode: Option<String>,
-}
 
 fn invalid(message: impl std::fmt::Display) -> Error {
     Error::new(
@@ -92,11 +46,6 @@ fn read_request() -> Result<Request> {
     let request = serde_path_to_error::deserialize(&mut *json)
         .map_err(|error| invalid(format!("the request is not valid: {error}")))?;
     json.end().map(|()| request).map_err(|error| invalid(format!("the request is not valid: {error}")))
-}
-
-/// Go writes an absent value as an empty or zero one.
-fn given<T: Default + PartialEq + Clone>(value: &Option<T>) -> impl Iterator<Item = T> + use<T> {
-    value.clone().filter(|value| *value != T::default()).into_iter()
 }
 
 fn obey(request: Request, host: HostBuilder) -> Result<Value> {
@@ -151,29 +100,4 @@ fn start(
         host.create(&spec()?)?;
     }
     workspace.start(&start)
-}
-
-impl Identity {
-    fn caller(&self) -> Caller {
-        let caller = given(&self.request_id).fold(Caller::default(), Caller::id);
-        let caller = given(&self.role).fold(caller, Caller::role);
-        let caller = given(&self.purpose).fold(caller, Caller::purpose);
-        given(&self.correlation_id).fold(caller, Caller::correlation_id)
-    }
-}
-
-impl Config {
-    fn spec(&self) -> Result<Spec> {
-        let rootfs =
-            given(&self.rootfs_path).next().ok_or_else(|| invalid("config.rootfsPath is missing"))?;
-        let spec = given(&self.kernel_path).fold(Spec::default().rootfs(rootfs), Spec::kernel);
-        let spec = given(&self.memory_mib).fold(spec, Spec::memory_mib);
-        let spec = given(&self.cpu_count).fold(spec, Spec::cpus);
-        let spec = given(&self.hostname).fold(spec, Spec::hostname);
-        let spec = given(&self.timeout_seconds).map(Duration::from_secs).fold(spec, Spec::ttl);
-        self.disks.iter().flatten().try_fold(spec, |spec, disk| {
-            let volume = given(&disk.name).fold(Volume::disk(&disk.path, &disk.mountpoint), Volume::name);
-            Ok(spec.volume(given(&disk.mode).try_fold(volume, |volume, mode| volume.mode(&mode))?))
-        })
-    }
 }

@@ -1,0 +1,68 @@
+//! `egress`, and how a network is shown.
+
+use microagent::{Decision, Egress, Host, Network, NetworkMode, Result, SecretInfo};
+
+use super::inspect::print_series;
+use crate::args::Target;
+use crate::render::{Format, sheet};
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+pub struct EgressArgs {
+    /// The workspace
+    #[arg(required = true)]
+    name: Option<String>,
+
+    /// Keep printing until it ends. JSON is then one object on each line
+    #[arg(short, long)]
+    follow: bool,
+
+    #[command(subcommand)]
+    verb: Option<Verb>,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// Replace all of a workspace's rules, and cut the connections that they now forbid
+    Set {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        egress: Egress,
+    },
+}
+
+pub fn run(host: &Host, args: EgressArgs, format: Format) -> Result<u8> {
+    if let Some(Verb::Set { target, egress }) = args.verb {
+        let status = target.open(host)?.set_egress(&egress)?;
+        return format.print(&status, || sheet([("Network", describe(&status.network))])).map(|()| 0);
+    }
+    let decisions = host.workspace(&args.name.unwrap_or_default())?.decisions(args.follow)?;
+    print_series("decisions", decisions, args.follow, format, |one: &Decision| format!("{}  {one}", one.at))
+}
+
+/// Its mode, and then a line for each rule and port.
+pub fn describe(network: &Network) -> String {
+    let reach = match network.mode {
+        NetworkMode::User if network.lock_allowlist => ": only what is allowed",
+        NetworkMode::User => ": the public internet",
+        _ => "",
+    };
+    let mut lines = vec![format!("{}{reach}", network.mode)];
+    lines.extend(network.allow.iter().map(|rule| format!("allow {rule}")));
+    lines.extend(network.deny.iter().map(|rule| format!("deny {rule}")));
+    for port in &network.port_forwards {
+        let host = std::net::SocketAddr::new(port.host, port.host_port);
+        lines.push(format!("publish {}/{} on {host}", port.guest_port, port.protocol));
+    }
+    lines.extend(network.vsock_listeners.iter().map(|one| format!("vsock {} to {}", one.port, one.target)));
+    lines.join("\n")
+}
+
+pub fn describe_secrets(secrets: &[SecretInfo]) -> String {
+    let line = |secret: &SecretInfo| match secret.deliver {
+        true => format!("{}, delivered", secret.name),
+        false => format!("{}, for {}", secret.name, secret.hosts.join(", ")),
+    };
+    secrets.iter().map(line).collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,150 @@
+//! One TCP connection: a smoltcp socket towards the guest, and a Unix socket towards the relay.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use devices::Readiness;
+use devices::net::Port;
+use smoltcp::iface::{SocketHandle, SocketSet};
+use smoltcp::socket::tcp::{RecvError, Socket, State};
+
+use super::stack::Stack;
+
+/// How long the guest gets to take what its peer sent before a reset.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+pub struct Connection {
+    pub stream: UnixStream,
+    sockets: SocketSet<'static>,
+    handle: SocketHandle,
+    readable: bool,
+    writable: bool,
+    /// The relay will send no more.
+    host_ended: bool,
+    /// Both ends have closed in good order, though bytes may still wait for the relay.
+    is_settled: bool,
+    has_shut_down: bool,
+    reset_by: Option<Instant>,
+}
+
+/// What a connection needs next.
+pub enum Fate {
+    /// An event, or else this time to come.
+    Waits(Option<Instant>),
+    Ended,
+    /// It has ended in a reset, which the relay should hear of.
+    Broken,
+}
+
+impl Connection {
+    /// `stream` must not block.
+    pub fn new(socket: Socket<'static>, stream: UnixStream) -> Self {
+        let mut sockets = SocketSet::new(Vec::with_capacity(1));
+        let handle = sockets.add(socket);
+        let (host_ended, is_settled, has_shut_down, reset_by) = (false, false, false, None);
+        Self {
+            stream,
+            sockets,
+            handle,
+            readable: false,
+            writable: true,
+            host_ended,
+            is_settled,
+            has_shut_down,
+            reset_by,
+        }
+    }
+
+    pub fn into_socket(mut self) -> Socket<'static> {
+        let smoltcp::socket::Socket::Tcp(socket) = self.sockets.remove(self.handle);
+        socket
+    }
+
+    fn state(&self) -> State {
+        self.sockets.get::<Socket<'_>>(self.handle).state()
+    }
+
+    /// Whether a SYN from the guest would be a repeat, and not a new connection.
+    pub fn is_opening(&self) -> bool {
+        self.state() == State::SynReceived
+    }
+
+    pub fn host_ready(&mut self, readiness: Readiness) {
+        self.readable |= readiness.readable;
+        self.writable |= readiness.writable;
+    }
+
+    /// The guest gets what has already come, and then a reset.
+    pub fn host_broke(&mut self) {
+        self.reset_by.get_or_insert_with(|| Instant::now() + LAST_WORDS);
+    }
+
+    pub fn receive(&mut self, packet: &[u8], stack: &mut Stack, port: &mut Port<'_, '_>) {
+        let before = self.state();
+        stack.receive(packet, &mut self.sockets, port);
+        self.is_settled |= (before, self.state()) == (State::LastAck, State::Closed);
+    }
+
+    /// Moves all the bytes that can move.
+    pub fn serve(&mut self, stack: &mut Stack, port: &mut Port<'_, '_>) -> Fate {
+        if self.send_to_host().and(self.take_from_host()).is_err() {
+            self.host_broke();
+        }
+        let socket = self.sockets.get_mut::<Socket<'_>>(self.handle);
+        let is_delivered = self.host_ended && socket.send_queue() == 0;
+        if self.reset_by.is_some_and(|deadline| is_delivered || deadline <= Instant::now()) {
+            socket.abort();
+        }
+        // smoltcp would empty its buffers when TIME-WAIT ran out. This link needs no such wait.
+        let delay = if self.is_settled { None } else { stack.transmit(&mut self.sockets, port) };
+        let is_sent = !port.is_congested();
+        self.is_settled |= is_sent && self.state() == State::TimeWait;
+        match self.state() {
+            _ if self.is_settled && (self.has_shut_down || self.reset_by.is_some()) => Fate::Ended,
+            State::Closed | State::Listen if is_sent && !self.is_settled => Fate::Broken,
+            _ => {
+                Fate::Waits(delay.map(|delay| Instant::now() + delay).into_iter().chain(self.reset_by).min())
+            }
+        }
+    }
+
+    fn send_to_host(&mut self) -> io::Result<()> {
+        let socket = self.sockets.get_mut::<Socket<'_>>(self.handle);
+        while self.writable && socket.can_recv() {
+            let written = socket.recv(|bytes| counted(self.stream.write(bytes))).map_err(io::Error::other)?;
+            self.writable = unless_blocked(written)?.is_some();
+        }
+        if !self.has_shut_down && socket.peek(0) == Err(RecvError::Finished) {
+            self.has_shut_down = true;
+            self.stream.shutdown(Shutdown::Write)?;
+        }
+        Ok(())
+    }
+
+    fn take_from_host(&mut self) -> io::Result<()> {
+        let socket = self.sockets.get_mut::<Socket<'_>>(self.handle);
+        while self.readable && !self.host_ended && socket.can_send() {
+            let read = socket.send(|room| counted(self.stream.read(room))).map_err(io::Error::other)?;
+            let read = unless_blocked(read).inspect_err(|_| self.host_ended = true)?;
+            (self.readable, self.host_ended) = (read.is_some(), read == Some(0));
+            if self.host_ended && self.reset_by.is_none() {
+                socket.close();
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The form in which smoltcp takes the outcome of a read or a write.
+fn counted(outcome: io::Result<usize>) -> (usize, io::Result<usize>) {
+    (*outcome.as_ref().unwrap_or(&0), outcome)
+}
+
+fn unless_blocked(outcome: io::Result<usize>) -> io::Result<Option<usize>> {
+    match outcome {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}

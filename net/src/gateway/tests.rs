@@ -1,0 +1,226 @@
+//! The gateway behind a mock driver, with the test as both the guest and the relay.
+
+use std::io::{Read, Write};
+use std::net::SocketAddrV4;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+use devices::mock::MockDriver;
+use devices::net::{GUEST_MAC, Net};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use smoltcp::phy::ChecksumCapabilities;
+use smoltcp::wire::*;
+
+use super::*;
+use crate::link::Id;
+use crate::{GUEST, MAX_CONNECTIONS};
+
+const PEER: SocketAddrV4 = SocketAddrV4::new(Ipv4Address::new(198, 51, 100, 10), 80);
+const GUEST_CSUM: u64 = 1 << 1;
+
+struct Bench {
+    driver: MockDriver,
+    relay: UnixDatagram,
+    offered: bool,
+}
+
+/// A segment's control flag, sequence number, acknowledgement and payload.
+type Segment = (TcpControl, i32, Option<i32>, Vec<u8>);
+
+fn frame(port: u16, window_len: u16, (control, seq, ack, payload): &Segment) -> Vec<u8> {
+    let tcp = TcpRepr {
+        src_port: port,
+        dst_port: PEER.port(),
+        control: *control,
+        seq_number: TcpSeqNumber(*seq),
+        ack_number: ack.map(TcpSeqNumber),
+        window_len,
+        window_scale: (*control == TcpControl::Syn).then_some(2),
+        max_seg_size: None,
+        sack_permitted: false,
+        sack_ranges: [None; 3],
+        timestamp: None,
+        payload,
+    };
+    let (next_header, payload_len) = (IpProtocol::Tcp, tcp.buffer_len());
+    let ip = Ipv4Repr { src_addr: GUEST, dst_addr: *PEER.ip(), next_header, payload_len, hop_limit: 64 };
+    let mut packet = Ipv4Packet::new_unchecked(vec![0; IPV4_HEADER_LEN + payload_len]);
+    ip.emit(&mut packet, &ChecksumCapabilities::default());
+    let mut segment = TcpPacket::new_unchecked(packet.payload_mut());
+    tcp.emit(&mut segment, &GUEST.into(), &ip.dst_addr.into(), &ChecksumCapabilities::ignored());
+    [&[0; 6][..], &GUEST_MAC, &[8, 0], &packet.into_inner()].concat()
+}
+
+impl Bench {
+    /// The driver takes no partial checksum, so each segment's can be checked.
+    fn new() -> Self {
+        let (relay, link) = UnixDatagram::pair().unwrap();
+        let mut driver = MockDriver::unstarted(Net::new(Gateway::new(link).unwrap()));
+        driver.start(!GUEST_CSUM);
+        Self { driver, relay, offered: false }
+    }
+
+    fn send_frame(&mut self, frame: &[u8]) {
+        self.driver.request(1, &[&[0; 12], frame].concat(), 0);
+    }
+
+    fn send(&mut self, port: u16, control: TcpControl, seq: i32, ack: Option<i32>, payload: &[u8]) {
+        self.send_frame(&frame(port, u16::MAX, &(control, seq, ack, payload.into())));
+    }
+
+    fn receive(&mut self) -> Option<Segment> {
+        if !self.offered {
+            self.driver.submit(0, &[], 1 << 17);
+        }
+        self.driver.run().unwrap();
+        let frame = self.driver.collect(0);
+        self.offered = frame.is_none();
+        let frame = frame?;
+        let ip = Ipv4Packet::new_checked(&frame[12 + ETHERNET_HEADER_LEN..]).unwrap();
+        let (packet, from) = (TcpPacket::new_checked(ip.payload()).unwrap(), ip.src_addr().into());
+        let tcp = TcpRepr::parse(&packet, &from, &GUEST.into(), &ChecksumCapabilities::default()).unwrap();
+        Some((tcp.control, tcp.seq_number.0, tcp.ack_number.map(|ack| ack.0), tcp.payload.into()))
+    }
+
+    fn heard(&self) -> Option<ToRelay> {
+        let mut message = vec![0; link::MAX_LEN];
+        let (len, _) = link::receive(&self.relay, &mut message).ok()?;
+        Some(link::decode(&message, len).unwrap().0)
+    }
+
+    fn tell(&self, message: &ToGateway, stream: Option<UnixStream>) {
+        link::send(&self.relay, message, &[], stream.as_ref().map(AsFd::as_fd)).unwrap();
+    }
+
+    /// The guest's next sequence number is then 1. Returns the gateway's too.
+    fn connect(&mut self, port: u16) -> (Id, UnixStream, i32) {
+        self.send(port, TcpControl::Syn, 0, None, &[]);
+        let Some(ToRelay::Connect(id, PEER)) = self.heard() else { panic!("the relay was not asked") };
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        theirs.set_nonblocking(true).unwrap();
+        self.tell(&ToGateway::Connected(id), Some(theirs));
+        let (TcpControl::Syn, seq, Some(1), _) = self.receive().unwrap() else { panic!("no SYN-ACK came") };
+        self.send(port, TcpControl::None, 1, Some(seq.wrapping_add(1)), &[]);
+        (id, ours, seq.wrapping_add(1))
+    }
+}
+
+#[test]
+fn a_syn_waits_for_the_relay_which_is_asked_once() {
+    let mut bench = Bench::new();
+    (0..2).for_each(|_| bench.send(1000, TcpControl::Syn, 7, None, &[]));
+    let (Some(ToRelay::Connect(id, PEER)), None, None) = (bench.heard(), bench.heard(), bench.receive())
+    else {
+        panic!()
+    };
+    bench.tell(&ToGateway::Broken(id), None);
+    assert_eq!(bench.receive(), Some((TcpControl::Rst, 0, Some(8), Vec::new())));
+}
+
+#[test]
+fn a_reset_follows_the_last_words_and_is_never_a_clean_end() {
+    let mut bench = Bench::new();
+    let (id, mut stream, seq) = bench.connect(1000);
+    stream.write_all(b"bye").unwrap();
+    bench.tell(&ToGateway::Broken(id), Some(stream));
+    assert_eq!(
+        (bench.receive(), bench.receive()),
+        (Some((TcpControl::Psh, seq, Some(1), b"bye".into())), None)
+    );
+    bench.send(1000, TcpControl::None, 1, Some(seq.wrapping_add(3)), &[]);
+    assert_eq!(bench.receive().unwrap().0, TcpControl::Rst);
+}
+
+#[test]
+fn what_the_guest_sent_waits_for_a_slow_relay_after_both_have_closed() {
+    let mut bench = Bench::new();
+    let (_, mut stream, seq) = bench.connect(1000);
+    stream.shutdown(std::net::Shutdown::Write).unwrap();
+    assert_eq!(bench.receive().unwrap().0, TcpControl::Fin);
+    for piece in 0..7 {
+        bench.send(1000, TcpControl::None, 1 + piece * 50_000, Some(seq.wrapping_add(1)), &[7; 50_000]);
+        while bench.receive().is_some() {}
+    }
+    bench.send(1000, TcpControl::Fin, 350_001, Some(seq.wrapping_add(1)), &[]);
+    stream.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+    let reader = std::thread::spawn(move || stream.read_to_end(&mut Vec::new()).unwrap());
+    while !reader.is_finished() {
+        bench.receive();
+    }
+    assert_eq!((reader.join().unwrap(), bench.heard()), (350_000, None));
+}
+
+#[test]
+fn past_the_limit_a_syn_is_refused_without_asking() {
+    let mut bench = Bench::new();
+    for port in 1..=u16::try_from(MAX_CONNECTIONS).unwrap() {
+        bench.send(port, TcpControl::Syn, 0, None, &[]);
+        assert!(bench.heard().is_some());
+    }
+    bench.send(60_000, TcpControl::Syn, 0, None, &[]);
+    assert_eq!((bench.heard(), bench.receive().unwrap().0), (None, TcpControl::Rst));
+}
+
+#[test]
+fn a_packet_from_another_address_or_with_a_bad_header_is_dropped() {
+    let (mut bench, syn) = (Bench::new(), frame(1000, 100, &(TcpControl::Syn, 0, None, Vec::new())));
+    let changed = |change: fn(&mut Ipv4Packet<&mut [u8]>), is_summed| {
+        let mut frame = syn.clone();
+        let mut packet = Ipv4Packet::new_unchecked(&mut frame[ETHERNET_HEADER_LEN..]);
+        change(&mut packet);
+        if is_summed {
+            packet.fill_checksum();
+        }
+        frame
+    };
+    bench.send_frame(&changed(|packet| packet.set_src_addr(crate::GATEWAY), true));
+    bench.send_frame(&changed(|packet| packet.set_more_frags(true), true));
+    bench.send_frame(&changed(|packet| packet.set_hop_limit(1), false));
+    (0..syn.len()).for_each(|len| bench.send_frame(&syn[..len]));
+    assert_eq!((bench.heard(), bench.receive()), (None, None));
+}
+
+fn offset() -> impl Strategy<Value = i32> {
+    prop_oneof![4 => Just(0), 4 => -3..300, 1 => -300_000..300_000, 1 => any::<i32>()]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn no_damaged_frame_harms_it(damage in vec((0..3u8, vec((0..64usize, any::<u8>()), 0..4)), 1..20)) {
+        let mut bench = Bench::new();
+        for (protocol, changes) in damage {
+            let mut frame = frame(1000, 100, &(TcpControl::Syn, 0, None, vec![0; 20]));
+            frame[23] = [1, 6, 17][usize::from(protocol)];
+            changes.into_iter().for_each(|(at, byte)| frame[at] = byte);
+            let mut packet = Ipv4Packet::new_unchecked(&mut frame[ETHERNET_HEADER_LEN..]);
+            packet.fill_checksum();
+            bench.send_frame(&frame);
+            bench.heard();
+        }
+        bench.send(2000, TcpControl::Syn, 0, None, &[]);
+        prop_assert!(std::iter::from_fn(|| bench.heard()).any(|message| matches!(message, ToRelay::Connect(_, PEER))));
+    }
+
+    #[test]
+    fn no_sequence_of_segments_harms_another_connection(
+        segments in vec((0..12usize, offset(), offset(), prop_oneof![Just(0), any::<u16>()], 0..200usize), 1..30),
+    ) {
+        let mut bench = Bench::new();
+        let ((_, mut victim, mut ack), (_, mut other, others_seq), mut seq) = (bench.connect(1000), bench.connect(1001), 1i32);
+        for (kind, seq_offset, ack_offset, window, len) in segments {
+            let control = [TcpControl::Syn, TcpControl::Fin, TcpControl::Rst].get(kind).copied().unwrap_or(TcpControl::None);
+            let _ = victim.write(&vec![0; len]);
+            let segment = (control, seq.wrapping_add(seq_offset), Some(ack.wrapping_add(ack_offset)), vec![0; len]);
+            bench.send_frame(&frame(1000, window, &segment));
+            while let Some((_, theirs, acknowledged, _)) = bench.receive() {
+                (seq, ack) = (acknowledged.unwrap_or(seq), theirs);
+            }
+        }
+        bench.send(1001, TcpControl::Fin, 1, Some(others_seq), b"whole");
+        prop_assert_eq!(std::io::read_to_string(&mut other).unwrap(), "whole");
+    }
+}

@@ -1,0 +1,163 @@
+//! Relays HTTP/1 one request at a time, so that each can be checked and each reply masked.
+//!
+//! Both sides are parsed and framed afresh, so a server never sees a request that was not checked.
+
+use std::io;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::header::{CONTENT_LENGTH, HOST, TRANSFER_ENCODING, UPGRADE};
+use hyper::http::uri::Authority;
+use hyper::upgrade::Upgraded;
+use hyper::{Method, StatusCode};
+use hyper_util::rt::TokioIo;
+
+use super::opening::claim_of;
+use super::pump::Stream;
+use crate::rules::Claim;
+use crate::secrets::{Masker, Masks};
+
+/// The most that is buffered on each side, and so the longest head of a request or a reply.
+const MAX_BUFFER: usize = 64 << 10;
+
+pub type Request = hyper::Request<Incoming>;
+
+/// A connection that has become a WebSocket or a tunnel.
+pub struct Upgrade {
+    pub guest: TokioIo<Upgraded>,
+    pub far: TokioIo<Upgraded>,
+}
+
+/// `check` is given each request with the name that it asks for. An error from it ends the connection.
+pub async fn relay(
+    guest: impl Stream + 'static,
+    far: impl Stream + 'static,
+    check: impl Fn(&mut Request, Claim) -> io::Result<()> + Sync,
+    masks: &Masks,
+) -> io::Result<Option<Upgrade>> {
+    let mut client = hyper::client::conn::http1::Builder::new();
+    let handshake = client.preserve_header_case(true).max_buf_size(MAX_BUFFER).handshake(TokioIo::new(far));
+    let (sender, upstream) = handshake.await.map_err(io::Error::other)?;
+    // This is locked from a request's start until its reply's head.
+    let exchange = tokio::sync::Mutex::new((sender, None));
+
+    let respond = async |mut request: Request| {
+        let claim = claim(&request)?;
+        check(&mut request, claim)?;
+        // Any other protocol, such as h2c, would carry requests that nobody reads.
+        if request
+            .headers()
+            .get_all(UPGRADE)
+            .iter()
+            .any(|name| !name.as_bytes().eq_ignore_ascii_case(b"websocket"))
+        {
+            request.headers_mut().remove(UPGRADE);
+        }
+        let (is_connect, guest) = (request.method() == Method::CONNECT, hyper::upgrade::on(&mut request));
+        let (sender, upgrade) = &mut *exchange.lock().await;
+        sender.ready().await.map_err(io::Error::other)?;
+        let mut reply = sender.send_request(request).await.map_err(io::Error::other)?;
+        if reply.status() == StatusCode::SWITCHING_PROTOCOLS || is_connect && reply.status().is_success() {
+            *upgrade = Some((guest, hyper::upgrade::on(&mut reply)));
+        }
+        reply.extensions_mut().remove::<hyper::ext::ReasonPhrase>();
+        masks.hide_in_headers(reply.headers_mut());
+        let is_framed =
+            [CONTENT_LENGTH, TRANSFER_ENCODING].iter().any(|name| reply.headers().contains_key(name));
+        Ok::<_, io::Error>(reply.map(|body| Masked { body, is_framed, masker: masks.masker(), last: None }))
+    };
+
+    {
+        let mut server = hyper::server::conn::http1::Builder::new();
+        server.half_close(true).preserve_header_case(true).auto_date_header(false).max_buf_size(MAX_BUFFER);
+        let service = hyper::service::service_fn(|request| respond(request));
+        let mut downstream = pin!(server.serve_connection(TokioIo::new(guest), service).with_upgrades());
+        let mut upstream = pin!(upstream.with_upgrades());
+        let server_has_gone = async {
+            let _ = upstream.as_mut().await;
+            if exchange.lock().await.1.is_some() {
+                std::future::pending().await
+            }
+        };
+        let mut server_has_gone = pin!(server_has_gone);
+        tokio::select! {
+            biased;
+            () = &mut server_has_gone => {
+                downstream.as_mut().graceful_shutdown();
+                downstream.await
+            }
+            ended = downstream.as_mut() => ended,
+        }
+        .map_err(io::Error::other)?;
+    }
+    let Some((guest, far)) = exchange.into_inner().1 else { return Ok(None) };
+    let (guest, far) = tokio::try_join!(guest, far).map_err(io::Error::other)?;
+    Ok(Some(Upgrade { guest: TokioIo::new(guest), far: TokioIo::new(far) }))
+}
+
+/// Servers differ on which of two names counts, so a request that has two is refused.
+fn claim(request: &Request) -> io::Result<Claim> {
+    let hosts = request.headers().get_all(HOST).iter().map(|host| Authority::try_from(host.as_bytes()).ok());
+    let names = hosts.chain(request.uri().authority().cloned().map(Some)).map(|authority| {
+        let plain = authority.filter(|authority| !authority.as_str().contains('@'));
+        plain.map(|authority| claim_of(Some(authority.host())))
+    });
+    let agreed = names.reduce(|one, other| one.filter(|one| Some(one) == other.as_ref()));
+    agreed.unwrap_or(Some(Claim::Nameless)).ok_or(io::ErrorKind::InvalidData.into())
+}
+
+/// A body of the same length as the one inside.
+struct Masked {
+    body: Incoming,
+    /// Without this, it ends when the connection does.
+    is_framed: bool,
+    masker: Masker,
+    /// Once the data has ended: the trailers, if they are still to be sent.
+    last: Option<Option<Frame<Bytes>>>,
+}
+
+impl Body for Masked {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        loop {
+            if let Some(last) = &mut self.last {
+                return Poll::Ready(last.take().map(Ok));
+            }
+            let next = ready!(Pin::new(&mut self.body).poll_frame(context));
+            let next = next.filter(|next| self.is_framed || !next.as_ref().is_err_and(is_bare_close));
+            let data = match next.transpose()?.map(Frame::into_data) {
+                Some(Ok(data)) => self.masker.pass(data),
+                end => {
+                    let mut trailers = end.and_then(|frame| frame.err()?.into_trailers().ok());
+                    trailers.iter_mut().for_each(|trailers| self.masker.masks().hide_in_headers(trailers));
+                    self.last = Some(trailers.map(Frame::trailers));
+                    self.masker.finish()
+                }
+            };
+            if !data.is_empty() {
+                return Poll::Ready(Some(Ok(Frame::data(data))));
+            }
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream() && self.masker.is_empty()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        if self.masker.is_empty() { self.body.size_hint() } else { SizeHint::default() }
+    }
+}
+
+/// Many servers close without ending TLS first, and clients take that for the end.
+fn is_bare_close(error: &hyper::Error) -> bool {
+    let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<io::Error>());
+    cause.is_some_and(|cause| cause.kind() == io::ErrorKind::UnexpectedEof)
+}

@@ -1,0 +1,233 @@
+//! The relay's end of the link, and what all its tasks share.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair, sockopt};
+use rustix::process::{Resource, getrlimit};
+use tokio::io::Interest;
+use tokio::net::{TcpStream, UnixDatagram, UnixStream};
+use tokio::sync::watch;
+
+use super::dns::{self, Resolver};
+use super::published::Callers;
+use super::{Decision, Published, Settings, local, proxy, pump, tcp, udp};
+use crate::link::{self, Id, ToGateway, ToRelay};
+use crate::rules::{Claim, Denial, Destination, Reserved, Rules};
+use crate::secrets::Interceptor;
+use crate::{GATEWAY, HOST_NAME, MAX_CONNECTIONS, ROOMY_CONNECTIONS};
+
+/// Descriptors that connections must leave for datagrams, lookups, vsock and the supervisor itself.
+const SPARED_DESCRIPTORS: u64 = 1024;
+
+/// A denial that comes again within this time is recorded once.
+const REPEAT: Duration = Duration::from_secs(1);
+
+/// How long a connection that the guest has reset gets to pass on what it had sent.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+pub struct Hub {
+    link: UnixDatagram,
+    pub rules: watch::Receiver<Arc<Rules>>,
+    pub resolver: Resolver,
+    pub proxies: proxy::Proxies,
+    pub interceptor: Option<Interceptor>,
+    pub callers: Mutex<Callers>,
+    /// For each TCP connection, whether the guest has reset it.
+    connections: Mutex<HashMap<Id, watch::Sender<bool>>>,
+    last_id: Mutex<Id>,
+    max_connections: usize,
+    record: Box<dyn Fn(&Decision) + Send + Sync>,
+    last_denial: Mutex<Option<(Decision, Instant)>>,
+}
+
+/// One TCP connection's place among the rest, until it is dropped.
+pub struct Ticket {
+    pub hub: Arc<Hub>,
+    pub id: Id,
+    pub size: pump::Size,
+    was_reset: watch::Receiver<bool>,
+}
+
+impl Hub {
+    pub fn start(
+        link: std::os::unix::net::UnixDatagram,
+        rules: watch::Receiver<Arc<Rules>>,
+        settings: Settings,
+        ports: Vec<Published>,
+        record: Box<dyn Fn(&Decision) + Send + Sync>,
+    ) -> io::Result<()> {
+        link.set_nonblocking(true)?;
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let affordable = descriptors.saturating_sub(SPARED_DESCRIPTORS).max(descriptors / 4) / 2;
+        let hub = Arc::new(Self {
+            link: UnixDatagram::from_std(link)?,
+            rules,
+            resolver: Resolver::new(settings.dns),
+            proxies: proxy::Proxies::from_env(),
+            interceptor: settings.interception.map(Interceptor::new),
+            callers: Mutex::default(),
+            connections: Mutex::default(),
+            last_id: Mutex::default(),
+            max_connections: MAX_CONNECTIONS.min(affordable.try_into().unwrap_or(usize::MAX)),
+            record,
+            last_denial: Mutex::default(),
+        });
+        ports.into_iter().for_each(|port| drop(tokio::spawn(port.serve(hub.clone()))));
+        tokio::spawn(hub.serve());
+        Ok(())
+    }
+
+    /// This never waits for the gateway to read, since the gateway waits for it.
+    async fn serve(self: Arc<Self>) -> io::Result<()> {
+        let (mut message, mut flows) = (vec![0; link::MAX_LEN], udp::Flows::default());
+        loop {
+            let (len, _fd) =
+                self.link.async_io(Interest::READABLE, || link::receive(&self.link, &mut message)).await?;
+            match link::decode(&message, len) {
+                Some((ToRelay::Connect(id, peer), _)) => match self.admit(Some(id)) {
+                    Some(ticket) if peer.port() == dns::PORT => drop(tokio::spawn(dns::serve_stream(ticket))),
+                    Some(ticket) => drop(tokio::spawn(tcp::carry(ticket, peer))),
+                    None => self.refuse_for_want_of_room(id, peer),
+                },
+                Some((ToRelay::Broken(id), _)) => {
+                    _ = self.connections.lock().get(&id).map(|reset| reset.send(true))
+                }
+                Some((ToRelay::Datagram(ends), query)) if ends.peer.port() == dns::PORT => {
+                    dns::serve_datagram(&self, ends, query)
+                }
+                Some((ToRelay::Datagram(ends), payload)) if self.callers.lock().reply(ends, payload) => {}
+                Some((ToRelay::Datagram(ends), payload)) => flows.send(&self, ends, payload),
+                None => {}
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    /// A place for the gateway's connection `id`, or for a new one of ours.
+    pub fn admit(self: &Arc<Self>, id: Option<Id>) -> Option<Ticket> {
+        let mut connections = self.connections.lock();
+        let is_taken = |id: &Id| connections.contains_key(id);
+        let id = id.unwrap_or_else(|| link::next_id(&mut self.last_id.lock(), link::RELAYS_IDS, is_taken));
+        if is_taken(&id) || connections.len() >= self.max_connections {
+            return None;
+        }
+        let size = if connections.len() < ROOMY_CONNECTIONS { pump::Size::Roomy } else { pump::Size::Tight };
+        let (reset, was_reset) = watch::channel(false);
+        connections.insert(id, reset);
+        Some(Ticket { hub: self.clone(), id, size, was_reset })
+    }
+
+    fn refuse_for_want_of_room(&self, id: Id, peer: SocketAddrV4) {
+        let denial = Denial {
+            rule: format!("{} connections are already open", self.max_connections),
+            remedy: "Close some of them.".into(),
+        };
+        self.decide("tcp", &self.destination(peer), &Claim::Pending, Err(denial));
+        self.offer(&ToGateway::Broken(id), &[]);
+    }
+
+    /// Sends a message that may be lost.
+    pub fn offer(&self, message: &ToGateway, payload: &[u8]) {
+        let _ = link::send(&self.link, message, payload, None);
+    }
+
+    pub async fn send(
+        &self,
+        message: &ToGateway,
+        payload: &[u8],
+        fd: Option<BorrowedFd<'_>>,
+    ) -> io::Result<()> {
+        self.link.async_io(Interest::WRITABLE, || link::send(&self.link, message, payload, fd)).await
+    }
+
+    /// What an address that the guest used stands for.
+    pub fn destination(&self, peer: SocketAddrV4) -> Destination {
+        let (address, names) = match *peer.ip() {
+            GATEWAY => (Some(Ipv4Addr::LOCALHOST.into()), HOST_NAME.parse().into_iter().collect()),
+            given => self.resolver.meaning_of(given),
+        };
+        let reserved = address.and_then(|address| Reserved::of(address, local::is_own));
+        Destination { address, port: peer.port(), reserved, names }
+    }
+
+    pub fn decide(
+        &self,
+        protocol: &'static str,
+        to: &Destination,
+        claim: &Claim,
+        outcome: Result<String, Denial>,
+    ) {
+        let name = match claim {
+            Claim::Name(name) => Some(name),
+            _ => to.names.first(),
+        };
+        let host = name
+            .map(ToString::to_string)
+            .or(to.address.map(|address| address.to_string()))
+            .unwrap_or_default();
+        self.record(Decision { protocol, host, address: to.address, port: to.port, outcome });
+    }
+
+    pub fn record(&self, decision: Decision) {
+        let mut last = self.last_denial.lock();
+        if !last.as_ref().is_some_and(|(last, at)| *last == decision && at.elapsed() < REPEAT) {
+            (self.record)(&decision);
+            if decision.outcome.is_err() {
+                *last = Some((decision, Instant::now()));
+            }
+        }
+    }
+}
+
+impl Ticket {
+    /// Gives the gateway its end of the connection with `message`, and returns ours.
+    pub async fn open(&self, message: ToGateway) -> io::Result<UnixStream> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        if self.size == pump::Size::Tight {
+            [&ours, &theirs]
+                .into_iter()
+                .try_for_each(|end| sockopt::set_socket_send_buffer_size(end, self.size.bytes()))?;
+        }
+        self.hub.send(&message, &[], Some(theirs.as_fd())).await?;
+        UnixStream::from_std(ours.into())
+    }
+
+    pub fn was_reset(&self) -> bool {
+        *self.was_reset.borrow()
+    }
+
+    /// Does `work`, unless the guest resets the connection first.
+    pub async fn attend(&self, work: impl Future<Output = io::Result<()>>) -> io::Result<()> {
+        let abandoned = async {
+            let _ = self.was_reset.clone().wait_for(|was| *was).await;
+            tokio::time::sleep(LAST_WORDS).await;
+        };
+        tokio::select! {
+            outcome = work => outcome,
+            () = abandoned => Err(io::ErrorKind::ConnectionReset.into()),
+        }
+    }
+
+    /// Resets both ends, so that neither takes a stream that was cut short for a whole one.
+    pub async fn break_off(self, guest: Option<UnixStream>, far: Option<TcpStream>) {
+        far.into_iter().for_each(|far| _ = sockopt::set_socket_linger(far, Some(Duration::ZERO)));
+        let (broken, fd) = (ToGateway::Broken(self.id), guest.as_ref().map(AsFd::as_fd));
+        // Only so many descriptors may be in flight for one user.
+        if !self.was_reset() && self.hub.send(&broken, &[], fd).await.is_err() {
+            let _ = self.hub.send(&broken, &[], None).await;
+        }
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.hub.connections.lock().remove(&self.id);
+    }
+}

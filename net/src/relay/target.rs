@@ -1,0 +1,97 @@
+//! Where a vsock port leads. The caller chose it, so no rule or proxy applies, and it has no stand-in.
+
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+use std::{fmt, io};
+
+use serde::{Deserialize, Serialize};
+
+use super::pump::{self, Size, Stream};
+use crate::Malformed;
+use crate::rules::{Name, split_port};
+
+const CONNECT_WITHIN: Duration = Duration::from_secs(3);
+
+/// A server on the host, or one that the host can reach. It reads from `HOST:PORT` or `unix:PATH`.
+/// This is a stored format.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    /// A name or an address, and a port.
+    Tcp(String, u16),
+    /// A stream socket.
+    Unix(PathBuf),
+}
+
+impl FromStr for Target {
+    type Err = Malformed;
+
+    fn from_str(text: &str) -> Result<Self, Malformed> {
+        if let Some(path) = text.trim().strip_prefix("unix:").filter(|path| !path.is_empty()) {
+            return Ok(Self::Unix(path.into()));
+        }
+        match split_port(text.trim()) {
+            Ok((host, Some(port)))
+                if host.parse::<std::net::IpAddr>().is_ok() || host.parse::<Name>().is_ok() =>
+            {
+                Ok(Self::Tcp(host.into(), port))
+            }
+            _ => Err(Malformed("its target is not HOST:PORT or unix:PATH")),
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(host, port) if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Tcp(host, port) => write!(f, "{host}:{port}"),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
+
+impl Target {
+    /// Blocks while it connects, and closes the connection at once.
+    pub fn probe(&self) -> io::Result<()> {
+        let probe = || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let connected = runtime.block_on(self.connect()).map(drop);
+            runtime.shutdown_background();
+            connected
+        };
+        // The caller's thread may have a runtime of its own.
+        std::thread::scope(|scope| {
+            std::thread::Builder::new()
+                .spawn_scoped(scope, probe)?
+                .join()
+                .unwrap_or(Err(io::ErrorKind::Other.into()))
+        })
+    }
+
+    async fn connect(&self) -> io::Result<Box<dyn Stream>> {
+        let connecting = async {
+            Ok::<Box<dyn Stream>, _>(match self {
+                Self::Tcp(host, port) => {
+                    let stream = tokio::net::TcpStream::connect((host.as_str(), *port)).await?;
+                    stream.set_nodelay(true).map(|()| Box::new(stream))?
+                }
+                Self::Unix(path) => Box::new(tokio::net::UnixStream::connect(path).await?),
+            })
+        };
+        tokio::time::timeout(CONNECT_WITHIN, connecting).await?
+    }
+
+    pub(super) async fn carry(self, answer: impl FnOnce(Option<UnixStream>)) -> io::Result<()> {
+        let opened = self.connect().await.and_then(|far| {
+            let (ours, theirs) = tokio::net::UnixStream::pair()?;
+            Ok((theirs.into_std()?, (ours, far)))
+        });
+        let (theirs, streams) = opened.ok().unzip();
+        answer(theirs);
+        let (guest, far) = streams.ok_or(io::ErrorKind::NotConnected)?;
+        pump::both_ways(guest, far, Size::Roomy, || false).await
+    }
+}

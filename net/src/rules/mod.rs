@@ -1,0 +1,214 @@
+//! Where a guest may connect. Everything here is a pure function, and opens no socket.
+//!
+//! Public addresses are allowed, unless the rules are locked. [`Reserved`] ones are denied. Allow
+//! rules only widen that, and deny rules win.
+
+mod name;
+mod reserved;
+mod rule;
+#[cfg(test)]
+mod tests;
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::name::Name;
+pub use self::reserved::Reserved;
+use self::rule::Hosts;
+pub use self::rule::{Rule, parse_port, split_port};
+
+/// One server on these ports may answer for thousands of names, so an address says too little.
+const WEB_PORTS: [u16; 2] = [80, 443];
+
+const LOCKED: &str = "the allow list is locked";
+
+/// A workspace's egress rules. This is a stored format.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rules {
+    /// What is allowed besides the public internet.
+    pub allow: Vec<Rule>,
+    /// What is denied, whatever else allows it.
+    pub deny: Vec<Rule>,
+    /// Whether even public addresses need an allow rule.
+    pub locked: bool,
+}
+
+/// Where a connection or a datagram is going.
+#[derive(Debug, Clone)]
+pub struct Destination {
+    /// Absent if only the host's proxy can resolve its name.
+    pub address: Option<IpAddr>,
+    /// Its port.
+    pub port: u16,
+    /// The range that its address is in.
+    pub reserved: Option<Reserved>,
+    /// The names for which our resolver gave that address, the latest first.
+    pub names: Vec<Name>,
+}
+
+/// Which server a connection says that it wants.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Claim {
+    /// It has sent nothing yet.
+    Pending,
+    /// It is not TLS or HTTP, or it names no server.
+    Nameless,
+    /// Its TLS server name, or its HTTP Host.
+    Name(Name),
+}
+
+/// What the rules make of a destination.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Verdict {
+    /// It may go on.
+    Allow {
+        /// Why.
+        rule: String,
+        /// Whether that is only because of the name that it claims.
+        by_name: bool,
+    },
+    /// It depends on the claim, which is still [pending](Claim::Pending).
+    Wait {
+        /// Whether nameless connections are allowed, so that the server may be the first to speak.
+        if_silent: bool,
+    },
+    /// It may not.
+    Deny(Denial),
+}
+
+/// Why something is refused.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Denial {
+    /// The reason.
+    pub rule: String,
+    /// What would allow it.
+    pub remedy: String,
+}
+
+impl Denial {
+    fn by(rule: &Rule) -> Self {
+        Self { rule: format!("--egress-deny {rule}"), remedy: format!("Remove --egress-deny {rule}.") }
+    }
+
+    fn for_want_of(wanted: &str, rule: impl Into<String>) -> Self {
+        Self { rule: rule.into(), remedy: format!("Add --egress-allow {wanted}.") }
+    }
+}
+
+impl Rules {
+    /// Whether a lookup of `name` may leave this host, and by which rule.
+    pub fn judge_lookup(&self, name: &Name) -> Result<String, Denial> {
+        if let Some(rule) = self.deny.iter().find(|rule| rule.port.is_none() && rule.covers_name(name)) {
+            return Err(Denial::by(rule));
+        }
+        match self.allow.iter().find(|rule| rule.covers_name(name)) {
+            Some(rule) => Ok(format!("--egress-allow {rule}")),
+            None if self.locked => Err(Denial::for_want_of(name.as_str(), LOCKED)),
+            None => Ok("names are resolved by default".into()),
+        }
+    }
+
+    /// Whether a connection with this claim may go to `to`. A datagram is [`Claim::Nameless`].
+    pub fn judge(&self, to: &Destination, claim: &Claim) -> Verdict {
+        if let Some(rule) = self.denying(to, claim) {
+            return Verdict::Deny(Denial::by(rule));
+        }
+        let (is_web, allow) =
+            (WEB_PORTS.contains(&to.port), self.allow.iter().filter(|rule| rule.covers_port(to.port)));
+        let by_address =
+            allow.clone().find(|rule| to.address.is_some_and(|address| opens(rule, address, to.reserved)));
+        let by_default =
+            (!self.locked && to.reserved.is_none()).then(|| "public addresses are allowed".into());
+        if let Some(rule) = by_address.map(|rule| format!("--egress-allow {rule}")).or(by_default) {
+            let could_be_denied =
+                self.denies_names() && (is_web || self.denying(to, &Claim::Nameless).is_some());
+            return match claim {
+                Claim::Pending if could_be_denied => Verdict::Wait { if_silent: false },
+                _ => Verdict::Allow { rule, by_name: false },
+            };
+        }
+
+        let by_name = allow.filter(|rule| to.names.iter().any(|name| opens_name(rule, name, to.reserved)));
+        // Naming a port says that something else is spoken there.
+        let for_any_protocol = by_name.clone().find(|rule| rule.port.is_some() && !is_web);
+        let admitting = match claim {
+            Claim::Pending if by_name.clone().next().is_some() => {
+                return Verdict::Wait { if_silent: for_any_protocol.is_some() };
+            }
+            Claim::Name(name) => {
+                by_name.clone().find(|rule| to.names.contains(name) && rule.covers_name(name))
+            }
+            _ => for_any_protocol,
+        };
+        match admitting {
+            Some(rule) => Verdict::Allow { rule: format!("--egress-allow {rule}"), by_name: true },
+            None => Verdict::Deny(explain(to, claim, by_name.clone().next().is_some())),
+        }
+    }
+
+    /// Whether the rules would tell one name from another.
+    pub fn denies_names(&self) -> bool {
+        self.deny.iter().any(|rule| !matches!(rule.hosts, Hosts::Addresses(_)))
+    }
+
+    /// Whether an allow rule has this very name.
+    pub fn name_exactly(&self, name: &Name) -> bool {
+        self.allow.iter().any(|rule| matches!(&rule.hosts, Hosts::Exact(exact) if exact == name))
+    }
+
+    /// Whether some allow rule opens `address`, which `name` resolves to, on some port.
+    pub fn open_somehow(&self, name: &Name, address: IpAddr, reserved: Reserved) -> bool {
+        self.allow
+            .iter()
+            .any(|rule| opens(rule, address, Some(reserved)) || opens_name(rule, name, Some(reserved)))
+    }
+
+    fn denying(&self, to: &Destination, claim: &Claim) -> Option<&Rule> {
+        let deny = || self.deny.iter().filter(|rule| rule.covers_port(to.port));
+        let of = |name: &Name| deny().find(|rule| rule.covers_name(name));
+        let by_address =
+            deny().find(|rule| to.address.and_then(|address| rule.covers_address(address)).is_some());
+        by_address.or_else(|| match claim {
+            Claim::Pending => {
+                to.names.first().and_then(of).filter(|_| to.names.iter().all(|name| of(name).is_some()))
+            }
+            Claim::Name(name) if to.names.contains(name) => of(name),
+            Claim::Name(name) => of(name).or_else(|| to.names.iter().find_map(of)),
+            Claim::Nameless => to.names.iter().find_map(of),
+        })
+    }
+}
+
+fn opens(rule: &Rule, address: IpAddr, reserved: Option<Reserved>) -> bool {
+    rule.covers_address(address)
+        .is_some_and(|prefix_len| reserved.is_none_or(|range| prefix_len >= range.prefix_len))
+}
+
+fn opens_name(rule: &Rule, name: &Name, reserved: Option<Reserved>) -> bool {
+    rule.covers_name(name)
+        && reserved.is_none_or(|range| range.opens_by_name && matches!(rule.hosts, Hosts::Exact(_)))
+}
+
+/// Why no rule admitted a connection. `has_name_rule` says that one would have, given another claim.
+fn explain(to: &Destination, claim: &Claim, has_name_rule: bool) -> Denial {
+    let name = match claim {
+        Claim::Name(name) => to.names.iter().find(|given| *given == name),
+        Claim::Nameless if WEB_PORTS.contains(&to.port) => None,
+        _ => to.names.first(),
+    };
+    let name = name.filter(|_| to.reserved.is_none_or(|range| range.opens_by_name));
+    let wanted = match (name, to.address) {
+        (None, Some(address)) => SocketAddr::new(address, to.port).to_string(),
+        (name, _) => format!("{}:{}", name.or(to.names.first()).map_or("", Name::as_str), to.port),
+    };
+    let rule = match (claim, to.reserved) {
+        (Claim::Name(name), _) if has_name_rule && !to.names.contains(name) => {
+            format!("it asks for {name}, which did not resolve to this address")
+        }
+        (Claim::Nameless, _) if has_name_rule => "it shows no TLS server name or HTTP Host".into(),
+        (_, Some(range)) => format!("{} addresses are denied", range.what),
+        (_, None) => LOCKED.into(),
+    };
+    Denial::for_want_of(&wanted, rule)
+}

@@ -1,0 +1,92 @@
+//! A workspace's own certificate authority, and the others that it is told to trust.
+
+use std::io;
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rcgen::{BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, GeneralSubtree, IsCa};
+use rcgen::{Issuer, KeyPair, KeyUsagePurpose, NameConstraints};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
+use rustls::{RootCertStore, ServerConfig};
+use serde::{Deserialize, Serialize};
+use tokio_rustls::TlsAcceptor;
+
+use crate::Malformed;
+use crate::rules::Name;
+
+/// It can vouch only for the hosts that it was made for. This is a stored format.
+#[derive(Serialize, Deserialize)]
+pub struct Authority {
+    /// What the guest trusts, as PEM.
+    pub certificate: String,
+    /// Those hosts.
+    pub hosts: Vec<Name>,
+    key: String,
+}
+
+impl Authority {
+    /// One with a new key.
+    pub fn new(hosts: &[Name]) -> io::Result<Self> {
+        let key = KeyPair::generate().map_err(io::Error::other)?;
+        let certificate = describe(&key, hosts).self_signed(&key).map_err(io::Error::other)?.pem();
+        Ok(Self { certificate, hosts: hosts.to_vec(), key: key.serialize_pem() })
+    }
+
+    pub(super) fn acceptor(&self, host: &Name) -> io::Result<TlsAcceptor> {
+        let issue = || -> Result<ServerConfig, Box<dyn std::error::Error + Send + Sync>> {
+            let (own_key, key) = (KeyPair::from_pem(&self.key)?, KeyPair::generate()?);
+            let mut leaf = CertificateParams::new([host.to_string()])?;
+            leaf.distinguished_name.push(DnType::CommonName, "a host of this workspace's secrets");
+            leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+            // Python's strict checks want these.
+            (leaf.is_ca, leaf.use_authority_key_identifier_extension) = (IsCa::ExplicitNoCa, true);
+            let leaf = leaf.signed_by(&key, &Issuer::new(describe(&own_key, &self.hosts), &own_key))?;
+            let builder = ServerConfig::builder_with_provider(super::cryptography());
+            let builder = builder.with_safe_default_protocol_versions()?.with_no_client_auth();
+            Ok(builder
+                .with_single_cert(vec![leaf.into()], PrivatePkcs8KeyDer::from(key.serialize_der()).into())?)
+        };
+        let mut config = issue().map_err(io::Error::other)?;
+        config.alpn_protocols = vec![super::HTTP_1_1.into()];
+        Ok(Arc::new(config).into())
+    }
+}
+
+/// Its dates are rcgen's, which span centuries, so no guest's clock is ever outside them.
+fn describe(key: &KeyPair, hosts: &[Name]) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    let mark: String = key.public_key_raw().iter().rev().take(6).map(|byte| format!("{byte:02x}")).collect();
+    params.distinguished_name.push(DnType::CommonName, format!("microagent workspace {mark}"));
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    let permitted_subtrees = hosts.iter().map(|host| GeneralSubtree::DnsName(host.to_string())).collect();
+    params.name_constraints = Some(NameConstraints { permitted_subtrees, excluded_subtrees: Vec::new() });
+    params
+}
+
+/// The certificates in a PEM file, written afresh, so that a key beside them is left behind.
+pub fn certificates_in(text: &str) -> Result<String, Malformed> {
+    let mut pem = String::new();
+    for certificate in CertificateDer::pem_slice_iter(text.as_bytes()) {
+        let is_sound =
+            |certificate: &CertificateDer<'_>| RootCertStore::empty().add(certificate.clone()).is_ok();
+        let certificate =
+            certificate.ok().filter(is_sound).ok_or(Malformed("it holds a damaged certificate"))?;
+        let lines: String = certificate.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
+        pem += &format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n");
+    }
+    Some(pem).filter(|pem| !pem.is_empty()).ok_or(Malformed("it holds no PEM certificate"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_never_taken_with_its_certificate() {
+        let Authority { certificate, key, .. } = Authority::new(&["a.com".parse().unwrap()]).unwrap();
+        assert_eq!(certificates_in(&format!("{key}\nnote\n{certificate}{key}")), Ok(certificate.clone()));
+        assert!([key, certificate.replace("MII", "AAA")].iter().all(|text| certificates_in(text).is_err()));
+    }
+}

@@ -1,0 +1,181 @@
+//! Secrets reach the hosts that they are for, and nowhere else.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+
+use microagent_tests::Sandbox;
+use microagent_tests::lab::{TOKEN, in_lab};
+
+const FLAGS: &str = "--ca-cert ca.pem --secret KEY=env:REAL --secret-host KEY=api.example,forged.example";
+
+/// Where `text` is, in the state folder or in the processes that face the guest.
+fn places_with(sandbox: &Sandbox, text: &str) -> Vec<String> {
+    let has = |bytes: &[u8]| memchr::memmem::find(bytes, text.as_bytes()).is_some();
+    let files = sandbox.files("").into_iter().filter(|path| path.symlink_metadata().unwrap().is_file());
+    let mut places: Vec<_> = files
+        .filter(|path| has(&fs::read(path).unwrap()))
+        .map(|path| path.file_name().unwrap().display().to_string())
+        .collect();
+    for (pid, line) in sandbox.processes() {
+        let part = |name: &str| format!("/proc/{}/{name}", pid.as_raw_pid());
+        places.extend(
+            ["cmdline", "environ"]
+                .into_iter()
+                .filter(|name| has(&fs::read(part(name)).unwrap()))
+                .map(String::from),
+        );
+        if line.contains("__machine") {
+            let (memory, maps) =
+                (File::open(part("mem")).unwrap(), fs::read_to_string(part("maps")).unwrap());
+            let holds = |mapping: &str| {
+                let (start, end) = mapping.split(' ').next().unwrap().split_once('-').unwrap();
+                let [start, end] = [start, end].map(|address| u64::from_str_radix(address, 16).unwrap());
+                let mut bytes = vec![0; (end - start) as usize];
+                memory.read_exact_at(&mut bytes, start).is_ok() && has(&bytes)
+            };
+            places.extend(
+                maps.lines().filter(|mapping| mapping.contains(" rw")).any(holds).then(|| "memory".into()),
+            );
+        }
+    }
+    places
+}
+
+#[test]
+fn only_the_named_host_receives_it_and_the_guest_never_does() {
+    in_lab(|lab| {
+        lab.create(FLAGS);
+        lab.start(&[("REAL", TOKEN)]);
+        let mut guest = lab.launch_python(
+            r#"
+            import base64
+            bearer, kept = "Authorization: Bearer " + KEY, https("api.example")
+            basic = "Authorization: Basic " + base64.b64encode(b"me:" + KEY.encode()).decode()
+            send(kept, "api.example", "/echo", bearer, method="HEAD")
+            print(head(kept)["X-Echo"])
+            print(get(kept, "api.example", "/echo", basic))
+
+            send(kept, "api.example", "/stream", bearer)
+            head(kept)
+            chunks = kept.makefile("rb")
+            def line():
+                text = b""
+                while not text.endswith(b"\n"):
+                    text += chunks.read(int(chunks.readline(), 16) + 2)[:-2]
+                return text.decode().strip()
+            cue(line())
+            print(line())
+
+            live = https("api.example")
+            send(live, "api.example", "/socket", bearer, "Connection: Upgrade", "Upgrade: websocket")
+            head(live)
+            print(exactly(live, exactly(live, 2)[1]).decode())
+            live.sendall(b"\x81\x84\0\0\0\0tok-")
+            print(exactly(live, 6)[2:].decode())
+
+            last = https("api.example")
+            send(last, "api.example", "/close")
+            print(rest(last).endswith(b"until it ends.\r\n0\r\n\r\n"))
+
+            for name, connection in [("www.example", https("www.example")), ("api.example", dial("api.example", 80))]:
+                print(KEY in get(connection, name, "/echo", bearer))
+            print(KEY in get(https("www.example"), "api.example", "/echo", bearer))
+            fails(get, https("api.example"), "www.example", "/echo", bearer)
+            fails(lambda: get(https("forged.example"), "forged.example", "/echo", bearer))
+            print(*(dict(sum(https(name).getpeercert()["issuer"], ()))["commonName"][:10] for name in ["api.example", "www.example"]))
+            open("/kept", "w").write(KEY)
+            os.sync()
+            print(KEY)
+            "#,
+        );
+        let stars = "*".repeat(TOKEN.len());
+        guest.expect_line(&format!("Bearer {stars}"));
+        guest.expect_line(&format!("me:{stars} in Basic bWU6{}A==", "*".repeat(33)));
+        guest.expect_line(&format!("Bearer {stars} in Bearer {stars}"));
+        fs::write(lab.www("more"), "").unwrap();
+        guest.go_on();
+        let finished = guest.finish();
+        let (printed, placeholder) = finished.ok().trim_end().rsplit_once('\n').unwrap();
+        assert_eq!(
+            printed,
+            format!("more\nBearer {stars}\ntok-\nTrue\nTrue\nTrue\nTrue\ncut\ncut\nmicroagent lab")
+        );
+
+        let seen = lab.seen();
+        let with = |text: &str| Vec::from_iter(seen.iter().filter_map(|note| note.strip_suffix(text)));
+        let named = [
+            "HEAD api.example/echo Bearer ",
+            "GET api.example/echo me:",
+            "GET api.example/stream Bearer ",
+            "GET api.example/socket Bearer ",
+        ];
+        assert_eq!((with(TOKEN), with(placeholder).len()), (named.into(), 3));
+        assert!(
+            lab.denials()[1]
+                .starts_with("tcp forged.example:443 a secret's host must prove its name: invalid peer")
+        );
+
+        assert_eq!(places_with(&lab.sandbox, placeholder), ["disk.ext4", "workspace.json", "memory"]);
+        assert_eq!(places_with(&lab.sandbox, TOKEN), [""; 0]);
+        let authority: serde_json::Value =
+            serde_json::from_str(&lab.sandbox.read("state/workspaces/w/authority.json")).unwrap();
+        let key = authority["key"].as_str().unwrap().lines().nth(1).unwrap();
+        assert_eq!(places_with(&lab.sandbox, key), ["authority.json"]);
+    });
+}
+
+/// Other tools have sent the placeholder through a proxy on port 80, and when the secret came later
+/// than the workspace.
+#[test]
+fn it_is_put_in_through_any_proxy_and_whenever_it_came_to_be() {
+    in_lab(|lab| {
+        lab.create(FLAGS);
+        lab.sandbox.cli("start w").failed(1, &["not_found", "the secret KEY: the variable REAL is not set"]);
+        let calls = r#"
+            tunnel = dial("proxy.example", 80)
+            send(tunnel, "api.example:443", "api.example:443", method="CONNECT")
+            head(tunnel)
+            for connection in [secure(tunnel, "api.example"), https("api.example", WEB)]:
+                get(connection, "api.example", "/hello", "Authorization: " + KEY)
+        "#;
+        for (value, proxy) in [("first-value", ""), ("rotated-value", "http://proxy.example:80")] {
+            lab.start(&[("REAL", value), ("HTTPS_PROXY", proxy)]);
+            lab.sandbox.cli("egress set w --egress-deny other.example").json(0);
+            lab.python(calls).ok();
+            let seen = lab.seen();
+            assert_eq!(seen.iter().filter(|note| note.ends_with(value)).count(), 2, "{seen:?}");
+            assert_eq!(seen.contains(&"proxy CONNECT 198.51.100.10:443".into()), !proxy.is_empty());
+            lab.sandbox.cli("halt w").json(0);
+        }
+
+        lab.sandbox.cli("commit w local/kept").json(0);
+        let look = "cksum /etc/ssl/certs/ca-certificates.crt; ls /etc/resolv.conf /usr/local/share/ca-certificates 2>&1; echo $KEY";
+        let [kept, original] = ["local/kept", "local/debian"].map(|image| {
+            lab.sandbox
+                .cli(&format!("run --no-network --profile tiny {image} sh -c '{look}'"))
+                .ok()
+                .to_owned()
+        });
+        assert_eq!(kept, original);
+    });
+}
+
+#[test]
+fn a_delivered_secret_is_in_memory_for_its_user_alone() {
+    let sandbox = Sandbox::ready();
+    sandbox.write("key", [TOKEN.as_bytes(), b"\r\n\xff"].concat());
+    sandbox.write("env", "\u{feff}A='from dotenv'\r\n");
+    let secrets = "--secret key.pem=file:key --secret A=dotenv:env#A --secret 'B=helper:echo from helper'";
+    let delivery = "--secret-deliver key.pem --secret-deliver A --secret-deliver B";
+    sandbox.create(
+        "w",
+        &format!(
+            "--no-network --size-mib 64 -u nobody {secrets} {delivery} --setup 'test -s /run/secrets/B'"
+        ),
+    );
+    sandbox.cli("start w").json(0);
+    let printed = sandbox.inside("cd /run/secrets; stat -fc %T .; cat A B key.pem; sync").stdout;
+    assert_eq!(printed, [b"tmpfs\nfrom dotenvfrom helper", TOKEN.as_bytes(), b"\r\n\xff"].concat());
+    sandbox.cli("exec -u 1000 w cat /run/secrets/A").failed(1, &["Permission denied"]);
+    assert_eq!(places_with(&sandbox, TOKEN), ["memory"]);
+}

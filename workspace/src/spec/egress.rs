@@ -1,0 +1,84 @@
+//! Egress rules, as a caller gives them.
+
+use net::rules::{Rule, Rules};
+
+use super::network::parsed;
+use crate::{Error, Result};
+
+const MAX_RULES: usize = 1000;
+
+/// Where a guest may connect. By default that is the public internet, and nothing else.
+///
+/// A rule is `HOST`, `.SUFFIX` or `CIDR`, with an optional `:PORT`.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+pub struct Egress {
+    /// Also allow HOST, .SUFFIX or CIDR, with an optional :PORT
+    #[cfg_attr(feature = "clap", arg(long = "egress-allow", value_name = "RULE", value_delimiter = ','))]
+    allow: Vec<String>,
+
+    /// Deny the same, whatever allows it
+    #[cfg_attr(feature = "clap", arg(long = "egress-deny", value_name = "RULE", value_delimiter = ','))]
+    deny: Vec<String>,
+
+    /// Deny whatever is not allowed, public addresses too
+    #[cfg_attr(feature = "clap", arg(long = "egress-lock-allowlist"))]
+    locked: bool,
+
+    /// Allow this, and lock the allow list
+    #[cfg_attr(feature = "clap", arg(long = "egress-only", value_name = "RULE", value_delimiter = ','))]
+    only: Vec<String>,
+}
+
+impl Egress {
+    /// Also allows this. An address or an exact name can be a private one.
+    pub fn allow(mut self, rule: impl Into<String>) -> Self {
+        self.allow.push(rule.into());
+        self
+    }
+
+    /// Denies this, whatever allows it.
+    pub fn deny(mut self, rule: impl Into<String>) -> Self {
+        self.deny.push(rule.into());
+        self
+    }
+
+    /// Denies whatever is not allowed, public addresses too.
+    pub fn lock_allowlist(self, locked: bool) -> Self {
+        Self { locked, ..self }
+    }
+
+    /// These rules and those.
+    pub(super) fn and(self, other: Self) -> Self {
+        Self {
+            allow: [self.allow, other.allow].concat(),
+            deny: [self.deny, other.deny].concat(),
+            locked: self.locked || other.locked,
+            only: [self.only, other.only].concat(),
+        }
+    }
+
+    pub(crate) fn checked(&self) -> Result<Rules> {
+        if self.allow.len() + self.deny.len() + self.only.len() > MAX_RULES {
+            return Err(Error::invalid(
+                format!("there are over {MAX_RULES} egress rules"),
+                "Use suffixes and networks.",
+            ));
+        }
+        let all =
+            |flag, texts: &[String]| texts.iter().map(|text| rule(flag, text)).collect::<Result<Vec<_>>>();
+        Ok(Rules {
+            allow: [all("--egress-allow", &self.allow)?, all("--egress-only", &self.only)?].concat(),
+            deny: all("--egress-deny", &self.deny)?,
+            locked: self.locked || !self.only.is_empty(),
+        })
+    }
+}
+
+pub(super) fn rule(field: &str, text: &str) -> Result<Rule> {
+    parsed(
+        field,
+        text,
+        "Give a rule such as api.example.com, .example.com, 10.0.0.0/8 or db.example.com:5432.",
+    )
+}

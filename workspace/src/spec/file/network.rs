@@ -1,0 +1,86 @@
+//! The keys `network`, `mediation` and `secrets`.
+
+use super::super::network::{Networking, forward, listener, name_server};
+use super::super::yaml::{Field, Section};
+use super::super::{Egress, Secret, egress};
+use crate::{Error, Result};
+
+pub fn read(top: &mut Section<'_>) -> Result<Networking> {
+    let mut networking = top.read("network", network)?.unwrap_or_default();
+    (networking.mediation, networking.mediation_optional) =
+        top.read("mediation", mediation)?.unwrap_or_default();
+    networking.secrets.declared = top.read_all("secrets", secret)?;
+    Ok(networking)
+}
+
+/// A field's text, once `check` has passed it.
+fn valid<T>(field: Field<'_>, check: fn(&str, &str) -> Result<T>) -> Result<String> {
+    field.with(check).and_then(|_| field.text())
+}
+
+fn network(field: Field<'_>) -> Result<Networking> {
+    let (mut networking, mode) =
+        (Networking::default(), |field: Field<'_>| field.with(|_, text| text.parse()));
+    if !field.is_map() {
+        return mode(field).map(|mode| networking.network = Some(mode)).map(|()| networking);
+    }
+    let mut section = field.section()?;
+    networking.network = section.read("mode", mode)?;
+    networking.dns = section.read_all("dns", |field| valid(field, name_server))?;
+    networking.publish = section.read_all("forwards", published)?;
+    let [allow, deny] =
+        ["allow", "deny"].map(|key| section.read_all(key, |field| valid(field, egress::rule)));
+    let rules = Egress::default()
+        .lock_allowlist(section.read("lockAllowlist", |field| field.flag())?.unwrap_or(false));
+    networking.egress = deny?.into_iter().fold(allow?.into_iter().fold(rules, Egress::allow), Egress::deny);
+    let whole = section.finish()?;
+    networking.checked().map(|_| networking).map_err(|error| whole.blame(error))
+}
+
+fn published(field: Field<'_>) -> Result<String> {
+    if !field.is_map() {
+        return valid(field, forward);
+    }
+    let ([protocol, host, host_port, guest_port], entry) =
+        field.section()?.exactly(["protocol", "host", "hostPort", "guestPort"])?;
+    let or = |field: Option<Field<'_>>, default: &str| field.map_or(Ok(default.into()), |field| field.text());
+    let (host_port, guest_port) =
+        (entry.needs("hostPort", host_port)?.text()?, entry.needs("guestPort", guest_port)?.text()?);
+    let text = format!(
+        "[{}]:{host_port}:{guest_port}/{}",
+        or(host, "localhost")?.trim_matches(['[', ']']),
+        or(protocol, "tcp")?
+    );
+    forward("the port", &text).map(|_| text).map_err(|error| entry.blame(error))
+}
+
+fn mediation(field: Field<'_>) -> Result<(Option<String>, bool)> {
+    let ([enabled, required, fail_closed, port, target], whole) =
+        field.section()?.exactly(["enabled", "required", "failClosed", "port", "target"])?;
+    let [enabled, required, fail_closed] =
+        [enabled, required, fail_closed].map(|field| field.map(|field| field.flag()).transpose());
+    let (required, fail_closed) = (required?, fail_closed?);
+    if enabled? == Some(false) {
+        return Ok((None, false));
+    }
+    if (required, fail_closed) == (Some(true), Some(false)) {
+        return Err(
+            whole.blame(Error::invalid("a required mediator always fails closed", "Remove failClosed."))
+        );
+    }
+    let text = format!("{}={}", whole.needs("port", port)?.text()?, whole.needs("target", target)?.text()?);
+    let checked = listener("the mediator", &text, &whole.beside("")).map_err(|error| whole.blame(error))?;
+    Ok((Some(format!("{}={}", checked.port, checked.target)), required.or(fail_closed) == Some(false)))
+}
+
+fn secret(field: Field<'_>) -> Result<Secret> {
+    let ([name, from, hosts, deliver], entry) =
+        field.section()?.exactly(["name", "from", "hosts", "deliver"])?;
+    let mut secret = Secret::new(entry.needs("name", name)?.text()?, entry.needs("from", from)?.text()?);
+    secret.folder = entry.beside("");
+    for host in hosts.into_iter().flat_map(Field::list) {
+        secret = secret.host(host.text()?);
+    }
+    secret = secret.deliver(deliver.map_or(Ok(false), |field| field.flag())?);
+    secret.checked().map(|_| secret).map_err(|error| entry.blame(error))
+}

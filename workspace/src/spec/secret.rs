@@ -1,0 +1,173 @@
+//! Secrets, as a caller refers to them. No error here quotes what may be a value typed by mistake.
+
+use std::path::{Path, PathBuf};
+
+use super::network::{parsed, repeated};
+use crate::error::Cannot;
+use crate::state::{self, Source};
+use crate::{Error, Result};
+
+const MAX_SECRETS: usize = 32;
+const MAX_HOSTS: usize = 64;
+
+const SOURCES: &str = "Give NAME=env:VAR, NAME=file:PATH, NAME=dotenv:PATH#KEY or NAME=helper:COMMAND.";
+
+/// A reference to a secret. Its value is read at each start, and is never stored.
+///
+/// It needs either [hosts](Self::host), or to be [delivered](Self::deliver).
+#[derive(Debug, Clone)]
+pub struct Secret {
+    name: String,
+    source: String,
+    hosts: Vec<String>,
+    deliver: bool,
+    /// Where a relative path starts, and a helper runs.
+    pub(super) folder: PathBuf,
+}
+
+impl Secret {
+    /// `source` is `env:VAR`, `file:PATH`, `dotenv:PATH#KEY` or `helper:COMMAND`.
+    pub fn new(name: impl Into<String>, source: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            source: source.into(),
+            hosts: Vec::new(),
+            deliver: false,
+            folder: PathBuf::new(),
+        }
+    }
+
+    /// Puts it into the headers of HTTPS requests to this host. The guest's variable of its name holds
+    /// only a placeholder.
+    pub fn host(mut self, host: impl Into<String>) -> Self {
+        self.hosts.push(host.into());
+        self
+    }
+
+    /// Gives the guest the value itself, at `/run/secrets/NAME`.
+    pub fn deliver(self, deliver: bool) -> Self {
+        Self { deliver, ..self }
+    }
+
+    pub(super) fn checked(&self) -> Result<state::Secret> {
+        let name = &self.name;
+        let is_variable = name.len() <= 63
+            && name.starts_with(|c: char| !c.is_ascii_digit())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        if !(is_variable || self.deliver && super::checked_name("", name).is_ok()) {
+            return Err(Error::invalid(
+                "a secret's name is not valid",
+                "Name it as a variable, such as API_KEY.",
+            ));
+        }
+        let source = source(&self.source, &self.folder)
+            .map_err(|error| error.about(format_args!("the secret {name}")))?;
+        if self.deliver != self.hosts.is_empty() || self.hosts.len() > MAX_HOSTS {
+            return Err(Error::invalid(
+                format!("the secret {name} must have either hosts, up to {MAX_HOSTS}, or delivery"),
+                format!(
+                    "Give --secret-host {name}=HOST to keep it out of the guest, or --secret-deliver {name} to put it in."
+                ),
+            ));
+        }
+        let host = |host: &String| {
+            parsed(
+                "the secret's host",
+                host.trim(),
+                "Give an exact name, with no port, such as api.example.com.",
+            )
+        };
+        let hosts = self.hosts.iter().map(host).collect::<Result<_>>()?;
+        let placeholder =
+            (!self.deliver).then(net::secrets::placeholder).transpose().cannot("make a placeholder")?;
+        Ok(state::Secret { name: name.clone(), source, hosts, placeholder })
+    }
+}
+
+fn source(text: &str, folder: &Path) -> Result<Source> {
+    let from_folder = |path: &str| std::path::absolute(folder.join(path)).cannot("find its file");
+    let (kind, rest) = text.split_once(':').filter(|(_, rest)| !rest.trim().is_empty()).unwrap_or_default();
+    match (kind.trim().to_ascii_lowercase().as_str(), rest.rsplit_once('#')) {
+        ("env", _) if !rest.contains(['=', '\0']) => Ok(Source::Env(rest.trim().into())),
+        ("file", _) => Ok(Source::File(from_folder(rest)?)),
+        ("dotenv", Some((path, key))) if !key.is_empty() => {
+            Ok(Source::Dotenv { path: from_folder(path)?, key: key.into() })
+        }
+        ("helper", _) => Ok(Source::Helper { command: rest.into(), folder: from_folder(".")? }),
+        _ => Err(Error::invalid("it does not refer to a source, and a value is never taken", SOURCES)),
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+pub struct Secrets {
+    /// Refer to a secret in env:VAR, file:PATH, dotenv:PATH#KEY or helper:COMMAND
+    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME=SOURCE"))]
+    secret: Vec<String>,
+
+    /// Put it into HTTPS requests to these hosts; the guest's $NAME holds a placeholder
+    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME=HOST[,HOST]"))]
+    secret_host: Vec<String>,
+
+    /// Give the guest the secret itself, at /run/secrets/NAME
+    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME"))]
+    secret_deliver: Vec<String>,
+
+    #[cfg_attr(feature = "clap", arg(skip))]
+    pub(super) whole: Vec<Secret>,
+    /// From a spec file, and so under the others.
+    #[cfg_attr(feature = "clap", arg(skip))]
+    pub(super) declared: Vec<Secret>,
+}
+
+impl Secrets {
+    pub(super) fn over(self, file: Self) -> Self {
+        Self { declared: file.declared, ..self }
+    }
+
+    pub(super) fn checked(&self) -> Result<Vec<state::Secret>> {
+        let mut all = self.whole.clone();
+        for text in &self.secret {
+            let (name, source) = text
+                .split_once('=')
+                .ok_or_else(|| Error::invalid("a --secret has no NAME= before its source", SOURCES))?;
+            all.push(Secret::new(name.trim(), source));
+        }
+        let hosts = self
+            .secret_host
+            .iter()
+            .map(|text| text.split_once('=').unwrap_or((text, "")))
+            .map(|(name, hosts)| (name.trim(), Some(hosts)));
+        let uses: Vec<_> = hosts.chain(self.secret_deliver.iter().map(|name| (name.trim(), None))).collect();
+        for declared in &self.declared {
+            // A flag can replace a file's source or its use, and leave the other.
+            match (
+                all.iter_mut().find(|given| given.name == declared.name),
+                uses.iter().any(|(name, _)| *name == declared.name),
+            ) {
+                (Some(given), false) if given.hosts.is_empty() && !given.deliver => {
+                    (given.hosts, given.deliver) = (declared.hosts.clone(), declared.deliver)
+                }
+                (Some(_), _) => {}
+                (None, true) => all.push(Secret { hosts: Vec::new(), deliver: false, ..declared.clone() }),
+                (None, false) => all.push(declared.clone()),
+            }
+        }
+        for (name, hosts) in uses {
+            let flag = if hosts.is_some() { "--secret-host" } else { "--secret-deliver" };
+            let unknown =
+                || Error::invalid(format!("a {flag} does not start with the NAME of any --secret"), SOURCES);
+            let secret = all.iter_mut().find(|secret| secret.name == name).ok_or_else(unknown)?;
+            secret.deliver |= hosts.is_none();
+            secret.hosts.extend(hosts.into_iter().flat_map(|hosts| hosts.split(',')).map(Into::into));
+        }
+        let checked = all.iter().map(Secret::checked).collect::<Result<Vec<_>>>()?;
+        match repeated(checked.iter().map(|secret| &secret.name)) {
+            Some(name) => Err(Error::invalid(format!("two secrets are named {name}"), "Change one of them.")),
+            None if checked.len() > MAX_SECRETS => {
+                Err(Error::invalid(format!("there are over {MAX_SECRETS} secrets"), "Give fewer."))
+            }
+            None => Ok(checked),
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! A workspace's ways to other machines, as they are stored.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use net::relay::{Forward, Target};
+use net::rules::{Name, Rules};
+use protocol::control::{ALL_AUTHORITIES, EXTRA_AUTHORITIES};
+use serde::{Deserialize, Serialize};
+
+use crate::NetworkMode;
+
+/// Where OpenSSL, curl, git, Python's requests and pip, AWS's tools, and Node look for authorities.
+const TRUST_VARIABLES: [(&str, &str); 6] = [
+    ("SSL_CERT_FILE", ALL_AUTHORITIES),
+    ("CURL_CA_BUNDLE", ALL_AUTHORITIES),
+    ("GIT_SSL_CAINFO", ALL_AUTHORITIES),
+    ("REQUESTS_CA_BUNDLE", ALL_AUTHORITIES),
+    ("AWS_CA_BUNDLE", ALL_AUTHORITIES),
+    ("NODE_EXTRA_CA_CERTS", EXTRA_AUTHORITIES),
+];
+
+/// This is a stored format. A new field needs a default that keeps older workspaces as they were.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Connectivity {
+    pub mode: NetworkMode,
+    pub forwards: Vec<Forward>,
+    pub dns: Vec<SocketAddr>,
+    /// As it was created with. [`Folder::rules`](super::Folder::rules) gives those in force.
+    pub rules: Rules,
+    /// Extra certificate authorities, as PEM.
+    pub authorities: String,
+    pub listeners: Vec<Listener>,
+    pub mediator: Option<Listener>,
+    pub mediator_is_optional: bool,
+    pub secrets: Vec<Secret>,
+}
+
+/// A vsock port of the host, and where it leads.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Listener {
+    pub port: u32,
+    pub target: Target,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Secret {
+    pub name: String,
+    pub source: Source,
+    pub hosts: Vec<Name>,
+    /// Without this, it is delivered.
+    pub placeholder: Option<String>,
+}
+
+/// Where a secret's value is read from.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    Env(String),
+    File(PathBuf),
+    Dotenv { path: PathBuf, key: String },
+    Helper { command: String, folder: PathBuf },
+}
+
+impl Connectivity {
+    pub fn none() -> Self {
+        Self { mode: NetworkMode::Isolated, ..Self::default() }
+    }
+
+    pub fn vsock_ports(&self) -> impl Iterator<Item = &Listener> {
+        self.listeners.iter().chain(&self.mediator)
+    }
+
+    /// The placeholders, and what makes programs trust the workspace's authorities.
+    pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
+        let placeholders =
+            self.secrets.iter().filter_map(|secret| Some((&*secret.name, secret.placeholder.as_deref()?)));
+        let trusts_more = !self.authorities.is_empty() || placeholders.clone().next().is_some();
+        TRUST_VARIABLES.into_iter().filter(move |_| trusts_more).chain(placeholders)
+    }
+}

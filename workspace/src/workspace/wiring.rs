@@ -1,0 +1,71 @@
+//! Gets a boot's connections ready: reads its secrets, and looks for its mediator.
+
+use net::relay::Settings;
+use net::secrets::{self, Interception};
+use protocol::control::{self, Configuration};
+
+use crate::process::Wiring;
+use crate::state::{Connectivity, Folder, Listener, Source};
+use crate::{Error, ErrorKind, NetworkMode, Progress, Result};
+
+const NETWORK: control::Network =
+    control::Network { address: net::GUEST, netmask: net::NETMASK, gateway: net::GATEWAY, mtu: net::MTU };
+
+impl Listener {
+    pub fn answers(&self) -> Result<()> {
+        self.target.probe().map_err(|error| {
+            let message = format!("the mediator at {} does not answer: {error}", self.target);
+            Error::new(
+                ErrorKind::Transient,
+                message,
+                "Start it, or create the workspace with --mediation-optional.",
+            )
+        })
+    }
+}
+
+impl Connectivity {
+    /// Returns the supervisor's part, and puts the guest's in `guest`.
+    pub fn wire(
+        &self,
+        folder: &Folder,
+        guest: &mut Configuration,
+        progress: &dyn Progress,
+    ) -> Result<Wiring> {
+        match self.mediator.as_ref().map_or(Ok(()), Listener::answers) {
+            Err(error) if self.mediator_is_optional => progress.notice(&error.to_string()),
+            answered => answered?,
+        }
+        let (mut kept_out, mut withheld) = (Vec::new(), Vec::new());
+        for secret in &self.secrets {
+            match secret.placeholder.clone() {
+                Some(placeholder) => kept_out.push(secrets::Secret {
+                    placeholder,
+                    value: secret.read_line()?,
+                    hosts: secret.hosts.clone(),
+                }),
+                None => guest.secrets.push((secret.name.clone(), secret.read()?)),
+            }
+            if let Source::Env(variable) = &secret.source {
+                withheld.push(variable.clone());
+            }
+        }
+        let hosts: Vec<_> = kept_out.iter().flat_map(|secret| secret.hosts.clone()).collect();
+        let authority = (!hosts.is_empty()).then(|| folder.authority(&hosts)).transpose()?;
+        guest.authorities = self.authorities.clone() + authority.as_ref().map_or("", |own| &own.certificate);
+        guest.network = (self.mode == NetworkMode::User).then_some(NETWORK);
+
+        let interception = authority.map(|authority| Interception {
+            secrets: kept_out,
+            authority,
+            roots: self.authorities.clone(),
+        });
+        Ok(Wiring {
+            gateway: guest.network.map(|_| Settings { dns: self.dns.clone(), interception }),
+            rules: self.rules.clone(),
+            forwards: self.forwards.clone(),
+            listeners: self.vsock_ports().cloned().collect(),
+            withheld,
+        })
+    }
+}
