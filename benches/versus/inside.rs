@@ -11,6 +11,7 @@ use microagent_tests::packages::output_of;
 use microagent_tests::{fixtures, program};
 
 use crate::peer::{IMAGE, LIBRARY, PROGRAM};
+use crate::traffic::{self, PORT};
 
 pub const OURS: &str = "microagent";
 pub const THEIRS: &str = "microsandbox";
@@ -32,6 +33,8 @@ enum Work {
     /// An `exec` that is given 8 MiB on stdin.
     Pipe(&'static [&'static str], usize),
     Copy(&'static str, &'static str),
+    /// The client of [`traffic`], doing this.
+    Tcp(&'static str),
     /// The resident memory of the tool's processes, in MiB.
     Idle,
 }
@@ -48,7 +51,7 @@ const fn case(name: &'static str, title: &'static str, before: &'static str, wor
     Case { name, title, work, before }
 }
 
-pub const CASES: [Case; 9] = [
+pub const CASES: [Case; 12] = [
     case("run", "run IMAGE echo hi (ms)", "", Work::Run(&["echo", "hi"], 3)),
     case("idle", "an idle workspace (MiB)", "true", Work::Idle),
     case("exec", "exec NAME -- echo hi (ms)", "", Work::Exec(&["echo", "hi"], 3)),
@@ -73,6 +76,9 @@ pub const CASES: [Case; 9] = [
         "test -e /file || dd if=/dev/zero of=/file bs=1M count=64 conv=fsync; echo 3 > /proc/sys/vm/drop_caches",
         Work::Exec(&["dd", "if=/file", "of=/dev/null", "bs=1M", "status=none"], 0),
     ),
+    case("down", "8 MiB by TCP into the guest (ms)", "", Work::Tcp("down")),
+    case("up", "8 MiB by TCP out of it (ms)", "", Work::Tcp("up")),
+    case("connect", "200 connections in a row (ms)", "", Work::Tcp("connect")),
 ];
 
 struct Tool<'a> {
@@ -109,8 +115,8 @@ impl Tool<'_> {
     fn sample(&mut self, case: &Case) -> Result<f64> {
         if !matches!(case.work, Work::Run(..)) && !std::mem::replace(&mut self.has_workspace, true) {
             output_of(&mut self.command(
-                "create w --profile tiny --image IMAGE",
-                "create --pull never -c 1 -m 256M --name w IMAGE",
+                &format!("create w --profile tiny --egress-allow 127.0.0.1:{PORT} --image IMAGE"),
+                &format!("create --pull never -c 1 -m 256M --net-rule allow@host:tcp:{PORT} --name w IMAGE"),
             ))?;
             output_of(&mut self.command("start w", "status w"))?;
         }
@@ -132,6 +138,15 @@ impl Tool<'_> {
             }
             Work::Copy(from, to) => {
                 (self.command(&format!("cp {from} {to}"), &format!("cp -q {from} {to}")), &[][..], None)
+            }
+            Work::Tcp(work) => {
+                let printed = output_of(&mut self.exec(&[
+                    "/client",
+                    "--client",
+                    work,
+                    &format!("host.{}.internal", self.name),
+                ]))?;
+                return Ok(String::from_utf8(printed)?.trim().parse()?);
             }
             Work::Idle => return Ok(self.resident_mib()),
         };
@@ -161,6 +176,7 @@ impl Tool<'_> {
 /// Prints `result KEY JSON` for each measurement whose key is not in `done`.
 pub fn measure(peer: &Path, image: &Path, done: &[String]) -> Result<()> {
     fs::write("/tmp/stream", vec![0x5a; STREAM_LEN])?;
+    traffic::serve()?;
     for name in [OURS, THEIRS] {
         let mut tool = Tool { name, peer, has_workspace: false };
         let key = |case: &Case| format!("{}/{name}", case.name);

@@ -6,6 +6,7 @@
 
 mod inside;
 mod peer;
+mod traffic;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -24,14 +25,16 @@ const PATIENCE: Duration = Duration::from_secs(150);
 
 fn main() -> Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
-    if let [mode, peer, image, done @ ..] = &args[..]
-        && mode == "--inside"
-    {
-        return inside::measure(peer.as_ref(), image.as_ref(), done);
+    match &args[..] {
+        [mode, peer, image, done @ ..] if mode == "--inside" => {
+            return inside::measure(peer.as_ref(), image.as_ref(), done);
+        }
+        [mode, work, host] if mode == "--client" => return traffic::client(work, host),
+        _ => {}
     }
 
     let (peer, scratch, ourselves) = (peer::fetch()?, tempfile::tempdir()?, std::env::current_exe()?);
-    let image = peer::export_busybox(scratch.path())?;
+    let image = peer::export_busybox(scratch.path(), &ourselves)?;
     let host = NestedHost::default()
         .counting_instructions()
         .with(&peer)
@@ -40,7 +43,7 @@ fn main() -> Result<()> {
     let host =
         host.with_program(&peer.join(peer::PROGRAM))?.with_program(&program())?.with_program(&ourselves)?;
 
-    // microsandbox will not start without certificate authorities, though it is given no network.
+    // microsandbox will not start without certificate authorities.
     let host = host.with("/etc/ssl/certs/ca-certificates.crt");
 
     let is_wanted = |name: &str| args.is_empty() || args.iter().any(|arg| arg == name);

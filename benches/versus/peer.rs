@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use microagent_tests::image::{Image, Layer};
-use microagent_tests::packages::cached;
+use microagent_tests::packages::{cached, libraries_of};
 use serde_json::json;
 
 const RELEASE: &str = "0.7.11";
@@ -23,11 +23,15 @@ pub fn fetch() -> Result<PathBuf> {
         .context("fetching microsandbox needs python3 with pip")
 }
 
-/// Writes a BusyBox image into `folder` as `docker save` would.
-pub fn export_busybox(folder: &Path) -> Result<PathBuf> {
+/// Writes a BusyBox image into `folder` as `docker save` would, with `client` at `/client`.
+pub fn export_busybox(folder: &Path, client: &Path) -> Result<PathBuf> {
     let layer = Layer::with_programs(&["sh", "echo", "dd", "true", "rm", "test"]).folder("tmp", 0);
     let layer =
         layer.file("etc/passwd", 0o644, "root:x:0:0::/:/bin/sh\n").file("etc/group", 0o644, "root:x:0:\n");
+    let mut layer = layer.file("client", 0o755, fs::read(client)?);
+    for library in libraries_of(client)? {
+        layer = layer.file(library.trim_start_matches('/'), 0o755, fs::read(&library)?);
+    }
     let path = folder.join("busybox.tar");
     fs::write(&path, Image::new([layer], json!({ "Env": ["PATH=/bin"] })).docker_archive(IMAGE))?;
     Ok(path)

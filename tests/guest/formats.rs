@@ -25,10 +25,11 @@ fn a_workspace_of_format_1_opens_whole() {
         "/result/exitCode",
         "/verification/ok",
         "/event/identity/role",
+        "/network/mode",
     ];
     assert_eq!(
         json!(fields.map(|field| status.pointer(field))),
-        json!(["failed", "blue", "on-failure", 127, true, "keeper"])
+        json!(["failed", "blue", "on-failure", 127, true, "keeper", "isolated"])
     );
     assert_eq!(sandbox.history("w", "/state"), ["prepared", "starting", "running", "stopping", "failed"]);
     assert_eq!(sandbox.cli("images list").json(0)["images"][0]["image_ref"], "local/fixture:latest");

@@ -1,6 +1,6 @@
 //! Tests that boot real guests. `make test` runs them once on each back end.
 //!
-//! They may use only BusyBox and `microagent`, since the nested KVM host has nothing else.
+//! They may use only BusyBox, git and `microagent`, since the nested KVM host has nothing else.
 
 mod commands;
 mod crashes;

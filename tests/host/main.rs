@@ -5,6 +5,7 @@ mod credentials;
 mod images;
 mod kernel;
 mod layers;
+mod network;
 mod registry;
 mod servers;
 mod store;

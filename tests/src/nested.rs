@@ -17,7 +17,7 @@ use anyhow::{Context, Result, bail};
 use cpio::NewcBuilder;
 use walkdir::WalkDir;
 
-use crate::packages::{busybox, cached};
+use crate::packages::{busybox, cached, libraries_of};
 
 /// Keeps the kernel of Debian's cloud package, and the modules for KVM and veth in the order that they
 /// load. Some kernels have the first two built in.
@@ -88,9 +88,7 @@ impl NestedHost {
 
     /// Adds a program and its shared libraries.
     pub fn with_program(self, path: &Path) -> Result<Self> {
-        let listing = Command::new("ldd").arg(path).output().context("cannot run ldd")?.stdout;
-        let listing = String::from_utf8(listing)?;
-        Ok(listing.split_whitespace().filter(|word| word.starts_with('/')).fold(self.with(path), Self::with))
+        Ok(libraries_of(path)?.into_iter().fold(self.with(path), Self::with))
     }
 
     /// Makes the host's clock advance 1 ns for each instruction and skip idle time, so that times

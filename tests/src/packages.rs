@@ -2,7 +2,7 @@
 //! these would start a server or replace the host's own kernel and BusyBox.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -37,6 +37,13 @@ pub fn program_from(package: &str, name: &str) -> Result<PathBuf> {
         "apt-get download {package}; dpkg-deb --extract *.deb files; mkdir kept; find files -type f -path '*/bin/{name}' -exec mv {{}} kept \\;"
     );
     Ok(cached(package, &script)?.join(name))
+}
+
+/// The paths of a program's shared libraries.
+pub fn libraries_of(program: &Path) -> Result<Vec<String>> {
+    let listing =
+        String::from_utf8(Command::new("ldd").arg(program).output().context("cannot run ldd")?.stdout)?;
+    Ok(listing.split_whitespace().filter(|word| word.starts_with('/')).map(Into::into).collect())
 }
 
 /// A static BusyBox. A nested host has its own, and no apt.
