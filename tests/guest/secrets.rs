@@ -149,7 +149,7 @@ fn it_is_put_in_through_any_proxy_and_whenever_it_came_to_be() {
         }
 
         lab.sandbox.cli("commit w local/kept").json(0);
-        let look = "cksum /etc/ssl/certs/ca-certificates.crt; ls /etc/resolv.conf /usr/local/share/ca-certificates 2>&1; echo $KEY";
+        let look = "md5sum /etc/ssl/certs/ca-certificates.crt; ls /etc/resolv.conf /usr/local/share/ca-certificates 2>&1; echo $KEY";
         let [kept, original] = ["local/kept", "local/debian"].map(|image| {
             lab.sandbox
                 .cli(&format!("run --no-network --profile tiny {image} sh -c '{look}'"))

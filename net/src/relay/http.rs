@@ -72,7 +72,7 @@ pub async fn relay(
     {
         let mut server = hyper::server::conn::http1::Builder::new();
         server.half_close(true).preserve_header_case(true).auto_date_header(false).max_buf_size(MAX_BUFFER);
-        let service = hyper::service::service_fn(|request| respond(request));
+        let service = hyper::service::service_fn(&respond);
         let mut downstream = pin!(server.serve_connection(TokioIo::new(guest), service).with_upgrades());
         let mut upstream = pin!(upstream.with_upgrades());
         let server_has_gone = async {
