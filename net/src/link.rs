@@ -49,7 +49,11 @@ impl Ends {
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToRelay {
     Connect(Id, SocketAddrV4),
-    /// The guest has reset a connection. As with [`ToGateway::Broken`], its socket comes too.
+    /// A connection was refused, since the table is full.
+    Crowded(SocketAddrV4),
+    /// The guest has ended its stream in good order. Without this, the socket's end is a reset.
+    Finished(Id),
+    /// The guest has reset a connection.
     Broken(Id),
     /// The payload follows.
     Datagram(Ends),

@@ -102,7 +102,7 @@ fn a_locked_guest_reaches_only_its_names_and_leaks_no_lookup() {
             &[
                 "dns stolen-data.example:53 the allow list is locked. Add --egress-allow stolen-data.example.",
                 "tcp www.example:443 it asks for www.example, which did not resolve to this address. Add --egress-allow 198.51.100.10:443.",
-                "tcp api.example:7 it shows no TLS server name or HTTP Host. Add --egress-allow api.example:7.",
+                "tcp api.example:7 it shows no name as its TLS server name or HTTP Host. Add --egress-allow api.example:7.",
             ],
         );
     });
@@ -204,5 +204,19 @@ fn the_hosts_proxy_is_asked_for_the_checked_address_or_else_the_name() {
         assert!(
             lab.denials().last().unwrap().contains("it answered CONNECT absent.example:443 with status 403")
         );
+
+        lab.sandbox.cli("kill w").json(0);
+        lab.start(&[("http_proxy", &format!("{PROXY}:80"))]);
+        let printed = lab.python(
+            r#"
+            web = dial("www.example", 80)
+            print(get(web, "www.example"))
+            send(web, "www.example", "/", method="TRACE")
+            fails(head, web)
+            "#,
+        );
+        assert_eq!(printed.ok(), "hello\ncut\n");
+        assert!(lab.seen().contains(&"proxy GET http://www.example/hello".into()));
+        assert!(lab.denials().last().unwrap().contains("TRACE is not passed"));
     });
 }

@@ -57,6 +57,45 @@ fn tcp_udp_and_dns_behave_as_on_a_wire() {
 }
 
 #[test]
+fn each_side_learns_how_the_other_ended_even_when_requests_are_read() {
+    in_lab(|lab| {
+        lab.create("--egress-only www.example,www.example:99,www.example:7");
+        lab.start(&[]);
+        let mut guest = lab.launch_python(
+            r#"
+            import contextlib
+            early = dial("www.example", 80)
+            send(early, "www.example", "/early", "Content-Length: 4000000", method="PUT")
+            with contextlib.suppress(OSError):
+                early.sendall(bytes(4000000))
+            print(head(early)["Content-Length"], exactly(early, 2))
+
+            with dial("www.example", 80) as impatient:
+                send(impatient, "www.example", "/never")
+            garbled = dial("www.example", 99)
+            send(garbled, "www.example", "/")
+            fails(rest, garbled)
+            tunnel = dial("www.example", 80)
+            send(tunnel, "www.example", "www.example:22", method="CONNECT")
+            fails(rest, tunnel)
+
+            unfinished = dial("www.example", 7)
+            unfinished.send(b"half\n")
+            cue(exactly(unfinished, 4))
+            "#,
+        );
+        ["2 b'no'", "cut", "cut", "b'half'"].iter().for_each(|line| guest.expect_line(line));
+        let denials = lab.denials().concat();
+        assert!(denials.contains("a reply cannot be") && denials.contains("asks for a tunnel"), "{denials}");
+        let mut seen = Vec::new();
+        let mut has_seen = |note: &str| (seen.extend(lab.seen()), seen.contains(&note.to_string())).1;
+        eventually("the server learns that the request was given up", || has_seen("given up"));
+        lab.sandbox.cli("kill w").json(0);
+        eventually("the unfinished stream is reset", || has_seen("echo connection reset"));
+    });
+}
+
+#[test]
 fn only_the_gateway_answers_ping_and_an_isolated_guest_has_no_device() {
     in_lab(|lab| {
         let script = "ls /sys/class/net; ping -c1 -W60 192.0.0.1 > /dev/null && wget -qO- www.example/hello";

@@ -110,6 +110,8 @@ fn a_bad_setting_is_refused_by_name_and_no_value_is_shown() {
         ("--egress-only ''", "--egress-only \"\" is not valid"),
         ("-p 80", "--publish \"80\" is not valid: it needs a host port"),
         ("-p 80:1 -p 80:2", "the tcp port 127.0.0.1:80 is given twice"),
+        ("-p 80:1 -p 0.0.0.0:80:2", "the tcp port 0.0.0.0:80 covers another"),
+        (&format!("--vsock 9=unix:{}", "a".repeat(108)), "too long for a socket"),
         ("-p 80:80 --no-network", "--publish needs a network"),
         ("--dns ns.example", "--dns \"ns.example\" is not valid"),
         ("--vsock 1=127.0.0.1:1", "its port is not from 2 to"),
@@ -120,7 +122,10 @@ fn a_bad_setting_is_refused_by_name_and_no_value_is_shown() {
         ("--secret hunter2", "a --secret has no NAME="),
         ("--secret A=hunter2 --secret-deliver A", "the secret A: it does not refer to a source"),
         ("--secret A=env:A", "--secret-host A=HOST"),
-        ("--secret A=env:A --secret-host A=a.example --secret-deliver A", "either hosts"),
+        ("--secret A=env:A --secret-host A=a.example --secret-deliver A", "cannot both have hosts"),
+        ("--secret A=env:A --secret A=env:B --secret-deliver A", "two secrets are named A"),
+        ("--secret A=env:sk-hunter2 --secret-deliver A", "is not a variable's name"),
+        ("--secret A=dotenv:text --secret-deliver A", "has no #KEY"),
         ("--secret A=env:A --secret-host A=.example", "the secret's host \".example\" is not valid"),
         ("--secret ../A=env:A --secret-deliver ../A", "a secret's name is not valid"),
         ("--secret-deliver hunter2", "does not start with the NAME of any --secret"),
@@ -141,6 +146,7 @@ fn a_bad_setting_is_refused_by_name_and_no_value_is_shown() {
             "line 9: network.lockAllowlist: it should be true or false",
         ),
         ("required: false", "required: true, failClosed: false", "line 10: mediation: a required mediator"),
+        ("required: false", "required: false, failClosed: true", "line 10: mediation: a required mediator"),
         ("env:A", "hunter2", "line 12: secrets[0]: the secret A: it does not refer"),
     ] {
         sandbox.write("microagent.yaml", SPEC.replacen(from, to, 1));

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::error::Cannot;
 use crate::state::{Secret, Source};
@@ -21,11 +21,10 @@ impl Secret {
     pub fn read(&self) -> Result<Vec<u8>> {
         let value = match &self.source {
             Source::Env(name) => std::env::var_os(name).map(OsStringExt::into_vec).ok_or_else(|| {
-                Error::new(
-                    ErrorKind::NotFound,
-                    format!("the variable {name} is not set"),
-                    "Export it, and try again.",
-                )
+                // `env:$KEY` puts the value where the name belongs, and names are seldom in lower case.
+                let shown = if name.contains(char::is_lowercase) { "that it names" } else { name };
+                let remedy = "Export it, and try again. After env: goes a name, with no $.";
+                Error::new(ErrorKind::NotFound, format!("the variable {shown} is not set"), remedy)
             }),
             Source::File(path) => {
                 std::fs::File::open(path).and_then(bounded).cannot(format_args!("read {}", path.display()))
@@ -93,22 +92,25 @@ fn from_helper(line: &str, folder: &Path) -> Result<Vec<u8>> {
         .stderr(Stdio::null());
     let mut helper = command.spawn().cannot(format_args!("run its helper in {}", folder.display()))?;
     let (stdout, (sender, printed)) = (helper.stdout.take(), mpsc::channel());
+    let deadline = Instant::now() + HELPER_PATIENCE;
     let reader = std::thread::Builder::new().spawn(move || stdout.map(|stdout| sender.send(bounded(stdout))));
     let printed = reader.ok().and_then(|_| printed.recv_timeout(HELPER_PATIENCE).ok()?.ok());
     let is_whole = printed.as_ref().is_some_and(|printed| printed.len() as u64 <= MAX_KIB << 10);
-    if !is_whole {
-        let _ = helper.kill();
+    // It may have closed its output and gone on running.
+    while is_whole && matches!(helper.try_wait(), Ok(None)) && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(1));
     }
+    let status = helper.try_wait().ok().flatten();
+    helper.kill().and_then(|()| helper.wait()).cannot("end its helper")?;
     let remedy = "Run the helper by hand to see why.";
-    match (helper.wait().cannot("wait for its helper")?, printed) {
-        (_, None) => Err(Error::invalid(
+    match (status, printed) {
+        (_, Some(printed)) if !is_whole => Ok(printed),
+        (Some(status), Some(printed)) if status.success() => Ok(printed.trim_ascii_end().into()),
+        (Some(status), Some(_)) => Err(Error::invalid(format!("its helper failed ({status})"), remedy)),
+        _ => Err(Error::invalid(
             format!("its helper gave no answer in {} s", HELPER_PATIENCE.as_secs()),
             remedy,
         )),
-        (status, _) if is_whole && !status.success() => {
-            Err(Error::invalid(format!("its helper failed ({status})"), remedy))
-        }
-        (_, Some(printed)) => Ok(if is_whole { printed.trim_ascii_end().into() } else { printed }),
     }
 }
 
@@ -158,6 +160,7 @@ mod tests {
             (from_file("K=s3cret and more", dotenv), "not NAME=VALUE"),
             (from_file("OTHER=s3cret", dotenv), "has no K"),
             (helper("echo s3cret; echo s3cret >&2; exit 3"), "exit status: 3"),
+            (secret(Source::Env("s3cret".into())).read_line(), "is not set"),
             (helper("yes s3cret"), "over 16 KiB"),
         ] {
             let error = format!("{:?}", outcome.unwrap_err());

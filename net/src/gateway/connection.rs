@@ -9,16 +9,22 @@ use devices::Readiness;
 use devices::net::Port;
 use smoltcp::iface::{SocketHandle, SocketSet};
 use smoltcp::socket::tcp::{RecvError, Socket, State};
+use smoltcp::wire::{Ipv4Packet, TcpPacket, TcpSeqNumber};
 
 use super::stack::Stack;
 
 /// How long the guest gets to take what its peer sent before a reset.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
+/// How long the guest gets to answer a caller.
+const ANSWER_WITHIN: Duration = Duration::from_secs(30);
+
 pub struct Connection {
     pub stream: UnixStream,
     sockets: SocketSet<'static>,
     handle: SocketHandle,
+    /// The number of the first byte that the relay has not been given.
+    first_unread: TcpSeqNumber,
     readable: bool,
     writable: bool,
     /// The relay will send no more.
@@ -48,6 +54,7 @@ impl Connection {
             stream,
             sockets,
             handle,
+            first_unread: TcpSeqNumber(0),
             readable: false,
             writable: true,
             host_ended,
@@ -81,18 +88,40 @@ impl Connection {
         self.reset_by.get_or_insert_with(|| Instant::now() + LAST_WORDS);
     }
 
+    /// `packet` must hold a whole TCP header.
     pub fn receive(&mut self, packet: &[u8], stack: &mut Stack, port: &mut Port<'_, '_>) {
-        let before = self.state();
+        let segment = TcpPacket::new_unchecked(Ipv4Packet::new_unchecked(packet).payload());
+        let (before, len) = (self.state(), segment.payload().len());
+        if matches!(before, State::Listen | State::SynSent) {
+            self.first_unread = segment.seq_number() + 1;
+        } else if len > 0 {
+            // Just after the handshake smoltcp takes its window for wider than its buffer, and would panic.
+            let end = (segment.seq_number() + len).0.wrapping_sub(self.first_unread.0);
+            let capacity = self.sockets.get::<Socket<'_>>(self.handle).recv_capacity();
+            if usize::try_from(end).is_ok_and(|end| end > capacity) {
+                return;
+            }
+            // It would also take the FIN of a segment whose last bytes it had no room for.
+            if segment.fin() {
+                return split_off_fin(packet, len).iter().for_each(|part| self.receive(part, stack, port));
+            }
+        }
         stack.receive(packet, &mut self.sockets, port);
         self.is_settled |= (before, self.state()) == (State::LastAck, State::Closed);
     }
 
-    /// Moves all the bytes that can move.
-    pub fn serve(&mut self, stack: &mut Stack, port: &mut Port<'_, '_>) -> Fate {
-        if self.send_to_host().and(self.take_from_host()).is_err() {
+    /// Moves all the bytes that can move. `finish` is called just before the guest's end is passed on.
+    pub fn serve(
+        &mut self,
+        stack: &mut Stack,
+        port: &mut Port<'_, '_>,
+        finish: impl FnOnce() -> io::Result<()>,
+    ) -> Fate {
+        if self.send_to_host(finish).and(self.take_from_host()).is_err() {
             self.host_broke();
         }
         let socket = self.sockets.get_mut::<Socket<'_>>(self.handle);
+        socket.set_timeout((socket.state() == State::SynSent).then(|| ANSWER_WITHIN.into()));
         let is_delivered = self.host_ended && socket.send_queue() == 0;
         if self.reset_by.is_some_and(|deadline| is_delivered || deadline <= Instant::now()) {
             socket.abort();
@@ -110,15 +139,17 @@ impl Connection {
         }
     }
 
-    fn send_to_host(&mut self) -> io::Result<()> {
+    fn send_to_host(&mut self, finish: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         let socket = self.sockets.get_mut::<Socket<'_>>(self.handle);
         while self.writable && socket.can_recv() {
             let written = socket.recv(|bytes| counted(self.stream.write(bytes))).map_err(io::Error::other)?;
-            self.writable = unless_blocked(written)?.is_some();
+            let written = unless_blocked(written)?;
+            (self.writable, self.first_unread) =
+                (written.is_some(), self.first_unread + written.unwrap_or(0));
         }
         if !self.has_shut_down && socket.peek(0) == Err(RecvError::Finished) {
             self.has_shut_down = true;
-            self.stream.shutdown(Shutdown::Write)?;
+            finish().and_then(|()| self.stream.shutdown(Shutdown::Write))?;
         }
         Ok(())
     }
@@ -135,6 +166,16 @@ impl Connection {
         }
         Ok(())
     }
+}
+
+/// Makes one packet of the `len` bytes of data in `packet`, and another of its FIN.
+fn split_off_fin(packet: &[u8], len: usize) -> [Vec<u8>; 2] {
+    let [mut data, mut fin] = [packet; 2].map(|packet| Ipv4Packet::new_unchecked(packet.to_vec()));
+    TcpPacket::new_unchecked(data.payload_mut()).set_fin(false);
+    fin.set_total_len(fin.total_len() - u16::try_from(len).unwrap_or(0));
+    let mut segment = TcpPacket::new_unchecked(fin.payload_mut());
+    segment.set_seq_number(segment.seq_number() + len);
+    [data, fin].map(Ipv4Packet::into_inner)
 }
 
 /// The form in which smoltcp takes the outcome of a read or a write.

@@ -74,7 +74,11 @@ impl Table {
             Some((id, _)) => self.remove(id, true, tools)?,
             None => {}
         }
-        if !opens || packet.len() > MAX_SYN || self.entries.len() >= MAX_CONNECTIONS {
+        let is_crowded = opens && self.entries.len() >= MAX_CONNECTIONS;
+        if is_crowded {
+            link::send(tools.link, &ToRelay::Crowded(ends.peer), &[], None)?;
+        }
+        if !opens || packet.len() > MAX_SYN || is_crowded {
             tools.stack.refuse(packet, tools.port);
             return Ok(());
         }
@@ -153,8 +157,9 @@ impl Table {
         while let Some(id) = self.line.pop_front_if(|_| !tools.port.is_congested()) {
             let Some(entry) = self.entries.get_mut(&id) else { continue };
             entry.in_line = false;
+            let finish = || link::send(tools.link, &ToRelay::Finished(id), &[], None);
             let fate = match &mut entry.stage {
-                Stage::Open(connection) => connection.serve(tools.stack, tools.port),
+                Stage::Open(connection) => connection.serve(tools.stack, tools.port, finish),
                 Stage::Asked(_) => Fate::Broken,
             };
             match fate {
@@ -185,18 +190,17 @@ impl Table {
         if entry.in_line {
             self.line.retain(|waiting| *waiting != id);
         }
-        let tell =
-            |fd| if tell_relay { link::send(tools.link, &ToRelay::Broken(id), &[], fd) } else { Ok(()) };
+        if tell_relay {
+            link::send(tools.link, &ToRelay::Broken(id), &[], None)?;
+        }
         match entry.stage {
-            Stage::Asked(syn) => tell(None).map(|()| tools.stack.refuse(&syn, tools.port)),
+            Stage::Asked(syn) => tools.stack.refuse(&syn, tools.port),
             Stage::Open(connection) => {
-                // Only so many descriptors may be in flight for one user.
-                let told = tell(Some(connection.stream.as_fd())).or_else(|_| tell(None));
                 tools.port.context.unwatch(connection.stream.as_fd());
                 self.buffers.give_back(connection.into_socket());
-                told
             }
         }
+        Ok(())
     }
 }
 

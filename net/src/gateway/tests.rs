@@ -136,7 +136,7 @@ fn a_reset_follows_the_last_words_and_is_never_a_clean_end() {
 #[test]
 fn what_the_guest_sent_waits_for_a_slow_relay_after_both_have_closed() {
     let mut bench = Bench::new();
-    let (_, mut stream, seq) = bench.connect(1000);
+    let (id, mut stream, seq) = bench.connect(1000);
     stream.shutdown(std::net::Shutdown::Write).unwrap();
     assert_eq!(bench.receive().unwrap().0, TcpControl::Fin);
     for piece in 0..7 {
@@ -149,18 +149,57 @@ fn what_the_guest_sent_waits_for_a_slow_relay_after_both_have_closed() {
     while !reader.is_finished() {
         bench.receive();
     }
-    assert_eq!((reader.join().unwrap(), bench.heard()), (350_000, None));
+    assert_eq!((reader.join().unwrap(), bench.heard()), (350_000, Some(ToRelay::Finished(id))));
 }
 
 #[test]
-fn past_the_limit_a_syn_is_refused_without_asking() {
+fn a_fin_counts_only_if_all_the_bytes_before_it_were_taken() {
+    let mut bench = Bench::new();
+    let ((_, mut stream, seq), mut sent) = (bench.connect(1000), 0);
+    let mut send = |bench: &mut Bench, control, from: i32| {
+        bench.send(1000, control, from + 1, Some(seq), &[7; 50_000]);
+        sent = std::iter::from_fn(|| bench.receive())
+            .last()
+            .and_then(|segment| segment.2)
+            .map_or(sent, |ack| ack - 1);
+        sent
+    };
+    let mut whole = 0;
+    while send(&mut bench, TcpControl::None, whole) == whole + 50_000 {
+        whole += 50_000;
+    }
+    send(&mut bench, TcpControl::Fin, whole);
+    stream.set_nonblocking(true).unwrap();
+    let mut read = Vec::new();
+    for _ in 0..20 {
+        assert!(stream.read_to_end(&mut read).is_err(), "it ended after {} bytes", read.len());
+        while bench.receive().is_some() {}
+    }
+    assert_eq!(send(&mut bench, TcpControl::Fin, whole), whole + 50_001);
+    assert_eq!(
+        stream.read_to_end(&mut read).map(|_| read.len()).unwrap(),
+        usize::try_from(whole).unwrap() + 50_000
+    );
+}
+
+#[test]
+fn bytes_far_past_the_first_window_are_dropped() {
+    let mut bench = Bench::new();
+    let (_, mut stream, seq) = bench.connect(1000);
+    bench.send(1000, TcpControl::None, 300_000, Some(seq), b"lost");
+    bench.send(1000, TcpControl::Fin, 1, Some(seq), b"whole");
+    assert_eq!(std::io::read_to_string(&mut stream).unwrap(), "whole");
+}
+
+#[test]
+fn past_the_limit_a_syn_is_refused_and_the_relay_is_told() {
     let mut bench = Bench::new();
     for port in 1..=u16::try_from(MAX_CONNECTIONS).unwrap() {
         bench.send(port, TcpControl::Syn, 0, None, &[]);
         assert!(bench.heard().is_some());
     }
     bench.send(60_000, TcpControl::Syn, 0, None, &[]);
-    assert_eq!((bench.heard(), bench.receive().unwrap().0), (None, TcpControl::Rst));
+    assert_eq!((bench.heard(), bench.receive().unwrap().0), (Some(ToRelay::Crowded(PEER)), TcpControl::Rst));
 }
 
 #[test]
@@ -219,6 +258,7 @@ proptest! {
             while let Some((_, theirs, acknowledged, _)) = bench.receive() {
                 (seq, ack) = (acknowledged.unwrap_or(seq), theirs);
             }
+            bench.heard();
         }
         bench.send(1001, TcpControl::Fin, 1, Some(others_seq), b"whole");
         prop_assert_eq!(std::io::read_to_string(&mut other).unwrap(), "whole");

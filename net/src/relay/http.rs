@@ -20,7 +20,8 @@ use crate::rules::Claim;
 use crate::secrets::{Masker, Masks};
 
 /// The most that is buffered on each side, and so the longest head of a request or a reply.
-const MAX_BUFFER: usize = 64 << 10;
+pub const MAX_HEAD: usize = 64 << 10;
+pub const MAX_HEADERS: usize = 256;
 
 pub type Request = hyper::Request<Incoming>;
 
@@ -31,20 +32,28 @@ pub struct Upgrade {
 }
 
 /// `check` is given each request with the name that it asks for. An error from it ends the connection.
+/// `unreadable` makes the error for a message that cannot be understood.
 pub async fn relay(
     guest: impl Stream + 'static,
     far: impl Stream + 'static,
     check: impl Fn(&mut Request, Claim) -> io::Result<()> + Sync,
+    unreadable: impl Fn(String) -> io::Error + Sync,
     masks: &Masks,
 ) -> io::Result<Option<Upgrade>> {
+    let failure = |what: &str, error: hyper::Error| match error.is_parse() {
+        true => unreadable(format!("{what} cannot be: {error}")),
+        false => io::Error::other(error),
+    };
     let mut client = hyper::client::conn::http1::Builder::new();
-    let handshake = client.preserve_header_case(true).max_buf_size(MAX_BUFFER).handshake(TokioIo::new(far));
-    let (sender, upstream) = handshake.await.map_err(io::Error::other)?;
+    client.preserve_header_case(true).max_buf_size(MAX_HEAD).max_headers(MAX_HEADERS);
+    client.allow_obsolete_multiline_headers_in_responses(true).ignore_invalid_headers_in_responses(true);
+    client.allow_spaces_after_header_name_in_responses(true);
+    let (sender, upstream) = client.handshake(TokioIo::new(far)).await.map_err(io::Error::other)?;
     // This is locked from a request's start until its reply's head.
     let exchange = tokio::sync::Mutex::new((sender, None));
 
     let respond = async |mut request: Request| {
-        let claim = claim(&request)?;
+        let claim = claim(&request).ok_or_else(|| unreadable("a request does not name one host".into()))?;
         check(&mut request, claim)?;
         // Any other protocol, such as h2c, would carry requests that nobody reads.
         if request
@@ -58,7 +67,7 @@ pub async fn relay(
         let (is_connect, guest) = (request.method() == Method::CONNECT, hyper::upgrade::on(&mut request));
         let (sender, upgrade) = &mut *exchange.lock().await;
         sender.ready().await.map_err(io::Error::other)?;
-        let mut reply = sender.send_request(request).await.map_err(io::Error::other)?;
+        let mut reply = sender.send_request(request).await.map_err(|error| failure("a reply", error))?;
         if reply.status() == StatusCode::SWITCHING_PROTOCOLS || is_connect && reply.status().is_success() {
             *upgrade = Some((guest, hyper::upgrade::on(&mut reply)));
         }
@@ -71,7 +80,8 @@ pub async fn relay(
 
     {
         let mut server = hyper::server::conn::http1::Builder::new();
-        server.half_close(true).preserve_header_case(true).auto_date_header(false).max_buf_size(MAX_BUFFER);
+        server.half_close(true).preserve_header_case(true).auto_date_header(false);
+        server.max_buf_size(MAX_HEAD).max_headers(MAX_HEADERS);
         let service = hyper::service::service_fn(&respond);
         let mut downstream = pin!(server.serve_connection(TokioIo::new(guest), service).with_upgrades());
         let mut upstream = pin!(upstream.with_upgrades());
@@ -90,7 +100,7 @@ pub async fn relay(
             }
             ended = downstream.as_mut() => ended,
         }
-        .map_err(io::Error::other)?;
+        .map_err(|error| failure("a request", error))?;
     }
     let Some((guest, far)) = exchange.into_inner().1 else { return Ok(None) };
     let (guest, far) = tokio::try_join!(guest, far).map_err(io::Error::other)?;
@@ -98,14 +108,14 @@ pub async fn relay(
 }
 
 /// Servers differ on which of two names counts, so a request that has two is refused.
-fn claim(request: &Request) -> io::Result<Claim> {
+fn claim(request: &Request) -> Option<Claim> {
     let hosts = request.headers().get_all(HOST).iter().map(|host| Authority::try_from(host.as_bytes()).ok());
     let names = hosts.chain(request.uri().authority().cloned().map(Some)).map(|authority| {
         let plain = authority.filter(|authority| !authority.as_str().contains('@'));
         plain.map(|authority| claim_of(Some(authority.host())))
     });
     let agreed = names.reduce(|one, other| one.filter(|one| Some(one) == other.as_ref()));
-    agreed.unwrap_or(Some(Claim::Nameless)).ok_or(io::ErrorKind::InvalidData.into())
+    agreed.unwrap_or(Some(Claim::Nameless))
 }
 
 /// A body of the same length as the one inside.

@@ -1,20 +1,21 @@
 //! The relay's end of the link, and what all its tasks share.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair, sockopt};
+use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, socketpair, sockopt};
 use rustix::process::{Resource, getrlimit};
 use tokio::io::Interest;
-use tokio::net::{TcpStream, UnixDatagram, UnixStream};
+use tokio::net::{UnixDatagram, UnixStream};
 use tokio::sync::watch;
 
 use super::dns::{self, Resolver};
+use super::ends::{Far, Guest, Progress};
 use super::published::Callers;
 use super::{Decision, Published, Settings, local, proxy, pump, tcp, udp};
 use crate::link::{self, Id, ToGateway, ToRelay};
@@ -25,8 +26,9 @@ use crate::{GATEWAY, HOST_NAME, MAX_CONNECTIONS, ROOMY_CONNECTIONS};
 /// Descriptors that connections must leave for datagrams, lookups, vsock and the supervisor itself.
 const SPARED_DESCRIPTORS: u64 = 1024;
 
-/// A denial that comes again within this time is recorded once.
+/// A denial that comes again within this time, and this many others, is recorded once.
 const REPEAT: Duration = Duration::from_secs(1);
+const RECENT_DENIALS: usize = 64;
 
 /// How long a connection that the guest has reset gets to pass on what it had sent.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -38,12 +40,11 @@ pub struct Hub {
     pub proxies: proxy::Proxies,
     pub interceptor: Option<Interceptor>,
     pub callers: Mutex<Callers>,
-    /// For each TCP connection, whether the guest has reset it.
-    connections: Mutex<HashMap<Id, watch::Sender<bool>>>,
+    connections: Mutex<HashMap<Id, watch::Sender<Progress>>>,
     last_id: Mutex<Id>,
     max_connections: usize,
     record: Box<dyn Fn(&Decision) + Send + Sync>,
-    last_denial: Mutex<Option<(Decision, Instant)>>,
+    recent_denials: Mutex<VecDeque<(Decision, Instant)>>,
 }
 
 /// One TCP connection's place among the rest, until it is dropped.
@@ -51,7 +52,7 @@ pub struct Ticket {
     pub hub: Arc<Hub>,
     pub id: Id,
     pub size: pump::Size,
-    was_reset: watch::Receiver<bool>,
+    progress: watch::Sender<Progress>,
 }
 
 impl Hub {
@@ -59,9 +60,10 @@ impl Hub {
         link: std::os::unix::net::UnixDatagram,
         rules: watch::Receiver<Arc<Rules>>,
         settings: Settings,
+        proxies: proxy::Proxies,
         ports: Vec<Published>,
         record: Box<dyn Fn(&Decision) + Send + Sync>,
-    ) -> io::Result<()> {
+    ) -> io::Result<Weak<Self>> {
         link.set_nonblocking(true)?;
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let affordable = descriptors.saturating_sub(SPARED_DESCRIPTORS).max(descriptors / 4) / 2;
@@ -69,35 +71,38 @@ impl Hub {
             link: UnixDatagram::from_std(link)?,
             rules,
             resolver: Resolver::new(settings.dns),
-            proxies: proxy::Proxies::from_env(),
+            proxies,
             interceptor: settings.interception.map(Interceptor::new),
             callers: Mutex::default(),
             connections: Mutex::default(),
             last_id: Mutex::default(),
             max_connections: MAX_CONNECTIONS.min(affordable.try_into().unwrap_or(usize::MAX)),
             record,
-            last_denial: Mutex::default(),
+            recent_denials: Mutex::default(),
         });
         ports.into_iter().for_each(|port| drop(tokio::spawn(port.serve(hub.clone()))));
-        tokio::spawn(hub.serve());
-        Ok(())
+        tokio::spawn(hub.clone().serve());
+        Ok(Arc::downgrade(&hub))
     }
 
     /// This never waits for the gateway to read, since the gateway waits for it.
     async fn serve(self: Arc<Self>) -> io::Result<()> {
         let (mut message, mut flows) = (vec![0; link::MAX_LEN], udp::Flows::default());
         loop {
-            let (len, _fd) =
+            let (len, _) =
                 self.link.async_io(Interest::READABLE, || link::receive(&self.link, &mut message)).await?;
             match link::decode(&message, len) {
                 Some((ToRelay::Connect(id, peer), _)) => match self.admit(Some(id)) {
                     Some(ticket) if peer.port() == dns::PORT => drop(tokio::spawn(dns::serve_stream(ticket))),
                     Some(ticket) => drop(tokio::spawn(tcp::carry(ticket, peer))),
-                    None => self.refuse_for_want_of_room(id, peer),
+                    None => {
+                        self.note_want_of_room(peer);
+                        self.offer(&ToGateway::Broken(id), &[]);
+                    }
                 },
-                Some((ToRelay::Broken(id), _)) => {
-                    _ = self.connections.lock().get(&id).map(|reset| reset.send(true))
-                }
+                Some((ToRelay::Crowded(peer), _)) => self.note_want_of_room(peer),
+                Some((ToRelay::Finished(id), _)) => self.update(id, |progress| progress.has_finished = true),
+                Some((ToRelay::Broken(id), _)) => self.update(id, |progress| progress.was_reset = true),
                 Some((ToRelay::Datagram(ends), query)) if ends.peer.port() == dns::PORT => {
                     dns::serve_datagram(&self, ends, query)
                 }
@@ -106,6 +111,25 @@ impl Hub {
                 None => {}
             }
             tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    fn update(&self, id: Id, change: fn(&mut Progress)) {
+        self.connections.lock().get(&id).into_iter().for_each(|progress| progress.send_modify(change));
+    }
+
+    /// Whether the gateway has said something that is still unread.
+    pub fn has_mail(&self) -> bool {
+        let peeked = rustix::net::recv(&self.link, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT);
+        peeked.is_ok_and(|(len, _)| len > 0)
+    }
+
+    /// Returns when every stream that the guest has finished has been passed on.
+    pub async fn until_drained(&self) {
+        let is_owed = |progress: Progress| progress.has_finished && !progress.is_drained;
+        while self.has_mail() || self.connections.lock().values().any(|progress| is_owed(*progress.borrow()))
+        {
+            tokio::time::sleep(Duration::from_millis(1)).await;
         }
     }
 
@@ -118,18 +142,16 @@ impl Hub {
             return None;
         }
         let size = if connections.len() < ROOMY_CONNECTIONS { pump::Size::Roomy } else { pump::Size::Tight };
-        let (reset, was_reset) = watch::channel(false);
-        connections.insert(id, reset);
-        Some(Ticket { hub: self.clone(), id, size, was_reset })
+        let progress = connections.entry(id).or_default().clone();
+        Some(Ticket { hub: self.clone(), id, size, progress })
     }
 
-    fn refuse_for_want_of_room(&self, id: Id, peer: SocketAddrV4) {
+    fn note_want_of_room(&self, peer: SocketAddrV4) {
         let denial = Denial {
             rule: format!("{} connections are already open", self.max_connections),
             remedy: "Close some of them.".into(),
         };
         self.decide("tcp", &self.destination(peer), &Claim::Pending, Err(denial));
-        self.offer(&ToGateway::Broken(id), &[]);
     }
 
     /// Sends a message that may be lost.
@@ -175,11 +197,13 @@ impl Hub {
     }
 
     pub fn record(&self, decision: Decision) {
-        let mut last = self.last_denial.lock();
-        if !last.as_ref().is_some_and(|(last, at)| *last == decision && at.elapsed() < REPEAT) {
+        let mut recent = self.recent_denials.lock();
+        recent.retain(|(_, at)| at.elapsed() < REPEAT);
+        if recent.iter().all(|(earlier, _)| *earlier != decision) {
             (self.record)(&decision);
             if decision.outcome.is_err() {
-                *last = Some((decision, Instant::now()));
+                recent.truncate(RECENT_DENIALS);
+                recent.push_front((decision, Instant::now()));
             }
         }
     }
@@ -187,7 +211,7 @@ impl Hub {
 
 impl Ticket {
     /// Gives the gateway its end of the connection with `message`, and returns ours.
-    pub async fn open(&self, message: ToGateway) -> io::Result<UnixStream> {
+    pub async fn open(&self, message: ToGateway) -> io::Result<Guest> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
         if self.size == pump::Size::Tight {
@@ -196,17 +220,13 @@ impl Ticket {
                 .try_for_each(|end| sockopt::set_socket_send_buffer_size(end, self.size.bytes()))?;
         }
         self.hub.send(&message, &[], Some(theirs.as_fd())).await?;
-        UnixStream::from_std(ours.into())
-    }
-
-    pub fn was_reset(&self) -> bool {
-        *self.was_reset.borrow()
+        Ok(Guest::new(UnixStream::from_std(ours.into())?, self.hub.clone(), self.progress.clone()))
     }
 
     /// Does `work`, unless the guest resets the connection first.
     pub async fn attend(&self, work: impl Future<Output = io::Result<()>>) -> io::Result<()> {
         let abandoned = async {
-            let _ = self.was_reset.clone().wait_for(|was| *was).await;
+            let _ = self.progress.subscribe().wait_for(|progress| progress.was_reset).await;
             tokio::time::sleep(LAST_WORDS).await;
         };
         tokio::select! {
@@ -215,12 +235,16 @@ impl Ticket {
         }
     }
 
-    /// Resets both ends, so that neither takes a stream that was cut short for a whole one.
-    pub async fn break_off(self, guest: Option<UnixStream>, far: Option<TcpStream>) {
-        far.into_iter().for_each(|far| _ = sockopt::set_socket_linger(far, Some(Duration::ZERO)));
-        let (broken, fd) = (ToGateway::Broken(self.id), guest.as_ref().map(AsFd::as_fd));
+    /// Closes both ends. After a failure it resets them.
+    pub async fn close(self, outcome: io::Result<()>, guest: Option<Guest>, far: Option<Far>) {
+        far.into_iter().for_each(|far| far.reset_on_close(outcome.is_err()));
+        if outcome.is_ok() || self.progress.borrow().was_reset {
+            return;
+        }
+        let (broken, fd) =
+            (ToGateway::Broken(self.id), guest.as_ref().and_then(|guest| guest.descriptor().ok()));
         // Only so many descriptors may be in flight for one user.
-        if !self.was_reset() && self.hub.send(&broken, &[], fd).await.is_err() {
+        if self.hub.send(&broken, &[], fd.as_ref().map(AsFd::as_fd)).await.is_err() {
             let _ = self.hub.send(&broken, &[], None).await;
         }
     }

@@ -5,6 +5,7 @@
 //! come from `published` ports, and a `target` is what a vsock port leads to.
 
 mod dns;
+mod ends;
 mod http;
 mod hub;
 mod local;
@@ -20,7 +21,7 @@ mod websocket;
 use std::io;
 use std::net::SocketAddr;
 use std::os::unix::net::{UnixDatagram, UnixStream};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -37,6 +38,9 @@ use crate::secrets::Interception;
 
 /// The most vsock connections that a guest may have to its targets at once.
 pub const MAX_CALLS: usize = 256;
+
+/// How long the streams that a guest finished before it stopped get to reach their servers.
+const DRAIN_WITHIN: Duration = Duration::from_secs(1);
 
 /// What a gateway's relay works with. Nothing here changes while it runs.
 #[derive(Default, Serialize, Deserialize)]
@@ -66,6 +70,7 @@ pub struct Decision {
 pub struct Relay {
     rules: watch::Sender<Arc<Rules>>,
     calls: Arc<Semaphore>,
+    hub: Mutex<Weak<Hub>>,
     life: Mutex<Life>,
 }
 
@@ -82,6 +87,7 @@ impl Relay {
         Arc::new(Self {
             rules,
             calls: Arc::new(Semaphore::new(MAX_CALLS)),
+            hub: Mutex::default(),
             life: Mutex::new(Life::Unstarted),
         })
     }
@@ -95,14 +101,16 @@ impl Relay {
         record: impl Fn(&Decision) + Send + Sync + 'static,
     ) -> io::Result<UnixDatagram> {
         let ((ours, theirs), relay) = (UnixDatagram::pair()?, self.clone());
+        let proxies = proxy::Proxies::from_env()?;
         let start = move || {
             // Most guests never send a packet, and so never pay for a runtime.
             if ports.is_empty() {
                 rustix::io::retry_on_intr(|| rustix::net::recv(&ours, &mut [0], RecvFlags::PEEK))?;
             }
-            let runtime = relay.runtime()?;
+            let (mut hub, runtime) = (relay.hub.lock(), relay.runtime()?);
             let _within = runtime.enter();
-            Hub::start(ours, relay.rules.subscribe(), settings, ports, Box::new(record))
+            Hub::start(ours, relay.rules.subscribe(), settings, proxies, ports, Box::new(record))
+                .map(|started| *hub = started)
         };
         std::thread::Builder::new().stack_size(256 << 10).spawn(start).map(|_| theirs)
     }
@@ -126,9 +134,14 @@ impl Relay {
         }
     }
 
-    /// Closes every socket, so that the published ports are free.
+    /// Closes every socket, so that the published ports are free. Unfinished connections are reset.
     pub fn stop(&self) {
+        let hub = self.hub.lock().upgrade();
         if let Life::Running(runtime) = std::mem::replace(&mut *self.life.lock(), Life::Stopped) {
+            if let Some(hub) = hub {
+                let drained = async move { tokio::time::timeout(DRAIN_WITHIN, hub.until_drained()).await };
+                let _ = runtime.block_on(runtime.spawn(drained));
+            }
             // A lookup that the system's resolver is still making cannot be cut short.
             runtime.shutdown_timeout(Duration::from_millis(250));
         }

@@ -7,11 +7,11 @@ use hyper::http::uri::Authority;
 use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+use super::http::{MAX_HEAD, MAX_HEADERS};
 use super::pump::Stream;
 use crate::rules::Claim;
 
-/// An opening that is longer, or comes in more pieces, counts as neither TLS nor HTTP.
-const MAX_LEN: usize = 32 << 10;
+/// An opening that comes in more pieces, or is longer than a head may be, counts as neither TLS nor HTTP.
 const MAX_READS: usize = 64;
 
 /// How long to wait for the rest of what is surely TLS or HTTP, and of what only might be.
@@ -49,7 +49,7 @@ impl Opening {
             let patience = match recognise(&self.bytes) {
                 _ if self.bytes.is_empty() => Duration::MAX,
                 Ok(greeting) => return Ok(greeting),
-                Err(_) if !thorough || self.bytes.len() >= MAX_LEN || self.reads >= MAX_READS => {
+                Err(_) if !thorough || self.bytes.len() >= MAX_HEAD || self.reads >= MAX_READS => {
                     return Ok(UNKNOWN);
                 }
                 Err(patience) => patience,
@@ -85,7 +85,7 @@ fn recognise(mut bytes: &[u8]) -> Result<Greeting, Duration> {
         }
         return Err(PATIENCE);
     }
-    let mut headers = [httparse::EMPTY_HEADER; 100];
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
     match request.parse(bytes) {
         Ok(httparse::Status::Complete(_)) => {

@@ -9,7 +9,8 @@ use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::rules::{Destination, Name};
+use crate::rules::{Claim, Destination, Name};
+use crate::secrets::Masks;
 
 const MAX_REPLY: usize = 8 << 10;
 
@@ -18,8 +19,25 @@ pub struct Proxies(Matcher);
 pub struct Proxy(Intercept);
 
 impl Proxies {
-    pub fn from_env() -> Self {
-        Self(Matcher::from_env())
+    pub fn from_env() -> io::Result<Self> {
+        Self::from_variables(|name| std::env::var(name).ok())
+    }
+
+    /// A proxy that was meant and cannot be read is an error, so that nothing goes round it.
+    fn from_variables(variable: impl Fn(&str) -> Option<String>) -> io::Result<Self> {
+        let read = |name: &str| {
+            let values = [name.to_lowercase(), name.into()].map(|name| variable(&name).unwrap_or_default());
+            values.iter().map(|value| value.trim().to_owned()).find(|value| !value.is_empty())
+        };
+        let proxy = |name: &str| match read(name) {
+            Some(url) if Self(Matcher::builder().all(&url).build()).find("http", "a").is_none() => {
+                let message = format!("{name} is not a URL such as http://proxy.example:3128");
+                Err(io::Error::new(io::ErrorKind::InvalidInput, message))
+            }
+            url => Ok(url.unwrap_or_default()),
+        };
+        let builder = Matcher::builder().all(proxy("ALL_PROXY")?).no(read("NO_PROXY").unwrap_or_default());
+        Ok(Self(builder.http(proxy("HTTP_PROXY")?).https(proxy("HTTPS_PROXY")?).build()))
     }
 
     pub fn could_resolve(&self, name: &Name) -> bool {
@@ -59,7 +77,7 @@ impl Proxy {
 
     /// Asks for the address that was checked, so that the proxy cannot resolve the name to another.
     pub async fn tunnel(&self, to: &Destination) -> io::Result<TcpStream> {
-        let (mut stream, target) = (self.connect().await?, authority(to));
+        let (mut stream, target) = (self.connect().await?, authority(to, None));
         let credentials = self.0.basic_auth().and_then(|value| value.to_str().ok());
         let credentials =
             credentials.map_or(String::new(), |value| format!("Proxy-Authorization: {value}\r\n"));
@@ -80,11 +98,19 @@ impl Proxy {
         }
     }
 
+    /// A proxy's error pages may quote the request, with the credentials that were added to it.
+    pub fn masks(&self) -> Masks {
+        let credentials = self.0.basic_auth().and_then(|value| value.as_bytes().strip_prefix(b"Basic "));
+        // Squid quotes them in a URL too, where the padding is escaped.
+        Masks::of(credentials.and_then(|text| text.split(|byte| *byte == b'=').next()).into_iter())
+    }
+
     /// Turns a request for `to` into one that asks this proxy for it.
-    pub fn forward<B>(&self, request: &mut Request<B>, to: &Destination) -> io::Result<()> {
+    pub fn forward<B>(&self, request: &mut Request<B>, to: &Destination, claim: &Claim) -> io::Result<()> {
         let path =
             request.uri().path_and_query().map(|path| path.as_str()).filter(|path| path.starts_with('/'));
-        let authority = authority(to);
+        let name = to.names.iter().find(|name| matches!(claim, Claim::Name(claimed) if claimed == *name));
+        let authority = authority(to, name);
         let host = authority.strip_suffix(":80").unwrap_or(&authority);
         *request.uri_mut() =
             format!("http://{host}{}", path.unwrap_or("/")).parse().map_err(io::Error::other)?;
@@ -96,11 +122,35 @@ impl Proxy {
     }
 }
 
-fn authority(to: &Destination) -> String {
-    let host = to.address.map(bracketed).or(to.names.first().map(Name::to_string));
+fn authority(to: &Destination, name: Option<&Name>) -> String {
+    let host =
+        name.map(Name::to_string).or(to.address.map(bracketed)).or(to.names.first().map(Name::to_string));
     format!("{}:{}", host.unwrap_or_default(), to.port)
 }
 
 fn bracketed(address: IpAddr) -> String {
     if address.is_ipv6() { format!("[{address}]") } else { address.to_string() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn proxy(variables: &[(&str, &str)]) -> io::Result<Option<String>> {
+        let variable = |name: &str| variables.iter().find(|set| set.0 == name).map(|set| set.1.to_owned());
+        Ok(Proxies::from_variables(variable)?.find("https", "a.com").map(|proxy| proxy.uri().to_string()))
+    }
+
+    #[test]
+    fn a_proxy_that_was_meant_is_never_passed_over() {
+        for variables in [
+            &[("HTTPS_PROXY", ""), ("https_proxy", "http://p:1")][..],
+            &[("https_proxy", " "), ("HTTPS_PROXY", "p:1\r")],
+            &[("REQUEST_METHOD", "GET"), ("all_proxy", "http://p:1")],
+        ] {
+            assert_eq!(proxy(variables).unwrap().unwrap(), "http://p:1/");
+        }
+        let error = proxy(&[("HTTP_PROXY", "http://me:my secret@p:1")]).unwrap_err().to_string();
+        assert!(error.starts_with("HTTP_PROXY is not a URL") && !error.contains("secret"));
+    }
 }

@@ -11,6 +11,7 @@ use rustix::net::SendFlags;
 use serde::{Deserialize, Serialize};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
+use super::ends::Far;
 use super::hub::{Hub, Ticket};
 use super::pump;
 use crate::Malformed;
@@ -109,16 +110,15 @@ async fn serve_tcp(listener: TcpListener, guest_port: u16, hub: Arc<Hub>) -> io:
     }
 }
 
-async fn carry(ticket: Ticket, mut caller: TcpStream, guest_port: u16) {
-    let mut guest = None;
+async fn carry(ticket: Ticket, caller: TcpStream, guest_port: u16) {
+    let (mut guest, mut far) = (None, None);
     let work = async {
-        caller.set_nodelay(true)?;
+        let far = far.insert(Far::new(caller)?);
         let guest = guest.insert(ticket.open(ToGateway::Incoming(ticket.id, guest_port)).await?);
-        pump::both_ways(guest, &mut caller, ticket.size, || ticket.was_reset()).await
+        pump::both_ways(guest, far, ticket.size).await
     };
-    if ticket.attend(work).await.is_err() {
-        ticket.break_off(guest, Some(caller)).await;
-    }
+    let outcome = ticket.attend(work).await;
+    ticket.close(outcome, guest, far).await;
 }
 
 async fn serve_udp(socket: Arc<UdpSocket>, guest_port: u16, hub: Arc<Hub>) -> io::Result<()> {

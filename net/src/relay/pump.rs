@@ -25,29 +25,19 @@ impl Size {
     }
 }
 
-/// `was_reset` says whether the end of the guest's stream is a reset. An error means that both
-/// should be reset.
-pub async fn both_ways(
-    guest: impl Stream,
-    far: impl Stream,
-    size: Size,
-    was_reset: impl Fn() -> bool,
-) -> io::Result<()> {
+/// An error means that both should be reset.
+pub async fn both_ways(guest: impl Stream, far: impl Stream, size: Size) -> io::Result<()> {
     let ((from_guest, to_guest), (from_far, to_far)) = (tokio::io::split(guest), tokio::io::split(far));
-    let (up, down) = tokio::try_join!(
-        one_way(from_guest, to_far, size, was_reset),
-        one_way(from_far, to_guest, size, || false)
-    )?;
+    let (up, down) = tokio::try_join!(one_way(from_guest, to_far, size), one_way(from_far, to_guest, size))?;
     up.and(down)
 }
 
 /// The outer error is the source's, and ends both directions. The inner one is the sink's, whose own
 /// last words may still be on their way.
-async fn one_way(
+pub async fn one_way(
     mut source: impl AsyncRead + Unpin,
     mut sink: impl AsyncWrite + Unpin,
     size: Size,
-    was_reset: impl Fn() -> bool,
 ) -> io::Result<io::Result<()>> {
     let mut bytes = Vec::with_capacity(size.bytes());
     while source.read_buf(&mut bytes).await? > 0 {
@@ -56,7 +46,7 @@ async fn one_way(
         }
         bytes.clear();
     }
-    if was_reset() { Err(io::ErrorKind::ConnectionReset.into()) } else { Ok(sink.shutdown().await) }
+    Ok(sink.shutdown().await)
 }
 
 /// A TLS stream keeps what it could not send until it is flushed.

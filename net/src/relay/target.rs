@@ -2,10 +2,12 @@
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::str::FromStr;
 use std::time::Duration;
 use std::{fmt, io};
 
+use rustix::net::SendFlags;
 use serde::{Deserialize, Serialize};
 
 use super::pump::{self, Size, Stream};
@@ -13,6 +15,9 @@ use crate::Malformed;
 use crate::rules::{Name, split_port};
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(3);
+
+/// How often to ask whether a guest that has sent all it will is still listening.
+const PROBE_EVERY: Duration = Duration::from_secs(1);
 
 /// A server on the host, or one that the host can reach. It reads from `HOST:PORT` or `unix:PATH`.
 /// This is a stored format.
@@ -92,6 +97,25 @@ impl Target {
         let (theirs, streams) = opened.ok().unzip();
         answer(theirs);
         let (guest, far) = streams.ok_or(io::ErrorKind::NotConnected)?;
-        pump::both_ways(guest, far, Size::Roomy, || false).await
+        relay(guest, far).await
     }
+}
+
+/// A server that never closes must not hold one of the guest's calls for ever.
+async fn relay(guest: tokio::net::UnixStream, far: impl Stream) -> io::Result<()> {
+    let ((mut from_guest, to_guest), (from_far, to_far)) = (guest.into_split(), tokio::io::split(far));
+    let mut down = pin!(pump::one_way(from_far, to_guest, Size::Roomy));
+    {
+        let mut up = pin!(pump::one_way(&mut from_guest, to_far, Size::Roomy));
+        tokio::select! {
+            sent = &mut up => drop(sent?),
+            received = &mut down => return received?.and(up.await?),
+        }
+    }
+    while rustix::net::send(from_guest.as_ref(), &[], SendFlags::NOSIGNAL).is_ok() {
+        if let Ok(received) = tokio::time::timeout(PROBE_EVERY, &mut down).await {
+            return received?;
+        }
+    }
+    Ok(())
 }

@@ -206,7 +206,9 @@ fn explain(to: &Destination, claim: &Claim, has_name_rule: bool) -> Denial {
         (Claim::Name(name), _) if has_name_rule && !to.names.contains(name) => {
             format!("it asks for {name}, which did not resolve to this address")
         }
-        (Claim::Nameless, _) if has_name_rule => "it shows no TLS server name or HTTP Host".into(),
+        (Claim::Nameless, _) if has_name_rule => {
+            "it shows no name as its TLS server name or HTTP Host".into()
+        }
         (_, Some(range)) => format!("{} addresses are denied", range.what),
         (_, None) => LOCKED.into(),
     };

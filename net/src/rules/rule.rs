@@ -38,7 +38,15 @@ impl Rule {
     /// How long its prefix is, if it covers `address`.
     pub(super) fn covers_address(&self, address: IpAddr) -> Option<u8> {
         let Hosts::Addresses(net) = &self.hosts else { return None };
-        (net.contains(&address) || net.contains(&reserved::unwrapped(address))).then(|| net.prefix_len())
+        let inner = reserved::unwrapped(address);
+        // Only the bits of the IPv4 address count, and not those of what wraps it.
+        let wrapper_len = match address {
+            IpAddr::V6(outer) if inner != address && outer.segments()[0] == 0x2002 => 16,
+            _ if inner != address => 96,
+            _ => 0,
+        };
+        let outer_len = net.contains(&address).then(|| net.prefix_len().saturating_sub(wrapper_len));
+        outer_len.or(net.contains(&inner).then(|| net.prefix_len()))
     }
 
     pub(super) fn covers_port(&self, port: u16) -> bool {
@@ -132,6 +140,18 @@ mod tests {
         ] {
             assert_eq!(typed.parse::<Rule>().unwrap().to_string(), clean);
             assert_eq!(clean.parse::<Rule>(), typed.parse());
+        }
+    }
+
+    #[test]
+    fn a_rule_for_a_wrapper_is_no_narrower_than_what_it_says_of_the_address_inside() {
+        for (rule, address, len) in [
+            ("64:ff9b::/96", "64:ff9b::a9fe:a9fe", 0),
+            ("64:ff9b::a00:0/104", "64:ff9b::a00:1", 8),
+            ("2002::/16", "2002:a00:1::1", 0),
+            ("10.0.0.0/8", "2002:a00:1::1", 8),
+        ] {
+            assert_eq!(rule.parse::<Rule>().unwrap().covers_address(address.parse().unwrap()), Some(len));
         }
     }
 

@@ -57,7 +57,7 @@ fn connections() {
         ("lock +.a.com", "1.1.1.1:443 a.com", "x.a.com", "it asks for x.a.com"),
         ("lock +.a.com", "1.1.1.1:443 nota.com", "nota.com", "locked"),
         ("lock +a.com", "1.1.1.1:443 b.com a.com", "b.com", "locked"),
-        ("lock +a.com:443", "1.1.1.1:443 a.com", "", "it shows no TLS server name"),
+        ("lock +a.com:443", "1.1.1.1:443 a.com", "", "it shows no name"),
         ("lock +a.com", "1.1.1.1:22 a.com", "", "Add --egress-allow a.com:22."),
         ("lock +a.com:22", "1.1.1.1:22 a.com", "?", "wait briefly"),
         ("lock +a.com:22", "1.1.1.1:22 a.com", "", "by name"),

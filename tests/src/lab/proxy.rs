@@ -1,4 +1,5 @@
-//! An HTTP proxy. As Squid does by default, it tunnels to no port 80 by name.
+//! An HTTP proxy. As Squid does by default, it tunnels to no port 80 by name. On its own port
+//! 80 it tunnels to none by address either.
 
 use std::io::{self, BufReader, Write};
 use std::net::{Shutdown, TcpStream};
@@ -17,9 +18,9 @@ pub fn serve(stream: TcpStream, notes: &Notes) -> io::Result<()> {
         let (authority, path) = target.split_at(target.find('/').unwrap_or(target.len()));
         let (host, port) = authority.rsplit_once(':').unwrap_or((authority, "80"));
         let (address, is_tunnel) = (host.parse().ok().or(dns::address_of(host)), request.method == "CONNECT");
-        let is_known =
-            stream.local_addr()?.port() == 80 || request.header("proxy-authorization") == CREDENTIALS;
-        let is_barred = is_tunnel && port == "80" && dns::address_of(host).is_some();
+        let is_open = stream.local_addr()?.port() == 80;
+        let is_known = is_open || request.header("proxy-authorization") == CREDENTIALS;
+        let is_barred = is_tunnel && port == "80" && (is_open || dns::address_of(host).is_some());
         let Some(address) = address.filter(|_| is_known && !is_barred) else {
             return (&stream).write_all(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n");
         };

@@ -58,7 +58,8 @@ impl Request {
         let (method, path) = (parsed.method.unwrap().into(), parsed.path.unwrap().into());
         let mut request =
             Self { method, path, headers: parsed.headers.iter().map(pair).collect(), body: Vec::new() };
-        source.take(request.header("content-length").parse().unwrap_or(0)).read_to_end(&mut request.body)?;
+        let len = request.header("content-length").parse().ok().filter(|_| request.path != "/early");
+        source.take(len.unwrap_or(0)).read_to_end(&mut request.body)?;
         Ok(Some(request))
     }
 
@@ -133,6 +134,10 @@ fn converse(stream: impl Read + Write, notes: &Notes, www: &Path) -> io::Result<
                 continue;
             }
             ("/socket", _) => return websocket(&mut stream, &credentials),
+            ("/early", _) => {
+                return stream.get_mut().write_all(b"HTTP/1.1 403 No\r\nContent-Length: 2\r\n\r\nno");
+            }
+            ("/never", _) => return stream.read(&mut [0]).map(|_| notes.add("given up")),
             ("/close", _) => return stream.get_mut().write_all(b"HTTP/1.1 200 OK\r\n\r\nuntil it ends."),
             _ if path.starts_with("/repo/") && !credentials.ends_with(&format!(":{TOKEN}")) => {
                 (401, "WWW-Authenticate: Basic realm=\"git\"\r\n".into(), Vec::new())

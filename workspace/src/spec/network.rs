@@ -169,6 +169,19 @@ fn conflict_in(given: &Connectivity) -> Option<(String, &'static str)> {
         );
         return Some((format!("the limits are {limits}"), "Give fewer."));
     }
+    let covers = |wide: &Forward, other: &Forward| {
+        let (address, others) = (wide.host.ip(), other.host.ip());
+        (wide.host.port(), wide.is_udp) == (other.host.port(), other.is_udp)
+            && address != others
+            && address.is_unspecified()
+            && (address.is_ipv6() || others.is_ipv4())
+    };
+    if let Some(wide) =
+        given.forwards.iter().find(|wide| given.forwards.iter().any(|other| covers(wide, other)))
+    {
+        let fault = format!("the {} port {} covers another that is published", wide.protocol(), wide.host);
+        return Some((fault, "Remove one of them."));
+    }
     let ports =
         given.forwards.iter().map(|forward| format!("the {} port {}", forward.protocol(), forward.host));
     let ports = ports.chain(given.vsock_ports().map(|listener| format!("the vsock port {}", listener.port)));
@@ -219,6 +232,9 @@ pub(super) fn listener(field: &str, text: &str, folder: &Path) -> Result<Listene
         Target::Unix(path) => Target::Unix(std::path::absolute(folder.join(path)).cannot("find the socket")?),
         target => target,
     };
+    if matches!(&target, Target::Unix(path) if std::os::unix::net::SocketAddr::from_pathname(path).is_err()) {
+        return Err(refusal(field, text, "its full path is too long for a socket", "Move the socket."));
+    }
     Ok(Listener { port, target })
 }
 

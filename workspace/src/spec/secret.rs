@@ -51,10 +51,7 @@ impl Secret {
 
     pub(super) fn checked(&self) -> Result<state::Secret> {
         let name = &self.name;
-        let is_variable = name.len() <= 63
-            && name.starts_with(|c: char| !c.is_ascii_digit())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        if !(is_variable || self.deliver && super::checked_name("", name).is_ok()) {
+        if !(is_variable(name) || self.deliver && super::checked_name("", name).is_ok()) {
             return Err(Error::invalid(
                 "a secret's name is not valid",
                 "Name it as a variable, such as API_KEY.",
@@ -62,9 +59,14 @@ impl Secret {
         }
         let source = source(&self.source, &self.folder)
             .map_err(|error| error.about(format_args!("the secret {name}")))?;
-        if self.deliver != self.hosts.is_empty() || self.hosts.len() > MAX_HOSTS {
+        let fault = match (self.hosts.len(), self.deliver) {
+            (0, false) => Some("has no use".into()),
+            (1.., true) => Some("cannot both have hosts and be delivered".into()),
+            (hosts, _) => (hosts > MAX_HOSTS).then(|| format!("has over {MAX_HOSTS} hosts")),
+        };
+        if let Some(fault) = fault {
             return Err(Error::invalid(
-                format!("the secret {name} must have either hosts, up to {MAX_HOSTS}, or delivery"),
+                format!("the secret {name} {fault}"),
                 format!(
                     "Give --secret-host {name}=HOST to keep it out of the guest, or --secret-deliver {name} to put it in."
                 ),
@@ -84,15 +86,25 @@ impl Secret {
     }
 }
 
+fn is_variable(name: &str) -> bool {
+    name.len() <= 63
+        && name.starts_with(|c: char| !c.is_ascii_digit())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}
+
 fn source(text: &str, folder: &Path) -> Result<Source> {
     let from_folder = |path: &str| std::path::absolute(folder.join(path)).cannot("find its file");
     let (kind, rest) = text.split_once(':').filter(|(_, rest)| !rest.trim().is_empty()).unwrap_or_default();
     match (kind.trim().to_ascii_lowercase().as_str(), rest.rsplit_once('#')) {
-        ("env", _) if !rest.contains(['=', '\0']) => Ok(Source::Env(rest.trim().into())),
+        ("env", _) if is_variable(rest.trim()) => Ok(Source::Env(rest.trim().into())),
+        ("env", _) => {
+            Err(Error::invalid("what follows env: is not a variable's name", "Give the name, with no $."))
+        }
         ("file", _) => Ok(Source::File(from_folder(rest)?)),
         ("dotenv", Some((path, key))) if !key.is_empty() => {
             Ok(Source::Dotenv { path: from_folder(path)?, key: key.into() })
         }
+        ("dotenv", _) => Err(Error::invalid("its dotenv: source has no #KEY", "Give dotenv:PATH#KEY.")),
         ("helper", _) => Ok(Source::Helper { command: rest.into(), folder: from_folder(".")? }),
         _ => Err(Error::invalid("it does not refer to a source, and a value is never taken", SOURCES)),
     }
@@ -157,9 +169,11 @@ impl Secrets {
             let flag = if hosts.is_some() { "--secret-host" } else { "--secret-deliver" };
             let unknown =
                 || Error::invalid(format!("a {flag} does not start with the NAME of any --secret"), SOURCES);
-            let secret = all.iter_mut().find(|secret| secret.name == name).ok_or_else(unknown)?;
-            secret.deliver |= hosts.is_none();
-            secret.hosts.extend(hosts.into_iter().flat_map(|hosts| hosts.split(',')).map(Into::into));
+            all.iter().find(|secret| secret.name == name).ok_or_else(unknown)?;
+            for secret in all.iter_mut().filter(|secret| secret.name == name) {
+                secret.deliver |= hosts.is_none();
+                secret.hosts.extend(hosts.into_iter().flat_map(|hosts| hosts.split(',')).map(Into::into));
+            }
         }
         let checked = all.iter().map(Secret::checked).collect::<Result<Vec<_>>>()?;
         match repeated(checked.iter().map(|secret| &secret.name)) {

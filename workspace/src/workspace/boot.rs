@@ -123,6 +123,7 @@ impl Boot<'_> {
         };
         let connectivity = if is_maintenance { &Connectivity::none() } else { &definition.connectivity };
         let mut wiring = connectivity.wire(folder, &mut configuration, &*host.progress)?;
+        wiring.withheld = definition.connectivity.source_variables();
         wiring.forwards.retain(|_| purpose != Purpose::Setup);
         grow_to
             .map(|len| writable.set_len(len).and_then(|()| writable.sync_all()))

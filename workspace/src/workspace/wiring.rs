@@ -36,7 +36,7 @@ impl Connectivity {
             Err(error) if self.mediator_is_optional => progress.notice(&error.to_string()),
             answered => answered?,
         }
-        let (mut kept_out, mut withheld) = (Vec::new(), Vec::new());
+        let mut kept_out = Vec::new();
         for secret in &self.secrets {
             match secret.placeholder.clone() {
                 Some(placeholder) => kept_out.push(secrets::Secret {
@@ -45,9 +45,6 @@ impl Connectivity {
                     hosts: secret.hosts.clone(),
                 }),
                 None => guest.secrets.push((secret.name.clone(), secret.read()?)),
-            }
-            if let Source::Env(variable) = &secret.source {
-                withheld.push(variable.clone());
             }
         }
         let hosts: Vec<_> = kept_out.iter().flat_map(|secret| secret.hosts.clone()).collect();
@@ -65,7 +62,14 @@ impl Connectivity {
             rules: self.rules.clone(),
             forwards: self.forwards.clone(),
             listeners: self.vsock_ports().cloned().collect(),
-            withheld,
+            withheld: Vec::new(),
         })
+    }
+
+    /// The variables that hold secrets, which no process that we start may inherit.
+    pub fn source_variables(&self) -> Vec<String> {
+        let variable =
+            |source: &Source| if let Source::Env(name) = source { Some(name.clone()) } else { None };
+        self.secrets.iter().filter_map(|secret| variable(&secret.source)).collect()
     }
 }

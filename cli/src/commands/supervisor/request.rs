@@ -166,8 +166,8 @@ impl Mediation {
         match (self.enabled, self.required, self.fail_closed) {
             (Some(false), ..) => Ok(spec),
             (None, None, None) if port == 0 && target.is_empty() => Ok(spec),
-            (_, Some(true), Some(false)) => {
-                Err(invalid("config.mediation is required, and so cannot have failClosed false"))
+            (_, Some(required), Some(fail_closed)) if required != fail_closed => {
+                Err(invalid("config.mediation cannot have different values for required and failClosed"))
             }
             (_, required, fail_closed) => {
                 Ok(spec.mediation(port, target, required.or(fail_closed) != Some(false)))

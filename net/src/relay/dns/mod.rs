@@ -79,9 +79,8 @@ pub async fn serve_stream(ticket: Ticket) {
         }
         Ok(())
     };
-    if ticket.attend(serve).await.is_err() {
-        ticket.break_off(None, None).await;
-    }
+    let outcome = ticket.attend(serve).await;
+    ticket.close(outcome, None, None).await;
 }
 
 fn parse(bytes: &[u8]) -> Option<Message> {
@@ -136,11 +135,21 @@ async fn look_up(hub: &Hub, query: &Query) -> Answer<Record> {
     if is_denied || !is_unasked {
         hub.record(Decision { protocol: "dns", host: name.to_string(), address: None, port: PORT, outcome });
     }
-    match kind {
-        _ if is_denied => Err(ResponseCode::NXDomain),
-        _ if is_unasked => Ok(Vec::new()),
-        RecordType::A => Ok(addresses_for_guest(hub, &name).await?.into_iter().map(record).collect()),
-        _ => hub.resolver.upstream.records(&name, kind).await,
+    let asking = async {
+        match kind {
+            _ if is_unasked => Ok(Vec::new()),
+            RecordType::A => Ok(addresses_for_guest(hub, &name).await?.into_iter().map(record).collect()),
+            _ => hub.resolver.upstream.records(&name, kind).await,
+        }
+    };
+    // New rules may come while it waits for its turn.
+    let mut rules = hub.rules.clone();
+    let denied =
+        async { rules.wait_for(|rules| is_denied || rules.judge_lookup(&name).is_err()).await.map(drop) };
+    tokio::select! {
+        biased;
+        _ = denied => Err(ResponseCode::NXDomain),
+        answer = asking => answer,
     }
 }
 
@@ -150,8 +159,9 @@ async fn addresses_for_guest(hub: &Hub, name: &Name) -> Answer<Ipv4Addr> {
     let proxy_may_resolve =
         hub.proxies.could_resolve(name) && (!name.is_local() || hub.rules.borrow().name_exactly(name));
     let patience = if proxy_may_resolve { BEFORE_ASKING_THE_PROXY } else { Duration::MAX };
-    let found = tokio::time::timeout(patience, hub.resolver.upstream.addresses(name)).await;
-    let mut real = match found.unwrap_or(Err(ResponseCode::ServFail)) {
+    // The host's search list would turn a name that the rules have judged into one that they have not.
+    let may_search = !hub.rules.borrow().locked && !hub.rules.borrow().denies_names();
+    let mut real = match hub.resolver.upstream.addresses(name, may_search, patience).await {
         Err(_) if proxy_may_resolve => vec![None],
         found => found?.into_iter().map(|address| Some(address.to_canonical())).collect(),
     };

@@ -36,21 +36,28 @@ impl Upstream {
         Self { servers, turns: Arc::new(Semaphore::new(MAX_ASKING)) }
     }
 
-    pub async fn addresses(&self, name: &Name) -> Answer<IpAddr> {
-        if self.servers.is_empty() {
-            let (name, turn) = (name.clone(), self.turns.clone().acquire_owned().await);
-            let look_up =
-                move || (dns_lookup::lookup_host(name.as_str()).map(Iterator::collect), drop(turn)).0;
-            let found = tokio::task::spawn_blocking(look_up).await.map_err(|_| ResponseCode::ServFail)?;
-            return found.or_else(|error| match error.kind() {
-                LookupErrorKind::NoData => Ok(Vec::new()),
-                LookupErrorKind::NoName => Err(ResponseCode::NXDomain),
-                _ => Err(ResponseCode::ServFail),
-            });
-        }
+    /// `patience` counts from when the question's turn comes.
+    pub async fn addresses(&self, name: &Name, may_search: bool, patience: Duration) -> Answer<IpAddr> {
+        let turn = self.turns.clone().acquire_owned().await;
+        let asking = async {
+            if !self.servers.is_empty() {
+                return (self.addresses_from_servers(name).await, drop(turn)).0;
+            }
+            let name = name.clone();
+            let look_up = move || (hosts_addresses(&name, may_search), drop(turn)).0;
+            tokio::task::spawn_blocking(look_up).await.unwrap_or(Err(ResponseCode::ServFail))
+        };
+        tokio::time::timeout(patience, asking).await.unwrap_or(Err(ResponseCode::ServFail))
+    }
+
+    async fn addresses_from_servers(&self, name: &Name) -> Answer<IpAddr> {
         for kind in [RecordType::A, RecordType::AAAA] {
-            let found: Vec<_> =
-                self.records(name, kind).await?.iter().filter_map(|record| record.data.ip_addr()).collect();
+            let found: Vec<_> = self
+                .ask_servers(name, kind)
+                .await?
+                .iter()
+                .filter_map(|record| record.data.ip_addr())
+                .collect();
             if !found.is_empty() {
                 return Ok(found);
             }
@@ -60,6 +67,10 @@ impl Upstream {
 
     pub async fn records(&self, name: &Name, kind: RecordType) -> Answer<Record> {
         let _turn = self.turns.acquire().await;
+        self.ask_servers(name, kind).await
+    }
+
+    async fn ask_servers(&self, name: &Name, kind: RecordType) -> Answer<Record> {
         let mut question = Message::query();
         question.metadata.recursion_desired = true;
         question.add_query(Query::query(
@@ -79,6 +90,29 @@ impl Upstream {
         }
         Err(ResponseCode::ServFail)
     }
+}
+
+/// A final dot turns the search list off, and the hosts file with it, so that is then read here.
+fn hosts_addresses(name: &Name, may_search: bool) -> Answer<IpAddr> {
+    let hosts = if may_search { Vec::new() } else { std::fs::read("/etc/hosts").unwrap_or_default() };
+    let listed = listed_in(&String::from_utf8_lossy(&hosts), name);
+    if !listed.is_empty() {
+        return Ok(listed);
+    }
+    let found = dns_lookup::lookup_host(&format!("{name}{}", if may_search { "" } else { "." }));
+    found.map(Iterator::collect).or_else(|error| match error.kind() {
+        LookupErrorKind::NoData => Ok(Vec::new()),
+        LookupErrorKind::NoName => Err(ResponseCode::NXDomain),
+        _ => Err(ResponseCode::ServFail),
+    })
+}
+
+fn listed_in(hosts: &str, name: &Name) -> Vec<IpAddr> {
+    let address = |line: &str| {
+        let mut words = line.split('#').next()?.split_whitespace();
+        words.next()?.parse().ok().filter(|_| words.any(|word| word.eq_ignore_ascii_case(name.as_str())))
+    };
+    hosts.lines().filter_map(address).collect()
 }
 
 fn hosts_servers() -> Vec<SocketAddr> {
@@ -121,4 +155,14 @@ pub async fn read_message(stream: &mut (impl AsyncReadExt + Unpin)) -> io::Resul
 pub async fn write_message(stream: &mut (impl AsyncWriteExt + Unpin), message: &[u8]) -> io::Result<()> {
     let len = u16::try_from(message.len()).map_err(io::Error::other)?;
     stream.write_all(&[&len.to_be_bytes(), message].concat()).await
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_hosts_file_gives_every_address_of_a_name_or_an_alias() {
+        let hosts = "# 1.1.1.1 db\r\n\n10.0.0.1\tbox DB\r\n10.0.0.2 db2 # db\n::1 db\ndb db\n";
+        let found = super::listed_in(hosts, &"db".parse().unwrap());
+        assert_eq!(found.iter().map(ToString::to_string).collect::<Vec<_>>(), ["10.0.0.1", "::1"]);
+    }
 }

@@ -63,10 +63,11 @@ fn mediation(field: Field<'_>) -> Result<(Option<String>, bool)> {
     if enabled? == Some(false) {
         return Ok((None, false));
     }
-    if (required, fail_closed) == (Some(true), Some(false)) {
-        return Err(
-            whole.blame(Error::invalid("a required mediator always fails closed", "Remove failClosed."))
-        );
+    if required.zip(fail_closed).is_some_and(|(required, fail_closed)| required != fail_closed) {
+        return Err(whole.blame(Error::invalid(
+            "a required mediator fails closed, and an optional one does not",
+            "Remove failClosed.",
+        )));
     }
     let text = format!("{}={}", whole.needs("port", port)?.text()?, whole.needs("target", target)?.text()?);
     let checked = listener("the mediator", &text, &whole.beside("")).map_err(|error| whole.blame(error))?;
@@ -78,9 +79,18 @@ fn secret(field: Field<'_>) -> Result<Secret> {
         field.section()?.exactly(["name", "from", "hosts", "deliver"])?;
     let mut secret = Secret::new(entry.needs("name", name)?.text()?, entry.needs("from", from)?.text()?);
     secret.folder = entry.beside("");
-    for host in hosts.into_iter().flat_map(Field::list) {
+    let hosts: Vec<_> = hosts.into_iter().flat_map(Field::list).collect();
+    let (has_hosts, is_delivered) = (!hosts.is_empty(), deliver.map_or(Ok(false), |field| field.flag())?);
+    for host in hosts {
         secret = secret.host(host.text()?);
     }
-    secret = secret.deliver(deliver.map_or(Ok(false), |field| field.flag())?);
-    secret.checked().map(|_| secret).map_err(|error| entry.blame(error))
+    secret = secret.deliver(is_delivered);
+    // A flag may yet say what it is for.
+    let is_unused = !has_hosts && !is_delivered;
+    secret
+        .clone()
+        .deliver(is_delivered || is_unused)
+        .checked()
+        .map(|_| secret)
+        .map_err(|error| entry.blame(error))
 }

@@ -1,24 +1,23 @@
 //! One TCP connection from the guest: judged, made, and then watched for as long as it lasts.
 
+mod inspection;
+
 use std::io;
 use std::net::SocketAddrV4;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::net::sockopt;
-use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::http::{self, Upgrade};
+use super::ends::{Far, Guest};
 use super::hub::{Hub, Ticket};
 use super::opening::{Greeting, Opening, Protocol, UNKNOWN};
 use super::proxy::Proxy;
-use super::pump::{self, Stream};
+use super::pump;
 use crate::link::ToGateway;
-use crate::rules::{Claim, Denial, Destination, Name, Verdict};
-use crate::secrets::{Interceptor, Masks};
+use crate::rules::{Claim, Denial, Destination, Verdict};
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(30);
 
@@ -26,9 +25,6 @@ const CONNECT_WITHIN: Duration = Duration::from_secs(30);
 const WEB_PATIENCE: Duration = Duration::from_secs(30);
 const OTHER_PATIENCE: Duration = Duration::from_secs(3);
 const SILENCE: Duration = Duration::from_millis(250);
-
-/// Probes keep an idle connection in the tables of the routers on its way.
-const PROBE_AFTER: Duration = Duration::from_secs(60);
 
 struct Flow<'a> {
     ticket: &'a Ticket,
@@ -44,11 +40,10 @@ struct Seen {
     is_recorded: bool,
 }
 
-/// Whatever is still here after a failure is reset.
 #[derive(Default)]
 struct Sockets {
-    guest: Option<UnixStream>,
-    far: Option<TcpStream>,
+    guest: Option<Guest>,
+    far: Option<Far>,
 }
 
 pub async fn carry(ticket: Ticket, peer: SocketAddrV4) {
@@ -62,15 +57,14 @@ pub async fn carry(ticket: Ticket, peer: SocketAddrV4) {
         error = flow.until_forbidden() => Err(error),
         outcome = ticket.attend(flow.run(&mut sockets)) => outcome,
     };
-    if outcome.is_err() {
-        ticket.break_off(sockets.guest, sockets.far).await;
-    }
+    ticket.close(outcome, sockets.guest, sockets.far).await;
 }
 
 impl Flow<'_> {
     async fn run(&self, sockets: &mut Sockets) -> io::Result<()> {
         let mut verdict = self.judge(Claim::Pending)?;
-        if self.to.address.is_none() && matches!(verdict, Verdict::Allow { .. }) {
+        let is_proxied_web = self.to.port == 80 && self.hub.proxies.choose(&self.to, true).is_some();
+        if (self.to.address.is_none() || is_proxied_web) && matches!(verdict, Verdict::Allow { .. }) {
             // What the proxy is asked for depends on what the guest speaks.
             verdict = Verdict::Wait { if_silent: self.to.port != 80 };
         }
@@ -99,34 +93,36 @@ impl Flow<'_> {
                     self.judge(Claim::Nameless)?;
                 }
                 let far = self.dial(&mut sockets.far).await?;
-                unless_server_speaks(opening.read(guest, thorough), far.peek(&mut [0])).await?
+                unless_server_speaks(opening.read(guest, thorough), far.until_heard()).await?
             }
         };
         let by_name = matches!(self.judge(claim.clone())?, Verdict::Allow { by_name: true, .. });
 
         let is_http = matches!(protocol, Protocol::Http | Protocol::Connect);
-        let only_proxy_resolves =
-            protocol == Protocol::Http && self.to.address.is_none() && sockets.far.is_none();
-        let forwarder = only_proxy_resolves.then(|| self.hub.proxies.choose(&self.to, true)).flatten();
-        let far = match &forwarder {
-            Some(proxy) => sockets.far.insert(self.through_proxy(proxy.connect()).await?),
-            None => self.dial(&mut sockets.far).await?,
+        let forwarder = match protocol {
+            Protocol::Http if sockets.far.is_none() => self.dial_for_http(&mut sockets.far).await?,
+            _ => None,
         };
+        let far = self.dial(&mut sockets.far).await?;
         let secret_host = self.secret_host(&(protocol, claim));
         let may_tunnel_a_secret = protocol == Protocol::Connect && self.hub.interceptor.is_some();
         if secret_host.is_none()
-            && !(is_http && (by_name || denies_names || only_proxy_resolves || may_tunnel_a_secret))
+            && !(is_http && (by_name || denies_names || forwarder.is_some() || may_tunnel_a_secret))
         {
             self.seen.lock().is_unread_http = is_http;
-            return self.pump(opening.rewind(guest), far).await;
+            return pump::both_ways(opening.rewind(guest), far, self.ticket.size).await;
         }
 
-        let (guest, far) = sockets.guest.take().zip(sockets.far.take()).ok_or(io::ErrorKind::NotConnected)?;
-        match secret_host {
-            Some((interceptor, host)) => {
-                Box::pin(self.intercept(interceptor, host, opening.rewind(guest), far)).await
+        let (rewound, lent) = (opening.rewind(guest.clone()), far.clone());
+        let inspection = Box::pin(async {
+            match secret_host {
+                Some((interceptor, host)) => self.intercept(interceptor, host, rewound, lent).await,
+                None => self.check_requests(rewound, lent, forwarder).await,
             }
-            None => Box::pin(self.check_requests(opening.rewind(guest), far, forwarder)).await,
+        });
+        tokio::select! {
+            outcome = inspection => outcome,
+            never = async { (guest.pass_end_on(far.clone()).await, std::future::pending().await).1 } => never,
         }
     }
 
@@ -148,6 +144,11 @@ impl Flow<'_> {
     fn deny(&self, claim: &Claim, denial: Denial) -> io::Error {
         self.hub.decide("tcp", &self.to, claim, Err(denial));
         io::ErrorKind::PermissionDenied.into()
+    }
+
+    /// Denies what the connection last claimed.
+    fn refuse(&self, rule: String, remedy: &str) -> io::Error {
+        self.deny(&self.seen.lock().claim, Denial { rule, remedy: remedy.into() })
     }
 
     /// Returns when new rules forbid the connection.
@@ -174,7 +175,7 @@ impl Flow<'_> {
     }
 
     /// Connects, unless that has been done.
-    async fn dial<'s>(&self, slot: &'s mut Option<TcpStream>) -> io::Result<&'s mut TcpStream> {
+    async fn dial<'s>(&self, slot: &'s mut Option<Far>) -> io::Result<&'s mut Far> {
         if let Some(far) = slot {
             return Ok(far);
         }
@@ -185,10 +186,21 @@ impl Flow<'_> {
             }
             _ => self.through_proxy(async { Err(io::Error::other("none is set for this protocol")) }).await?,
         };
-        far.set_nodelay(true)?;
-        sockopt::set_socket_keepalive(&far, true)
-            .and_then(|()| sockopt::set_tcp_keepidle(&far, PROBE_AFTER))?;
-        Ok(slot.insert(far))
+        Ok(slot.insert(Far::new(far)?))
+    }
+
+    /// Connects to the proxy for plain HTTP, if there is one. Returns it if each request has to be
+    /// addressed to it, since only it can resolve the name, or since it will not make a tunnel.
+    async fn dial_for_http(&self, slot: &mut Option<Far>) -> io::Result<Option<Proxy>> {
+        let Some(proxy) = self.hub.proxies.choose(&self.to, true) else { return Ok(None) };
+        if self.to.address.is_some()
+            && let Ok(Ok(tunnel)) = Box::pin(timeout(CONNECT_WITHIN, proxy.tunnel(&self.to))).await
+        {
+            *slot = Some(Far::new(tunnel)?);
+            return Ok(None);
+        }
+        *slot = Some(Far::new(self.through_proxy(proxy.connect()).await?)?);
+        Ok(Some(proxy))
     }
 
     /// The guest cannot see the proxy, so its failures are recorded.
@@ -196,91 +208,10 @@ impl Flow<'_> {
         &self,
         connecting: impl Future<Output = io::Result<TcpStream>>,
     ) -> io::Result<TcpStream> {
-        timeout(CONNECT_WITHIN, connecting).await.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(
-            |error| {
-                let remedy =
-                    "Check HTTP_PROXY and HTTPS_PROXY, or add the host to NO_PROXY, and start it again."
-                        .into();
-                self.deny(
-                    &self.seen.lock().claim,
-                    Denial { rule: format!("the host's proxy failed: {error}"), remedy },
-                )
-            },
-        )
-    }
-
-    async fn pump(&self, guest: impl Stream, far: impl Stream) -> io::Result<()> {
-        pump::both_ways(guest, far, self.ticket.size, || self.ticket.was_reset()).await
-    }
-
-    /// Judges the Host of every request. A tunnel through the guest's own proxy may lead to a secret's host.
-    async fn check_requests(
-        &self,
-        guest: impl Stream + 'static,
-        far: TcpStream,
-        forwarder: Option<Proxy>,
-    ) -> io::Result<()> {
-        let check = |request: &mut http::Request, claim| {
-            self.judge(claim)?;
-            match &forwarder {
-                Some(_) if request.method() == hyper::Method::CONNECT => {
-                    Err(io::ErrorKind::Unsupported.into())
-                }
-                Some(proxy) => proxy.forward(request, &self.to),
-                None => Ok(()),
-            }
-        };
-        let Some(Upgrade { mut guest, far }) = http::relay(guest, far, check, &Masks::default()).await?
-        else {
-            return Ok(());
-        };
-        let (mut opening, mut far) = (Opening::default(), BufReader::new(far));
-        let greeting = unless_server_speaks(opening.read(&mut guest, true), far.fill_buf()).await?;
-        match self.secret_host(&greeting) {
-            Some((interceptor, host)) => self.intercept(interceptor, host, opening.rewind(guest), far).await,
-            None => self.pump(opening.rewind(guest), far).await,
-        }
-    }
-
-    fn secret_host(&self, greeting: &Greeting) -> Option<(&Interceptor, Name)> {
-        let (Some(interceptor), (Protocol::Tls, Claim::Name(host))) = (&self.hub.interceptor, greeting)
-        else {
-            return None;
-        };
-        interceptor.has_secrets_for(host).then(|| (interceptor, host.clone()))
-    }
-
-    /// Stands between the guest and a secret's host, once that has proved who it is.
-    async fn intercept(
-        &self,
-        interceptor: &Interceptor,
-        host: Name,
-        guest: impl Stream + 'static,
-        far: impl Stream + 'static,
-    ) -> io::Result<()> {
-        let named = Claim::Name(host.clone());
-        let far = timeout(CONNECT_WITHIN, interceptor.connect(&host, far)).await?.map_err(|error| {
-            let remedy = "If you trust the authority that signed its certificate, add --ca-cert FILE.".into();
-            self.deny(
-                &named,
-                Denial { rule: format!("a secret's host must prove its name: {error}"), remedy },
-            )
-        })?;
-        let check = |request: &mut http::Request, claim| {
-            if claim != named || request.method() == hyper::Method::CONNECT {
-                let rule = format!("its request is not for {host}, which is its TLS server name");
-                return Err(self.deny(
-                    &claim,
-                    Denial { rule, remedy: "Give each host a connection of its own.".into() },
-                ));
-            }
-            interceptor.substitute(&host, request.headers_mut());
-            Ok(())
-        };
-        match http::relay(interceptor.accept(&host, guest).await?, far, check, interceptor.masks()).await? {
-            Some(upgrade) => super::websocket::carry(upgrade, interceptor.masks()).await,
-            None => Ok(()),
-        }
+        let remedy = "Check HTTP_PROXY and HTTPS_PROXY, or add the host to NO_PROXY, and start it again.";
+        let connected =
+            timeout(CONNECT_WITHIN, connecting).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        connected.map_err(|error| self.refuse(format!("the host's proxy failed: {error}"), remedy))
     }
 }
 

@@ -1,0 +1,118 @@
+//! The connections whose requests are read: to judge each one's Host, or to put a secret in.
+
+use std::io;
+
+use rustls::CertificateError;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::time::timeout;
+
+use super::{CONNECT_WITHIN, Flow, unless_server_speaks};
+use crate::relay::http::{self, Request, Upgrade};
+use crate::relay::opening::{Greeting, Opening, Protocol};
+use crate::relay::proxy::Proxy;
+use crate::relay::pump::{self, Stream};
+use crate::relay::websocket;
+use crate::rules::{Claim, Denial, Name, Verdict};
+use crate::secrets::{Interceptor, Masks};
+
+impl Flow<'_> {
+    /// Judges the Host of every request. A tunnel through the guest's own proxy may lead to a secret's host.
+    pub(super) async fn check_requests(
+        &self,
+        guest: impl Stream + 'static,
+        far: impl Stream + 'static,
+        forwarder: Option<Proxy>,
+    ) -> io::Result<()> {
+        let check = |request: &mut Request, claim: Claim| {
+            let by_name = matches!(self.judge(claim.clone())?, Verdict::Allow { by_name: true, .. });
+            let refuse = |rule: &str, remedy: &str| Err(self.refuse(rule.into(), remedy));
+            match (request.method().as_str(), &forwarder) {
+                ("CONNECT", _) if by_name => refuse(
+                    "it asks for a tunnel, which could lead anywhere",
+                    "If this is a proxy that the guest may use, allow its address.",
+                ),
+                // The one would use the proxy's credentials, and the other would show them.
+                (method @ ("CONNECT" | "TRACE"), Some(_)) => refuse(
+                    &format!("{method} is not passed to the host's proxy"),
+                    "Add the host to NO_PROXY, and start it again.",
+                ),
+                (_, Some(proxy)) => proxy.forward(request, &self.to, &claim),
+                (_, None) => Ok(()),
+            }
+        };
+        let masks = forwarder.as_ref().map_or_else(Masks::default, Proxy::masks);
+        let Some(Upgrade { mut guest, far }) = self.relay(guest, far, check, &masks).await? else {
+            return Ok(());
+        };
+        let (mut opening, mut far) = (Opening::default(), BufReader::new(far));
+        let greeting = unless_server_speaks(opening.read(&mut guest, true), far.fill_buf()).await?;
+        match self.secret_host(&greeting) {
+            Some((interceptor, host)) => self.intercept(interceptor, host, opening.rewind(guest), far).await,
+            None => pump::both_ways(opening.rewind(guest), far, self.ticket.size).await,
+        }
+    }
+
+    pub(super) fn secret_host(&self, greeting: &Greeting) -> Option<(&Interceptor, Name)> {
+        let (Some(interceptor), (Protocol::Tls, Claim::Name(host))) = (&self.hub.interceptor, greeting)
+        else {
+            return None;
+        };
+        interceptor.has_secrets_for(host).then(|| (interceptor, host.clone()))
+    }
+
+    /// Stands between the guest and a secret's host, once that has proved who it is.
+    pub(super) async fn intercept(
+        &self,
+        interceptor: &Interceptor,
+        host: Name,
+        guest: impl Stream + 'static,
+        far: impl Stream + 'static,
+    ) -> io::Result<()> {
+        let named = Claim::Name(host.clone());
+        let far = timeout(CONNECT_WITHIN, interceptor.connect(&host, far)).await?;
+        let far = far.map_err(|error| self.deny(&named, unproven(&error)))?;
+        let check = |request: &mut Request, claim| {
+            if claim != named || request.method() == hyper::Method::CONNECT {
+                let rule = format!("its request is not for {host}, which is its TLS server name");
+                let remedy = format!("Send only requests with the header Host: {host} on this connection.");
+                return Err(self.deny(&claim, Denial { rule, remedy }));
+            }
+            interceptor.substitute(&host, request.headers_mut());
+            let len = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
+            if len.sum::<usize>() > http::MAX_HEAD {
+                let rule = format!("with its secrets, its headers are over {} KiB", http::MAX_HEAD >> 10);
+                return Err(self.refuse(rule, "Send each placeholder in fewer headers."));
+            }
+            Ok(())
+        };
+        match self.relay(interceptor.accept(&host, guest).await?, far, check, interceptor.masks()).await? {
+            Some(upgrade) => websocket::carry(upgrade, interceptor.masks()).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn relay(
+        &self,
+        guest: impl Stream + 'static,
+        far: impl Stream + 'static,
+        check: impl Fn(&mut Request, Claim) -> io::Result<()> + Sync,
+        masks: &Masks,
+    ) -> io::Result<Option<Upgrade>> {
+        let unreadable = |why: String| {
+            let (headers, kib) = (http::MAX_HEADERS, http::MAX_HEAD >> 10);
+            let remedy = format!("Speak HTTP/1 with one Host, and at most {headers} headers in {kib} KiB.");
+            self.refuse(format!("its HTTP has to be read, and {why}"), &remedy)
+        };
+        http::relay(guest, far, check, unreadable, masks).await
+    }
+}
+
+fn unproven(error: &io::Error) -> Denial {
+    let remedy = match error.get_ref().and_then(|error| error.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
+            "If you trust the authority that signed its certificate, add --ca-cert FILE."
+        }
+        _ => "Have it serve a current certificate for that name, and one that is not marked CA:TRUE.",
+    };
+    Denial { rule: format!("a secret's host must prove its name: {error}"), remedy: remedy.into() }
+}
