@@ -3,6 +3,7 @@ BUILD := $(abspath $(or $(CARGO_TARGET_DIR),target))/release
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PACKAGES := $(shell cat tests/packages.txt)
 TEST := $(CARGO) test --locked --release --workspace
+ON_KVM := $(TEST) --test guest --config "target.'cfg(all())'.runner='$(BUILD)/on-kvm'" -- --test-threads 2
 
 .PHONY: demo build test soak bench lint fixtures test-packages
 
@@ -17,11 +18,12 @@ build:
 # Everything on the emulated back end, then the guest suite again on KVM.
 test: fixtures
 	MICROAGENT_BACKEND=emulated $(TEST) -- $(TEST_FLAGS)
-	$(TEST) --test guest --config "target.'cfg(all())'.runner='$(BUILD)/on-kvm'" -- --test-threads 2
+	$(ON_KVM)
 
-# The same tests with large counts, and those that need a large image.
+# The same tests with large counts, and those that need a large image. Then KVM with no warm starts.
 soak:
 	MICROAGENT_SOAK=1 PROPTEST_CASES=50000 $(MAKE) test TEST_FLAGS=--include-ignored
+	MICROAGENT_COLD=1 $(ON_KVM)
 
 bench: fixtures
 	$(BUILD)/versus

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use microagent::{Backend, Host, HostBuilder, Result, Setup};
 
-use crate::commands::{egress, exec, files, images, inspect, kernel, lifecycle, perf, run};
+use crate::commands::{egress, exec, files, images, inspect, kernel, lifecycle, perf, run, snapshots};
 use crate::progress::Bars;
 use crate::render::Format;
 
@@ -46,6 +46,17 @@ pub enum Verb {
     Stop(lifecycle::EndArgs),
     /// Cut a workspace's power, keeping its disk
     Kill(lifecycle::EndArgs),
+    /// Stop a workspace's vCPUs, keeping its memory
+    Pause(lifecycle::EndArgs),
+    /// Let a paused workspace go on
+    Resume(lifecycle::EndArgs),
+    /// Make running copies of a workspace as it is now
+    Fork(Box<snapshots::ForkArgs>),
+    /// Manage a workspace's snapshots
+    #[command(subcommand, alias = "snapshots")]
+    Snapshot(snapshots::Verb),
+    /// Freeze a workspace and cut it off, until it is released
+    Quarantine(snapshots::QuarantineArgs),
     /// Remove workspaces and their disks
     #[command(visible_alias = "rm")]
     Delete(lifecycle::DeleteArgs),
@@ -89,9 +100,8 @@ pub enum Verb {
     /// Manage the guest kernel
     #[command(subcommand)]
     Kernel(kernel::Verb),
-    /// Measure this host
-    #[command(subcommand)]
-    Perf(perf::Verb),
+    /// Measure this host; alone, it runs boot and footprint
+    Perf(Box<perf::PerfArgs>),
     /// Answer one JSON request on stdin
     Supervisor,
     /// List the preset sizes

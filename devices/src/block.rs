@@ -1,15 +1,14 @@
-//! virtio-blk: a disk backed by a raw file (virtio 1.2, section 5.2).
+//! virtio-blk: a [`Disk`], as the guest sees it (virtio 1.2, section 5.2).
 
-use std::fs::File;
 use std::io::{self, ErrorKind};
 
-use rustix::fs::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use crate::disk::Disk;
 use crate::{Context, Description, Device, Fault, Reader, Writer, json};
 
 const REQUEST_QUEUE: usize = 0;
@@ -63,38 +62,32 @@ pub enum Access {
 /// The block device.
 #[derive(Debug)]
 pub struct Block {
-    file: File,
+    disk: Disk,
     len: u64,
     serial: String,
     access: Access,
 }
 
 impl Block {
-    /// A disk holding the whole sectors of `file`. The guest can find it by `serial`, which has at
+    /// A device with the whole sectors of `disk`. The guest can find it by `serial`, which has at
     /// most 20 bytes.
-    pub fn new(file: File, serial: &str, access: Access) -> io::Result<Self> {
+    pub fn new(disk: Disk, serial: &str, access: Access) -> io::Result<Self> {
         if serial.len() > SERIAL_LEN {
             let reason = format!("the disk serial {serial:?} is longer than {SERIAL_LEN} bytes");
             return Err(io::Error::new(ErrorKind::InvalidInput, reason));
         }
-        let len = file.metadata()?.len() / SECTOR * SECTOR;
-        Ok(Self { file, len, serial: serial.to_owned(), access })
+        let len = disk.size() / SECTOR * SECTOR;
+        Ok(Self { disk, len, serial: serial.to_owned(), access })
     }
 
     fn execute(&self, header: &Header, input: &mut Reader, output: &mut Writer) -> io::Result<()> {
         let sector = header.sector.get();
         match header.kind.get() {
-            VIRTIO_BLK_T_IN => {
-                let len = output.remaining();
-                output.copy_from_file(&self.file, self.locate(sector, len as u64)?, len)
-            }
+            VIRTIO_BLK_T_IN => self.disk.read(self.locate(sector, output.remaining() as u64)?, output),
             VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD if self.access == Access::ReadOnly => {
                 Err(ErrorKind::ReadOnlyFilesystem.into())
             }
-            VIRTIO_BLK_T_OUT => {
-                let len = input.remaining();
-                input.copy_to_file(&self.file, self.locate(sector, len as u64)?, len)
-            }
+            VIRTIO_BLK_T_OUT => self.disk.write(self.locate(sector, input.remaining() as u64)?, input),
             VIRTIO_BLK_T_FLUSH => self.flush(),
             VIRTIO_BLK_T_DISCARD => self.discard(input),
             VIRTIO_BLK_T_GET_ID => {
@@ -105,7 +98,7 @@ impl Block {
         }
     }
 
-    /// The file offset of `sector`, if `len` bytes from there are whole sectors of this disk.
+    /// The offset of `sector`, if `len` bytes from there are whole sectors of this disk.
     fn locate(&self, sector: u64, len: u64) -> io::Result<u64> {
         let fits = |start: &u64| start.checked_add(len).is_some_and(|end| end <= self.len);
         let start = sector.checked_mul(SECTOR).filter(fits).filter(|_| len.is_multiple_of(SECTOR));
@@ -113,7 +106,7 @@ impl Block {
     }
 
     fn flush(&self) -> io::Result<()> {
-        if self.access == Access::Durable { self.file.sync_data() } else { Ok(()) }
+        if self.access == Access::Durable { self.disk.flush() } else { Ok(()) }
     }
 
     fn discard(&self, input: &mut Reader) -> io::Result<()> {
@@ -122,8 +115,7 @@ impl Block {
             return Err(ErrorKind::Unsupported.into());
         }
         let len = u64::from(range.sectors.get()) * SECTOR;
-        let start = self.locate(range.sector.get(), len)?;
-        Ok(fallocate(&self.file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, start, len)?)
+        self.disk.discard(self.locate(range.sector.get(), len)?, len)
     }
 }
 
@@ -143,8 +135,10 @@ impl Device for Block {
             .feature(VIRTIO_BLK_F_SEG_MAX);
         match self.access {
             Access::ReadOnly => disk.feature(VIRTIO_BLK_F_RO),
-            Access::Durable => disk.feature(VIRTIO_BLK_F_DISCARD).feature(VIRTIO_BLK_F_FLUSH),
-            Access::Throwaway => disk.feature(VIRTIO_BLK_F_DISCARD),
+            // A guest that was saved with the one can then be restored with the other.
+            Access::Durable | Access::Throwaway => {
+                disk.feature(VIRTIO_BLK_F_DISCARD).feature(VIRTIO_BLK_F_FLUSH)
+            }
         }
     }
 

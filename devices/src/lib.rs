@@ -15,7 +15,9 @@
 )]
 
 mod alarm;
+pub mod balloon;
 pub mod block;
+pub mod disk;
 mod doorbell;
 pub mod entropy;
 pub mod mock;
@@ -33,6 +35,9 @@ pub use virtio::device::{Context, Description, Device, Fault, Readiness, Request
 
 /// The guest's RAM.
 pub type Memory = vm_memory::GuestMemoryMmap;
+
+/// What a device keeps in a snapshot. Later releases must still read it, so a new field needs a default.
+pub type Saved = serde_json::Value;
 
 /// An edge-triggered interrupt line into the guest.
 pub trait Interrupt: Send + Sync {
@@ -52,4 +57,8 @@ pub trait Registers: Send + Sync {
     fn read(&self, offset: u64, data: &mut [u8]);
     /// Stores `data` to the register at `offset`.
     fn write(&self, offset: u64, data: &[u8]);
+    /// Its state. No vCPU or device may be running.
+    fn save(&self) -> Saved;
+    /// Gives a new one that state. It may raise its interrupt.
+    fn restore(&self, saved: Saved) -> std::io::Result<()>;
 }

@@ -103,6 +103,18 @@ impl MockDriver {
     /// Attaches `device` but leaves its registers untouched.
     pub fn unstarted(device: impl Device + 'static) -> Self {
         let memory = Memory::from_ranges(&[(GuestAddress(0), MEMORY_LEN as usize)]).unwrap();
+        Self::in_memory(device, memory)
+    }
+
+    /// Saves the device, and restores it into the new `device`, as a snapshot does.
+    pub fn moved_to(self, device: impl Device + 'static) -> io::Result<Self> {
+        self.engine.set_paused(true);
+        let successor = Self::in_memory(device, self.memory);
+        successor.transport.restore(self.transport.save())?;
+        Ok(Self { rings: self.rings, next_buffer: self.next_buffer, ..successor })
+    }
+
+    fn in_memory(device: impl Device + 'static, memory: Memory) -> Self {
         let engine = Arc::new(Engine::new(Box::new(device), &Tracer::default()).unwrap());
         let interrupts = Arc::new(AtomicUsize::new(0));
         let counter = interrupts.clone();

@@ -10,7 +10,7 @@ use virtio_bindings::virtio_net::*;
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::{Context, Description, Device, Fault, Readiness, Request, Token, json};
+use crate::{Context, Description, Device, Fault, Readiness, Request, Saved, Token, json};
 
 /// The guest's hardware address. Each guest is alone on its link, so all can have the same one.
 pub const GUEST_MAC: [u8; 6] = [0x02, 0, 0, 0, 0, 0x02];
@@ -49,6 +49,16 @@ pub trait Peer: Send {
 
     /// See [`Device::ready`].
     fn ready(&mut self, _token: Token, _readiness: Readiness) {}
+
+    /// See [`Device::save`]. Frames that are on their way are lost, as on any network.
+    fn save(&self) -> Saved {
+        Saved::Null
+    }
+
+    /// See [`Device::restore`].
+    fn restore(&mut self, _saved: Saved) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Where a frame's checksum is left for the guest to finish, if it ever needs it (section 5.1.6.2).
@@ -176,5 +186,13 @@ impl<P: Peer> Device for Net<P> {
     /// As with a cable that is pulled, connections outlive this.
     fn reset(&mut self, _: &mut Context<'_>) {
         self.backlog = Backlog::default();
+    }
+
+    fn save(&self) -> Saved {
+        self.peer.save()
+    }
+
+    fn restore(&mut self, saved: Saved) -> io::Result<()> {
+        self.peer.restore(saved)
     }
 }

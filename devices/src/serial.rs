@@ -1,17 +1,20 @@
 //! A 16550A serial port, which carries the kernel's console out of the guest.
 
 use std::convert::Infallible;
-use std::io::Write;
+use std::io::{self, Write};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
-use vm_superio::serial::NoEvents;
+use serde::{Deserialize, Serialize};
+use vm_superio::serial::{NoEvents, SerialState};
 
-use crate::{Interrupt, Registers, Tracer, json};
+use crate::{Interrupt, Registers, Saved, Tracer, json};
 
 /// The number of one-byte registers.
 pub const REGISTER_COUNT: u64 = 8;
 
-struct Line(Box<dyn Interrupt>);
+#[derive(Clone)]
+struct Line(Arc<dyn Interrupt>);
 
 impl vm_superio::Trigger for Line {
     type E = Infallible;
@@ -20,6 +23,22 @@ impl vm_superio::Trigger for Line {
         self.0.raise();
         Ok(())
     }
+}
+
+/// This is a stored format.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "SerialState")]
+struct Snapshot {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
 }
 
 /// The serial port.
@@ -31,7 +50,7 @@ pub struct Serial {
 impl Serial {
     /// A port that writes what the guest transmits to `output`.
     pub fn new(output: Box<dyn Write + Send>, interrupt: impl Interrupt + 'static, tracer: &Tracer) -> Self {
-        let uart = vm_superio::Serial::new(Line(Box::new(interrupt)), output);
+        let uart = vm_superio::Serial::new(Line(Arc::new(interrupt)), output);
         Self { uart: Mutex::new(uart), tracer: tracer.for_device("serial") }
     }
 }
@@ -51,6 +70,18 @@ impl Registers for Serial {
             // As on a real line with nothing attached, a byte that cannot be delivered is lost.
             let _ = self.uart.lock().write(register, value);
         }
+    }
+
+    fn save(&self) -> Saved {
+        Snapshot::serialize(&self.uart.lock().state(), serde_json::value::Serializer).unwrap_or_default()
+    }
+
+    fn restore(&self, saved: Saved) -> io::Result<()> {
+        let (state, mut uart) = (Snapshot::deserialize(saved)?, self.uart.lock());
+        let line = uart.interrupt_evt().clone();
+        let output = std::mem::replace(uart.writer_mut(), Box::new(io::sink()));
+        let restored = vm_superio::Serial::from_state(&state, line, NoEvents, output);
+        restored.map(|restored| *uart = restored).map_err(|error| io::Error::other(error.to_string()))
     }
 }
 

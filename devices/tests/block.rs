@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use microagent_devices::block::{Access, Block};
+use microagent_devices::disk::Disk;
 use microagent_devices::mock::{Descriptor, MockDriver};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_CONFIG, VIRTIO_MMIO_DEVICE_FEATURES};
@@ -16,7 +17,12 @@ const UNSUPP: u8 = 2;
 fn disk(access: Access) -> (MockDriver, File) {
     let file = tempfile::tempfile().unwrap();
     file.write_all_at(&[7; SECTORS as usize * 512], 0).unwrap();
-    (MockDriver::new(Block::new(file.try_clone().unwrap(), "root", access).unwrap()), file)
+    (
+        MockDriver::new(
+            Block::new(Disk::new(file.try_clone().unwrap(), Vec::new()).unwrap(), "root", access).unwrap(),
+        ),
+        file,
+    )
 }
 
 fn header(kind: u32, sector: u64) -> Vec<u8> {
@@ -97,7 +103,7 @@ fn discard_returns_space_to_the_host() {
 fn the_serial_is_padded_and_bounded() {
     let (mut driver, file) = disk(Access::ReadOnly);
     assert_eq!(send(&mut driver, VIRTIO_BLK_T_GET_ID, 0, &[], 20), (OK, [&b"root"[..], &[0; 16]].concat()));
-    assert!(Block::new(file, &"x".repeat(21), Access::ReadOnly).is_err());
+    assert!(Block::new(Disk::new(file, Vec::new()).unwrap(), &"x".repeat(21), Access::ReadOnly).is_err());
 }
 
 #[test]

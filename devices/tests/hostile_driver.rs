@@ -1,6 +1,7 @@
 //! No driver, however it lies, makes a device panic or hang, and a reset always brings it back.
 
 use microagent_devices::block::{Access, Block};
+use microagent_devices::disk::Disk;
 use microagent_devices::entropy::Entropy;
 use microagent_devices::mock::{Descriptor, MEMORY_LEN, MockDriver, QUEUE_SIZE};
 use microagent_devices::net::{Net, Peer, Port};
@@ -40,7 +41,12 @@ fn devices() -> Vec<(MockDriver, usize)> {
     switchboard.connect(1, std::os::unix::net::UnixStream::pair().unwrap().0).unwrap();
     vec![
         (MockDriver::new(Entropy), 0),
-        (MockDriver::new(Block::new(disk, "disk", Access::Throwaway).unwrap()), 0),
+        (
+            MockDriver::new(
+                Block::new(Disk::new(disk, Vec::new()).unwrap(), "disk", Access::Throwaway).unwrap(),
+            ),
+            0,
+        ),
         (MockDriver::new(vsock), 1),
         (MockDriver::new(Net::new(Chatter)), 1),
     ]

@@ -13,7 +13,7 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::{Context, Result};
 
 const ROOT: &str = "/sys/fs/cgroup";
-const WORKLOAD: &str = "/sys/fs/cgroup/workload";
+pub const WORKLOAD: &str = "/sys/fs/cgroup/workload";
 
 /// Those whose commands have ended, though background children may live on in some.
 static RELEASED: Mutex<Vec<Cgroup>> = Mutex::new(Vec::new());
@@ -46,7 +46,7 @@ pub struct Cgroup {
 }
 
 /// The number after `key` in one of a cgroup's files.
-fn count(file: &File, key: &str) -> Option<u64> {
+pub fn count(file: &File, key: &str) -> Option<u64> {
     let mut text = [0; 256];
     let len = file.read_at(&mut text, 0).ok()?;
     str::from_utf8(&text[..len]).ok()?.lines().find_map(|line| line.strip_prefix(key)?.parse().ok())

@@ -4,8 +4,10 @@
 //! workspace it is, mount that workspace's root, and run commands in it.
 
 mod cgroup;
+mod disks;
 mod errands;
 mod exec;
+mod hold;
 mod identity;
 mod mounts;
 mod network;
@@ -22,9 +24,11 @@ mod workers;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use protocol::control::{Configuration, Hello, Reply, Request};
+use protocol::control::{Configuration, Hello, Network, Reply, Request};
 use protocol::frame::{self, Frame, Receiver};
 use socket2::{Domain, SockAddr, Socket, Type};
+
+use crate::disks::Disks;
 
 /// If this returns, the kernel panics, and the host reports the error from the console's tail.
 fn main() -> Result<()> {
@@ -43,10 +47,11 @@ fn main() -> Result<()> {
         .context("cannot reach the host")?;
     frame::send(&control, &Hello { version: protocol::VERSION })?;
 
-    let mut requests = Receiver::new(&control);
+    let (mut requests, mut unmounted) = (Receiver::new(&control), None);
     while let Some(Frame::Message(request)) = requests.receive()? {
         let result = match request {
-            Request::Configure(configuration) => configure(&configuration),
+            Request::Prepare(network) => prepare(network).map(|disks| unmounted = Some(disks)),
+            Request::Configure(configuration) => configure(&configuration, unmounted.take()),
             Request::Shutdown { signal, grace } => shutdown::shut_down(signal, grace),
         };
         let reply: Reply = result.map_err(|error| format!("{error:#}"));
@@ -68,14 +73,27 @@ fn listen(port: u32) -> Result<Socket> {
     Ok(listener)
 }
 
-fn configure(configuration: &Configuration) -> Result<()> {
-    system::set_clock(configuration.now)?;
-    root::enter(configuration)?;
+fn prepare(network: Option<Network>) -> Result<Disks> {
+    network.as_ref().map_or(Ok(()), network::join).context("cannot set up the network")?;
+    cgroup::Cgroup::take()?.release();
+    Ok(Disks::find()?)
+}
+
+/// Without `unmounted` disks, this guest has been restored from a workspace's snapshot.
+fn configure(configuration: &Configuration, unmounted: Option<Disks>) -> Result<()> {
+    system::set_clock(configuration.now).context("cannot set the clock")?;
+    system::reseed(configuration.seed).context("cannot seed the random number generator")?;
+    unmounted.as_ref().map_or(Ok(()), |disks| root::enter(configuration, disks))?;
     let user = user::User::look_up(&configuration.user).ok();
     // It must be there before any copy. If it cannot be made, each command says why.
     let _ = user.as_ref().map(|user| user.provide_folder(configuration.workdir.as_ref()));
     identity::adopt(&configuration.hostname)?;
-    configuration.network.as_ref().map_or(Ok(()), network::join).context("cannot set up the network")?;
+    configuration.network.iter().filter(|_| unmounted.is_some()).for_each(network::use_name_server);
     trust::adopt(&configuration.authorities);
-    secrets::deliver(&configuration.secrets, user.as_ref()).context("cannot deliver the secrets")
+    secrets::deliver(&configuration.secrets, user.as_ref()).context("cannot deliver the secrets")?;
+    if unmounted.is_none() {
+        (!configuration.attends_workload).then(exec::workload::abandon).transpose()?;
+        hold::forget().context("cannot thaw the commands")?;
+    }
+    Ok(())
 }

@@ -28,9 +28,11 @@ pub fn join(network: &Network) -> io::Result<()> {
     set(&socket, DEVICE, libc::SIOCSIFADDR, Setting { ifru_addr: address(network.address) })?;
     set(&socket, DEVICE, libc::SIOCSIFNETMASK, Setting { ifru_netmask: address(network.netmask) })?;
     set(&socket, DEVICE, libc::SIOCSIFFLAGS, UP)?;
-    add_default_route(&socket, network.gateway)?;
+    add_default_route(&socket, network.gateway)
+}
+
+pub fn use_name_server(network: &Network) {
     text_file::replace("/etc/resolv.conf", &format!("nameserver {}\n", network.gateway));
-    Ok(())
 }
 
 fn address(address: Ipv4Addr) -> sockaddr {

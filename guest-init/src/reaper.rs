@@ -65,6 +65,7 @@ pub fn hang_up_terminals() {
 pub struct Child {
     pid: Pid,
     status: PipeReader,
+    ended: Option<ExitStatus>,
 }
 
 impl Child {
@@ -76,7 +77,7 @@ impl Child {
         SPAWNED.notify_one();
         let pid = start()?;
         commands.insert(pid.as_raw_pid(), Listed { status: pipe, has_terminal });
-        Ok(Self { pid, status })
+        Ok(Self { pid, status, ended: None })
     }
 
     /// Signals the command's process group, as a terminal would.
@@ -89,8 +90,10 @@ impl Child {
 
     pub fn wait(&mut self) -> io::Result<ExitStatus> {
         let mut status = [0; 4];
-        self.status.read_exact(&mut status)?;
-        Ok(ExitStatus::from_raw(i32::from_ne_bytes(status)))
+        if self.ended.is_none() {
+            self.status.read_exact(&mut status)?;
+        }
+        Ok(*self.ended.get_or_insert(ExitStatus::from_raw(i32::from_ne_bytes(status))))
     }
 }
 

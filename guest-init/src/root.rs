@@ -1,6 +1,5 @@
 //! The workspace's root: its writable disk laid over its image.
 
-use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
 use std::fs::{self, File, Permissions};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -13,6 +12,7 @@ use protocol::control::{Configuration, UPPER_DIR, Volume, WORK_DIR};
 use rustix::fs::CWD;
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags, mount_move, move_mount, open_tree};
 
+use crate::disks::Disks;
 use crate::mounts::{self, mount_at};
 use crate::system;
 
@@ -33,9 +33,8 @@ struct Hidden {
 static HIDDEN: OnceLock<Hidden> = OnceLock::new();
 
 /// Mounts the disks, and makes their union the root of every process.
-pub fn enter(configuration: &Configuration) -> Result<()> {
-    let disks = disks_by_serial()?;
-    let disk = |serial| disks.get(serial).with_context(|| format!("no disk has the serial number {serial}"));
+pub fn enter(configuration: &Configuration, disks: &Disks) -> Result<()> {
+    let disk = |serial| disks.path(serial);
     mount_at("ext4", disk(&configuration.image_disk)?, IMAGE, MountFlags::RDONLY, c"")?;
     mount_at("ext4", disk(&configuration.writable_disk)?, WRITABLE, MountFlags::empty(), SPARSE)?;
     let mut hidden = Hidden { image: File::open(IMAGE)?, written: vec![File::open(WRITABLE)?] };
@@ -120,16 +119,8 @@ pub fn seal_disks() -> Result<()> {
     disks.map(system::freeze_filesystem).fold(Ok(()), Result::and).context("cannot write out a disk")
 }
 
-/// Device names depend on the order of probing, which differs between back ends.
-fn disks_by_serial() -> Result<BTreeMap<String, String>> {
-    let mut disks = BTreeMap::new();
-    for entry in fs::read_dir("/sys/block")? {
-        let entry = entry?;
-        if let Ok(serial) = fs::read_to_string(entry.path().join("serial")) {
-            disks.insert(serial, format!("/dev/{}", entry.file_name().display()));
-        }
-    }
-    Ok(disks)
+pub fn sync_disks() -> std::io::Result<()> {
+    Ok(HIDDEN.get().into_iter().flat_map(|hidden| &hidden.written).try_for_each(rustix::fs::syncfs)?)
 }
 
 /// Replaces whatever else the image has at `path`, so that a mount never follows its symlink.

@@ -3,16 +3,21 @@
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::{OpenOptionsExt, fchown};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use protocol::control::SECRETS_DIR;
-use rustix::mount::MountFlags;
+use rustix::mount::{MountFlags, UnmountFlags, unmount};
 
 use crate::mounts::mount_at;
 use crate::user::User;
 
 /// Only `user` and root can read them.
 pub fn deliver(secrets: &[(String, Vec<u8>)], user: Option<&User>) -> Result<()> {
+    static IS_MOUNTED: AtomicBool = AtomicBool::new(false);
+    if IS_MOUNTED.swap(!secrets.is_empty(), Ordering::Relaxed) {
+        let _ = unmount(SECRETS_DIR, UnmountFlags::DETACH);
+    }
     if secrets.is_empty() {
         return Ok(());
     }

@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::{exec, reaper, root};
+use crate::{exec, hold, reaper, root};
 
 /// How long killed processes get to go, and their last output to reach the host.
 const LAST_CALL: Duration = Duration::from_secs(5);
 
 pub fn shut_down(signal: i32, grace: Duration) -> Result<()> {
+    let _ = hold::thaw(u64::MAX);
     if !grace.is_zero() {
         reaper::signal_everyone(signal);
         reaper::signal_everyone(libc::SIGCONT);

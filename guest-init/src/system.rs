@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::sync::OnceLock;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use rustix::ioctl::{Setter, Updater, ioctl, opcode};
+use rustix::ioctl::{NoArg, Setter, Updater, ioctl, opcode};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::system::{RebootCommand, reboot};
 use rustix::time::{ClockId, clock_settime};
@@ -58,9 +59,27 @@ pub fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-pub fn set_clock(now: SystemTime) -> Result<()> {
-    clock_settime(ClockId::Realtime, now.duration_since(UNIX_EPOCH)?.try_into()?)
-        .context("cannot set the clock")
+pub fn set_clock(now: SystemTime) -> io::Result<()> {
+    let since_epoch = now.duration_since(UNIX_EPOCH).map_err(io::Error::other)?;
+    Ok(clock_settime(ClockId::Realtime, since_epoch.try_into().map_err(io::Error::other)?)?)
+}
+
+/// Guests restored from one snapshot would otherwise all make the same random numbers.
+#[expect(unsafe_code, reason = "the generator is seeded by ioctl")]
+pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
+    const RNDADDENTROPY: u32 = opcode::write::<[libc::c_int; 2]>(b'R', 3);
+    const RNDRESEEDCRNG: u32 = opcode::none(b'R', 7);
+    /// `rand_pool_info`: the bits of entropy, and the number of bytes that follow.
+    #[repr(C)]
+    struct Pool(libc::c_int, libc::c_int, [u8; 32]);
+    // It is opened before any command could remove it.
+    static GENERATOR: OnceLock<io::Result<File>> = OnceLock::new();
+    let generator = GENERATOR.get_or_init(|| File::open("/dev/urandom")).as_ref().map_err(io::Error::kind)?;
+    // SAFETY: the first request reads one `Pool`, and the second nothing.
+    unsafe {
+        ioctl(generator, Setter::<RNDADDENTROPY, Pool>::new(Pool(256, 32, seed)))?;
+        Ok(ioctl(generator, NoArg::<RNDRESEEDCRNG>::new())?)
+    }
 }
 
 /// With no ACPI there is no power switch, so the guest resets and the host declines to restart it.

@@ -17,7 +17,9 @@ pub struct Hello {
 /// From the host to init.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Turns a blank guest into a workspace.
+    /// Does all that can be done before the guest knows its workspace. It touches no disk's contents.
+    Prepare(Option<Network>),
+    /// Turns a prepared guest into a workspace, or one that was saved as a workspace into another.
     Configure(Box<Configuration>),
     /// Ends every process and leaves the disks whole. After the reply, the host cuts the power.
     Shutdown {
@@ -35,6 +37,10 @@ pub struct Configuration {
     pub hostname: String,
     /// The host's wall clock.
     pub now: SystemTime,
+    /// Fresh entropy for the kernel's generator.
+    pub seed: [u8; 32],
+    /// Whether the host will take over an [own command](crate::exec::Attachment::Own) that is running.
+    pub attends_workload: bool,
     /// The serial number of the read-only disk that holds the image.
     pub image_disk: String,
     /// The serial number of the disk that takes the guest's writes.
@@ -47,11 +53,11 @@ pub struct Configuration {
     pub workdir: String,
     /// The `USER[:GROUP]` to create it for.
     pub user: String,
-    /// How to set up its network device, if it has one.
+    /// Its network, as it was prepared.
     pub network: Option<Network>,
     /// Certificate authorities to trust besides the image's, as PEM. They replace the last boot's.
     pub authorities: String,
-    /// Files for [`SECRETS_DIR`], by name.
+    /// Files for [`SECRETS_DIR`], by name. They replace any that are there.
     pub secrets: Vec<(String, Vec<u8>)>,
 }
 

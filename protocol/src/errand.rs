@@ -1,7 +1,7 @@
 //! An errand connection: one [`Errand`] from the host, and then what that errand says.
 
 use std::io::{self, ErrorKind};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +47,20 @@ pub enum Errand {
         /// Bytes to the host.
         give: u32,
     },
+    /// Init freezes every command, and gives an `Answer<()>`.
+    Freeze {
+        /// This and [`Thaw`](Self::Thaw) are ignored if one with a higher turn has come.
+        turn: u64,
+        /// Whether to write out the disks too.
+        sync: bool,
+    },
+    /// Init lets the commands go on, and gives an `Answer<()>`.
+    Thaw {
+        /// As for [`Freeze`](Self::Freeze).
+        turn: u64,
+    },
+    /// Init sets the wall clock, and gives an `Answer<()>`.
+    SetClock(SystemTime),
 }
 
 /// Direct reads or writes of one file, one at a time.

@@ -46,6 +46,8 @@ pub enum Attachment {
     Detached,
     /// The connection takes over a command that [`Input::Detach`] left, or else starts this one.
     Resumed,
+    /// The workspace's own command. If the connection breaks it is kept, and the next takes it over.
+    Own,
 }
 
 /// The size of a terminal, in characters.

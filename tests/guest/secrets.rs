@@ -1,45 +1,11 @@
 //! Secrets reach the hosts that they are for, and nowhere else.
 
-use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::fs;
 
 use microagent_tests::Sandbox;
 use microagent_tests::lab::{TOKEN, in_lab};
 
 const FLAGS: &str = "--ca-cert ca.pem --secret KEY=env:REAL --secret-host KEY=api.example,forged.example";
-
-/// Where `text` is, in the state folder or in the processes that face the guest.
-fn places_with(sandbox: &Sandbox, text: &str) -> Vec<String> {
-    let has = |bytes: &[u8]| memchr::memmem::find(bytes, text.as_bytes()).is_some();
-    let files = sandbox.files("").into_iter().filter(|path| path.symlink_metadata().unwrap().is_file());
-    let mut places: Vec<_> = files
-        .filter(|path| has(&fs::read(path).unwrap()))
-        .map(|path| path.file_name().unwrap().display().to_string())
-        .collect();
-    for (pid, line) in sandbox.processes() {
-        let part = |name: &str| format!("/proc/{}/{name}", pid.as_raw_pid());
-        places.extend(
-            ["cmdline", "environ"]
-                .into_iter()
-                .filter(|name| has(&fs::read(part(name)).unwrap()))
-                .map(String::from),
-        );
-        if line.contains("__machine") {
-            let (memory, maps) =
-                (File::open(part("mem")).unwrap(), fs::read_to_string(part("maps")).unwrap());
-            let holds = |mapping: &str| {
-                let (start, end) = mapping.split(' ').next().unwrap().split_once('-').unwrap();
-                let [start, end] = [start, end].map(|address| u64::from_str_radix(address, 16).unwrap());
-                let mut bytes = vec![0; (end - start) as usize];
-                memory.read_exact_at(&mut bytes, start).is_ok() && has(&bytes)
-            };
-            places.extend(
-                maps.lines().filter(|mapping| mapping.contains(" rw")).any(holds).then(|| "memory".into()),
-            );
-        }
-    }
-    places
-}
 
 #[test]
 fn only_the_named_host_receives_it_and_the_guest_never_does() {
@@ -115,12 +81,12 @@ fn only_the_named_host_receives_it_and_the_guest_never_does() {
                 .starts_with("tcp forged.example:443 a secret's host must prove its name: invalid peer")
         );
 
-        assert_eq!(places_with(&lab.sandbox, placeholder), ["disk.ext4", "workspace.json", "memory"]);
-        assert_eq!(places_with(&lab.sandbox, TOKEN), [""; 0]);
+        assert_eq!(lab.sandbox.places_with(placeholder), ["disk.ext4", "workspace.json", "memory"]);
+        assert_eq!(lab.sandbox.places_with(TOKEN), [""; 0]);
         let authority: serde_json::Value =
             serde_json::from_str(&lab.sandbox.read("state/workspaces/w/authority.json")).unwrap();
         let key = authority["key"].as_str().unwrap().lines().nth(1).unwrap();
-        assert_eq!(places_with(&lab.sandbox, key), ["authority.json"]);
+        assert_eq!(lab.sandbox.places_with(key), ["authority.json"]);
     });
 }
 
@@ -177,5 +143,5 @@ fn a_delivered_secret_is_in_memory_for_its_user_alone() {
     let printed = sandbox.inside("cd /run/secrets; stat -fc %T .; cat A B key.pem; sync").stdout;
     assert_eq!(printed, [b"tmpfs\nfrom dotenvfrom helper", TOKEN.as_bytes(), b"\r\n\xff"].concat());
     sandbox.cli("exec -u 1000 w cat /run/secrets/A").failed(1, &["Permission denied"]);
-    assert_eq!(places_with(&sandbox, TOKEN), ["memory"]);
+    assert_eq!(sandbox.places_with(TOKEN), ["memory"]);
 }

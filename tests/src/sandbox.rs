@@ -43,7 +43,11 @@ impl Sandbox {
     pub fn ready() -> Self {
         let (sandbox, fixtures) = (Self::empty(), crate::fixtures());
         assert!(fixtures.exists(), "the fixtures are missing: run `make fixtures`");
-        for entry in WalkDir::new(&fixtures).into_iter().map(Result::unwrap) {
+        for entry in WalkDir::new(&fixtures)
+            .into_iter()
+            .filter_entry(|entry| entry.file_name() != "warm")
+            .map(Result::unwrap)
+        {
             let copy = sandbox.state().join(entry.path().strip_prefix(&fixtures).unwrap());
             if entry.file_type().is_dir() { fs::create_dir(copy) } else { symlink(entry.path(), copy) }
                 .unwrap();

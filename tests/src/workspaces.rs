@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Read;
+use std::os::unix::fs::FileExt;
 use std::process::Stdio;
 
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
@@ -59,6 +60,62 @@ impl Sandbox {
         let events = self.cli(&format!("events {name}")).json(0);
         let field = |event: &Value| event.pointer(pointer).unwrap().as_str().unwrap_or_default().to_owned();
         events["events"].as_array().unwrap().iter().map(field).collect()
+    }
+
+    /// Where `text` is, in the state folder or in the processes that face the guest.
+    pub fn places_with(&self, text: &str) -> Vec<String> {
+        let has = |bytes: &[u8]| memchr::memmem::find(bytes, text.as_bytes()).is_some();
+        let files = self.files("").into_iter().filter(|path| path.symlink_metadata().unwrap().is_file());
+        let mut places: Vec<_> = files
+            .filter(|path| has(&fs::read(path).unwrap()))
+            .map(|path| path.file_name().unwrap().display().to_string())
+            .collect();
+        for (pid, line) in self.processes() {
+            let part = |name: &str| format!("/proc/{}/{name}", pid.as_raw_pid());
+            places.extend(
+                ["cmdline", "environ"]
+                    .into_iter()
+                    .filter(|name| has(&fs::read(part(name)).unwrap()))
+                    .map(String::from),
+            );
+            if line.contains("__machine") {
+                let (memory, maps) =
+                    (File::open(part("mem")).unwrap(), fs::read_to_string(part("maps")).unwrap());
+                let holds = |mapping: &str| {
+                    let (start, end) = mapping.split(' ').next().unwrap().split_once('-').unwrap();
+                    let [start, end] = [start, end].map(|address| u64::from_str_radix(address, 16).unwrap());
+                    let mut bytes = vec![0; (end - start) as usize];
+                    memory.read_exact_at(&mut bytes, start).is_ok() && has(&bytes)
+                };
+                places.extend(
+                    maps.lines()
+                        .filter(|mapping| mapping.contains(" rw"))
+                        .any(holds)
+                        .then(|| "memory".into()),
+                );
+            }
+        }
+        places
+    }
+
+    /// Whether the back end under test saves memory.
+    pub fn saves_memory() -> bool {
+        Self::backend() != "emulated"
+    }
+
+    /// Runs a script in the workspace called `name`, and returns what it printed.
+    #[track_caller]
+    pub fn ask(&self, name: &str, script: &str) -> String {
+        self.microagent(&["exec", name, "--", "sh", "-c", script]).ok().trim_end().into()
+    }
+
+    /// Checks that the guest's wall clock is the host's.
+    #[track_caller]
+    pub fn assert_on_time(&self, name: &str) {
+        let now = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
+        let (before, told) = (now(), self.ask(name, "date +%s").parse().unwrap());
+        // It is behind by however long the host's word took to arrive, which an emulator can make long.
+        assert!((before - 60..=now() + 1).contains(&told), "it says {told} at {before}");
     }
 
     /// Writes a file in the working folder, making its parents.

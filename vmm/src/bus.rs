@@ -1,8 +1,9 @@
 //! Routes a vCPU's register accesses to devices.
 
 use std::collections::BTreeMap;
+use std::io;
 
-use devices::Registers;
+use devices::{Registers, Saved};
 
 use crate::hypervisor::Space;
 
@@ -32,6 +33,21 @@ impl Bus {
         if let Some((registers, offset)) = self.find(space, address) {
             registers.write(offset, data);
         }
+    }
+
+    pub fn save(&self) -> Vec<Saved> {
+        self.0.values().map(|window| window.registers.save()).collect()
+    }
+
+    pub fn restore(&self, saved: Vec<Saved>) -> io::Result<()> {
+        if saved.len() != self.0.len() {
+            return Err(io::Error::other(format!(
+                "it has {} devices, and not {}",
+                saved.len(),
+                self.0.len()
+            )));
+        }
+        self.0.values().zip(saved).try_for_each(|(window, saved)| window.registers.restore(saved))
     }
 
     fn find(&self, space: Space, address: u64) -> Option<(&dyn Registers, u64)> {

@@ -15,6 +15,9 @@ pub enum Error {
     /// The kernel file is not one that this machine can boot.
     #[error("the kernel cannot be booted: {0}")]
     Kernel(String),
+    /// A snapshot is damaged, or needs something that this host lacks.
+    #[error("the saved memory cannot be restored here: {0}")]
+    Snapshot(String),
     /// The machine asked for is beyond what the back end offers.
     #[error("{0}")]
     Unsupported(String),

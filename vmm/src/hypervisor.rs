@@ -5,7 +5,7 @@
 
 use std::os::fd::BorrowedFd;
 
-use devices::Memory;
+use devices::{Memory, Saved};
 
 use crate::Error;
 pub use crate::arch::Entry;
@@ -24,9 +24,14 @@ pub trait Vm: Send + Sync + 'static {
     /// Its processors.
     type Vcpu: Vcpu;
 
-    /// Makes vCPU number `index`, to be run by the calling thread only. With an `entry` it starts
-    /// there; without one it waits for the guest to wake it.
-    fn create_vcpu(&self, index: u8, entry: Option<Entry>) -> Result<Self::Vcpu, Error>;
+    /// Makes vCPU number `index`, to be run by the calling thread only.
+    fn create_vcpu(&self, index: u8, origin: Origin) -> Result<Self::Vcpu, Error>;
+
+    /// The state of its interrupt controller and its clock. No vCPU may be running.
+    fn save(&self) -> Result<Saved, Error>;
+
+    /// Gives it that state, once it has all its vCPUs.
+    fn restore(&self, saved: Saved) -> Result<(), Error>;
 
     /// Sends an edge on an interrupt line.
     fn interrupt(&self, line: u32);
@@ -38,10 +43,25 @@ pub trait Vm: Send + Sync + 'static {
     }
 }
 
+/// How a vCPU starts.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Origin {
+    /// It enters the kernel.
+    Entry(Entry),
+    /// It waits for the guest to wake it.
+    Reset,
+    /// It goes on from what [`Vcpu::save`] returned.
+    Saved(Saved),
+}
+
 /// One virtual processor.
 pub trait Vcpu {
     /// Runs the guest until it needs the VMM.
     fn run(&mut self) -> Result<Exit<'_>, Error>;
+
+    /// Its state. Its last run must have ended in [`Exit::Kicked`].
+    fn save(&self) -> Result<Saved, Error>;
 
     /// A function for other threads. It makes the current or next [`run`](Self::run) return
     /// [`Exit::Kicked`], and does nothing once the vCPU is gone.

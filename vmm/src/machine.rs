@@ -7,12 +7,16 @@ use std::thread::{self, JoinHandle};
 use devices::serial::{self, Serial};
 use devices::virtio::Engine;
 use devices::virtio::mmio::{NOTIFY_OFFSET, Transport, WINDOW_LEN};
-use devices::{Description, Device, Tracer};
+use devices::{Description, Device, Memory, Tracer};
 
 use crate::bus::Bus;
 use crate::error::During;
-use crate::hypervisor::{Hypervisor, Space, Vm};
-use crate::{Boot, Error, arch, event_loop, memory, processors};
+use crate::hypervisor::{Hypervisor, Origin, Space, Vm};
+use crate::memory::layers::Extents;
+use crate::memory::pagemap::Pagemap;
+use crate::processors::Processor;
+use crate::snapshot::Core;
+use crate::{Boot, Controls, Error, Snapshot, arch, event_loop, memory};
 
 /// A machine's devices, before it has a processor.
 #[derive(Default)]
@@ -49,13 +53,57 @@ impl MachineBuilder {
         hypervisor: impl Hypervisor,
         mut boot: Boot,
         console: impl Write + Send + 'static,
-    ) -> Result<Machine, Error> {
+    ) -> Result<(Machine, Controls), Error> {
         boot.check()?;
+        // The guest's two clocks are restored one after the other, which its watchdog would take for a fault.
+        boot = boot.arguments("tsc=nowatchdog");
+        for (address, number) in arch::slots().take(self.devices.len()) {
+            boot = boot.arguments(&format!("virtio_mmio.device={WINDOW_LEN}@{address:#x}:{number}"));
+        }
+        let memory = memory::allocate(boot.memory_mib)?;
+        let entry = Origin::Entry(arch::load(&memory, &boot)?);
+        let origins = [entry].into_iter().chain((1..boot.cpus).map(|_| Origin::Reset)).collect();
+        let (machine, _, mut controls) = self.assemble(hypervisor, memory, Vec::new(), origins, console)?;
+        controls.resume();
+        Ok((machine, controls))
+    }
+
+    /// Goes on from `snapshot`. The devices must be of the same kinds as those saved, in the same order.
+    pub fn restore(
+        self,
+        hypervisor: impl Hypervisor,
+        Snapshot { state, layers }: Snapshot,
+        console: impl Write + Send + 'static,
+    ) -> Result<(Machine, Controls), Error> {
+        let refusal = |error: std::io::Error| Error::Snapshot(error.to_string());
+        let memory = memory::allocate(state.memory_mib)?;
+        for (file, extents) in layers.iter().zip(&state.memory) {
+            memory::layers::map(&memory, file, extents).map_err(refusal)?;
+        }
+        let origins = state.vcpus.into_iter().map(Origin::Saved).collect();
+        let (machine, vm, mut controls) =
+            self.assemble(hypervisor, memory, state.memory, origins, console)?;
+        // Devices come last, since they may raise interrupts at once.
+        vm.restore(state.vm)?;
+        controls.core.as_ref().map_or(Ok(()), |core| core.bus.restore(state.devices)).map_err(refusal)?;
+        controls.resume();
+        Ok((machine, controls))
+    }
+
+    /// Its vCPUs are left paused.
+    fn assemble<H: Hypervisor>(
+        self,
+        hypervisor: H,
+        memory: Memory,
+        base: Vec<Extents>,
+        origins: Vec<Origin>,
+        console: impl Write + Send + 'static,
+    ) -> Result<(Machine, Arc<H::Vm>, Controls), Error> {
         if self.devices.len() > arch::slots().len() {
             return Err(Error::Unsupported(format!("a machine has at most {} devices", arch::slots().len())));
         }
-        let memory = memory::allocate(boot.memory_mib)?;
-        let vm = Arc::new(hypervisor.create_vm(&memory, boot.cpus)?);
+        memory::conceal(&memory);
+        let vm = Arc::new(hypervisor.create_vm(&memory, origins.len() as u8)?);
         let line = |number| {
             let vm = vm.clone();
             move || vm.interrupt(number)
@@ -72,7 +120,7 @@ impl MachineBuilder {
         );
 
         let (mut machine, engines) = self.start_devices()?;
-        for (engine, (address, number)) in engines.into_iter().zip(arch::slots()) {
+        for (engine, (address, number)) in engines.iter().cloned().zip(arch::slots()) {
             // A bound doorbell is faster, but its writes would be missing from the trace.
             if !tracer.is_on() {
                 vm.bind_doorbell(address + NOTIFY_OFFSET, engine.doorbell())?;
@@ -83,12 +131,21 @@ impl MachineBuilder {
                 WINDOW_LEN,
                 Transport::new(engine, memory.clone(), line(number)),
             );
-            boot = boot.arguments(&format!("virtio_mmio.device={WINDOW_LEN}@{address:#x}:{number}"));
         }
 
-        let entry = arch::load(&memory, &boot)?;
-        processors::start(&mut machine, &vm, bus, boot.cpus, entry)?;
-        Ok(machine)
+        let bus = Arc::new(bus);
+        let start = |(origin, index)| Processor::start(&mut machine, &vm, &bus, index, origin);
+        let processors = origins.into_iter().zip(0..).map(start).collect::<Result<_, _>>()?;
+        let saved_vm = vm.clone();
+        let core = Core {
+            processors,
+            bus,
+            save_vm: Box::new(move || saved_vm.save()),
+            memory,
+            pagemap: Pagemap::open().ok(),
+            base,
+        };
+        Ok((machine, vm, Controls { engines, core: Some(core), is_paused: true }))
     }
 
     /// Gives each device its thread.

@@ -1,55 +1,97 @@
 //! One thread for each vCPU.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+
+use devices::Saved;
 
 use crate::bus::Bus;
-use crate::hypervisor::{Entry, Exit, Vcpu, Vm};
+use crate::hypervisor::{Exit, Kicker, Origin, Vcpu, Vm};
 use crate::{Error, Machine};
 
-/// Starts `count` vCPUs. The first, which enters the kernel, goes last, because the guest expects
-/// the others to exist when it wakes them.
-pub fn start(
-    machine: &mut Machine,
-    vm: &Arc<impl Vm>,
-    bus: Bus,
-    count: u8,
-    entry: Entry,
-) -> Result<(), Error> {
-    let bus = Arc::new(bus);
-    for index in (0..count).rev() {
-        let stopping = Arc::new(AtomicBool::new(false));
-        let (created, creation) = mpsc::channel();
-        let (vm, bus, stop) = (vm.clone(), bus.clone(), stopping.clone());
-        machine.spawn(format!("vcpu{index}"), move || {
-            match vm.create_vcpu(index, (index == 0).then_some(entry)) {
-                Ok(vcpu) => {
-                    let _ = created.send(Ok(vcpu.kicker()));
-                    run(vcpu, &bus, &stopping)
-                }
-                Err(error) => {
-                    let _ = created.send(Err(error));
-                    Ok(())
-                }
-            }
-        })?;
-        let kick = creation.recv().map_err(|_| Error::Panicked(format!("vcpu{index}")))??;
-        machine.on_stop(move || {
-            stop.store(true, Ordering::SeqCst);
-            kick();
-        });
-    }
-    Ok(())
+/// A vCPU, as other threads know it. It starts paused.
+pub struct Processor {
+    orders: Sender<Order>,
+    kick: Arc<Kicker>,
 }
 
-fn run(mut vcpu: impl Vcpu, bus: &Bus, stopping: &AtomicBool) -> Result<(), Error> {
-    while !stopping.load(Ordering::SeqCst) {
-        match vcpu.run()? {
-            Exit::Read(space, address, data) => bus.read(space, address, data),
-            Exit::Write(space, address, data) => bus.write(space, address, data),
-            Exit::Kicked => {}
-            Exit::Stopped => break,
+enum Order {
+    /// The sender is dropped once it has.
+    Pause(Sender<()>),
+    Save(Sender<Result<Saved, Error>>),
+    Resume,
+    Stop,
+}
+
+impl Processor {
+    pub fn start(
+        machine: &mut Machine,
+        vm: &Arc<impl Vm>,
+        bus: &Arc<Bus>,
+        index: u8,
+        origin: Origin,
+    ) -> Result<Self, Error> {
+        let ((created, creation), (orders, inbox)) = (mpsc::channel(), mpsc::channel());
+        let (vm, bus) = (vm.clone(), bus.clone());
+        machine.spawn(format!("vcpu{index}"), move || match vm.create_vcpu(index, origin) {
+            Ok(vcpu) => {
+                let _ = created.send(Ok(vcpu.kicker()));
+                run(vcpu, &bus, &inbox)
+            }
+            Err(error) => {
+                let _ = created.send(Err(error));
+                Ok(())
+            }
+        })?;
+        let kick = Arc::new(creation.recv().map_err(|_| Error::Panicked(format!("vcpu{index}")))??);
+        let twin = Self { orders: orders.clone(), kick: kick.clone() };
+        machine.on_stop(move || twin.interrupt_with(Order::Stop));
+        Ok(Self { orders, kick })
+    }
+
+    /// Returns once none of them is in the guest.
+    pub fn pause_all(processors: &[Self]) {
+        let (pending, paused) = mpsc::channel();
+        processors.iter().for_each(|processor| processor.interrupt_with(Order::Pause(pending.clone())));
+        drop(pending);
+        let _ = paused.recv();
+    }
+
+    pub fn resume(&self) {
+        let _ = self.orders.send(Order::Resume);
+    }
+
+    pub fn save(&self) -> Result<Saved, Error> {
+        let (answer, saved) = mpsc::channel();
+        let _ = self.orders.send(Order::Save(answer));
+        saved.recv().unwrap_or_else(|_| Err(Error::Vcpu("it ended before it could be saved".into())))
+    }
+
+    fn interrupt_with(&self, order: Order) {
+        let _ = self.orders.send(order);
+        (self.kick)();
+    }
+}
+
+fn run(mut vcpu: impl Vcpu, bus: &Bus, orders: &Receiver<Order>) -> Result<(), Error> {
+    let mut is_paused = true;
+    loop {
+        while let Some(order) = if is_paused { orders.recv().ok() } else { orders.try_recv().ok() } {
+            match order {
+                Order::Pause(_pending) => is_paused = true,
+                Order::Save(answer) => _ = answer.send(vcpu.save()),
+                Order::Resume => is_paused = false,
+                Order::Stop => return Ok(()),
+            }
+        }
+        // Orders wait for a kick, because a register access is not complete until the next run.
+        loop {
+            match vcpu.run()? {
+                Exit::Read(space, address, data) => bus.read(space, address, data),
+                Exit::Write(space, address, data) => bus.write(space, address, data),
+                Exit::Kicked => break,
+                Exit::Stopped => return Ok(()),
+            }
         }
     }
-    Ok(())
 }

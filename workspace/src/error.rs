@@ -188,6 +188,7 @@ impl From<vmm::Error> for Error {
                 "Run `sudo usermod -aG kvm $USER` and log in again, or accept a weaker boundary with --backend emulated.",
             ),
             Vmm::Kernel(_) => (Permanent, "Give an uncompressed vmlinux, or run `microagent kernel build`."),
+            Vmm::Snapshot(_) => (Unsupported, crate::state::DISKS_STILL_OPEN),
             Vmm::Unsupported(_) => (Unsupported, "Ask for a different machine, or use another back end."),
             _ => (Permanent, RUN_DOCTOR),
         };

@@ -25,6 +25,8 @@ pub struct Host {
     pub(crate) progress: Arc<dyn Progress + Send>,
     registries: RegistryOptions,
     pub(crate) capacity: Capacity,
+    /// Whether no guest starts warm.
+    pub(crate) is_cold: bool,
     emulation_noticed: Arc<Once>,
 }
 
@@ -117,6 +119,7 @@ impl HostBuilder {
             },
             progress: self.progress.unwrap_or_else(|| Arc::new(Silent)),
             registries: self.registries,
+            is_cold: setting("MICROAGENT_COLD").is_some_and(|value| value != "0"),
             emulation_noticed: Arc::new(Once::new()),
         };
         let created = DirBuilder::new().recursive(true).mode(0o700).create(&host.state_dir);

@@ -60,20 +60,23 @@ pub use host::{Host, HostBuilder};
 pub use images::{ImageInfo, PullPolicy, Removal, RootfsBuild};
 pub use kernel::{KernelInfo, KernelSource};
 pub use output::{Captured, ExecOutput, Output};
-pub use perf::{Benchmark, BenchmarkReport, Measurement, Subject};
+pub use perf::{Benchmark, BenchmarkReport, Measurement, StartKind, Subject};
 pub use process::serve_if_helper;
 pub use rootfs::{Amount, Progress, Task};
 pub use run::{Run, Summary};
 pub use setup::{Setup, SetupReport, StarterImage};
 pub use spec::units::parse_duration;
-pub use spec::{Caller, Egress, Health, NetworkMode, Profile, Resources, Restart, Secret, Spec, Volume};
+pub use spec::{
+    Caller, Egress, Fork, Health, NetworkMode, Profile, Resources, Restart, Secret, Spec, Volume,
+};
 pub use state::{Event, Identity, State, WorkloadResult};
 pub use workspace::{
-    Action, Artifact, Artifacts, Collected, Copied, Decision, Divergence, DryRun, Filter, GuestUsage,
+    Action, Artifact, Artifacts, Collected, Copied, Decision, Divergence, DryRun, Filter, Forked, GuestUsage,
     Listing, Mediation, PortForward, SecretInfo, VsockListener,
 };
 pub use workspace::{
-    Measured, Network, Readiness, Ready, Start, Stats, Status, Supervision, Verification, Workspace,
+    Measured, Network, NewSnapshot, Readiness, Ready, Snapshot, Start, Stats, Status, Supervision,
+    Verification, Workspace,
 };
 
 /// This library's version.

@@ -12,7 +12,7 @@ use crate::error::Cannot;
 use crate::process::{BootTimes, Opening, Supervisor, Tenure, Verdict};
 use crate::spec::Plan;
 use crate::state::{Folder, Transcript};
-use crate::workspace::{Boot, Draft, Errands, Purpose};
+use crate::workspace::{Boot, Draft, Errands, Purpose, Resumption};
 use crate::{Backend, Collected, Error, Exec, Exit, Host, ImageInfo, Isolation, Output, Process, Resources};
 use crate::{Decision, Event, Result, Spec, Start, State, Workspace};
 
@@ -101,7 +101,7 @@ impl Host {
         )?;
         let (backend, mut folder) = (draft.selected.backend(), Folder::at(draft.scratch.path()));
         let harvest = |to| Harvest {
-            outputs: plan.artifacts.clone(),
+            outputs: definition.artifacts.clone(),
             folder: to,
             limit: self.copy_limit(&folder, &definition),
         };
@@ -113,9 +113,15 @@ impl Host {
             folder = self.kept_folder(&plan.name);
             let workspace =
                 self.workspace(&plan.name)?.caller(plan.spec.caller.clone().id(&identity.request_id));
-            workspace.launch(&folder, owner, &Start::default(), Tenure::Attached)?
+            workspace.launch(
+                &folder,
+                owner,
+                &Start::default().cold(plan.spec.cold),
+                Tenure::Attached,
+                Default::default(),
+            )?
         } else {
-            let (vm, times) = self.boot_throwaway(draft, Purpose::ThrowawayWork)?;
+            let (vm, times) = self.boot_throwaway(&plan, draft, Purpose::ThrowawayWork)?;
             self.provision(&plan, &folder, &definition, vm.clone(), exec.timeout)?;
             (vm, times)
         };
@@ -123,23 +129,31 @@ impl Host {
 
         let mut process = Process::start(vm.clone(), &command, exec)?;
         process.transcript = plan.spec.keep.then(|| Transcript::new(&folder, identity));
-        Ok(Run { process, vm, clock, folder, backend, image, resources: plan.resources, harvest })
+        Ok(Run { process, vm, clock, folder, backend, image, resources: definition.resources, harvest })
     }
 
     /// A guest with no command, for as long as its supervisor's handle is kept.
     pub(crate) fn idle_guest(&self, spec: &Spec, flushes: bool) -> Result<(Arc<Supervisor>, Workspace)> {
         let plan = Plan::new(spec, &[], "perf", &*self.progress)?;
         let purpose = if flushes { Purpose::Work } else { Purpose::ThrowawayWork };
-        Ok((self.boot_throwaway(self.draft(&plan, true)?, purpose)?.0, self.workspace(&plan.name)?))
+        Ok((self.boot_throwaway(&plan, self.draft(&plan, true)?, purpose)?.0, self.workspace(&plan.name)?))
     }
 
-    fn boot_throwaway(&self, draft: Draft, purpose: Purpose) -> Result<(Arc<Supervisor>, BootTimes)> {
-        let Draft { scratch, definition, record, selected, kernel, base, .. } = draft;
+    fn boot_throwaway(
+        &self,
+        plan: &Plan,
+        draft: Draft,
+        purpose: Purpose,
+    ) -> Result<(Arc<Supervisor>, BootTimes)> {
+        let Draft { scratch, definition, record, selected, kernel, base, memory, .. } = draft;
         let (folder, definition, resources) =
             (&Folder::at(scratch.path()), &definition, definition.resources);
         let (Event { identity, detail, .. }, kernel_sha256) = (record.event.clone(), record.kernel_sha256);
-        let opening = Opening { record, identity, detail, kernel_sha256, ttl: definition.ttl };
-        let boot = Boot { folder, definition, selected, kernel, base, resources, purpose };
+        let init_sha256 = record.init_sha256;
+        let opening = Opening { record, identity, detail, kernel_sha256, init_sha256, ttl: definition.ttl };
+        let (is_cold, resumption) = (plan.spec.cold, Resumption { memory, secrets: Vec::new() });
+        let boot =
+            Boot { folder, definition, selected, kernel, base, resources, purpose, is_cold, resumption };
         boot.launch(self, || Ok(scratch.give_away()), Tenure::Throwaway, Some(opening))
     }
 }
@@ -150,7 +164,7 @@ fn check_run(plan: &Plan, exec: &Exec) -> Result<Option<PathBuf>> {
         return Err(Error::invalid("a run cannot be detached", "Create a workspace, and start it."));
     }
     let Some(folder) = &plan.spec.artifacts_dir else { return Ok(None) };
-    if plan.artifacts.is_empty() {
+    if plan.artifacts.is_empty() && plan.snapshot.is_none() {
         return Err(Error::invalid(
             "--artifacts-dir was given, but no output",
             "Declare one with --artifact NAME=/guest/path.",

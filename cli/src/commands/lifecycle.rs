@@ -59,7 +59,7 @@ pub struct DeleteArgs {
     #[arg(long, value_name = "label=KEY[=VALUE]")]
     filter: Vec<Filter>,
 
-    /// Kill a live workspace, instead of halting it
+    /// Kill a live workspace instead of halting it, and remove one that is quarantined
     #[arg(short, long)]
     force: bool,
 

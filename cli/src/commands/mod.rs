@@ -10,6 +10,7 @@ pub mod kernel;
 pub mod lifecycle;
 pub mod perf;
 pub mod run;
+pub mod snapshots;
 mod supervisor;
 
 use microagent::{Result, Workspace};
@@ -31,6 +32,11 @@ pub fn dispatch(verb: Verb, globals: &Globals, format: Format) -> Result<u8> {
         Verb::Halt(args) => lifecycle::end(&host()?, args, Workspace::halt, format),
         Verb::Stop(args) => lifecycle::end(&host()?, args, Workspace::stop, format),
         Verb::Kill(args) => lifecycle::end(&host()?, args, Workspace::kill, format),
+        Verb::Pause(args) => lifecycle::end(&host()?, args, Workspace::pause, format),
+        Verb::Resume(args) => lifecycle::end(&host()?, args, Workspace::resume, format),
+        Verb::Fork(args) => snapshots::fork(&host()?, *args, format),
+        Verb::Snapshot(verb) => snapshots::run(&host()?, verb, format),
+        Verb::Quarantine(args) => snapshots::quarantine(&host()?, args, format),
         Verb::Delete(args) => lifecycle::delete(&host()?, args, format),
         Verb::Status(target) => inspect::status(&target.open(&host()?)?, format),
         Verb::List(args) => inspect::list(&host()?, args, false, format),
@@ -49,7 +55,7 @@ pub fn dispatch(verb: Verb, globals: &Globals, format: Format) -> Result<u8> {
         Verb::Rootfs(verb) => images::rootfs(&host()?, verb, format),
         Verb::Gc => images::report(&host()?.collect_garbage()?, format),
         Verb::Kernel(verb) => kernel::run(&host()?, verb, format),
-        Verb::Perf(verb) => perf::run(&host()?, verb, format),
+        Verb::Perf(args) => perf::run(&host()?, *args, format),
         Verb::Supervisor => supervisor::answer(globals),
         Verb::Profiles => host::profiles(format),
         Verb::Completions { shell } => host::completions(shell),

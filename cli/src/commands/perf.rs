@@ -1,16 +1,33 @@
 //! `perf`.
 
-use microagent::{Benchmark, BenchmarkReport, Host, Measurement, Result, Subject};
+use microagent::{Benchmark, BenchmarkReport, Host, Measurement, Result, StartKind, Subject};
 
 use crate::render::{Format, table};
 
 const BAR_WIDTH: f64 = 30.0;
 
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct PerfArgs {
+    #[command(subcommand)]
+    verb: Option<Verb>,
+    #[command(flatten)]
+    benchmark: Benchmark,
+}
+
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
 pub enum Verb {
-    /// Time whole runs in newly booted guests, phase by phase
+    /// Time whole runs in new guests, phase by phase
     Boot(Benchmark),
+    /// Time a workspace from being asked for until it has run a command
+    Ready {
+        /// cold, warm, snapshot-fork, snapshot-restore or paused-resume
+        #[arg(long, value_name = "HOW", default_value = "warm")]
+        start: StartKind,
+        #[command(flatten)]
+        benchmark: Benchmark,
+    },
     /// Time a command in a running workspace
     Exec(Benchmark),
     /// Measure the memory and disk that a newly started workspace takes
@@ -23,9 +40,20 @@ pub enum Verb {
     Vsock(Benchmark),
 }
 
-pub fn run(host: &Host, verb: Verb, format: Format) -> Result<u8> {
+pub fn run(host: &Host, args: PerfArgs, format: Format) -> Result<u8> {
+    let Some(verb) = args.verb else {
+        let (boot, footprint) = (
+            host.benchmark(Subject::Boot, &args.benchmark)?,
+            host.benchmark(Subject::Footprint, &args.benchmark)?,
+        );
+        let ok = boot.ok && footprint.ok;
+        let both = serde_json::json!({ "ok": ok, "boot": boot, "footprint": footprint });
+        format.print(&both, || format!("{}\n\n{}", describe(&boot), describe(&footprint)))?;
+        return Ok(if ok { 0 } else { crate::FAILED });
+    };
     let (subject, benchmark) = match verb {
         Verb::Boot(benchmark) => (Subject::Boot, benchmark),
+        Verb::Ready { start, benchmark } => (Subject::Ready, benchmark.start(start)),
         Verb::Exec(benchmark) => (Subject::Exec, benchmark),
         Verb::Footprint(benchmark) => (Subject::Footprint, benchmark),
         Verb::Steady(benchmark) => (Subject::Steady, benchmark),
@@ -57,5 +85,8 @@ fn describe(report: &BenchmarkReport) -> String {
     let failures: String = report.failures.iter().map(|failure| format!("\nfailed: {failure}")).collect();
     let BenchmarkReport { iterations, profile, backend, host, .. } = report;
     let machine = format!("{} {}, {} CPUs", host.os, host.arch, host.cpus);
-    format!("{iterations} samples of a {profile} guest on {backend} ({machine})\n{values}{failures}")
+    let start = report.start;
+    format!(
+        "{iterations} samples of a {profile} guest on {backend}, {start} start ({machine})\n{values}{failures}"
+    )
 }

@@ -12,11 +12,11 @@ use crate::render::{Format, notice};
 
 #[derive(clap::Args)]
 #[command(
-    override_usage = "microagent run [OPTIONS] IMAGE [ARGV]...\n       microagent run [OPTIONS] --image IMAGE --exec LINE\n       microagent run [OPTIONS] --file FILE [ARGV]..."
+    override_usage = "microagent run [OPTIONS] IMAGE [ARGV]...\n       microagent run [OPTIONS] --image IMAGE --exec LINE\n       microagent run [OPTIONS] --file FILE [ARGV]...\n       microagent run [OPTIONS] --from-snapshot WORKSPACE:TAG -- ARGV..."
 )]
 pub struct RunArgs {
     /// The image, then the command. Every word after the image belongs to the guest
-    #[arg(value_name = "IMAGE [ARGV]", trailing_var_arg = true, required_unless_present_any = ["image", "file"])]
+    #[arg(value_name = "IMAGE [ARGV]", trailing_var_arg = true, required_unless_present_any = ["image", "file", "from_snapshot"])]
     words: Vec<OsString>,
 
     #[command(flatten)]

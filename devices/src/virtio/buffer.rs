@@ -8,7 +8,8 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
 
 use libc::{c_int, iovec};
-use vm_memory::bitmap::{Bitmap, MS};
+use rustix::mm::{Advice, madvise};
+use vm_memory::bitmap::MS;
 use vm_memory::{GuestAddress, GuestMemoryBackend, VolatileSlice};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -148,10 +149,7 @@ impl Read for Reader {
     }
 }
 
-/// The part of a request that the device writes.
-///
-/// This is a device's only way to change guest memory, and it reports every change to the memory's
-/// dirty bitmap, because a hypervisor's own log sees only what vCPUs write.
+/// The part of a request that the device writes. This is a device's only way to change guest memory.
 #[derive(Debug)]
 pub struct Writer(pub(super) Ranges);
 
@@ -183,7 +181,7 @@ impl Writer {
         repeat_at(offset, len, |at, left| {
             // SAFETY: the vectors lie in guest memory, which `self` keeps mapped and nothing borrows.
             let count = self.0.system_call(left, |vectors, n| unsafe { libc::preadv(fd, vectors, n, at) })?;
-            Ok(self.written_by_kernel(count))
+            Ok(self.0.advance(count))
         })
     }
 
@@ -192,19 +190,26 @@ impl Writer {
         let fd = stream.as_fd().as_raw_fd();
         // SAFETY: the vectors lie in guest memory, which `self` keeps mapped and nothing borrows.
         let count = self.0.system_call(limit, |vectors, n| unsafe { libc::readv(fd, vectors, n) })?;
-        Ok(self.written_by_kernel(count))
+        Ok(self.0.advance(count))
     }
 
-    fn written_by_kernel(&mut self, count: usize) -> usize {
-        self.0.slices(count).for_each(|slice| slice.bitmap().mark_dirty(0, slice.len()));
-        self.0.advance(count)
+    /// Gives the host back every whole page of what is left, whose contents are then lost.
+    pub fn release(&mut self) {
+        let page = rustix::param::page_size();
+        for slice in self.0.slices(self.0.len) {
+            let start = slice.ptr_guard_mut().as_ptr();
+            let skipped = start.align_offset(page);
+            let len = slice.len().saturating_sub(skipped) / page * page;
+            // SAFETY: the pages lie in guest memory, which stays mapped and which nothing borrows.
+            // If the host declines, they are only kept.
+            let _ = unsafe { madvise(start.wrapping_add(skipped).cast(), len, Advice::LinuxDontNeed) };
+        }
     }
 }
 
 impl Write for Writer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let count = self.0.slices(bytes.len()).fold(0, |done, slice| {
-            // `copy_from` marks the pages dirty itself.
             slice.copy_from(bytes.get(done..).unwrap_or_default());
             done + slice.len()
         });

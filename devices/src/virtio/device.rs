@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use serde_json::Value;
 
 use super::{Queue, Watcher};
-use crate::{Reader, Tracer, Writer, json};
+use crate::{Reader, Saved, Tracer, Writer, json};
 
 /// A virtio device model. All its methods run on one thread of its own, so it may block.
 pub trait Device: Send {
@@ -23,6 +23,16 @@ pub trait Device: Send {
 
     /// The driver has reset the device, and has forgotten every request and connection.
     fn reset(&mut self, _context: &mut Context<'_>) {}
+
+    /// What a snapshot must keep, besides the queues and registers. It is called between turns.
+    fn save(&self) -> Saved {
+        Saved::Null
+    }
+
+    /// Gives a new device what [`save`](Self::save) returned, before its first turn.
+    fn restore(&mut self, _saved: Saved) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// What a driver sees of a device.

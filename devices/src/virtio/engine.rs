@@ -10,7 +10,7 @@ use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRE
 
 use super::Queue;
 use crate::doorbell::Doorbell;
-use crate::{Context, Description, Device, Fault, Readiness, Token, Tracer, json};
+use crate::{Context, Description, Device, Fault, Readiness, Saved, Token, Tracer, json};
 
 const DOORBELL: Token = Token::MAX;
 
@@ -48,6 +48,7 @@ struct State {
     /// The device has yet to hear of a reset. Only the event loop can tell it, since a device that
     /// resets stops watching descriptors.
     reset_due: bool,
+    is_paused: bool,
     /// The transport's own doorbells: those not yet watched, and those that are.
     new_kicks: Vec<OwnedFd>,
     kicks: Vec<OwnedFd>,
@@ -64,6 +65,7 @@ impl Engine {
             features: 0,
             signals: None,
             reset_due: false,
+            is_paused: false,
             new_kicks: Vec::new(),
             kicks: Vec::new(),
         };
@@ -125,6 +127,23 @@ impl Engine {
         state.reset_due = true;
     }
 
+    /// Once this returns, a paused device touches neither guest memory nor the host.
+    pub fn set_paused(&self, is_paused: bool) {
+        self.state.lock().is_paused = is_paused;
+        self.ring();
+    }
+
+    /// The position of each queue that is in service, and the device's own state if it is running.
+    pub(super) fn save(&self) -> (Vec<Option<u16>>, Option<Saved>) {
+        let state = self.state.lock();
+        let positions = state.queues.iter().map(|queue| queue.as_ref().map(Queue::position)).collect();
+        (positions, (state.signals.is_some() && !state.reset_due).then(|| state.device.save()))
+    }
+
+    pub(super) fn restore(&self, device: Saved) -> io::Result<()> {
+        self.state.lock().device.restore(device)
+    }
+
     /// Joins the event loop.
     pub fn attach(&self, watcher: &mut dyn Watcher) -> io::Result<()> {
         watcher.watch(self.doorbell.as_fd(), DOORBELL)
@@ -135,6 +154,9 @@ impl Engine {
         let state = &mut *self.state.lock();
         if token != DOORBELL {
             state.device.ready(token, readiness);
+        }
+        if state.is_paused {
+            return Ok(());
         }
         match self.serve(state, watcher) {
             Ok(()) => Ok(()),
@@ -148,7 +170,7 @@ impl Engine {
     }
 
     fn serve(&self, state: &mut State, watcher: &mut dyn Watcher) -> Result<(), Fault> {
-        let State { device, queues, features, signals, reset_due, new_kicks, kicks } = state;
+        let State { device, queues, features, signals, reset_due, new_kicks, kicks, .. } = state;
         let mut context = Context { queues, features: *features, watcher, tracer: &self.tracer };
         if std::mem::take(reset_due) {
             kicks.drain(..).for_each(|kick| context.unwatch(kick.as_fd()));

@@ -1,15 +1,17 @@
 //! The virtio-mmio transport, version 2 (virtio 1.2, section 4.2).
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::*;
 use virtio_bindings::virtio_mmio::*;
 
 use super::{Engine, Queue, QueueLayout, Signals};
-use crate::{Fault, Interrupt, Memory, Registers, json};
+use crate::{Fault, Interrupt, Memory, Registers, Saved, json};
 
 /// The size of one device's register window.
 pub const WINDOW_LEN: u64 = 0x1000;
@@ -38,7 +40,7 @@ pub struct Transport {
 }
 
 /// What the driver has written since the last reset.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Setup {
     status: u32,
     device_features_page: u32,
@@ -48,10 +50,21 @@ struct Setup {
     queues: Vec<QueueSetup>,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct QueueSetup {
     layout: QueueLayout,
     ready: bool,
+}
+
+/// This is a stored format.
+#[derive(Serialize, Deserialize)]
+struct Snapshot {
+    id: u32,
+    config: Vec<u8>,
+    setup: Setup,
+    causes: u32,
+    needs_reset: bool,
+    device: Option<Saved>,
 }
 
 /// State shared with the device's thread. It takes no lock, so a vCPU that acknowledges an
@@ -70,6 +83,12 @@ impl Signals for Line {
 
     fn broken(&self) {
         self.needs_reset.store(true, SeqCst);
+        self.config_changed();
+    }
+}
+
+impl Line {
+    fn config_changed(&self) {
         self.causes.fetch_or(VIRTIO_MMIO_INT_CONFIG, SeqCst);
         self.interrupt.raise();
     }
@@ -213,6 +232,47 @@ impl Registers for Transport {
         if let (Ok(register), Ok(word)) = (u32::try_from(offset), data.try_into()) {
             self.store(register, u32::from_le_bytes(word));
         }
+    }
+
+    fn save(&self) -> Saved {
+        let (mut setup, (positions, device)) = (self.setup.lock().clone(), self.engine.save());
+        for (queue, position) in setup.queues.iter_mut().zip(positions) {
+            queue.layout.position = position.unwrap_or(0);
+        }
+        let (description, line) = (self.engine.description(), &self.line);
+        let (causes, needs_reset) = (line.causes.load(SeqCst), line.needs_reset.load(SeqCst));
+        json!(Snapshot {
+            id: description.id,
+            config: description.config.clone(),
+            setup,
+            causes,
+            needs_reset,
+            device
+        })
+    }
+
+    fn restore(&self, saved: Saved) -> io::Result<()> {
+        let Snapshot { id, config, setup, causes, needs_reset, device } = serde_json::from_value(saved)?;
+        let ours = self.engine.description();
+        let lacks_features = setup.status & NEGOTIATED == NEGOTIATED && setup.features & !ours.features != 0;
+        if (id, setup.queues.len()) != (ours.id, ours.queues) || lacks_features {
+            return Err(io::Error::other(format!(
+                "another kind of device was saved in the place of {}",
+                ours.name
+            )));
+        }
+        device.filter(|device| !device.is_null()).map_or(Ok(()), |device| self.engine.restore(device))?;
+        self.line.causes.store(causes, SeqCst);
+        self.line.needs_reset.store(needs_reset, SeqCst);
+        if setup.status & RUNNING == RUNNING && !needs_reset {
+            self.start_queues(&setup).map_err(io::Error::other)?;
+            // That is how a guest learns that the disk which it saw as empty now has a size.
+            if config != ours.config {
+                self.line.config_changed();
+            }
+        }
+        *self.setup.lock() = setup;
+        Ok(())
     }
 }
 

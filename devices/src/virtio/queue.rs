@@ -6,6 +6,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{DescriptorChain, QueueOwnedT, QueueT};
 use vm_memory::{Bytes, GuestAddress};
@@ -17,7 +18,7 @@ use crate::{Fault, Memory, Request};
 const MAX_SIZE: u16 = 1024;
 
 /// Where a driver has put a queue.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct QueueLayout {
     /// The number of descriptors.
     pub size: u32,

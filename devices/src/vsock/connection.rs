@@ -6,6 +6,8 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
+use serde::{Deserialize, Serialize};
+
 use super::packet::*;
 use crate::{Reader, Readiness, Writer};
 
@@ -63,6 +65,16 @@ pub struct Connection {
     unread_packets: VecDeque<u32>,
 }
 
+/// What it takes to go on with an open connection over another host socket. This is a stored format.
+#[derive(Serialize, Deserialize)]
+pub struct Bookmark {
+    forwarded: u32,
+    forwarded_told: u32,
+    sent: u32,
+    guest_forwarded: u32,
+    guest_buffer: u32,
+}
+
 fn count(len: usize) -> u32 {
     u32::try_from(len).unwrap_or(u32::MAX)
 }
@@ -94,6 +106,20 @@ impl Connection {
         let mut connection = Self { phase: Phase::Responding, ..Self::from_host(ports, stream) };
         connection.note_credit(request);
         connection
+    }
+
+    /// Absent unless it is open both ways, with nothing held back.
+    pub fn bookmark(&self) -> Option<Bookmark> {
+        let Self { forwarded, forwarded_told, sent, guest_forwarded, guest_buffer, .. } = *self;
+        let is_plain =
+            self.phase == Phase::Open && self.guest_shut | self.host_shut == 0 && self.backlog.is_empty();
+        is_plain.then_some(Bookmark { forwarded, forwarded_told, sent, guest_forwarded, guest_buffer })
+    }
+
+    pub fn from_bookmark(ports: Ports, stream: UnixStream, bookmark: Bookmark) -> Self {
+        let Bookmark { forwarded, forwarded_told, sent, guest_forwarded, guest_buffer } = bookmark;
+        let (phase, fresh) = (Phase::Open, Self::from_host(ports, stream));
+        Self { phase, forwarded, forwarded_told, sent, guest_forwarded, guest_buffer, ..fresh }
     }
 
     /// Whether the guest may use these ports for another connection.

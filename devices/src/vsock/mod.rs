@@ -14,14 +14,15 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
-use self::connection::Connection;
+use self::connection::{Bookmark, Connection};
 pub use self::packet::Ports;
 use self::packet::{GUEST_CID, Header, OP_REQUEST, OP_RST};
 use self::switchboard::Sockets;
 pub use self::switchboard::Switchboard;
-use crate::{Context, Description, Device, Fault, Readiness, Token};
+use crate::{Context, Description, Device, Fault, Readiness, Saved, Token, json};
 
 /// The most connections at once. Past it, new ones are refused.
 pub const MAX_CONNECTIONS: usize = 1024;
@@ -43,6 +44,14 @@ pub const MAX_PORT: u32 = FIRST_TOKEN - 1;
 /// Connections from the host take their token as their port.
 const FIRST_TOKEN: Token = 1 << 30;
 const SWITCHBOARD: Token = 0;
+
+/// This is a stored format.
+#[derive(Serialize, Deserialize)]
+struct Snapshot {
+    next_token: Token,
+    /// Every connection that the guest may believe in.
+    connections: Vec<(Ports, Option<Bookmark>)>,
+}
 
 /// The socket device.
 pub struct Vsock {
@@ -197,6 +206,7 @@ impl Device for Vsock {
     fn serve(&mut self, context: &mut Context<'_>) -> Result<(), Fault> {
         if !std::mem::replace(&mut self.watching_switchboard, true) {
             context.watch(&self.sockets.doorbell, SWITCHBOARD)?;
+            self.connections.iter().try_for_each(|(token, restored)| context.watch(restored, *token))?;
         }
         while let Some((guest, stream)) = self.sockets.take_call() {
             self.open(context, |host| Connection::from_host(Ports { host, guest }, stream))?;
@@ -231,5 +241,34 @@ impl Device for Vsock {
         self.line.clear();
         self.refusals.clear();
         self.unanswered.clear();
+    }
+
+    fn save(&self) -> Saved {
+        let open = self
+            .tokens
+            .iter()
+            .map(|(ports, token)| (*ports, self.connections.get(token).and_then(Connection::bookmark)));
+        let refused = self.refusals.iter().take(2 * MAX_CONNECTIONS).map(Header::ports_to_guest);
+        let others = self.unanswered.keys().copied().chain(refused).map(|ports| (ports, None));
+        json!(Snapshot { next_token: self.next_token, connections: open.chain(others).collect() })
+    }
+
+    /// A connection to a port that has been [offered](Switchboard::accept_once) goes on over that
+    /// socket. The rest are reset one by one, since a transport reset would end that one too.
+    fn restore(&mut self, saved: Saved) -> io::Result<()> {
+        let Snapshot { next_token, connections } = serde_json::from_value(saved)?;
+        self.next_token = next_token % FIRST_TOKEN + FIRST_TOKEN;
+        for ((ports, bookmark), token) in connections.into_iter().zip(SWITCHBOARD + 1..) {
+            match bookmark.and_then(|bookmark| Some((self.sockets.take_offer(ports.host)?, bookmark))) {
+                Some((stream, bookmark)) => {
+                    self.tokens.insert(ports, token);
+                    self.connections.insert(token, Connection::from_bookmark(ports, stream, bookmark));
+                }
+                None => self.refusals.push_back(Header::to_guest(ports, OP_RST)),
+            }
+        }
+        // A restored guest has programs of its own, and none of them may take what was meant for init.
+        self.sockets.withdraw_offers();
+        Ok(())
     }
 }

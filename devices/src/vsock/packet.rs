@@ -67,6 +67,10 @@ impl Header {
         Self { src_cid: self.dst_cid, kind: self.kind, ..Self::to_guest(ports, OP_RST) }
     }
 
+    pub fn ports_to_guest(&self) -> Ports {
+        Ports { host: self.src_port.get(), guest: self.dst_port.get() }
+    }
+
     /// The connection that a packet from the guest belongs to, if it is one we could have.
     pub fn ports_from_guest(&self) -> Option<Ports> {
         (self.src_cid == GUEST_CID && self.dst_cid == HOST_CID && self.kind == TYPE_STREAM)

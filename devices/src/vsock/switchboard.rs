@@ -83,6 +83,10 @@ impl Sockets {
         self.calls.lock().pop_front()
     }
 
+    pub fn withdraw_offers(&self) {
+        self.offers.lock().clear();
+    }
+
     pub fn take_offer(&self, port: u32) -> Option<UnixStream> {
         let mut offers = self.offers.lock();
         let index = offers.iter().position(|(offered, _)| *offered == port)?;

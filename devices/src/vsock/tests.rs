@@ -257,3 +257,15 @@ fn a_call_to_a_listener_waits_for_its_answer() {
         .for_each(|port| guest.send(Ports { guest: port, ..PORTS }, OP_REQUEST, 0, &[]));
     assert_eq!(guest.expect(OP_RST).dst_port.get() as usize, MAX_UNANSWERED);
 }
+
+#[test]
+fn after_a_restore_only_an_offered_connection_goes_on() {
+    let (mut guest, other) = (Guest::new(), Ports { host: 8, guest: 5001 });
+    let _old = [guest.connect(PORTS), guest.connect(other)];
+    let ((device, switchboard), (mut ours, theirs)) = (Vsock::new().unwrap(), UnixStream::pair().unwrap());
+    switchboard.accept_once(PORTS.host, theirs).unwrap();
+    guest = Guest { driver: guest.driver.moved_to(device).unwrap(), switchboard, ..guest };
+    assert_eq!(guest.expect(OP_RST).ports_to_guest(), other);
+    ours.write_all(b"still").unwrap();
+    assert_eq!(guest.receive().unwrap().1, b"still");
+}

@@ -15,6 +15,7 @@ use protocol::tree::{self, Fault, Rules, Source};
 use socket2::Socket;
 
 use crate::user::User;
+use crate::{hold, system};
 
 pub fn run(connection: Socket) -> io::Result<()> {
     let (connection, mut frames) = (&connection, Receiver::new(&connection));
@@ -33,6 +34,11 @@ pub fn run(connection: Socket) -> io::Result<()> {
         }
         Errand::DiskDrill(drill) => frame::send(connection, &answer("the disk", drills::disk(drill)))?,
         Errand::StreamDrill { take, give } => drills::stream(&mut frames, take, give)?,
+        Errand::Freeze { turn, sync } => {
+            frame::send(connection, &answer("freezing", hold::freeze(turn, sync)))?
+        }
+        Errand::Thaw { turn } => frame::send(connection, &answer("thawing", hold::thaw(turn)))?,
+        Errand::SetClock(now) => frame::send(connection, &answer("the clock", system::set_clock(now)))?,
     }
     // Closing with input unread would reset the connection, perhaps before the host has it all.
     frames.drain()

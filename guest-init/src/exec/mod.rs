@@ -5,6 +5,7 @@ mod relay;
 mod spawn;
 mod stdio;
 mod unattended;
+pub mod workload;
 
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -33,7 +34,8 @@ fn serve(connection: &Socket) -> io::Result<()> {
     let command: Command = frames.message()?;
     let report = |outcome, oom_killed| frame::send(connection, &Event::Ended { outcome, oom_killed });
     let resumed = (command.attachment == Attachment::Resumed).then(|| unattended::resume(&command)).flatten();
-    match resumed.map_or_else(|| launch::launch(&command), Ok) {
+    let mut own = (command.attachment == Attachment::Own).then(workload::claim);
+    match resumed.or_else(|| own.as_mut()?.take()).map_or_else(|| launch::launch(&command), Ok) {
         Err((obstacle, reason)) => report(Outcome::NotStarted(obstacle, reason), false),
         Ok(process) if command.attachment == Attachment::Detached => {
             unattended::leave(process)?;
@@ -48,8 +50,12 @@ fn serve(connection: &Socket) -> io::Result<()> {
                 unattended::finish(process).and(reported)
             }
             Err(error) => {
-                let _ = process.cgroup.kill();
-                process.cgroup.release();
+                if let Some(orphan) = &mut own {
+                    **orphan = Some(process);
+                } else {
+                    let _ = process.cgroup.kill();
+                    process.cgroup.release();
+                }
                 Err(error)
             }
         },

@@ -16,7 +16,7 @@ use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
 
 use devices::net::{Peer, Port};
-use devices::{Alarm, Readiness, Token};
+use devices::{Alarm, Readiness, Saved, Token};
 
 use self::frames::Arrival;
 use self::stack::Stack;
@@ -125,5 +125,14 @@ impl Peer for Gateway {
             LINK => self.link_is_readable |= readiness.readable,
             id => self.table.ready(id, readiness),
         }
+    }
+
+    fn save(&self) -> Saved {
+        devices::json!(self.table.save())
+    }
+
+    /// The guest's connections are reset.
+    fn restore(&mut self, saved: Saved) -> io::Result<()> {
+        serde::Deserialize::deserialize(saved).map(|saved| self.table.restore(saved)).map_err(io::Error::from)
     }
 }

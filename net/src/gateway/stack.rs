@@ -74,6 +74,15 @@ impl Stack {
         self.interface.poll_delay(now, sockets).map(Into::into)
     }
 
+    /// Sends the guest one SYN.
+    pub fn knock(&mut self, ends: Ends, port: &mut Port<'_, '_>) {
+        let buffer = || tcp::SocketBuffer::new(Vec::new());
+        let (mut socket, mut sockets) = (tcp::Socket::new(buffer(), buffer()), SocketSet::new(Vec::new()));
+        self.connect(&mut socket, ends);
+        sockets.add(socket);
+        self.transmit(&mut sockets, port);
+    }
+
     /// Starts a connection to the guest.
     pub fn connect(&mut self, socket: &mut tcp::Socket<'_>, ends: Ends) {
         // A socket that cannot connect stays closed, which reads as a reset.

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use devices::Readiness;
 use devices::net::Port;
+use serde::{Deserialize, Serialize};
 
 use super::buffers::Buffers;
 use super::connection::{Connection, Fate};
@@ -43,8 +44,17 @@ pub struct Table {
     /// Connections that may have work.
     line: VecDeque<Id>,
     buffers: Buffers,
+    /// Connections from before a snapshot, which the guest has yet to be told are gone.
+    stale: Vec<Ends>,
     /// The soonest time that any connection has asked for, since this was last taken.
     pub soonest: Option<Instant>,
+}
+
+/// This is a stored format.
+#[derive(Serialize, Deserialize)]
+pub struct Snapshot {
+    last_port: Id,
+    connections: Vec<Ends>,
 }
 
 /// What the table works with.
@@ -55,6 +65,15 @@ pub struct Tools<'a, 'p, 'c> {
 }
 
 impl Table {
+    pub fn save(&self) -> Snapshot {
+        let connections = self.ids.keys().chain(&self.stale).take(MAX_CONNECTIONS).copied().collect();
+        Snapshot { last_port: self.last_port, connections }
+    }
+
+    pub fn restore(&mut self, snapshot: Snapshot) {
+        (self.last_port, self.stale) = (snapshot.last_port, snapshot.connections);
+    }
+
     pub fn segment(
         &mut self,
         ends: Ends,
@@ -154,6 +173,11 @@ impl Table {
 
     /// Gives the connections in line their turns, for as long as the guest has room.
     pub fn serve(&mut self, tools: &mut Tools<'_, '_, '_>) -> io::Result<()> {
+        // A reset counts only with the very number that the guest expects. A SYN makes it say which
+        // that is (RFC 5961, section 4), and what it says is refused like any stray segment.
+        while let Some(ends) = self.stale.pop_if(|_| !tools.port.is_congested()) {
+            tools.stack.knock(ends, tools.port);
+        }
         while let Some(id) = self.line.pop_front_if(|_| !tools.port.is_congested()) {
             let Some(entry) = self.entries.get_mut(&id) else { continue };
             entry.in_line = false;

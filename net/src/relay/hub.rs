@@ -17,7 +17,7 @@ use tokio::sync::watch;
 use super::dns::{self, Resolver};
 use super::ends::{Far, Guest, Progress};
 use super::published::Callers;
-use super::{Decision, Published, Settings, local, proxy, pump, tcp, udp};
+use super::{Decision, Published, Relay, Settings, local, proxy, pump, tcp, udp, unless_cut};
 use crate::link::{self, Id, ToGateway, ToRelay};
 use crate::rules::{Claim, Denial, Destination, Reserved, Rules};
 use crate::secrets::Interceptor;
@@ -36,6 +36,7 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 pub struct Hub {
     link: UnixDatagram,
     pub rules: watch::Receiver<Arc<Rules>>,
+    pub is_cut: watch::Receiver<bool>,
     pub resolver: Resolver,
     pub proxies: proxy::Proxies,
     pub interceptor: Option<Interceptor>,
@@ -58,7 +59,7 @@ pub struct Ticket {
 impl Hub {
     pub fn start(
         link: std::os::unix::net::UnixDatagram,
-        rules: watch::Receiver<Arc<Rules>>,
+        relay: &Relay,
         settings: Settings,
         proxies: proxy::Proxies,
         ports: Vec<Published>,
@@ -69,7 +70,8 @@ impl Hub {
         let affordable = descriptors.saturating_sub(SPARED_DESCRIPTORS).max(descriptors / 4) / 2;
         let hub = Arc::new(Self {
             link: UnixDatagram::from_std(link)?,
-            rules,
+            rules: relay.rules.subscribe(),
+            is_cut: relay.is_cut.subscribe(),
             resolver: Resolver::new(settings.dns),
             proxies,
             interceptor: settings.interception.map(Interceptor::new),
@@ -103,6 +105,7 @@ impl Hub {
                 Some((ToRelay::Crowded(peer), _)) => self.note_want_of_room(peer),
                 Some((ToRelay::Finished(id), _)) => self.update(id, |progress| progress.has_finished = true),
                 Some((ToRelay::Broken(id), _)) => self.update(id, |progress| progress.was_reset = true),
+                Some((ToRelay::Datagram(_), _)) if *self.is_cut.borrow() => {}
                 Some((ToRelay::Datagram(ends), query)) if ends.peer.port() == dns::PORT => {
                     dns::serve_datagram(&self, ends, query)
                 }
@@ -223,20 +226,21 @@ impl Ticket {
         Ok(Guest::new(UnixStream::from_std(ours.into())?, self.hub.clone(), self.progress.clone()))
     }
 
-    /// Does `work`, unless the guest resets the connection first.
+    /// Does `work`, unless the guest resets the connection or the relay is cut.
     pub async fn attend(&self, work: impl Future<Output = io::Result<()>>) -> io::Result<()> {
         let abandoned = async {
             let _ = self.progress.subscribe().wait_for(|progress| progress.was_reset).await;
             tokio::time::sleep(LAST_WORDS).await;
         };
         tokio::select! {
-            outcome = work => outcome,
+            outcome = unless_cut(self.hub.is_cut.clone(), work) => outcome,
             () = abandoned => Err(io::ErrorKind::ConnectionReset.into()),
         }
     }
 
     /// Closes both ends. After a failure it resets them.
     pub async fn close(self, outcome: io::Result<()>, guest: Option<Guest>, far: Option<Far>) {
+        // That comes first, since a paused gateway reads nothing.
         far.into_iter().for_each(|far| far.reset_on_close(outcome.is_err()));
         if outcome.is_ok() || self.progress.borrow().was_reset {
             return;

@@ -69,6 +69,7 @@ pub struct Decision {
 /// Carries one guest's traffic.
 pub struct Relay {
     rules: watch::Sender<Arc<Rules>>,
+    is_cut: watch::Sender<bool>,
     calls: Arc<Semaphore>,
     hub: Mutex<Weak<Hub>>,
     life: Mutex<Life>,
@@ -80,12 +81,25 @@ enum Life {
     Stopped,
 }
 
+/// Does `work`, unless the relay is cut first.
+async fn unless_cut<T>(
+    mut is_cut: watch::Receiver<bool>,
+    work: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
+    tokio::select! {
+        biased;
+        _ = async { is_cut.wait_for(|is_cut| *is_cut).await.map(drop) } => Err(io::ErrorKind::ConnectionAborted.into()),
+        outcome = work => outcome,
+    }
+}
+
 impl Relay {
     /// One that allows nothing until it is given [rules](Self::set_rules).
     pub fn new() -> Arc<Self> {
         let rules = watch::Sender::new(Arc::new(Rules { locked: true, ..Rules::default() }));
         Arc::new(Self {
             rules,
+            is_cut: watch::Sender::new(false),
             calls: Arc::new(Semaphore::new(MAX_CALLS)),
             hub: Mutex::default(),
             life: Mutex::new(Life::Unstarted),
@@ -109,8 +123,7 @@ impl Relay {
             }
             let (mut hub, runtime) = (relay.hub.lock(), relay.runtime()?);
             let _within = runtime.enter();
-            Hub::start(ours, relay.rules.subscribe(), settings, proxies, ports, Box::new(record))
-                .map(|started| *hub = started)
+            Hub::start(ours, &relay, settings, proxies, ports, Box::new(record)).map(|started| *hub = started)
         };
         std::thread::Builder::new().stack_size(256 << 10).spawn(start).map(|_| theirs)
     }
@@ -118,7 +131,17 @@ impl Relay {
     /// Replaces the rules. Once this returns, no byte goes where they forbid.
     pub fn set_rules(&self, rules: Rules) {
         self.rules.send_replace(Arc::new(rules));
-        // Each task looks at the rules before it does anything, so only one under way need be waited for.
+        self.settle();
+    }
+
+    /// Breaks off every connection and call, and lets nothing pass, or else undoes that.
+    pub fn set_cut(&self, is_cut: bool) {
+        self.is_cut.send_replace(is_cut);
+        self.settle();
+    }
+
+    /// Each task looks for a change before it does anything, so only one under way need be waited for.
+    fn settle(&self) {
         if let Life::Running(runtime) = &*self.life.lock() {
             let _ = runtime.block_on(runtime.spawn(async {}));
         }
@@ -128,7 +151,8 @@ impl Relay {
     pub fn call(&self, target: Target, answer: impl FnOnce(Option<UnixStream>) + Send + 'static) {
         match (self.calls.clone().try_acquire_owned(), self.runtime()) {
             (Ok(permit), Ok(runtime)) => {
-                drop(runtime.spawn(async move { (target.carry(answer).await, permit) }))
+                let is_cut = self.is_cut.subscribe();
+                drop(runtime.spawn(async move { (target.carry(answer, is_cut).await, permit) }))
             }
             _ => answer(None),
         }

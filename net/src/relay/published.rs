@@ -125,7 +125,9 @@ async fn serve_udp(socket: Arc<UdpSocket>, guest_port: u16, hub: Arc<Hub>) -> io
     let mut payload = Vec::with_capacity(MAX_DATAGRAM);
     loop {
         payload.clear();
-        if let Ok((_, caller)) = socket.recv_buf_from(&mut payload).await {
+        if let Ok((_, caller)) = socket.recv_buf_from(&mut payload).await
+            && !*hub.is_cut.borrow()
+        {
             let ends = hub.callers.lock().ends_for(&socket, caller, guest_port);
             hub.send(&ToGateway::Datagram(ends), &payload, None).await?;
         }

@@ -9,8 +9,10 @@ use std::{fmt, io};
 
 use rustix::net::SendFlags;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 use super::pump::{self, Size, Stream};
+use super::unless_cut;
 use crate::Malformed;
 use crate::rules::{Name, split_port};
 
@@ -89,15 +91,19 @@ impl Target {
         tokio::time::timeout(CONNECT_WITHIN, connecting).await?
     }
 
-    pub(super) async fn carry(self, answer: impl FnOnce(Option<UnixStream>)) -> io::Result<()> {
-        let opened = self.connect().await.and_then(|far| {
+    pub(super) async fn carry(
+        self,
+        answer: impl FnOnce(Option<UnixStream>),
+        is_cut: watch::Receiver<bool>,
+    ) -> io::Result<()> {
+        let opened = unless_cut(is_cut.clone(), self.connect()).await.and_then(|far| {
             let (ours, theirs) = tokio::net::UnixStream::pair()?;
             Ok((theirs.into_std()?, (ours, far)))
         });
         let (theirs, streams) = opened.ok().unzip();
         answer(theirs);
         let (guest, far) = streams.ok_or(io::ErrorKind::NotConnected)?;
-        relay(guest, far).await
+        unless_cut(is_cut, relay(guest, far)).await
     }
 }
 

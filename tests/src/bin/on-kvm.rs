@@ -17,7 +17,7 @@ fn main() -> Result<ExitCode> {
     };
     eprintln!("Starting a nested host, because {reason}");
     let settings = std::env::vars()
-        .filter(|(name, _)| name == "MICROAGENT_SOAK")
+        .filter(|(name, _)| ["MICROAGENT_SOAK", "MICROAGENT_COLD"].contains(&name.as_str()))
         .map(|(name, value)| format!("{name}={value}"));
     let start = [
         "MICROAGENT_BACKEND=kvm".into(),

@@ -79,6 +79,8 @@ pub fn in_lab<F: FnOnce(&Lab)>(test: F) {
     if std::env::var_os(INSIDE).is_some() {
         return test(&Lab::build());
     }
+    // apt cannot fetch it from inside.
+    busybox();
     let name = std::any::type_name::<F>().split_once("::").unwrap().1.trim_end_matches("::{{closure}}");
     let mut again = Command::new("unshare");
     again.args(["-r", "-n", "-m"]).arg(std::env::current_exe().unwrap()).env(INSIDE, "1");

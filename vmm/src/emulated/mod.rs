@@ -15,17 +15,17 @@ use std::os::unix::net::UnixStream;
 
 pub use self::qemu::{PROGRAM, command};
 use crate::error::During;
-use crate::{Error, Machine, MachineBuilder};
+use crate::{Controls, Error, Machine, MachineBuilder};
 
 impl MachineBuilder {
     /// Serves each device on its socket from [`command`]. The machine ends when QEMU does.
-    pub fn serve(self, sockets: Vec<UnixStream>) -> Result<Machine, Error> {
+    pub fn serve(self, sockets: Vec<UnixStream>) -> Result<(Machine, Controls), Error> {
         let (mut machine, engines) = self.start_devices()?;
-        for (engine, socket) in engines.into_iter().zip(sockets) {
+        for (engine, socket) in engines.iter().cloned().zip(sockets) {
             let twin = socket.try_clone().during("copy a vhost-user socket")?;
             machine.on_stop(move || _ = twin.shutdown(Shutdown::Both));
             machine.spawn("vhost-user".into(), move || vhost_user::serve(engine, socket))?;
         }
-        Ok(machine)
+        Ok((machine, Controls { engines, core: None, is_paused: false }))
     }
 }

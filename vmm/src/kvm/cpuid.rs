@@ -17,6 +17,47 @@ const EDX_MULTI_CORE: u32 = 1 << 28;
 const AMD_ECX_SVM: u32 = 1 << 2;
 const ECX_VMX: u32 = 1 << 5;
 
+/// The leaves and sub-leaves that list features, and which of EAX, EBX, ECX and EDX do.
+const FEATURE_WORDS: [(u32, u32, &[usize]); 9] = [
+    (FEATURES, 0, &[2, 3]),
+    (7, 0, &[1, 2, 3]),
+    (7, 1, &[0, 3]),
+    (7, 2, &[3]),
+    (0xd, 0, &[0, 3]),
+    (0xd, 1, &[0]),
+    (0x4000_0001, 0, &[0]),
+    (AMD_FEATURES, 0, &[2, 3]),
+    (AMD_SIZES, 0, &[1]),
+];
+
+/// Why a guest that has seen the processor `saved` cannot go on with the one `offered`, if it cannot.
+pub fn shortfall(saved: &[kvm_cpuid_entry2], offered: &[kvm_cpuid_entry2]) -> Option<String> {
+    let words = |leaves: &[kvm_cpuid_entry2], function, index| {
+        let leaf = leaves.iter().find(|leaf| (leaf.function, leaf.index) == (function, index));
+        leaf.map_or([0; 4], |leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx])
+    };
+    if words(saved, 0, 0)[1..] != words(offered, 0, 0)[1..] {
+        return Some("it was saved on another maker's processor".into());
+    }
+    // Linux marks absent pages with bits that only a narrower address leaves unused.
+    if [saved, offered]
+        .map(|leaves| words(leaves, AMD_SIZES, 0)[0] & 0xff)
+        .windows(2)
+        .any(|bits| bits[0] != bits[1])
+    {
+        return Some("it was saved on a processor with physical addresses of another width".into());
+    }
+    FEATURE_WORDS.iter().find_map(|(function, index, registers)| {
+        let [saved, offered] = [saved, offered].map(|leaves| words(leaves, *function, *index));
+        let register = *registers.iter().find(|register| saved[**register] & !offered[**register] != 0)?;
+        let (bit, name) =
+            ((saved[register] & !offered[register]).trailing_zeros(), ["EAX", "EBX", "ECX", "EDX"][register]);
+        Some(format!(
+            "this processor lacks a feature that it uses (CPUID {function:#x}.{index}, {name} bit {bit})"
+        ))
+    })
+}
+
 /// Fits what KVM supports to vCPU `index` of `count`.
 pub fn for_vcpu(supported: &[kvm_cpuid_entry2], index: u8, count: u8) -> Vec<kvm_cpuid_entry2> {
     let (id, count) = (u32::from(index), u32::from(count));
@@ -68,6 +109,16 @@ pub fn for_vcpu(supported: &[kvm_cpuid_entry2], index: u8, count: u8) -> Vec<kvm
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_guest_can_move_to_a_processor_with_more_features_but_not_fewer() {
+        let with = |ebx| [kvm_cpuid_entry2 { function: 7, ebx, ..Default::default() }];
+        assert_eq!(shortfall(&with(0b001), &with(0b101)), None);
+        assert!(shortfall(&with(0b101), &with(0b011)).unwrap().ends_with("(CPUID 0x7.0, EBX bit 2)"));
+        assert!(
+            shortfall(&[kvm_cpuid_entry2 { ebx: 1, ..Default::default() }], &[]).unwrap().contains("maker")
+        );
+    }
 
     #[test]
     fn a_vcpu_sees_its_own_place_and_not_the_hosts() {

@@ -1,23 +1,25 @@
 //! The KVM [`Hypervisor`].
 
 mod cpuid;
+mod state;
 mod vcpu;
 mod x86_64;
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 
-use devices::Memory;
+use devices::{Memory, Saved, json};
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::EventFd;
 
+use self::state::VmState;
 pub use self::vcpu::KvmVcpu;
 use self::x86_64::Processors;
-use crate::Error;
 use crate::error::During;
-use crate::hypervisor::{Entry, Hypervisor, Vm};
+use crate::hypervisor::{Hypervisor, Origin, Vm};
+use crate::{Error, Snapshot};
 
 /// An open `/dev/kvm`. It converts to and from a descriptor, so that one process can open it for
 /// another that opens nothing.
@@ -36,6 +38,17 @@ impl Kvm {
             }
             _ => Ok(Self(device.during("open /dev/kvm")?.into())),
         }
+    }
+
+    /// Fails if this host's processor lacks a feature that the guest in `snapshot` was given.
+    pub fn check(self, snapshot: &Snapshot) -> Result<(), Error> {
+        x86_64::check_snapshot(&self.into_ioctls(), &snapshot.state.vcpus)
+    }
+
+    #[expect(unsafe_code, reason = "kvm-ioctls takes only a raw descriptor")]
+    fn into_ioctls(self) -> kvm_ioctls::Kvm {
+        // SAFETY: the descriptor's ownership passes from `self`.
+        unsafe { kvm_ioctls::Kvm::from_raw_fd(self.0.into_raw_fd()) }
     }
 }
 
@@ -56,8 +69,7 @@ impl Hypervisor for Kvm {
     type Vm = KvmVm;
 
     fn create_vm(self, memory: &Memory, cpus: u8) -> Result<KvmVm, Error> {
-        // SAFETY: the descriptor's ownership passes from `self`.
-        let kvm = unsafe { kvm_ioctls::Kvm::from_raw_fd(self.0.into_raw_fd()) };
+        let kvm = self.into_ioctls();
         let vm = loop {
             match kvm.create_vm() {
                 Err(error) if error.errno() == libc::EINTR => {}
@@ -92,10 +104,19 @@ pub struct KvmVm {
 impl Vm for KvmVm {
     type Vcpu = KvmVcpu;
 
-    fn create_vcpu(&self, index: u8, entry: Option<Entry>) -> Result<KvmVcpu, Error> {
+    fn create_vcpu(&self, index: u8, origin: Origin) -> Result<KvmVcpu, Error> {
         let vcpu = self.vm.create_vcpu(index.into()).during("create a vCPU")?;
-        self.processors.set_up(&vcpu, index, entry).during("set up a vCPU")?;
-        KvmVcpu::new(vcpu, self.memory.clone())
+        let model = self.processors.set_up(&vcpu, index, origin)?;
+        KvmVcpu::new(vcpu, model, self.memory.clone())
+    }
+
+    fn save(&self) -> Result<Saved, Error> {
+        VmState::of(&self.vm).map(|state| json!(state)).during("save the interrupt controller")
+    }
+
+    fn restore(&self, saved: Saved) -> Result<(), Error> {
+        let apply = || serde_json::from_value::<VmState>(saved)?.apply(&self.vm);
+        apply().map_err(|error| Error::Snapshot(error.to_string()))
     }
 
     /// An irqfd would pass each interrupt through a kernel worker on its way to the I/O APIC.

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use devices::Memory;
+use devices::{Memory, Saved, json};
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use parking_lot::Mutex;
 use vmm_sys_util::signal::{SIGRTMIN, register_signal_handler};
 
+use super::state::VcpuState;
+use super::x86_64::Model;
 use crate::Error;
 use crate::error::During;
 use crate::hypervisor::{Exit, Kicker, Space, Vcpu};
@@ -16,6 +18,7 @@ use crate::hypervisor::{Exit, Kicker, Space, Vcpu};
 #[derive(Debug)]
 pub struct KvmVcpu {
     fd: VcpuFd,
+    model: Model,
     target: Arc<Mutex<Option<Target>>>,
     immediate_exit: *const AtomicU8,
     _memory: Memory,
@@ -33,13 +36,13 @@ extern "C" fn interrupt_only(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut li
 
 #[expect(unsafe_code, reason = "a kick is a signal and a store to memory shared with KVM")]
 impl KvmVcpu {
-    pub(super) fn new(mut fd: VcpuFd, memory: Memory) -> Result<Self, Error> {
+    pub(super) fn new(mut fd: VcpuFd, model: Model, memory: Memory) -> Result<Self, Error> {
         register_signal_handler(SIGRTMIN(), interrupt_only).during("install the vCPU signal handler")?;
         let immediate_exit = (&raw mut fd.get_kvm_run().immediate_exit).cast::<AtomicU8>().cast_const();
         // SAFETY: this call has no preconditions.
         let thread = unsafe { libc::pthread_self() };
         let target = Target { thread, flag: immediate_exit.expose_provenance() };
-        Ok(Self { fd, target: Arc::new(Mutex::new(Some(target))), immediate_exit, _memory: memory })
+        Ok(Self { fd, model, target: Arc::new(Mutex::new(Some(target))), immediate_exit, _memory: memory })
     }
 }
 
@@ -61,6 +64,12 @@ impl Vcpu for KvmVcpu {
             }
             Err(error) => Err(error).during("run a vCPU"),
         }
+    }
+
+    fn save(&self) -> Result<Saved, Error> {
+        VcpuState::of(&self.fd, &self.model.cpuid, &self.model.msrs)
+            .map(|state| json!(state))
+            .during("save a vCPU")
     }
 
     fn kicker(&self) -> Kicker {

@@ -4,12 +4,14 @@ use std::arch::x86_64::__cpuid;
 use std::io;
 use std::path::Path;
 
-use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry, kvm_regs, kvm_segment};
+use devices::Saved;
+use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2, kvm_regs, kvm_segment};
 use kvm_ioctls::{VcpuFd, VmFd};
 
 use super::cpuid;
+use super::state::{VcpuState, write_msrs};
 use crate::error::During;
-use crate::hypervisor::Entry;
+use crate::hypervisor::{Entry, Origin};
 use crate::{Error, arch};
 
 const CR0_PROTECTED_PAGED: u64 = 1 | 1 << 4 | 1 << 31;
@@ -39,7 +41,15 @@ pub fn check_host() -> Result<(), Error> {
 #[derive(Debug)]
 pub struct Processors {
     supported: CpuId,
+    msrs: Vec<u32>,
     count: u8,
+}
+
+/// What one vCPU has.
+#[derive(Debug)]
+pub struct Model {
+    pub cpuid: Vec<kvm_cpuid_entry2>,
+    pub msrs: Vec<u32>,
 }
 
 impl Processors {
@@ -47,25 +57,45 @@ impl Processors {
     pub fn prepare(kvm: &kvm_ioctls::Kvm, vm: &VmFd, count: u8) -> Result<Self, Error> {
         vm.set_tss_address(arch::TSS).during("place the task state segment")?;
         vm.create_irq_chip().during("create the interrupt controller")?;
-        let supported =
-            kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).during("read the processor's features")?;
-        Ok(Self { supported, count })
+        let msrs = kvm.get_msr_index_list().during("list the processor's registers")?.as_slice().into();
+        Ok(Self { supported: supported(kvm)?, msrs, count })
     }
 
-    pub fn set_up(&self, vcpu: &VcpuFd, index: u8, entry: Option<Entry>) -> io::Result<()> {
-        let leaves = cpuid::for_vcpu(self.supported.as_slice(), index, self.count);
-        vcpu.set_cpuid2(&CpuId::from_entries(&leaves).map_err(io::Error::other)?)?;
-
-        let msrs = [IA32_MISC_ENABLE, IA32_MTRR_DEF_TYPE].map(|(index, data)| kvm_msr_entry {
-            index,
-            data,
-            reserved: 0,
-        });
-        if vcpu.set_msrs(&Msrs::from_entries(&msrs).map_err(io::Error::other)?)? != msrs.len() {
-            return Err(io::Error::other("KVM refused a model-specific register"));
+    pub fn set_up(&self, vcpu: &VcpuFd, index: u8, origin: Origin) -> Result<Model, Error> {
+        let mut cpuid = cpuid::for_vcpu(self.supported.as_slice(), index, self.count);
+        let identify = |leaves: &[_]| {
+            Ok::<_, io::Error>(vcpu.set_cpuid2(&CpuId::from_entries(leaves).map_err(io::Error::other)?)?)
+        };
+        if let Origin::Saved(saved) = origin {
+            let state = runnable(&saved, &cpuid)?;
+            cpuid = state.cpuid();
+            identify(&cpuid)
+                .and_then(|()| state.apply(vcpu))
+                .map_err(|error| Error::Snapshot(error.to_string()))?;
+        } else {
+            let enter =
+                || if let Origin::Entry(entry) = origin { enter_long_mode(vcpu, entry) } else { Ok(()) };
+            let reset =
+                identify(&cpuid).and_then(|()| write_msrs(vcpu, &[IA32_MISC_ENABLE, IA32_MTRR_DEF_TYPE]));
+            reset.and_then(|()| enter()).during("set up a vCPU")?;
         }
-        entry.map_or(Ok(()), |entry| enter_long_mode(vcpu, entry))
+        Ok(Model { cpuid, msrs: self.msrs.clone() })
     }
+}
+
+fn supported(kvm: &kvm_ioctls::Kvm) -> Result<CpuId, Error> {
+    kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).during("read the processor's features")
+}
+
+pub fn check_snapshot(kvm: &kvm_ioctls::Kvm, vcpus: &[Saved]) -> Result<(), Error> {
+    let offered = cpuid::for_vcpu(supported(kvm)?.as_slice(), 0, 1);
+    vcpus.iter().try_for_each(|saved| runnable(saved, &offered).map(drop))
+}
+
+fn runnable(saved: &Saved, offered: &[kvm_cpuid_entry2]) -> Result<VcpuState, Error> {
+    let state: VcpuState =
+        serde::Deserialize::deserialize(saved).map_err(|error| Error::Snapshot(error.to_string()))?;
+    cpuid::shortfall(&state.cpuid(), offered).map_or(Ok(state), |fault| Err(Error::Snapshot(fault)))
 }
 
 fn enter_long_mode(vcpu: &VcpuFd, entry: Entry) -> io::Result<()> {

@@ -1,6 +1,7 @@
 //! Measures real guests.
 
 mod baseline;
+mod ready;
 mod report;
 mod trials;
 
@@ -8,6 +9,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
+pub use self::ready::StartKind;
 pub use self::report::{BenchmarkReport, Measurement};
 use crate::setters::setters;
 use crate::{Amount, Error, Host, HostFacts, NetworkMode, Profile, Result, Spec, StarterImage};
@@ -17,8 +19,10 @@ use crate::{Amount, Error, Host, HostFacts, NetworkMode, Profile, Result, Spec, 
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Subject {
-    /// Whole runs of `true`, each in a newly booted guest, phase by phase.
+    /// Whole runs of `true`, each in a new guest, phase by phase.
     Boot,
+    /// A workspace, from being asked for until it has run `true`. See [`Benchmark::start`].
+    Ready,
     /// `true` in a running workspace.
     Exec,
     /// The host's memory and disk that a newly started workspace takes.
@@ -62,6 +66,13 @@ pub struct Benchmark {
     /// Compare with the JSON that an earlier run printed
     #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
     baseline: Option<PathBuf>,
+
+    /// Boot each guest's kernel afresh
+    #[cfg_attr(feature = "clap", arg(long))]
+    cold: bool,
+
+    #[cfg_attr(feature = "clap", arg(skip))]
+    start: Option<StartKind>,
 }
 
 impl Benchmark {
@@ -80,6 +91,8 @@ impl Benchmark {
         trace_devices => trace_devices: impl Into<PathBuf>;
         /// Compares with the JSON of an earlier report.
         baseline => baseline: impl Into<PathBuf>;
+        /// How guests start. The default is warm, and all but that and cold are only for [`Subject::Ready`].
+        start => start: StartKind;
     }
 }
 
@@ -90,16 +103,29 @@ impl Host {
         if iterations == 0 {
             return Err(Error::invalid("--iterations is 0", "Give 1 or more."));
         }
+        let start = benchmark
+            .start
+            .unwrap_or_default()
+            .here(self, benchmark.cold || benchmark.trace_devices.is_some());
+        if subject != Subject::Ready && !matches!(start, StartKind::Cold | StartKind::Warm) {
+            return Err(Error::invalid(
+                format!("only `ready` measures a {start} start"),
+                "Measure that instead.",
+            ));
+        }
         let baseline = benchmark.baseline.as_ref().map(|path| baseline::read(path, subject)).transpose()?;
         let (profile, network) =
             (benchmark.profile.unwrap_or_default(), benchmark.network.unwrap_or_default());
         let spec =
             Spec::new(benchmark.image.as_deref().unwrap_or(StarterImage::Busybox.name())).profile(profile);
-        let spec = benchmark.trace_devices.iter().fold(spec.network(network), Spec::trace_devices);
+        let spec = benchmark
+            .trace_devices
+            .iter()
+            .fold(spec.network(network).cold(start == StartKind::Cold), Spec::trace_devices);
 
         let task =
             self.progress.begin("Measuring", Amount::Items(u64::from(warmups) + u64::from(iterations)));
-        let mut trial = trials::Trial::new(self, subject, spec);
+        let mut trial = trials::Trial::new(self, subject, spec, start);
         let mut sample = |_| (trial.sample(), task.advance(1)).0;
         (0..warmups).for_each(|number| drop(sample(number)));
         let (mut samples, mut failures) = (Vec::new(), Vec::new());
@@ -119,6 +145,7 @@ impl Host {
             image,
             profile,
             network,
+            start,
             iterations,
             failures: failures.iter().map(Error::to_string).collect(),
             measurements: Measurement::summarise(&samples),

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::Subject;
+use super::{StartKind, Subject};
 use crate::{Backend, HostFacts, Isolation, NetworkMode, Profile};
 
 /// One value of each quantity, with its name and unit.
@@ -28,6 +28,8 @@ pub struct BenchmarkReport {
     pub profile: Profile,
     /// Whether they had a network.
     pub network: NetworkMode,
+    /// How they started. It is cold where warm was asked for and is not possible.
+    pub start: StartKind,
     /// How many samples were taken.
     pub iterations: u32,
     /// The error of each sample that failed. The measurements leave those out.

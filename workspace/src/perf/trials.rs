@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 use protocol::errand::{Answer, DiskDrill, Errand};
 use protocol::frame::{self, CHUNK, Frame, Stream};
 
-use super::Subject;
+use super::ready::Readier;
 use super::report::Sample;
+use super::{StartKind, Subject};
 use crate::process::{Supervisor, Verdict};
 use crate::workspace::Errands;
 use crate::{Backend, Error, Exec, Exit, Host, Result, Spec, State, Workspace};
@@ -22,13 +23,14 @@ pub struct Trial<'a> {
     host: &'a Host,
     subject: Subject,
     spec: Spec,
+    readier: Readier,
     /// The guest that all samples share. It ends with this process, however that ends.
     guest: Option<(std::sync::Arc<Supervisor>, Workspace)>,
     /// The back end and the image, once a guest has booted.
     pub booted: Option<(Backend, String)>,
 }
 
-fn ms(time: Duration) -> f64 {
+pub fn ms(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
 }
 
@@ -36,7 +38,7 @@ fn mib(bytes: u64) -> f64 {
     bytes as f64 / f64::from(MIB)
 }
 
-fn succeeded(exit: &Exit) -> Result<()> {
+pub fn succeeded(exit: &Exit) -> Result<()> {
     match exit.status.code() {
         0 => Ok(()),
         _ => {
@@ -46,13 +48,17 @@ fn succeeded(exit: &Exit) -> Result<()> {
 }
 
 impl<'a> Trial<'a> {
-    pub fn new(host: &'a Host, subject: Subject, spec: Spec) -> Self {
-        Self { host, subject, spec, guest: None, booted: None }
+    pub fn new(host: &'a Host, subject: Subject, spec: Spec, start: StartKind) -> Self {
+        Self { host, subject, spec, readier: Readier::new(start), guest: None, booted: None }
     }
 
     pub fn sample(&mut self) -> Result<Sample> {
         match self.subject {
             Subject::Boot => self.boot(),
+            Subject::Ready => self.readier.sample(self.host, &self.spec).map(|(sample, status)| {
+                self.booted = Some((status.backend, status.verification.resolved_ref.unwrap_or_default()));
+                sample
+            }),
             Subject::Exec => exec(&self.workspace()?),
             Subject::Footprint => self.footprint(),
             Subject::Steady => steady(&self.workspace()?),

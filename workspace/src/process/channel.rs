@@ -15,7 +15,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 const MAX_LEN: usize = 4 << 20;
-const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(32));
+/// Linux's own limit, which is enough for every layer of every disk.
+const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(253));
 
 thread_local! {
     /// The descriptors of the message being encoded or decoded, in order. Serde has no other way

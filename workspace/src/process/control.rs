@@ -4,6 +4,8 @@ use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use serde::de::DeserializeOwned;
+
 use super::Guest;
 use super::channel::Channel;
 use super::messages::{Request, Verdict};
@@ -29,6 +31,27 @@ impl Remote {
         let channel = Channel::new(self.folder.connect()?);
         channel.send(request)?;
         channel.socket().try_clone()
+    }
+
+    /// The outer error means that the supervisor did not answer.
+    pub fn ask<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+        patience: Option<Duration>,
+    ) -> io::Result<Result<T>> {
+        let socket = self.request(request)?;
+        socket.set_read_timeout(patience)?;
+        Channel::new(socket).receive()
+    }
+
+    /// The same, for what cannot be done without a supervisor.
+    pub fn command<T: DeserializeOwned>(&self, request: &Request, patience: Option<Duration>) -> Result<T> {
+        self.ask(request, patience).unwrap_or_else(|error| match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+                self.objection().and(Err(error).cannot("reach the supervisor"))
+            }
+            _ => Err(self.explain(&error)),
+        })
     }
 
     /// Waits for the supervisor to end, after giving it `verdict` if there is one. Returns false if
@@ -59,11 +82,7 @@ impl Remote {
 
     /// Returns once no VM runs under rules older than the stored ones.
     pub fn reload_rules(&self) -> Result<()> {
-        let reloaded = self.request(&Request::ReloadRules).and_then(|socket| {
-            socket.set_read_timeout(Some(RELOAD_PATIENCE))?;
-            Channel::new(socket).receive()
-        });
-        reloaded.unwrap_or_else(|error| {
+        self.ask(&Request::ReloadRules, Some(RELOAD_PATIENCE)).unwrap_or_else(|error| {
             // A supervisor reads the rules after it has begun to listen.
             if error.kind() == io::ErrorKind::NotFound || !self.folder.observe()?.0.state().is_live() {
                 return Ok(());
@@ -83,6 +102,7 @@ impl Remote {
     /// The reason that the workspace itself gives for a failure, if it gives one.
     fn objection(&self) -> Result<()> {
         let ((record, _), name) = (self.folder.observe()?, self.folder.name());
+        self.folder.check_not_quarantined(self.verb)?;
         match record.state() {
             State::Running if record.protocol == protocol::VERSION => Ok(()),
             State::Running => Err(Error::new(

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::time::SystemTime;
 
-use protocol::control::{Configuration, Hello, Reply, Request};
+use protocol::control::{Configuration, Hello, Network, Reply, Request};
 use protocol::frame::{self, Receiver};
 use rootfs::Digest;
 
@@ -56,11 +56,18 @@ impl Init {
         Ok((version == protocol::VERSION).then_some(()).ok_or_else(mismatch))
     }
 
-    pub fn configure(&mut self, configuration: Configuration) -> io::Result<Result<()>> {
-        frame::send(
-            self.0.source(),
-            &Request::Configure(Configuration { now: SystemTime::now(), ..configuration }.into()),
-        )?;
+    pub fn prepare(&mut self, network: Option<Network>) -> io::Result<Result<()>> {
+        frame::send(self.0.source(), &Request::Prepare(network))?;
+        self.await_reply(
+            "the guest could not prepare itself",
+            "A kernel given with --kernel needs virtio-net and cgroups.",
+        )
+    }
+
+    pub fn configure(&mut self, mut configuration: Configuration) -> io::Result<Result<()>> {
+        getrandom::fill(&mut configuration.seed)?;
+        configuration.now = SystemTime::now();
+        frame::send(self.0.source(), &Request::Configure(configuration.into()))?;
         self.await_reply(
             "the guest could not set itself up",
             "Check any disk that you attached. If the image's cached disk is damaged, remove the image and fetch it \

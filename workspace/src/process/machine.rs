@@ -1,66 +1,110 @@
 //! The machine process: vCPUs and devices. Its stdout is the guest's console.
 
+use std::collections::HashMap;
 use std::fs::File;
+use std::os::fd::OwnedFd;
 use std::{io, process, thread};
 
 use devices::Tracer;
-use devices::block::Block;
+use devices::balloon::Balloon;
+use devices::block::{Access, Block};
+use devices::disk::{self, Layer};
 use devices::entropy::Entropy;
 use devices::net::Net;
 use devices::vsock::{Switchboard, Vsock};
 use net::gateway::Gateway;
 use vmm::kvm::Kvm;
-use vmm::{Machine, MachineBuilder};
+use vmm::{Controls, Machine, MachineBuilder, Snapshot};
 
-use super::channel::Channel;
+use super::channel::{Channel, Fd};
 use super::guest;
-use super::messages::{FromMachine, Parts, ToMachine};
+use super::messages::{Disk, FromMachine, Order, Parts, ToMachine};
 use crate::Result;
 use crate::error::Cannot;
 
+/// What the supervisor's orders act on.
+struct Handles {
+    switchboard: Switchboard,
+    /// Those that are written to, by serial number.
+    disks: HashMap<String, disk::Disk>,
+}
+
 pub fn serve(supervisor: Channel) -> io::Result<()> {
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
-    let (mut machine, switchboard) = match start(&supervisor, supervisor.receive()?) {
+    let mut parts: Parts = supervisor.receive()?;
+    let saved = parts.saved.take();
+    let (may_boot, mut is_restored) = (saved.as_ref().is_none_or(|saved| saved.is_optional), saved.is_some());
+    let snapshot = saved
+        .map(|saved| Snapshot::new(&saved.state, saved.layers.into_iter().map(|fd| fd.0.into()).collect()));
+    let mut started =
+        snapshot.transpose().map_err(Into::into).and_then(|snapshot| start(&supervisor, &parts, snapshot));
+    if started.is_err() && is_restored && may_boot {
+        (started, is_restored) = (start(&supervisor, &parts, None), false);
+    }
+    drop(parts);
+    let (mut machine, controls, handles) = match started {
         Ok(started) => started,
         Err(error) => return supervisor.send(&FromMachine::Ended(Err(error))),
     };
-    supervisor.send(&FromMachine::Started)?;
+    supervisor.send(&FromMachine::Started { is_restored })?;
     let orders = supervisor.clone();
-    thread::Builder::new().spawn(move || obey(&orders, &switchboard))?;
+    thread::Builder::new().spawn(move || obey(&orders, controls, &handles))?;
     // The reason goes before the machine is dropped, which closes its connections and takes time.
     supervisor.send(&FromMachine::Ended(machine.wait().map_err(Into::into)))
 }
 
-fn start(supervisor: &Channel, parts: Parts) -> Result<(Machine, Switchboard)> {
+fn copy<T: From<OwnedFd>>(fd: &Fd) -> Result<T> {
+    fd.0.try_clone().map(T::from).cannot("copy a descriptor")
+}
+
+fn open(given: &Disk) -> Result<disk::Disk> {
+    let layer = |(file, len): &(Fd, u64)| Layer::open(copy(file)?, *len).cannot("open a disk");
+    disk::Disk::new(copy(&given.file)?, given.layers.iter().map(layer).collect::<Result<_>>()?)
+        .cannot("open a disk")
+}
+
+/// The order of the devices is a part of every snapshot.
+fn start(
+    supervisor: &Channel,
+    parts: &Parts,
+    snapshot: Option<Snapshot>,
+) -> Result<(Machine, Controls, Handles)> {
     let (vsock, switchboard) = Vsock::new().cannot("make the socket device")?;
-    switchboard.accept_once(protocol::CONTROL_PORT, parts.control.0.into()).cannot("listen for init")?;
-    for port in parts.listening {
+    switchboard.accept_once(protocol::CONTROL_PORT, copy(&parts.control)?).cannot("listen for init")?;
+    for port in &parts.listening {
         let supervisor = supervisor.clone();
-        switchboard.listen(port, move |call| _ = supervisor.send(&FromMachine::Call(call)));
+        switchboard.listen(*port, move |call| _ = supervisor.send(&FromMachine::Call(call)));
     }
 
-    let mut builder = MachineBuilder::new()
-        .tracer(parts.trace.map_or_else(Tracer::default, |fd| Tracer::new(File::from(fd.0))))
-        .device(vsock)
-        .device(Entropy);
-    for disk in parts.disks {
+    let tracer =
+        parts.trace.as_ref().map(copy::<File>).transpose()?.map_or_else(Tracer::default, Tracer::new);
+    let (mut builder, mut disks) =
+        (MachineBuilder::new().tracer(tracer).device(vsock).device(Entropy), HashMap::new());
+    for given in &parts.disks {
+        let disk = open(given)?;
         builder =
-            builder.device(Block::new(disk.file.0.into(), &disk.serial, disk.access).cannot("open a disk")?);
+            builder.device(Block::new(disk.clone(), &given.serial, given.access).cannot("open a disk")?);
+        disks.extend((given.access != Access::ReadOnly).then(|| (given.serial.clone(), disk)));
     }
-    if let Some(link) = parts.link {
-        builder = builder.device(Net::new(Gateway::new(link.0.into()).cannot("make the gateway")?));
+    if let Some(link) = &parts.link {
+        builder = builder.device(Net::new(Gateway::new(copy(link)?).cannot("make the gateway")?));
     }
 
-    let machine = match parts.hypervisor {
-        Some((kvm, kernel)) => {
-            builder.boot(Kvm::from(kvm.0), guest::boot(kernel.0.into(), parts.resources), io::stdout())
+    let (machine, controls) = match (&parts.hypervisor, snapshot) {
+        (Some((kvm, _)), Some(snapshot)) => {
+            builder.device(Balloon).restore(copy::<Kvm>(kvm)?, snapshot, io::stdout())
         }
-        None => {
+        (Some((kvm, kernel)), None) => builder.device(Balloon).boot(
+            copy::<Kvm>(kvm)?,
+            guest::boot(copy(kernel)?, parts.resources),
+            io::stdout(),
+        ),
+        (None, _) => {
             let ids = builder.descriptions().iter().map(|device| device.id).collect();
             builder.serve(ask_for_emulator(supervisor, ids).cannot("reach the supervisor")?)
         }
-    };
-    Ok((machine?, switchboard))
+    }?;
+    Ok((machine, controls, Handles { switchboard, disks }))
 }
 
 fn ask_for_emulator(supervisor: &Channel, ids: Vec<u32>) -> io::Result<Vec<std::os::unix::net::UnixStream>> {
@@ -71,16 +115,38 @@ fn ask_for_emulator(supervisor: &Channel, ids: Vec<u32>) -> io::Result<Vec<std::
     Ok(sockets.into_iter().map(|socket| socket.0.into()).collect())
 }
 
-fn obey(supervisor: &Channel, switchboard: &Switchboard) {
+fn obey(supervisor: &Channel, mut controls: Controls, handles: &Handles) {
     loop {
         // If this process or the device has no room, the socket closes, and that tells its other end.
         match supervisor.receive() {
-            Ok(ToMachine::Connect(port, socket)) => _ = switchboard.connect(port, socket.0.into()),
+            Ok(ToMachine::Connect(port, socket)) => _ = handles.switchboard.connect(port, socket.0.into()),
             Ok(ToMachine::Answer(call, socket)) => {
-                switchboard.answer(call, socket.map(|socket| socket.0.into()))
+                handles.switchboard.answer(call, socket.map(|socket| socket.0.into()))
             }
-            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {}
+            Ok(ToMachine::Order(order)) => {
+                _ = supervisor.send(&FromMachine::Done(carry_out(order, &mut controls, handles)))
+            }
+            // It may have been an order, whose sender is waiting.
+            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+                _ = supervisor.send(&FromMachine::Done(Err(error).cannot("take an order")))
+            }
             _ => process::exit(0),
         }
     }
+}
+
+fn carry_out(order: Order, controls: &mut Controls, handles: &Handles) -> Result<String> {
+    match order {
+        Order::Pause => controls.pause(),
+        Order::Resume => controls.resume(),
+        Order::Flush => handles.disks.values().try_for_each(disk::Disk::flush).cannot("write out a disk")?,
+        Order::Restack(stacks) => {
+            for given in stacks {
+                let opened = open(&given)?;
+                handles.disks.get(&given.serial).inspect(|disk| disk.replace(opened));
+            }
+        }
+        Order::Save { kept, layer } => return Ok(controls.save(kept, &layer.0.into())?),
+    }
+    Ok(String::new())
 }

@@ -13,11 +13,11 @@ use serde::{Deserialize, Serialize};
 
 use super::channel::Fd;
 use crate::state::{Listener, Record};
-use crate::{Error, Identity, Resources, Result, State};
+use crate::{Error, Event, Identity, Resources, Result, State};
 
 /// The caller's first message is this number, since the supervisor may be another build. Raise it
 /// with any change here.
-pub const VERSION: (u32, u32) = (3, protocol::VERSION);
+pub const VERSION: (u32, u32) = (4, protocol::VERSION);
 
 /// The caller's second message: a VM to run.
 #[derive(Serialize, Deserialize)]
@@ -39,7 +39,22 @@ pub struct Launch {
     pub disks: Vec<Disk>,
     pub trace: Option<Fd>,
     pub wiring: Wiring,
+    pub origin: Origin,
 }
+
+/// Where a guest's memory comes from.
+#[derive(Serialize, Deserialize)]
+pub enum Origin {
+    /// A boot of its kernel.
+    Cold,
+    /// A blank guest that is saved in this cache, or else a boot.
+    Warm(OsString),
+    /// The workspace that is saved in this folder.
+    Saved(OsString),
+}
+
+/// Secrets by name, as their sources gave them.
+pub type SecretValues = Vec<(String, Vec<u8>)>;
 
 /// What a VM is connected to.
 #[derive(Default, Serialize, Deserialize)]
@@ -50,6 +65,8 @@ pub struct Wiring {
     pub rules: Rules,
     pub forwards: Vec<Forward>,
     pub listeners: Vec<Listener>,
+    /// For its forks to inherit.
+    pub secrets: SecretValues,
     /// The caller's variables that hold secrets, which its helpers must not inherit.
     #[serde(skip)]
     pub withheld: Vec<String>,
@@ -74,6 +91,7 @@ pub struct Opening {
     pub identity: Identity,
     pub detail: String,
     pub kernel_sha256: Option<Digest>,
+    pub init_sha256: Digest,
     pub ttl: Option<Duration>,
 }
 
@@ -81,6 +99,8 @@ pub struct Opening {
 pub struct Disk {
     pub serial: String,
     pub file: Fd,
+    /// What lies over that, lowest first, each with the length of the disk that it presents.
+    pub layers: Vec<(Fd, u64)>,
     pub access: Access,
 }
 
@@ -152,13 +172,30 @@ pub struct BootTimes {
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     /// Joins this connection to a port in the guest, if that speaks this version, or else closes it.
-    Open { port: u32, protocol: u32 },
+    Open {
+        port: u32,
+        protocol: u32,
+    },
     /// Ends the VM, and is otherwise like `Watch`.
     End(Box<Verdict>),
     /// The connection closes when the supervisor has recorded the VM's end.
     Watch,
     /// Puts the stored egress rules in force, and then answers with a `Result<()>`.
     ReloadRules,
+    /// Each of these three records its event, and answers with a `Result<()>`.
+    Pause(Event),
+    Resume(Event),
+    Quarantine(Event),
+    /// Answers with a `Result<SecretValues>`.
+    Save(Saving),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Saving {
+    /// An empty folder for the snapshot.
+    pub into: OsString,
+    /// Whether the guest should first write out its disks, so that they are whole without its memory.
+    pub sync: bool,
 }
 
 /// The supervisor's first message to the machine.
@@ -167,6 +204,7 @@ pub struct Parts {
     pub resources: Resources,
     /// KVM and the kernel. Without them, the machine only serves its devices to QEMU.
     pub hypervisor: Option<(Fd, Fd)>,
+    pub saved: Option<SavedParts>,
     pub disks: Vec<Disk>,
     /// The host's end of init's control connection.
     pub control: Fd,
@@ -177,6 +215,31 @@ pub struct Parts {
     pub trace: Option<Fd>,
 }
 
+/// A machine to go on from.
+#[derive(Serialize, Deserialize)]
+pub struct SavedParts {
+    pub state: String,
+    pub layers: Vec<Fd>,
+    /// Whether to boot the kernel if it cannot be restored.
+    pub is_optional: bool,
+}
+
+/// What the machine answers with [`FromMachine::Done`].
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    Pause,
+    Resume,
+    /// Makes the disks durable.
+    Flush,
+    /// Uses these files for its disks from now on.
+    Restack(Vec<Disk>),
+    /// The answer is its state. See [`vmm::Controls::save`].
+    Save {
+        kept: usize,
+        layer: Fd,
+    },
+}
+
 #[derive(Serialize, Deserialize)]
 pub enum ToMachine {
     /// The answer to [`FromMachine::NeedsEmulator`]: a vhost-user socket for each device.
@@ -185,6 +248,7 @@ pub enum ToMachine {
     Connect(u32, Fd),
     /// The answer to [`FromMachine::Call`]: its socket, unless it is refused.
     Answer(Ports, Option<Fd>),
+    Order(Order),
 }
 
 /// The machine faces the guest, so none of this is trusted.
@@ -192,7 +256,10 @@ pub enum ToMachine {
 pub enum FromMachine {
     /// Asks for QEMU, with devices of these virtio IDs.
     NeedsEmulator(Vec<u32>),
-    Started,
+    Started {
+        is_restored: bool,
+    },
+    Done(Result<String>),
     /// The guest is calling a vsock port.
     Call(Ports),
     Ended(Result<()>),

@@ -14,6 +14,7 @@
 mod channel;
 mod client;
 mod control;
+mod disks;
 mod guest;
 mod machine;
 mod messages;
@@ -30,8 +31,11 @@ use std::process::{Command, ExitCode};
 use self::channel::Channel;
 pub use self::client::Supervisor;
 pub use self::control::Remote;
+pub use self::disks::open_quiet_disk;
 pub use self::guest::{Guest, IMAGE_SERIAL, WRITABLE_SERIAL, init_sha256};
-pub use self::messages::{BootTimes, Disk, Launch, Opening, Tenure, Verdict, Wiring};
+pub use self::messages::{
+    BootTimes, Disk, Launch, Opening, Origin, Request, Saving, SecretValues, Tenure, Verdict, Wiring,
+};
 pub use self::patience::Patient;
 
 const SUPERVISOR: &str = "__supervisor";

@@ -78,6 +78,17 @@ impl Caller {
         })
     }
 
+    /// This, with whatever it does not say of itself taken from `parent`.
+    pub(crate) fn over(self, parent: &Self) -> Self {
+        let Self { role, purpose, correlation_id, .. } = parent.clone();
+        Self {
+            role: self.role.or(role),
+            purpose: self.purpose.or(purpose),
+            correlation_id: self.correlation_id.or(correlation_id),
+            ..self
+        }
+    }
+
     /// What happened, and the reason if one was given.
     pub(crate) fn detail(&self, what: &str) -> String {
         self.reason.as_ref().map_or(what.into(), |reason| format!("{what}: {reason}"))

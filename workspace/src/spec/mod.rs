@@ -5,6 +5,7 @@ mod command;
 mod egress;
 mod environment;
 mod file;
+mod heir;
 mod name;
 mod network;
 mod plan;
@@ -23,6 +24,7 @@ use std::time::Duration;
 pub use self::caller::Caller;
 pub use self::egress::Egress;
 pub use self::environment::Environment;
+pub use self::heir::Fork;
 pub use self::name::{checked_name, guest_path, is_reserved, random_id};
 pub use self::network::NetworkMode;
 use self::network::Networking;
@@ -42,6 +44,14 @@ pub struct Spec {
     /// The image to boot
     #[cfg_attr(feature = "clap", arg(long))]
     pub(crate) image: Option<String>,
+
+    /// Go on from a snapshot, with its workspace's settings
+    #[cfg_attr(feature = "clap", arg(long, value_name = "WORKSPACE:TAG"))]
+    from_snapshot: Option<String>,
+
+    /// Boot the kernel afresh, and restore no saved memory
+    #[cfg_attr(feature = "clap", arg(long))]
+    pub(crate) cold: bool,
 
     /// When to ask the registry: missing, always or never [default: missing]
     #[cfg_attr(feature = "clap", arg(long, value_name = "WHEN"))]
@@ -157,6 +167,9 @@ pub struct Spec {
 
     #[cfg_attr(feature = "clap", arg(skip))]
     pub(crate) rootfs: Option<PathBuf>,
+    /// The workspace that it is being forked from.
+    #[cfg_attr(feature = "clap", arg(skip))]
+    parent: Option<String>,
     #[cfg_attr(feature = "clap", arg(skip))]
     pub(crate) files: Vec<PlacedFile>,
     #[cfg_attr(feature = "clap", arg(skip))]
@@ -199,6 +212,12 @@ impl Spec {
     /// A workspace of the default size, booted from `image`.
     pub fn new(image: impl Into<String>) -> Self {
         Self::default().image(image)
+    }
+
+    /// A workspace that goes on from a snapshot. It has the settings of that snapshot's workspace, but
+    /// none of its published ports. Its image, size, volumes and network mode cannot be changed.
+    pub fn from_snapshot(workspace: &str, tag: &str) -> Self {
+        Self { from_snapshot: Some(format!("{workspace}:{tag}")), ..Self::default() }
     }
 
     setters! {
@@ -350,13 +369,19 @@ impl Spec {
         Self { keep, ..self }
     }
 
+    /// Boots the kernel afresh, instead of restoring a guest that was booted earlier. Only the disks
+    /// of a snapshot are then used.
+    pub fn cold(self, cold: bool) -> Self {
+        Self { cold, ..self }
+    }
+
     /// Says who is creating it.
     pub fn caller(self, caller: Caller) -> Self {
         Self { caller, ..self }
     }
 
-    /// Whether an image, a root filesystem or a spec file has been named.
+    /// Whether an image, a root filesystem, a snapshot or a spec file has been named.
     pub fn has_image(&self) -> bool {
-        self.image.is_some() || self.rootfs.is_some() || self.file.is_some()
+        self.image.is_some() || self.rootfs.is_some() || self.file.is_some() || self.from_snapshot.is_some()
     }
 }

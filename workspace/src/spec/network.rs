@@ -93,7 +93,7 @@ pub struct Networking {
 }
 
 impl Networking {
-    fn mode(&self) -> Option<NetworkMode> {
+    pub(super) fn mode(&self) -> Option<NetworkMode> {
         self.network.or(self.no_network.then_some(NetworkMode::Isolated))
     }
 
@@ -135,8 +135,12 @@ impl Networking {
             mediator_is_optional: self.mediation_optional,
             secrets: self.secrets.checked()?,
         };
-        conflict_in(&checked).map_or(Ok(checked), |(fault, remedy)| Err(Error::invalid(fault, remedy)))
+        check_connectivity(&checked).map(|()| checked)
     }
+}
+
+pub(super) fn check_connectivity(given: &Connectivity) -> Result<()> {
+    conflict_in(given).map_or(Ok(()), |(fault, remedy)| Err(Error::invalid(fault, remedy)))
 }
 
 fn conflict_in(given: &Connectivity) -> Option<(String, &'static str)> {

@@ -23,18 +23,21 @@ pub struct Plan {
     /// With its file's settings merged in.
     pub spec: Spec,
     pub name: String,
-    /// Absent if the spec has a root filesystem instead.
+    /// Absent if the spec has a root filesystem or a snapshot instead.
     pub image: Option<ImageRef>,
+    /// The workspace and the tag that it goes on from.
+    pub snapshot: Option<(String, String)>,
     pub resources: Resources,
     pub volumes: Vec<Volume>,
     pub artifacts: BTreeMap<String, String>,
     pub connectivity: Connectivity,
-    variables: Vec<(OsString, OsString)>,
+    pub(super) variables: Vec<(OsString, OsString)>,
 }
 
 impl Plan {
     /// `words` are a run's command. `kind` starts a name that has to be made up.
     pub fn new(spec: &Spec, words: &[OsString], kind: &str, progress: &dyn Progress) -> Result<Self> {
+        let snapshot = spec.source(kind == "run")?;
         let mut spec = spec.clone().with_file(words)?;
         let image = match (&spec.image, &mut spec.rootfs) {
             (Some(image), None) => Some(image.parse()?),
@@ -42,6 +45,7 @@ impl Plan {
                 check_ext4("--rootfs", path).map(|absolute| *path = absolute).map(|()| None)?
             }
             (Some(_), Some(_)) => return Err(both("--image", "--rootfs")),
+            (None, None) if snapshot.is_some() => None,
             (None, None) => {
                 return Err(Error::invalid(
                     "no image was given",
@@ -79,20 +83,11 @@ impl Plan {
             Ok((checked_name("--artifact", name)?, guest_path("--artifact", path)?))
         };
         let (connectivity, variables) = (spec.networking.checked()?, spec.environment.resolve(progress)?);
-        for (name, _) in &variables {
-            let is_secret = |secret: &crate::state::Secret| {
-                *name == *secret.name
-                    || matches!(&secret.source, Source::Env(variable) if *name == **variable)
-            };
-            if connectivity.secrets.iter().any(is_secret) {
-                let message =
-                    format!("{} is both a secret and a variable, and variables are stored", name.display());
-                return Err(Error::invalid(message, "Take it out of --env, --env-file and `env`."));
-            }
-        }
+        check_not_secret(&variables, &connectivity)?;
         Ok(Self {
             name,
             image,
+            snapshot,
             resources: resize(
                 spec.profile.unwrap_or_default().resources(),
                 [spec.memory, spec.cpus, spec.size_mib],
@@ -152,6 +147,21 @@ impl Plan {
             connectivity: self.connectivity.clone(),
         })
     }
+}
+
+pub(super) fn check_not_secret(
+    variables: &[(OsString, OsString)],
+    connectivity: &Connectivity,
+) -> Result<()> {
+    let is_secret = |name: &OsString| {
+        connectivity.secrets.iter().any(|secret| {
+            *name == *secret.name || matches!(&secret.source, Source::Env(variable) if *name == **variable)
+        })
+    };
+    variables.iter().find(|(name, _)| is_secret(name)).map_or(Ok(()), |(name, _)| {
+        let message = format!("{} is both a secret and a variable, and variables are stored", name.display());
+        Err(Error::invalid(message, "Take it out of --env, --env-file and `env`."))
+    })
 }
 
 fn both(one: &str, other: &str) -> Error {

@@ -111,6 +111,14 @@ impl Definition {
         self.hostname.as_deref().unwrap_or(name)
     }
 
+    /// The host's own files that it has as disks.
+    pub fn attached_disks(&self) -> impl Iterator<Item = &str> {
+        self.volumes
+            .iter()
+            .filter(|volume| volume.kind == VolumeKind::Disk)
+            .filter_map(|volume| volume.source.to_str())
+    }
+
     /// The words that run `line` in the workspace's shell.
     pub fn shell_words(&self, line: impl Into<Text>) -> Vec<Text> {
         vec![(&self.shell).into(), "-c".into(), line.into()]

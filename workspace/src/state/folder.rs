@@ -3,12 +3,13 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use net::rules::{Name, Rules};
 use net::secrets::Authority;
-use rootfs::versioned;
+use rootfs::{LockedFolder, versioned};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -40,6 +41,14 @@ impl Host {
     /// A path under `runs/` that is no workspace's name, and is collected like a run's.
     pub(crate) fn scratch_path(&self) -> PathBuf {
         self.runs_dir().join(format!(".{}", crate::spec::random_id()))
+    }
+
+    /// A folder at such a path, for what other users must not read.
+    pub(crate) fn private_scratch(&self) -> Result<LockedFolder> {
+        let close = |scratch: LockedFolder| {
+            fs::set_permissions(scratch.path(), PermissionsExt::from_mode(0o700)).map(|()| scratch)
+        };
+        LockedFolder::acquire(&self.scratch_path()).and_then(close).cannot("make a scratch folder")
     }
 
     /// Where the workspace called `name` is, or would be, if it is kept.
@@ -101,11 +110,11 @@ impl Folder {
     }
 
     pub fn disk(&self) -> PathBuf {
-        self.0.join("disk.ext4")
+        self.0.join(super::ROOT_DISK)
     }
 
     pub fn bundle(&self, index: usize) -> PathBuf {
-        self.0.join(format!("volume{index}.ext4"))
+        self.0.join(super::bundle_name(index))
     }
 
     /// The note of how a file that the workspace boots looked when it was last hashed.
@@ -142,6 +151,17 @@ impl Folder {
         }
         let authority = Authority::new(hosts).cannot("make a certificate authority")?;
         self.write(AUTHORITY, &authority).map(|()| authority)
+    }
+
+    /// Takes what `parent` knows of its files, and perhaps its certificate authority.
+    pub fn inherit_from(&self, parent: &Self, with_authority: bool) -> Result<()> {
+        let names = ["rootfs.stamp", "kernel.stamp"].into_iter().chain(with_authority.then_some(AUTHORITY));
+        // Each is only ever replaced, and never written to.
+        super::link(names.filter(|name| parent.0.join(name).exists()), &parent.0, &self.0)
+    }
+
+    pub fn definition_sha256(&self) -> Result<rootfs::Digest> {
+        fs::read(self.0.join(DEFINITION)).map(rootfs::Digest::of).map_err(|_| self.absent())
     }
 
     pub fn definition(&self) -> Result<Definition> {
@@ -191,7 +211,7 @@ impl Folder {
             .for_each(|path| _ = fs::remove_file(path));
     }
 
-    fn read<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
+    pub(super) fn read<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
         versioned::read(&self.0.join(file)).map_err(|error| match error {
             rootfs::Error::DamagedState(..) => self.damaged(error),
             error => error.into(),
@@ -209,13 +229,13 @@ impl Folder {
 
     fn damaged(&self, what: impl std::fmt::Display) -> Error {
         let remedy = format!(
-            "Restore that file, or save disk.ext4 beside it and run `microagent delete {}`.",
+            "Restore that file, or save the disks beside it and run `microagent delete {}`.",
             self.name()
         );
         Error::invalid(what, remedy)
     }
 
-    fn write(&self, file: &str, content: &impl Serialize) -> Result<()> {
+    pub(super) fn write(&self, file: &str, content: &impl Serialize) -> Result<()> {
         let path = self.0.join(file);
         Ok(if self.is_temporary() {
             versioned::write_lightly(&path, content)

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Event, Folder, Identity, State};
 use crate::error::Cannot;
-use crate::{Resources, Result};
+use crate::{Error, ErrorKind, Resources, Result};
 
 const ORPHANED: &str = "its supervisor died, and the VM with it";
 
@@ -30,6 +30,9 @@ pub struct Record {
     pub protocol: u32,
     /// The live supervisor's children. They are only ever measured, never signalled.
     pub helpers: Vec<u32>,
+    /// Whether its first start will go on from saved memory, so that its disks must not change till then.
+    #[serde(default)]
+    pub resumes: bool,
 }
 
 impl Record {
@@ -44,11 +47,17 @@ impl Record {
             ended_on_request: false,
             protocol: protocol::VERSION,
             helpers: Vec::new(),
+            resumes: false,
         }
     }
 
     pub fn state(&self) -> State {
         self.event.state
+    }
+
+    pub fn check_not_resuming(&self, verb: &str, name: &str) -> Result<()> {
+        let message = format!("cannot {verb} {name}, because it has yet to go on from its snapshot's memory");
+        if self.resumes { Err(Error::new(ErrorKind::Conflict, message, "Start it first.")) } else { Ok(()) }
     }
 
     /// What a live record means once its supervisor is gone: a failure, unless a caller killed it.

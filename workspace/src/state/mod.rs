@@ -11,6 +11,11 @@
 //! output.log       its console and its command's output
 //! disk.ext4        its writable disk
 //! volumeN.ext4     the disk made from each bundle
+//! layers.json      the layers over those disks, once a snapshot has frozen them
+//! *.qcow2          those layers
+//! snapshots/TAG/   each snapshot
+//! origin/          the saved memory that it runs from
+//! quarantine.json  the event that quarantined it, until it is released
 //! warrant.json     why a supervisor that did not answer was killed
 //! supervisor.lock  locked by its supervisor while that lives
 //! control.sock     where that supervisor listens
@@ -22,20 +27,27 @@
 
 mod connectivity;
 mod definition;
+mod disks;
 mod event;
 mod folder;
 mod journal;
 mod locks;
 mod log;
+mod memory;
+mod quarantine;
 mod result;
+mod snapshot;
 mod transitions;
 
 pub use self::connectivity::{Connectivity, Listener, Secret, Source};
 pub use self::definition::{Base, Definition, Text, Volume};
+pub use self::disks::{Freeze, ROOT_DISK, Stack, bundle_name, link};
 pub use self::event::{Event, Identity};
 pub use self::folder::Folder;
 pub use self::journal::{Journal, Record, Warrant};
 pub use self::locks::lock_within;
 pub use self::log::{Log, LogReader};
+pub use self::memory::{DISKS_STILL_OPEN, SavedMachine, Stamped};
 pub use self::result::{Transcript, WorkloadResult};
+pub use self::snapshot::Manifest;
 pub use self::transitions::State;

@@ -18,6 +18,8 @@ pub enum State {
     Starting,
     /// It can run commands.
     Running,
+    /// Its vCPUs and devices are stopped, and its memory is kept.
+    Paused,
     /// It is ending its processes and writing out its disks.
     Stopping,
     /// It was halted, by a caller or its time to live.
@@ -26,12 +28,16 @@ pub enum State {
     Stopped,
     /// It ended badly. The event says why.
     Failed,
+    /// It is frozen or ended, and nothing may run in it until it is released.
+    Quarantined,
 }
 
-const TRANSITIONS: [(State, &[State]); 7] = [
+/// A quarantine is a mark over whichever of these a workspace is in.
+const TRANSITIONS: [(State, &[State]); 8] = [
     (Prepared, &[Starting]),
     (Starting, &[Running, Stopping, Stopped, Failed]),
-    (Running, &[Stopping, Stopped, Failed]),
+    (Running, &[Paused, Stopping, Stopped, Failed]),
+    (Paused, &[Running, Stopping, Stopped, Failed]),
     (Stopping, &[Halted, Stopped, Failed]),
     (Halted, &[Starting]),
     (Stopped, &[Starting]),
@@ -39,9 +45,9 @@ const TRANSITIONS: [(State, &[State]); 7] = [
 ];
 
 impl State {
-    /// Whether it has a supervisor and a VM.
+    /// Whether it has a supervisor and a VM. One that is quarantined may too, which its [`pid`](crate::Status::pid) shows.
     pub fn is_live(self) -> bool {
-        matches!(self, Starting | Running | Stopping)
+        matches!(self, Starting | Running | Paused | Stopping)
     }
 
     pub(crate) fn may_become(self, next: Self) -> bool {
@@ -54,6 +60,8 @@ impl State {
             Starting => "Wait until it is running.".into(),
             Running if verb == "start" => format!("Use it with `microagent exec {name}`, or halt it first."),
             Running => format!("Halt it first with `microagent halt {name}`."),
+            Paused => format!("Resume it with `microagent resume {name}`, or halt it."),
+            Quarantined => format!("Lift that with `microagent quarantine {name} --release`."),
             Stopping => format!("Wait for it with `microagent wait {name}`."),
             Prepared | Halted | Stopped | Failed => format!("Start it with `microagent start {name}`."),
         };

@@ -1,26 +1,24 @@
 //! Gathers the descriptors that a VM needs, and hands them to a supervisor.
 
 use std::fs::File;
-use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
 use devices::block::Access;
 use protocol::control::{Configuration, Volume};
 
+use super::Resumption;
 use crate::backend::Selected;
 use crate::error::Cannot;
-use crate::process::{BootTimes, Disk, IMAGE_SERIAL, Launch, Opening, Supervisor, Tenure, WRITABLE_SERIAL};
+use crate::process::{
+    BootTimes, Disk, IMAGE_SERIAL, Launch, Opening, Origin, Supervisor, Tenure, WRITABLE_SERIAL,
+};
 use crate::spec::VolumeKind;
-use crate::state::{Connectivity, Definition, Folder, lock_within};
+use crate::state::{Connectivity, Definition, Folder, Stack, bundle_name};
 use crate::{Error, ErrorKind, Host, Resources, Result};
 
 /// QEMU's machine has eight slots, and the rest are spoken for.
 const MAX_EMULATED_VOLUMES: usize = 3;
-
-/// A machine holds its disks until it is quite dead, which can be a little after its supervisor.
-const OWN_DISK_PATIENCE: Duration = Duration::from_secs(60);
-const SHARED_DISK_PATIENCE: Duration = Duration::from_secs(2);
 
 /// What a VM boots from, checked and open.
 pub struct Boot<'a> {
@@ -31,6 +29,9 @@ pub struct Boot<'a> {
     pub base: File,
     pub resources: Resources,
     pub purpose: Purpose,
+    /// Whether it was asked not to start warm.
+    pub is_cold: bool,
+    pub resumption: Resumption,
 }
 
 /// What a VM is for.
@@ -65,41 +66,11 @@ impl Boot<'_> {
         tenure: Tenure,
         opening: Option<Opening>,
     ) -> Result<(Arc<Supervisor>, BootTimes)> {
-        let Self { folder, definition, selected, kernel, base, resources, purpose } = self;
+        let Self { folder, definition, selected, kernel, base, resources, purpose, is_cold, resumption } =
+            self;
         let is_maintenance = purpose == Purpose::Maintenance;
         selected.check_volumes(definition.volumes.len())?;
         let slot = (!is_maintenance).then(|| host.admit(resources.memory_mib)).transpose()?;
-        let own = if purpose == Purpose::ThrowawayWork { Access::Throwaway } else { Access::Durable };
-        let writable = open_disk(&folder.disk(), own, OWN_DISK_PATIENCE)?;
-        let mut volumes = Vec::new();
-        let mut disks = Vec::new();
-        for (index, volume) in definition.volumes.iter().enumerate() {
-            let (path, inside, access, patience) = match volume.kind {
-                VolumeKind::Bundle => (folder.bundle(index), rootfs::BUNDLE_FOLDER, own, OWN_DISK_PATIENCE),
-                VolumeKind::Disk => (volume.source.clone(), "", Access::Durable, SHARED_DISK_PATIENCE),
-            };
-            if is_maintenance && !path.exists() {
-                // Its loss must not lock away the files on the other disks.
-                host.progress.notice(&format!(
-                    "the disk {path:?} is missing, so nothing is mounted on {:?}",
-                    volume.mountpoint
-                ));
-                continue;
-            }
-            let (serial, read_only) = (format!("volume{index}"), volume.read_only);
-            let access = if read_only { Access::ReadOnly } else { access };
-            disks.push(Disk {
-                serial: serial.clone(),
-                file: open_disk(&path, access, patience)?.into(),
-                access,
-            });
-            volumes.push(Volume {
-                disk: serial,
-                folder: inside.into(),
-                mountpoint: volume.mountpoint.clone(),
-                read_only,
-            });
-        }
         let create = |path| File::create(path).cannot(format_args!("write the trace {path:?}"));
         let trace =
             definition.trace_devices.as_ref().filter(|_| opening.is_some()).map(create).transpose()?;
@@ -111,10 +82,12 @@ impl Boot<'_> {
         let mut configuration = Configuration {
             hostname: definition.hostname(folder.name()).into(),
             now: UNIX_EPOCH,
+            seed: [0; 32],
+            attends_workload: tenure == Tenure::Detached && definition.workload.is_some(),
             image_disk: IMAGE_SERIAL.into(),
             writable_disk: WRITABLE_SERIAL.into(),
             grow_to,
-            volumes,
+            volumes: Vec::new(),
             workdir: definition.workdir.clone(),
             user: definition.user.clone(),
             network: None,
@@ -122,17 +95,51 @@ impl Boot<'_> {
             secrets: Vec::new(),
         };
         let connectivity = if is_maintenance { &Connectivity::none() } else { &definition.connectivity };
-        let mut wiring = connectivity.wire(folder, &mut configuration, &*host.progress)?;
+        let mut wiring =
+            connectivity.wire(folder, &mut configuration, &resumption.secrets, &*host.progress)?;
         wiring.withheld = definition.connectivity.source_variables();
         wiring.forwards.retain(|_| purpose != Purpose::Setup);
-        grow_to
-            .map(|len| writable.set_len(len).and_then(|()| writable.sync_all()))
-            .transpose()
-            .cannot("grow the disk")?;
+        let mut stacks = folder.disks(definition)?;
+        grow_to.map(|len| folder.grow(&mut stacks, len)).transpose()?;
+        let image = Disk {
+            serial: IMAGE_SERIAL.into(),
+            file: base.into(),
+            layers: Vec::new(),
+            access: Access::ReadOnly,
+        };
+        let mut disks = vec![image, open_own(&stacks[0], folder, purpose)?];
+        for (index, volume) in definition.volumes.iter().enumerate() {
+            let stack = stacks.iter().find(|stack| stack.base == bundle_name(index));
+            let path = stack.map_or(volume.source.clone(), |_| folder.bundle(index));
+            if is_maintenance && !path.exists() {
+                // Its loss must not lock away the files on the other disks.
+                let notice =
+                    format!("the disk {path:?} is missing, so nothing is mounted on {:?}", volume.mountpoint);
+                host.progress.notice(&notice);
+                continue;
+            }
+            let (disk, read_only) = (format!("volume{index}"), volume.read_only);
+            disks.push(stack.map_or_else(
+                || Disk::of_file(disk.clone(), &path, read_only),
+                |stack| open_own(stack, folder, purpose),
+            )?);
+            let inside = if volume.kind == VolumeKind::Bundle { rootfs::BUNDLE_FOLDER } else { "" };
+            configuration.volumes.push(Volume {
+                disk,
+                folder: inside.into(),
+                mountpoint: volume.mountpoint.clone(),
+                read_only,
+            });
+        }
 
-        let root = [(IMAGE_SERIAL, base, Access::ReadOnly), (WRITABLE_SERIAL, writable, own)];
-        let root =
-            root.map(|(serial, file, access)| Disk { serial: serial.into(), file: file.into(), access });
+        // A trace should show the devices being set up.
+        let may_be_warm =
+            matches!(selected, Selected::Kvm(_)) && !(is_cold || host.is_cold || trace.is_some());
+        let origin = match resumption.memory {
+            Some(path) => Origin::Saved(path.into()),
+            None if may_be_warm => Origin::Warm(host.state_dir().join("warm").into()),
+            None => Origin::Cold,
+        };
         let launch = Launch {
             folder: (folder.path().into(), owner()?.into()),
             slot: slot.map(|slot| (slot.path().into(), slot.give_away().into())),
@@ -144,27 +151,18 @@ impl Boot<'_> {
             stop_signal: definition.stop_signal,
             kvm: if let Selected::Kvm(kvm) = selected { Some(kvm.into()) } else { None },
             kernel: kernel.into(),
-            disks: root.into_iter().chain(disks).collect(),
+            disks,
+            origin,
             trace: trace.map(Into::into),
         };
         Supervisor::launch(&host.supervisor, launch).map(|(supervisor, times)| (Arc::new(supervisor), times))
     }
 }
 
-/// The lock goes to the machine with the descriptor, so no disk ever has a writer and another user.
-fn open_disk(path: &Path, access: Access, patience: Duration) -> Result<File> {
-    let read_only = access == Access::ReadOnly;
-    let open = || {
-        let file = File::options().read(true).write(!read_only).open(path)?;
-        lock_within(&file, read_only, patience).map(|locked| locked.then_some(file))
-    };
-    open().cannot(format_args!("open the disk {}", path.display()))?.ok_or_else(|| {
-        let remedy = "Halt the workspace that has it, or mount it read-only in both.";
-        Error::new(ErrorKind::Conflict, format!("the disk {} is in use", path.display()), remedy)
-    })
-}
-
-/// Waits until no machine can be writing to the disk at `path`, and opens it for reading.
-pub fn open_quiet_disk(path: &Path) -> Result<File> {
-    open_disk(path, Access::ReadOnly, OWN_DISK_PATIENCE)
+fn open_own(stack: &Stack, folder: &Folder, purpose: Purpose) -> Result<Disk> {
+    let mut disk = Disk::of_stack(stack, folder.path())?;
+    if purpose == Purpose::ThrowawayWork && !stack.read_only {
+        disk.access = Access::Throwaway;
+    }
+    Ok(disk)
 }

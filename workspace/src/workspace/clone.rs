@@ -6,10 +6,10 @@ use std::path::Path;
 
 use rustix::fs::{SeekFrom, seek};
 
-use super::boot::open_quiet_disk;
 use crate::error::Cannot;
+use crate::process::open_quiet_disk;
 use crate::spec::VolumeKind;
-use crate::state::{Base, Folder, Journal, Record};
+use crate::state::{Base, Folder, Journal, Record, link};
 use crate::{Event, Result, State, Workspace};
 
 impl Workspace {
@@ -17,6 +17,7 @@ impl Workspace {
     /// is `Prepared`, with no history. A disk that was attached from the host is shared, not copied.
     pub fn clone_as(&self, name: &str) -> Result<Workspace> {
         let (clone, source) = (self.host.workspace(name)?.caller(self.caller.clone()), self.folder()?);
+        source.check_not_quarantined("clone")?;
         let _owner = source.own("clone")?;
         let (Journal { record, .. }, mut definition) = (Journal::open(&source)?, source.definition()?);
         definition.connectivity.rules = source.rules(&definition.connectivity.rules)?;
@@ -28,14 +29,13 @@ impl Workspace {
 
         let scratch = self.host.claim(name)?;
         let target = Folder::at(scratch.path());
-        let bundles =
-            definition.volumes.iter().enumerate().filter(|(_, volume)| volume.kind == VolumeKind::Bundle);
-        for (from, to) in bundles
-            .map(|(index, _)| (source.bundle(index), target.bundle(index)))
-            .chain([(source.disk(), target.disk())])
-        {
+        let disks = source.disks(&definition)?;
+        for stack in &disks {
+            let (from, to) = (source.path().join(stack.top()), target.path().join(stack.top()));
             copy_sparse(&open_quiet_disk(&from)?, &to).cannot(format_args!("copy {}", from.display()))?;
+            link(stack.names().filter(|name| *name != stack.top()), source.path(), target.path())?;
         }
+        target.write_disks(&disks)?;
         for volume in
             definition.volumes.iter().filter(|volume| volume.kind == VolumeKind::Disk && !volume.read_only)
         {
@@ -49,7 +49,7 @@ impl Workspace {
             State::Prepared,
             &self.caller.detail(&format!("cloned from {}", self.name)),
         );
-        self.host.keep(scratch, Record { event, ended_on_request: false, ..record })?;
+        self.host.keep(scratch, Record { event, ended_on_request: false, resumes: false, ..record })?;
         self.host.workspace(name)
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use protocol::errand::{Answer, Errand};
 use protocol::frame::Frame;
-use rootfs::{ImageName, LockedFolder, RunConfig};
+use rootfs::{ImageName, RunConfig};
 
 use super::errands::{Errands, PATIENCE, in_guest};
 use crate::error::Cannot;
@@ -24,9 +24,9 @@ impl Workspace {
                 "Give a name and a tag.",
             ));
         }
-        let scratch = LockedFolder::acquire(&self.host.scratch_path()).cannot("make a scratch folder")?;
+        let scratch = self.host.private_scratch()?;
         let (layer, store) = (scratch.path().join("layer.tar"), self.host.store());
-        let base = self.with_maintenance_vm("commit", |errands, folder, definition| {
+        let base = self.with_maintenance_vm(("commit", false), |errands, folder, definition| {
             // A layer of differences means nothing over any other filesystem.
             self.host.verified_base(folder, definition)?;
             let base = match definition.base {

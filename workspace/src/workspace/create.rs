@@ -11,7 +11,7 @@ use super::draft::{Draft, taken};
 use crate::error::Cannot;
 use crate::process::{Tenure, Verdict};
 use crate::spec::Plan;
-use crate::state::Folder;
+use crate::state::{Folder, Manifest};
 use crate::{Artifacts, Host, Mediation, Network, Resources, Result, SecretInfo, Spec, State, Workspace};
 
 /// What [`Host::create`] would make.
@@ -47,10 +47,19 @@ impl Host {
 
     /// Makes the checks that [`create`](Self::create) makes first. It creates nothing, and asks no registry.
     pub fn dry_run(&self, spec: &Spec) -> Result<DryRun> {
-        let plan = Plan::new(spec, &[], "workspace", &*self.progress)?;
+        let (mut plan, mut inherited_image) = (Plan::new(spec, &[], "workspace", &*self.progress)?, None);
         self.backend.select()?.check_volumes(plan.volumes.len())?;
         if self.find(&plan.name).is_ok() {
             return Err(taken(&plan.name));
+        }
+        if let Some(snapshot) = &plan.snapshot {
+            let (parent, path) = self.find_snapshot(snapshot)?;
+            let (resources, inherited) = (Manifest::read(&path, &parent)?.resources, parent.definition()?);
+            let rules = parent.rules(&inherited.connectivity.rules)?;
+            let heir = plan.inherit(inherited, rules, false)?;
+            (plan.volumes, plan.artifacts, plan.connectivity) =
+                (heir.volumes, heir.artifacts, heir.connectivity);
+            (plan.resources, inherited_image) = (resources, Some(heir.base.describe()));
         }
         let is_local = |image: &&ImageRef| !matches!(image, ImageRef::Named(name) if !name.is_local());
         plan.image
@@ -60,7 +69,13 @@ impl Host {
             .transpose()?;
         let rootfs = plan.spec.rootfs.as_ref().map(|path| path.display().to_string());
         Ok(DryRun {
-            image: plan.image.as_ref().map(ToString::to_string).or(rootfs).unwrap_or_default(),
+            image: plan
+                .image
+                .as_ref()
+                .map(ToString::to_string)
+                .or(rootfs)
+                .or(inherited_image)
+                .unwrap_or_default(),
             resources: plan.resources,
             setup: plan.spec.setup.iter().map(|line| line.to_string_lossy().into()).collect(),
             artifacts: Artifacts::of(&plan.volumes, &plan.artifacts),
@@ -84,6 +99,8 @@ impl Host {
                 base,
                 resources: plan.resources,
                 purpose: Purpose::Setup,
+                is_cold: plan.spec.cold,
+                resumption: Default::default(),
             };
             let (vm, _) =
                 boot.launch(self, || scratch.share().cannot("share a lock"), Tenure::Attached, None)?;

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use protocol::control::{UPPER_DIR, WORK_DIR};
@@ -24,6 +25,8 @@ pub struct Draft {
     pub base: File,
     pub config: RunConfig,
     pub image: Option<ImageInfo>,
+    /// The folder of the saved memory that it goes on from.
+    pub memory: Option<PathBuf>,
 }
 
 impl Host {
@@ -51,6 +54,9 @@ impl Host {
 
     /// Fetches what the plan needs, and writes its disks and its definition.
     pub(crate) fn draft(&self, plan: &Plan, is_run: bool) -> Result<Draft> {
+        if let Some(snapshot) = &plan.snapshot {
+            return self.draft_from_snapshot(plan, snapshot, is_run);
+        }
         let selected = self.select_backend()?;
         selected.check_volumes(plan.volumes.len())?;
         let scratch = self.claim(&plan.name)?;
@@ -87,7 +93,7 @@ impl Host {
         let detail = plan.spec.caller.detail(&format!("created from {}", definition.base.describe()));
         let record =
             Record::prepared(Event::new(&identity, State::Prepared, &detail), plan.resources, kernel_sha256);
-        Ok(Draft { scratch, definition, record, selected, kernel, base: file, config, image })
+        Ok(Draft { scratch, definition, record, selected, kernel, base: file, config, image, memory: None })
     }
 
     fn write_bundles(&self, plan: &Plan, folder: &Folder) -> Result<()> {

@@ -34,7 +34,7 @@ impl Workspace {
     }
 
     /// Removes it and its disks, after halting it if it is live, or with `force` killing it. Returns
-    /// false if there was no such workspace.
+    /// false if there was no such workspace. Only `force` removes one that is quarantined.
     pub fn delete(&self, force: bool) -> Result<bool> {
         let absent_is = |found| {
             move |error: Error| if error.kind() == ErrorKind::NotFound { Ok(found) } else { Err(error) }
@@ -43,6 +43,7 @@ impl Workspace {
             Ok(remote) => remote,
             Err(error) => return absent_is(false)(error),
         };
+        (!force).then(|| remote.folder.check_not_quarantined("delete")).transpose()?;
         let (state, grace) =
             if force { (State::Stopped, None) } else { (State::Halted, Some(Verdict::GRACE)) };
         match self.verdict(&remote, state, "it is being deleted", grace) {

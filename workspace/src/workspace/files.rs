@@ -44,7 +44,7 @@ impl Workspace {
             ));
         }
         let (name, source) = (own_name(source), Source { path: source, follow: false, mode: None });
-        self.with_guest("copy into", |errands, _, definition| {
+        self.with_guest(("copy into", true), |errands, _, definition| {
             errands.copy_in(source, target, name, &definition.user)
         })
     }
@@ -60,7 +60,7 @@ impl Workspace {
 
     pub(super) fn fetch(&self, source: &Path, follow: bool, target: &Path) -> Result<Copied> {
         check_target(target)?;
-        self.with_guest("copy from", |errands, folder, definition| {
+        self.with_guest(("copy from", false), |errands, folder, definition| {
             errands.copy_out(
                 source,
                 follow,

@@ -17,6 +17,8 @@ pub struct Listing {
     pub name: String,
     /// Its state.
     pub state: State,
+    #[serde(skip)]
+    is_live: bool,
     /// The back end that runs it, or last did.
     pub backend: Backend,
     /// The preset that it was created with.
@@ -63,7 +65,7 @@ impl Filter {
                 .labels
                 .get(key)
                 .is_some_and(|value| wanted.as_ref().is_none_or(|wanted| wanted == value)),
-            Self::Live => listing.state.is_live(),
+            Self::Live => listing.is_live,
         }
     }
 }
@@ -89,14 +91,16 @@ impl Host {
 
 fn describe(folder: &Folder) -> Result<Listing> {
     let ((record, _), definition) = (folder.observe()?, folder.definition()?);
+    let event = folder.standing(&record);
     Ok(Listing {
+        is_live: record.state().is_live(),
         name: folder.name().into(),
-        state: record.state(),
+        state: event.state,
         backend: record.event.identity.backend,
         profile: definition.profile,
         restart: definition.restart,
         network: definition.connectivity.mode,
-        observed_at: record.event.observed_at,
+        observed_at: event.observed_at,
         image: definition.base.describe(),
         labels: definition.labels,
     })

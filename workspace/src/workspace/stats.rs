@@ -82,7 +82,7 @@ impl Workspace {
         let files = std::fs::read_dir(folder.path()).into_iter().flatten().flatten();
         let mut stats = Stats {
             name: self.name.clone(),
-            state: record.state(),
+            state: folder.standing(&record).state,
             observed_at: timestamp(SystemTime::now()),
             resources: record.resources,
             cpu_seconds: 0.0,

@@ -147,13 +147,14 @@ impl Workspace {
         let folder = self.folder()?;
         let ((record, pid), definition, result) = (folder.observe()?, folder.definition()?, folder.result()?);
         let (backend, connectivity) = (record.event.identity.backend, &definition.connectivity);
+        let event = folder.standing(&record);
         Ok(Status {
             ok: true,
             name: self.name.clone(),
-            state: record.state(),
+            state: event.state,
             backend,
             isolation: backend.isolation(),
-            readiness: Readiness::of(&record.event, result.is_some(), connectivity.mediator.as_ref()),
+            readiness: Readiness::of(&event, result.is_some(), connectivity.mediator.as_ref()),
             verification: self.host.verify(&folder, &definition, &record)?,
             result,
             artifacts: Artifacts::of(&definition.volumes, &definition.artifacts),
@@ -165,7 +166,7 @@ impl Workspace {
             profile: definition.profile,
             resources: record.resources,
             labels: definition.labels,
-            event: record.event,
+            event,
         })
     }
 

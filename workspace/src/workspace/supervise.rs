@@ -68,7 +68,9 @@ impl Workspace {
             let started = remote.folder.own("start").and_then(|owner| match remote.folder.record()? {
                 // Only the owner can be sure that nobody has just asked for it to stay ended.
                 record if restarts > 0 && record.ended_on_request => Ok(()),
-                _ => self.launch(&remote.folder, owner, &Start::default(), Tenure::Detached).map(drop),
+                _ => self
+                    .launch(&remote.folder, owner, &Start::default(), Tenure::Detached, Default::default())
+                    .map(drop),
             });
             match started {
                 Err(error) if restarts > 0 && error.is_retryable() => {
@@ -117,8 +119,9 @@ impl Workspace {
             let probed = self.probe(remote, health);
             checked = Instant::now();
             match probed {
-                // It is starting or ending, which is no sign of illness.
+                // It is starting, paused or ending, which is no sign of illness.
                 Err(error) if error.kind() == ErrorKind::Conflict => {}
+                _ if remote.folder.record()?.state() == State::Paused => {}
                 Err(_) if !has_passed && began.elapsed() < health.start_period => {}
                 Err(error) => {
                     failures += 1;

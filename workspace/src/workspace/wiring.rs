@@ -4,7 +4,7 @@ use net::relay::Settings;
 use net::secrets::{self, Interception};
 use protocol::control::{self, Configuration};
 
-use crate::process::Wiring;
+use crate::process::{SecretValues, Wiring};
 use crate::state::{Connectivity, Folder, Listener, Source};
 use crate::{Error, ErrorKind, NetworkMode, Progress, Result};
 
@@ -25,27 +25,35 @@ impl Listener {
 }
 
 impl Connectivity {
-    /// Returns the supervisor's part, and puts the guest's in `guest`.
+    /// Returns the supervisor's part, and puts the guest's in `guest`. Secrets that are `known` are not read.
     pub fn wire(
         &self,
         folder: &Folder,
         guest: &mut Configuration,
+        known: &SecretValues,
         progress: &dyn Progress,
     ) -> Result<Wiring> {
         match self.mediator.as_ref().map_or(Ok(()), Listener::answers) {
             Err(error) if self.mediator_is_optional => progress.notice(&error.to_string()),
             answered => answered?,
         }
-        let mut kept_out = Vec::new();
+        let (mut kept_out, mut values) = (Vec::new(), Vec::new());
         for secret in &self.secrets {
+            let known =
+                known.iter().find(|(name, _)| *name == secret.name).map(|(_, value)| Ok(value.clone()));
+            let read = || {
+                if secret.placeholder.is_some() { secret.read_line().map(Into::into) } else { secret.read() }
+            };
+            let value = known.unwrap_or_else(read)?;
             match secret.placeholder.clone() {
                 Some(placeholder) => kept_out.push(secrets::Secret {
                     placeholder,
-                    value: secret.read_line()?,
+                    value: String::from_utf8_lossy(&value).into(),
                     hosts: secret.hosts.clone(),
                 }),
-                None => guest.secrets.push((secret.name.clone(), secret.read()?)),
+                None => guest.secrets.push((secret.name.clone(), value.clone())),
             }
+            values.push((secret.name.clone(), value));
         }
         let hosts: Vec<_> = kept_out.iter().flat_map(|secret| secret.hosts.clone()).collect();
         let authority = (!hosts.is_empty()).then(|| folder.authority(&hosts)).transpose()?;
@@ -62,6 +70,7 @@ impl Connectivity {
             rules: self.rules.clone(),
             forwards: self.forwards.clone(),
             listeners: self.vsock_ports().cloned().collect(),
+            secrets: values,
             withheld: Vec::new(),
         })
     }

@@ -5,7 +5,7 @@ mod request;
 use std::io::{self, Read};
 use std::time::Duration;
 
-use microagent::{Error, ErrorKind, Host, HostBuilder, Result, Spec, Start, Status, Workspace};
+use microagent::{Error, ErrorKind, Host, HostBuilder, NewSnapshot, Result, Spec, Start, Status, Workspace};
 use serde_json::{Value, json};
 
 use self::request::{Config, Request, given};
@@ -13,7 +13,7 @@ use crate::args::Globals;
 use crate::render::{Format, failure, success};
 
 const MAX_LEN: usize = 1 << 20;
-const COMMANDS: &str = "host, check, prepare, start, run, inspect, halt, stop, kill, delete and gc";
+const COMMANDS: &str = "host, check, prepare, start, run, inspect, halt, quarantine, pause, resume, stop, kill, delete, snapshot and gc";
 
 fn invalid(message: impl std::fmt::Display) -> Error {
     Error::new(
@@ -69,6 +69,14 @@ fn obey(request: Request, host: HostBuilder) -> Result<Value> {
         "run" => json!(start(&host, &workspace()?, &config, spec).and_then(|_| workspace()?.wait(None))?),
         "inspect" => json!(workspace()?.status()?),
         "halt" => json!(workspace()?.halt()?),
+        "quarantine" if config.release == Some(true) => json!(workspace()?.release()?),
+        "quarantine" => json!(workspace()?.quarantine()?),
+        "pause" => json!(workspace()?.pause()?),
+        "resume" => json!(workspace()?.resume()?),
+        "snapshot" => {
+            let new = given(&config.tag).fold(NewSnapshot::default(), NewSnapshot::tag);
+            success(&workspace()?.snapshot(&new.include_secrets(config.include_secrets == Some(true)))?)
+        }
         "stop" => json!(workspace()?.stop()?),
         "kill" => json!(workspace()?.kill()?),
         "delete" => json!({ "ok": true, "deleted": workspace()?.delete(false)? }),
@@ -94,6 +102,7 @@ fn start(
     let start = given(&config.memory_mib).fold(Start::default(), Start::memory_mib);
     let start = given(&config.cpu_count).fold(start, Start::cpus);
     let start = given(&config.timeout_seconds).map(Duration::from_secs).fold(start, Start::ttl);
+    let start = given(&config.tag).fold(start, Start::snapshot);
     if config.rootfs_path.is_some()
         && workspace.artifacts().is_err_and(|error| error.kind() == ErrorKind::NotFound)
     {

@@ -46,6 +46,9 @@ pub struct Config {
     vsock_listeners: Option<Vec<Listener>>,
     mediation: Option<Mediation>,
     secrets: Option<Vec<SecretEntry>>,
+    pub tag: Option<String>,
+    pub include_secrets: Option<bool>,
+    pub release: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]

@@ -3,9 +3,8 @@
 use std::fs::{self, File};
 use std::path::PathBuf;
 
-use crate::process::init_sha256;
 use crate::process::messages::{Opening, Verdict};
-use crate::state::{Folder, Journal};
+use crate::state::{Folder, Journal, Record};
 use crate::{Event, Identity, Resources, Result, State};
 
 /// Space that is set aside, so that the end can be recorded on a full disk.
@@ -21,7 +20,7 @@ pub struct Books {
 impl Books {
     /// Records that the workspace is starting. From here on, callers can see it.
     pub fn open(folder: &Folder, opening: Opening, resources: Resources) -> Result<Self> {
-        let Opening { record, identity, detail, kernel_sha256, .. } = opening;
+        let Opening { record, identity, detail, kernel_sha256, init_sha256, .. } = opening;
         let alive = folder.become_supervisor()?;
         let mut books =
             Self { journal: Journal { folder: folder.clone(), record }, starter: identity, _alive: alive };
@@ -32,10 +31,10 @@ impl Books {
         let record = &mut books.journal.record;
         let changes = [
             ("kernel", std::mem::replace(&mut record.kernel_sha256, kernel_sha256), kernel_sha256),
-            ("init", Some(std::mem::replace(&mut record.init_sha256, init_sha256())), Some(init_sha256())),
+            ("init", Some(std::mem::replace(&mut record.init_sha256, init_sha256)), Some(init_sha256)),
         ];
         (record.resources, record.protocol, record.ended_on_request) = (resources, protocol::VERSION, false);
-        record.boot += 1;
+        (record.boot, record.resumes) = (record.boot + 1, false);
         for (part, old, new) in changes {
             if let Some((old, new)) = old.zip(new).filter(|(old, new)| old != new) {
                 let detail = format!("its {part} is now {}, in place of {}", new.hex(), old.hex());
@@ -51,6 +50,24 @@ impl Books {
         self.journal.advance(State::Running, &self.starter, "it can run commands")
     }
 
+    pub fn record(&self) -> &Record {
+        &self.journal.record
+    }
+
+    pub fn state(&self) -> State {
+        self.record().state()
+    }
+
+    pub fn enter(&mut self, event: &Event) -> Result<()> {
+        self.journal.advance(event.state, &event.identity, &event.detail)
+    }
+
+    /// A quarantine has an event of its own.
+    pub fn pause_quietly(&mut self, event: Event) {
+        self.journal.record.event = Event { state: State::Paused, ..event };
+        let _ = self.journal.folder.write_record(&self.journal.record);
+    }
+
     /// If the guest could not grow its filesystem, trying at every boot would keep it from starting.
     pub fn give_up_growing(&mut self) {
         self.journal.record.formatted_mib = self.journal.record.resources.disk_mib;
@@ -61,9 +78,9 @@ impl Books {
         let _ = self.obey(verdict, State::Stopping);
     }
 
-    pub fn close(mut self, verdict: &Verdict) -> Result<()> {
+    pub fn close(&mut self, verdict: &Verdict) -> Result<()> {
         self.journal.folder.remove_socket();
-        let _ = fs::remove_file(self.reserve());
+        let _ = (fs::remove_file(self.reserve()), fs::remove_dir_all(self.journal.folder.origin()));
         let record = &mut self.journal.record;
         (record.helpers, record.ended_on_request) = (Vec::new(), verdict.is_final);
         self.obey(verdict, verdict.state)

@@ -1,6 +1,7 @@
 //! The machine and QEMU: starting them, reading the console that they share, and ending them.
 
 use std::io::{self, PipeReader, PipeWriter, Read};
+use std::ops::RangeFrom;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -10,7 +11,7 @@ use std::sync::mpsc::SyncSender;
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
-use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, getpid, getppid, kill_process, set_parent_process_death_signal};
 use vmm::console::Tail;
 
 use super::news::{News, spawn};
@@ -26,6 +27,17 @@ pub struct Children {
     processes: Vec<Child>,
     console: Option<(PipeWriter, JoinHandle<Tail>)>,
     log: Arc<Mutex<Option<Log>>>,
+    pub signaller: Signaller,
+}
+
+/// Signals the children from other threads, until they are about to be reaped.
+#[derive(Clone, Default)]
+pub struct Signaller(Arc<Mutex<Vec<Pid>>>);
+
+impl Signaller {
+    pub fn signal(&self, which: RangeFrom<usize>, signal: Signal) {
+        self.0.lock().iter().skip(which.start).for_each(|child| _ = kill_process(*child, signal));
+    }
 }
 
 /// What dead children left behind.
@@ -37,9 +49,9 @@ pub struct Remains {
 }
 
 impl Children {
-    pub fn start_machine(&mut self, log: Log, news: SyncSender<News>) -> Result<Channel> {
+    pub fn start_machine(&mut self, log: Option<Log>, news: SyncSender<News>) -> Result<Channel> {
         let (reader, writer) = io::pipe().cannot("make the console")?;
-        self.log = Arc::new(Mutex::new(Some(log)));
+        self.log = Arc::new(Mutex::new(log));
         let log = self.log.clone();
         self.console = Some((writer, spawn(move || read_console(reader, &log, &news))?));
         // This link still works if our file has been replaced by a newer release.
@@ -73,7 +85,9 @@ impl Children {
         if let Some((console, _)) = &self.console {
             command.stdout(console.try_clone()?).stderr(console.try_clone()?);
         }
-        self.processes.push(command.spawn()?);
+        let child = command.spawn()?;
+        self.signaller.0.lock().push(Pid::from_child(&child));
+        self.processes.push(child);
         Ok(())
     }
 
@@ -92,6 +106,7 @@ impl Children {
     }
 
     pub fn reap(&mut self) -> Vec<ExitStatus> {
+        self.signaller.0.lock().clear();
         self.processes.drain(..).filter_map(|mut child| child.wait().ok()).collect()
     }
 

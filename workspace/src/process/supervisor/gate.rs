@@ -1,8 +1,9 @@
-//! The way in to the guest's ports.
+//! The way in to the machine, and to the guest's ports.
 
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::Receiver;
 
 use devices::vsock::Ports;
 use parking_lot::Mutex;
@@ -10,30 +11,57 @@ use parking_lot::Mutex;
 use crate::error::Cannot;
 use crate::process::Guest;
 use crate::process::channel::Channel;
-use crate::process::messages::ToMachine;
+use crate::process::messages::{Order, ToMachine};
 use crate::{Error, ErrorKind, Result};
 
 /// Clients' threads use this directly, so a machine that stops reading cannot hold up a kill.
 pub struct Gate {
     machine: Mutex<Channel>,
+    answers: Mutex<Receiver<Result<String>>>,
     is_open: AtomicBool,
+    is_paused: AtomicBool,
 }
 
 impl Gate {
-    pub fn new(machine: Channel) -> Self {
-        Self { machine: Mutex::new(machine), is_open: AtomicBool::new(false) }
+    pub fn new(machine: Channel, answers: Receiver<Result<String>>) -> Self {
+        Self {
+            machine: Mutex::new(machine),
+            answers: Mutex::new(answers),
+            is_open: false.into(),
+            is_paused: false.into(),
+        }
     }
 
     pub fn set_open(&self, open: bool) {
         self.is_open.store(open, Ordering::SeqCst);
     }
 
+    /// A paused gate lets in only the supervisor itself.
+    pub fn set_paused(&self, paused: bool) {
+        self.is_paused.store(paused, Ordering::SeqCst);
+    }
+
     /// Joins `socket` to `port`, or closes it if the guest is not taking commands.
     pub fn pass(&self, port: u32, socket: UnixStream) -> io::Result<()> {
+        if self.is_paused.load(Ordering::SeqCst) { Ok(()) } else { self.join(port, socket) }
+    }
+
+    fn join(&self, port: u32, socket: UnixStream) -> io::Result<()> {
         match self.is_open.load(Ordering::SeqCst) {
             true => self.machine.lock().send(&ToMachine::Connect(port, socket.into())),
             false => Ok(()),
         }
+    }
+
+    /// Returns when the machine has carried it out, or has died.
+    pub fn order(&self, order: Order) -> Result<String> {
+        let answers = self.answers.lock();
+        answers.try_iter().take(1).for_each(drop);
+        self.machine.lock().send(&ToMachine::Order(order)).cannot("reach the machine")?;
+        answers.recv().map_or_else(
+            |_| Err(self.explain(&io::ErrorKind::BrokenPipe.into())),
+            |answer| answer.map_err(Error::distrusted),
+        )
     }
 
     /// Lets a call from the guest through to `socket`, or with none refuses it.
@@ -44,11 +72,11 @@ impl Gate {
 
 impl Guest for Gate {
     fn open(&self, port: u32) -> Result<UnixStream> {
-        let open = || UnixStream::pair().and_then(|(ours, theirs)| self.pass(port, theirs).map(|()| ours));
+        let open = || UnixStream::pair().and_then(|(ours, theirs)| self.join(port, theirs).map(|()| ours));
         open().cannot("connect to the guest")
     }
 
     fn explain(&self, _: &io::Error) -> Error {
-        Error::new(ErrorKind::Transient, "the guest ended before its command did", "Start it again.")
+        Error::new(ErrorKind::Transient, "the guest ended while it was in use", "Start it again.")
     }
 }

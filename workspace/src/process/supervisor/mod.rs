@@ -1,14 +1,18 @@
 //! The supervisor process: it owns a workspace's folder and children for one boot.
 //!
 //! [`news`] gathers what happens, [`vigil`] makes every decision, and [`books`] records the state.
+//! The [`keeper`] pauses and saves the VM for clients.
 
 mod books;
 mod children;
 mod gate;
+mod keeper;
 mod network;
 mod news;
+mod origin;
 mod postmortem;
 mod vigil;
+mod warm;
 
 use std::fs::File;
 use std::io;
@@ -45,7 +49,9 @@ pub fn serve(caller: Channel) -> io::Result<()> {
 
     let mut held = Possessions::default();
     let Err(stop) = vigil::watch(&caller, &folder, launch, &mut held);
-    let Possessions { mut children, books, network, workload, ending } = held;
+    let Possessions { mut children, keeper, books, network, workload, ending, unproven } = held;
+    // The next start boots afresh, in case the snapshot is what was at fault.
+    unproven.filter(|_| matches!(stop, Stop::Died(_))).inspect(|entry| warm::discard(entry));
     let failure = |error: Error| {
         let verdict = Verdict::at_once(State::Failed, error.to_string());
         let (identity, is_final) = ending.map_or((None, false), |asked| (asked.identity, asked.is_final));
@@ -72,8 +78,10 @@ pub fn serve(caller: Channel) -> io::Result<()> {
         drop((LockedFolder::adopt(folder.path().into(), owner), slot));
     } else {
         children.reap();
+        // A snapshot that is under way fails now, and no other may write to the folder.
+        keeper.inspect(|keeper| std::mem::forget(keeper.turn.lock()));
         drop((workload.map(|thread| thread.join()), slot, image));
-        outcome = outcome.and(books.map_or(Ok(()), |books| books.close(&verdict)));
+        outcome = outcome.and(books.map_or(Ok(()), |books| books.lock().close(&verdict)));
         drop(owner);
     }
     let _ = caller.send(&FromSupervisor::Ended(outcome));

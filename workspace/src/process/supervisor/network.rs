@@ -47,6 +47,10 @@ impl Network {
         self.folder.rules(&created_with).map(|rules| self.relay.set_rules(rules))
     }
 
+    pub fn set_cut(&self, is_cut: bool) {
+        self.relay.set_cut(is_cut);
+    }
+
     pub fn vsock_ports(&self) -> Vec<u32> {
         self.listeners.iter().map(|listener| listener.port).collect()
     }

@@ -7,11 +7,13 @@ use std::sync::mpsc::SyncSender;
 use std::thread;
 use std::time::Duration;
 
-use protocol::control::Configuration;
+use protocol::control::{self, Configuration};
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use serde::de::DeserializeOwned;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGCONT, SIGINT, SIGTERM};
 
 use super::gate::Gate;
+use super::keeper::Keeper;
 use super::network::Network;
 use crate::error::Cannot;
 use crate::process::channel::Channel;
@@ -25,7 +27,8 @@ pub enum News {
     Machine(Option<FromMachine>),
     /// Someone wants the VM to end.
     End(Verdict),
-    Greeted,
+    ClockJumped,
+    Prepared,
     Configured,
     ShutDown,
     InitFailed(Error),
@@ -47,9 +50,11 @@ pub fn from_machine(
     channel: Channel,
     gate: Arc<Gate>,
     network: Arc<Network>,
+    answers: SyncSender<Result<String>>,
     news: SyncSender<News>,
 ) -> Result<()> {
     from_channel(channel, move |message| match message {
+        Some(FromMachine::Done(answer)) => _ = answers.try_send(answer),
         Some(FromMachine::Call(call)) => {
             let gate = gate.clone();
             network.call(call.host, move |socket| gate.answer(call, socket));
@@ -58,7 +63,7 @@ pub fn from_machine(
     })
 }
 
-fn from_channel<M: DeserializeOwned>(
+pub fn from_channel<M: DeserializeOwned>(
     channel: Channel,
     hear: impl Fn(Option<M>) + Send + 'static,
 ) -> Result<()> {
@@ -71,42 +76,79 @@ fn from_channel<M: DeserializeOwned>(
     .map(drop)
 }
 
-/// Takes init from its greeting to a mounted root, and then waits for its last reply.
-pub fn from_init(connection: UnixStream, configuration: Configuration, news: SyncSender<News>) -> Result<()> {
+/// Returns whether init did as it was asked.
+fn report(news: &SyncSender<News>, result: io::Result<Result<()>>, success: News) -> bool {
+    let succeeded = matches!(result, Ok(Ok(())));
+    let _ = news
+        .send(result.map_or_else(News::InitLost, |reply| reply.map_or_else(News::InitFailed, |()| success)));
+    succeeded
+}
+
+fn greet(init: &mut Init, network: Option<control::Network>, news: &SyncSender<News>) -> bool {
+    let prepared = init
+        .await_greeting()
+        .and_then(|greeted| greeted.map_or_else(|error| Ok(Err(error)), |()| init.prepare(network)));
+    report(news, prepared, News::Prepared)
+}
+
+/// Takes init as far as it can go without a workspace.
+pub fn from_blank_init(
+    connection: UnixStream,
+    network: Option<control::Network>,
+    news: SyncSender<News>,
+) -> Result<()> {
+    spawn(move || greet(&mut Init::new(connection), network, &news)).map(drop)
+}
+
+/// Takes init to a mounted root, and then waits for its last reply.
+pub fn from_init(
+    connection: UnixStream,
+    is_restored: bool,
+    configuration: Configuration,
+    news: SyncSender<News>,
+) -> Result<()> {
     spawn(move || {
         let mut init = Init::new(connection);
-        let report = |result: io::Result<Result<()>>, success| {
-            let succeeded = matches!(result, Ok(Ok(())));
-            let _ = news.send(
-                result.map_or_else(News::InitLost, |reply| reply.map_or_else(News::InitFailed, |()| success)),
-            );
-            succeeded
-        };
-        let _ = report(init.await_greeting(), News::Greeted)
-            && report(init.configure(configuration), News::Configured)
-            && report(init.await_shutdown(), News::ShutDown);
+        let _ = (is_restored || greet(&mut init, configuration.network, &news))
+            && report(&news, init.configure(configuration), News::Configured)
+            && report(&news, init.await_shutdown(), News::ShutDown);
     })
     .map(drop)
 }
 
-/// A host that is shutting down sends SIGTERM, and the workspace's disk should be left whole.
+/// A host that is shutting down sends SIGTERM, and the workspace's disk should be left whole. SIGCONT
+/// means that time has passed unseen.
 pub fn from_signals(news: SyncSender<News>) -> Result<()> {
-    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM]).cannot("catch signals")?;
+    let mut signals =
+        signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGCONT]).cannot("catch signals")?;
     let halt = Verdict::halt("its supervisor was told to end");
-    spawn(move || signals.forever().for_each(|_| _ = news.send(News::End(halt.clone())))).map(drop)
+    let meaning = move |signal| if signal == SIGCONT { News::ClockJumped } else { News::End(halt.clone()) };
+    spawn(move || signals.forever().for_each(|signal| _ = news.send(meaning(signal)))).map(drop)
 }
 
-pub fn from_clients(
-    listener: UnixListener,
-    gate: Arc<Gate>,
-    network: Arc<Network>,
-    news: SyncSender<News>,
-) -> Result<()> {
+/// Linux cancels such a timer when the wall clock is set, and when the host wakes from sleep.
+pub fn from_clock(news: SyncSender<News>) -> Result<()> {
+    let never =
+        Itimerspec { it_interval: Timespec::default(), it_value: Timespec { tv_sec: 1 << 33, tv_nsec: 0 } };
+    let watch = move || {
+        let timer = time::timerfd_create(TimerfdClockId::Realtime, TimerfdFlags::CLOEXEC)?;
+        time::timerfd_settime(&timer, TimerfdTimerFlags::ABSTIME | TimerfdTimerFlags::CANCEL_ON_SET, &never)?;
+        while rustix::io::retry_on_intr(|| rustix::io::read(&timer, &mut [0; 8]))
+            == Err(rustix::io::Errno::CANCELED)
+        {
+            let _ = news.send(News::ClockJumped);
+        }
+        io::Result::Ok(())
+    };
+    spawn(watch).map(drop)
+}
+
+pub fn from_clients(listener: UnixListener, keeper: Arc<Keeper>) -> Result<()> {
     let accept = move || {
         for client in listener.incoming() {
-            let (gate, network, news) = (gate.clone(), network.clone(), news.clone());
+            let keeper = keeper.clone();
             match client {
-                Ok(client) => _ = spawn(move || serve_client(&Channel::new(client), &gate, &network, &news)),
+                Ok(client) => _ = spawn(move || serve_client(&Channel::new(client), &keeper)),
                 // There are no descriptors to spare until a client leaves.
                 Err(_) => thread::sleep(Duration::from_millis(50)),
             }
@@ -115,7 +157,8 @@ pub fn from_clients(
     spawn(accept).map(drop)
 }
 
-fn serve_client(client: &Channel, gate: &Gate, network: &Network, news: &SyncSender<News>) -> io::Result<()> {
+fn serve_client(client: &Channel, keeper: &Keeper) -> io::Result<()> {
+    let Keeper { gate, network, news, .. } = keeper;
     match client.receive()? {
         Request::Open { port, protocol: protocol::VERSION } => {
             return gate.pass(port, client.socket().try_clone()?);
@@ -123,6 +166,10 @@ fn serve_client(client: &Channel, gate: &Gate, network: &Network, news: &SyncSen
         Request::Open { .. } => return Ok(()),
         Request::End(verdict) => _ = news.send(News::End(*verdict)),
         Request::ReloadRules => return client.send(&network.reload_rules()),
+        Request::Pause(event) => return client.send(&keeper.pause(event)),
+        Request::Resume(event) => return client.send(&keeper.resume(event)),
+        Request::Quarantine(event) => return client.send(&keeper.quarantine(event)),
+        Request::Save(saving) => return client.send(&keeper.save(&saving)),
         Request::Watch => {}
     }
     // The client learns of our end when this closes, so it stays open unless the client leaves first.

@@ -2,21 +2,26 @@
 
 use std::convert::Infallible;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use devices::block::Access;
-use protocol::control::Request as ToInit;
+use parking_lot::Mutex;
+use protocol::control::{Configuration, Request as ToInit};
+use protocol::exec::Attachment;
 use vmm::console::LastWords;
 
 use super::books::Books;
 use super::children::Children;
 use super::gate::Gate;
+use super::keeper::Keeper;
 use super::network::Network;
 use super::news::{self, News};
 use super::postmortem::Symptom;
+use super::{origin, warm};
 use crate::error::Cannot;
 use crate::process::channel::{Channel, Fd};
 use crate::process::guest;
@@ -54,12 +59,15 @@ impl From<Error> for Stop {
 #[derive(Default)]
 pub struct Possessions {
     pub children: Children,
-    pub books: Option<Books>,
+    pub books: Option<Arc<Mutex<Books>>>,
+    pub keeper: Option<Arc<Keeper>>,
     pub network: Option<Arc<Network>>,
     /// The thread that runs the workspace's own command.
     pub workload: Option<JoinHandle<()>>,
     /// Set once the guest has been told to shut down.
     pub ending: Option<Verdict>,
+    /// The warm snapshot that the guest came from, until the guest is ready.
+    pub unproven: Option<PathBuf>,
 }
 
 struct Vigil<'a> {
@@ -86,6 +94,8 @@ pub fn watch(
     launch: Launch,
     held: &mut Possessions,
 ) -> Result<Infallible, Stop> {
+    let mut phase_began = Instant::now();
+    let origin::Found { parts: saved, layers, warm } = origin::find(folder, &launch)?;
     let Launch {
         tenure,
         opening,
@@ -96,42 +106,54 @@ pub fn watch(
         kernel,
         disks,
         trace,
-        wiring,
+        mut wiring,
         ..
     } = launch;
     let (sender, news) = mpsc::sync_channel(0);
     let expiry = opening
         .as_ref()
         .and_then(|opening| Instant::now().checked_add(opening.ttl.filter(|ttl| !ttl.is_zero())?));
+    let secrets = std::mem::take(&mut wiring.secrets);
     // A port that is taken leaves the workspace's state as it was.
     let (network, link) = Network::open(folder, wiring)?;
     held.network = Some(network.clone());
-    held.books = opening.map(|opening| Books::open(folder, opening, resources)).transpose()?;
+    held.books = opening
+        .map(|opening| Books::open(folder, opening, resources))
+        .transpose()?
+        .map(|books| Arc::new(books.into()));
     // There is a socket only while the record is live, so whoever records a death also removes it.
     let listener = held.books.as_ref().map(|_| folder.listen()).transpose()?;
-    // Whoever stores rules after this finds the socket, and says so.
+    // Whoever stores rules or a quarantine after this finds the socket, and says so.
     network.reload_rules()?;
+    listener.as_ref().map(|_| folder.check_not_quarantined("start")).transpose()?;
 
     let (init, machines_end) = UnixStream::pair().cannot("make a socket")?;
     let must_sync = disks.iter().any(|disk| disk.access == Access::Durable);
+    let memory = Mutex::new(kvm.as_ref().map(|_| layers));
     let (hypervisor, mut kernel_for_qemu) = match kvm {
         Some(kvm) => (Some((kvm, kernel)), None),
         None => (None, Some(kernel)),
     };
-    let mut phase_began = Instant::now();
-    let machine = held.children.start_machine(folder.output(), sender.clone())?;
+    let machine = held.children.start_machine(Some(folder.output()), sender.clone())?;
     let (control, link, listening) = (machines_end.into(), link.map(Into::into), network.vsock_ports());
     // If a send to the machine fails because it has died, its channel's thread will say so.
-    match machine.send(&Parts { resources, hypervisor, disks, control, link, listening, trace }) {
+    match machine.send(&Parts { resources, hypervisor, saved, disks, control, link, listening, trace }) {
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => {}
         sent => sent.cannot("brief the machine")?,
     }
-    let gate = Arc::new(Gate::new(machine.clone()));
-    news::from_machine(machine.clone(), gate.clone(), network.clone(), sender.clone())?;
-    news::from_init(init.try_clone().cannot("copy a socket")?, configuration, sender.clone())?;
-    listener
-        .map(|listener| news::from_clients(listener, gate.clone(), network, sender.clone()))
-        .transpose()?;
+    let (answers, answered) = mpsc::sync_channel(1);
+    let (gate, mut configuration) = (Arc::new(Gate::new(machine.clone(), answered)), Some(configuration));
+    news::from_machine(machine.clone(), gate.clone(), network.clone(), answers, sender.clone())?;
+    if let Some((books, listener)) = held.books.clone().zip(listener) {
+        let (folder, gate, children, news) =
+            (folder.clone(), gate.clone(), held.children.signaller.clone(), sender.clone());
+        let (turn, is_quarantined) = Default::default();
+        let keeper =
+            Keeper { folder, books, gate, network, children, news, memory, secrets, turn, is_quarantined };
+        news::from_clients(listener, held.keeper.insert(keeper.into()).clone())?;
+        news::from_clock(sender.clone())?;
+    }
+    held.unproven = warm;
     match tenure {
         Tenure::Detached => news::from_signals(sender.clone())?,
         _ => news::from_caller(caller.clone(), sender.clone())?,
@@ -173,8 +195,11 @@ pub fn watch(
                     vigil.held.children.start_emulator(guest::boot(kernel.0.into(), resources), &ids)?;
                 let _ = machine.send(&ToMachine::Emulator(sockets.into_iter().map(Fd::from).collect()));
             }
-            News::Machine(Some(FromMachine::Call(_))) => {}
-            News::Machine(Some(FromMachine::Started)) => times.machine = lap(),
+            News::Machine(Some(FromMachine::Call(_) | FromMachine::Done(_))) => {}
+            News::Machine(Some(FromMachine::Started { is_restored })) => {
+                times.machine = lap();
+                vigil.begin(is_restored, configuration.take().ok_or(Stop::Died(Symptom::MachineLost))?)?
+            }
             News::Machine(Some(FromMachine::Ended(Err(error)))) => return Err(error.distrusted().into()),
             News::Machine(None) => return Err(Stop::Died(Symptom::MachineLost)),
             News::Machine(Some(FromMachine::Ended(Ok(())))) | News::LastWords(LastWords::Halt) => {
@@ -184,7 +209,8 @@ pub fn watch(
             // A panicking kernel resets itself once it has printed the details.
             News::LastWords(_) => {}
 
-            News::Greeted => times.kernel = lap(),
+            News::ClockJumped => vigil.in_background(|keeper| _ = keeper.correct_clock())?,
+            News::Prepared => times.kernel = lap(),
             News::Configured => {
                 times.root = lap();
                 vigil.become_ready(tenure)?;
@@ -195,7 +221,7 @@ pub fn watch(
                 None => vigil.lose_touch("init spoke out of turn".into()),
             },
             News::InitFailed(error) => {
-                vigil.held.books.iter_mut().for_each(Books::give_up_growing);
+                vigil.held.books.iter().for_each(|books| books.lock().give_up_growing());
                 return Err(error.into());
             }
             News::InitLost(error) => vigil.lose_touch(error.to_string()),
@@ -234,15 +260,34 @@ impl Vigil<'_> {
         }
     }
 
+    /// The machine has started.
+    fn begin(&mut self, is_restored: bool, configuration: Configuration) -> Result<()> {
+        if let Some(entry) = self.held.unproven.take_if(|_| !is_restored) {
+            warm::discard(&entry);
+            self.held.keeper.iter().for_each(|keeper| *keeper.memory.lock() = Some(Vec::new()));
+        }
+        news::from_init(
+            self.init.try_clone().cannot("copy a socket")?,
+            is_restored,
+            configuration,
+            self.news.clone(),
+        )
+    }
+
+    fn in_background(&self, work: fn(&Keeper)) -> Result<()> {
+        self.held.keeper.clone().map_or(Ok(()), |keeper| news::spawn(move || work(&keeper)).map(drop))
+    }
+
     fn become_ready(&mut self, tenure: Tenure) -> Result<()> {
-        (self.is_ready, self.deadline) = (true, None);
+        (self.is_ready, self.deadline, self.held.unproven) = (true, None, None);
         self.gate.set_open(true);
-        let Some(books) = &mut self.held.books else { return Ok(()) };
+        let Some(mut books) = self.held.books.as_deref().map(Mutex::lock) else { return Ok(()) };
         books.running(self.held.children.ids())?;
         if tenure != Tenure::Detached {
             return Ok(());
         }
-        let (definition, exec) = (self.folder.definition()?, Exec::default());
+        let (definition, exec) =
+            (self.folder.definition()?, Exec { attachment: Attachment::Own, ..Exec::default() });
         let Some(argv) = &definition.workload else { return Ok(()) };
         let command = definition.command(self.folder.name(), argv, &exec, &rootfs::Silent)?;
         let (gate, news) = (self.gate.clone(), self.news.clone());
@@ -267,7 +312,13 @@ impl Vigil<'_> {
     }
 
     /// The first to ask decides how the VM ends, unless a later one cuts the power.
-    fn end(&mut self, verdict: Verdict) -> Result<(), Stop> {
+    fn end(&mut self, mut verdict: Verdict) -> Result<(), Stop> {
+        // A quarantined guest must not run again, even to shut down.
+        if self.held.keeper.as_ref().is_some_and(|keeper| *keeper.is_quarantined.lock())
+            && self.folder.is_quarantined()
+        {
+            verdict = Verdict { state: State::Stopped, grace: None, ..verdict };
+        }
         let Some(grace) = verdict.grace else {
             self.caller_asked = false;
             return Err(self.stop(verdict));
@@ -280,10 +331,11 @@ impl Vigil<'_> {
         if !self.must_sync && grace.is_zero() {
             return Err(self.stop(verdict));
         }
-        self.held.books.iter_mut().for_each(|books| books.stopping(&verdict));
+        self.held.books.iter().for_each(|books| books.lock().stopping(&verdict));
         if !self.is_ready {
             return Err(self.stop(verdict));
         }
+        self.in_background(Keeper::wake)?;
         // If init is gone, its thread will say so.
         let _ = protocol::frame::send(&self.init, &ToInit::Shutdown { signal: self.stop_signal, grace });
         self.give_up_after(grace + SYNC_DEADLINE, Symptom::NeverStopped(grace + SYNC_DEADLINE));

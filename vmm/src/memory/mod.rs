@@ -1,5 +1,8 @@
 //! The guest's RAM, on the host.
 
+pub mod layers;
+pub mod pagemap;
+
 use std::io;
 use std::ops::Range;
 
@@ -10,6 +13,8 @@ use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 use crate::error::During;
 use crate::{Error, arch};
 
+const PAGE: u64 = 4096;
+
 /// Reserves RAM. The host commits a page only when it is first touched.
 pub fn allocate(mib: u32) -> Result<Memory, Error> {
     let ranges: Vec<_> = arch::ram_ranges(u64::from(mib) << 20)
@@ -18,13 +23,19 @@ pub fn allocate(mib: u32) -> Result<Memory, Error> {
     let memory =
         Memory::from_ranges(&ranges).map_err(io::Error::other).during("reserve the guest's memory")?;
     for region in memory.iter() {
-        let range = region.start_addr().0..region.start_addr().0 + region.len();
-        // A guest's secrets do not belong in our core dump.
-        advise(&memory, range.clone(), Advice::LinuxDontDump);
         // Linux touches a page here and a page there, and each would cost the host 2 MiB.
-        advise(&memory, range, Advice::LinuxNoHugepage);
+        advise(&memory, span(region), Advice::LinuxNoHugepage);
     }
     Ok(memory)
+}
+
+/// A guest's secrets do not belong in our core dump.
+pub fn conceal(memory: &Memory) {
+    memory.iter().for_each(|region| advise(memory, span(region), Advice::LinuxDontDump));
+}
+
+fn span(region: &impl GuestMemoryRegion) -> Range<u64> {
+    region.start_addr().0..region.start_addr().0 + region.len()
 }
 
 /// Backs a range that will be used in full with huge pages, which take far fewer faults.

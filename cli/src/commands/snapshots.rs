@@ -1,0 +1,103 @@
+//! The verbs that pause, save, branch and quarantine workspaces.
+
+use microagent::{Fork, Host, NewSnapshot, Result, Snapshot};
+use serde_json::json;
+
+use super::lifecycle::report;
+use crate::args::Target;
+use crate::render::{Format, success, table};
+
+#[derive(clap::Subcommand)]
+#[command(defer = true)]
+pub enum Verb {
+    /// Save a workspace's disks, and its memory if it is live
+    Create {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        new: NewSnapshot,
+    },
+    /// List a workspace's snapshots
+    #[command(visible_alias = "ls")]
+    List(Target),
+    /// Remove a snapshot
+    #[command(visible_alias = "rm")]
+    Delete {
+        #[command(flatten)]
+        target: Target,
+        /// Its name
+        #[arg(long)]
+        tag: String,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct ForkArgs {
+    #[command(flatten)]
+    source: Target,
+    /// The names of its children
+    #[arg(required = true)]
+    children: Vec<String>,
+    #[command(flatten)]
+    fork: Fork,
+}
+
+#[derive(clap::Args)]
+pub struct QuarantineArgs {
+    #[command(flatten)]
+    target: Target,
+    /// Lift the quarantine instead
+    #[arg(long)]
+    release: bool,
+    /// Nothing is ever asked
+    #[arg(short, long, hide = true)]
+    yes: bool,
+}
+
+fn contents(memory: bool) -> &'static str {
+    if memory { "memory and disks" } else { "disks only" }
+}
+
+pub fn run(host: &Host, verb: Verb, format: Format) -> Result<u8> {
+    match verb {
+        Verb::Create { target, new } => {
+            let made = target.open(host)?.snapshot(&new)?;
+            format.print(&success(&made), || {
+                format!("Saved {}:{} ({})", made.workspace, made.tag, contents(made.memory))
+            })
+        }
+        Verb::List(target) => {
+            let snapshots = target.open(host)?.snapshots()?;
+            let row = |one: &Snapshot| {
+                [
+                    one.tag.clone(),
+                    one.created_at.clone(),
+                    contents(one.memory).into(),
+                    format!("{} MiB", one.size_bytes >> 20),
+                ]
+            };
+            let text = || table(["TAG", "TAKEN", "HOLDS", "SIZE"], snapshots.iter().map(row));
+            format.print(&json!({ "ok": true, "snapshots": snapshots }), text)
+        }
+        Verb::Delete { target, tag } => {
+            let deleted = target.open(host)?.delete_snapshot(&tag)?;
+            let text = || if deleted { format!("Deleted {tag}") } else { format!("There is no {tag}") };
+            format.print(&json!({ "ok": true, "deleted": deleted }), text)
+        }
+    }
+    .map(|()| 0)
+}
+
+pub fn fork(host: &Host, args: ForkArgs, format: Format) -> Result<u8> {
+    let parent = args.source.open(host)?;
+    let forked = parent.fork(&args.children, &args.fork)?;
+    let text = || {
+        format!("Forked {} into {} ({})", parent.name(), args.children.join(", "), contents(forked.memory))
+    };
+    format.print(&success(&forked), text).map(|()| 0)
+}
+
+pub fn quarantine(host: &Host, args: QuarantineArgs, format: Format) -> Result<u8> {
+    let workspace = args.target.open(host)?;
+    report(&if args.release { workspace.release() } else { workspace.quarantine() }?, format)
+}

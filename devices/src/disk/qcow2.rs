@@ -1,0 +1,275 @@
+//! One copy-on-write layer, as a qcow2 file (version 3; QEMU's `docs/interop/qcow2`).
+//!
+//! The file is sparse, and everything in it has a fixed place:
+//!
+//! ```text
+//! header | refcount table | refcounts | L1 table | L2 tables | data, at the disk's own offsets
+//! ```
+//!
+//! So nothing is ever allocated, and no offset is ever taken from the file. A cluster is one 4 KiB
+//! block of the guest's, so a write copies nothing. Any qcow2 tool can read a layer, but one that
+//! another tool has written to is refused.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{SeekFrom, seek};
+use zerocopy::big_endian::{U32, U64};
+use zerocopy::{FromZeros, Immutable, IntoBytes};
+
+pub const CLUSTER: u64 = 4096;
+
+/// The entries in one cluster of any table.
+const ENTRIES: u64 = CLUSTER / 8;
+
+/// Marks an entry whose cluster has one reference.
+const COPIED: u64 = 1 << 63;
+
+const BACKING_FORMAT_EXTENSION: u32 = 0xe279_2aca;
+const BACKING_NAME_AT: u64 = 256;
+
+/// Which of an L2 table's clusters the layer holds. With one-bit refcounts, these are theirs too.
+type Held = [u8; 64];
+
+#[derive(FromZeros, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    magic: [u8; 4],
+    version: U32,
+    backing_name_at: U64,
+    backing_name_len: U32,
+    cluster_bits: U32,
+    len: U64,
+    encryption: U32,
+    l1_entries: U32,
+    l1_at: U64,
+    refcount_table_at: U64,
+    refcount_table_clusters: U32,
+    snapshots_and_features: [u8; 36],
+    refcount_order: U32,
+    header_len: U32,
+    extension: U32,
+    extension_len: U32,
+    backing_format: [u8; 8],
+}
+
+/// What a layer lies over, for other tools. It is never read back.
+#[derive(Debug, Clone, Copy)]
+pub enum Backing<'a> {
+    /// The raw file of this name, in the same folder.
+    Raw(&'a str),
+    /// The layer of this name.
+    Layer(&'a str),
+}
+
+/// The clusters at which each part of the file starts.
+#[derive(Debug)]
+struct Layout {
+    refcounts: u64,
+    l1: u64,
+    l2: Range<u64>,
+    data: u64,
+}
+
+impl Layout {
+    fn of(len: u64) -> Self {
+        let tables = len.div_ceil(ENTRIES * CLUSTER);
+        let refcount_blocks = tables * (ENTRIES + 2) / (CLUSTER * 8) + 2;
+        let refcounts = 1 + refcount_blocks.div_ceil(ENTRIES);
+        let l1 = refcounts + refcount_blocks;
+        let l2 = l1 + tables.div_ceil(ENTRIES);
+        Self { refcounts, l1, l2: l2..l2 + tables, data: (l2 + tables).next_multiple_of(ENTRIES) }
+    }
+}
+
+/// A copy-on-write layer of a [`Disk`](super::Disk).
+#[derive(Debug)]
+pub struct Layer {
+    pub(super) file: File,
+    pub(super) len: u64,
+    layout: Layout,
+    tables: HashMap<u64, Held>,
+    /// Tables that differ from the file's.
+    unwritten: BTreeSet<u64>,
+}
+
+fn entry(cluster: u64) -> U64 {
+    ((cluster * CLUSTER) | COPIED).into()
+}
+
+fn bit(held: &Held, cluster: u64) -> bool {
+    held.get(index(cluster % ENTRIES / 8)).is_some_and(|byte| byte >> (cluster % 8) & 1 == 1)
+}
+
+fn set_bit(held: &mut [u8], number: u64) {
+    held.get_mut(index(number / 8)).into_iter().for_each(|byte| *byte |= 1 << (number % 8));
+}
+
+pub fn index(number: u64) -> usize {
+    number.try_into().unwrap_or(usize::MAX)
+}
+
+impl Layer {
+    /// Makes the empty `file` a layer of `len` bytes that holds nothing. It is not yet synced.
+    pub fn create(file: File, len: u64, backing: Backing<'_>) -> io::Result<Self> {
+        let layout = Layout::of(len);
+        file.set_len(layout.data * CLUSTER + len.next_multiple_of(CLUSTER))?;
+        let blocks: Vec<U64> = (layout.refcounts..layout.l1).map(|block| (block * CLUSTER).into()).collect();
+        let mut in_use = vec![u8::MAX; index(layout.l2.end / 8)];
+        in_use.push((1 << (layout.l2.end % 8)) - 1);
+        file.write_all_at(blocks.as_bytes(), CLUSTER)?;
+        file.write_all_at(&in_use, layout.refcounts * CLUSTER)?;
+        file.write_all_at(layout.l2.clone().map(entry).collect::<Vec<_>>().as_bytes(), layout.l1 * CLUSTER)?;
+        let layer = Self::open(file, len)?;
+        layer.set_backing(backing).map(|()| layer)
+    }
+
+    /// A layer that was [created](Self::create) with this `len`.
+    pub fn open(file: File, len: u64) -> io::Result<Self> {
+        let layout = Layout::of(len);
+        if file.metadata()?.len() != layout.data * CLUSTER + len.next_multiple_of(CLUSTER) {
+            return Err(damaged());
+        }
+        Ok(Self { file, len, layout, tables: HashMap::new(), unwritten: BTreeSet::new() })
+    }
+
+    /// Gives back its file. Writes since the last flush are lost.
+    pub fn into_file(self) -> File {
+        self.file
+    }
+
+    /// Writes its header.
+    pub fn set_backing(&self, backing: Backing<'_>) -> io::Result<()> {
+        let (name, backing_format, format_len) = match backing {
+            Backing::Raw(name) => (name, *b"raw\0\0\0\0\0", 3),
+            Backing::Layer(name) => (name, *b"qcow2\0\0\0", 5),
+        };
+        let small = |number: u64| u32::try_from(number).map(U32::new).map_err(io::Error::other);
+        let header = Header {
+            magic: *b"QFI\xfb",
+            version: 3.into(),
+            backing_name_at: BACKING_NAME_AT.into(),
+            backing_name_len: small(name.len() as u64)?,
+            cluster_bits: CLUSTER.ilog2().into(),
+            len: self.len.into(),
+            l1_entries: small(self.layout.l2.end - self.layout.l2.start)?,
+            l1_at: (self.layout.l1 * CLUSTER).into(),
+            refcount_table_at: CLUSTER.into(),
+            refcount_table_clusters: small(self.layout.refcounts - 1)?,
+            header_len: small(std::mem::offset_of!(Header, extension) as u64)?,
+            extension: BACKING_FORMAT_EXTENSION.into(),
+            extension_len: format_len.into(),
+            backing_format,
+            ..Header::new_zeroed()
+        };
+        let mut bytes = header.as_bytes().to_vec();
+        bytes.resize(index(BACKING_NAME_AT), 0);
+        self.file.write_all_at(&[&bytes, name.as_bytes()].concat(), 0)
+    }
+
+    /// Where the disk's byte at `offset` is in the file, if the layer holds it.
+    pub(super) fn place_of(&self, offset: u64) -> u64 {
+        self.layout.data * CLUSTER + offset
+    }
+
+    /// Whether it holds the byte at `offset`, and for how many of `limit` bytes that stays so.
+    pub(super) fn run(&mut self, offset: u64, limit: u64) -> io::Result<(bool, u64)> {
+        if offset >= self.len {
+            return Ok((false, limit));
+        }
+        let (first, held) = (offset / CLUSTER, *self.table(offset / CLUSTER / ENTRIES)?);
+        let last =
+            (offset + limit).min(self.len).div_ceil(CLUSTER).min((first + 1).next_multiple_of(ENTRIES));
+        let end = (first..last).find(|cluster| bit(&held, *cluster) != bit(&held, first)).unwrap_or(last);
+        Ok((bit(&held, first), limit.min(end * CLUSTER - offset)))
+    }
+
+    /// Notes that every cluster which `range` touches has been written whole.
+    pub(super) fn hold(&mut self, range: Range<u64>) -> io::Result<()> {
+        for cluster in range.start / CLUSTER..range.end.div_ceil(CLUSTER) {
+            let held = self.table(cluster / ENTRIES)?;
+            if !bit(held, cluster) {
+                set_bit(held, cluster % ENTRIES);
+                self.unwritten.insert(cluster / ENTRIES);
+            }
+        }
+        Ok(())
+    }
+
+    fn table(&mut self, table: u64) -> io::Result<&mut Held> {
+        if !self.tables.contains_key(&table) {
+            let (mut entries, mut held) = ([U64::ZERO; 512], [0; 64]);
+            self.file.read_exact_at(entries.as_mut_bytes(), (self.layout.l2.start + table) * CLUSTER)?;
+            for (found, number) in entries.into_iter().zip(0..).filter(|(found, _)| *found != U64::ZERO) {
+                let is_in_place = found == entry(self.layout.data + table * ENTRIES + number);
+                is_in_place.then(|| set_bit(&mut held, number)).ok_or_else(damaged)?;
+            }
+            self.tables.insert(table, held);
+        }
+        Ok(self.tables.entry(table).or_insert([0; 64]))
+    }
+
+    /// The data is made durable before the tables that point to it, so a crash leaves each cluster
+    /// either old or new.
+    pub(super) fn flush(&mut self) -> io::Result<()> {
+        let changed = || self.unwritten.iter().filter_map(|table| Some((*table, self.tables.get(table)?)));
+        let first_of = |table| self.layout.data + table * ENTRIES;
+        for (table, held) in changed() {
+            self.file.write_all_at(held, self.layout.refcounts * CLUSTER + first_of(table) / 8)?;
+        }
+        self.file.sync_data()?;
+        if self.unwritten.is_empty() {
+            return Ok(());
+        }
+        for (table, held) in changed() {
+            let entry = |number| if bit(held, number) { entry(first_of(table) + number) } else { U64::ZERO };
+            let entries: Vec<_> = (0..ENTRIES).map(entry).collect();
+            self.file.write_all_at(entries.as_bytes(), (self.layout.l2.start + table) * CLUSTER)?;
+        }
+        self.file.sync_data().map(|()| self.unwritten.clear())
+    }
+
+    /// Takes in whatever it lacks of `layers`, which are given lowest first, and syncs.
+    pub fn absorb(&mut self, layers: Vec<Self>) -> io::Result<()> {
+        let mut buffer = Vec::new();
+        for mut layer in layers.into_iter().rev() {
+            let mut next = layer.next_table(0)?;
+            while let Some(table) = next {
+                let (mut at, end) =
+                    (table * ENTRIES * CLUSTER, layer.len.min((table + 1) * ENTRIES * CLUSTER));
+                while at < end {
+                    let (is_theirs, len) = layer.run(at, end - at)?;
+                    let (is_ours, len) = self.run(at, len)?;
+                    if is_theirs && !is_ours {
+                        buffer.resize(index(len), 0);
+                        layer.file.read_exact_at(&mut buffer, layer.place_of(at))?;
+                        self.file.write_all_at(&buffer, self.place_of(at))?;
+                        self.hold(at..at + len)?;
+                    }
+                    at += len;
+                }
+                next = layer.next_table(table + 1)?;
+            }
+        }
+        self.flush()
+    }
+
+    /// The first table from `from` on that is not a hole.
+    fn next_table(&self, from: u64) -> io::Result<Option<u64>> {
+        let tables = &self.layout.l2;
+        match seek(&self.file, SeekFrom::Data((tables.start + from) * CLUSTER)) {
+            Err(rustix::io::Errno::NXIO) => Ok(None),
+            found => Ok(Some(found? / CLUSTER).filter(|at| tables.contains(at)).map(|at| at - tables.start)),
+        }
+    }
+}
+
+fn damaged() -> io::Error {
+    io::Error::new(
+        ErrorKind::InvalidData,
+        "a layer of the disk is cut short, or another program has written to it",
+    )
+}

@@ -1,0 +1,130 @@
+//! Saved memory. A layer is a file of the pages that differ from the layers under it, end to end.
+
+use std::fs::File;
+use std::io::{self, IoSlice, Write};
+
+use devices::Memory;
+use rustix::mm::{MapFlags, ProtFlags, mmap};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
+
+use super::PAGE;
+use super::pagemap::Pagemap;
+
+/// Each extent is a mapping to make at every restore, so a layer with more takes in the gaps between some.
+const MAX_EXTENTS: usize = 1024;
+
+/// The guest addresses at which each run of a layer's pages starts and ends, in order.
+pub type Extents = Vec<(u64, u64)>;
+
+/// Lays `file` over `memory`, which no guest has used yet. Writes stay in this process.
+#[expect(unsafe_code, reason = "mmap")]
+pub fn map(memory: &Memory, file: &File, extents: &Extents) -> io::Result<()> {
+    let (mut offset, file_len) = (0, file.metadata()?.len());
+    for (start, end) in extents {
+        let len = end.saturating_sub(*start);
+        let place = memory.get_slice(GuestAddress(*start), len as usize).map_err(io::Error::other)?;
+        if offset + len > file_len {
+            return Err(io::Error::other("a file of its memory is cut short"));
+        }
+        let (access, how) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE);
+        // SAFETY: this replaces a part of guest memory, to which there is no reference.
+        unsafe { mmap(place.ptr_guard_mut().as_ptr().cast(), place.len(), access, how, file, offset) }?;
+        offset += len;
+    }
+    Ok(())
+}
+
+/// Writes to `file` what `memory` does not have from the layers `kept`. It was restored from those
+/// and then `folded`. No vCPU or device may be running.
+pub fn save(
+    memory: &Memory,
+    pagemap: &Pagemap,
+    kept: &[Extents],
+    folded: &[Extents],
+    mut file: &File,
+) -> io::Result<Extents> {
+    let mut all = Extents::new();
+    for region in memory.iter() {
+        let (start, mut pages) = (region.start_addr().0, Vec::new());
+        pagemap.own_pages(region.as_ptr() as u64, region.len(), |offset| pages.push(start + offset))?;
+        let within =
+            folded.iter().flatten().filter(|(from, _)| region.to_region_addr(GuestAddress(*from)).is_some());
+        pages.extend(within.flat_map(|(from, to)| (*from..*to).step_by(PAGE as usize)));
+        pages.sort_unstable();
+        let is_zero = |page| bytes(memory, (page, page + PAGE)).is_ok_and(|page| page == [0; PAGE as usize]);
+        pages.retain(|page| !is_zero(*page) || kept.iter().any(|layer| covers(layer, *page)));
+
+        let (mut extents, mut gap) = (joined(pages.into_iter().map(|page| (page, page + PAGE)), 0), PAGE);
+        while extents.len() > MAX_EXTENTS {
+            (extents, gap) = (joined(extents.into_iter(), gap), gap * 2);
+        }
+        all.extend(extents);
+    }
+    let mut runs =
+        all.iter().map(|run| bytes(memory, *run).map(IoSlice::new)).collect::<io::Result<Vec<_>>>()?;
+    let mut left = &mut runs[..];
+    while !left.is_empty() {
+        let written = file.write_vectored(left)?;
+        IoSlice::advance_slices(&mut left, written);
+    }
+    Ok(all)
+}
+
+fn covers(extents: &Extents, page: u64) -> bool {
+    extents.get(extents.partition_point(|(_, end)| *end <= page)).is_some_and(|(start, _)| *start <= page)
+}
+
+/// Joins neighbours that are at most `gap` apart.
+fn joined(extents: impl Iterator<Item = (u64, u64)>, gap: u64) -> Extents {
+    extents.fold(Extents::new(), |mut joined, (start, end)| {
+        match joined.last_mut() {
+            Some((_, last_end)) if start <= *last_end + gap => *last_end = end,
+            _ => joined.push((start, end)),
+        }
+        joined
+    })
+}
+
+#[expect(unsafe_code, reason = "a paused guest's memory is read in place")]
+fn bytes(memory: &Memory, (start, end): (u64, u64)) -> io::Result<&[u8]> {
+    let slice = memory.get_slice(GuestAddress(start), (end - start) as usize).map_err(io::Error::other)?;
+    // SAFETY: the range is mapped for as long as `memory` lives, and nothing writes to it while it is saved.
+    Ok(unsafe { std::slice::from_raw_parts(slice.ptr_guard().as_ptr(), slice.len()) })
+}
+
+#[cfg(test)]
+mod tests {
+    use vm_memory::Bytes;
+
+    use super::*;
+
+    #[test]
+    fn each_generation_saves_only_what_it_changed_and_all_of_that() {
+        let (mut model, mut layers, mut files) = (vec![0; 32 << 20], Vec::new(), Vec::<File>::new());
+        // The last has too many runs for one layer, and folds in all but the first.
+        for (pages, value, kept, saved) in [
+            (vec![1, 2, 9], 1, 0, 3),
+            (vec![2, 20], 0, 1, 1),
+            (vec![9], 3, 2, 1),
+            ((100..4100).step_by(2).collect(), 4, 1, 4001),
+        ] {
+            let memory = crate::memory::allocate(32).unwrap();
+            files.iter().zip(&layers).for_each(|(file, extents)| map(&memory, file, extents).unwrap());
+            assert!(bytes(&memory, (0, 32 << 20)).unwrap() == model);
+            for page in pages {
+                memory.write_slice(&[value; 4096], GuestAddress(page * PAGE)).unwrap();
+                model[(page * PAGE) as usize..][..4096].fill(value);
+            }
+            let (file, folded) = (tempfile::tempfile().unwrap(), layers.split_off(kept));
+            layers.push(save(&memory, &Pagemap::open().unwrap(), &layers, &folded, &file).unwrap());
+            assert_eq!(file.metadata().unwrap().len(), saved * PAGE);
+            files.splice(kept.., [file]);
+        }
+        let memory = crate::memory::allocate(32).unwrap();
+        files.iter().zip(&layers).for_each(|(file, extents)| map(&memory, file, extents).unwrap());
+        assert!(bytes(&memory, (0, 32 << 20)).unwrap() == model);
+        files[0].set_len(PAGE).unwrap();
+        assert!(map(&memory, &files[0], &layers[0]).is_err());
+    }
+}

@@ -1,0 +1,113 @@
+//! Pausing a machine, and saving it so that another can go on from there.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use devices::virtio::Engine;
+use devices::{Memory, Saved};
+use serde::{Deserialize, Serialize};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+
+use crate::Error;
+use crate::bus::Bus;
+use crate::error::During;
+use crate::memory::layers::{self, Extents};
+use crate::memory::pagemap::Pagemap;
+use crate::processors::Processor;
+
+const FORMAT: u32 = 1;
+
+/// A saved machine.
+#[derive(Debug)]
+pub struct Snapshot {
+    pub(crate) state: State,
+    pub(crate) layers: Vec<File>,
+}
+
+/// This is a stored format.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct State {
+    pub format: u32,
+    pub architecture: String,
+    pub memory_mib: u32,
+    pub memory: Vec<Extents>,
+    pub devices: Vec<Saved>,
+    pub vcpus: Vec<Saved>,
+    pub vm: Saved,
+}
+
+impl Snapshot {
+    /// `state` is from [`Controls::save`], and `layers` are the files of its memory, lowest first.
+    /// They are mapped, not read, and must never change.
+    pub fn new(state: &str, layers: Vec<File>) -> Result<Self, Error> {
+        let state: State = serde_json::from_str(state).map_err(|error| Error::Snapshot(error.to_string()))?;
+        let fault = if state.format > FORMAT {
+            format!("it has format {}, which is from a later release", state.format)
+        } else if state.architecture != std::env::consts::ARCH {
+            format!("it was saved on {}", state.architecture)
+        } else if state.memory.len() != layers.len()
+            || !(1..=crate::MAX_CPUS.into()).contains(&state.vcpus.len())
+        {
+            "its parts do not belong together".into()
+        } else {
+            return Ok(Self { state, layers });
+        };
+        Err(Error::Snapshot(fault))
+    }
+}
+
+/// Pauses, resumes and saves a [`Machine`](crate::Machine) from any one thread.
+pub struct Controls {
+    pub(crate) engines: Vec<Arc<Engine>>,
+    /// Absent if the processors are QEMU's.
+    pub(crate) core: Option<Core>,
+    pub(crate) is_paused: bool,
+}
+
+/// All of a machine but its virtio devices.
+pub(crate) struct Core {
+    pub processors: Vec<Processor>,
+    pub bus: Arc<Bus>,
+    pub save_vm: Box<dyn Fn() -> Result<Saved, Error> + Send>,
+    pub memory: Memory,
+    pub pagemap: Option<Pagemap>,
+    /// The layers that its memory was restored from.
+    pub base: Vec<Extents>,
+}
+
+impl Controls {
+    /// Stops the vCPUs and then the devices. Under [`emulated`](crate::emulated) it stops only the devices.
+    pub fn pause(&mut self) {
+        self.core.iter().for_each(|core| Processor::pause_all(&core.processors));
+        self.engines.iter().for_each(|engine| engine.set_paused(true));
+        self.is_paused = true;
+    }
+
+    /// Goes on as if nothing had happened. The guest's clocks have kept running.
+    pub fn resume(&mut self) {
+        self.is_paused = false;
+        self.engines.iter().for_each(|engine| engine.set_paused(false));
+        self.core.iter().flat_map(|core| &core.processors).for_each(Processor::resume);
+    }
+
+    /// Saves a paused machine, and returns its state. Its memory is then the lowest `kept` of the
+    /// layers that it was restored from, and over them the new `layer`, which is not yet synced.
+    pub fn save(&self, kept: usize, layer: &File) -> Result<String, Error> {
+        let unsupported = |why: &str| Error::Unsupported(format!("a machine cannot be saved {why}"));
+        let core = self.core.as_ref().ok_or_else(|| unsupported("when it is emulated"))?;
+        let pagemap = core.pagemap.as_ref().ok_or_else(|| unsupported("without /proc/self/pagemap"))?;
+        let base = core.base.split_at_checked(kept).filter(|_| self.is_paused);
+        let (kept, folded) =
+            base.ok_or_else(|| unsupported("while it runs, or over layers that it lacks"))?;
+
+        let devices = core.bus.save();
+        let vcpus = core.processors.iter().map(Processor::save).collect::<Result<_, _>>()?;
+        let vm = (core.save_vm)()?;
+        let top =
+            layers::save(&core.memory, pagemap, kept, folded, layer).during("save the guest's memory")?;
+        let (architecture, memory) = (std::env::consts::ARCH.into(), [kept, &[top]].concat());
+        let memory_mib = (core.memory.iter().map(GuestMemoryRegion::len).sum::<u64>() >> 20) as u32;
+        let state = State { format: FORMAT, architecture, memory_mib, memory, devices, vcpus, vm };
+        serde_json::to_string(&state).during("save the machine")
+    }
+}

@@ -1,0 +1,216 @@
+//! Pauses, resumes, quarantines and saves a running VM, each on the thread of the client that asked.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use protocol::errand::Errand;
+use rustix::process::Signal;
+
+use super::books::Books;
+use super::children::Signaller;
+use super::gate::Gate;
+use super::network::Network;
+use super::news::News;
+use crate::process::messages::{Disk, Order, Saving, SecretValues, Verdict};
+use crate::state::{Folder, Freeze, Manifest, SavedMachine, Stack, Stamped, link};
+use crate::workspace::Errands;
+use crate::{Error, ErrorKind, Event, Result, State};
+
+/// A pause does not depend on the guest's goodwill, so it waits only so long for its commands to freeze.
+const COURTESY: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Memory that was restored from this many layers is saved over only the lowest.
+const MAX_MEMORY_LAYERS: usize = 8;
+
+pub struct Keeper {
+    pub folder: Folder,
+    pub books: Arc<Mutex<Books>>,
+    pub gate: Arc<Gate>,
+    pub network: Arc<Network>,
+    pub children: Signaller,
+    pub news: SyncSender<News>,
+    /// The layers that its memory was restored from. Without this, it is emulated.
+    pub memory: Mutex<Option<Vec<Stamped>>>,
+    /// For its forks to inherit.
+    pub secrets: SecretValues,
+    /// Locked while any of this is under way. It numbers what is asked of init.
+    pub turn: Mutex<u64>,
+    pub is_quarantined: Mutex<bool>,
+}
+
+impl Keeper {
+    pub fn pause(&self, event: Event) -> Result<()> {
+        let turn = &mut *self.turn.lock();
+        if self.is_paused("pause")? {
+            return Ok(());
+        }
+        let _ = self.freeze(turn, false, COURTESY);
+        self.stop_machine()?;
+        let recorded = self.record(event);
+        // It has begun to shut down meanwhile.
+        if self.books.lock().state() != State::Paused {
+            self.run_machine()?;
+        }
+        recorded
+    }
+
+    pub fn resume(&self, event: Event) -> Result<()> {
+        self.lift_quarantine()?;
+        let turn = &mut *self.turn.lock();
+        if !self.is_paused("resume")? {
+            return Ok(());
+        }
+        self.run_machine()?;
+        let thawed = self.set_clock().and(self.thaw(turn));
+        self.record(event).and(thawed)
+    }
+
+    /// Lets a guest that may be paused run, so that it can shut down.
+    pub fn wake(&self) {
+        let _ = self.lift_quarantine();
+        let _turn = self.turn.lock();
+        let _ = self.run_machine();
+    }
+
+    /// It is an error if the mark is still there.
+    fn lift_quarantine(&self) -> Result<()> {
+        let mut is_quarantined = self.is_quarantined.lock();
+        self.folder.check_not_quarantined("resume")?;
+        if std::mem::take(&mut *is_quarantined) {
+            self.network.set_cut(false);
+            self.children.signal(0.., Signal::CONT);
+        }
+        Ok(())
+    }
+
+    /// This asks nothing of the guest or the machine, and waits for nothing that is under way.
+    pub fn quarantine(&self, event: Event) -> Result<()> {
+        let mut is_quarantined = self.is_quarantined.lock();
+        *is_quarantined = true;
+        self.children.signal(0.., Signal::STOP);
+        self.gate.set_paused(true);
+        self.network.set_cut(true);
+        let marked = self.folder.quarantine(&event);
+        drop(is_quarantined);
+        let mut books = self.books.lock();
+        match books.state() {
+            State::Paused => {}
+            State::Running => books.pause_quietly(event),
+            _ => {
+                drop(books);
+                let verdict = Verdict::at_once(State::Stopped, "it was quarantined as it started or stopped");
+                let _ = self.news.send(News::End(Verdict { grace: None, is_final: true, ..verdict }));
+            }
+        }
+        marked
+    }
+
+    /// A paused guest gets the time when it is resumed.
+    pub fn correct_clock(&self) -> Result<()> {
+        let _turn = self.turn.lock();
+        if self.is_paused("set the clock of")? { Ok(()) } else { self.set_clock() }
+    }
+
+    fn set_clock(&self) -> Result<()> {
+        Errands(&*self.gate).ask(&Errand::SetClock(SystemTime::now()), PATIENCE)
+    }
+
+    /// Writes a snapshot into a folder of the client's. However that goes, the guest is left as it was.
+    pub fn save(&self, saving: &Saving) -> Result<SecretValues> {
+        self.lift_quarantine()?;
+        let turn = &mut *self.turn.lock();
+        let was_paused = self.is_paused("save")?;
+        let freeze = Freeze::prepare(&self.folder, &self.folder.definition()?)?;
+        let sync = saving.sync || self.memory.lock().is_none();
+        let running = if was_paused { self.run_machine() } else { Ok(()) };
+        let frozen = running.and_then(|()| self.freeze(turn, sync, PATIENCE));
+        let saved =
+            self.stop_machine().and(frozen).and_then(|()| self.save_stopped(&freeze, saving.into.as_ref()));
+        if !was_paused {
+            self.run_machine().and_then(|()| self.thaw(turn))?;
+        }
+        // A guest that had been told to shut down would do so in every fork.
+        self.is_paused("save").and(saved).map(|()| self.secrets.clone())
+    }
+
+    fn save_stopped(&self, freeze: &Freeze<'_>, into: &Path) -> Result<()> {
+        let written = freeze.covered.iter().filter(|stack| !stack.read_only);
+        let disks = written.map(|stack| Disk::of_stack(stack, self.folder.path())).collect::<Result<_>>()?;
+        self.gate.order(Order::Flush)?;
+        let committed = freeze.commit();
+        // The list can be in place even though syncing it failed, and the machine must follow the list.
+        if committed.is_ok() || freeze.is_listed() {
+            self.gate
+                .order(Order::Restack(disks))
+                .inspect_err(|_| self.children.signal(0.., Signal::KILL))?;
+        }
+        committed.and_then(|()| freeze.share(into))?;
+
+        let memory = self.memory.lock().clone();
+        if let Some(layers) = &memory {
+            let mut kept = &layers[..if layers.len() < MAX_MEMORY_LAYERS { layers.len() } else { 1 }];
+            if link(kept.iter().map(|layer| &*layer.name), &self.folder.origin(), into).is_err() {
+                kept = &[];
+            }
+            let definition = self.folder.definition()?;
+            let disks = freeze.frozen.iter().flat_map(Stack::names).chain(definition.attached_disks());
+            SavedMachine::write(into, kept, disks, |layer| {
+                self.gate.order(Order::Save { kept: kept.len(), layer: layer.into() })
+            })?;
+        }
+        Manifest::write(
+            into,
+            &self.folder,
+            &self.books.lock().record().clone(),
+            &freeze.frozen,
+            memory.is_some(),
+        )
+    }
+
+    /// It is an error if it is neither running nor paused.
+    fn is_paused(&self, verb: &str) -> Result<bool> {
+        match self.books.lock().state() {
+            state @ (State::Running | State::Paused) => Ok(state == State::Paused),
+            state => Err(state.refuses(verb, self.folder.name())),
+        }
+    }
+
+    fn record(&self, event: Event) -> Result<()> {
+        let is_quarantined = self.is_quarantined.lock();
+        if *is_quarantined {
+            let message = format!("{} was quarantined meanwhile", self.folder.name());
+            return Err(Error::new(ErrorKind::Conflict, message, "Release it first."));
+        }
+        self.gate.set_paused(event.state == State::Paused);
+        self.books.lock().enter(&event)
+    }
+
+    fn freeze(&self, turn: &mut u64, sync: bool, patience: Duration) -> Result<()> {
+        *turn += 1;
+        Errands(&*self.gate).ask(&Errand::Freeze { turn: *turn, sync }, patience)
+    }
+
+    fn thaw(&self, turn: &mut u64) -> Result<()> {
+        *turn += 1;
+        Errands(&*self.gate).ask(&Errand::Thaw { turn: *turn }, PATIENCE)
+    }
+
+    /// QEMU is the second child, if there is one.
+    fn stop_machine(&self) -> Result<()> {
+        self.children.signal(1.., Signal::STOP);
+        self.gate.order(Order::Pause).map(drop)
+    }
+
+    fn run_machine(&self) -> Result<()> {
+        self.gate.order(Order::Resume)?;
+        let is_quarantined = self.is_quarantined.lock();
+        if !*is_quarantined {
+            self.children.signal(1.., Signal::CONT);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,249 @@
+//! A workspace's own disks, each a raw file under the layers that snapshots have stacked on it.
+//!
+//! Only the top of a stack is ever written. The rest is frozen, and shared with snapshots and forks by
+//! hard links, so the filesystem counts the references and frees a layer with the last of them.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use devices::disk::{Backing, Layer};
+use serde::{Deserialize, Serialize};
+
+use super::memory::seal;
+use super::{Definition, Folder};
+use crate::Result;
+use crate::error::Cannot;
+use crate::spec::{VolumeKind, random_id};
+
+pub const ROOT_DISK: &str = "disk.ext4";
+const STACKS: &str = "layers.json";
+
+/// A read may have to ask each layer, so a stack this deep has some merged.
+const MAX_LAYERS: usize = 8;
+
+/// This is a stored format.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Stack {
+    /// The name of its raw file.
+    pub base: String,
+    /// One that is never written needs no layers.
+    pub read_only: bool,
+    /// The lowest first.
+    pub layers: Vec<Tier>,
+}
+
+/// A qcow2 file, and the length of the disk that it presents.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Tier {
+    pub name: String,
+    pub len: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stacks {
+    disks: Vec<Stack>,
+}
+
+pub fn bundle_name(index: usize) -> String {
+    format!("volume{index}.ext4")
+}
+
+impl Stack {
+    /// Its files, the lowest first.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        [&*self.base].into_iter().chain(self.layers.iter().map(|layer| &*layer.name))
+    }
+
+    pub fn top(&self) -> &str {
+        self.names().last().unwrap_or_default()
+    }
+
+    pub fn size(&self, folder: &Path) -> io::Result<u64> {
+        self.layers.last().map_or_else(|| Ok(folder.join(&self.base).metadata()?.len()), |top| Ok(top.len))
+    }
+
+    /// This with an empty layer on top, which makes it at least `len` long. That is not yet synced.
+    pub fn covered(&self, folder: &Path, len: u64) -> io::Result<Self> {
+        let mut covered = self.clone();
+        if !self.read_only {
+            covered.add_layer(folder, len.max(self.size(folder)?))?;
+        }
+        Ok(covered)
+    }
+
+    fn add_layer(&mut self, folder: &Path, len: u64) -> io::Result<Layer> {
+        let name = format!("{}.{:.12}.qcow2", self.base.trim_end_matches(".ext4"), random_id());
+        let layer = Layer::create(File::create_new(folder.join(&name))?, len, self.as_backing())?;
+        self.layers.push(Tier { name, len });
+        Ok(layer)
+    }
+
+    fn as_backing(&self) -> Backing<'_> {
+        self.layers.last().map_or(Backing::Raw(&self.base), |top| Backing::Layer(&top.name))
+    }
+
+    /// The same disk with room for another layer. Its top may be in use.
+    fn compacted(mut self, folder: &Path) -> io::Result<Self> {
+        if self.layers.len() < MAX_LAYERS {
+            return Ok(self);
+        }
+        let top = self.layers.split_off(self.layers.len() - 1).remove(0);
+        let size = |layer: &Tier| Ok(folder.join(&layer.name).metadata()?.blocks());
+        let sizes = self.layers.iter().map(size).collect::<io::Result<Vec<_>>>()?;
+        // A layer that is much larger than all those over it is left alone, so no data is copied often.
+        let is_small = |index: &usize| sizes[*index] <= 2 * sizes[index + 1..].iter().sum::<u64>();
+        let merged = self.layers.split_off((0..sizes.len()).find(is_small).unwrap_or(sizes.len() - 2));
+        let open = |layer: &Tier| Layer::open(File::open(folder.join(&layer.name))?, layer.len);
+        let len = merged.last().map_or(0, |layer| layer.len);
+        self.add_layer(folder, len)?.absorb(merged.iter().map(open).collect::<io::Result<_>>()?)?;
+        seal(&folder.join(self.top()))?;
+        Layer::open(File::options().write(true).open(folder.join(&top.name))?, top.len)?
+            .set_backing(self.as_backing())?;
+        self.layers.push(top);
+        Ok(self)
+    }
+}
+
+/// Gives `to` a share in each of these files of `from`, in place of any that it has by those names.
+pub fn link<'a>(names: impl IntoIterator<Item = &'a str>, from: &Path, to: &Path) -> Result<()> {
+    names.into_iter().try_for_each(|name| {
+        let (source, target) = (from.join(name), to.join(name));
+        let linked = match fs::hard_link(&source, &target) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                let draft = to.join(format!(".{}", random_id()));
+                // Renaming a file onto itself leaves both names.
+                (
+                    fs::hard_link(&source, &draft).and_then(|()| fs::rename(&draft, target)),
+                    fs::remove_file(draft),
+                )
+                    .0
+            }
+            linked => linked,
+        };
+        linked.cannot(format_args!("link {}", source.display()))
+    })
+}
+
+/// The steps by which an owner freezes its disks. Whatever is not committed is removed with this.
+pub struct Freeze<'a> {
+    folder: &'a Folder,
+    /// What the disks hold now.
+    pub frozen: Vec<Stack>,
+    /// The same, under the layers that take later writes.
+    pub covered: Vec<Stack>,
+}
+
+impl<'a> Freeze<'a> {
+    /// The guest may run meanwhile.
+    pub fn prepare(folder: &'a Folder, definition: &Definition) -> Result<Self> {
+        let mut freeze = Self { folder, frozen: Vec::new(), covered: Vec::new() };
+        for stack in folder.disks(definition)? {
+            let frozen = stack.compacted(folder.path()).cannot("merge the layers of a disk")?;
+            freeze.covered.push(frozen.covered(folder.path(), 0).cannot("add a layer to a disk")?);
+            freeze.frozen.push(frozen);
+        }
+        folder.sync_tops(&freeze.covered).map(|()| freeze)
+    }
+
+    /// The old tops must have been flushed. Nothing may write to them after this has succeeded.
+    pub fn commit(&self) -> Result<()> {
+        self.folder.write_disks(&self.covered)
+    }
+
+    pub fn is_listed(&self) -> bool {
+        let listed = self.folder.read::<Stacks>(STACKS).ok().flatten();
+        listed.is_some_and(|listed| {
+            listed.disks.first().map(Stack::top) == self.covered.first().map(Stack::top)
+        })
+    }
+
+    /// Gives the frozen files to the snapshot in `folder`.
+    pub fn share(&self, folder: &Path) -> Result<()> {
+        for stack in self.frozen.iter().filter(|stack| !stack.read_only) {
+            seal(&self.folder.path().join(stack.top())).cannot("freeze a disk")?;
+        }
+        link(self.frozen.iter().flat_map(Stack::names), self.folder.path(), folder)
+    }
+}
+
+impl Drop for Freeze<'_> {
+    fn drop(&mut self) {
+        self.folder.sweep_layers();
+    }
+}
+
+impl Folder {
+    /// The root's comes first.
+    pub fn disks(&self, definition: &Definition) -> Result<Vec<Stack>> {
+        let bundles =
+            definition.volumes.iter().enumerate().filter(|(_, volume)| volume.kind == VolumeKind::Bundle);
+        let bases = [(ROOT_DISK.into(), false)]
+            .into_iter()
+            .chain(bundles.map(|(index, volume)| (bundle_name(index), volume.read_only)));
+        let plain = || bases.map(|(base, read_only)| Stack { base, read_only, layers: Vec::new() }).collect();
+        Ok(self
+            .read::<Stacks>(STACKS)?
+            .map(|stacks| stacks.disks)
+            .filter(|disks| !disks.is_empty())
+            .unwrap_or_else(plain))
+    }
+
+    pub fn write_disks(&self, disks: &[Stack]) -> Result<()> {
+        self.write(STACKS, &Stacks { disks: disks.to_vec() })
+    }
+
+    /// Makes its disks those that are `frozen` in the folder `source`, under new layers.
+    pub fn adopt_disks(&self, frozen: &[Stack], source: &Path) -> Result<()> {
+        let adopt = || {
+            link(frozen.iter().flat_map(Stack::names), source, self.path())?;
+            let covered =
+                frozen.iter().map(|stack| stack.covered(self.path(), 0)).collect::<io::Result<Vec<_>>>();
+            let covered = covered.cannot("add a layer to a disk")?;
+            self.sync_tops(&covered).and_then(|()| self.write_disks(&covered))
+        };
+        (adopt(), self.sweep_layers()).0
+    }
+
+    /// Lengthens the root's disk.
+    pub fn grow(&self, disks: &mut [Stack], len: u64) -> Result<()> {
+        if disks[0].layers.is_empty() {
+            let file = File::options().write(true).open(self.disk());
+            return file
+                .and_then(|file| file.set_len(len).and_then(|()| file.sync_all()))
+                .cannot("grow the disk");
+        }
+        if disks[0].size(self.path()).cannot("grow the disk")? < len {
+            let compacted = disks[0].clone().compacted(self.path());
+            disks[0] = compacted.and_then(|stack| stack.covered(self.path(), len)).cannot("grow the disk")?;
+            self.sync_tops(disks).and_then(|()| self.write_disks(disks))?;
+            self.sweep_layers();
+        }
+        Ok(())
+    }
+
+    /// The list must never name a file that a power cut could lose.
+    fn sync_tops(&self, disks: &[Stack]) -> Result<()> {
+        let paths = disks.iter().map(|stack| self.path().join(stack.top())).chain([self.path().into()]);
+        paths
+            .filter(|_| !self.is_temporary())
+            .try_for_each(|path| File::open(path)?.sync_all())
+            .cannot("sync a disk")
+    }
+
+    /// Removes the layers that the list does not name.
+    fn sweep_layers(&self) {
+        let Ok(stacks) = self.read::<Stacks>(STACKS) else { return };
+        let wanted: Vec<_> = stacks.iter().flat_map(|stacks| &stacks.disks).flat_map(Stack::names).collect();
+        for entry in fs::read_dir(self.path()).into_iter().flatten().flatten() {
+            if entry
+                .file_name()
+                .to_str()
+                .is_some_and(|name| name.ends_with(".qcow2") && !wanted.contains(&name))
+            {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+    }
+}

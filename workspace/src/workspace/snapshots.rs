@@ -1,0 +1,211 @@
+//! Saving a workspace as it is now.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use rootfs::LockedFolder;
+use serde::Serialize;
+
+use crate::backend::Selected;
+use crate::error::Cannot;
+use crate::process::{Remote, Request, Saving, SecretValues, open_quiet_disk};
+use crate::setters::setters;
+use crate::spec::{VolumeKind, checked_name};
+use crate::state::{DISKS_STILL_OPEN, Folder, Freeze, Journal, Manifest, SavedMachine};
+use crate::{Backend, Error, ErrorKind, Host, Resources, Result, Workspace};
+
+/// A workspace as it once was.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// The workspace's name.
+    pub workspace: String,
+    /// Its own name.
+    pub tag: String,
+    /// When it was taken, in RFC 3339 form.
+    pub created_at: String,
+    /// Whether it holds the guest's memory. If not, whatever starts from it boots afresh.
+    pub memory: bool,
+    /// The size of the workspace then.
+    pub resources: Resources,
+    /// The space that its files take, much of which they share with the workspace and others.
+    pub size_bytes: u64,
+}
+
+/// Settings for [`Workspace::snapshot`].
+#[derive(Debug, Clone, Default)]
+#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+pub struct NewSnapshot {
+    /// Its name [default: the date and time]
+    #[cfg_attr(feature = "clap", arg(long))]
+    tag: Option<String>,
+
+    /// Save its memory even though secrets were delivered into that
+    #[cfg_attr(feature = "clap", arg(long))]
+    include_secrets: bool,
+}
+
+impl NewSnapshot {
+    setters! {
+        /// Its name, of the same form as a workspace's. The default is the date and time.
+        tag => tag: impl Into<String>;
+    }
+
+    /// Saves the guest's memory even though secrets were delivered into it.
+    pub fn include_secrets(self, include_secrets: bool) -> Self {
+        Self { include_secrets, ..self }
+    }
+}
+
+impl Workspace {
+    /// Saves its disks, and its memory too if it is live under a hypervisor. It goes on as it was.
+    pub fn snapshot(&self, new: &NewSnapshot) -> Result<Snapshot> {
+        let now = || humantime::format_rfc3339_millis(SystemTime::now()).to_string().replace(['-', ':'], "");
+        let (remote, tag) = (self.remote("snapshot")?, new.tag.clone().unwrap_or_else(now));
+        let (name, folder) = (&self.name, &remote.folder);
+        let path = folder.snapshot(&tag)?;
+        let taken = || {
+            let remedy = format!("Choose another, or run `microagent snapshot delete {name} --tag {tag}`.");
+            Error::new(ErrorKind::Conflict, format!("{name} already has a snapshot tagged {tag}"), remedy)
+        };
+        if path.exists() {
+            return Err(taken());
+        }
+        self.caller.check()?;
+        let (scratch, _) = self.capture(&remote, true, new.include_secrets)?;
+        let place = || {
+            fs::read_dir(scratch.path())?.try_for_each(|file| File::open(file?.path())?.sync_all())?;
+            scratch.share()?.sync_all()?;
+            fs::create_dir(folder.snapshots())
+                .or_else(|error| if folder.snapshots().is_dir() { Ok(()) } else { Err(error) })?;
+            fs::rename(scratch.path(), &path)?;
+            [folder.snapshots().as_path(), folder.path()]
+                .iter()
+                .try_for_each(|path| File::open(path)?.sync_all())
+        };
+        match place() {
+            Err(error) if io::Error::kind(&error) == io::ErrorKind::DirectoryNotEmpty => return Err(taken()),
+            placed => placed.cannot("store the snapshot")?,
+        }
+        drop(scratch.give_away());
+        self.note_event(&remote, &format!("the snapshot {tag} was taken"))?;
+        describe(folder, &path)
+    }
+
+    /// Its snapshots, oldest first. One that cannot be read is left out, with a notice.
+    pub fn snapshots(&self) -> Result<Vec<Snapshot>> {
+        let folder = self.folder()?;
+        let paths =
+            fs::read_dir(folder.snapshots()).into_iter().flatten().flatten().map(|entry| entry.path());
+        let read = |path: PathBuf| {
+            describe(&folder, &path).inspect_err(|error| self.host.progress.notice(&error.to_string())).ok()
+        };
+        let mut snapshots: Vec<_> = paths.filter_map(read).collect();
+        snapshots.sort_by(|one, other| one.created_at.cmp(&other.created_at));
+        Ok(snapshots)
+    }
+
+    /// Removes a snapshot. What was made from it is unharmed. Returns false if there was none.
+    pub fn delete_snapshot(&self, tag: &str) -> Result<bool> {
+        let remote = self.remote("delete a snapshot of")?;
+        remote.folder.check_not_quarantined(remote.verb)?;
+        self.caller.check()?;
+        let (path, doomed) = (remote.folder.snapshot(tag)?, self.host.scratch_path());
+        match fs::create_dir_all(self.host.runs_dir()).and_then(|()| fs::rename(&path, &doomed)) {
+            Ok(()) => drop(LockedFolder::try_acquire(&doomed)),
+            Err(_) if !path.exists() => return Ok(false),
+            // The disk is too full for that.
+            Err(_) => fs::remove_dir_all(&path).cannot(format_args!("remove {}", path.display()))?,
+        }
+        self.note_event(&remote, &format!("the snapshot {tag} was deleted")).map(|()| true)
+    }
+
+    /// Writes a snapshot into a scratch folder. With `sync`, its disks are whole without its memory.
+    pub(super) fn capture(
+        &self,
+        remote: &Remote,
+        sync: bool,
+        include_secrets: bool,
+    ) -> Result<(LockedFolder, SecretValues)> {
+        let (folder, verb) = (&remote.folder, remote.verb);
+        folder.check_not_quarantined(verb)?;
+        let (definition, (record, _)) = (folder.definition()?, folder.observe()?);
+        let refuse = |why: String, remedy: &str| {
+            Err(Error::new(
+                ErrorKind::Conflict,
+                format!("cannot {verb} {}, because {why}", self.name),
+                remedy,
+            ))
+        };
+        if folder.is_temporary() {
+            return refuse("it is a run that ends with its command".into(), "Run it with --keep.");
+        }
+        if let Some(shared) =
+            definition.volumes.iter().find(|volume| volume.kind == VolumeKind::Disk && !volume.read_only)
+        {
+            let why = format!("it writes to the host's disk {}", shared.source.display());
+            return refuse(why, "Attach that disk read-only, or give its files as a bundle.");
+        }
+        let saves_memory = record.state().is_live() && record.event.identity.backend != Backend::Emulated;
+        let delivered = definition.connectivity.secrets.iter().find(|secret| secret.placeholder.is_none());
+        if let Some(secret) = delivered.filter(|_| saves_memory && !include_secrets) {
+            let why = format!("its memory holds the secret {}", secret.name);
+            return refuse(why, "Add --include-secrets to write that to the host's disk, or halt it first.");
+        }
+
+        let scratch = self.host.private_scratch()?;
+        if record.state().is_live() {
+            let saving = Saving { into: scratch.path().into(), sync };
+            return remote.command(&Request::Save(saving), None).map(|secrets| (scratch, secrets));
+        }
+        let _owner = folder.own(verb)?;
+        let record = Journal::open(folder)?.record;
+        record.check_not_resuming(verb, &self.name)?;
+        for stack in folder.disks(&definition)? {
+            open_quiet_disk(&folder.path().join(stack.top()))?.sync_all().cannot("write out a disk")?;
+        }
+        let freeze = Freeze::prepare(folder, &definition)?;
+        freeze.commit().and_then(|()| freeze.share(scratch.path()))?;
+        Manifest::write(scratch.path(), folder, &record, &freeze.frozen, false)
+            .map(|()| (scratch, Vec::new()))
+    }
+
+    pub(super) fn note_event(&self, remote: &Remote, what: &str) -> Result<()> {
+        remote.folder.log_event(&self.event(remote, remote.folder.record()?.state(), what)?)
+    }
+}
+
+impl Folder {
+    pub fn snapshot(&self, tag: &str) -> Result<PathBuf> {
+        Ok(self.snapshots().join(checked_name("the tag", tag)?))
+    }
+}
+
+impl Host {
+    /// Fails, with the reason, unless the memory that is saved in the snapshot at `path` can run here.
+    pub(super) fn check_restorable(&self, path: &Path) -> Result<()> {
+        let Selected::Kvm(kvm) = self.backend.select()? else {
+            let message = "the saved memory cannot be restored on the emulated back end";
+            return Err(Error::new(ErrorKind::Unsupported, message, DISKS_STILL_OPEN));
+        };
+        let saved = SavedMachine::open(path, path)?;
+        Ok(kvm.check(&vmm::Snapshot::new(&saved.state, saved.files)?)?)
+    }
+}
+
+fn describe(folder: &Folder, path: &Path) -> Result<Snapshot> {
+    let Manifest { created_at, has_memory: memory, resources, .. } = Manifest::read(path, folder)?;
+    let files = fs::read_dir(path).into_iter().flatten().flatten();
+    Ok(Snapshot {
+        workspace: folder.name().into(),
+        tag: path.file_name().unwrap_or_default().to_string_lossy().into(),
+        created_at,
+        memory,
+        resources,
+        size_bytes: files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum(),
+    })
+}
