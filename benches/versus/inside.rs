@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use microagent_tests::packages::output_of;
 use microagent_tests::{fixtures, program};
+use serde_json::{Value, json};
 
 use crate::peer::{IMAGE, LIBRARY, PROGRAM};
 use crate::traffic::{self, PORT};
@@ -18,6 +19,10 @@ pub const THEIRS: &str = "microsandbox";
 
 const STREAM_LEN: usize = 8 << 20;
 const SAMPLES: usize = 5;
+const FORKS: usize = 50;
+
+/// The measurement that has no peer.
+pub const SCALE: &str = "scale";
 
 /// Lets the last command's teardown finish, so that no command is charged for another's.
 const SETTLING_TIME: Duration = Duration::from_secs(3);
@@ -26,9 +31,11 @@ const WRITE: &str = "dd if=/dev/zero of=/file bs=1M count=64 conv=fsync status=n
 
 #[derive(Clone, Copy)]
 enum Work {
-    /// A whole `run` of a shell-less command, and how many bytes it prints.
-    Run(&'static [&'static str], usize),
-    /// The same with `exec`.
+    /// A whole `run` of `echo hi`, with these flags of ours.
+    Run(&'static str),
+    /// A fork, and then `echo hi` in the child. The peer's times vary widely, so it is given its best.
+    Fork,
+    /// An `exec` of a shell-less command, and how many bytes it prints.
     Exec(&'static [&'static str], usize),
     /// An `exec` that is given 8 MiB on stdin.
     Pipe(&'static [&'static str], usize),
@@ -51,10 +58,12 @@ const fn case(name: &'static str, title: &'static str, before: &'static str, wor
     Case { name, title, work, before }
 }
 
-pub const CASES: [Case; 12] = [
-    case("run", "run IMAGE echo hi (ms)", "", Work::Run(&["echo", "hi"], 3)),
+pub const CASES: [Case; 14] = [
+    case("run", "run IMAGE echo hi (ms)", "", Work::Run("")),
+    case("cold", "run --cold IMAGE echo hi (ms)", "", Work::Run(" --cold")),
     case("idle", "an idle workspace (MiB)", "true", Work::Idle),
     case("exec", "exec NAME -- echo hi (ms)", "", Work::Exec(&["echo", "hi"], 3)),
+    case("fork", "fork, then exec echo hi (ms)", "", Work::Fork),
     case("in", "8 MiB into exec (ms)", "", Work::Pipe(&["dd", "of=/dev/null", "bs=1M", "status=none"], 0)),
     case(
         "out",
@@ -98,6 +107,7 @@ impl Tool<'_> {
         command
             .env("MICROAGENT_STATE_DIR", fixtures())
             .env("MICROAGENT_BACKEND", "kvm")
+            .env("MICROAGENT_MAX_MEMORY_MIB", "65536")
             .env("MSB_HOME", "/root/msb");
         command.env("MSB_PATH", self.peer.join(PROGRAM)).env("MSB_LIBKRUNFW_PATH", self.peer.join(LIBRARY));
         command
@@ -125,11 +135,15 @@ impl Tool<'_> {
         }
         sleep(SETTLING_TIME);
         let (mut command, argv, prints) = match case.work {
-            Work::Run(argv, prints) => (
-                self.command("run --profile tiny IMAGE", "run --pull never -c 1 -m 256M --no-stdin IMAGE --"),
-                argv,
-                Some(prints),
+            Work::Run(flags) => (
+                self.command(
+                    &format!("run{flags} --profile tiny IMAGE"),
+                    "run --pull never -c 1 -m 256M --no-stdin IMAGE --",
+                ),
+                &["echo", "hi"][..],
+                Some(3),
             ),
+            Work::Fork => return self.fork("w"),
             Work::Exec(argv, prints) => (self.exec(&[]), argv, Some(prints)),
             Work::Pipe(argv, prints) => {
                 let mut command = self.command("exec -i w --", "exec w --");
@@ -162,6 +176,53 @@ impl Tool<'_> {
         Ok(ms)
     }
 
+    fn fork(&self, parent: &str) -> Result<f64> {
+        let started = Instant::now();
+        output_of(&mut self.command(&format!("fork {parent} c"), &format!("fork {parent} -q --name c")))?;
+        let printed = output_of(&mut self.command("exec c -- echo hi", "exec c -- echo hi"))?;
+        let ms = started.elapsed().as_secs_f64() * 1e3;
+        ensure!(printed == b"hi\n", "the child of {} printed {printed:?}", self.name);
+        output_of(&mut self.command("delete --force c", "rm --force c")).map(|_| ms)
+    }
+
+    fn ours(&self, line: &str) -> Result<Value> {
+        Ok(serde_json::from_slice(&output_of(&mut self.command(line, ""))?)?)
+    }
+
+    /// How our forks grow with their number and their size.
+    fn scale(&self) -> Result<Value> {
+        let mut rows = Vec::new();
+        for mib in [2048, 256] {
+            self.ours(&format!("create p --profile tiny --memory {mib} --label scale --image IMAGE"))?;
+            self.ours("start p")?;
+            let times =
+                (0..SAMPLES).map(|_| (sleep(SETTLING_TIME), self.fork("p")).1).collect::<Result<_>>()?;
+            rows.push((format!("fork of {mib} MiB, then exec (ms)"), rank(times, SAMPLES / 2)));
+            if mib == 256 {
+                let (names, started) =
+                    (Vec::from_iter((0..FORKS).map(|number| format!("c{number}"))), Instant::now());
+                self.ours(&format!("fork p {}", names.join(" ")))?;
+                rows.push((
+                    format!("{FORKS} forks in one command (ms)"),
+                    started.elapsed().as_secs_f64() * 1e3,
+                ));
+                sleep(SETTLING_TIME);
+                let mib = |name| {
+                    Ok(self.ours(&format!("stats {name}"))?["proportional_memory_bytes"]
+                        .as_f64()
+                        .unwrap_or(f64::NAN)
+                        / 1048576.0)
+                };
+                rows.push((
+                    "their proportional memory (MiB)".into(),
+                    names.iter().map(mib).sum::<Result<f64>>()?,
+                ));
+            }
+            self.ours("delete --force --filter label=scale")?;
+        }
+        Ok(json!(rows))
+    }
+
     fn resident_mib(&self) -> f64 {
         let processes = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
         let own = processes
@@ -173,6 +234,11 @@ impl Tool<'_> {
     }
 }
 
+fn rank(mut values: Vec<f64>, index: usize) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[index]
+}
+
 /// Prints `result KEY JSON` for each measurement whose key is not in `done`.
 pub fn measure(peer: &Path, image: &Path, done: &[String]) -> Result<()> {
     fs::write("/tmp/stream", vec![0x5a; STREAM_LEN])?;
@@ -180,27 +246,33 @@ pub fn measure(peer: &Path, image: &Path, done: &[String]) -> Result<()> {
     for name in [OURS, THEIRS] {
         let mut tool = Tool { name, peer, has_workspace: false };
         let key = |case: &Case| format!("{}/{name}", case.name);
-        if CASES.iter().all(|case| done.contains(&key(case))) {
+        let wants_scale = name == OURS && !done.iter().any(|key| key == SCALE);
+        if !wants_scale && CASES.iter().all(|case| done.contains(&key(case))) {
             continue;
         }
         output_of(tool.command("images load", "load -i").arg(image))?;
         tool.sample(&CASES[0])?;
-        if name == OURS {
+        for (start, flag) in [("warm", ""), ("cold", " --cold")].into_iter().filter(|_| name == OURS) {
             sleep(SETTLING_TIME);
-            let perf = output_of(
-                &mut tool.command("perf boot --profile tiny --iterations 1 --warmups 0 --image IMAGE", ""),
-            )?;
-            println!("result phases {}", serde_json::from_slice::<serde_json::Value>(&perf)?["measurements"]);
+            let perf = tool
+                .ours(&format!("perf boot{flag} --profile tiny --iterations 1 --warmups 0 --image IMAGE"))?;
+            println!("result {start} {}", perf["measurements"]);
         }
         for case in CASES.iter().filter(|case| !done.contains(&key(case))) {
             let sample =
                 |_| tool.sample(case).inspect(|value| println!("{name}: {}: {value:.1}", case.title));
-            let mut values = (0..SAMPLES).map(sample).collect::<Result<Vec<_>>>()?;
-            values.sort_by(f64::total_cmp);
-            println!("result {} {}", key(case), values[SAMPLES / 2]);
+            let index = if matches!(case.work, Work::Fork) && name == THEIRS { 0 } else { SAMPLES / 2 };
+            println!(
+                "result {} {}",
+                key(case),
+                rank((0..SAMPLES).map(sample).collect::<Result<_>>()?, index)
+            );
         }
         if tool.has_workspace {
             output_of(&mut tool.command("kill w", "stop w"))?;
+        }
+        if wants_scale {
+            println!("result {SCALE} {}", tool.scale()?);
         }
     }
     Ok(())

@@ -16,7 +16,7 @@ use microagent_tests::nested::NestedHost;
 use microagent_tests::{fixtures, program};
 use serde_json::Value;
 
-use self::inside::{CASES, OURS, THEIRS};
+use self::inside::{CASES, OURS, SCALE, THEIRS};
 
 const ATTEMPTS: usize = 10;
 
@@ -48,8 +48,8 @@ fn main() -> Result<()> {
 
     let is_wanted = |name: &str| args.is_empty() || args.iter().any(|arg| arg == name);
     let others = CASES.iter().filter(|case| !is_wanted(case.name));
-    let unwanted: Vec<_> =
-        others.flat_map(|case| [OURS, THEIRS].map(|tool| format!("{}/{tool}", case.name))).collect();
+    let unwanted = others.flat_map(|case| [OURS, THEIRS].map(|tool| format!("{}/{tool}", case.name)));
+    let unwanted: Vec<_> = unwanted.chain((!is_wanted(SCALE)).then(|| SCALE.into())).collect();
     let mut results = BTreeMap::new();
     for _ in 0..ATTEMPTS {
         let done: String = results.keys().chain(&unwanted).map(|key| format!(" {key}")).collect();
@@ -80,13 +80,18 @@ fn report(results: &BTreeMap<String, Value>) -> Result<()> {
             println!("{:40}{ours:>16.1}{theirs:>16.1}{:>7.1}x", case.title, theirs / ours);
         }
     }
-    println!("\nOur time for a run, by phase, inside the process that calls the library\n");
-    for phase in results.get("phases").and_then(Value::as_array).into_iter().flatten() {
-        println!(
-            "{:12}{:8.1} ms",
-            phase["name"].as_str().unwrap_or_default(),
-            phase["p50"].as_f64().unwrap_or(f64::NAN)
-        );
+    let rows = |key: &str| results.get(key).and_then(Value::as_array).into_iter().flatten();
+    let (text, number) = (
+        |value: &Value| value.as_str().unwrap_or_default().to_owned(),
+        |value: &Value| value.as_f64().unwrap_or(f64::NAN),
+    );
+    rows(SCALE).for_each(|row| println!("{:40}{:>16.1}", text(&row[0]), number(&row[1])));
+    println!(
+        "\nOur ms for a run, by phase, inside the process that calls the library\n\n{:12}{:>8}{:>8}",
+        "", "warm", "cold"
+    );
+    for (warm, cold) in rows("warm").zip(rows("cold")) {
+        println!("{:12}{:8.1}{:8.1}", text(&warm["name"]), number(&warm["p50"]), number(&cold["p50"]));
     }
     Ok(())
 }

@@ -12,13 +12,14 @@ const SERVER: &str = r#"
 import json, random, secrets
 from clients import *
 listener, log, old, calls = socket.create_server(("", 80)), open("/log", "a", 1), dial(WEB, 7), 0
+old.setblocking(False)
 while True:
     with listener.accept()[0] as caller:
         calls += 1
         print(socket.gethostname(), file=log)
         os.fsync(log.fileno())
         try:
-            old.recv(1, socket.MSG_DONTWAIT)
+            old.recv(1)
         except OSError as error:
             connection = type(error).__name__
         get(https("api.example"), "api.example", "/hello?" + socket.gethostname(), "Authorization: " + KEY)
@@ -91,8 +92,8 @@ fn a_child_can_have_other_variables_secrets_and_rules() {
 }
 
 /// Each number fills a file of its own, and is then added to a list.
-const WRITER: &str = "mkdir /n; i=0; while :; do i=$((i + 1)); yes $i | head -c 20000 > /n/$i; echo $i >> /list; \
-                      [ $((i % 5)) = 0 ] && sync; done";
+const WRITER: &str = "mkdir /n /dev/shm/busy; i=0; until [ -e /enough ]; do i=$((i + 1)); yes $i | head -c 20000 > /n/$i; echo $i >> /list; \
+                      [ $((i % 5)) = 0 ] && sync; done; rmdir /dev/shm/busy";
 
 #[test]
 fn forks_under_load_lose_no_write() {
@@ -105,7 +106,7 @@ fn forks_under_load_lose_no_write() {
     let is_in_order =
         |(count, line): (usize, std::io::Result<String>)| line.unwrap() == (count / 9999 + 1).to_string();
     let reader = std::thread::spawn(move || lines.enumerate().all(is_in_order));
-    let check = "pkill -f 'mkdi[r] /n'; sync; echo 3 > /proc/sys/vm/drop_caches; last=$(tail -n 1 /list); \
+    let check = "touch /enough; while [ -e /dev/shm/busy ]; do sleep 0.1; done; sync; echo 3 > /proc/sys/vm/drop_caches; last=$(tail -n 1 /list); \
                  [ \"$(seq $last)\" = \"$(cat /list)\" ] || echo gaps; \
                  for i in $(seq $last); do yes $i | head -c 20000; done | md5sum > /tmp/sum; \
                  (cd /n; cat $(seq $last)) | md5sum | cmp - /tmp/sum && echo $last";
@@ -116,7 +117,7 @@ fn forks_under_load_lose_no_write() {
         assert!(sandbox.ask(&format!("c{round}"), check).parse::<u32>().unwrap() >= before);
         sandbox.cli(&format!("delete --force c{round}")).json(0);
     }
-    sandbox.ask("w", &format!("touch /enough; {check}")).parse::<u32>().unwrap();
+    sandbox.ask("w", check).parse::<u32>().unwrap();
     assert!(reader.join().unwrap());
     flood.finish().ok();
 }

@@ -54,7 +54,7 @@ fn a_damaged_cache_is_replaced_and_a_full_one_is_trimmed() {
 #[test]
 fn memory_that_a_guest_frees_returns_to_the_host() {
     let sandbox = Sandbox::with_workspace("");
-    let resident = || sandbox.cli("stats w").json(0)["memoryBytes"].as_u64().unwrap() >> 20;
+    let resident = || sandbox.cli("stats w").json(0)["memory_bytes"].as_u64().unwrap() >> 20;
     sandbox.ask("w", "dd if=/dev/zero of=/dev/shm/big bs=1M count=64 status=none");
     let (full, balloons) =
         (resident(), sandbox.ask("w", "rm /dev/shm/big; cat /sys/bus/virtio/devices/*/device"));

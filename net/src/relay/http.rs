@@ -84,9 +84,9 @@ pub async fn relay(
         server.max_buf_size(MAX_HEAD).max_headers(MAX_HEADERS);
         let service = hyper::service::service_fn(&respond);
         let mut downstream = pin!(server.serve_connection(TokioIo::new(guest), service).with_upgrades());
-        let mut upstream = pin!(upstream.with_upgrades());
         let server_has_gone = async {
-            let _ = upstream.as_mut().await;
+            // This also drops what is left of a request's body, which the guest may still be sending.
+            let _ = upstream.with_upgrades().await;
             if exchange.lock().await.1.is_some() {
                 std::future::pending().await
             }

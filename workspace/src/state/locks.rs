@@ -49,7 +49,7 @@ impl Folder {
                 return if self.is_temporary() { Err(self.absent()) } else { Ok(lock) };
             }
             if let Ok((record, Some(_))) = self.observe() {
-                return Err(record.state().refuses(verb, self.name()));
+                return Err(self.standing(&record).state.refuses(verb, self.name()));
             }
             if started.elapsed() > TURN {
                 let message = format!("cannot {verb} {}, because another command is using it", self.name());
