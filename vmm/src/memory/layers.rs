@@ -13,6 +13,9 @@ use super::pagemap::Pagemap;
 /// Each extent is a mapping to make at every restore, so a layer with more takes in the gaps between some.
 const MAX_EXTENTS: usize = 1024;
 
+/// The lowest layer is restored far more often than it is saved, so it always takes in gaps this small.
+const LOWEST_GAP: u64 = 16 * PAGE;
+
 /// The guest addresses at which each run of a layer's pages starts and ends, in order.
 pub type Extents = Vec<(u64, u64)>;
 
@@ -55,9 +58,11 @@ pub fn save(
         let is_zero = |page| bytes(memory, (page, page + PAGE)).is_ok_and(|page| page == [0; PAGE as usize]);
         pages.retain(|page| !is_zero(*page) || kept.iter().any(|layer| covers(layer, *page)));
 
-        let (mut extents, mut gap) = (joined(pages.into_iter().map(|page| (page, page + PAGE)), 0), PAGE);
+        let mut gap = if kept.is_empty() { LOWEST_GAP } else { 0 };
+        let mut extents = joined(pages.into_iter().map(|page| (page, page + PAGE)), gap);
         while extents.len() > MAX_EXTENTS {
-            (extents, gap) = (joined(extents.into_iter(), gap), gap * 2);
+            gap = PAGE.max(gap * 2);
+            extents = joined(extents.into_iter(), gap);
         }
         all.extend(extents);
     }
@@ -104,9 +109,9 @@ mod tests {
         let (mut model, mut layers, mut files) = (vec![0; 32 << 20], Vec::new(), Vec::<File>::new());
         // The last has too many runs for one layer, and folds in all but the first.
         for (pages, value, kept, saved) in [
-            (vec![1, 2, 9], 1, 0, 3),
+            (vec![1, 2, 29], 1, 0, 3),
             (vec![2, 20], 0, 1, 1),
-            (vec![9], 3, 2, 1),
+            (vec![29], 3, 2, 1),
             ((100..4100).step_by(2).collect(), 4, 1, 4001),
         ] {
             let memory = crate::memory::allocate(32).unwrap();

@@ -25,6 +25,7 @@
 //! it is renamed back. Whatever is under `runs/` with no owner is collected, so a kill at any point
 //! leaves either a whole workspace or none.
 
+mod blanks;
 mod connectivity;
 mod definition;
 mod disks;
@@ -39,6 +40,7 @@ mod result;
 mod snapshot;
 mod transitions;
 
+pub use self::blanks::copy_sparse;
 pub use self::connectivity::{Connectivity, Listener, Secret, Source};
 pub use self::definition::{Base, Definition, Text, Volume};
 pub use self::disks::{Freeze, ROOT_DISK, Stack, bundle_name, link};

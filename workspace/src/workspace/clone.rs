@@ -1,15 +1,9 @@
 //! Copying a workspace that is not live.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::path::Path;
-
-use rustix::fs::{SeekFrom, seek};
-
 use crate::error::Cannot;
 use crate::process::open_quiet_disk;
 use crate::spec::VolumeKind;
-use crate::state::{Base, Folder, Journal, Record, link};
+use crate::state::{Base, Folder, Journal, Record, copy_sparse, link};
 use crate::{Event, Result, State, Workspace};
 
 impl Workspace {
@@ -51,21 +45,5 @@ impl Workspace {
         );
         self.host.keep(scratch, Record { event, ended_on_request: false, resumes: false, ..record })?;
         self.host.workspace(name)
-    }
-}
-
-/// Holes stay holes. Where the filesystem can, the kernel shares the data instead of copying it.
-fn copy_sparse(source: &File, path: &Path) -> io::Result<()> {
-    let (mut copy, mut offset) = (File::create_new(path)?, 0);
-    copy.set_len(source.metadata()?.len())?;
-    loop {
-        let start = match seek(source, SeekFrom::Data(offset)) {
-            Err(rustix::io::Errno::NXIO) => return Ok(()),
-            found => found?,
-        };
-        offset = seek(source, SeekFrom::Hole(start))?;
-        seek(source, SeekFrom::Start(start))?;
-        seek(&copy, SeekFrom::Start(start))?;
-        io::copy(&mut source.take(offset - start), &mut copy)?;
     }
 }

@@ -5,7 +5,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use protocol::control::{UPPER_DIR, WORK_DIR};
 use rootfs::{Digest, LockedFolder, RunConfig};
 
 use crate::backend::Selected;
@@ -86,7 +85,7 @@ impl Host {
             kernel_sha256 = Some(sha256);
         }
 
-        rootfs::format_overlay_disk(&folder.disk(), plan.resources.disk_mib, UPPER_DIR, WORK_DIR)?;
+        self.format_disk(&folder.disk(), plan.resources.disk_mib)?;
         self.write_bundles(plan, &folder)?;
         folder.write_definition(&definition)?;
         let identity = plan.spec.caller.identify(&plan.name, &plan.spec.caller, selected.backend())?;

@@ -1,0 +1,84 @@
+//! New writable disks. Formatting one takes time in proportion to its size, so those of the preset
+//! sizes are formatted once, under `blanks/`, and then copied.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::Path;
+use std::time::{Duration, UNIX_EPOCH};
+
+use protocol::control::{UPPER_DIR, WORK_DIR};
+use rustix::fs::{SeekFrom, seek};
+
+use crate::error::Cannot;
+use crate::{Host, Profile, Result};
+
+/// A blank is dated this long after the epoch, so any write to it shows.
+const SEALED_AT: Duration = Duration::from_secs(1 << 30);
+
+impl Host {
+    pub(crate) fn format_disk(&self, path: &Path, size_mib: u32) -> Result<()> {
+        let blank = self.state_dir().join(format!("blanks/{size_mib}.ext4"));
+        let is_sealed = |file: &File| {
+            file.metadata().and_then(|file| file.modified()).ok() == Some(UNIX_EPOCH + SEALED_AT)
+        };
+        // Where holes cannot be found, a copy would write every zero.
+        let has_holes =
+            |file: &File| seek(file, SeekFrom::Hole(0)).is_ok_and(|hole| hole < u64::from(size_mib) << 20);
+        if let Some(blank) = File::open(&blank).ok().filter(|blank| is_sealed(blank) && has_holes(blank)) {
+            return copy_sparse(&blank, path).cannot(format_args!("write {}", path.display()));
+        }
+        let disk = rootfs::format_overlay_disk(path, size_mib, UPPER_DIR, WORK_DIR)?;
+        if has_holes(&disk) && Profile::all().iter().any(|profile| profile.resources().disk_mib == size_mib) {
+            let draft = path.with_extension("blank");
+            let keep = || {
+                copy_sparse(&disk, &draft)?;
+                File::open(&draft).and_then(|file| {
+                    file.set_modified(UNIX_EPOCH + SEALED_AT).and_then(|()| file.sync_all())
+                })?;
+                blank.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::rename(&draft, &blank))
+            };
+            let _ = keep().or_else(|_| fs::remove_file(&draft));
+        }
+        Ok(())
+    }
+}
+
+/// Holes stay holes. Where the filesystem can, the kernel shares the data instead of copying it.
+pub fn copy_sparse(source: &File, path: &Path) -> io::Result<()> {
+    let (mut copy, mut offset) = (File::create_new(path)?, 0);
+    copy.set_len(source.metadata()?.len())?;
+    loop {
+        let start = match seek(source, SeekFrom::Data(offset)) {
+            Err(rustix::io::Errno::NXIO) => return Ok(()),
+            found => found?,
+        };
+        offset = seek(source, SeekFrom::Hole(start))?;
+        seek(source, SeekFrom::Start(start))?;
+        seek(&copy, SeekFrom::Start(start))?;
+        io::copy(&mut source.take(offset - start), &mut copy)?;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_is_the_same_disk_and_a_damaged_blank_is_replaced() {
+        let folder = tempfile::tempdir().unwrap();
+        let host = Host::builder().state_dir(folder.path()).build().unwrap();
+        let start = |path: &Path| {
+            let mut bytes = Vec::new();
+            File::open(path).unwrap().take(64 << 20).read_to_end(&mut bytes).map(|_| bytes).unwrap()
+        };
+        let format = |name: &str| {
+            host.format_disk(&folder.path().join(name), 512)
+                .map(|()| start(&folder.path().join(name)))
+                .unwrap()
+        };
+        let (first, blank) = (format("first"), folder.path().join("blanks/512.ext4"));
+        assert!(format("copied") == first);
+        io::Write::write_all(&mut File::options().write(true).open(&blank).unwrap(), &[1; 2048]).unwrap();
+        assert!(format("again") == first && start(&blank) == first);
+    }
+}
