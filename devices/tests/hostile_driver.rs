@@ -1,5 +1,6 @@
 //! No driver, however it lies, makes a device panic or hang, and a reset always brings it back.
 
+use microagent_devices::balloon::Balloon;
 use microagent_devices::block::{Access, Block};
 use microagent_devices::disk::Disk;
 use microagent_devices::entropy::Entropy;
@@ -47,6 +48,7 @@ fn devices() -> Vec<(MockDriver, usize)> {
             ),
             0,
         ),
+        (MockDriver::new(Balloon), 2),
         (MockDriver::new(vsock), 1),
         (MockDriver::new(Net::new(Chatter)), 1),
     ]

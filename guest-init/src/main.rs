@@ -86,7 +86,11 @@ fn configure(configuration: &Configuration, unmounted: Option<Disks>) -> Result<
     unmounted.as_ref().map_or(Ok(()), |disks| root::enter(configuration, disks))?;
     let user = user::User::look_up(&configuration.user).ok();
     // It must be there before any copy. If it cannot be made, each command says why.
-    let _ = user.as_ref().map(|user| user.provide_folder(configuration.workdir.as_ref()));
+    // After a snapshot it may be on a filesystem whose server is frozen.
+    let _ = user
+        .as_ref()
+        .filter(|_| unmounted.is_some())
+        .map(|user| user.provide_folder(configuration.workdir.as_ref()));
     identity::adopt(&configuration.hostname)?;
     configuration.network.iter().filter(|_| unmounted.is_some()).for_each(network::use_name_server);
     trust::adopt(&configuration.authorities);

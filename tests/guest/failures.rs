@@ -63,5 +63,5 @@ fn a_damaged_image_disk_is_reported() {
     fs::write(loaded["images"][0]["output_path"].as_str().unwrap(), [0; 8192]).unwrap();
     sandbox
         .microagent(&["run", "local/t", "true"])
-        .failed(125, &["could not set up its root", "remove the image"]);
+        .failed(125, &["could not set itself up", "remove the image"]);
 }

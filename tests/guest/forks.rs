@@ -67,7 +67,7 @@ fn a_program_carries_on_in_each_fork_with_its_own_disk_randomness_and_time() {
         };
         assert_eq!([distinct(3), distinct(4)], [if has_memory { 1 } else { names.len() }, names.len()]);
 
-        sandbox.ask("child0", "kill $(grep -l server.p[y] /proc/[0-9]*/cmdline | cut -d / -f 3)");
+        sandbox.ask("child0", "kill $(grep -l python3 /proc/[0-9]*/comm | cut -d / -f 3)");
         assert_eq!(sandbox.cli("wait child0").json(143)["result"]["exitCode"], 143);
     });
 }
@@ -87,6 +87,10 @@ fn a_child_can_have_other_variables_secrets_and_rules() {
     let fields = ["/network/allow", "/event/identity/role", "/event/identity/purpose"]
         .map(|field| child.pointer(field));
     assert_eq!(serde_json::json!(fields), serde_json::json!([["b.example"], "chief", "trial"]));
+    if Sandbox::saves_memory() {
+        sandbox.cli("fork w d --include-secrets --secret B=file:new --secret-host B=b.example").json(0);
+        sandbox.cli("snapshot create d").failed(1, &["conflict", "--include-secrets"]);
+    }
     let show = "cat /run/secrets/*; echo \" $X$Y\"";
     assert_eq!([sandbox.ask("w", show), sandbox.ask("c", show)], ["old-secret 1", "new-secret 12"]);
 }

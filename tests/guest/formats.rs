@@ -9,14 +9,39 @@ use serde_json::json;
 /// output, a health check and a command that was not found. A file of the image was then replaced.
 const FORMAT_1: &[u8] = include_bytes!("../formats/1.tar.gz");
 
-#[test]
-fn a_workspace_of_format_1_opens_whole() {
+/// The same workspace later on. It wrote `/note`, was saved as `a`, wrote that again, was saved as `b`,
+/// and was quarantined.
+const SNAPSHOTS_1: &[u8] = include_bytes!("../formats/1-snapshots.tar.gz");
+
+fn unpack(archives: &[&[u8]]) -> Sandbox {
     let sandbox = Sandbox::empty();
-    tar::Archive::new(flate2::read::GzDecoder::new(FORMAT_1)).unpack(sandbox.state()).unwrap();
+    for archive in archives {
+        let _ = std::fs::remove_dir_all(sandbox.state().join("workspaces"));
+        tar::Archive::new(flate2::read::GzDecoder::new(*archive)).unpack(sandbox.state()).unwrap();
+    }
     std::fs::create_dir(sandbox.state().join("kernels")).unwrap();
     for file in std::fs::read_dir(fixtures().join("kernels")).unwrap().map(Result::unwrap) {
         symlink(file.path(), sandbox.state().join("kernels").join(file.file_name())).unwrap();
     }
+    symlink(fixtures().join("warm"), sandbox.state().join("warm")).unwrap();
+    sandbox
+}
+
+#[test]
+fn snapshots_layers_and_a_quarantine_of_format_1_open_whole() {
+    let sandbox = unpack(&[FORMAT_1, SNAPSHOTS_1]);
+    assert_eq!(sandbox.status()["event"]["detail"], "it was quarantined: suspect");
+    sandbox.cli("cp w:/note now").json(0);
+    sandbox.cli("quarantine w --release").json(0);
+    assert_eq!(sandbox.cli("snapshot list w").json(0)["snapshots"][1]["tag"], "b");
+    sandbox.cli("create c --from-snapshot w:a").json(0);
+    sandbox.cli("cp c:/note then").json(0);
+    assert_eq!([sandbox.read("then"), sandbox.read("now")], ["before\n", "after\n"]);
+}
+
+#[test]
+fn a_workspace_of_format_1_opens_whole() {
+    let sandbox = unpack(&[FORMAT_1]);
     let status = sandbox.status();
     let fields = [
         "/state",

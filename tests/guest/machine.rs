@@ -94,13 +94,28 @@ fn doctor_and_perf_boot_real_guests() {
     assert_eq!(doctor["verdict"], if Sandbox::backend() == "kvm" { "ok" } else { "degraded" });
     assert_eq!([&doctor["findings"][3]["check"], &doctor["findings"][3]["verdict"]], ["boot", "ok"]);
 
-    let perf = sandbox
-        .microagent(&["perf", "boot", "--iterations", "1", "--warmups", "0", "--profile", "tiny"])
-        .json(0);
-    let times: Vec<f64> =
-        perf["measurements"].as_array().unwrap().iter().map(|phase| phase["p50"].as_f64().unwrap()).collect();
-    let (total, phases) = times.split_last().unwrap();
-    assert!(phases.len() == 7 && (phases.iter().sum::<f64>() - total).abs() < 0.1, "{perf}");
+    let perf =
+        |line: &str| sandbox.cli(&format!("perf {line} --iterations 1 --warmups 0 --profile tiny")).json(0);
+    let adds_up = |report: &serde_json::Value, count| {
+        let times: Vec<f64> = report["measurements"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|phase| phase["p50"].as_f64().unwrap())
+            .collect();
+        let (total, phases) = times.split_last().unwrap();
+        assert!(phases.len() == count && (phases.iter().sum::<f64>() - total).abs() < 0.1, "{report}");
+        assert_eq!(report["backend"], Sandbox::backend());
+    };
+    let both = perf("");
+    adds_up(&both["boot"], 7);
+    assert_eq!(both["footprint"]["benchmark"], "footprint");
+    for (start, count) in [("cold", 5), ("snapshot-fork", 2), ("snapshot-restore", 5), ("paused-resume", 2)] {
+        let report = perf(&format!("ready --start {start}"));
+        adds_up(&report, count);
+        assert_eq!(report["start"], start);
+    }
+    assert_eq!(sandbox.cli("list").json(0)["workspaces"], serde_json::json!([]));
 }
 
 #[test]

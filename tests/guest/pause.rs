@@ -84,6 +84,8 @@ fn a_quarantine_freezes_cuts_off_and_outlasts_a_crash() {
         sandbox.cli("cp w:/evidence evidence").json(0);
         assert_eq!(sandbox.read("evidence"), "synced\n");
         assert_eq!(sandbox.cli("quarantine w --release").json(0)["state"], "paused");
+        sandbox.cli("snapshot create w").json(0);
+        assert!(echoes().is_err());
         sandbox.cli("resume w").json(0);
         eventually("its port answers again", || echoes().is_ok());
 
@@ -100,4 +102,14 @@ fn a_quarantine_freezes_cuts_off_and_outlasts_a_crash() {
         assert_eq!(sandbox.cli("halt w").json(0)["pid"], serde_json::Value::Null);
         sandbox.cli("cp w:/last last").failed(1, &["not_found"]);
     });
+}
+
+#[test]
+fn a_quarantine_stops_a_delete_that_is_under_way() {
+    let sandbox = Sandbox::with_workspace("--service 'trap \"\" TERM; echo deaf; sleep 9999'");
+    eventually("it ignores the signal", || sandbox.cli("logs w").ok().contains("deaf"));
+    let deleting = sandbox.launch("delete w");
+    eventually("it is stopping", || sandbox.read("state/workspaces/w/state.json").contains("stopping"));
+    sandbox.cli("quarantine w").json(0);
+    deleting.finish().failed(1, &["quarantined"]);
 }

@@ -83,6 +83,13 @@ fn the_protocol_drives_a_workspace_through_a_link_and_a_named_supervisor() {
     assert_eq!((sandbox.inside("hostname").ok(), sandbox.read("calls").as_str()), ("box\n", "\n"));
     let error = &ask("start", json!({}), 1)["error"];
     assert_eq!([&error["kind"], &error["correlation_id"]], ["conflict", "c"]);
+    assert_eq!(
+        [&ask("pause", json!({}), 0)["state"], &ask("resume", json!({}), 0)["state"]],
+        ["paused", "running"]
+    );
+    assert_eq!(ask("snapshot", json!({ "tag": "a" }), 0)["tag"], "a");
+    assert_eq!(ask("quarantine", json!({}), 0)["state"], "quarantined");
+    assert_eq!(ask("quarantine", json!({ "release": true }), 0)["state"], "paused");
     assert_eq!(ask("stop", json!({}), 0)["event"]["state"], "stopped");
     assert!(
         ask("start", json!({ "cpuCount": "two" }), 1)["error"]["message"]

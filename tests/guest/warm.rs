@@ -10,6 +10,11 @@ fn starts_warm() -> bool {
     Sandbox::saves_memory() && std::env::var_os("MICROAGENT_COLD").is_none()
 }
 
+fn with_own_cache() -> Sandbox {
+    let sandbox = Sandbox::ready();
+    fs::remove_file(sandbox.state().join("warm")).map(|()| sandbox).unwrap()
+}
+
 fn memory_files(sandbox: &Sandbox) -> Vec<PathBuf> {
     let is_memory =
         |path: &PathBuf| path.file_stem().unwrap() == "memory" && path.extension().unwrap() != "json";
@@ -18,7 +23,7 @@ fn memory_files(sandbox: &Sandbox) -> Vec<PathBuf> {
 
 #[test]
 fn a_warm_guest_holds_nothing_of_an_earlier_workspace() {
-    let (sandbox, marker) = (Sandbox::ready(), "marker-8c1f52e07a");
+    let (sandbox, marker) = (with_own_cache(), "marker-8c1f52e07a");
     let facts = "head -c 16 /dev/urandom | md5sum; cat /proc/sys/kernel/random/boot_id";
     let plant = format!("echo $MARK | tee /mark /dev/shm/mark > /dev/kmsg; sync; {facts}");
     let first = sandbox.sh(&["-e", &format!("MARK={marker}"), "--name", marker], &plant);
@@ -38,7 +43,7 @@ fn a_warm_guest_holds_nothing_of_an_earlier_workspace() {
 
 #[test]
 fn a_damaged_cache_is_replaced_and_a_full_one_is_trimmed() {
-    let sandbox = Sandbox::ready();
+    let sandbox = with_own_cache();
     assert_eq!((sandbox.sh(&["--cold"], "echo up").ok(), sandbox.files("warm")), ("up\n", Vec::new()));
     (0..9).for_each(|number| sandbox.write(&format!("state/warm/{number}/stale"), ""));
     sandbox.sh(&[], "true").ok();

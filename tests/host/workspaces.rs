@@ -228,3 +228,46 @@ fn completions_know_every_verbs_flags() {
     let complete = "source completions; COMP_WORDS=(microagent start --tt); COMP_CWORD=2; _microagent microagent --tt start; echo $COMPREPLY";
     assert_eq!(sandbox.start(sandbox.program("bash").args(["-c", complete])).finish().ok(), "--ttl\n");
 }
+
+#[test]
+fn a_bad_snapshot_request_is_refused_by_name_and_changes_nothing() {
+    let sandbox = Sandbox::ready();
+    sandbox.create("w", "--no-network");
+    sandbox.cli("snapshot create w --tag a").json(0);
+    let before = sandbox.files("workspaces");
+    for (line, words) in [
+        ("snapshot create w --tag ../a", "the tag"),
+        ("snapshot create absent", "no workspace named absent"),
+        ("create c --from-snapshot w", "has no tag"),
+        ("create c --from-snapshot w:b", "no snapshot tagged b"),
+        ("create c --from-snapshot w:a --image local/busybox", "cannot be given with an image"),
+        ("create c --from-snapshot w:a --memory 1g", "cannot be given with a size"),
+        ("create c --from-snapshot w:a --service true", "cannot be given with a command"),
+        ("create c --from-snapshot w:a -p 80:80", "--publish needs a network"),
+        ("start w --from-snapshot b", "no snapshot tagged b"),
+        ("fork w c ../d", "--name"),
+        ("fork w c --egress-only a.example", "needs a network"),
+        ("pause w", "it is prepared"),
+        ("quarantine w --release", "is not quarantined"),
+    ] {
+        sandbox.cli(line).failed(1, &[words]);
+    }
+    assert_eq!(sandbox.cli("snapshot delete w --tag b").json(0)["deleted"], false);
+    assert_eq!(
+        sandbox.cli("create c --from-snapshot w:a --dry-run").json(0)["image"],
+        "local/busybox:latest"
+    );
+    assert_eq!(sandbox.files("workspaces"), before);
+
+    let disk = std::fs::File::options()
+        .write(true)
+        .open(sandbox.state().join("workspaces/w/snapshots/a/disk.ext4"))
+        .unwrap();
+    std::io::Write::write_all(&mut &disk, b"altered").unwrap();
+    for line in ["start w --from-snapshot a", "create c --from-snapshot w:a"] {
+        sandbox.cli(line).failed(1, &["disk.ext4 has changed"]);
+    }
+    disk.set_len(1 << 20).unwrap();
+    sandbox.cli("start w --from-snapshot a --cold").failed(1, &["is cut short"]);
+    assert_eq!(sandbox.files("workspaces"), before);
+}

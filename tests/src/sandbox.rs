@@ -39,7 +39,7 @@ impl Sandbox {
         Self { folder: tempfile::tempdir().unwrap() }
     }
 
-    /// With the kernel and the starter images.
+    /// With the kernel and the starter images. Its warm starts are shared, which saves most tests a boot.
     pub fn ready() -> Self {
         let (sandbox, fixtures) = (Self::empty(), crate::fixtures());
         assert!(fixtures.exists(), "the fixtures are missing: run `make fixtures`");
@@ -52,6 +52,9 @@ impl Sandbox {
             if entry.file_type().is_dir() { fs::create_dir(copy) } else { symlink(entry.path(), copy) }
                 .unwrap();
         }
+        fs::create_dir_all(fixtures.join("warm"))
+            .and_then(|()| symlink(fixtures.join("warm"), sandbox.path("state/warm")))
+            .unwrap();
         sandbox
     }
 

@@ -60,6 +60,9 @@ pub trait Vcpu {
     /// Runs the guest until it needs the VMM.
     fn run(&mut self) -> Result<Exit<'_>, Error>;
 
+    /// Completes an [`Origin::Saved`]. It is called for each vCPU in turn, once the machine has them all.
+    fn settle(&mut self) -> Result<(), Error>;
+
     /// Its state. Its last run must have ended in [`Exit::Kicked`].
     fn save(&self) -> Result<Saved, Error>;
 

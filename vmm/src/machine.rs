@@ -83,6 +83,7 @@ impl MachineBuilder {
         let origins = state.vcpus.into_iter().map(Origin::Saved).collect();
         let (machine, vm, mut controls) =
             self.assemble(hypervisor, memory, state.memory, origins, console)?;
+        controls.core.iter().flat_map(|core| &core.processors).try_for_each(Processor::settle)?;
         // Devices come last, since they may raise interrupts at once.
         vm.restore(state.vm)?;
         controls.core.as_ref().map_or(Ok(()), |core| core.bus.restore(state.devices)).map_err(refusal)?;

@@ -18,6 +18,7 @@ pub struct Processor {
 enum Order {
     /// The sender is dropped once it has.
     Pause(Sender<()>),
+    Settle(Sender<Result<(), Error>>),
     Save(Sender<Result<Saved, Error>>),
     Resume,
     Stop,
@@ -61,10 +62,18 @@ impl Processor {
         let _ = self.orders.send(Order::Resume);
     }
 
+    pub fn settle(&self) -> Result<(), Error> {
+        self.ask(Order::Settle)
+    }
+
     pub fn save(&self) -> Result<Saved, Error> {
-        let (answer, saved) = mpsc::channel();
-        let _ = self.orders.send(Order::Save(answer));
-        saved.recv().unwrap_or_else(|_| Err(Error::Vcpu("it ended before it could be saved".into())))
+        self.ask(Order::Save)
+    }
+
+    fn ask<T>(&self, order: fn(Sender<Result<T, Error>>) -> Order) -> Result<T, Error> {
+        let (sender, answer) = mpsc::channel();
+        let _ = self.orders.send(order(sender));
+        answer.recv().unwrap_or_else(|_| Err(Error::Vcpu("it has ended".into())))
     }
 
     fn interrupt_with(&self, order: Order) {
@@ -79,6 +88,7 @@ fn run(mut vcpu: impl Vcpu, bus: &Bus, orders: &Receiver<Order>) -> Result<(), E
         while let Some(order) = if is_paused { orders.recv().ok() } else { orders.try_recv().ok() } {
             match order {
                 Order::Pause(_pending) => is_paused = true,
+                Order::Settle(answer) => _ = answer.send(vcpu.settle()),
                 Order::Save(answer) => _ = answer.send(vcpu.save()),
                 Order::Resume => is_paused = false,
                 Order::Stop => return Ok(()),

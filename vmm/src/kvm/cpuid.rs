@@ -15,6 +15,7 @@ const ECX_TSC_DEADLINE: u32 = 1 << 24;
 const ECX_HYPERVISOR: u32 = 1 << 31;
 const EDX_MULTI_CORE: u32 = 1 << 28;
 const AMD_ECX_SVM: u32 = 1 << 2;
+const ECX_PERFORMANCE_CAPABILITIES: u32 = 1 << 15;
 const ECX_VMX: u32 = 1 << 5;
 
 /// The leaves and sub-leaves that list features, and which of EAX, EBX, ECX and EDX do.
@@ -68,7 +69,8 @@ pub fn for_vcpu(supported: &[kvm_cpuid_entry2], index: u8, count: u8) -> Vec<kvm
             // Nested virtualisation is a large part of KVM that a hostile guest has no need to reach.
             FEATURES => {
                 leaf.ebx = leaf.ebx & 0xffff | 1 << core_bits << 16 | id << 24;
-                leaf.ecx = leaf.ecx & !ECX_VMX | ECX_TSC_DEADLINE | ECX_HYPERVISOR;
+                leaf.ecx =
+                    leaf.ecx & !(ECX_VMX | ECX_PERFORMANCE_CAPABILITIES) | ECX_TSC_DEADLINE | ECX_HYPERVISOR;
                 leaf.edx |= EDX_MULTI_CORE;
             }
             AMD_FEATURES => leaf.ecx &= !AMD_ECX_SVM,

@@ -1,6 +1,7 @@
 //! What KVM holds for an x86-64 machine and its vCPUs. These are stored formats.
 
 use std::io;
+use std::sync::OnceLock;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kvm_bindings::*;
@@ -15,9 +16,15 @@ const IA32_TSC_DEADLINE: u32 = 0x6e0;
 const MTRRS: [std::ops::Range<u32>; 5] =
     [0x200..0x210, 0x250..0x251, 0x258..0x25a, 0x268..0x270, 0x2ff..0x300];
 
-/// It lists those of VMX, AMD-V and Hyper-V, which guests are not offered.
-const UNOFFERED: [std::ops::Range<u32>; 4] =
-    [0x480..0x4a0, 0xc000_0104..0xc000_0105, 0xc001_0114..0xc001_0118, 0x4000_0000..0x4000_0200];
+/// It lists those of performance counters, VMX, AMD-V and Hyper-V, which guests are not offered. Some
+/// kernels then refuse the very values that they gave.
+const UNOFFERED: [std::ops::Range<u32>; 5] = [
+    0x345..0x346,
+    0x480..0x4a0,
+    0xc000_0104..0xc000_0105,
+    0xc001_0114..0xc001_0118,
+    0x4000_0000..0x4000_0200,
+];
 
 /// One of KVM's structures, whose layout is a part of Linux's stable interface.
 struct Raw<T>(T);
@@ -101,11 +108,27 @@ impl VcpuState {
         self.cpuid.iter().map(|leaf| leaf.0).collect()
     }
 
-    /// The vCPU must have its CPUID. Each step depends on those before it.
-    pub fn apply(&self, vcpu: &VcpuFd) -> io::Result<()> {
-        if vcpu.get_tsc_khz()? != self.tsc_khz {
-            let fault = format!("this processor cannot run its clock at {} kHz", self.tsc_khz);
-            vcpu.set_tsc_khz(self.tsc_khz).map_err(|_| io::Error::other(fault))?;
+    pub fn set_clock_rate(&self, vcpu: &VcpuFd) -> io::Result<()> {
+        let fault =
+            |_| io::Error::other(format!("this processor cannot run its clock at {} kHz", self.tsc_khz));
+        if vcpu.get_tsc_khz()? == self.tsc_khz {
+            Ok(())
+        } else {
+            vcpu.set_tsc_khz(self.tsc_khz).map_err(fault)
+        }
+    }
+
+    /// Every vCPU must exist, with its CPUID and its clock rate. Each step depends on those before it.
+    ///
+    /// KVM keeps the counters of vCPUs in step only if they are all given nearly the same value, so
+    /// `counter` is the first one's.
+    pub fn apply(mut self, vcpu: &VcpuFd, counter: &OnceLock<u64>) -> io::Result<()> {
+        for (_, value) in self.msrs.iter_mut().filter(|(index, _)| *index == IA32_TSC) {
+            // Before Linux 6.7, a first value of under a second is taken as a request to be in step with zero.
+            if counter.set(*value).is_ok() {
+                write_msrs(vcpu, &[(IA32_TSC, value.wrapping_add(u64::from(self.tsc_khz) * 10_000))])?;
+            }
+            *value = *counter.get_or_init(|| *value);
         }
         vcpu.set_mp_state(kvm_mp_state { mp_state: self.mp_state })?;
         vcpu.set_regs(&self.registers.0)?;

@@ -15,7 +15,6 @@ use crate::error::During;
 use crate::hypervisor::{Exit, Kicker, Space, Vcpu};
 
 /// A KVM vCPU. It stays on the thread that made it.
-#[derive(Debug)]
 pub struct KvmVcpu {
     fd: VcpuFd,
     model: Model,
@@ -64,6 +63,10 @@ impl Vcpu for KvmVcpu {
             }
             Err(error) => Err(error).during("run a vCPU"),
         }
+    }
+
+    fn settle(&mut self) -> Result<(), Error> {
+        self.model.settle(&self.fd)
     }
 
     fn save(&self) -> Result<Saved, Error> {

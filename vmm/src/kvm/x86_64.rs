@@ -3,6 +3,7 @@
 use std::arch::x86_64::__cpuid;
 use std::io;
 use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
 use devices::Saved;
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2, kvm_regs, kvm_segment};
@@ -43,13 +44,21 @@ pub struct Processors {
     supported: CpuId,
     msrs: Vec<u32>,
     count: u8,
+    restored_counter: Arc<OnceLock<u64>>,
 }
 
 /// What one vCPU has.
-#[derive(Debug)]
 pub struct Model {
     pub cpuid: Vec<kvm_cpuid_entry2>,
     pub msrs: Vec<u32>,
+    unapplied: Option<(VcpuState, Arc<OnceLock<u64>>)>,
+}
+
+impl Model {
+    pub fn settle(&mut self, vcpu: &VcpuFd) -> Result<(), Error> {
+        let applied = self.unapplied.take().map_or(Ok(()), |(state, counter)| state.apply(vcpu, &counter));
+        applied.map_err(|error| Error::Snapshot(error.to_string()))
+    }
 }
 
 impl Processors {
@@ -58,7 +67,7 @@ impl Processors {
         vm.set_tss_address(arch::TSS).during("place the task state segment")?;
         vm.create_irq_chip().during("create the interrupt controller")?;
         let msrs = kvm.get_msr_index_list().during("list the processor's registers")?.as_slice().into();
-        Ok(Self { supported: supported(kvm)?, msrs, count })
+        Ok(Self { supported: supported(kvm)?, msrs, count, restored_counter: Arc::default() })
     }
 
     pub fn set_up(&self, vcpu: &VcpuFd, index: u8, origin: Origin) -> Result<Model, Error> {
@@ -66,12 +75,14 @@ impl Processors {
         let identify = |leaves: &[_]| {
             Ok::<_, io::Error>(vcpu.set_cpuid2(&CpuId::from_entries(leaves).map_err(io::Error::other)?)?)
         };
+        let mut unapplied = None;
         if let Origin::Saved(saved) = origin {
             let state = runnable(&saved, &cpuid)?;
             cpuid = state.cpuid();
             identify(&cpuid)
-                .and_then(|()| state.apply(vcpu))
+                .and_then(|()| state.set_clock_rate(vcpu))
                 .map_err(|error| Error::Snapshot(error.to_string()))?;
+            unapplied = Some((state, self.restored_counter.clone()));
         } else {
             let enter =
                 || if let Origin::Entry(entry) = origin { enter_long_mode(vcpu, entry) } else { Ok(()) };
@@ -79,7 +90,7 @@ impl Processors {
                 identify(&cpuid).and_then(|()| write_msrs(vcpu, &[IA32_MISC_ENABLE, IA32_MTRR_DEF_TYPE]));
             reset.and_then(|()| enter()).during("set up a vCPU")?;
         }
-        Ok(Model { cpuid, msrs: self.msrs.clone() })
+        Ok(Model { cpuid, msrs: self.msrs.clone(), unapplied })
     }
 }
 

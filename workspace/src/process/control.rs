@@ -4,6 +4,7 @@ use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, poll};
 use serde::de::DeserializeOwned;
 
 use super::Guest;
@@ -18,6 +19,7 @@ const POSTMORTEM: Duration = Duration::from_secs(3);
 
 const RELOAD_PATIENCE: Duration = Duration::from_secs(30);
 
+const LOOK_EVERY: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_millis(10);
 
 pub struct Remote {
@@ -44,9 +46,20 @@ impl Remote {
         Channel::new(socket).receive()
     }
 
-    /// The same, for what cannot be done without a supervisor.
-    pub fn command<T: DeserializeOwned>(&self, request: &Request, patience: Option<Duration>) -> Result<T> {
-        self.ask(request, patience).unwrap_or_else(|error| match error.kind() {
+    /// The same, for what cannot be done without a supervisor. It waits for as long as that takes, unless
+    /// a quarantine has stopped the work.
+    pub fn command<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        let answered = self.request(request).and_then(|socket| {
+            let look =
+                || poll(&mut [PollFd::new(&socket, PollFlags::IN)], LOOK_EVERY.try_into().ok().as_ref());
+            while rustix::io::retry_on_intr(look)? == 0 {
+                if let Err(refusal) = self.folder.check_not_quarantined(self.verb) {
+                    return Ok(Err(refusal));
+                }
+            }
+            Channel::new(socket).receive()
+        });
+        answered.unwrap_or_else(|error| match error.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
                 self.objection().and(Err(error).cannot("reach the supervisor"))
             }

@@ -67,6 +67,10 @@ impl Connectivity {
         Self { mode: NetworkMode::Isolated, ..Self::default() }
     }
 
+    pub fn delivers_secrets(&self) -> bool {
+        self.secrets.iter().any(|secret| secret.placeholder.is_none())
+    }
+
     pub fn vsock_ports(&self) -> impl Iterator<Item = &Listener> {
         self.listeners.iter().chain(&self.mediator)
     }

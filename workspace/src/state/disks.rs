@@ -98,7 +98,6 @@ impl Stack {
         let open = |layer: &Tier| Layer::open(File::open(folder.join(&layer.name))?, layer.len);
         let len = merged.last().map_or(0, |layer| layer.len);
         self.add_layer(folder, len)?.absorb(merged.iter().map(open).collect::<io::Result<_>>()?)?;
-        seal(&folder.join(self.top()))?;
         Layer::open(File::options().write(true).open(folder.join(&top.name))?, top.len)?
             .set_backing(self.as_backing())?;
         self.layers.push(top);
@@ -161,8 +160,13 @@ impl<'a> Freeze<'a> {
 
     /// Gives the frozen files to the snapshot in `folder`.
     pub fn share(&self, folder: &Path) -> Result<()> {
-        for stack in self.frozen.iter().filter(|stack| !stack.read_only) {
-            seal(&self.folder.path().join(stack.top())).cannot("freeze a disk")?;
+        for stack in &self.frozen {
+            for path in stack.names().map(|name| self.folder.path().join(name)) {
+                let is_new = !stack.read_only && path.ends_with(stack.top());
+                if is_new || path.metadata().is_ok_and(|file| file.mtime_nsec() != 0) {
+                    seal(&path).cannot("freeze a disk")?;
+                }
+            }
         }
         link(self.frozen.iter().flat_map(Stack::names), self.folder.path(), folder)
     }

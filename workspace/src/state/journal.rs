@@ -33,6 +33,9 @@ pub struct Record {
     /// Whether its first start will go on from saved memory, so that its disks must not change till then.
     #[serde(default)]
     pub resumes: bool,
+    /// Whether its memory comes from a guest that had secrets delivered.
+    #[serde(default)]
+    pub holds_secrets: bool,
 }
 
 impl Record {
@@ -48,6 +51,7 @@ impl Record {
             protocol: protocol::VERSION,
             helpers: Vec::new(),
             resumes: false,
+            holds_secrets: false,
         }
     }
 

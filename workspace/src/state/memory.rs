@@ -62,18 +62,22 @@ pub fn seal(path: &Path) -> io::Result<()> {
 }
 
 impl Stamped {
-    fn of(folder: &Path, name: &str) -> io::Result<Self> {
+    pub fn of(folder: &Path, name: &str) -> io::Result<Self> {
         let found = folder.join(name).metadata()?;
         Ok(Self { name: name.into(), len: found.len(), modified: (found.mtime(), found.mtime_nsec()) })
     }
 
-    fn check(&self, folder: &Path) -> Result<()> {
+    /// How the file now differs, if it does. Only a `strict` look includes its time.
+    pub fn fault(&self, folder: &Path, strict: bool) -> Option<String> {
         match Self::of(folder, &self.name) {
-            Ok(found) if found == *self => Ok(()),
-            Ok(found) if found.len < self.len => Err(refusal(folder, &self.name, "is cut short")),
-            Ok(_) => Err(refusal(folder, &self.name, "has changed")),
-            Err(error) => Err(refusal(folder, &self.name, &format!("cannot be read: {error}"))),
+            Ok(found) if found.len < self.len => Some("is cut short".into()),
+            Ok(found) => (found.len > self.len || strict && found != *self).then(|| "has changed".into()),
+            Err(error) => Some(format!("cannot be read: {error}")),
         }
+    }
+
+    fn check(&self, folder: &Path) -> Result<()> {
+        self.fault(folder, true).map_or(Ok(()), |fault| Err(refusal(folder, &self.name, &fault)))
     }
 }
 

@@ -7,7 +7,8 @@ use std::time::SystemTime;
 use rootfs::{Digest, versioned};
 use serde::{Deserialize, Serialize};
 
-use super::{Folder, Record, Stack};
+use super::{Folder, Record, Stack, Stamped};
+use crate::error::Cannot;
 use crate::output::timestamp;
 use crate::{Error, ErrorKind, Resources, Result};
 
@@ -24,7 +25,11 @@ pub struct Manifest {
     pub kernel_sha256: Option<Digest>,
     pub init_sha256: Digest,
     pub disks: Vec<Stack>,
+    /// How the files of those looked.
+    files: Vec<Stamped>,
     pub has_memory: bool,
+    /// Whether secrets were ever delivered into that.
+    pub holds_secrets: bool,
 }
 
 impl Manifest {
@@ -38,7 +43,11 @@ impl Manifest {
     ) -> Result<()> {
         let Record { resources, formatted_mib, kernel_sha256, init_sha256, .. } = *record;
         let (created_at, definition_sha256) = (timestamp(SystemTime::now()), folder.definition_sha256()?);
-        let disks = disks.to_vec();
+        let files = disks.iter().flat_map(Stack::names).map(|name| Stamped::of(into, name));
+        let (files, disks) =
+            (files.collect::<Result<_, _>>().cannot("read the snapshot's disks")?, disks.to_vec());
+        let holds_secrets =
+            has_memory && (record.holds_secrets || folder.definition()?.connectivity.delivers_secrets());
         let manifest = Self {
             created_at,
             definition_sha256,
@@ -47,7 +56,9 @@ impl Manifest {
             kernel_sha256,
             init_sha256,
             disks,
+            files,
             has_memory,
+            holds_secrets,
         };
         Ok(versioned::write_lightly(&into.join(MANIFEST), &manifest)?)
     }
@@ -60,7 +71,6 @@ impl Manifest {
                 format!("Restore its folder, or run `microagent snapshot delete {name} --tag {tag}`.");
             Err(Error::invalid(format!("the snapshot {name}:{tag} {fault}"), remedy))
         };
-        let is_within = |file: &str| !file.contains('/') && path.join(file).is_file();
         match versioned::read::<Self>(&path.join(MANIFEST)) {
             Ok(None) if !path.exists() => {
                 let remedy = format!("`microagent snapshot list {name}` shows the tags.");
@@ -72,14 +82,30 @@ impl Manifest {
             Ok(Some(found)) if found.definition_sha256 != folder.definition_sha256()? => {
                 unusable("is another workspace's")
             }
-            Ok(Some(found))
-                if found.disks.is_empty() || !found.disks.iter().flat_map(Stack::names).all(is_within) =>
-            {
-                unusable("has lost a file of its disks")
+            Ok(Some(found)) if !found.is_coherent() => unusable(&format!("has a damaged {MANIFEST}")),
+            Ok(Some(found)) => {
+                let fault = found.files.iter().find_map(|file| Some((&file.name, file.fault(path, false)?)));
+                fault
+                    .map(|(file, fault)| unusable(&format!("has a disk {file} that {fault}")))
+                    .unwrap_or(Ok(found))
             }
-            Ok(Some(found)) => Ok(found),
             Err(error) => Err(error.into()),
         }
+    }
+
+    /// A backup that drops times looks like a change, so a caller can choose not to ask this.
+    pub fn check_unchanged(&self, path: &Path) -> Result<()> {
+        self.files.iter().find(|file| file.fault(path, true).is_some()).map_or(Ok(()), |file| {
+            let message = format!("the snapshot's disk {} has changed", path.join(&file.name).display());
+            Err(Error::invalid(message, "If only its time has, as after a copy, add --cold to boot from it."))
+        })
+    }
+
+    fn is_coherent(&self) -> bool {
+        let names = || self.files.iter().map(|file| &*file.name);
+        !self.disks.is_empty()
+            && names().eq(self.disks.iter().flat_map(Stack::names))
+            && names().all(|name| !name.contains('/'))
     }
 }
 

@@ -43,7 +43,8 @@ impl Workspace {
             Ok(remote) => remote,
             Err(error) => return absent_is(false)(error),
         };
-        (!force).then(|| remote.folder.check_not_quarantined("delete")).transpose()?;
+        let may_go = || if force { Ok(()) } else { remote.folder.check_not_quarantined("delete") };
+        may_go()?;
         let (state, grace) =
             if force { (State::Stopped, None) } else { (State::Halted, Some(Verdict::GRACE)) };
         match self.verdict(&remote, state, "it is being deleted", grace) {
@@ -53,7 +54,8 @@ impl Workspace {
             Err(_) => self.caller.check().and_then(|()| remote.folder.kill_supervisor())?,
         }
         match remote.folder.own("delete") {
-            Ok(owner) => self.remove(&remote, owner).map(|()| true),
+            // It may have been quarantined while it halted.
+            Ok(owner) => may_go().and_then(|()| self.remove(&remote, owner)).map(|()| true),
             // A run removes itself as it ends.
             Err(error) => absent_is(remote.folder.is_temporary())(error),
         }

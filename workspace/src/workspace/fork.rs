@@ -144,6 +144,7 @@ impl Host {
     ) -> Result<Draft> {
         let (folder, selected) = (Folder::at(scratch.path()), self.select_backend()?);
         let (manifest, inherited) = (Manifest::read(path, parent)?, parent.definition()?);
+        (!plan.spec.cold).then(|| manifest.check_unchanged(path)).transpose()?;
         let rules = parent.rules(&inherited.connectivity.rules)?;
         let mut definition = plan.inherit(inherited, rules, is_run)?;
         let Manifest { resources, formatted_mib, kernel_sha256, init_sha256, .. } = manifest;
@@ -167,7 +168,7 @@ impl Host {
         folder.inherit_from(parent, plan.connectivity.secrets.is_empty())?;
         let memory = (manifest.has_memory && !plan.spec.cold).then(|| path.into());
         match memory {
-            Some(_) => record.init_sha256 = init_sha256,
+            Some(_) => (record.init_sha256, record.holds_secrets) = (init_sha256, manifest.holds_secrets),
             None => record.kernel_sha256 = Some(current_sha256),
         }
         Ok(Draft {

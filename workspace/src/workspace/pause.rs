@@ -5,8 +5,6 @@ use std::time::Duration;
 use crate::process::{Remote, Request, Verdict};
 use crate::{Event, Result, State, Status, Workspace};
 
-const PATIENCE: Duration = Duration::from_secs(300);
-
 /// After this, a supervisor that has not frozen its guest is killed.
 const QUARANTINE_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -58,7 +56,7 @@ impl Workspace {
     ) -> Result<Status> {
         let remote = self.remote(verb)?;
         remote.folder.check_not_quarantined(verb)?;
-        remote.command::<()>(&request(self.event(&remote, state, what)?), Some(PATIENCE))?;
+        remote.command::<()>(&request(self.event(&remote, state, what)?))?;
         self.status()
     }
 

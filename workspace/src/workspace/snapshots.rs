@@ -151,16 +151,26 @@ impl Workspace {
             return refuse(why, "Attach that disk read-only, or give its files as a bundle.");
         }
         let saves_memory = record.state().is_live() && record.event.identity.backend != Backend::Emulated;
-        let delivered = definition.connectivity.secrets.iter().find(|secret| secret.placeholder.is_none());
-        if let Some(secret) = delivered.filter(|_| saves_memory && !include_secrets) {
-            let why = format!("its memory holds the secret {}", secret.name);
-            return refuse(why, "Add --include-secrets to write that to the host's disk, or halt it first.");
+        if saves_memory
+            && !include_secrets
+            && (record.holds_secrets || definition.connectivity.delivers_secrets())
+        {
+            let why = "secrets were delivered into its memory".into();
+            return refuse(why, "Add --include-secrets to write them to the host's disk, or halt it first.");
+        }
+
+        // Only a fork leaves writes in memory alone, and its children must be able to restore that.
+        if saves_memory && !sync && self.host.backend.select()?.backend() == Backend::Emulated {
+            return refuse(
+                "the emulated back end cannot go on from its memory".into(),
+                "Use the back end that runs it, or halt it first.",
+            );
         }
 
         let scratch = self.host.private_scratch()?;
         if record.state().is_live() {
             let saving = Saving { into: scratch.path().into(), sync };
-            return remote.command(&Request::Save(saving), None).map(|secrets| (scratch, secrets));
+            return remote.command(&Request::Save(saving)).map(|secrets| (scratch, secrets));
         }
         let _owner = folder.own(verb)?;
         let record = Journal::open(folder)?.record;

@@ -128,9 +128,12 @@ impl Workspace {
                 manifest.resources.disk_mib,
             );
             resumption.memory = (manifest.has_memory && !start.cold).then(|| path.clone());
+            (!start.cold).then(|| manifest.check_unchanged(path)).transpose()?;
+            record.holds_secrets = manifest.holds_secrets;
         } else if record.resumes && !start.cold {
             resumption.memory = Some(folder.origin());
         }
+        record.holds_secrets &= resumption.memory.is_some();
         let resized = start.resources(definition.resources, disk_mib)?;
         let (resources, kernel_sha256, init_sha256) = match &resumption.memory {
             Some(_)

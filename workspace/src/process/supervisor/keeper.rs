@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 use std::time::{Duration, SystemTime};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use protocol::errand::Errand;
 use rustix::process::Signal;
 
@@ -59,7 +59,7 @@ impl Keeper {
     }
 
     pub fn resume(&self, event: Event) -> Result<()> {
-        self.lift_quarantine()?;
+        self.lift_quarantine(true)?;
         let turn = &mut *self.turn.lock();
         if !self.is_paused("resume")? {
             return Ok(());
@@ -71,17 +71,19 @@ impl Keeper {
 
     /// Lets a guest that may be paused run, so that it can shut down.
     pub fn wake(&self) {
-        let _ = self.lift_quarantine();
+        let _ = self.lift_quarantine(false);
         let _turn = self.turn.lock();
         let _ = self.run_machine();
     }
 
     /// It is an error if the mark is still there.
-    fn lift_quarantine(&self) -> Result<()> {
+    fn lift_quarantine(&self, reconnects: bool) -> Result<()> {
         let mut is_quarantined = self.is_quarantined.lock();
         self.folder.check_not_quarantined("resume")?;
-        if std::mem::take(&mut *is_quarantined) {
+        if reconnects {
             self.network.set_cut(false);
+        }
+        if std::mem::take(&mut *is_quarantined) {
             self.children.signal(0.., Signal::CONT);
         }
         Ok(())
@@ -121,20 +123,33 @@ impl Keeper {
 
     /// Writes a snapshot into a folder of the client's. However that goes, the guest is left as it was.
     pub fn save(&self, saving: &Saving) -> Result<SecretValues> {
-        self.lift_quarantine()?;
-        let turn = &mut *self.turn.lock();
+        let turn = &mut *self.await_turn()?;
         let was_paused = self.is_paused("save")?;
         let freeze = Freeze::prepare(&self.folder, &self.folder.definition()?)?;
         let sync = saving.sync || self.memory.lock().is_none();
+        self.lift_quarantine(false)?;
         let running = if was_paused { self.run_machine() } else { Ok(()) };
         let frozen = running.and_then(|()| self.freeze(turn, sync, PATIENCE));
         let saved =
             self.stop_machine().and(frozen).and_then(|()| self.save_stopped(&freeze, saving.into.as_ref()));
-        if !was_paused {
+        if self.books.lock().state() != State::Paused {
             self.run_machine().and_then(|()| self.thaw(turn))?;
         }
         // A guest that had been told to shut down would do so in every fork.
         self.is_paused("save").and(saved).map(|()| self.secrets.clone())
+    }
+
+    /// Work that a quarantine stopped keeps its turn until the guest is resumed.
+    fn await_turn(&self) -> Result<MutexGuard<'_, u64>> {
+        loop {
+            match self.turn.try_lock_for(Duration::from_millis(250)) {
+                Some(turn) => return Ok(turn),
+                None if *self.is_quarantined.lock() => {
+                    return Err(State::Paused.refuses("save", self.folder.name()));
+                }
+                None => {}
+            }
+        }
     }
 
     fn save_stopped(&self, freeze: &Freeze<'_>, into: &Path) -> Result<()> {
