@@ -3,9 +3,11 @@ BUILD := $(abspath $(or $(CARGO_TARGET_DIR),target))/release
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PACKAGES := $(shell cat tests/packages.txt)
 TEST := $(CARGO) test --locked --release --workspace
-ON_KVM := $(TEST) --test guest --config "target.'cfg(all())'.runner='$(BUILD)/on-kvm'" -- --test-threads 2
 
-.PHONY: demo build test soak bench lint fixtures test-packages
+# These take minutes in a nested host, and test code that is the same on every back end.
+KVM_FLAGS := --skip egress:: --skip real_clients:: --skip secrets::it_is_put_in
+
+.PHONY: demo build test test-emulated test-kvm soak bench lint fixtures test-packages
 
 # Builds microagent, gets this host ready, and runs a command in a guest.
 demo: build
@@ -15,15 +17,22 @@ demo: build
 build:
 	$(CARGO) build --locked --release --workspace --bins --examples
 
-# Everything on the emulated back end, then the guest suite again on KVM.
+# Everything on the emulated back end, and beside that the guest suite on KVM.
 test: fixtures
-	MICROAGENT_BACKEND=emulated $(TEST) -- $(TEST_FLAGS)
-	$(ON_KVM)
+	$(TEST) --no-run
+	$(MAKE) --jobs 2 --output-sync test-emulated test-kvm
 
-# The same tests with large counts, and those that need a large image. Then KVM with no warm starts.
+# A nested host has one processor, and must not wait for it.
+test-emulated:
+	MICROAGENT_BACKEND=emulated nice $(TEST) -- $(TEST_FLAGS)
+
+test-kvm:
+	$(TEST) --test guest --config "target.'cfg(all())'.runner='$(BUILD)/on-kvm'" -- --test-threads 2 $(KVM_FLAGS)
+
+# All the tests with large counts, and those that need a large image. Then KVM with no warm starts.
 soak:
-	MICROAGENT_SOAK=1 PROPTEST_CASES=50000 $(MAKE) test TEST_FLAGS=--include-ignored
-	MICROAGENT_COLD=1 $(ON_KVM)
+	MICROAGENT_SOAK=1 PROPTEST_CASES=50000 $(MAKE) test TEST_FLAGS=--include-ignored KVM_FLAGS=
+	MICROAGENT_COLD=1 $(MAKE) test-kvm KVM_FLAGS=
 
 bench: fixtures
 	$(BUILD)/versus

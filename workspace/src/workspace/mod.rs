@@ -17,6 +17,7 @@ mod list;
 mod network;
 mod pause;
 mod provision;
+mod rollback;
 mod snapshots;
 mod start;
 mod stats;

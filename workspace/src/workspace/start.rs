@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::boot::{Boot, Purpose};
+use super::rollback::Rollback;
 use crate::error::Cannot;
-use crate::process::{BootTimes, Opening, SecretValues, Supervisor, Tenure, init_sha256, open_quiet_disk};
+use crate::process::{BootTimes, Opening, SecretValues, Supervisor, Tenure, init_sha256};
 use crate::setters::setters;
 use crate::spec::resize;
 #[cfg(feature = "clap")]
 use crate::spec::units;
-use crate::state::{Definition, Folder, Journal, Manifest, Record};
+use crate::state::{Definition, Folder, Journal};
 use crate::{Error, Profile, Resources, Result, Status, Workspace};
 
 /// Changes for one start. The default is none.
@@ -78,6 +79,16 @@ impl Start {
         Self { cold, ..self }
     }
 
+    fn check_keeps_size(&self) -> Result<()> {
+        if self.profile.is_some() || self.memory.or(self.cpus).or(self.size_mib).is_some() {
+            return Err(Error::invalid(
+                "a guest that goes on from saved memory cannot change its size",
+                "Leave the size out, or add --cold.",
+            ));
+        }
+        Ok(())
+    }
+
     fn resources(&self, created: Resources, disk_mib: u32) -> Result<Resources> {
         if let Some(smaller) = self.size_mib.filter(|size| *size < disk_mib) {
             let message = format!(
@@ -115,46 +126,34 @@ impl Workspace {
         let (kernel, kernel_sha256) = self.host.verified_kernel(folder, &definition, &record)?;
         let base = self.host.verified_base(folder, &definition)?;
 
-        let own_tag =
-            |text: &'_ str| text.strip_prefix(&format!("{}:", self.name)).unwrap_or(text).to_owned();
-        let path = start.from_snapshot.as_deref().map(|text| folder.snapshot(&own_tag(text))).transpose()?;
-        let snapshot =
-            path.map(|path| Manifest::read(&path, folder).map(|manifest| (path, manifest))).transpose()?;
-        let (mut booted, mut disk_mib) =
-            ((record.resources, record.kernel_sha256, record.init_sha256), disk_mib(folder, &definition)?);
-        if let Some((path, manifest)) = &snapshot {
-            (booted, disk_mib) = (
-                (manifest.resources, manifest.kernel_sha256, manifest.init_sha256),
-                manifest.resources.disk_mib,
-            );
-            resumption.memory = (manifest.has_memory && !start.cold).then(|| path.clone());
-            (!start.cold).then(|| manifest.check_unchanged(path)).transpose()?;
-            record.holds_secrets = manifest.holds_secrets;
-        } else if record.resumes && !start.cold {
-            resumption.memory = Some(folder.origin());
+        let rollback =
+            start.from_snapshot.as_ref().map(|tag| Rollback::find(folder, tag, start.cold)).transpose()?;
+        let stored_memory = match &rollback {
+            Some(rollback) => rollback.memory(),
+            None => record.resumes.then(|| folder.origin()),
+        };
+        if let Some(path) = stored_memory.filter(|_| !start.cold) {
+            start.check_keeps_size().and_then(|()| self.host.check_restorable(&path))?;
+            resumption.memory = Some(path);
         }
-        record.holds_secrets &= resumption.memory.is_some();
+        let disk_mib = rollback
+            .as_ref()
+            .map_or_else(|| disk_mib(folder, &definition), |rollback| Ok(rollback.disk_mib()))?;
         let resized = start.resources(definition.resources, disk_mib)?;
-        let (resources, kernel_sha256, init_sha256) = match &resumption.memory {
-            Some(_)
-                if start.profile.is_some() || start.memory.or(start.cpus).or(start.size_mib).is_some() =>
-            {
-                return Err(Error::invalid(
-                    "a guest that goes on from saved memory cannot change its size",
-                    "Leave the size out, or add --cold.",
-                ));
-            }
-            Some(path) if snapshot.is_some() || record.resumes => {
-                self.host.check_restorable(path).map(|()| booted)?
-            }
-            Some(_) => booted,
+
+        // Nothing has changed until here.
+        let what = match rollback {
+            Some(rollback) => format!(
+                "it was started from the snapshot {}",
+                rollback.apply(folder, &definition, &mut record)?
+            ),
+            None => "it was started".into(),
+        };
+        record.holds_secrets &= resumption.memory.is_some();
+        let (resources, kernel_sha256, init_sha256) = match resumption.memory {
+            Some(_) => (record.resources, record.kernel_sha256, record.init_sha256),
             None => (resized, Some(kernel_sha256), init_sha256()),
         };
-        let mut what = String::from("it was started");
-        if let Some((path, manifest)) = &snapshot {
-            roll_back(folder, &definition, &mut record, manifest, path)?;
-            what += &format!(" from the snapshot {}", path.file_name().unwrap_or_default().display());
-        }
         // Asking for a size always fills the disk, even if an earlier attempt was given up.
         start.size_mib.inspect(|_| record.formatted_mib = 0);
         let (detail, ttl) = (self.caller.detail(&what), start.ttl.or(definition.ttl));
@@ -171,21 +170,4 @@ fn disk_mib(folder: &Folder, definition: &Definition) -> Result<u32> {
         .size(folder.path())
         .cannot(format_args!("open {}", folder.disk().display()))?;
     Ok(u32::try_from(len >> 20).unwrap_or(u32::MAX))
-}
-
-/// The record changes first, and only in ways that suit the old disks too.
-fn roll_back(
-    folder: &Folder,
-    definition: &Definition,
-    record: &mut Record,
-    manifest: &Manifest,
-    path: &std::path::Path,
-) -> Result<()> {
-    drop(open_quiet_disk(&folder.path().join(folder.disks(definition)?[0].top())));
-    if record.resumes || record.formatted_mib > manifest.formatted_mib {
-        (record.resumes, record.formatted_mib) = (false, record.formatted_mib.min(manifest.formatted_mib));
-        folder.write_record(record)?;
-    }
-    record.formatted_mib = manifest.formatted_mib;
-    folder.adopt_disks(&manifest.disks, path)
 }

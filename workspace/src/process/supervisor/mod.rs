@@ -1,8 +1,9 @@
 //! The supervisor process: it owns a workspace's folder and children for one boot.
 //!
-//! [`news`] gathers what happens, [`vigil`] makes every decision, and [`books`] records the state.
-//! The [`keeper`] pauses and saves the VM for clients.
+//! [`assembly`] starts the VM, [`news`] gathers what happens, [`vigil`] makes every decision, and
+//! [`books`] records the state. The [`keeper`] pauses and saves the VM for clients.
 
+mod assembly;
 mod books;
 mod children;
 mod gate;
@@ -20,7 +21,8 @@ use std::io;
 use rootfs::LockedFolder;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use self::vigil::{Possessions, Stop};
+use self::assembly::Possessions;
+use self::vigil::Stop;
 use super::channel::Channel;
 use super::messages::*;
 use crate::state::Folder;
@@ -51,8 +53,15 @@ pub fn serve(caller: Channel) -> io::Result<()> {
     let Err(stop) = vigil::watch(&caller, &folder, launch, &mut held);
     let Possessions { mut children, keeper, books, network, workload, ending, unproven } = held;
     // The next start boots afresh, in case the snapshot is what was at fault.
-    unproven.filter(|_| matches!(stop, Stop::Died(_))).inspect(|entry| warm::discard(entry));
-    let failure = |error: Error| {
+    let suspect = unproven.filter(|_| matches!(stop, Stop::Died(_))).inspect(|entry| warm::discard(entry));
+    let failure = |mut error: Error| {
+        if suspect.is_some() {
+            error = Error::new(
+                error.kind(),
+                &error,
+                format!("{} If that does not help, add --cold.", error.remediation()),
+            );
+        }
         let verdict = Verdict::at_once(State::Failed, error.to_string());
         let (identity, is_final) = ending.map_or((None, false), |asked| (asked.identity, asked.is_final));
         (Verdict { identity, is_final, ..verdict }, Err(error))

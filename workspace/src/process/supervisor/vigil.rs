@@ -2,10 +2,8 @@
 
 use std::convert::Infallible;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use devices::block::Access;
@@ -14,14 +12,12 @@ use protocol::control::{Configuration, Request as ToInit};
 use protocol::exec::Attachment;
 use vmm::console::LastWords;
 
-use super::books::Books;
-use super::children::Children;
+use super::assembly::{Assembly, Possessions, assemble};
 use super::gate::Gate;
 use super::keeper::Keeper;
-use super::network::Network;
 use super::news::{self, News};
 use super::postmortem::Symptom;
-use super::{origin, warm};
+use super::warm;
 use crate::error::Cannot;
 use crate::process::channel::{Channel, Fd};
 use crate::process::guest;
@@ -55,21 +51,6 @@ impl From<Error> for Stop {
     }
 }
 
-/// What must be cleared up, however the watch ends.
-#[derive(Default)]
-pub struct Possessions {
-    pub children: Children,
-    pub books: Option<Arc<Mutex<Books>>>,
-    pub keeper: Option<Arc<Keeper>>,
-    pub network: Option<Arc<Network>>,
-    /// The thread that runs the workspace's own command.
-    pub workload: Option<JoinHandle<()>>,
-    /// Set once the guest has been told to shut down.
-    pub ending: Option<Verdict>,
-    /// The warm snapshot that the guest came from, until the guest is ready.
-    pub unproven: Option<PathBuf>,
-}
-
 struct Vigil<'a> {
     held: &'a mut Possessions,
     folder: &'a Folder,
@@ -95,65 +76,14 @@ pub fn watch(
     held: &mut Possessions,
 ) -> Result<Infallible, Stop> {
     let mut phase_began = Instant::now();
-    let origin::Found { parts: saved, layers, warm } = origin::find(folder, &launch)?;
-    let Launch {
-        tenure,
-        opening,
-        resources,
-        configuration,
-        stop_signal,
-        kvm,
-        kernel,
-        disks,
-        trace,
-        mut wiring,
-        ..
-    } = launch;
+    let (tenure, resources, stop_signal) = (launch.tenure, launch.resources, launch.stop_signal);
+    let must_sync = launch.disks.iter().any(|disk| disk.access == Access::Durable);
+    let ttl = launch.opening.as_ref().and_then(|opening| opening.ttl).filter(|ttl| !ttl.is_zero());
+    let expiry = ttl.and_then(|ttl| Instant::now().checked_add(ttl));
     let (sender, news) = mpsc::sync_channel(0);
-    let expiry = opening
-        .as_ref()
-        .and_then(|opening| Instant::now().checked_add(opening.ttl.filter(|ttl| !ttl.is_zero())?));
-    let secrets = std::mem::take(&mut wiring.secrets);
-    // A port that is taken leaves the workspace's state as it was.
-    let (network, link) = Network::open(folder, wiring)?;
-    held.network = Some(network.clone());
-    held.books = opening
-        .map(|opening| Books::open(folder, opening, resources))
-        .transpose()?
-        .map(|books| Arc::new(books.into()));
-    // There is a socket only while the record is live, so whoever records a death also removes it.
-    let listener = held.books.as_ref().map(|_| folder.listen()).transpose()?;
-    // Whoever stores rules or a quarantine after this finds the socket, and says so.
-    network.reload_rules()?;
-    listener.as_ref().map(|_| folder.check_not_quarantined("start")).transpose()?;
-
-    let (init, machines_end) = UnixStream::pair().cannot("make a socket")?;
-    let must_sync = disks.iter().any(|disk| disk.access == Access::Durable);
-    let memory = Mutex::new(kvm.as_ref().map(|_| layers));
-    let (hypervisor, mut kernel_for_qemu) = match kvm {
-        Some(kvm) => (Some((kvm, kernel)), None),
-        None => (None, Some(kernel)),
-    };
-    let machine = held.children.start_machine(Some(folder.output()), sender.clone())?;
-    let (control, link, listening) = (machines_end.into(), link.map(Into::into), network.vsock_ports());
-    // If a send to the machine fails because it has died, its channel's thread will say so.
-    match machine.send(&Parts { resources, hypervisor, saved, disks, control, link, listening, trace }) {
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => {}
-        sent => sent.cannot("brief the machine")?,
-    }
-    let (answers, answered) = mpsc::sync_channel(1);
-    let (gate, mut configuration) = (Arc::new(Gate::new(machine.clone(), answered)), Some(configuration));
-    news::from_machine(machine.clone(), gate.clone(), network.clone(), answers, sender.clone())?;
-    if let Some((books, listener)) = held.books.clone().zip(listener) {
-        let (folder, gate, children, news) =
-            (folder.clone(), gate.clone(), held.children.signaller.clone(), sender.clone());
-        let (turn, is_quarantined) = Default::default();
-        let keeper =
-            Keeper { folder, books, gate, network, children, news, memory, secrets, turn, is_quarantined };
-        news::from_clients(listener, held.keeper.insert(keeper.into()).clone())?;
-        news::from_clock(sender.clone())?;
-    }
-    held.unproven = warm;
+    let Assembly { machine, gate, init, configuration, mut kernel_for_qemu } =
+        assemble(folder, launch, &sender, held)?;
+    let mut configuration = Some(configuration);
     match tenure {
         Tenure::Detached => news::from_signals(sender.clone())?,
         _ => news::from_caller(caller.clone(), sender.clone())?,

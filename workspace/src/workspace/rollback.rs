@@ -1,0 +1,49 @@
+//! Taking a workspace back to one of its own snapshots.
+
+use std::path::PathBuf;
+
+use crate::Result;
+use crate::process::open_quiet_disk;
+use crate::state::{Definition, Folder, Manifest, Record};
+
+/// A snapshot that has been checked, and not yet gone back to.
+pub struct Rollback {
+    tag: String,
+    path: PathBuf,
+    manifest: Manifest,
+}
+
+impl Rollback {
+    /// `text` is its tag, with or without the workspace's name before that.
+    pub fn find(folder: &Folder, text: &str, overlooks_times: bool) -> Result<Self> {
+        let tag = text.strip_prefix(&format!("{}:", folder.name())).unwrap_or(text);
+        let path = folder.snapshot(tag)?;
+        let manifest = Manifest::read(&path, folder)?;
+        (!overlooks_times).then(|| manifest.check_unchanged(&path)).transpose()?;
+        Ok(Self { tag: tag.into(), path, manifest })
+    }
+
+    /// The folder of its saved memory, if it has any.
+    pub fn memory(&self) -> Option<PathBuf> {
+        self.manifest.has_memory.then(|| self.path.clone())
+    }
+
+    pub fn disk_mib(&self) -> u32 {
+        self.manifest.resources.disk_mib
+    }
+
+    /// Replaces the disks, and makes `record` what it was then. Returns the tag.
+    pub fn apply(self, folder: &Folder, definition: &Definition, record: &mut Record) -> Result<String> {
+        let Manifest { resources, formatted_mib, kernel_sha256, init_sha256, holds_secrets, .. } =
+            self.manifest;
+        drop(open_quiet_disk(&folder.path().join(folder.disks(definition)?[0].top())));
+        // What is stored changes first, and only in ways that suit the old disks too.
+        if record.resumes || record.formatted_mib > formatted_mib {
+            (record.resumes, record.formatted_mib) = (false, record.formatted_mib.min(formatted_mib));
+            folder.write_record(record)?;
+        }
+        *record =
+            Record { resources, formatted_mib, kernel_sha256, init_sha256, holds_secrets, ..record.clone() };
+        folder.adopt_disks(&self.manifest.disks, &self.path).map(|()| self.tag)
+    }
+}
