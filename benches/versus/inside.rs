@@ -123,7 +123,9 @@ impl Tool<'_> {
     }
 
     fn sample(&mut self, case: &Case) -> Result<f64> {
-        if !matches!(case.work, Work::Run(..)) && !std::mem::replace(&mut self.has_workspace, true) {
+        if !matches!(case.work, Work::Run(..) | Work::Fork)
+            && !std::mem::replace(&mut self.has_workspace, true)
+        {
             output_of(&mut self.command(
                 &format!("create w --profile tiny --egress-allow 127.0.0.1:{PORT} --image IMAGE"),
                 &format!("create --pull never -c 1 -m 256M --net-rule allow@host:tcp:{PORT} --name w IMAGE"),
@@ -143,7 +145,18 @@ impl Tool<'_> {
                 &["echo", "hi"][..],
                 Some(3),
             ),
-            Work::Fork => return self.fork("w"),
+            // The peer will not fork a workspace that has a rule for the host.
+            Work::Fork => {
+                output_of(&mut self.command(
+                    "create p --profile tiny --image IMAGE",
+                    "create --pull never -c 1 -m 256M --name p IMAGE",
+                ))?;
+                output_of(&mut self.command("start p", "status p"))?;
+                output_of(&mut self.command("exec p -- true", "exec p -- true"))?;
+                sleep(SETTLING_TIME);
+                let ms = self.fork("p")?;
+                return output_of(&mut self.command("delete --force p", "rm --force p")).map(|_| ms);
+            }
             Work::Exec(argv, prints) => (self.exec(&[]), argv, Some(prints)),
             Work::Pipe(argv, prints) => {
                 let mut command = self.command("exec -i w --", "exec w --");

@@ -10,7 +10,7 @@ use microagent_devices::disk::{Backing, Disk, Layer};
 use microagent_devices::mock::MockDriver;
 use proptest::collection::vec;
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
+use proptest::test_runner::{RngSeed, TestRunner};
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT};
 
 /// It ends inside a cluster, and each layer is longer still.
@@ -44,11 +44,16 @@ fn qemu_img(folder: &Path, arguments: &str) {
     assert!(output.status.success(), "{output:?}");
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig { cases: 12, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
-
-    #[test]
-    fn a_stack_and_its_merger_read_as_was_written_here_and_in_qemu(rounds in vec(vec((0..5800u64, 1..300usize), 0..12), 1..4)) {
+/// Each case runs `qemu-img`, so their number is not the soak's to raise.
+#[test]
+fn a_stack_and_its_merger_read_as_was_written_here_and_in_qemu() {
+    let config = ProptestConfig {
+        cases: 12,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    };
+    let outcome = TestRunner::new(config).run(&vec(vec((0..5800u64, 1..300usize), 0..12), 1..4), |rounds| {
         let folder = tempfile::tempdir().unwrap();
         let (folder, mut model) = (folder.path(), vec![255; BASE_LEN as usize]);
         fs::write(folder.join("base"), &model).unwrap();
@@ -71,7 +76,8 @@ proptest! {
         let top = rounds.len() - 1;
         let mut merged = Layer::create(open(folder, "merged"), len_of(top), Backing::Raw("base")).unwrap();
         merged.absorb(layers(folder, rounds.len())).unwrap();
-        let mut driver = MockDriver::new(block(folder, vec![Layer::open(merged.into_file(), len_of(top)).unwrap()]));
+        let mut driver =
+            MockDriver::new(block(folder, vec![Layer::open(merged.into_file(), len_of(top)).unwrap()]));
         prop_assert!(send(&mut driver, VIRTIO_BLK_T_IN, 0, &[], model.len()).unwrap() == model);
         for name in [&top.to_string(), "merged"] {
             qemu_img(folder, &format!("check -f qcow2 {name}"));
@@ -79,7 +85,9 @@ proptest! {
             prop_assert!(fs::read(folder.join("flat")).unwrap() == model);
         }
         prop_assert!(fs::read(folder.join("base")).unwrap().iter().all(|byte| *byte == 255));
-    }
+        Ok(())
+    });
+    outcome.unwrap();
 }
 
 #[test]

@@ -101,14 +101,14 @@ fn a_fault_in_a_spec_file_is_named_with_its_field_and_line() {
             "files: {src: ., dst: /a, mode: 644}",
             "line 4: files.mode: a folder's files",
         ),
-        ("1.10", "[secret]", "line 6: env.A: it should be one value"),
+        ("1.10", "[hunter2]", "line 6: env.A: it should be one value"),
         ("128", "lots", "line 9: resources.memoryMiB: it is not a size"),
         ("cpuCount: 2", "cpuCount: 0", "line 10: resources.cpuCount 0 is out of range"),
         ("exec: test -e /up", "httpGet: /up", "line 11: health: it has no `port`"),
         ("input.tar", "absent.tar", "line 14: bundles[0]: cannot open the bundle absent.tar"),
         ("/in", "/a/../in", "line 16: bundles[0].mountpoint \"/a/../in\" is not a guest path"),
         ("mode: ro", "mode: wo", "line 17: bundles[0].mode: the mode"),
-        ("  B: yes", "\tB: secret", "found a tab at line"),
+        ("  B: yes", "\tB: hunter2", "found a tab at line"),
         (SPEC, "", "the file: it should be a map"),
         (SPEC, &"[".repeat(100_000), "not valid YAML"),
         (SPEC, &bomb, "not valid YAML"),
@@ -117,7 +117,7 @@ fn a_fault_in_a_spec_file_is_named_with_its_field_and_line() {
         sandbox.write("microagent.yaml", SPEC.replacen(from, to, 1));
         let refused = sandbox.cli("--output text create");
         refused.failed(1, &["microagent.yaml", words]);
-        assert!(!refused.stderr.contains("secret"), "{}", refused.stderr);
+        assert!(!refused.stderr.contains("hunter2"), "{}", refused.stderr);
     }
     assert!(sandbox.files("").is_empty());
 }

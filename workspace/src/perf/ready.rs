@@ -100,15 +100,15 @@ impl Readier {
         }
 
         let (started, mut child) = (Instant::now(), None);
-        let mut phases = match self.kind {
+        let (first, within) = match self.kind {
             StartKind::SnapshotFork => {
                 source.0.fork(
                     [child.insert(Temporary(host.workspace(&new_name())?)).0.name()],
                     &Fork::default(),
                 )?;
-                vec![("fork", started.elapsed())]
+                ("fork", Vec::new())
             }
-            StartKind::PausedResume => source.0.resume().map(|_| vec![("resume", started.elapsed())])?,
+            StartKind::PausedResume => source.0.resume().map(|_| ("resume", Vec::new()))?,
             kind => {
                 let start = if is_fresh {
                     Start::default().cold(kind == StartKind::Cold)
@@ -123,22 +123,21 @@ impl Readier {
                     Tenure::Detached,
                     Default::default(),
                 )?;
-                let rest = started.elapsed().saturating_sub(times.machine + times.kernel + times.root);
-                vec![
-                    ("processes", rest),
-                    ("machine", times.machine),
-                    ("kernel", times.kernel),
-                    ("root", times.root),
-                ]
+                (
+                    "processes",
+                    vec![("machine", times.machine), ("kernel", times.kernel), ("root", times.root)],
+                )
             }
         };
         let (workspace, ready) = (&child.as_ref().unwrap_or(&source).0, started.elapsed());
         succeeded(&workspace.spawn(&Exec::new(["true"]))?.wait()?)?;
         let total = started.elapsed();
-        phases.extend([("command", total - ready), ("total", total)]);
+        let rest = ready.saturating_sub(within.iter().map(|(_, time)| *time).sum());
+        let phases =
+            [(first, rest)].into_iter().chain(within).chain([("command", total - ready), ("total", total)]);
         let status = workspace.status()?;
         self.source = (!is_fresh).then_some(source);
-        Ok((phases.into_iter().map(|(name, time)| (name, "ms", ms(time))).collect(), status))
+        Ok((phases.map(|(name, time)| (name, "ms", ms(time))).collect(), status))
     }
 
     fn set_up(&self, source: &Workspace) -> Result<()> {

@@ -115,7 +115,7 @@ impl Host {
         let (parent, path) = self.find_snapshot(snapshot)?;
         let mut draft = self.draft_heir(plan, self.claim(&plan.name)?, &parent, &path, is_run)?;
         if let Some(memory) = &draft.memory {
-            self.check_restorable(memory)?;
+            self.check_restorable(memory, memory)?;
             if !is_run || plan.spec.keep {
                 SavedMachine::link(memory, &Folder::at(draft.scratch.path()).origin())?;
                 draft.record.resumes = true;

@@ -133,7 +133,8 @@ impl Workspace {
             None => record.resumes.then(|| folder.origin()),
         };
         if let Some(path) = stored_memory.filter(|_| !start.cold) {
-            start.check_keeps_size().and_then(|()| self.host.check_restorable(&path))?;
+            let disks = if rollback.is_some() { &path } else { folder.path() };
+            start.check_keeps_size().and_then(|()| self.host.check_restorable(&path, disks))?;
             resumption.memory = Some(path);
         }
         let disk_mib = rollback
