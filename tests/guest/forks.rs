@@ -118,8 +118,11 @@ fn forks_under_load_lose_no_write() {
         eventually("it has begun", || sandbox.inside("test -s /list").code == 0);
         let before: u32 = sandbox.ask("w", "tail -n 1 /list").parse().unwrap();
         sandbox.cli(&format!("fork w c{round}")).json(0);
+        // Otherwise each round would have more to check than all those before it.
+        sandbox.cli("pause w").json(0);
         assert!(sandbox.ask(&format!("c{round}"), check).parse::<u32>().unwrap() >= before);
         sandbox.cli(&format!("delete --force c{round}")).json(0);
+        sandbox.cli("resume w").json(0);
     }
     sandbox.ask("w", check).parse::<u32>().unwrap();
     assert!(reader.join().unwrap());
