@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use cpio::NewcBuilder;
-use walkdir::WalkDir;
+use walkdir::{DirEntry, WalkDir};
 
 use crate::packages::{busybox, cached, libraries_of};
 
@@ -163,7 +163,11 @@ impl NestedHost {
 
     fn pack(&self, archive: &Path, kernel: &Path, script: &str) -> Result<()> {
         let mut files = BTreeMap::from([(PathBuf::from("/bin/busybox"), busybox())]);
-        for entry in self.paths.iter().flat_map(|path| WalkDir::new(path).follow_links(true)) {
+        // These caches are of no use there, and an archive would hold every hole of a blank disk.
+        let is_wanted =
+            |entry: &DirEntry| !["blanks", "warm"].iter().any(|cache| entry.file_name() == *cache);
+        let walk = |path| WalkDir::new(path).follow_links(true).into_iter().filter_entry(is_wanted);
+        for entry in self.paths.iter().flat_map(walk) {
             let path = entry?.into_path();
             files.extend(path.is_file().then(|| (path.clone(), path)));
         }

@@ -39,6 +39,9 @@ use crate::secrets::Interception;
 /// The most vsock connections that a guest may have to its targets at once.
 pub const MAX_CALLS: usize = 256;
 
+/// Enough for every lookup that may be under way. A flood would otherwise leave idle ones behind.
+const MAX_BLOCKING_THREADS: usize = 40;
+
 /// How long the streams that a guest finished before it stopped get to reach their servers.
 const DRAIN_WITHIN: Duration = Duration::from_secs(1);
 
@@ -175,7 +178,14 @@ impl Relay {
         let mut life = self.life.lock();
         if let Life::Unstarted = *life {
             let mut builder = tokio::runtime::Builder::new_multi_thread();
-            *life = Life::Running(builder.worker_threads(1).thread_name("relay").enable_all().build()?);
+            *life = Life::Running(
+                builder
+                    .worker_threads(1)
+                    .max_blocking_threads(MAX_BLOCKING_THREADS)
+                    .thread_name("relay")
+                    .enable_all()
+                    .build()?,
+            );
         }
         match &*life {
             Life::Running(runtime) => Ok(runtime.handle().clone()),
