@@ -106,8 +106,24 @@ impl Connection {
                 return split_off_fin(packet, len).iter().for_each(|part| self.receive(part, stack, port));
             }
         }
-        stack.receive(packet, &mut self.sockets, port);
+        stack.receive(self.brought_into_window(packet).as_deref().unwrap_or(packet), &mut self.sockets, port);
         self.is_settled |= (before, self.state()) == (State::LastAck, State::Closed);
+    }
+
+    /// A scaled window can shrink by rounding, which leaves the guest a few bytes past its edge. While it
+    /// is shut, smoltcp would ignore every bare ACK from there, and each side would wait for the other.
+    fn brought_into_window(&self, packet: &[u8]) -> Option<Vec<u8>> {
+        let socket = self.sockets.get::<Socket<'_>>(self.handle);
+        let segment = TcpPacket::new_unchecked(Ipv4Packet::new_unchecked(packet).payload());
+        let expected = self.first_unread + socket.recv_queue();
+        let is_bare = segment.segment_len() == 0 && !segment.rst();
+        let is_receiving = matches!(socket.state(), State::Established | State::FinWait1 | State::FinWait2);
+        let is_just_past = (1..256).contains(&segment.seq_number().0.wrapping_sub(expected.0));
+        (is_bare && is_receiving && is_just_past).then(|| {
+            let mut moved = Ipv4Packet::new_unchecked(packet.to_vec());
+            TcpPacket::new_unchecked(moved.payload_mut()).set_seq_number(expected);
+            moved.into_inner()
+        })
     }
 
     /// Moves all the bytes that can move. `finish` is called just before the guest's end is passed on.

@@ -183,6 +183,20 @@ fn a_fin_counts_only_if_all_the_bytes_before_it_were_taken() {
 }
 
 #[test]
+fn a_window_update_from_just_past_a_shut_window_is_heard() {
+    let mut bench = Bench::new();
+    let ((_, mut stream, seq), mut next) = (bench.connect(1000), 1);
+    for _ in 0..20 {
+        bench.send_frame(&frame(1000, 0, &(TcpControl::None, next, Some(seq), vec![7; 50_000])));
+        next = std::iter::from_fn(|| bench.receive()).last().and_then(|segment| segment.2).unwrap_or(next);
+    }
+    stream.write_all(b"reply").unwrap();
+    assert_eq!(bench.receive(), None);
+    bench.send(1000, TcpControl::None, next + 3, Some(seq), &[]);
+    assert_eq!(bench.receive().unwrap().3, b"reply");
+}
+
+#[test]
 fn bytes_far_past_the_first_window_are_dropped() {
     let mut bench = Bench::new();
     let (_, mut stream, seq) = bench.connect(1000);
