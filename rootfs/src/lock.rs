@@ -34,11 +34,12 @@ impl LockedFolder {
             lock(&folder)?;
             Ok((folder.metadata()?.ino() == fs::metadata(path)?.ino()).then_some(folder))
         };
+        let is_in_the_way = |path: &Path| path.is_file() || path.is_symlink() && !path.is_dir();
         // At any step before we hold the lock, the last owner may remove the folder.
         loop {
             match fs::create_dir_all(path) {
                 Err(error)
-                    if error.kind() == ErrorKind::AlreadyExists && !path.is_file() && !path.is_symlink() => {}
+                    if error.kind() == ErrorKind::AlreadyExists && !path.ancestors().any(is_in_the_way) => {}
                 result => result?,
             }
             match attempt() {
@@ -97,6 +98,13 @@ mod tests {
         LockedFolder::collect_abandoned(parent.path());
         let names: Vec<_> = fs::read_dir(&parent).unwrap().map(|entry| entry.unwrap().file_name()).collect();
         assert_eq!(names, ["held"]);
+    }
+
+    #[test]
+    fn a_broken_link_above_it_is_an_error() {
+        let parent = tempfile::tempdir().unwrap();
+        std::os::unix::fs::symlink("absent", parent.path().join("link")).unwrap();
+        assert!(LockedFolder::acquire(&parent.path().join("link/folder")).is_err());
     }
 
     #[test]

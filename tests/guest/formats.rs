@@ -23,6 +23,7 @@ fn unpack(archives: &[&[u8]]) -> Sandbox {
     for file in std::fs::read_dir(fixtures().join("kernels")).unwrap().map(Result::unwrap) {
         symlink(file.path(), sandbox.state().join("kernels").join(file.file_name())).unwrap();
     }
+    std::fs::create_dir_all(fixtures().join("warm")).unwrap();
     symlink(fixtures().join("warm"), sandbox.state().join("warm")).unwrap();
     sandbox
 }
