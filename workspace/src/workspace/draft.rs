@@ -122,8 +122,7 @@ impl Host {
         let parent = kept.path().parent().unwrap_or(kept.path());
         Journal { folder: draft, record }.commit()?;
         let place = || {
-            fs::read_dir(scratch.path())?.try_for_each(|file| File::open(file?.path())?.sync_all())?;
-            scratch.share()?.sync_all()?;
+            sync_folder(&scratch)?;
             fs::create_dir_all(parent)?;
             fs::rename(scratch.path(), kept.path())
         };
@@ -134,6 +133,12 @@ impl Host {
             .map(|()| owner)
             .cannot("sync the state directory")
     }
+}
+
+/// Makes a folder and the files in it durable, before it is moved into place.
+pub fn sync_folder(scratch: &LockedFolder) -> std::io::Result<()> {
+    fs::read_dir(scratch.path())?.try_for_each(|file| File::open(file?.path())?.sync_all())?;
+    scratch.share()?.sync_all()
 }
 
 pub fn taken(name: &str) -> Error {

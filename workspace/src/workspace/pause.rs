@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::process::{Remote, Request, Verdict};
+use crate::process::{Remote, Request};
 use crate::{Event, Result, State, Status, Workspace};
 
 /// After this, a supervisor that has not frozen its guest is killed.
@@ -32,7 +32,7 @@ impl Workspace {
             if tell().is_err() && remote.folder.observe()?.0.state().is_live() {
                 let verdict =
                     self.verdict(&remote, State::Stopped, "it could not be frozen, and was killed", None)?;
-                self.end(&remote, &Verdict { is_final: true, ..verdict })?;
+                self.end(&remote, &verdict)?;
             }
             marked?;
         }

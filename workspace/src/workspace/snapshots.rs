@@ -9,8 +9,10 @@ use std::time::SystemTime;
 use rootfs::LockedFolder;
 use serde::Serialize;
 
+use super::draft::sync_folder;
 use crate::backend::Selected;
 use crate::error::Cannot;
+use crate::output::timestamp;
 use crate::process::{Remote, Request, Saving, SecretValues, open_quiet_disk};
 use crate::setters::setters;
 use crate::spec::{VolumeKind, checked_name};
@@ -64,7 +66,7 @@ impl NewSnapshot {
 impl Workspace {
     /// Saves its disks, and its memory too if it is live under a hypervisor. It goes on as it was.
     pub fn snapshot(&self, new: &NewSnapshot) -> Result<Snapshot> {
-        let now = || humantime::format_rfc3339_millis(SystemTime::now()).to_string().replace(['-', ':'], "");
+        let now = || timestamp(SystemTime::now()).replace(['-', ':'], "");
         let (remote, tag) = (self.remote("snapshot")?, new.tag.clone().unwrap_or_else(now));
         let (name, folder) = (&self.name, &remote.folder);
         let path = folder.snapshot(&tag)?;
@@ -78,8 +80,7 @@ impl Workspace {
         self.caller.check()?;
         let (scratch, _) = self.capture(&remote, true, new.include_secrets)?;
         let place = || {
-            fs::read_dir(scratch.path())?.try_for_each(|file| File::open(file?.path())?.sync_all())?;
-            scratch.share()?.sync_all()?;
+            sync_folder(&scratch)?;
             fs::create_dir(folder.snapshots())
                 .or_else(|error| if folder.snapshots().is_dir() { Ok(()) } else { Err(error) })?;
             fs::rename(scratch.path(), &path)?;
