@@ -14,7 +14,7 @@ const SETTLING_TIME: Duration = Duration::from_secs(2);
 
 /// No write can leave all of these as they were: even a forged mtime moves the ctime.
 #[derive(PartialEq, Serialize, Deserialize)]
-struct Stamp {
+pub struct Stamp {
     device: u64,
     inode: u64,
     len: u64,
@@ -29,7 +29,7 @@ struct Memo {
 }
 
 impl Stamp {
-    fn of(file: &Metadata) -> Self {
+    pub fn of(file: &Metadata) -> Self {
         let (modified, changed) = ((file.mtime(), file.mtime_nsec()), (file.ctime(), file.ctime_nsec()));
         Self { device: file.dev(), inode: file.ino(), len: file.len(), modified, changed }
     }

@@ -123,13 +123,12 @@ fn obey(supervisor: &Channel, mut controls: Controls, handles: &Handles) {
             Ok(ToMachine::Answer(call, socket)) => {
                 handles.switchboard.answer(call, socket.map(|socket| socket.0.into()))
             }
-            Ok(ToMachine::Order(order)) => {
-                _ = supervisor.send(&FromMachine::Done(carry_out(order, &mut controls, handles)))
+            Ok(ToMachine::Order) => {
+                let order = supervisor.receive().cannot("take an order");
+                let outcome = order.and_then(|order| carry_out(order, &mut controls, handles));
+                _ = supervisor.send(&FromMachine::Done(outcome))
             }
-            // It may have been an order, whose sender is waiting.
-            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
-                _ = supervisor.send(&FromMachine::Done(Err(error).cannot("take an order")))
-            }
+            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {}
             _ => process::exit(0),
         }
     }

@@ -11,7 +11,7 @@ use protocol::control::Configuration;
 use rootfs::Digest;
 use serde::{Deserialize, Serialize};
 
-use super::channel::Fd;
+use super::channel::{Channel, Fd};
 use crate::state::{Listener, Record};
 use crate::{Error, Event, Identity, Resources, Result, State};
 
@@ -240,6 +240,12 @@ pub enum Order {
     },
 }
 
+impl Order {
+    pub fn give(&self, machine: &Channel) -> std::io::Result<()> {
+        machine.send(&ToMachine::Order).and_then(|()| machine.send(self))
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub enum ToMachine {
     /// The answer to [`FromMachine::NeedsEmulator`]: a vhost-user socket for each device.
@@ -248,7 +254,9 @@ pub enum ToMachine {
     Connect(u32, Fd),
     /// The answer to [`FromMachine::Call`]: its socket, unless it is refused.
     Answer(Ports, Option<Fd>),
-    Order(Order),
+    /// An [`Order`] follows. A message is lost if there is no room for its descriptors, and the machine
+    /// must know whether the sender of that is waiting.
+    Order,
 }
 
 /// The machine faces the guest, so none of this is trusted.

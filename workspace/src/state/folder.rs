@@ -51,6 +51,18 @@ impl Host {
         LockedFolder::acquire(&self.scratch_path()).and_then(close).cannot("make a scratch folder")
     }
 
+    /// A rename makes the folder vanish at once. A disk too full for that has its files removed in place.
+    /// `owner` is its lock, if it has one.
+    pub(crate) fn remove_whole(&self, path: &Path, owner: Option<File>) -> Result<()> {
+        let doomed = self.scratch_path();
+        match (fs::create_dir_all(self.runs_dir()).and_then(|()| fs::rename(path, &doomed)), owner) {
+            (Ok(()), Some(owner)) => drop(LockedFolder::adopt(doomed, owner)),
+            (Ok(()), None) => drop(LockedFolder::try_acquire(&doomed)),
+            (Err(_), _owner) => fs::remove_dir_all(path).cannot(format_args!("remove {}", path.display()))?,
+        }
+        Ok(())
+    }
+
     /// Where the workspace called `name` is, or would be, if it is kept.
     pub(crate) fn kept_folder(&self, name: &str) -> Folder {
         Folder(self.state_dir().join(KEPT).join(name))

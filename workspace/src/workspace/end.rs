@@ -1,11 +1,9 @@
 //! Ending a workspace's VM, and removing the workspace.
 
-use std::fs::{self, File};
 use std::time::Duration;
 
 use rootfs::LockedFolder;
 
-use crate::error::Cannot;
 use crate::process::{Remote, Verdict};
 use crate::state::{Folder, Record, Warrant};
 use crate::{Error, ErrorKind, Event, Result, State, Status, Workspace};
@@ -55,20 +53,12 @@ impl Workspace {
         }
         match remote.folder.own("delete") {
             // It may have been quarantined while it halted.
-            Ok(owner) => may_go().and_then(|()| self.remove(&remote, owner)).map(|()| true),
+            Ok(owner) => may_go()
+                .and_then(|()| self.host.remove_whole(remote.folder.path(), Some(owner)))
+                .map(|()| true),
             // A run removes itself as it ends.
             Err(error) => absent_is(remote.folder.is_temporary())(error),
         }
-    }
-
-    /// The rename makes it vanish at once. A disk too full for that has its files removed in place.
-    fn remove(&self, remote: &Remote, owner: File) -> Result<()> {
-        let (kept, doomed) = (remote.folder.path(), self.host.scratch_path());
-        match fs::create_dir_all(self.host.runs_dir()).and_then(|()| fs::rename(kept, &doomed)) {
-            Ok(()) => drop(LockedFolder::adopt(doomed, owner)),
-            Err(_) => fs::remove_dir_all(kept).cannot(format_args!("remove {}", kept.display()))?,
-        }
-        Ok(())
     }
 
     fn end_and_report(&self, state: State, what: &str, grace: Option<Duration>) -> Result<Status> {

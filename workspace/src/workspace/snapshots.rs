@@ -115,12 +115,9 @@ impl Workspace {
         let remote = self.remote("delete a snapshot of")?;
         remote.folder.check_not_quarantined(remote.verb)?;
         self.caller.check()?;
-        let (path, doomed) = (remote.folder.snapshot(tag)?, self.host.scratch_path());
-        match fs::create_dir_all(self.host.runs_dir()).and_then(|()| fs::rename(&path, &doomed)) {
-            Ok(()) => drop(LockedFolder::try_acquire(&doomed)),
-            Err(_) if !path.exists() => return Ok(false),
-            // The disk is too full for that.
-            Err(_) => fs::remove_dir_all(&path).cannot(format_args!("remove {}", path.display()))?,
+        match self.host.remove_whole(&remote.folder.snapshot(tag)?, None) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+            removed => removed?,
         }
         self.note_event(&remote, &format!("the snapshot {tag} was deleted")).map(|()| true)
     }

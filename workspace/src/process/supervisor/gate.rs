@@ -57,7 +57,7 @@ impl Gate {
     pub fn order(&self, order: Order) -> Result<String> {
         let answers = self.answers.lock();
         answers.try_iter().take(1).for_each(drop);
-        self.machine.lock().send(&ToMachine::Order(order)).cannot("reach the machine")?;
+        order.give(&self.machine.lock()).cannot("reach the machine")?;
         answers.recv().map_or_else(
             |_| Err(self.explain(&io::ErrorKind::BrokenPipe.into())),
             |answer| answer.map_err(Error::distrusted),

@@ -3,7 +3,6 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
@@ -15,6 +14,7 @@ use rootfs::{Digest, LockedFolder};
 use super::children::Children;
 use super::news::{self, News};
 use crate::error::Cannot;
+use crate::hashes::Stamp;
 use crate::process::channel::Fd;
 use crate::process::messages::*;
 use crate::state::SavedMachine;
@@ -28,16 +28,13 @@ const DEADLINE: Duration = Duration::from_secs(90);
 
 /// Where the snapshot for guests like this one is, or would be.
 pub fn entry(cache: &Path, launch: &Launch) -> io::Result<PathBuf> {
-    let stamp = |file: fs::Metadata| {
-        (file.dev(), file.ino(), file.len(), file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec())
-    };
     let disks: Vec<_> =
         launch.disks.iter().map(|disk| (&disk.serial, disk.access == Access::ReadOnly)).collect();
     let key = (
         // A restart may bring new microcode or another KVM, and may have lost what was never synced.
         fs::read("/proc/sys/kernel/random/boot_id")?,
-        stamp(fs::metadata("/proc/self/exe")?),
-        stamp(File::from(launch.kernel.0.try_clone()?).metadata()?),
+        Stamp::of(&fs::metadata("/proc/self/exe")?),
+        Stamp::of(&File::from(launch.kernel.0.try_clone()?).metadata()?),
         (launch.resources.cpus, launch.resources.memory_mib, launch.configuration.network, disks),
     );
     Ok(cache.join(&Digest::of(serde_json::to_vec(&key)?).hex()[..32]))
@@ -113,7 +110,7 @@ fn build(folder: &Path, launch: &Launch) -> Result<()> {
     let built = (|| {
         let (sender, news) = mpsc::sync_channel(0);
         let machine = children.start_machine(None, sender.clone())?;
-        let tell = |order: &ToMachine| machine.send(order).cannot("reach the machine");
+        let tell = |order: Order| order.give(&machine).cannot("reach the machine");
         let hear = || loop {
             match news.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(News::Machine(Some(FromMachine::Started { .. }))) => {}
@@ -127,9 +124,9 @@ fn build(folder: &Path, launch: &Launch) -> Result<()> {
         news::from_channel(machine.clone(), move |message| _ = relay.send(News::Machine(message)))?;
         news::from_blank_init(init, launch.configuration.network, sender)?;
         hear()?;
-        tell(&ToMachine::Order(Order::Pause)).and_then(|()| hear())?;
+        tell(Order::Pause).and_then(|()| hear())?;
         SavedMachine::write(folder, &[], [], |layer| {
-            tell(&ToMachine::Order(Order::Save { kept: 0, layer: layer.into() })).and_then(|()| hear())
+            tell(Order::Save { kept: 0, layer: layer.into() }).and_then(|()| hear())
         })
     })();
     children.last_words();
