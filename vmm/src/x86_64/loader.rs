@@ -20,8 +20,8 @@ const MP_TABLE: u64 = 0x9_f000;
 /// From the MP table up to here is not RAM on a PC.
 const KERNEL_FLOOR: u64 = 0x10_0000;
 
-/// Where a kernel of the usual configuration has its code and constants.
-const KERNEL_TEXT: Range<u64> = 16 << 20..26 << 20;
+/// Where a kernel of the usual configuration is, with its initramfs after it.
+const KERNEL: Range<u64> = 16 << 20..34 << 20;
 
 /// `COMMAND_LINE_SIZE`, which counts the final NUL.
 const MAX_COMMAND_LINE: usize = 2048;
@@ -69,7 +69,10 @@ pub fn load(memory: &Memory, boot: &Boot) -> Result<Entry, Error> {
             "the kernel's command line must be under {MAX_COMMAND_LINE} bytes"
         )));
     }
-    memory::expect_dense_use(memory, KERNEL_TEXT);
+    memory::expect_dense_use(memory, KERNEL);
+    // Linux puts its hash tables, and 64 bytes for each page, at the top of memory.
+    let top = memory.last_addr().0 + 1;
+    memory::expect_dense_use(memory, top.saturating_sub((u64::from(boot.memory_mib) << 14) + (4 << 20))..top);
     let kernel =
         Elf::load(memory, None, &mut &boot.kernel, Some(GuestAddress(KERNEL_FLOOR))).map_err(|error| {
             Error::Kernel(format!("it is damaged, or too large for {} MiB: {error}", boot.memory_mib))
