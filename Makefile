@@ -1,5 +1,7 @@
 CARGO ?= cargo
 BUILD := $(abspath $(or $(CARGO_TARGET_DIR),target))/release
+TARGET := $(shell rustc --print host-tuple)
+DIST := $(abspath dist/$(TARGET)/microagent)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PACKAGES := $(shell cat tests/packages.txt)
 TEST := $(CARGO) test --locked --release --workspace
@@ -7,7 +9,7 @@ TEST := $(CARGO) test --locked --release --workspace
 # These take minutes in a nested host, and test code that is the same on every back end.
 KVM_FLAGS := --skip egress:: --skip real_clients:: --skip secrets::it_is_put_in
 
-.PHONY: demo build test test-emulated test-kvm soak bench lint fixtures test-packages
+.PHONY: demo build dist test test-emulated test-kvm soak bench lint fixtures test-packages
 
 # Builds microagent, gets this host ready, and runs a command in a guest.
 demo: build
@@ -16,6 +18,11 @@ demo: build
 
 build:
 	$(CARGO) build --locked --release --workspace --bins --examples
+
+# One static program, optimised as a whole. It starts faster, and takes longer to build.
+dist:
+	RUSTFLAGS=-Ctarget-feature=+crt-static $(CARGO) build --locked --profile dist --target $(TARGET) --package microagent-cli
+	install -D $(BUILD)/../$(TARGET)/dist/microagent $(DIST)
 
 # Everything on the emulated back end, and beside that the guest suite on KVM.
 test: fixtures
@@ -34,7 +41,8 @@ soak:
 	MICROAGENT_SOAK=1 PROPTEST_CASES=50000 $(MAKE) test TEST_FLAGS=--include-ignored KVM_FLAGS=
 	MICROAGENT_COLD=1 $(MAKE) test-kvm KVM_FLAGS=
 
-bench: fixtures
+bench: export MICROAGENT_UNDER_TEST := $(DIST)
+bench: fixtures dist
 	$(BUILD)/versus
 	$(BUILD)/convert
 	$(BUILD)/list

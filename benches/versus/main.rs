@@ -53,7 +53,8 @@ fn main() -> Result<()> {
     let mut results = BTreeMap::new();
     for _ in 0..ATTEMPTS {
         let done: String = results.keys().chain(&unwanted).map(|key| format!(" {key}")).collect();
-        let script = format!("{ourselves:?} --inside {peer:?} {image:?}{done}");
+        let script =
+            format!("MICROAGENT_UNDER_TEST={:?} {ourselves:?} --inside {peer:?} {image:?}{done}", program());
         let status = host.run(&script, PATIENCE, |line| {
             match line.strip_prefix("result ").and_then(|rest| rest.split_once(' ')) {
                 Some((key, json)) => {

@@ -20,9 +20,9 @@ fn target_dir() -> PathBuf {
     if folder.ends_with("deps") { folder.parent().unwrap().to_owned() } else { folder }
 }
 
-/// The `microagent` under test.
+/// The `microagent` under test: the one that `MICROAGENT_UNDER_TEST` names, or else this build's.
 pub fn program() -> PathBuf {
-    target_dir().join("microagent")
+    std::env::var_os("MICROAGENT_UNDER_TEST").map_or_else(|| target_dir().join("microagent"), PathBuf::from)
 }
 
 /// The library's example.

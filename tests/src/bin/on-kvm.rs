@@ -17,7 +17,9 @@ fn main() -> Result<ExitCode> {
     };
     eprintln!("Starting a nested host, because {reason}");
     let settings = std::env::vars()
-        .filter(|(name, _)| ["MICROAGENT_SOAK", "MICROAGENT_COLD"].contains(&name.as_str()))
+        .filter(|(name, _)| {
+            ["MICROAGENT_SOAK", "MICROAGENT_COLD", "MICROAGENT_UNDER_TEST"].contains(&name.as_str())
+        })
         .map(|(name, value)| format!("{name}={value}"));
     let start = [
         "MICROAGENT_BACKEND=kvm".into(),
