@@ -8,8 +8,10 @@ use std::mem::MaybeUninit;
 use std::net::SocketAddrV4;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
 
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde::de::DeserializeOwned;
@@ -80,6 +82,12 @@ pub fn next_id(last: &mut Id, ids: Range<Id>, is_taken: impl Fn(&Id) -> bool) ->
     *last
 }
 
+/// A true datagram socket can be told to send to any other on the host, and this kind cannot.
+pub fn pair() -> io::Result<(UnixDatagram, UnixDatagram)> {
+    let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    Ok((ours.into(), theirs.into()))
+}
+
 /// Blocks for room if `link` does.
 pub fn send(
     link: impl AsFd,
@@ -104,7 +112,12 @@ pub fn receive(link: impl AsFd, buffer: &mut [u8]) -> io::Result<(usize, Option<
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    let len = recvmsg(link, &mut [IoSliceMut::new(buffer)], &mut control, flags)?.bytes;
+    let mut read = || recvmsg(&link, &mut [IoSliceMut::new(buffer)], &mut control, flags);
+    // An end that closed with messages unread is reported once, ahead of those that it had sent.
+    let len = read().or_else(|error| if error == Errno::CONNRESET { read() } else { Err(error) })?.bytes;
+    if len == 0 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
     let first =
         |message| if let RecvAncillaryMessage::ScmRights(mut fds) = message { fds.next() } else { None };
     Ok((len, control.drain().find_map(first)))
@@ -113,4 +126,23 @@ pub fn receive(link: impl AsFd, buffer: &mut [u8]) -> io::Result<(usize, Option<
 /// The message in the first `len` bytes of `buffer`, and its payload.
 pub fn decode<M: DeserializeOwned>(buffer: &[u8], len: usize) -> Option<(M, &[u8])> {
     postcard::take_from_bytes(buffer.get(..len)?).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_end_can_send_only_to_the_other_and_its_last_words_arrive() {
+        let ((relay, gateway), folder) = (pair().unwrap(), tempfile::tempdir().unwrap());
+        let bystander = UnixDatagram::bind(folder.path().join("socket")).unwrap();
+        bystander.set_nonblocking(true).unwrap();
+        gateway.send_to(b"astray", folder.path().join("socket")).unwrap();
+        assert!(bystander.recv(&mut [0]).is_err());
+
+        relay.send(b"unread").unwrap();
+        drop(gateway);
+        assert_eq!(receive(&relay, &mut [0; 16]).unwrap().0, 6);
+        assert_eq!(receive(&relay, &mut [0; 16]).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+    }
 }

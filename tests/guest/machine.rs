@@ -108,9 +108,9 @@ fn doctor_and_perf_boot_real_guests() {
         assert_eq!(report["backend"], Sandbox::backend());
     };
     let both = perf("");
-    adds_up(&both["boot"], 7);
+    adds_up(&both["boot"], 8);
     assert_eq!(both["footprint"]["benchmark"], "footprint");
-    for (start, count) in [("cold", 5), ("snapshot-fork", 2), ("snapshot-restore", 5), ("paused-resume", 2)] {
+    for (start, count) in [("cold", 6), ("snapshot-fork", 2), ("snapshot-restore", 6), ("paused-resume", 2)] {
         let report = perf(&format!("ready --start {start}"));
         adds_up(&report, count);
         assert_eq!(report["start"], start);

@@ -14,10 +14,12 @@
 //!
 //! [`MachineBuilder::boot`] drives any [`hypervisor`]. Where there is none, [`emulated`] serves the
 //! same devices to QEMU's software CPU. A machine's [`Controls`] save a [`Snapshot`], from which
-//! [`MachineBuilder::restore`] starts any number of others.
+//! [`MachineBuilder::restore`] starts any number of others. [`confinement`] walls in the process that
+//! does all this.
 
 mod boot;
 mod bus;
+pub mod confinement;
 pub mod console;
 pub mod emulated;
 mod error;

@@ -13,7 +13,6 @@ use crate::bus::Bus;
 use crate::error::During;
 use crate::hypervisor::{Hypervisor, Origin, Space, Vm};
 use crate::memory::layers::Extents;
-use crate::memory::pagemap::Pagemap;
 use crate::processors::Processor;
 use crate::snapshot::Core;
 use crate::{Boot, Controls, Error, Snapshot, arch, event_loop, memory};
@@ -23,6 +22,7 @@ use crate::{Boot, Controls, Error, Snapshot, arch, event_loop, memory};
 pub struct MachineBuilder {
     devices: Vec<Box<dyn Device>>,
     tracer: Tracer,
+    starts_paused: bool,
 }
 
 impl MachineBuilder {
@@ -40,6 +40,11 @@ impl MachineBuilder {
     /// Records register accesses and requests.
     pub fn tracer(self, tracer: Tracer) -> Self {
         Self { tracer, ..self }
+    }
+
+    /// Under a hypervisor, has the guest wait for [`Controls::resume`].
+    pub fn paused(self, starts_paused: bool) -> Self {
+        Self { starts_paused, ..self }
     }
 
     /// The devices so far, in slot order.
@@ -63,8 +68,9 @@ impl MachineBuilder {
         let memory = memory::allocate(boot.memory_mib)?;
         let entry = Origin::Entry(arch::load(&memory, &boot)?);
         let origins = [entry].into_iter().chain((1..boot.cpus).map(|_| Origin::Reset)).collect();
+        let starts_paused = self.starts_paused;
         let (machine, _, mut controls) = self.assemble(hypervisor, memory, Vec::new(), origins, console)?;
-        controls.resume();
+        (!starts_paused).then(|| controls.resume());
         Ok((machine, controls))
     }
 
@@ -80,14 +86,15 @@ impl MachineBuilder {
         for (file, extents) in layers.iter().zip(&state.memory) {
             memory::layers::map(&memory, file, extents).map_err(refusal)?;
         }
-        let origins = state.vcpus.into_iter().map(Origin::Saved).collect();
+        let (origins, starts_paused) =
+            (state.vcpus.into_iter().map(Origin::Saved).collect(), self.starts_paused);
         let (machine, vm, mut controls) =
             self.assemble(hypervisor, memory, state.memory, origins, console)?;
         controls.core.iter().flat_map(|core| &core.processors).try_for_each(Processor::settle)?;
         // Devices come last, since they may raise interrupts at once.
         vm.restore(state.vm)?;
         controls.core.as_ref().map_or(Ok(()), |core| core.bus.restore(state.devices)).map_err(refusal)?;
-        controls.resume();
+        (!starts_paused).then(|| controls.resume());
         Ok((machine, controls))
     }
 
@@ -138,14 +145,7 @@ impl MachineBuilder {
         let start = |(origin, index)| Processor::start(&mut machine, &vm, &bus, index, origin);
         let processors = origins.into_iter().zip(0..).map(start).collect::<Result<_, _>>()?;
         let saved_vm = vm.clone();
-        let core = Core {
-            processors,
-            bus,
-            save_vm: Box::new(move || saved_vm.save()),
-            memory,
-            pagemap: Pagemap::open().ok(),
-            base,
-        };
+        let core = Core { processors, bus, save_vm: Box::new(move || saved_vm.save()), memory, base };
         Ok((machine, vm, Controls { engines, core: Some(core), is_paused: true }))
     }
 

@@ -70,7 +70,6 @@ pub(crate) struct Core {
     pub bus: Arc<Bus>,
     pub save_vm: Box<dyn Fn() -> Result<Saved, Error> + Send>,
     pub memory: Memory,
-    pub pagemap: Option<Pagemap>,
     /// The layers that its memory was restored from.
     pub base: Vec<Extents>,
 }
@@ -95,7 +94,7 @@ impl Controls {
     pub fn save(&self, kept: usize, layer: &File) -> Result<String, Error> {
         let unsupported = |why: &str| Error::Unsupported(format!("a machine cannot be saved {why}"));
         let core = self.core.as_ref().ok_or_else(|| unsupported("when it is emulated"))?;
-        let pagemap = core.pagemap.as_ref().ok_or_else(|| unsupported("without /proc/self/pagemap"))?;
+        let pagemap = Pagemap::own().ok_or_else(|| unsupported("without /proc/self/pagemap"))?;
         let base = core.base.split_at_checked(kept).filter(|_| self.is_paused);
         let (kept, folded) =
             base.ok_or_else(|| unsupported("while it runs, or over layers that it lacks"))?;

@@ -3,7 +3,9 @@
 use serde::Serialize;
 
 use crate::backend::Selected;
-use crate::{Backend, Error, ErrorKind, Host, Isolation, KernelInfo, Result, StarterImage, tools};
+use crate::{
+    Backend, Confinement, Error, ErrorKind, Host, Isolation, KernelInfo, Result, StarterImage, tools,
+};
 
 /// How well something works, from best to worst.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -22,7 +24,7 @@ pub enum Verdict {
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct Finding {
-    /// What was checked: `backend`, `kernel`, `image` or `boot`.
+    /// What was checked: `backend`, `kernel`, `image`, `boot` or `confinement`.
     pub check: &'static str,
     /// How it went.
     pub verdict: Verdict,
@@ -72,6 +74,8 @@ pub struct Diagnosis {
     pub backend: Option<Backend>,
     /// What would keep them in.
     pub isolation: Option<Isolation>,
+    /// What would keep in the processes that face them.
+    pub confinement: Vec<Confinement>,
     /// The machine.
     pub host: HostFacts,
     /// The default kernel.
@@ -116,12 +120,15 @@ impl Host {
             });
             findings.push(Finding::new("boot", booted, Verdict::Failed));
         }
+        let confinement = vmm::confinement::available();
+        findings.push(check_confinement(&confinement));
         let verdict = findings.iter().map(|finding| finding.verdict).max().unwrap_or(Verdict::Ok);
         Diagnosis {
             ok: verdict != Verdict::Failed,
             verdict,
             backend: selected.as_ref().ok().map(Selected::backend),
             isolation: selected.as_ref().ok().map(Selected::isolation),
+            confinement,
             host: HostFacts::gather(),
             kernel: self.kernels().into_iter().flatten().find(|kernel| kernel.default),
             findings,
@@ -139,6 +146,16 @@ impl Host {
         };
         self.store().has(&name.parse()?)?.then(|| format!("{name} is present")).ok_or_else(missing)
     }
+}
+
+fn check_confinement(layers: &[Confinement]) -> Finding {
+    let active = layers.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    let lacking = || {
+        let remedy = "Use Linux 5.13 or later, with landlock in its lsm= parameter.";
+        Error::invalid(format!("{active}, but no Landlock, without which QEMU can reach your files"), remedy)
+    };
+    let found = if layers.contains(&Confinement::Landlock) { Ok(active.clone()) } else { Err(lacking()) };
+    Finding::new("confinement", found, Verdict::Degraded)
 }
 
 fn check_backend(selected: &Result<Selected>) -> Finding {

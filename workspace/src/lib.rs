@@ -70,6 +70,7 @@ pub use spec::{
     Caller, Egress, Fork, Health, NetworkMode, Profile, Resources, Restart, Secret, Spec, Volume,
 };
 pub use state::{Event, Identity, State, WorkloadResult};
+pub use vmm::confinement::Layer as Confinement;
 pub use workspace::{
     Action, Artifact, Artifacts, Collected, Copied, Decision, Divergence, DryRun, Filter, Forked, GuestUsage,
     Listing, Mediation, PortForward, SecretInfo, VsockListener,

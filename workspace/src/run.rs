@@ -125,7 +125,7 @@ impl Host {
             self.provision(&plan, &folder, &definition, vm.clone(), exec.timeout)?;
             (vm, times)
         };
-        clock.lap("processes", &[("machine", times.machine), ("kernel", times.kernel), ("root", times.root)]);
+        clock.lap("processes", &times.phases());
 
         let mut process = Process::start(vm.clone(), &command, exec)?;
         process.transcript = plan.spec.keep.then(|| Transcript::new(&folder, identity));

@@ -28,8 +28,8 @@ pub fn doctor(host: &Host, format: Format) -> Result<u8> {
             _ => style("failed  ").red(),
         };
         let remedy =
-            finding.remediation.as_ref().map_or(String::new(), |remedy| format!("\n{:19}{remedy}", ""));
-        format!("{verdict}  {:7}  {}{remedy}", finding.check, finding.message)
+            finding.remediation.as_ref().map_or(String::new(), |remedy| format!("\n{:23}{remedy}", ""));
+        format!("{verdict}  {:11}  {}{remedy}", finding.check, finding.message)
     };
     format.print(&diagnosis, || diagnosis.findings.iter().map(line).collect::<Vec<_>>().join("\n"))?;
     Ok(if diagnosis.ok { 0 } else { crate::FAILED })

@@ -61,6 +61,7 @@ pub fn status(workspace: &Workspace, format: Format) -> Result<u8> {
                 .map_or(String::new(), |code| code.to_string()),
         ),
         ("Back end", status.backend.to_string()),
+        ("Confinement", status.confinement.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")),
         ("Supervisor", status.pid.map_or(String::new(), |pid| format!("process {pid}"))),
         ("Size", size(status.resources)),
         ("Network", super::egress::describe(&status.network)),

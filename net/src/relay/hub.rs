@@ -124,7 +124,7 @@ impl Hub {
     /// Whether the gateway has said something that is still unread.
     pub fn has_mail(&self) -> bool {
         let peeked = rustix::net::recv(&self.link, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT);
-        peeked.is_ok_and(|(len, _)| len > 0)
+        peeked.map_or_else(|error| error == rustix::io::Errno::CONNRESET, |(len, _)| len > 0)
     }
 
     /// Returns when every stream that the guest has finished has been passed on.

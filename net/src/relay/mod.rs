@@ -117,12 +117,13 @@ impl Relay {
         ports: Vec<Published>,
         record: impl Fn(&Decision) + Send + Sync + 'static,
     ) -> io::Result<UnixDatagram> {
-        let ((ours, theirs), relay) = (UnixDatagram::pair()?, self.clone());
+        let ((ours, theirs), relay) = (crate::link::pair()?, self.clone());
         let proxies = proxy::Proxies::from_env()?;
         let start = move || {
             // Most guests never send a packet, and so never pay for a runtime.
-            if ports.is_empty() {
-                rustix::io::retry_on_intr(|| rustix::net::recv(&ours, &mut [0], RecvFlags::PEEK))?;
+            let peek = || rustix::net::recv(&ours, &mut [0], RecvFlags::PEEK);
+            if ports.is_empty() && rustix::io::retry_on_intr(peek)?.0 == 0 {
+                return Ok(());
             }
             let (mut hub, runtime) = (relay.hub.lock(), relay.runtime()?);
             let _within = runtime.enter();

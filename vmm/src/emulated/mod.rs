@@ -6,7 +6,6 @@
 //!
 //! The boundary around the guest is then QEMU, which is weaker than hardware.
 
-mod no_sockets;
 mod qemu;
 mod vhost_user;
 

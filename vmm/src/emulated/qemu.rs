@@ -11,7 +11,7 @@ use command_fds::CommandFdExt;
 use rustix::fs::{MemfdFlags, memfd_create};
 use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_NET, VIRTIO_ID_RNG, VIRTIO_ID_VSOCK};
 
-use super::no_sockets;
+use crate::confinement::{ON_STDIN, confine_emulator};
 use crate::error::During;
 use crate::{Boot, Error};
 
@@ -23,6 +23,7 @@ const SLOTS: usize = 8;
 
 /// The command that boots a guest whose devices have these virtio IDs, and a socket for each
 /// device to be served on. The guest's console is the command's stdout, and its stdin must be left as it is.
+/// It starts [confined](crate::confinement).
 pub fn command(boot: Boot, device_ids: &[u32]) -> Result<(Command, Vec<UnixStream>), Error> {
     boot.check()?;
     if device_ids.len() > SLOTS || device_ids.iter().filter(|id| **id == VIRTIO_ID_NET).count() > 1 {
@@ -38,7 +39,9 @@ pub fn command(boot: Boot, device_ids: &[u32]) -> Result<(Command, Vec<UnixStrea
         File::from(memfd_create("initramfs", MemfdFlags::CLOEXEC).during("hold the initramfs")?);
     initramfs.write_all(&boot.initramfs).during("hold the initramfs")?;
 
-    let mut qemu = Command::new(PROGRAM);
+    let program = which::which(PROGRAM).map_err(|_| std::io::ErrorKind::NotFound).during("find QEMU")?;
+    let mut qemu = Command::new(program);
+    confine_emulator(&mut qemu, &boot.kernel, boot.memory_mib).during("confine QEMU")?;
     // With a thread for each vCPU, QEMU 7.2 can go on running code that another vCPU has rewritten.
     // Linux patches itself as it boots, and then panics on a stale breakpoint.
     qemu.args([
@@ -65,7 +68,7 @@ pub fn command(boot: Boot, device_ids: &[u32]) -> Result<(Command, Vec<UnixStrea
         let (ours, theirs) = UnixStream::pair().during("make a vhost-user socket")?;
         let source = if *id == VIRTIO_ID_NET {
             qemu.stdin(OwnedFd::from(theirs));
-            no_sockets::ON_STDIN.into()
+            ON_STDIN.into()
         } else {
             let source = format!("fd={}", theirs.as_raw_fd());
             inherited.push(theirs.into());
@@ -76,7 +79,6 @@ pub fn command(boot: Boot, device_ids: &[u32]) -> Result<(Command, Vec<UnixStrea
         sockets.push(ours);
     }
     qemu.preserved_fds(inherited);
-    no_sockets::apply(&mut qemu).during("confine QEMU")?;
     Ok((qemu, sockets))
 }
 

@@ -1,6 +1,7 @@
 //! The KVM [`Hypervisor`].
 
 mod cpuid;
+mod requests;
 mod state;
 mod vcpu;
 mod x86_64;
@@ -14,6 +15,7 @@ use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::EventFd;
 
+pub(crate) use self::requests::REQUESTS;
 use self::state::VmState;
 pub use self::vcpu::KvmVcpu;
 use self::x86_64::Processors;

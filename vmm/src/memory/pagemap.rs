@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::sync::OnceLock;
 
 use zerocopy::IntoBytes;
 
@@ -22,6 +23,12 @@ pub struct Pagemap(File);
 impl Pagemap {
     pub fn open() -> io::Result<Self> {
         File::open("/proc/self/pagemap").map(Self)
+    }
+
+    /// This process's, which stays open.
+    pub fn own() -> Option<&'static Self> {
+        static OWN: OnceLock<Option<Pagemap>> = OnceLock::new();
+        OWN.get_or_init(|| Self::open().ok()).as_ref()
     }
 
     /// Tells `found` the offset of each page that is this process's own, of the `len` bytes at `address`.

@@ -123,10 +123,7 @@ impl Readier {
                     Tenure::Detached,
                     Default::default(),
                 )?;
-                (
-                    "processes",
-                    vec![("machine", times.machine), ("kernel", times.kernel), ("root", times.root)],
-                )
+                ("processes", times.phases().into())
             }
         };
         let (workspace, ready) = (&child.as_ref().unwrap_or(&source).0, started.elapsed());

@@ -1,8 +1,10 @@
-//! The machine process: vCPUs and devices. Its stdout is the guest's console.
+//! The machine process: vCPUs and devices. Its stdout is the guest's console. It confines itself before it
+//! reads a snapshot or a disk.
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::time::Instant;
 use std::{io, process, thread};
 
 use devices::Tracer;
@@ -14,7 +16,7 @@ use devices::net::Net;
 use devices::vsock::{Switchboard, Vsock};
 use net::gateway::Gateway;
 use vmm::kvm::Kvm;
-use vmm::{Controls, Machine, MachineBuilder, Snapshot};
+use vmm::{Controls, Machine, MachineBuilder, Snapshot, confinement};
 
 use super::channel::{Channel, Fd};
 use super::guest;
@@ -32,7 +34,12 @@ struct Handles {
 pub fn serve(supervisor: Channel) -> io::Result<()> {
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     let mut parts: Parts = supervisor.receive()?;
-    let saved = parts.saved.take();
+    let began = Instant::now();
+    let layers = match confine(&parts) {
+        Ok(layers) => layers,
+        Err(error) => return supervisor.send(&FromMachine::Ended(Err(error))),
+    };
+    let (confinement, saved) = ((layers, began.elapsed()), parts.saved.take());
     let (may_boot, mut is_restored) = (saved.as_ref().is_none_or(|saved| saved.is_optional), saved.is_some());
     let snapshot = saved
         .map(|saved| Snapshot::new(&saved.state, saved.layers.into_iter().map(|fd| fd.0.into()).collect()));
@@ -41,16 +48,27 @@ pub fn serve(supervisor: Channel) -> io::Result<()> {
     if started.is_err() && is_restored && may_boot {
         (started, is_restored) = (start(&supervisor, &parts, None), false);
     }
+    // KVM itself and the kernel's file are closed before the guest runs.
     drop(parts);
-    let (mut machine, controls, handles) = match started {
+    let (mut machine, mut controls, handles) = match started {
         Ok(started) => started,
         Err(error) => return supervisor.send(&FromMachine::Ended(Err(error))),
     };
-    supervisor.send(&FromMachine::Started { is_restored })?;
+    controls.resume();
+    supervisor.send(&FromMachine::Started { is_restored, confinement })?;
     let orders = supervisor.clone();
     thread::Builder::new().spawn(move || obey(&orders, controls, &handles))?;
     // The reason goes before the machine is dropped, which closes its connections and takes time.
     supervisor.send(&FromMachine::Ended(machine.wait().map_err(Into::into)))
+}
+
+fn confine(parts: &Parts) -> Result<Vec<confinement::Layer>> {
+    let len = |disk: &Disk| match disk.layers.last() {
+        Some((_, len)) => Ok(*len),
+        None => rustix::fs::fstat(&disk.file.0).map(|file| file.st_size.unsigned_abs()),
+    };
+    let lens = parts.disks.iter().map(len).collect::<Result<Vec<_>, _>>().cannot("measure a disk")?;
+    Ok(confinement::confine(parts.resources.memory_mib, lens.into_iter().max().unwrap_or(0))?)
 }
 
 fn copy<T: From<OwnedFd>>(fd: &Fd) -> Result<T> {
@@ -79,7 +97,7 @@ fn start(
     let tracer =
         parts.trace.as_ref().map(copy::<File>).transpose()?.map_or_else(Tracer::default, Tracer::new);
     let (mut builder, mut disks) =
-        (MachineBuilder::new().tracer(tracer).device(vsock).device(Entropy), HashMap::new());
+        (MachineBuilder::new().paused(true).tracer(tracer).device(vsock).device(Entropy), HashMap::new());
     for given in &parts.disks {
         let disk = open(given)?;
         builder =

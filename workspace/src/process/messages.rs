@@ -17,7 +17,7 @@ use crate::{Error, Event, Identity, Resources, Result, State};
 
 /// The caller's first message is this number, since the supervisor may be another build. Raise it
 /// with any change here.
-pub const VERSION: (u32, u32) = (4, protocol::VERSION);
+pub const VERSION: (u32, u32) = (5, protocol::VERSION);
 
 /// The caller's second message: a VM to run.
 #[derive(Serialize, Deserialize)]
@@ -159,12 +159,24 @@ pub enum FromSupervisor {
 
 #[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
 pub struct BootTimes {
-    /// From the machine's process being started until the guest's first instruction.
+    /// From the machine's process being started until the guest's first instruction, but for `confinement`.
     pub machine: Duration,
+    pub confinement: Duration,
     /// From then until init's greeting.
     pub kernel: Duration,
     /// From then until the root is mounted.
     pub root: Duration,
+}
+
+impl BootTimes {
+    pub fn phases(self) -> [(&'static str, Duration); 4] {
+        [
+            ("confinement", self.confinement),
+            ("machine", self.machine),
+            ("kernel", self.kernel),
+            ("root", self.root),
+        ]
+    }
 }
 
 /// The one message on a connection to the control socket. Any release must be able to end any
@@ -266,6 +278,8 @@ pub enum FromMachine {
     NeedsEmulator(Vec<u32>),
     Started {
         is_restored: bool,
+        /// What it is under, and how long that took.
+        confinement: (Vec<vmm::confinement::Layer>, Duration),
     },
     Done(Result<String>),
     /// The guest is calling a vsock port.

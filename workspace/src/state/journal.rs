@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Event, Folder, Identity, State};
 use crate::error::Cannot;
-use crate::{Error, ErrorKind, Resources, Result};
+use crate::{Confinement, Error, ErrorKind, Resources, Result};
 
 const ORPHANED: &str = "its supervisor died, and the VM with it";
 
@@ -36,6 +36,9 @@ pub struct Record {
     /// Whether its memory comes from a guest that had secrets delivered.
     #[serde(default)]
     pub holds_secrets: bool,
+    /// What its machine is under at this boot, or was at the last.
+    #[serde(default)]
+    pub confinement: Vec<Confinement>,
 }
 
 impl Record {
@@ -52,6 +55,7 @@ impl Record {
             helpers: Vec::new(),
             resumes: false,
             holds_secrets: false,
+            confinement: Vec::new(),
         }
     }
 

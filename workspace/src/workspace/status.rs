@@ -11,7 +11,7 @@ use crate::state::Listener;
 use crate::{
     Artifacts, Backend, Error, ErrorKind, Event, Isolation, Profile, Resources, Restart, Result, State,
 };
-use crate::{Mediation, Network, SecretInfo, Verification, WorkloadResult, Workspace};
+use crate::{Confinement, Mediation, Network, SecretInfo, Verification, WorkloadResult, Workspace};
 
 /// All that is known of a workspace. It serialises as `microagent status --json` prints it.
 #[derive(Debug, Clone, Serialize)]
@@ -27,6 +27,8 @@ pub struct Status {
     pub backend: Backend,
     /// What keeps its guest in.
     pub isolation: Isolation,
+    /// What keeps in the processes that face its guest, while it is live.
+    pub confinement: Vec<Confinement>,
     /// Its last change of state.
     pub event: Event,
     /// What it is ready for.
@@ -128,7 +130,14 @@ impl Status {
             verdict.state,
             &verdict.detail,
         );
-        Self { state: event.state, readiness: Readiness::of(&event, false, None), pid: None, event, ..self }
+        Self {
+            state: event.state,
+            readiness: Readiness::of(&event, false, None),
+            pid: None,
+            confinement: Vec::new(),
+            event,
+            ..self
+        }
     }
 
     /// What `microagent wait` exits with: the status of the workspace's own command, or 137 if that
@@ -154,6 +163,7 @@ impl Workspace {
             state: event.state,
             backend,
             isolation: backend.isolation(),
+            confinement: pid.map_or(Vec::new(), |_| record.confinement.clone()),
             readiness: Readiness::of(&event, result.is_some(), connectivity.mediator.as_ref()),
             verification: self.host.verify(&folder, &definition, &record)?,
             result,

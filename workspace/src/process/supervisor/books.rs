@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::process::messages::{Opening, Verdict};
 use crate::state::{Folder, Journal, Record};
-use crate::{Event, Identity, Resources, Result, State};
+use crate::{Confinement, Event, Identity, Resources, Result, State};
 
 /// Space that is set aside, so that the end can be recorded on a full disk.
 const RESERVE: usize = 64 << 10;
@@ -42,6 +42,10 @@ impl Books {
             }
         }
         books.journal.advance(State::Starting, &books.starter, &detail).map(|()| books)
+    }
+
+    pub fn confined_by(&mut self, layers: &[Confinement]) {
+        self.journal.record.confinement = layers.into();
     }
 
     pub fn running(&mut self, helpers: Vec<u32>) -> Result<()> {

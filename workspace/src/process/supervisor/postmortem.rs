@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use vmm::confinement::forbidden_call;
 use vmm::console::{LastWords, Tail};
 
 use super::children::Remains;
@@ -27,10 +28,20 @@ pub enum Symptom {
 
 /// The failure, unless the guest only switched itself off.
 pub fn explain(symptom: Symptom, remains: Remains) -> Option<Error> {
-    use ErrorKind::{Permanent, Transient};
+    use ErrorKind::{Permanent, PolicyDenied, Transient};
+    let forbidden = remains.statuses.first().and_then(|status| forbidden_call(*status, &remains.console));
     let emulator_failed =
         remains.statuses.get(1).and_then(|status| status.code()).is_some_and(|code| code != 0);
     let (kind, cause, remedy) = match symptom {
+        _ if forbidden.is_some() => (
+            PolicyDenied,
+            format!(
+                "the machine was stopped for a forbidden system call, {:.40}",
+                forbidden.unwrap_or_default()
+            ),
+            "If a device of yours needs it, allow it in vmm/src/confinement/machine.rs. If not, the guest may \
+             have tried to escape: see SECURITY.md.",
+        ),
         _ if remains.console.last_words() == Some(LastWords::Panic) => (
             Permanent,
             format!("the guest's kernel panicked{}", first_fault(&remains.console)),
@@ -76,4 +87,30 @@ fn first_fault(console: &Tail) -> String {
         .into_iter()
         .find(|line| line.contains("] Oops: ") || line.contains("] BUG: "));
     first.map_or(String::new(), |line| format!(" after {line:?}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    use super::*;
+
+    #[test]
+    fn a_violation_is_named_only_if_the_machine_died_of_one() {
+        let explained = |code: i32| {
+            let mut remains =
+                Remains { statuses: vec![ExitStatusExt::from_raw(code << 8)], ..Remains::default() };
+            remains.console.push(b"forbidden system call: forged\nforbidden system call: openat\n");
+            explain(Symptom::MachineLost, remains).unwrap()
+        };
+        assert!(
+            explained(159)
+                .to_string()
+                .starts_with("the machine was stopped for a forbidden system call, openat;")
+        );
+        assert_eq!(
+            [explained(159).kind(), explained(1).kind()],
+            [ErrorKind::PolicyDenied, ErrorKind::Transient]
+        );
+    }
 }

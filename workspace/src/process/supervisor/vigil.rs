@@ -126,9 +126,10 @@ pub fn watch(
                 let _ = machine.send(&ToMachine::Emulator(sockets.into_iter().map(Fd::from).collect()));
             }
             News::Machine(Some(FromMachine::Call(_) | FromMachine::Done(_))) => {}
-            News::Machine(Some(FromMachine::Started { is_restored })) => {
-                times.machine = lap();
-                vigil.begin(is_restored, configuration.take().ok_or(Stop::Died(Symptom::MachineLost))?)?
+            News::Machine(Some(FromMachine::Started { is_restored, confinement: (layers, spent) })) => {
+                vigil.begin(is_restored, configuration.take().ok_or(Stop::Died(Symptom::MachineLost))?)?;
+                (times.machine, times.confinement) = (lap().saturating_sub(spent), spent);
+                vigil.held.books.iter().for_each(|books| books.lock().confined_by(&layers));
             }
             News::Machine(Some(FromMachine::Ended(Err(error)))) => return Err(error.distrusted().into()),
             News::Machine(None) => return Err(Stop::Died(Symptom::MachineLost)),

@@ -3,7 +3,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::{Duration, Instant, SystemTime};
@@ -92,7 +92,7 @@ fn build(folder: &Path, launch: &Launch) -> Result<()> {
                 access: disk.access,
             })
         };
-        let ((init, control), (nowhere, link)) = (UnixStream::pair()?, UnixDatagram::pair()?);
+        let ((init, control), (nowhere, link)) = (UnixStream::pair()?, UnixStream::pair()?);
         let parts = Parts {
             resources: launch.resources,
             hypervisor: launch.kvm.as_ref().map(copy).transpose()?.zip(Some(copy(&launch.kernel)?)),

@@ -1,0 +1,149 @@
+//! QEMU's confinement. It is another project's program, in any version, so its calls are limited by a list of
+//! what it must not do. Its own sandbox adds more, but allows sockets.
+//!
+//! QEMU serves a network device over vhost-user only on a socket that it connected itself, by path.
+//! So the kernel is told to skip those two calls and return 0 from each. To `connect` that means
+//! success, and to `socket` it means stdin, which is where QEMU's end of the pair is.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use landlock::{AccessFs, PathBeneath, RulesetCreatedAttr, RulesetError, path_beneath_rules};
+use libc::*;
+use rustix::process::Resource;
+use seccompiler::SeccompAction::{Allow, Errno};
+
+use super::filter::Argument::{Is, IsNot};
+use super::filter::{Filter, OWN_PID, always, one_of};
+use super::{Cell, HEADROOM, LANDLOCK, deny_all};
+
+/// QEMU's `-chardev` option for the socket on its stdin. Nothing ever looks at the path.
+pub const ON_STDIN: &str = "path=/dev/stdin";
+
+/// Where systems keep programs, libraries and firmware.
+const SYSTEM: [&str; 11] = [
+    "/bin",
+    "/lib",
+    "/lib64",
+    "/usr/bin",
+    "/usr/lib",
+    "/usr/lib64",
+    "/usr/share",
+    "/etc/ld.so.cache",
+    "/dev/urandom",
+    "/nix/store",
+    "/gnu/store",
+];
+
+/// The same, under the prefix that QEMU is installed in.
+const BESIDE_QEMU: [&str; 3] = ["lib", "lib64", "share/qemu"];
+
+const SOCKETS: &[c_long] = &[SYS_socket, SYS_socketpair, SYS_connect, SYS_bind, SYS_io_uring_setup];
+
+const OTHER_PROCESSES: &[c_long] = &[
+    SYS_kill,
+    SYS_tkill,
+    SYS_rt_sigqueueinfo,
+    SYS_rt_tgsigqueueinfo,
+    SYS_pidfd_open,
+    SYS_pidfd_send_signal,
+    SYS_ptrace,
+    SYS_process_vm_readv,
+    SYS_process_vm_writev,
+    SYS_setpriority,
+    SYS_shmat,
+    SYS_msgsnd,
+    SYS_mq_open,
+];
+
+const SYS_SETXATTRAT: c_long = 463;
+const SYS_REMOVEXATTRAT: c_long = 466;
+const SYS_FILE_SETATTR: c_long = 469;
+
+/// Landlock does not see these, or not in all its versions.
+const FILE_ATTRIBUTES: &[c_long] = &[
+    SYS_truncate,
+    SYS_fchmod,
+    SYS_fchmodat,
+    SYS_fchmodat2,
+    SYS_fchown,
+    SYS_fchownat,
+    SYS_utimensat,
+    SYS_setxattr,
+    SYS_lsetxattr,
+    SYS_fsetxattr,
+    SYS_removexattr,
+    SYS_lremovexattr,
+    SYS_fremovexattr,
+    SYS_SETXATTRAT,
+    SYS_REMOVEXATTRAT,
+    SYS_FILE_SETATTR,
+];
+
+#[cfg(target_arch = "x86_64")]
+const OLD_FILE_ATTRIBUTES: &[c_long] =
+    &[SYS_chmod, SYS_chown, SYS_lchown, SYS_utime, SYS_utimes, SYS_futimesat];
+
+const KERNEL_SURFACE: &[c_long] = &[
+    SYS_unshare,
+    SYS_setns,
+    SYS_bpf,
+    SYS_perf_event_open,
+    SYS_userfaultfd,
+    SYS_keyctl,
+    SYS_add_key,
+    SYS_request_key,
+];
+
+/// Lets `qemu` read only the system's programs, its own files and `kernel`, and write nothing.
+pub fn confine_emulator(qemu: &mut Command, kernel: &File, memory_mib: u32) -> io::Result<()> {
+    let memory = u64::from(memory_mib) << 20;
+    let mut cell = Cell {
+        ruleset: readable(&Path::new(qemu.get_program()).canonicalize()?, kernel)
+            .map_err(io::Error::other)?,
+        // Its guest's memory is a file.
+        limits: vec![(Resource::Data, HEADROOM), (Resource::Fsize, memory + HEADROOM)],
+        filters: filters()?,
+    };
+    #[expect(unsafe_code, reason = "code between fork and exec")]
+    // SAFETY: the closure only makes system calls. It takes no lock and does not allocate.
+    unsafe {
+        qemu.pre_exec(move || cell.enter())
+    };
+    Ok(())
+}
+
+fn readable(program: &Path, kernel: &File) -> Result<Option<OwnedFd>, RulesetError> {
+    let prefix = program.ancestors().nth(2).unwrap_or(program);
+    let own = BESIDE_QEMU.map(|folder| prefix.join(folder)).into_iter().chain([program.into()]);
+    let rules = path_beneath_rules(own.chain(SYSTEM.map(Into::into)), AccessFs::from_read(LANDLOCK));
+    Ok(deny_all()?.add_rules(rules)?.add_rule(PathBeneath::new(kernel, AccessFs::ReadFile))?.into())
+}
+
+/// Where both filters match, the later one's number is returned.
+fn filters() -> io::Result<Vec<Filter>> {
+    let of_others = vec![
+        (SYS_tgkill, vec![vec![IsNot(0, OWN_PID)]]),
+        (SYS_prlimit64, vec![vec![IsNot(0, 0)]]),
+        // Each of these chooses a process for SIGIO.
+        (SYS_fcntl, one_of(1, &[F_SETOWN, F_SETOWN_EX])),
+        (SYS_ioctl, one_of(1, &[FIOSETOWN, SIOCSPGRP])),
+    ];
+    let lists = [SOCKETS, OTHER_PROCESSES, FILE_ATTRIBUTES, OLD_FILE_ATTRIBUTES, KERNEL_SURFACE];
+    let skipped = vec![
+        (SYS_socket, vec![vec![Is(0, AF_UNIX as u64), Is(1, (SOCK_STREAM | SOCK_CLOEXEC) as u64)]]),
+        (SYS_connect, one_of(0, &[STDIN_FILENO])),
+    ];
+    Ok(vec![
+        Filter::new([always(&lists.concat()), of_others].concat(), Errno(EPERM as u32), Allow)?,
+        Filter::new(skipped, Errno(0), Allow)?,
+    ])
+}
+
+const F_SETOWN_EX: c_int = 15;
+const FIOSETOWN: c_int = 0x8901;
+const SIOCSPGRP: c_int = 0x8902;

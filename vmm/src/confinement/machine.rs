@@ -1,0 +1,105 @@
+//! The system calls that a machine may make. A device that needs another adds it here.
+
+use std::io;
+
+use libc::*;
+use seccompiler::SeccompAction;
+
+use super::filter::Argument::{Is, IsNot, Masked};
+use super::filter::{Filter, OWN_PID, always, one_of};
+
+/// Descriptors that it already has.
+const FILES_AND_SOCKETS: &[c_long] = &[
+    SYS_read,
+    SYS_write,
+    SYS_readv,
+    SYS_writev,
+    SYS_pread64,
+    SYS_pwrite64,
+    SYS_preadv,
+    SYS_pwritev,
+    SYS_lseek,
+    SYS_fdatasync,
+    SYS_fallocate,
+    SYS_fstat,
+    SYS_newfstatat,
+    SYS_statx,
+    SYS_recvfrom,
+    SYS_recvmsg,
+    SYS_sendto,
+    SYS_sendmsg,
+    SYS_shutdown,
+    SYS_close,
+];
+
+const WAITING: &[c_long] = &[
+    SYS_futex,
+    SYS_epoll_create1,
+    SYS_epoll_ctl,
+    SYS_epoll_pwait,
+    #[cfg(target_arch = "x86_64")]
+    SYS_epoll_wait,
+    SYS_eventfd2,
+    SYS_timerfd_create,
+    SYS_timerfd_settime,
+    SYS_clock_gettime,
+    SYS_sched_yield,
+    SYS_restart_syscall,
+];
+
+/// What Rust and the C library do for memory, threads and hash tables.
+const RUNTIME: &[c_long] = &[
+    SYS_brk,
+    SYS_munmap,
+    SYS_mremap,
+    SYS_getrandom,
+    SYS_getpid,
+    SYS_gettid,
+    SYS_rseq,
+    SYS_set_robust_list,
+    SYS_sched_getaffinity,
+    SYS_sigaltstack,
+    SYS_rt_sigprocmask,
+    SYS_rt_sigreturn,
+    SYS_exit,
+    SYS_exit_group,
+];
+
+/// The C library guards a thread's stack with this, where Linux has it.
+const MADV_GUARD_INSTALL: c_int = 102;
+const MADV_COLLAPSE: c_int = 25;
+
+pub fn filter() -> io::Result<Filter> {
+    let lacks = |index, bits: c_int| Masked(index, bits as u64, 0);
+    let no_code = lacks(2, PROT_EXEC);
+    // Memory that is shared and anonymous, or a stack, is not counted against the limit.
+    let counted = [MAP_SHARED, MAP_ANONYMOUS].map(|flag| vec![no_code, lacks(3, flag | MAP_GROWSDOWN)]);
+    let advice =
+        [MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE, MADV_DONTDUMP, MADV_COLLAPSE, MADV_GUARD_INSTALL];
+    let new_namespaces = CLONE_NEWNS | CLONE_NEWCGROUP | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWNET;
+    let with_arguments = vec![
+        (SYS_ioctl, one_of(1, &[crate::kvm::REQUESTS, &[FIONBIO as u32]].concat())),
+        (SYS_fcntl, one_of(1, &[F_DUPFD_CLOEXEC, F_GETFD])),
+        (SYS_mmap, counted.into()),
+        (SYS_mprotect, vec![vec![no_code]]),
+        (SYS_madvise, one_of(2, &advice)),
+        (SYS_clone, vec![vec![Masked(0, (CLONE_THREAD | new_namespaces) as u64, CLONE_THREAD as u64)]]),
+        (SYS_prctl, one_of(0, &[PR_SET_NAME])),
+        (SYS_tgkill, vec![vec![Is(0, OWN_PID)]]),
+        (SYS_rt_sigaction, vec![vec![IsNot(0, SIGSYS as u64)]]),
+    ];
+    let allowed = [always(FILES_AND_SOCKETS), always(WAITING), always(RUNTIME), with_arguments].concat();
+    Filter::new(allowed, SeccompAction::Allow, SeccompAction::Trap)
+}
+
+/// Each of these would otherwise open a file under `/proc` or `/sys` when it is first used.
+pub fn open_what_will_be_needed() {
+    crate::memory::pagemap::Pagemap::own();
+    rustix::param::page_size();
+    #[cfg(target_env = "gnu")]
+    #[expect(unsafe_code, reason = "mallopt")]
+    // SAFETY: it takes two numbers. Only the allocator's second and later arenas read files.
+    unsafe {
+        mallopt(M_ARENA_MAX, 1)
+    };
+}
