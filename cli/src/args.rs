@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use microagent::{Backend, Host, HostBuilder, Result, Setup};
 
-use crate::commands::{egress, exec, files, images, inspect, kernel, lifecycle, perf, run, snapshots};
+use crate::commands::{
+    changes, egress, exec, files, images, inspect, kernel, lifecycle, perf, run, snapshots,
+};
 use crate::progress::Bars;
 use crate::render::Format;
 
@@ -40,6 +42,10 @@ pub enum Verb {
     Connect(exec::ConnectArgs),
     /// Copy files and folders into or out of a workspace
     Cp(files::CopyArgs),
+    /// Show what a workspace has changed in the folders that were copied into it
+    Diff(changes::DiffArgs),
+    /// Make those changes on the host
+    Sync(changes::SyncArgs),
     /// Shut a workspace down, keeping its disk
     Halt(lifecycle::EndArgs),
     /// The same as halt, but record it as stopped

@@ -74,7 +74,7 @@ impl Reporter {
         let verb = matches.subcommand_name().unwrap_or_default();
         let correlation_id =
             matches.subcommand().and_then(|(_, flags)| flags.try_get_one("correlation_id").ok()?.cloned());
-        let format = globals.format(matches!(verb, "run" | "exec" | "connect" | "logs"));
+        let format = globals.format(matches!(verb, "run" | "exec" | "connect" | "logs" | "diff"));
         Self { format, runs_a_command: matches!(verb, "run" | "exec"), correlation_id }
     }
 

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use console::{measure_text_width, style};
+pub use microagent::inert;
 use microagent::{Error, Result};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -72,15 +73,6 @@ pub fn to_stderr(line: &impl std::fmt::Display) {
 /// Something that the user should know, apart from the output.
 pub fn notice(message: &str) {
     to_stderr(&format_args!("microagent: {message}"));
-}
-
-/// Text from a user or a guest, with whatever a terminal would obey escaped, apart from `spared`.
-pub fn inert(text: &str, spared: &str) -> String {
-    let is_obeyed = |c: char| {
-        c.is_control() && !spared.contains(c)
-            || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    text.chars().map(|c| if is_obeyed(c) { c.escape_default().to_string() } else { c.into() }).collect()
 }
 
 /// Lines up values beside their names, and leaves out those that are empty.

@@ -11,6 +11,7 @@ mod hold;
 mod identity;
 mod mounts;
 mod network;
+mod ownership;
 mod reaper;
 mod root;
 mod secrets;

@@ -1,8 +1,9 @@
 //! The filesystems that the kernel provides.
 
 use std::ffi::CStr;
-use std::fs;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::symlink;
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, mount};
@@ -36,4 +37,20 @@ fn mount_new(kind: &str, target: &str, flags: MountFlags, options: &CStr) -> Res
 pub fn mount_at(kind: &str, source: &str, target: &str, flags: MountFlags, options: &CStr) -> Result<()> {
     fs::create_dir_all(target)?;
     mount(source, target, kind, flags, options).with_context(|| format!("cannot mount {source} on {target}"))
+}
+
+/// Changes the mount at `path` under `from`. It takes no lock and does not allocate.
+#[expect(unsafe_code, reason = "no safe wrapper has mount_setattr")]
+pub fn set_attributes(
+    from: BorrowedFd<'_>,
+    path: &CStr,
+    flags: i32,
+    attributes: libc::mount_attr,
+) -> io::Result<()> {
+    let (pointer, len) = (&raw const attributes, size_of_val(&attributes));
+    // SAFETY: `path` is a C string, and the pointer and length describe `attributes`.
+    let result = unsafe {
+        libc::syscall(libc::SYS_mount_setattr, from.as_raw_fd(), path.as_ptr(), flags, pointer, len)
+    };
+    crate::system::check(result as i32)
 }

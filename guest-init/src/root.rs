@@ -14,7 +14,8 @@ use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags, mount_move, move_
 
 use crate::disks::Disks;
 use crate::mounts::{self, mount_at};
-use crate::system;
+use crate::user::User;
+use crate::{ownership, system};
 
 const IMAGE: &str = "/image";
 const WRITABLE: &str = "/writable";
@@ -28,6 +29,8 @@ struct Hidden {
     image: File,
     /// The root folder of each disk that is written to.
     written: Vec<File>,
+    /// The top of each copied folder, by its disk's serial number.
+    folders: Vec<(String, File)>,
 }
 
 static HIDDEN: OnceLock<Hidden> = OnceLock::new();
@@ -37,7 +40,8 @@ pub fn enter(configuration: &Configuration, disks: &Disks) -> Result<()> {
     let disk = |serial| disks.path(serial);
     mount_at("ext4", disk(&configuration.image_disk)?, IMAGE, MountFlags::RDONLY, c"")?;
     mount_at("ext4", disk(&configuration.writable_disk)?, WRITABLE, MountFlags::empty(), SPARSE)?;
-    let mut hidden = Hidden { image: File::open(IMAGE)?, written: vec![File::open(WRITABLE)?] };
+    let mut hidden =
+        Hidden { image: File::open(IMAGE)?, written: vec![File::open(WRITABLE)?], folders: Vec::new() };
     if let Some(len) = configuration.grow_to {
         system::grow_filesystem(&hidden.written[0], len).context("cannot grow the disk")?;
     }
@@ -76,7 +80,12 @@ pub fn enter(configuration: &Configuration, disks: &Disks) -> Result<()> {
         fs::create_dir("/tmp")?;
         fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
     }
-    for (tree, Volume { mountpoint, .. }) in volumes {
+    for (tree, Volume { mountpoint, is_copied_folder, .. }) in volumes {
+        // If the user is not in the image, each command says so.
+        if let Some(Ok(user)) = is_copied_folder.then(|| User::look_up(&configuration.user)) {
+            ownership::hand_over(&tree, &user)
+                .with_context(|| format!("cannot give {mountpoint} to its user"))?;
+        }
         let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
         let placed =
             fs::create_dir_all(mountpoint).and_then(|()| Ok(move_mount(tree, "", CWD, mountpoint, flags)?));
@@ -95,7 +104,11 @@ fn mount_aside(volume: &Volume, device: &str, hidden: &mut Hidden) -> Result<Own
         mount_at("ext4", device, &aside, MountFlags::empty(), SPARSE)?;
         hidden.written.push(File::open(&aside)?);
     }
-    Ok(detached_copy(&format!("{aside}/{}", volume.folder))?)
+    let top = format!("{aside}/{}", volume.folder);
+    if volume.is_copied_folder {
+        hidden.folders.push((volume.disk.clone(), File::open(&top)?));
+    }
+    Ok(detached_copy(&top)?)
 }
 
 /// A mount of what is at `path`, without whatever is mounted inside it.
@@ -111,6 +124,11 @@ pub fn path_of(fd: &impl AsRawFd) -> PathBuf {
 /// The image as it was before the workspace changed it.
 pub fn pristine_image() -> Option<PathBuf> {
     HIDDEN.get().map(|hidden| path_of(&hidden.image))
+}
+
+/// The top of the copied folder on the disk with this serial number.
+pub fn copied_folder(disk: &str) -> Option<&'static File> {
+    HIDDEN.get()?.folders.iter().find(|(serial, _)| serial == disk).map(|(_, top)| top)
 }
 
 /// Writes everything out and stops all further writes, which leaves each disk as unmounting would.

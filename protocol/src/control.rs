@@ -85,6 +85,8 @@ pub struct Volume {
     pub mountpoint: String,
     /// Whether it must not be written.
     pub read_only: bool,
+    /// Whether it is a copy of a host's folder, whose files belong to [`Configuration::user`].
+    pub is_copied_folder: bool,
 }
 
 /// Init's answer to a [`Request`]: success, or the reason for failure.

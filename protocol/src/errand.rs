@@ -61,6 +61,11 @@ pub enum Errand {
     },
     /// Init sets the wall clock, and gives an `Answer<()>`.
     SetClock(SystemTime),
+    /// Init answers questions about a copied [folder](crate::folder), until the host closes the connection.
+    Browse {
+        /// The serial number of its disk.
+        disk: String,
+    },
 }
 
 /// Direct reads or writes of one file, one at a time.

@@ -34,6 +34,19 @@ pub struct Command {
     pub timeout: Option<Duration>,
     /// How it is tied to this connection.
     pub attachment: Attachment,
+    /// What it may not do.
+    pub limits: Limits,
+}
+
+/// The powers that are taken from a command. The default takes none.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Limits {
+    /// A bit for each capability that it may have, unless it may have all.
+    pub capabilities: Option<u64>,
+    /// Whether starting a program can never raise its powers.
+    pub no_new_privileges: bool,
+    /// Whether it sees the root as read-only, but for `/tmp` and what is mounted in it.
+    pub read_only_root: bool,
 }
 
 /// How a command is tied to its connection.

@@ -20,7 +20,9 @@ pub mod versioned;
 
 pub use digest::Digest;
 pub use error::Error;
-pub use ext4::{BUNDLE_FOLDER, format_overlay_disk, write_bundle};
+pub use ext4::{
+    BUNDLE_FOLDER, FolderEntry, FolderEntryKind, FolderError, format_overlay_disk, write_bundle, write_folder,
+};
 pub use lock::LockedFolder;
 pub use oci::{Platform, RunConfig};
 pub use progress::{Amount, Progress, Silent, Task, Tracked};

@@ -3,13 +3,16 @@
 //! They may use only BusyBox, git and `microagent`, since the nested KVM host has nothing else.
 
 mod commands;
+mod confinement;
 mod crashes;
 mod egress;
 mod exec;
 mod failures;
 mod files;
+mod folders;
 mod forks;
 mod formats;
+mod hostile_folders;
 mod images;
 mod library;
 mod lifecycle;
@@ -21,6 +24,7 @@ mod ownership;
 mod pause;
 mod real_clients;
 mod secrets;
+mod security;
 mod snapshots;
 mod streams;
 mod supervision;

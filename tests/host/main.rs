@@ -2,6 +2,7 @@
 //! `tests/packages.txt` installs.
 
 mod credentials;
+mod folders;
 mod images;
 mod kernel;
 mod layers;

@@ -124,6 +124,14 @@ impl Sandbox {
         fs::write(self.path(name), contents).unwrap();
     }
 
+    /// Runs a script on the host, in the working folder and with no settings for git, and returns what it printed.
+    #[track_caller]
+    pub fn on_host(&self, script: &str) -> String {
+        let mut shell = self.program("sh");
+        shell.args(["-ec", script]).envs([("GIT_CONFIG_GLOBAL", "/dev/null"), ("GIT_CONFIG_NOSYSTEM", "1")]);
+        self.start(&mut shell).finish().exited(0).trim_end().into()
+    }
+
     /// Reads a file in the working folder.
     #[track_caller]
     pub fn read(&self, name: &str) -> String {

@@ -110,12 +110,19 @@ pub(crate) const RUN_DOCTOR: &str = "Run `microagent doctor` to check this host.
 /// Escapes whatever a terminal would obey, apart from line breaks, and cuts very long text.
 pub(crate) fn printable(text: &str) -> String {
     const MAX_CHARS: usize = 8000;
-    let mut safe = String::new();
-    for c in text.chars().take(MAX_CHARS) {
-        let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if c.is_control() && c != '\n' || reorders { safe.extend(c.escape_default()) } else { safe.push(c) }
-    }
-    safe
+    inert(&format!("{text:.MAX_CHARS$}"), "\n")
+}
+
+/// Text from a guest or a user, with whatever a terminal would obey escaped, apart from the `spared` characters.
+pub fn inert(text: &str, spared: &str) -> String {
+    let escape =
+        |c: char| if is_obeyed(c) && !spared.contains(c) { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(escape).collect()
+}
+
+/// Controls, and the characters that reorder text.
+pub(crate) fn is_obeyed(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Says what could not be done when a system call fails.

@@ -36,6 +36,7 @@ mod capacity;
 mod doctor;
 mod error;
 mod exec;
+mod folders;
 mod hashes;
 mod host;
 mod images;
@@ -54,8 +55,9 @@ mod workspace;
 
 pub use backend::{Backend, Isolation};
 pub use doctor::{Diagnosis, Finding, HostFacts, Verdict};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Result, inert};
 pub use exec::{Controller, Exec, Exit, ExitStatus, Process, Signal, Stdin, Stream, TerminalSize};
+pub use folders::{Change, ChangeKind, Diff, FolderDiff, SkipReason, Skipped};
 pub use host::{Host, HostBuilder};
 pub use images::{ImageInfo, PullPolicy, Removal, RootfsBuild};
 pub use kernel::{KernelInfo, KernelSource};
@@ -67,7 +69,8 @@ pub use run::{Run, Summary};
 pub use setup::{Setup, SetupReport, StarterImage};
 pub use spec::units::parse_duration;
 pub use spec::{
-    Caller, Egress, Fork, Health, NetworkMode, Profile, Resources, Restart, Secret, Spec, Volume,
+    Caller, Egress, Fork, Health, NetworkMode, Profile, Resources, Restart, Safeguards, Secret, Security,
+    Spec, Volume,
 };
 pub use state::{Event, Identity, State, WorkloadResult};
 pub use vmm::confinement::Layer as Confinement;
@@ -77,7 +80,7 @@ pub use workspace::{
 };
 pub use workspace::{
     Measured, Network, NewSnapshot, Readiness, Ready, Snapshot, Start, Stats, Status, Supervision,
-    Verification, Workspace,
+    SyncOptions, Verification, Workspace,
 };
 
 /// This library's version.

@@ -112,6 +112,8 @@ impl Serialize for Output {
             "result": result,
             "artifacts": run.artifacts,
             "denials": run.denials,
+            "kept": run.kept,
+            "synced": run.synced,
         });
         document.serialize(serializer)
     }

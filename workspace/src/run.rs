@@ -12,9 +12,9 @@ use crate::error::Cannot;
 use crate::process::{BootTimes, Opening, Supervisor, Tenure, Verdict};
 use crate::spec::Plan;
 use crate::state::{Folder, Transcript};
-use crate::workspace::{Boot, Draft, Errands, Purpose, Resumption};
+use crate::workspace::{Boot, Draft, Errands, Purpose, Resumption, Tenancy};
 use crate::{Backend, Collected, Error, Exec, Exit, Host, ImageInfo, Isolation, Output, Process, Resources};
-use crate::{Decision, Event, Result, Spec, Start, State, Workspace};
+use crate::{Decision, Diff, Event, Result, Spec, State, Workspace};
 
 /// What ran, and how it ended.
 #[derive(Debug, Clone)]
@@ -38,11 +38,15 @@ pub struct Summary {
     pub artifacts: Vec<Collected>,
     /// The first ten different things that its egress rules denied.
     pub denials: Vec<Decision>,
+    /// Whether its workspace is still there: because it was asked to be, or to keep changes to a folder.
+    pub kept: bool,
+    /// What [`Spec::sync`] took to the host, or left for a conflict.
+    pub synced: Option<Diff>,
     pub(crate) phases: Vec<(&'static str, Duration)>,
 }
 
 /// A [`Process`] with a VM of its own. If this is dropped, or its process dies, the VM ends, and its
-/// files are removed unless the spec says to [`keep`](Spec::keep) them.
+/// files are removed unless the spec says to [`keep`](Spec::keep) them or they may hold changes to a folder.
 pub struct Run {
     process: Process,
     vm: Arc<Supervisor>,
@@ -52,6 +56,7 @@ pub struct Run {
     image: ImageInfo,
     resources: Resources,
     harvest: Option<Harvest>,
+    tenancy: Option<Tenancy>,
 }
 
 /// Outputs to collect at the end.
@@ -106,20 +111,13 @@ impl Host {
             limit: self.copy_limit(&folder, &definition),
         };
         let harvest = artifacts_dir.map(harvest);
+        let tenancy = Tenancy::of(self, &plan, &definition, &identity)?;
         clock.lap("prepare", &[]);
 
-        let (vm, times) = if plan.spec.keep {
+        let (vm, times) = if let Some(tenancy) = &tenancy {
             let owner = self.establish(&plan, draft, exec.timeout)?;
             folder = self.kept_folder(&plan.name);
-            let workspace =
-                self.workspace(&plan.name)?.caller(plan.spec.caller.clone().id(&identity.request_id));
-            workspace.launch(
-                &folder,
-                owner,
-                &Start::default().cold(plan.spec.cold),
-                Tenure::Attached,
-                Default::default(),
-            )?
+            tenancy.start(&folder, owner, plan.spec.cold)?
         } else {
             let (vm, times) = self.boot_throwaway(&plan, draft, Purpose::ThrowawayWork)?;
             self.provision(&plan, &folder, &definition, vm.clone(), exec.timeout)?;
@@ -128,8 +126,18 @@ impl Host {
         clock.lap("processes", &times.phases());
 
         let mut process = Process::start(vm.clone(), &command, exec)?;
-        process.transcript = plan.spec.keep.then(|| Transcript::new(&folder, identity));
-        Ok(Run { process, vm, clock, folder, backend, image, resources: definition.resources, harvest })
+        process.transcript = tenancy.is_some().then(|| Transcript::new(&folder, identity));
+        Ok(Run {
+            process,
+            vm,
+            clock,
+            folder,
+            backend,
+            image,
+            resources: definition.resources,
+            harvest,
+            tenancy,
+        })
     }
 
     /// A guest with no command, for as long as its supervisor's handle is kept.
@@ -177,16 +185,19 @@ fn check_run(plan: &Plan, exec: &Exec) -> Result<Option<PathBuf>> {
 impl Run {
     /// Waits for the command, discarding any output not yet read, and ends the VM.
     pub fn wait(self) -> Result<Summary> {
-        let Self { mut process, vm, mut clock, folder, backend, image, resources, harvest } = self;
+        let Self { mut process, vm, mut clock, folder, backend, image, resources, harvest, tenancy } = self;
         let exit = process.finish();
         drop(process);
         clock.lap("command", &[]);
         let collect = |Harvest { outputs, folder, limit }| Errands(&*vm).collect(&outputs, &folder, limit);
         let artifacts = harvest.filter(|_| exit.is_ok()).map_or(Ok(Vec::new()), collect);
+        let settled = tenancy.as_ref().map(|tenancy| tenancy.settle(exit.is_ok().then_some(&*vm), &folder));
         let denials = folder.denials();
         let verdict = Verdict::after_command(exit.clone().map(|exit| exit.status.code()));
         let (final_state, finished) = (verdict.state, vm.finish(verdict));
-        let (exit, artifacts) = (exit?, finished.and(artifacts)?);
+        let concluded = tenancy.zip(settled).map(|(tenancy, settled)| tenancy.conclude(settled));
+        let (exit, artifacts, (kept, synced)) =
+            (exit?, finished.and(artifacts)?, concluded.transpose()?.unwrap_or_default());
         clock.lap("cleanup", &[]);
         let (isolation, phases) = (backend.isolation(), clock.laps);
         Ok(Summary {
@@ -199,6 +210,8 @@ impl Run {
             final_state,
             artifacts,
             denials,
+            kept,
+            synced,
             phases,
         })
     }

@@ -45,6 +45,19 @@ pub fn size(size: Resources) -> String {
     format!("{} MiB of memory, {} × vCPU, {} MiB of disk", size.memory_mib, size.cpus, size.disk_mib)
 }
 
+fn security(given: &microagent::Safeguards) -> String {
+    let kept = |names: &Vec<String>| {
+        if names.is_empty() { "no capabilities".into() } else { format!("only {}", names.join(" ")) }
+    };
+    let parts = [
+        given.profile.map(|profile| profile.to_string()),
+        given.read_only.then(|| "read-only root".into()),
+        given.no_new_privileges.then(|| "no new privileges".into()),
+        given.capabilities.as_ref().map(kept),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
 pub fn status(workspace: &Workspace, format: Format) -> Result<u8> {
     let status = workspace.status()?;
     let (checked, lines) = (&status.verification, |lines: Vec<String>| lines.join("\n"));
@@ -62,6 +75,7 @@ pub fn status(workspace: &Workspace, format: Format) -> Result<u8> {
         ),
         ("Back end", status.backend.to_string()),
         ("Confinement", status.confinement.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")),
+        ("Security", security(&status.security)),
         ("Supervisor", status.pid.map_or(String::new(), |pid| format!("process {pid}"))),
         ("Size", size(status.resources)),
         ("Network", super::egress::describe(&status.network)),

@@ -1,5 +1,6 @@
 //! One module for each family of verbs. Each returns the exit status.
 
+pub mod changes;
 pub mod egress;
 pub mod exec;
 pub mod files;
@@ -29,6 +30,8 @@ pub fn dispatch(verb: Verb, globals: &Globals, format: Format) -> Result<u8> {
         Verb::Exec(args) => exec::exec(&host()?, *args, format),
         Verb::Connect(args) => exec::connect(&host()?, args, format),
         Verb::Cp(args) => files::copy(&host()?, &args, format),
+        Verb::Diff(args) => changes::diff(&host()?, args, format),
+        Verb::Sync(args) => changes::sync(&host()?, args, format),
         Verb::Halt(args) => lifecycle::end(&host()?, args, Workspace::halt, format),
         Verb::Stop(args) => lifecycle::end(&host()?, args, Workspace::stop, format),
         Verb::Kill(args) => lifecycle::end(&host()?, args, Workspace::kill, format),

@@ -4,8 +4,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use microagent::{Exec, Host, Result, Spec};
+use microagent::{Exec, Host, Result, Spec, Summary};
 
+use super::changes;
 use super::exec::{Streams, explain};
 use crate::attach::{self, Input};
 use crate::render::{Format, notice};
@@ -26,13 +27,17 @@ pub struct RunArgs {
     #[arg(long, value_name = "TIME", value_parser = microagent::parse_duration)]
     timeout: Option<Duration>,
 
-    /// Remove the workspace afterwards, which is the default
+    /// Remove the workspace afterwards, even if it has changed a folder
     #[arg(long)]
     rm: bool,
 
     /// Leave the workspace afterwards, with its disk and the result
     #[arg(long, conflicts_with = "rm")]
     keep: bool,
+
+    /// Make its changes to folders on the host, whatever the command's status
+    #[arg(long)]
+    sync: bool,
 
     /// Copy the declared outputs here, even after a failure or a timeout
     #[arg(long, value_name = "DIR")]
@@ -43,7 +48,8 @@ pub struct RunArgs {
 }
 
 pub fn run(host: &Host, args: RunArgs, format: Format) -> Result<u8> {
-    let (spec, mut words) = (args.spec.keep(args.keep), args.words.into_iter().peekable());
+    let (spec, mut words) = (args.spec.sync(args.sync), args.words.into_iter().peekable());
+    let spec = if args.keep || args.rm { spec.keep(args.keep) } else { spec };
     let mut spec = args.artifacts_dir.into_iter().fold(spec, Spec::artifacts_dir);
     if let Some(image) = words.next_if(|_| !spec.has_image()) {
         spec = spec.image(image.to_string_lossy());
@@ -57,7 +63,7 @@ pub fn run(host: &Host, args: RunArgs, format: Format) -> Result<u8> {
         let output = run.collect()?;
         drop(raw_mode);
         format.print(&output, String::new)?;
-        return Ok(output.summary.exit.status.code());
+        return check_sync(&output.summary).map(|()| output.summary.exit.status.code());
     }
     attach::forward_output(&mut run)?;
     drop(raw_mode);
@@ -71,5 +77,11 @@ pub fn run(host: &Host, args: RunArgs, format: Format) -> Result<u8> {
     if args.keep {
         notice(&format!("kept the workspace {}", summary.workspace));
     }
-    Ok(explain(&summary.exit))
+    summary.synced.as_ref().inspect(|diff| notice(&format!("synced {}", changes::synced(diff))));
+    let status = explain(&summary.exit);
+    check_sync(&summary).map(|()| status)
+}
+
+fn check_sync(summary: &Summary) -> Result<()> {
+    summary.synced.iter().try_for_each(|diff| changes::check_conflicts(diff, &summary.workspace))
 }

@@ -1,5 +1,6 @@
 //! Jobs that init does for the host itself, so that they work with any image.
 
+mod browse;
 mod drills;
 mod layer;
 mod probes;
@@ -38,6 +39,7 @@ pub fn run(connection: Socket) -> io::Result<()> {
             frame::send(connection, &answer("freezing", hold::freeze(turn, sync)))?
         }
         Errand::Thaw { turn } => frame::send(connection, &answer("thawing", hold::thaw(turn)))?,
+        Errand::Browse { disk } => browse::serve(&mut frames, &disk)?,
         Errand::SetClock(now) => frame::send(connection, &answer("the clock", system::set_clock(now)))?,
     }
     // Closing with input unread would reset the connection, perhaps before the host has it all.

@@ -1,6 +1,6 @@
 //! Starts a command as its user, in its folder and its cgroup.
 
-use std::ffi::OsStr;
+use std::ffi::{CString, OsStr};
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
@@ -8,10 +8,11 @@ use std::path::Path;
 use std::time::Instant;
 
 use protocol::exec::{Command, Obstacle};
-use rustix::process::{Gid, Uid, fchdir, ioctl_tiocsctty, setsid};
+use rustix::process::{Gid, Uid, chdir, ioctl_tiocsctty, setsid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 
+use super::limits;
 use super::spawn::Program;
 use super::stdio::{self, Streams};
 use crate::cgroup::Cgroup;
@@ -38,12 +39,13 @@ pub fn launch(command: &Command) -> Result<Process, (Obstacle, String)> {
     let lacking =
         |error: io::Error| (Obstacle::Resources, format!("the guest cannot start a process: {error}"));
     let user = User::look_up(&command.user).map_err(|error| (Obstacle::User, format!("{error:#}")))?;
-    let workdir = open_workdir(command, &user)
+    let workdir = check_workdir(command, &user)
         .map_err(|error| (Obstacle::Workdir, format!("cannot work in {:?}: {error}", command.workdir)))?;
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     let groups: Vec<_> = user.groups.iter().copied().map(Gid::from_raw).collect();
     let (streams, [stdin, stdout, stderr]) =
         stdio::open(command.stdin, command.terminal, uid).map_err(lacking)?;
+    limits::prepare(&command.limits).map_err(lacking)?;
     let cgroup = Cgroup::take().map_err(lacking)?;
 
     let become_workload = || {
@@ -53,7 +55,8 @@ pub fn launch(command: &Command) -> Result<Process, (Obstacle, String)> {
         if streams.is_terminal {
             ioctl_tiocsctty(&stdin)?;
         }
-        fchdir(&workdir)?;
+        limits::impose(&command.limits)?;
+        chdir(&workdir)?;
         set_thread_groups(&groups)?;
         set_thread_gid(gid)?;
         Ok(set_thread_uid(uid)?)
@@ -83,10 +86,12 @@ pub fn launch(command: &Command) -> Result<Process, (Obstacle, String)> {
     })
 }
 
-fn open_workdir(command: &Command, user: &User) -> io::Result<fs::File> {
+/// It is entered by its path, which may lead to another mount for the command than for init.
+fn check_workdir(command: &Command, user: &User) -> io::Result<CString> {
     let path = Path::new(&command.workdir);
     if command.make_workdir {
         user.provide_folder(path)?;
     }
-    fs::File::open(path.join("."))
+    fs::metadata(path.join("."))?;
+    Ok(CString::new(&*command.workdir)?)
 }

@@ -1,6 +1,7 @@
 //! Runs the host's commands, each on a connection of its own.
 
 mod launch;
+mod limits;
 mod relay;
 mod spawn;
 mod stdio;

@@ -1,5 +1,6 @@
 //! Writes ext4 filesystems into sparse files.
 
+mod folder;
 mod image;
 
 use std::fs::File;
@@ -10,6 +11,7 @@ use std::path::Path;
 use mkext4::sink::RegionSink;
 use mkext4::{FsBuilder, InodeCount, Meta, Options, ROOT, SpecialKind};
 
+pub use self::folder::{FolderEntry, FolderEntryKind, FolderError, write_folder};
 pub use self::image::{BUILDER, BUNDLE_FOLDER, Purpose, write_bundle, write_image};
 use crate::Error;
 use crate::error::{At, Result};

@@ -27,13 +27,26 @@ pub struct Environment {
 pub struct Variable {
     pub name: OsString,
     pub value: Option<OsString>,
+    /// Whether it was given by name alone, and so takes the caller's value.
+    pub inherits: bool,
+}
+
+/// The variables that a caller sets.
+pub struct Variables {
+    /// Later ones win.
+    pub values: Vec<(OsString, OsString)>,
+    /// Whether any was to take the caller's value.
+    pub inherits: bool,
 }
 
 impl Variable {
     pub fn parse(text: &OsStr) -> Self {
         let mut parts = text.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
-        let name = parts.next().unwrap_or_default();
-        Self { name: name.into(), value: parts.next().map(OsString::from).or_else(|| std::env::var_os(name)) }
+        Self::new(parts.next().unwrap_or_default().into(), parts.next().map(Into::into))
+    }
+
+    pub fn new(name: OsString, value: Option<OsString>) -> Self {
+        Self { inherits: value.is_none(), value: value.or_else(|| std::env::var_os(&name)), name }
     }
 
     #[cfg(feature = "clap")]
@@ -91,18 +104,21 @@ fn parse_file(text: &str) -> Result<Vec<Variable>, String> {
 
 impl Environment {
     pub fn set(&mut self, name: OsString, value: OsString) {
-        self.env.push(Variable { name, value: Some(value) });
+        self.env.push(Variable::new(name, Some(value)));
     }
 
-    /// The variables that the caller sets. Later ones win.
-    pub fn resolve(&self, progress: &dyn Progress) -> Result<Vec<(OsString, OsString)>> {
+    pub fn resolve(&self, progress: &dyn Progress) -> Result<Variables> {
         if let Some(fault) = self.env.iter().find_map(Variable::fault) {
             return Err(Error::invalid(format!("a variable given with --env {fault}"), REMEDY));
         }
         let from_files =
             self.env_file.iter().map(|path| read_file(path, progress)).collect::<Result<Vec<_>>>()?;
         let all = [self.declared.clone(), from_files.concat(), self.env.clone()].concat();
-        Ok(all.into_iter().filter_map(|variable| Some((variable.name, variable.value?))).collect())
+        let inherits = all.iter().any(|variable| variable.inherits);
+        Ok(Variables {
+            values: all.into_iter().filter_map(|variable| Some((variable.name, variable.value?))).collect(),
+            inherits,
+        })
     }
 }
 
@@ -120,7 +136,7 @@ mod tests {
     fn a_file_means_the_same_however_it_was_saved() {
         let clean = "A=1\nB=\"two\" # not a comment\nEMPTY=\nC=x=é\n";
         let expected = [("A", "1"), ("B", "\"two\" # not a comment"), ("EMPTY", ""), ("C", "x=é")]
-            .map(|(name, value)| Variable { name: name.into(), value: Some(value.into()) });
+            .map(|(name, value)| Variable::new(name.into(), Some(value.into())));
         let utf16: Vec<u8> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
         let saved = [
             clean.to_owned(),

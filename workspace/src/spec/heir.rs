@@ -99,6 +99,7 @@ impl Spec {
             ("volumes", !(self.volume.is_empty() && self.disk.is_empty() && self.bundle.is_empty())),
             ("a network mode", self.networking.mode().is_some()),
             ("a size", self.profile.is_some() || self.memory.or(self.cpus).or(self.size_mib).is_some()),
+            ("security settings", self.restraints != Default::default()),
             ("a kernel", self.kernel.is_some()),
         ];
         if let Some((what, _)) = fixed.into_iter().find(|(_, is_given)| *is_given) {
@@ -115,6 +116,8 @@ impl Plan {
     /// `rules` are those in force for `parent`. A run has no command of its own, and takes over none.
     pub fn inherit(&self, parent: Definition, rules: Rules, is_run: bool) -> Result<Definition> {
         let (spec, own, mut heir) = (&self.spec, self.connectivity.clone(), parent);
+        heir.safeguards.check_spec(spec)?;
+        heir.safeguards.check_variables(&self.variables)?;
         let inherited = &mut heir.connectivity;
         let trusts_anew = !(own.secrets.is_empty() && own.authorities.is_empty());
         if !own.secrets.is_empty() {
@@ -133,11 +136,11 @@ impl Plan {
             (inherited.mediator, inherited.mediator_is_optional) = (own.mediator, own.mediator_is_optional);
         }
         check_connectivity(inherited)?;
-        check_not_secret(&self.variables, inherited)?;
+        check_not_secret(&self.variables.values, inherited)?;
         heir.env.extend(
             inherited.variables().filter(|_| trusts_anew).map(|(name, value)| (name.into(), value.into())),
         );
-        heir.env.extend(self.variables.iter().map(|(name, value)| (name.into(), value.into())));
+        heir.env.extend(self.variables.values.iter().map(|(name, value)| (name.into(), value.into())));
         heir.labels.extend(spec.label.iter().cloned());
         heir.artifacts.extend(self.artifacts.clone());
         Ok(Definition {

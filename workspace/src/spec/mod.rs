@@ -11,6 +11,7 @@ mod network;
 mod plan;
 mod resources;
 mod secret;
+mod security;
 mod supervision;
 pub mod units;
 mod volume;
@@ -29,8 +30,10 @@ pub use self::name::{checked_name, guest_path, is_reserved, random_id};
 pub use self::network::NetworkMode;
 use self::network::Networking;
 pub use self::plan::Plan;
-pub use self::resources::{Profile, Resources, checked_disk_mib, host_memory_mib, resize};
+pub use self::resources::{MAX_DISK_MIB, Profile, Resources, checked_disk_mib, host_memory_mib, resize};
 pub use self::secret::Secret;
+use self::security::Restraints;
+pub use self::security::{Safeguards, Security};
 pub use self::supervision::{Health, Probe, Restart};
 pub use self::volume::{Volume, VolumeKind, check_ext4};
 use crate::error::Cannot;
@@ -119,9 +122,13 @@ pub struct Spec {
     #[cfg_attr(feature = "clap", arg(long, value_name = "TIME", value_parser = units::parse_duration))]
     ttl: Option<Duration>,
 
-    /// Mount a tar (.tar .tar.gz .tgz) or a disk (.ext4 .img)
+    /// Mount a copy of a folder, a tar (.tar .tar.gz .tgz) or a disk (.ext4 .img)
     #[cfg_attr(feature = "clap", arg(short, long, value_name = "SRC:DST[:ro|rw]", value_parser = Volume::parse))]
     volume: Vec<Volume>,
+
+    /// Copy folders without what matches this, as a line of a .gitignore
+    #[cfg_attr(feature = "clap", arg(long, value_name = "PATTERN"))]
+    exclude: Vec<String>,
 
     /// Mount an ext4 file, which takes the guest's writes unless it is ro
     #[cfg_attr(feature = "clap", arg(long, value_name = "NAME=PATH:DST[:ro|rw]", value_parser = |text: &str| Volume::parse_named(text, VolumeKind::Disk)))]
@@ -138,6 +145,9 @@ pub struct Spec {
     #[cfg_attr(feature = "clap", command(flatten))]
     networking: Networking,
 
+    #[cfg_attr(feature = "clap", command(flatten))]
+    restraints: Restraints,
+
     /// A preset size; see `microagent profiles` [default: small]
     #[cfg_attr(feature = "clap", arg(long))]
     profile: Option<Profile>,
@@ -150,7 +160,7 @@ pub struct Spec {
     #[cfg_attr(feature = "clap", arg(long, value_name = "COUNT"))]
     cpus: Option<u32>,
 
-    /// The size of the writable disk
+    /// The size of the writable disk, and the free space in each copy of a folder or a tar
     #[cfg_attr(feature = "clap", arg(long, value_name = "SIZE", value_parser = units::parse_mib))]
     size_mib: Option<u32>,
 
@@ -178,7 +188,9 @@ pub struct Spec {
     #[cfg_attr(feature = "clap", arg(skip))]
     entrypoint_is_line: bool,
     #[cfg_attr(feature = "clap", arg(skip))]
-    pub(crate) keep: bool,
+    pub(crate) keep: Option<bool>,
+    #[cfg_attr(feature = "clap", arg(skip))]
+    pub(crate) sync: bool,
     #[cfg_attr(feature = "clap", arg(skip))]
     pub(crate) artifacts_dir: Option<PathBuf>,
 }
@@ -298,9 +310,15 @@ impl Spec {
         self
     }
 
-    /// Mounts a disk or a bundle.
+    /// Mounts a disk, a bundle or a copy of a folder.
     pub fn volume(mut self, volume: Volume) -> Self {
         self.volume.push(volume);
+        self
+    }
+
+    /// Copies every folder without what matches this line of a `.gitignore`.
+    pub fn exclude(mut self, pattern: impl Into<String>) -> Self {
+        self.exclude.push(pattern.into());
         self
     }
 
@@ -364,9 +382,15 @@ impl Spec {
         Self { image_command: run, ..self }
     }
 
-    /// For a run: leaves the workspace afterwards, with its disk and the command's result.
+    /// For a run: whether to leave the workspace afterwards, with its disk and the command's result. By
+    /// default it is left only if it has changed a folder, and that change is not on the host.
     pub fn keep(self, keep: bool) -> Self {
-        Self { keep, ..self }
+        Self { keep: Some(keep), ..self }
+    }
+
+    /// For a run: [syncs](crate::Workspace::sync) its folders when the command ends, whatever its status.
+    pub fn sync(self, sync: bool) -> Self {
+        Self { sync, ..self }
     }
 
     /// Boots the kernel afresh, instead of restoring a guest that was booted earlier. Only the disks

@@ -97,6 +97,12 @@ impl Networking {
         self.network.or(self.no_network.then_some(NetworkMode::Isolated))
     }
 
+    /// Whether it asks for a network, or for something that needs one.
+    pub(super) fn needs_network(&self) -> bool {
+        self.network == Some(NetworkMode::User)
+            || !(self.publish.is_empty() && self.dns.is_empty() && self.egress == Egress::default())
+    }
+
     /// These settings over a spec file's. Rules add up, and a port or a secret replaces its twin.
     pub(super) fn over(self, mut file: Self) -> Self {
         if self.mode() == Some(NetworkMode::Isolated) {

@@ -7,12 +7,13 @@ use std::path::PathBuf;
 
 use rootfs::{Digest, ImageRef, RunConfig};
 
+use super::environment::Variables;
 use super::network::repeated;
 use super::volume::regular_file;
 use super::{VolumeKind, check_ext4, checked_name, command, guest_path, random_id, resize};
 use crate::error::Cannot;
 use crate::state::{Base, Connectivity, Definition, Source, Volume};
-use crate::{Error, Progress, Resources, Result, Spec};
+use crate::{Error, Progress, Resources, Result, Safeguards, Spec};
 
 /// This leaves slots for devices that are not disks.
 const MAX_VOLUMES: usize = 12;
@@ -31,7 +32,8 @@ pub struct Plan {
     pub volumes: Vec<Volume>,
     pub artifacts: BTreeMap<String, String>,
     pub connectivity: Connectivity,
-    pub(super) variables: Vec<(OsString, OsString)>,
+    pub(super) variables: Variables,
+    safeguards: Safeguards,
 }
 
 impl Plan {
@@ -39,6 +41,9 @@ impl Plan {
     pub fn new(spec: &Spec, words: &[OsString], kind: &str, progress: &dyn Progress) -> Result<Self> {
         let snapshot = spec.source(kind == "run")?;
         let mut spec = spec.clone().with_file(words)?;
+        let safeguards = spec.restraints.checked()?;
+        safeguards.check_spec(&spec)?;
+        spec = spec.with_profile()?;
         let image = match (&spec.image, &mut spec.rootfs) {
             (Some(image), None) => Some(image.parse()?),
             (None, Some(path)) => {
@@ -83,7 +88,9 @@ impl Plan {
             Ok((checked_name("--artifact", name)?, guest_path("--artifact", path)?))
         };
         let (connectivity, variables) = (spec.networking.checked()?, spec.environment.resolve(progress)?);
-        check_not_secret(&variables, &connectivity)?;
+        safeguards.check_variables(&variables)?;
+        check_not_secret(&variables.values, &connectivity)?;
+        check_no_secret_is_placed(&spec, &connectivity)?;
         Ok(Self {
             name,
             image,
@@ -96,6 +103,7 @@ impl Plan {
             artifacts: spec.artifact.iter().map(artifact).collect::<Result<_>>()?,
             connectivity,
             variables,
+            safeguards,
             spec,
         })
     }
@@ -103,6 +111,12 @@ impl Plan {
     /// Whether a guest must boot for the workspace to be made.
     pub fn needs_provisioning(&self) -> bool {
         !(self.spec.setup.is_empty() && self.spec.files.is_empty())
+    }
+
+    /// Whether a run's workspace may outlast it, and so must be made as any other is.
+    pub fn may_keep(&self, definition: &Definition) -> bool {
+        let has_folder = definition.writable_folders().next().is_some();
+        self.spec.keep.unwrap_or(has_folder) || self.spec.sync
     }
 
     /// A run's command is its caller's, so `is_run` leaves the workspace none of its own.
@@ -129,7 +143,7 @@ impl Plan {
             shell: spec.shell_or_default().into(),
             env: from_image
                 .chain(self.connectivity.variables().map(|(name, value)| (name.into(), value.into())))
-                .chain(self.variables.iter().map(|(name, value)| (name.into(), value.into())))
+                .chain(self.variables.values.iter().map(|(name, value)| (name.into(), value.into())))
                 .collect(),
             user: spec.user.as_ref().unwrap_or(&image.user).clone(),
             workdir: format!(
@@ -145,6 +159,7 @@ impl Plan {
             artifacts: self.artifacts.clone(),
             trace_devices: spec.trace_devices.clone(),
             connectivity: self.connectivity.clone(),
+            safeguards: self.safeguards.clone(),
         })
     }
 }
@@ -162,6 +177,24 @@ pub(super) fn check_not_secret(
         let message = format!("{} is both a secret and a variable, and variables are stored", name.display());
         Err(Error::invalid(message, "Take it out of --env, --env-file and `env`."))
     })
+}
+
+fn check_no_secret_is_placed(spec: &Spec, connectivity: &Connectivity) -> Result<()> {
+    let folders: Vec<_> = spec
+        .files
+        .iter()
+        .filter_map(|file| file.source.canonicalize().ok())
+        .filter(|path| path.is_dir())
+        .collect();
+    let is_placed = |source: &PathBuf| folders.iter().any(|folder| source.starts_with(folder));
+    connectivity.source_files().filter_map(|source| source.canonicalize().ok()).find(is_placed).map_or(
+        Ok(()),
+        |source| {
+            let message =
+                format!("{} holds a secret, and is in a folder that `files` would copy", source.display());
+            Err(Error::invalid(message, "Give that folder under `volumes`, which leaves the file out."))
+        },
+    )
 }
 
 fn both(one: &str, other: &str) -> Error {
@@ -183,7 +216,14 @@ fn check_labels(labels: &[(String, String)]) -> Result<()> {
 /// In the order to mount them, so that none hides another.
 fn volumes(spec: &Spec) -> Result<Vec<Volume>> {
     let given = spec.volume.iter().chain(&spec.disk).chain(&spec.bundle).zip(1..);
-    let mut volumes = given.map(|(volume, number)| volume.checked(number)).collect::<Result<Vec<_>>>()?;
+    let patterns = |volume: &super::Volume| if volume.is_folder() { &spec.exclude[..] } else { &[] };
+    let check = |(volume, number)| {
+        patterns(volume).iter().fold(volume.clone(), super::Volume::exclude).checked(number)
+    };
+    let mut volumes = given.map(check).collect::<Result<Vec<_>>>()?;
+    if !spec.exclude.is_empty() && !spec.volume.iter().any(super::Volume::is_folder) {
+        return Err(Error::invalid("--exclude was given, but no folder", "Add -v FOLDER:/path."));
+    }
     if volumes.len() > MAX_VOLUMES {
         return Err(Error::invalid(
             format!("{} volumes were given", volumes.len()),

@@ -10,7 +10,8 @@ use crate::{Error, ErrorKind, Result};
 
 pub(super) const MEMORY_MIB: RangeInclusive<u32> = 64..=1 << 20;
 pub(super) const CPUS: RangeInclusive<u32> = 1..=vmm::MAX_CPUS as u32;
-pub(super) const DISK_MIB: RangeInclusive<u32> = 16..=1 << 20;
+pub(super) const DISK_MIB: RangeInclusive<u32> = 16..=MAX_DISK_MIB;
+pub const MAX_DISK_MIB: u32 = 1 << 20;
 
 /// A preset size.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

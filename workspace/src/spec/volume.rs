@@ -14,10 +14,11 @@ use crate::{Error, ErrorKind, Result, state};
 #[derive(Debug, Clone)]
 pub struct Volume {
     pub(super) name: Option<String>,
-    kind: VolumeKind,
-    source: PathBuf,
+    pub(super) kind: VolumeKind,
+    pub(super) source: PathBuf,
     pub(super) mountpoint: String,
-    read_only: bool,
+    pub(super) read_only: bool,
+    pub(super) exclude: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +26,7 @@ pub struct Volume {
 pub enum VolumeKind {
     Disk,
     Bundle,
+    Folder,
 }
 
 impl Volume {
@@ -38,8 +40,23 @@ impl Volume {
         Self::new(VolumeKind::Bundle, path.into(), mountpoint.into())
     }
 
+    /// A folder. It is copied to a disk of the workspace's own, and changes only by [`sync`](crate::Workspace::sync).
+    pub fn folder(path: impl Into<PathBuf>, mountpoint: impl Into<String>) -> Self {
+        Self::new(VolumeKind::Folder, path.into(), mountpoint.into())
+    }
+
     pub(super) fn new(kind: VolumeKind, source: PathBuf, mountpoint: String) -> Self {
-        Self { name: None, kind, source, mountpoint, read_only: false }
+        Self { name: None, kind, source, mountpoint, read_only: false, exclude: Vec::new() }
+    }
+
+    /// Copies a folder without what matches this line of a `.gitignore`.
+    pub fn exclude(mut self, pattern: impl Into<String>) -> Self {
+        self.exclude.push(pattern.into());
+        self
+    }
+
+    pub(super) fn is_folder(&self) -> bool {
+        self.kind == VolumeKind::Folder
     }
 
     /// Names it, for listings.
@@ -61,20 +78,28 @@ impl Volume {
         }
     }
 
-    /// Reads `SRC:DST[:ro|rw]`, and tells a tar from a disk by its name.
+    /// Reads `SRC:DST[:ro|rw]`.
     #[cfg(feature = "clap")]
     pub(super) fn parse(text: &str) -> Result<Self> {
-        let volume = Self::split(text, VolumeKind::Disk)?;
-        let name = volume.source.to_string_lossy().to_ascii_lowercase();
+        Self::split(text, VolumeKind::Disk)?.inferred()
+    }
+
+    /// Tells a folder by looking, and a tar from a disk by its name.
+    pub(super) fn inferred(self) -> Result<Self> {
+        let name = self.source.to_string_lossy().to_ascii_lowercase();
         let ends_in = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
-        if ends_in(&[".tar", ".tar.gz", ".tgz", ".tar.zst"]) {
-            Ok(Self { kind: VolumeKind::Bundle, ..volume })
+        let kind = if self.source.is_dir() {
+            VolumeKind::Folder
+        } else if ends_in(&[".tar", ".tar.gz", ".tgz", ".tar.zst"]) {
+            VolumeKind::Bundle
         } else if ends_in(&[".ext4", ".img"]) {
-            Ok(volume)
+            VolumeKind::Disk
         } else {
-            let message = "the source is not named as a tar (.tar .tar.gz .tgz) or a disk (.ext4 .img); use --bundle or --disk for other names, and `cp` for a folder";
-            Err(Error::invalid(message, "Give a tar or a disk."))
-        }
+            self.source.metadata().cannot(format_args!("open {}", self.source.display()))?;
+            let message = "the source is not a folder, and is not named as a tar (.tar .tar.gz .tgz) or a disk (.ext4 .img); use --bundle or --disk for other names, and `cp` for one file";
+            return Err(Error::invalid(message, "Give a folder, a tar or a disk."));
+        };
+        Ok(Self { kind, ..self })
     }
 
     /// Reads `NAME=PATH:DST[:ro|rw]`.
@@ -86,8 +111,7 @@ impl Volume {
     }
 
     /// The source may hold colons, so this reads from the end.
-    #[cfg(feature = "clap")]
-    fn split(text: &str, kind: VolumeKind) -> Result<Self> {
+    pub(super) fn split(text: &str, kind: VolumeKind) -> Result<Self> {
         let malformed =
             || Error::invalid("it has no `:` and absolute guest path after its source", "Add them.");
         let (source, rest) = text.rsplit_once(":/").ok_or_else(malformed)?;
@@ -109,14 +133,28 @@ impl Volume {
         let source = match self.kind {
             VolumeKind::Disk => check_ext4("the disk", &self.source)?,
             VolumeKind::Bundle => regular_file("the bundle", &self.source)?,
+            VolumeKind::Folder => folder(&self.source)?,
         };
+        if !self.is_folder() && !self.exclude.is_empty() {
+            return Err(Error::invalid("only a folder can have things excluded", "Remove the patterns."));
+        }
         let name = self
             .name
             .as_ref()
             .map_or(Ok(format!("volume{number}")), |name| checked_name("the volume's name", name))?;
         let mountpoint = mountpoint.display().to_string();
-        Ok(state::Volume { name, kind: self.kind, source, mountpoint, read_only: self.read_only })
+        let (kind, read_only, exclude) = (self.kind, self.read_only, self.exclude.clone());
+        let volume = state::Volume { name, kind, source, mountpoint, read_only, exclude };
+        crate::folders::exclusions(&volume).map(|_| volume)
     }
+}
+
+/// Its path with no symlink in it, since a sync follows none.
+fn folder(path: &Path) -> Result<PathBuf> {
+    let real = path.canonicalize().cannot(format_args!("open the folder {}", path.display()))?;
+    let unfit =
+        || Error::invalid(format!("{} is not a folder with a UTF-8 path", path.display()), "Check the path.");
+    (real.is_dir() && real.to_str().is_some()).then_some(real).ok_or_else(unfit)
 }
 
 /// The absolute path of a file that a workspace will refer to.

@@ -1,7 +1,7 @@
 //! A workspace's ways to other machines, as they are stored.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use net::relay::{Forward, Target};
 use net::rules::{Name, Rules};
@@ -69,6 +69,14 @@ impl Connectivity {
 
     pub fn delivers_secrets(&self) -> bool {
         self.secrets.iter().any(|secret| secret.placeholder.is_none())
+    }
+
+    /// The files that secrets are read from.
+    pub fn source_files(&self) -> impl Iterator<Item = &Path> {
+        self.secrets.iter().filter_map(|secret| match &secret.source {
+            Source::File(path) | Source::Dotenv { path, .. } => Some(path.as_path()),
+            Source::Env(_) | Source::Helper { .. } => None,
+        })
     }
 
     pub fn vsock_ports(&self) -> impl Iterator<Item = &Listener> {

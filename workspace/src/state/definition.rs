@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Connectivity;
 use crate::spec::VolumeKind;
-use crate::{Caller, Exec, Health, Profile, Resources, Restart, Result};
+use crate::{Caller, Exec, Health, Profile, Resources, Restart, Result, Safeguards};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -47,6 +47,8 @@ pub struct Definition {
     pub trace_devices: Option<PathBuf>,
     #[serde(default = "Connectivity::none")]
     pub connectivity: Connectivity,
+    #[serde(default)]
+    pub safeguards: Safeguards,
 }
 
 /// The read-only filesystem under the writable disk.
@@ -67,10 +69,13 @@ pub enum Base {
 pub struct Volume {
     pub name: String,
     pub kind: VolumeKind,
-    /// The disk itself, or the archive that a bundle's disk was made from.
+    /// The disk itself, or the archive or folder that it was made from.
     pub source: PathBuf,
     pub mountpoint: String,
     pub read_only: bool,
+    /// Patterns for what a folder was copied without.
+    #[serde(default)]
+    pub exclude: Vec<String>,
 }
 
 /// Bytes, which are stored as a string if they are UTF-8.
@@ -88,7 +93,11 @@ impl<T: Into<OsString>> From<T> for Text {
 }
 
 impl Text {
-    fn bytes(&self) -> Vec<u8> {
+    pub fn of(bytes: Vec<u8>) -> Self {
+        OsString::from_vec(bytes).into()
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
         match self {
             Self::Plain(text) => text.clone().into(),
             Self::Bytes(bytes) => bytes.clone(),
@@ -119,6 +128,14 @@ impl Definition {
             .filter_map(|volume| volume.source.to_str())
     }
 
+    /// The copies of folders whose changes can go back to the host, and their places among the volumes.
+    pub fn writable_folders(&self) -> impl Iterator<Item = (usize, &Volume)> {
+        self.volumes
+            .iter()
+            .enumerate()
+            .filter(|(_, volume)| volume.kind == VolumeKind::Folder && !volume.read_only)
+    }
+
     /// The words that run `line` in the workspace's shell.
     pub fn shell_words(&self, line: impl Into<Text>) -> Vec<Text> {
         vec![(&self.shell).into(), "-c".into(), line.into()]
@@ -137,13 +154,14 @@ impl Definition {
             [("PATH", DEFAULT_PATH), ("HOSTNAME", self.hostname(name))].into_iter().chain(terminal);
         let defaults = defaults.map(|(name, value)| (name.into(), value.into()));
         let own = self.env.iter().map(|(name, value)| (name.bytes(), value.bytes()));
-        let given = exec.environment.resolve(progress)?.into_iter();
+        let given = exec.environment.resolve(progress)?;
+        self.safeguards.check_variables(&given)?;
         let cwd = exec.cwd.as_ref().map(|cwd| crate::spec::guest_path("--cwd", cwd)).transpose()?;
         Ok(Command {
             argv: argv.iter().map(Text::bytes).collect(),
             env: defaults
                 .chain(own)
-                .chain(given.map(|(name, value)| (name.into_vec(), value.into_vec())))
+                .chain(given.values.into_iter().map(|(name, value)| (name.into_vec(), value.into_vec())))
                 .collect(),
             user: exec.user.as_ref().unwrap_or(&self.user).clone(),
             make_workdir: cwd.is_none(),
@@ -152,6 +170,7 @@ impl Definition {
             terminal: exec.terminal.map(Into::into),
             timeout: exec.timeout.filter(|timeout| !timeout.is_zero()),
             attachment: exec.attachment,
+            limits: self.safeguards.limits(),
         })
     }
 }

@@ -46,8 +46,13 @@ struct Stacks {
     disks: Vec<Stack>,
 }
 
+pub fn volume_serial(index: usize) -> String {
+    format!("volume{index}")
+}
+
+/// The file of a volume that is the workspace's own.
 pub fn bundle_name(index: usize) -> String {
-    format!("volume{index}.ext4")
+    volume_serial(index) + ".ext4"
 }
 
 impl Stack {
@@ -182,7 +187,7 @@ impl Folder {
     /// The root's comes first.
     pub fn disks(&self, definition: &Definition) -> Result<Vec<Stack>> {
         let bundles =
-            definition.volumes.iter().enumerate().filter(|(_, volume)| volume.kind == VolumeKind::Bundle);
+            definition.volumes.iter().enumerate().filter(|(_, volume)| volume.kind != VolumeKind::Disk);
         let bases = [(ROOT_DISK.into(), false)]
             .into_iter()
             .chain(bundles.map(|(index, volume)| (bundle_name(index), volume.read_only)));
@@ -196,6 +201,19 @@ impl Folder {
 
     pub fn write_disks(&self, disks: &[Stack]) -> Result<()> {
         self.write(STACKS, &Stacks { disks: disks.to_vec() })
+    }
+
+    /// Puts a layer over the disk of each writable folder, so that the copy under it stays as we wrote it.
+    pub fn cover_folders(&self, definition: &Definition) -> Result<()> {
+        let bases: Vec<_> = definition.writable_folders().map(|(index, _)| bundle_name(index)).collect();
+        if bases.is_empty() {
+            return Ok(());
+        }
+        let cover = |stack: Stack| {
+            if bases.contains(&stack.base) { stack.covered(self.path(), 0) } else { Ok(stack) }
+        };
+        let disks = self.disks(definition)?.into_iter().map(cover).collect::<io::Result<Vec<_>>>();
+        self.write_disks(&disks.cannot("add a layer to a disk")?)
     }
 
     /// Makes its disks those that are `frozen` in the folder `source`, under new layers.

@@ -10,7 +10,8 @@
 //! authority.json   the certificate authority for its secrets' hosts
 //! output.log       its console and its command's output
 //! disk.ext4        its writable disk
-//! volumeN.ext4     the disk made from each bundle
+//! volumeN.ext4     the disk made from each bundle or folder
+//! volumeN.json     with volumeN.synced, what a folder's changes are measured from
 //! layers.json      the layers over those disks, once a snapshot has frozen them
 //! *.qcow2          those layers
 //! snapshots/TAG/   each snapshot
@@ -43,7 +44,7 @@ mod transitions;
 pub use self::blanks::copy_sparse;
 pub use self::connectivity::{Connectivity, Listener, Secret, Source};
 pub use self::definition::{Base, Definition, Text, Volume};
-pub use self::disks::{Freeze, ROOT_DISK, Stack, bundle_name, link};
+pub use self::disks::{Freeze, ROOT_DISK, Stack, bundle_name, link, volume_serial};
 pub use self::event::{Event, Identity};
 pub use self::folder::Folder;
 pub use self::journal::{Journal, Record, Warrant};

@@ -46,8 +46,10 @@ impl Manifest {
         let files = disks.iter().flat_map(Stack::names).map(|name| Stamped::of(into, name));
         let (files, disks) =
             (files.collect::<Result<_, _>>().cannot("read the snapshot's disks")?, disks.to_vec());
+        let definition = folder.definition()?;
+        crate::folders::share_baselines(&definition, folder.path(), into)?;
         let holds_secrets =
-            has_memory && (record.holds_secrets || folder.definition()?.connectivity.delivers_secrets());
+            has_memory && (record.holds_secrets || definition.connectivity.delivers_secrets());
         let manifest = Self {
             created_at,
             definition_sha256,

@@ -32,7 +32,7 @@ pub struct Artifact {
     pub mountpoint: Option<String>,
     /// A volume's `ro` or `rw`.
     pub mode: Option<&'static str>,
-    /// `disk`, `bundle` or `output`.
+    /// `disk`, `bundle`, `folder` or `output`.
     pub kind: &'static str,
 }
 
@@ -55,7 +55,11 @@ impl Artifacts {
             path: volume.source.display().to_string(),
             mountpoint: Some(volume.mountpoint.clone()),
             mode: Some(if volume.read_only { "ro" } else { "rw" }),
-            kind: if volume.kind == VolumeKind::Disk { "disk" } else { "bundle" },
+            kind: match volume.kind {
+                VolumeKind::Disk => "disk",
+                VolumeKind::Bundle => "bundle",
+                VolumeKind::Folder => "folder",
+            },
         };
         let output = |(name, path): (&String, &String)| Artifact {
             name: name.clone(),

@@ -14,7 +14,7 @@ use crate::process::{
     BootTimes, Disk, IMAGE_SERIAL, Launch, Opening, Origin, Supervisor, Tenure, WRITABLE_SERIAL,
 };
 use crate::spec::VolumeKind;
-use crate::state::{Connectivity, Definition, Folder, Stack, bundle_name};
+use crate::state::{Connectivity, Definition, Folder, Stack, bundle_name, volume_serial};
 use crate::{Error, ErrorKind, Host, Resources, Result};
 
 /// QEMU's machine has eight slots, and the rest are spoken for.
@@ -118,17 +118,18 @@ impl Boot<'_> {
                 host.progress.notice(&notice);
                 continue;
             }
-            let (disk, read_only) = (format!("volume{index}"), volume.read_only);
+            let (disk, read_only) = (volume_serial(index), volume.read_only);
             disks.push(stack.map_or_else(
                 || Disk::of_file(disk.clone(), &path, read_only),
                 |stack| open_own(stack, folder, purpose),
             )?);
-            let inside = if volume.kind == VolumeKind::Bundle { rootfs::BUNDLE_FOLDER } else { "" };
+            let inside = if volume.kind == VolumeKind::Disk { "" } else { rootfs::BUNDLE_FOLDER };
             configuration.volumes.push(Volume {
                 disk,
                 folder: inside.into(),
                 mountpoint: volume.mountpoint.clone(),
                 read_only,
+                is_copied_folder: volume.kind == VolumeKind::Folder,
             });
         }
 

@@ -30,6 +30,7 @@ impl Workspace {
             link(stack.names().filter(|name| *name != stack.top()), source.path(), target.path())?;
         }
         target.write_disks(&disks)?;
+        crate::folders::share_baselines(&definition, source.path(), target.path())?;
         for volume in
             definition.volumes.iter().filter(|volume| volume.kind == VolumeKind::Disk && !volume.read_only)
         {

@@ -26,7 +26,8 @@ impl Workspace {
         }
         let scratch = self.host.private_scratch()?;
         let (layer, store) = (scratch.path().join("layer.tar"), self.host.store());
-        let base = self.with_maintenance_vm(("commit", false), |errands, folder, definition| {
+        let base = self.with_maintenance_vm(("commit", false), |guest, folder, definition| {
+            let errands = super::Errands(&*guest);
             // A layer of differences means nothing over any other filesystem.
             self.host.verified_base(folder, definition)?;
             let base = match definition.base {

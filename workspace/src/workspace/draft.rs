@@ -9,6 +9,7 @@ use rootfs::{Digest, LockedFolder, RunConfig};
 
 use crate::backend::Selected;
 use crate::error::Cannot;
+use crate::folders::copy_to_disk;
 use crate::spec::{Plan, VolumeKind};
 use crate::state::{Base, Definition, Folder, Journal, Record};
 use crate::{Error, ErrorKind, Event, Host, ImageInfo, Result, State, hashes};
@@ -79,7 +80,7 @@ impl Host {
         };
         let definition = plan.define(base, base_sha256, &config, is_run)?;
         let (kernel, mut kernel_sha256) = self.kernel_to_boot(definition.kernel.as_deref())?;
-        if kernel_sha256.is_none() && (!is_run || plan.spec.keep) {
+        if kernel_sha256.is_none() && (!is_run || plan.may_keep(&definition)) {
             let sha256: Digest =
                 hashes::hash_if_changed(&kernel, &folder.stamp("kernel")).cannot("read --kernel")?;
             kernel_sha256 = Some(sha256);
@@ -87,6 +88,8 @@ impl Host {
 
         self.format_disk(&folder.disk(), plan.resources.disk_mib)?;
         self.write_bundles(plan, &folder)?;
+        self.copy_folders(plan, &folder)?;
+        folder.cover_folders(&definition)?;
         folder.write_definition(&definition)?;
         let identity = plan.spec.caller.identify(&plan.name, &plan.spec.caller, selected.backend())?;
         let detail = plan.spec.caller.detail(&format!("created from {}", definition.base.describe()));
@@ -113,6 +116,16 @@ impl Host {
             })?;
         }
         Ok(())
+    }
+
+    fn copy_folders(&self, plan: &Plan, folder: &Folder) -> Result<()> {
+        let withheld: Vec<_> = plan.connectivity.source_files().chain([self.state_dir()]).collect();
+        let copy = |volume| copy_to_disk(volume, folder, plan.resources.disk_mib, &withheld, &*self.progress);
+        plan.volumes
+            .iter()
+            .enumerate()
+            .filter(|(_, volume)| volume.kind == VolumeKind::Folder)
+            .try_for_each(copy)
     }
 
     /// Makes a finished folder durable, and gives it its place. Returns the lock that owns it.

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::Duration;
 
 use protocol::errand::{Answer, Cause, Errand, Trouble};
@@ -122,21 +123,21 @@ impl Workspace {
     pub(super) fn with_guest<T>(
         &self,
         (verb, writes): (&'static str, bool),
-        work: impl FnOnce(Errands<'_>, &Folder, &Definition) -> Result<T>,
+        work: impl FnOnce(Arc<dyn Guest>, &Folder, &Definition) -> Result<T>,
     ) -> Result<T> {
         let remote = self.remote(verb)?;
         match remote.folder.observe()?.0.state() {
-            State::Running => work(Errands(&*remote), &remote.folder, &remote.folder.definition()?),
+            State::Running => work(remote.clone(), &remote.folder, &remote.folder.definition()?),
             _ => self.with_maintenance_vm((verb, writes), work),
         }
     }
 
     /// Boots the workspace's disks for `work` alone, since the host never reads what a guest wrote.
-    /// No program of the workspace's runs, and its state does not change.
+    /// None of its own commands starts, and its state does not change.
     pub(super) fn with_maintenance_vm<T>(
         &self,
         (verb, writes): (&str, bool),
-        work: impl FnOnce(Errands<'_>, &Folder, &Definition) -> Result<T>,
+        work: impl FnOnce(Arc<dyn Guest>, &Folder, &Definition) -> Result<T>,
     ) -> Result<T> {
         let folder = &self.folder()?;
         let is_frozen = !writes && folder.is_quarantined();
@@ -173,7 +174,7 @@ impl Workspace {
         };
         let lock = || lock.unwrap_or(Err(io::ErrorKind::NotFound.into())).cannot("share a lock");
         let (vm, _) = boot.launch(&self.host, lock, Tenure::Attached, None)?;
-        let value = work(Errands(&*vm), folder, definition)?;
+        let value = work(vm.clone(), folder, definition)?;
         vm.finish(Verdict::at_once(State::Stopped, "its work is done")).map(|()| value)
     }
 }

@@ -44,8 +44,8 @@ impl Workspace {
             ));
         }
         let (name, source) = (own_name(source), Source { path: source, follow: false, mode: None });
-        self.with_guest(("copy into", true), |errands, _, definition| {
-            errands.copy_in(source, target, name, &definition.user)
+        self.with_guest(("copy into", true), |guest, _, definition| {
+            Errands(&*guest).copy_in(source, target, name, &definition.user)
         })
     }
 
@@ -60,8 +60,8 @@ impl Workspace {
 
     pub(super) fn fetch(&self, source: &Path, follow: bool, target: &Path) -> Result<Copied> {
         check_target(target)?;
-        self.with_guest(("copy from", false), |errands, folder, definition| {
-            errands.copy_out(
+        self.with_guest(("copy from", false), |guest, folder, definition| {
+            Errands(&*guest).copy_out(
                 source,
                 follow,
                 (target, own_name(source)),

@@ -116,7 +116,7 @@ impl Host {
         let mut draft = self.draft_heir(plan, self.claim(&plan.name)?, &parent, &path, is_run)?;
         if let Some(memory) = &draft.memory {
             self.check_restorable(memory, memory)?;
-            if !is_run || plan.spec.keep {
+            if !is_run || plan.may_keep(&draft.definition) {
                 SavedMachine::link(memory, &Folder::at(draft.scratch.path()).origin())?;
                 draft.record.resumes = true;
             }
@@ -164,6 +164,7 @@ impl Host {
         let base = self.verified_base(parent, &definition)?;
         let (kernel, current_sha256) = self.verified_kernel(parent, &definition, &record)?;
         folder.adopt_disks(&manifest.disks, path)?;
+        crate::folders::share_baselines(&definition, path, folder.path())?;
         folder.write_definition(&definition)?;
         folder.inherit_from(parent, plan.connectivity.secrets.is_empty())?;
         let memory = (manifest.has_memory && !plan.spec.cold).then(|| path.into());

@@ -2,6 +2,7 @@
 
 mod artifacts;
 mod boot;
+mod changes;
 mod clone;
 mod commands;
 mod commit;
@@ -23,6 +24,7 @@ mod start;
 mod stats;
 mod status;
 mod supervise;
+mod tenancy;
 mod verification;
 mod wiring;
 
@@ -30,10 +32,11 @@ use std::sync::Arc;
 
 pub use self::artifacts::{Artifact, Artifacts, Collected};
 pub(crate) use self::boot::{Boot, Purpose};
+pub use self::changes::SyncOptions;
 pub use self::create::DryRun;
 pub(crate) use self::draft::Draft;
 pub use self::egress::{Action, Decision};
-pub(crate) use self::errands::Errands;
+pub(crate) use self::errands::{Errands, PATIENCE, in_guest};
 pub use self::files::Copied;
 pub use self::fork::Forked;
 pub use self::list::{Filter, Listing};
@@ -44,6 +47,7 @@ pub use self::start::Start;
 pub use self::stats::{GuestUsage, Stats};
 pub use self::status::{Readiness, Ready, Status};
 pub use self::supervise::Supervision;
+pub(crate) use self::tenancy::Tenancy;
 pub use self::verification::{Divergence, Measured, Verification};
 use crate::process::Remote;
 use crate::spec::checked_name;

@@ -33,8 +33,10 @@ impl Host {
             let shown =
                 format!("`{:.60}`", printable(line.to_string_lossy().lines().next().unwrap_or_default()));
             let _task = self.progress.begin(&format!("Running {shown}"), Amount::Unknown);
-            let command =
+            let mut command =
                 definition.command(&plan.name, &definition.shell_words(line), &exec, &*self.progress)?;
+            // Setup is how a root that will be read-only gets what it needs.
+            command.limits.read_only_root = false;
             let (mut process, mut tail) = (Process::start(guest.clone(), &command, &exec)?, Tail::default());
             while let Some((_, bytes)) = process.read() {
                 tail.push(bytes);

@@ -44,6 +44,8 @@ impl Rollback {
         }
         *record =
             Record { resources, formatted_mib, kernel_sha256, init_sha256, holds_secrets, ..record.clone() };
+        // An older baseline over newer disks can only show more conflicts. The reverse would show deletions.
+        crate::folders::share_baselines(definition, &self.path, folder.path())?;
         folder.adopt_disks(&self.manifest.disks, &self.path).map(|()| self.tag)
     }
 }

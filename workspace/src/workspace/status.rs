@@ -11,7 +11,9 @@ use crate::state::Listener;
 use crate::{
     Artifacts, Backend, Error, ErrorKind, Event, Isolation, Profile, Resources, Restart, Result, State,
 };
-use crate::{Confinement, Mediation, Network, SecretInfo, Verification, WorkloadResult, Workspace};
+use crate::{
+    Confinement, Mediation, Network, Safeguards, SecretInfo, Verification, WorkloadResult, Workspace,
+};
 
 /// All that is known of a workspace. It serialises as `microagent status --json` prints it.
 #[derive(Debug, Clone, Serialize)]
@@ -29,6 +31,8 @@ pub struct Status {
     pub isolation: Isolation,
     /// What keeps in the processes that face its guest, while it is live.
     pub confinement: Vec<Confinement>,
+    /// What its commands may do inside its guest.
+    pub security: Safeguards,
     /// Its last change of state.
     pub event: Event,
     /// What it is ready for.
@@ -176,6 +180,7 @@ impl Workspace {
             profile: definition.profile,
             resources: record.resources,
             labels: definition.labels,
+            security: definition.safeguards,
             event,
         })
     }

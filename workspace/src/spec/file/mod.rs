@@ -59,6 +59,7 @@ impl Spec {
             networking: self.networking.over(file.networking),
             ..self
         };
+        merged.restraints.security = merged.restraints.security.or(file.restraints.security);
         merged.environment.declared = file.environment.declared;
         Ok(merged)
     }
@@ -90,6 +91,7 @@ fn read(path: &Path) -> Result<Spec> {
         files: top.read_all("files", placed_file)?,
         health: top.read("health", health)?,
         volume: [
+            top.read_all("volumes", any_volume)?,
             top.read_all("disks", |field| volume(field, VolumeKind::Disk))?,
             top.read_all("bundles", |field| volume(field, VolumeKind::Bundle))?,
         ]
@@ -98,6 +100,7 @@ fn read(path: &Path) -> Result<Spec> {
         networking: network::read(&mut top)?,
         ..Spec::default()
     };
+    spec.restraints.security = top.read("security", |field| field.with(|_, text| text.parse()))?;
     spec.environment.declared = top.read("env", variables)?.unwrap_or_default();
     [spec.memory, spec.cpus, spec.size_mib] = top.read("resources", resources)?.unwrap_or_default();
     top.finish().map(|_| spec)
@@ -149,8 +152,8 @@ fn variables(field: Field<'_>) -> Result<Vec<Variable>> {
             .collect();
     }
     let entry = |(name, field): (&str, Field<'_>)| {
-        let value = if field.is_null() { std::env::var_os(name) } else { Some(field.text()?.into()) };
-        checked(Variable { name: name.into(), value }, &field)
+        let value = if field.is_null() { None } else { Some(field.text()?.into()) };
+        checked(Variable::new(name.into(), value), &field)
     };
     field.entries()?.into_iter().map(entry).collect()
 }
@@ -221,6 +224,31 @@ fn volume(field: Field<'_>, kind: VolumeKind) -> Result<Volume> {
         (entry.needs("path", path)?.path()?, entry.needs("mountpoint", mountpoint)?.with(guest_path)?);
     let mut volume = Volume::new(kind, path, mountpoint);
     volume.name = name.map(|name| name.with(checked_name)).transpose()?;
+    with_mode(volume, mode, &entry)
+}
+
+/// What `-v` takes, as its parts or as one text.
+fn any_volume(field: Field<'_>) -> Result<Volume> {
+    if !field.is_map() {
+        let volume = field.with(|_, text| Volume::split(text, VolumeKind::Disk))?;
+        let source = field.beside(&volume.source.to_string_lossy());
+        return with_mode(
+            Volume { source, ..volume }.inferred().map_err(|error| field.blame(error))?,
+            None,
+            &field,
+        );
+    }
+    let ([source, target, mode, exclude], entry) =
+        field.section()?.exactly(["src", "dst", "mode", "exclude"])?;
+    let (source, target) =
+        (entry.needs("src", source)?.path()?, entry.needs("dst", target)?.with(guest_path)?);
+    let volume = Volume::disk(source, target).inferred().map_err(|error| entry.blame(error))?;
+    let patterns =
+        exclude.map_or(Vec::new(), Field::list).iter().map(Field::text).collect::<Result<Vec<_>>>()?;
+    with_mode(patterns.into_iter().fold(volume, Volume::exclude), mode, &entry)
+}
+
+fn with_mode(mut volume: Volume, mode: Option<Field<'_>>, entry: &Field<'_>) -> Result<Volume> {
     if let Some(mode) = mode {
         volume = mode.with(|_, text| volume.mode(text))?;
     }

@@ -1,0 +1,156 @@
+//! `diff` and `sync`.
+
+use std::io::{self, BufWriter};
+use std::path::{Path, PathBuf};
+
+use microagent::{
+    Change, ChangeKind, Diff, Error, ErrorKind, FolderDiff, Host, Result, SkipReason, SyncOptions,
+};
+use serde_json::json;
+
+use crate::args::Target;
+use crate::render::{Format, inert, notice, success, table};
+
+/// The most skipped paths, or conflicts, that are named in a line.
+const NAMED: usize = 5;
+
+#[derive(clap::Args)]
+pub struct DiffArgs {
+    #[command(flatten)]
+    target: Target,
+    /// Show only these, even if they are ignored; each from the top of its folder, or absolute
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// List the changed files, which is the default
+    #[arg(long, group = "form")]
+    stat: bool,
+    /// Print a patch for `git apply`
+    #[arg(long, group = "form")]
+    patch: bool,
+    /// Write the new commits to a file for `git fetch`
+    #[arg(long, group = "form", value_name = "FILE")]
+    bundle: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct SyncArgs {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    options: SyncOptions,
+}
+
+pub fn diff(host: &Host, args: DiffArgs, format: Format) -> Result<u8> {
+    let workspace = args.target.open(host)?;
+    if let Some(file) = &args.bundle {
+        let folder = match &args.paths[..] {
+            [] | [_] => args.paths.first().map(PathBuf::as_path),
+            _ => {
+                return Err(Error::new(
+                    ErrorKind::Permanent,
+                    "a bundle is for one folder",
+                    "Name only that.",
+                ));
+            }
+        };
+        let commits = workspace.bundle(folder, file)?;
+        let text = || match commits {
+            0 => "There are no new commits, so no bundle was written".into(),
+            _ => format!(
+                "Wrote {}; get them with `git fetch {} HEAD`",
+                count(commits as usize, "commit"),
+                file.display()
+            ),
+        };
+        let bundle = (commits > 0).then(|| file.to_string_lossy());
+        return format.print(&json!({ "ok": true, "commits": commits, "bundle": bundle }), text).map(|()| 0);
+    }
+    let diff = workspace.diff(&args.paths)?;
+    if args.patch && format == Format::Text {
+        diff.write_patch(BufWriter::new(io::stdout().lock()))?;
+        notice(&format!("digest {}", diff.digest));
+        return Ok(0);
+    }
+    let (mut document, mut patch) = (success(&diff), Vec::new());
+    if args.patch {
+        diff.write_patch(&mut patch)?;
+        document["patch"] = String::from_utf8_lossy(&patch).into();
+    }
+    format
+        .print(&document, || format!("{}\nDigest {}", describe(&diff, workspace.name()), diff.digest))
+        .map(|()| 0)
+}
+
+pub fn sync(host: &Host, args: SyncArgs, format: Format) -> Result<u8> {
+    let (workspace, is_dry_run) = (args.target.open(host)?, args.options.is_dry_run());
+    let diff = workspace.sync(&args.options)?;
+    let (mut document, verdict) = (success(&diff), check_conflicts(&diff, workspace.name()));
+    (document["ok"], document["dry_run"]) = (verdict.is_ok().into(), is_dry_run.into());
+    let verb = if is_dry_run { "Would sync" } else { "Synced" };
+    format.print(&document, || format!("{}\n{verb} {}", describe(&diff, workspace.name()), synced(&diff)))?;
+    verdict.map(|()| 0)
+}
+
+/// How many changes a sync makes.
+pub fn synced(diff: &Diff) -> String {
+    count(
+        diff.folders.iter().flat_map(|folder| &folder.changes).filter(|change| !change.conflict).count(),
+        "change",
+    )
+}
+
+pub fn check_conflicts(diff: &Diff, name: &str) -> Result<()> {
+    let Some(paths) = some_of(diff.conflicts().map(|change| &*change.path).collect()) else { return Ok(()) };
+    let remedy =
+        format!("Merge `microagent diff {name} --patch` by hand, or undo the host's change and sync again.");
+    Err(Error::new(ErrorKind::Conflict, format!("changed on the host too, and left alone: {paths}"), remedy))
+}
+
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+fn some_of(paths: Vec<&Path>) -> Option<String> {
+    let named: Vec<_> = paths.iter().take(NAMED).map(|path| inert(&path.to_string_lossy(), "")).collect();
+    let more = if paths.len() > NAMED { format!(" and {} more", paths.len() - NAMED) } else { String::new() };
+    (!paths.is_empty()).then(|| named.join(", ") + &more)
+}
+
+fn describe(diff: &Diff, name: &str) -> String {
+    diff.folders.iter().map(|folder| describe_folder(folder, name)).collect::<Vec<_>>().join("\n\n")
+}
+
+fn describe_folder(folder: &FolderDiff, name: &str) -> String {
+    let row = |change: &Change| {
+        let kind = match change.kind {
+            _ if change.conflict => "CONFLICT",
+            ChangeKind::Added => "added",
+            ChangeKind::Deleted => "deleted",
+            _ => "modified",
+        };
+        let lines = change
+            .insertions
+            .zip(change.deletions)
+            .map_or("binary".into(), |(more, fewer)| format!("+{more} -{fewer}"));
+        [kind.into(), lines, change.path.to_string_lossy().into()]
+    };
+    let mut lines = vec![inert(&format!("{}, from {}", folder.mountpoint, folder.source.display()), "")];
+    lines.push(match folder.changes.is_empty() {
+        true => "No changes".into(),
+        false => table(["CHANGE", "LINES", "PATH"], folder.changes.iter().map(row)),
+    });
+    for (reason, label) in [
+        (SkipReason::Ignored, "Ignored, unless named"),
+        (SkipReason::Excluded, "Excluded"),
+        (SkipReason::Git, "Git's own, and never synced"),
+        (SkipReason::Special, "Not files"),
+    ] {
+        let paths =
+            folder.skipped.iter().filter(|skipped| skipped.reason == reason).map(|skipped| &*skipped.path);
+        lines.extend(some_of(paths.collect()).map(|paths| format!("{label}: {paths}")));
+    }
+    lines.extend(folder.commits.then(|| {
+        format!("Its git history has moved: `microagent diff {name} --bundle FILE` saves new commits")
+    }));
+    lines.join("\n")
+}

@@ -1,0 +1,86 @@
+//! Shows the host a copied folder as its disk has it, whatever is mounted inside it or over it.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Write};
+use std::os::fd::OwnedFd;
+
+use protocol::errand::Trouble;
+use protocol::folder::{Entry, Kind, Look, Seen};
+use protocol::frame::{self, CHUNK, Frame, Receiver, Stream};
+use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+use socket2::Socket;
+
+use super::as_path;
+use crate::root;
+
+pub fn serve(frames: &mut Receiver<&Socket>, disk: &str) -> io::Result<()> {
+    let (mut sink, mut buffer) = (BufWriter::with_capacity(CHUNK / 2, *frames.source()), vec![0; CHUNK]);
+    let top = root::copied_folder(disk).ok_or(io::ErrorKind::NotFound)?;
+    while let Some(Frame::Message(looks)) = frames.receive::<Vec<Look>>()? {
+        for look in &looks {
+            let (path, done) = match look {
+                Look::List(path) => {
+                    (path, open(top, path, OFlags::DIRECTORY).and_then(|folder| list(&folder, &mut sink)))
+                }
+                Look::Read(path) => (
+                    path,
+                    open(top, path, OFlags::NONBLOCK)
+                        .and_then(|file| read(file.into(), &mut buffer, &mut sink)),
+                ),
+            };
+            let end = match done {
+                Ok(()) => Seen::End,
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Seen::Gone,
+                Err(error) => Seen::Failed(Trouble::with(as_path(path).display(), error)),
+            };
+            frame::send(&mut sink, &end)?;
+        }
+        sink.flush()?;
+    }
+    Ok(())
+}
+
+/// Init can read more than a command can, so a link that is swapped in must not lead it elsewhere.
+fn open(top: &File, path: &[u8], flags: OFlags) -> io::Result<OwnedFd> {
+    let (flags, within) = (
+        flags | OFlags::CLOEXEC | OFlags::NOATIME | OFlags::NOCTTY,
+        ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS,
+    );
+    Ok(fs::openat2(top, if path.is_empty() { b"." } else { path }, flags, Mode::empty(), within)?)
+}
+
+fn list(folder: &OwnedFd, sink: &mut impl Write) -> io::Result<()> {
+    let names = Dir::read_from(folder)?.map(|entry| Ok(entry?.file_name().to_bytes().to_vec()));
+    let mut names = names.collect::<io::Result<Vec<_>>>()?;
+    names.sort_unstable();
+    names.dedup();
+    for name in names.into_iter().filter(|name| name != b"." && name != b"..") {
+        match describe(folder, name) {
+            Err(Errno::NOENT) => {}
+            entry => frame::send(&mut *sink, &Seen::Entry(entry?))?,
+        }
+    }
+    Ok(())
+}
+
+fn describe(folder: &OwnedFd, name: Vec<u8>) -> rustix::io::Result<Entry> {
+    let found = fs::statat(folder, &name[..], AtFlags::SYMLINK_NOFOLLOW)?;
+    let kind = match FileType::from_raw_mode(found.st_mode) {
+        FileType::Directory => Kind::Folder,
+        FileType::RegularFile => Kind::File(found.st_size.unsigned_abs()),
+        FileType::Symlink => Kind::Symlink(fs::readlinkat(folder, &name[..], [])?.into_bytes()),
+        _ => Kind::Special,
+    };
+    Ok(Entry { name, kind, mode: found.st_mode & 0o7777, mark: (found.st_ctime, found.st_ctime_nsec as u32) })
+}
+
+fn read(mut file: File, buffer: &mut [u8], sink: &mut impl Write) -> io::Result<()> {
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::other("it is no longer a file"));
+    }
+    while let len @ 1.. = file.read(buffer)? {
+        frame::send_data(&mut *sink, Stream::Stdout, &buffer[..len])?;
+    }
+    Ok(())
+}

@@ -1,0 +1,96 @@
+//! Takes powers from a command before it starts.
+//!
+//! Root with no capabilities still owns the disks' device nodes and the kernel's settings, and could get all
+//! its powers back through either. So a command without `CAP_SYS_ADMIN` gets mounts of its own that put
+//! those out of reach.
+
+use std::ffi::CStr;
+use std::os::unix::fs::FileTypeExt;
+use std::sync::Once;
+use std::{fs, io};
+
+use libc::{AT_RECURSIVE, MOUNT_ATTR_NODEV, MOUNT_ATTR_RDONLY};
+use protocol::exec::Limits;
+use rustix::fs::CWD;
+use rustix::io::Errno;
+use rustix::mount::{MountPropagationFlags as Propagation, mount_bind_recursive, mount_change};
+use rustix::thread::{self, CapabilitySet, UnshareFlags};
+
+use crate::mounts::set_attributes;
+
+/// The devices that programs expect, and that give no hold on the kernel or a disk.
+const HARMLESS: [&str; 8] = ["null", "zero", "full", "random", "urandom", "tty", "ptmx", "vsock"];
+
+const KERNEL_SETTINGS: [&CStr; 6] =
+    [c"/sys", c"/proc/sys", c"/proc/sysrq-trigger", c"/proc/irq", c"/proc/bus", c"/proc/fs"];
+
+fn is_sealed(limits: &Limits) -> bool {
+    limits.capabilities.is_some_and(|kept| kept & CapabilitySet::SYS_ADMIN.bits() == 0)
+}
+
+/// The part that init does itself. Every command of a workspace has the same capabilities.
+pub fn prepare(limits: &Limits) -> io::Result<()> {
+    static SHARED: Once = Once::new();
+    if is_sealed(limits) || limits.read_only_root {
+        // What init mounts later, such as a fork's own secrets, must reach the commands that are running.
+        SHARED.call_once(|| _ = mount_change("/", Propagation::SHARED | Propagation::REC));
+    }
+    for entry in is_sealed(limits).then(|| fs::read_dir("/dev")).transpose()?.into_iter().flatten() {
+        let (entry, is_device) = entry.and_then(|entry| {
+            entry.file_type().map(|kind| (entry, kind.is_block_device() || kind.is_char_device()))
+        })?;
+        if is_device && !HARMLESS.iter().any(|name| entry.file_name() == *name) {
+            // Another command may be starting too.
+            fs::remove_file(entry.path())
+                .or_else(|error| if entry.path().exists() { Err(error) } else { Ok(()) })?;
+        }
+    }
+    Ok(())
+}
+
+/// The part that the command's own process does, while it is still root. It takes no lock and does not allocate.
+pub fn impose(limits: &Limits) -> io::Result<()> {
+    let change = |path: &CStr, flags, attr_set, attr_clr| {
+        set_attributes(
+            CWD,
+            path,
+            flags,
+            libc::mount_attr { attr_set, attr_clr, propagation: 0, userns_fd: 0 },
+        )
+    };
+    if is_sealed(limits) || limits.read_only_root {
+        #[expect(unsafe_code, reason = "unshare")]
+        // SAFETY: only the table of descriptors is unsafe to unshare.
+        unsafe { thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
+        mount_change(c"/", Propagation::DOWNSTREAM | Propagation::REC)?;
+    }
+    if limits.read_only_root {
+        mount_bind_recursive(c"/tmp", c"/tmp")?;
+        change(c"/", 0, MOUNT_ATTR_RDONLY, 0)?;
+    }
+    if is_sealed(limits) {
+        for path in KERNEL_SETTINGS {
+            match mount_bind_recursive(path, path) {
+                Err(Errno::NOENT) => {}
+                bound => bound
+                    .map_err(Into::into)
+                    .and_then(|()| change(path, AT_RECURSIVE, MOUNT_ATTR_RDONLY, 0))?,
+            }
+        }
+        // An image or a volume can hold a disk's node too.
+        change(c"/", AT_RECURSIVE, MOUNT_ATTR_NODEV, 0)?;
+        change(c"/dev/pts", 0, 0, MOUNT_ATTR_NODEV)?;
+        change(c"/dev", 0, MOUNT_ATTR_RDONLY, MOUNT_ATTR_NODEV)?;
+    }
+    // Starting a program gives root what is left of this set, and no more.
+    for bit in (0..64).filter(|bit| limits.capabilities.is_some_and(|kept| kept & 1 << bit == 0)) {
+        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
+            Err(Errno::INVAL) => break,
+            dropped => dropped?,
+        }
+    }
+    if limits.no_new_privileges {
+        thread::set_no_new_privs(true)?;
+    }
+    Ok(())
+}

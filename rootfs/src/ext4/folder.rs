@@ -1,0 +1,115 @@
+//! A folder of the host as a filesystem. Every file in it is root's.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use mkext4::{FsBuilder, InodeHandle, Meta, ROOT};
+
+use super::image::BUNDLE_FOLDER;
+use super::{BLOCK, Sparse, explain, writable};
+use crate::error::At;
+use crate::{Amount, Error, Progress};
+
+/// One name in a folder. The first of a list is the folder itself.
+#[derive(Debug)]
+pub struct FolderEntry {
+    /// The index of the folder that it is in, which comes before it.
+    pub parent: Option<usize>,
+    /// Its name there.
+    pub name: String,
+    /// Its type.
+    pub kind: FolderEntryKind,
+    /// Its permissions.
+    pub mode: u16,
+    /// Its mtime, in seconds and nanoseconds.
+    pub modified: (i64, u32),
+    /// Its ctime.
+    pub changed: (i64, u32),
+}
+
+/// The type of a [`FolderEntry`].
+#[derive(Debug)]
+pub enum FolderEntryKind {
+    /// A folder.
+    Folder,
+    /// A file of this length.
+    File(u64),
+    /// A link to this path.
+    Symlink(String),
+}
+
+/// Why a folder could not be written.
+#[derive(Debug)]
+pub enum FolderError {
+    /// The entry at this index cannot be read, or has become shorter.
+    Entry(usize, io::Error),
+    /// The disk cannot be written.
+    Disk(Error),
+}
+
+impl FolderEntry {
+    /// About how many bytes it takes on a disk, and no fewer.
+    pub fn space(&self) -> u64 {
+        let len = if let FolderEntryKind::File(len) = self.kind { len } else { 0 };
+        len.max(1).div_ceil(BLOCK).saturating_mul(BLOCK).saturating_add(2 * self.name.len() as u64 + 24)
+    }
+}
+
+/// Writes a new disk at `path`, with `spare_mib` free if it will be written to. `open` gives the file at an index.
+/// Returns where each entry's bytes are on the disk, as offsets and lengths.
+pub fn write_folder(
+    entries: &[FolderEntry],
+    open: impl Fn(usize) -> io::Result<File>,
+    path: &Path,
+    spare_mib: Option<u32>,
+    progress: &dyn Progress,
+) -> Result<Vec<Vec<(u64, u64)>>, FolderError> {
+    let failed = |error| FolderError::Disk(explain(path, error));
+    let space: u64 = entries.iter().map(FolderEntry::space).sum();
+    let task = progress.begin("Copying the folder", Amount::Bytes(space));
+    // Inode tables take a sixteenth, and the journal and the kernel's reserve about as much again.
+    let wanted = space.div_ceil(1 << 20) + u64::from(spare_mib.unwrap_or(0));
+    let options = writable((wanted + wanted / 7 + 16) as u32, *b"microagent-files");
+    let file = File::create_new(path).and_then(|file| file.set_len(options.size_bytes).map(|()| file));
+    let file = file.at(path).map_err(FolderError::Disk)?;
+
+    let (mut builder, mut handles) = (FsBuilder::new(options).map_err(failed)?, Vec::<InodeHandle>::new());
+    for (index, entry) in entries.iter().enumerate() {
+        // Ext4's times run from 1901 to 2446.
+        let modified = (entry.modified.0.clamp(i32::MIN.into(), 3 << 32), entry.modified.1);
+        let meta = Meta { ctime: Some(entry.changed), ..Meta::new(entry.mode, 0, 0, modified) };
+        let (parent, name) =
+            entry.parent.map_or((ROOT, BUNDLE_FOLDER), |parent| (handles[parent], &entry.name));
+        let handle = match &entry.kind {
+            FolderEntryKind::Folder => builder.mkdir(parent, name, meta),
+            FolderEntryKind::File(len) => builder.file(parent, name, meta, *len),
+            FolderEntryKind::Symlink(target) => builder.symlink(parent, name, target, meta),
+        };
+        handles.push(handle.map_err(|error| FolderError::Entry(index, io::Error::other(error)))?);
+    }
+    let layout = builder.seal().map_err(failed)?;
+    let mut writer = layout.writer(Sparse(&file)).map_err(failed)?;
+    for (index, entry) in entries.iter().enumerate() {
+        if let FolderEntryKind::File(1..) = entry.kind {
+            let mut source = Source(open(index).map_err(|error| FolderError::Entry(index, error))?, None);
+            let filled = writer.fill(handles[index], &mut source);
+            filled.map_err(|error| {
+                source.1.map_or_else(|| failed(error), |own| FolderError::Entry(index, own))
+            })?;
+        }
+        task.advance(entry.space());
+    }
+    writer.finish().map_err(failed)?;
+    Ok(handles.into_iter().map(|handle| layout.extents(handle)).collect())
+}
+
+/// A file, and its error, which mkext4 would not tell from the disk's.
+struct Source(File, Option<io::Error>);
+
+impl Read for Source {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.1 = self.0.read_exact(buffer).err();
+        self.1.as_ref().map_or(Ok(buffer.len()), |error| Err(error.kind().into()))
+    }
+}

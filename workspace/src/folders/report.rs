@@ -1,0 +1,196 @@
+//! A workspace's changes to its folders, as callers see them.
+
+use std::collections::BTreeSet;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use rootfs::Digest;
+use serde::{Serialize, Serializer};
+
+use super::baseline::Baseline;
+use super::item::{Edit, Item, Place, as_path};
+use super::patch::{self, Hunks};
+use super::survey::Findings;
+use crate::error::Cannot;
+use crate::{Error, Result};
+
+/// After this long, lines are matched roughly. A patch is then longer, but still right.
+const MATCHING_TIME: Duration = Duration::from_secs(10);
+
+/// What a workspace has changed in the folders that were copied into it, since that or the last sync.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Diff {
+    /// Stands for exactly these changes. See [`SyncOptions::expect`](crate::SyncOptions::expect).
+    pub digest: String,
+    /// Each writable folder.
+    pub folders: Vec<FolderDiff>,
+}
+
+/// The changes to one folder.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct FolderDiff {
+    /// Where it is on the host.
+    pub source: PathBuf,
+    /// Where its copy is in the guest.
+    pub mountpoint: String,
+    /// In order of path. A folder is listed only if nothing inside it is.
+    pub changes: Vec<Change>,
+    /// What the guest has made that a sync leaves alone.
+    pub skipped: Vec<Skipped>,
+    /// Whether its git branches or tags have moved. Commits travel only by [bundle](crate::Workspace::bundle).
+    pub commits: bool,
+    #[serde(skip)]
+    edits: Vec<Edit>,
+}
+
+/// One file, symlink or empty folder that has changed. Its path is the guest's text: escape it for display.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Change {
+    /// From the top of its folder. A folder's own ends in `/`.
+    #[serde(serialize_with = "lossy")]
+    pub path: PathBuf,
+    /// What happened to it.
+    pub kind: ChangeKind,
+    /// Whether the host has changed it too, so that a sync leaves it.
+    pub conflict: bool,
+    /// The lines that it gained. Absent if a patch would give it as binary.
+    pub insertions: Option<usize>,
+    /// The lines that it lost.
+    pub deletions: Option<usize>,
+}
+
+/// What happened at a path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ChangeKind {
+    /// There was nothing.
+    Added,
+    /// Its content, mode or type is new.
+    Modified,
+    /// There is nothing.
+    Deleted,
+}
+
+/// A path that a sync leaves alone, with all that is in it.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Skipped {
+    /// From the top of its folder.
+    #[serde(serialize_with = "lossy")]
+    pub path: PathBuf,
+    /// Why.
+    pub reason: SkipReason,
+}
+
+/// Why a path is not synced.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum SkipReason {
+    /// It is new, and the host's `.gitignore` matches it. It is synced if it is named.
+    Ignored,
+    /// It was excluded from the copy, or is a secret's source.
+    Excluded,
+    /// It is git's own folder.
+    Git,
+    /// It is a device, a pipe or a socket.
+    Special,
+}
+
+fn lossy<S: Serializer>(path: &std::path::Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&path.to_string_lossy())
+}
+
+impl Findings {
+    /// One for each edit. Two edits have the same only if they do the same.
+    pub fn fingerprints(&self, baseline: &Baseline) -> Result<Vec<Digest>> {
+        let describe = |item: &Option<Item>| match item {
+            Some(Item::File { mode, content }) => {
+                Digest::copy(content.reader(), io::sink()).map(|(digest, _)| format!("{mode:o} {digest}"))
+            }
+            other => Ok(serde_json::to_string(other)?),
+        };
+        let of = |edit: &Edit| {
+            let parts =
+                (&baseline.volume.mountpoint, &edit.place, describe(&edit.old)?, describe(&edit.new)?);
+            Ok(Digest::of(serde_json::to_vec(&parts)?))
+        };
+        self.edits.iter().map(of).collect::<io::Result<_>>().cannot("read the changes")
+    }
+}
+
+impl FolderDiff {
+    pub(crate) fn new(baseline: &Baseline, findings: Findings, conflicts: &BTreeSet<Place>) -> Result<Self> {
+        let (Findings { edits, skipped, has_commits, .. }, deadline) =
+            (findings, Instant::now() + MATCHING_TIME);
+        let parents: BTreeSet<_> = edits.iter().filter_map(|edit| as_path(&edit.place).parent()).collect();
+        let is_only_folder = |edit: &Edit| patch::sides(edit).iter().all(Option::is_none);
+        let is_implied = |edit: &&Edit| {
+            is_only_folder(edit) && parents.contains(as_path(&edit.place)) && !conflicts.contains(&edit.place)
+        };
+        let change = |edit: &Edit| {
+            let hunks = Hunks::between(patch::sides(edit), deadline)?;
+            let path = as_path(&edit.place);
+            Ok(Change {
+                path: if is_only_folder(edit) { path.join("") } else { path.into() },
+                kind: match (&edit.old, &edit.new) {
+                    (None, _) => ChangeKind::Added,
+                    (_, None) => ChangeKind::Deleted,
+                    _ => ChangeKind::Modified,
+                },
+                conflict: conflicts.contains(&edit.place),
+                insertions: hunks.as_ref().map(|hunks| hunks.count('+')),
+                deletions: hunks.as_ref().map(|hunks| hunks.count('-')),
+            })
+        };
+        let changes = edits.iter().filter(|edit| !is_implied(edit)).map(change).collect::<io::Result<_>>();
+        Ok(Self {
+            source: baseline.volume.source.clone(),
+            mountpoint: baseline.volume.mountpoint.clone(),
+            changes: changes.cannot("read the changes")?,
+            skipped: skipped
+                .into_iter()
+                .map(|(place, reason)| Skipped { path: as_path(&place).into(), reason })
+                .collect(),
+            commits: has_commits,
+            edits,
+        })
+    }
+}
+
+impl Diff {
+    /// The changes that a sync leaves, or left, because the host changed the same paths.
+    pub fn conflicts(&self) -> impl Iterator<Item = &Change> {
+        self.folders.iter().flat_map(|folder| &folder.changes).filter(|change| change.conflict)
+    }
+
+    /// Writes a patch for `git apply`, to be run in the folder. It is UTF-8, and holds nothing that a terminal
+    /// would obey: a file with such text is given as binary. It is an error if several folders have changes.
+    pub fn write_patch(&self, mut sink: impl Write) -> Result<()> {
+        let changed: Vec<_> = self.folders.iter().filter(|folder| !folder.edits.is_empty()).collect();
+        if let [one, other, ..] = changed[..] {
+            let message = format!(
+                "a patch is for one folder, and both {} and {} have changed",
+                one.mountpoint, other.mountpoint
+            );
+            return Err(Error::invalid(
+                message,
+                format!("Name one, as in `microagent diff NAME --patch {}`.", one.mountpoint),
+            ));
+        }
+        let deadline = Instant::now() + MATCHING_TIME;
+        let written = changed
+            .iter()
+            .flat_map(|folder| &folder.edits)
+            .try_for_each(|edit| patch::write(edit, deadline, &mut sink));
+        match written.and_then(|()| sink.flush()) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            written => written.cannot("write the patch"),
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Which paths are never copied or synced: the excluded, the ignored and git's own.
+
+use std::io::Read;
+use std::path::Path;
+use std::rc::Rc;
+
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+use super::host_tree::HostTree;
+use super::item::as_path;
+use crate::state::Volume;
+use crate::{Error, Result};
+
+const MAX_IGNORE_FILE: u64 = 1 << 20;
+
+/// A volume's `--exclude` patterns.
+pub fn exclusions(volume: &Volume) -> Result<Gitignore> {
+    let mut builder = GitignoreBuilder::new(&volume.source);
+    let bad = |error| Error::invalid(format!("--exclude: {error}"), "Write it as a line of a .gitignore.");
+    for pattern in &volume.exclude {
+        // A shell completes a path in these forms, with which git would match nothing.
+        let (negation, pattern) = pattern.trim().split_at(pattern.trim().starts_with('!').into());
+        let inside =
+            pattern.strip_prefix(&format!("{}/", volume.source.display())).or(pattern.strip_prefix("./"));
+        let line = inside.map_or(format!("{negation}{pattern}"), |inside| format!("{negation}/{inside}"));
+        builder.allow_unclosed_class(false).add_line(None, &line).map_err(bad)?;
+    }
+    builder.build().map_err(bad)
+}
+
+/// Whether some filesystem would take `name` for `.git`. Case, invisible characters and Windows's
+/// trailing dots and short names do not count.
+pub fn is_named_git(name: &[u8]) -> bool {
+    let is_invisible = |c| matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
+    let name = String::from_utf8_lossy(name).replace(is_invisible, "");
+    let name = name.split([':', '\\']).next().unwrap_or_default().trim_end_matches(['.', ' ']);
+    name.eq_ignore_ascii_case(".git") || name.eq_ignore_ascii_case("git~1")
+}
+
+/// The host's `.gitignore` files that bear on one folder, the nearest first.
+#[derive(Clone, Default)]
+pub struct Ignores(Option<Rc<(Gitignore, Ignores)>>);
+
+impl Ignores {
+    /// Those of the repository that holds `top`, from above it. A repository that ignores `top` has no say.
+    pub fn above(top: &Path) -> Self {
+        let Some(root) = top.ancestors().position(|folder| folder.join(".git").exists()) else {
+            return Self::default();
+        };
+        let folders: Vec<_> = top.ancestors().take(root + 1).collect();
+        let mut ignores = Self::default().with(folders[root], b".git/info/exclude");
+        for pair in folders.windows(2).rev() {
+            ignores = ignores.with(pair[1], b".gitignore");
+            if ignores.matches(pair[0], true) {
+                return Self::default();
+            }
+        }
+        ignores
+    }
+
+    /// These, under the file called `name` in `folder`. As in git, one that is a symlink does not count.
+    pub fn with(&self, folder: &Path, name: &[u8]) -> Self {
+        let (mut bytes, path) = (Vec::new(), folder.join(as_path(name)));
+        let Ok(Ok(_)) =
+            HostTree::open_file(&path).map(|file| file.take(MAX_IGNORE_FILE).read_to_end(&mut bytes))
+        else {
+            return self.clone();
+        };
+        let mut builder = GitignoreBuilder::new(folder);
+        encoding_rs::UTF_8.decode(&bytes).0.lines().for_each(|line| _ = builder.add_line(None, line));
+        builder.build().map_or(self.clone(), |rules| Self(Some(Rc::new((rules, self.clone())))))
+    }
+
+    pub fn matches(&self, path: &Path, is_folder: bool) -> bool {
+        let chain = std::iter::successors(self.0.as_ref(), |link| link.1.0.as_ref());
+        let verdict = chain.map(|link| link.0.matched(path, is_folder)).find(|verdict| !verdict.is_none());
+        verdict.is_some_and(|verdict| verdict.is_ignore())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gits_folder_is_known_under_each_of_its_spellings() {
+        let is_git = |name: &str| is_named_git(name.as_bytes());
+        assert!(
+            [".git", ".GiT", ".git. ", "GIT~1", ".g\u{200c}it", ".git::$INDEX_ALLOCATION"]
+                .into_iter()
+                .all(is_git)
+        );
+        assert!(![".gitignore", ".github", "git", "a.git"].into_iter().any(is_git));
+    }
+
+    #[test]
+    fn the_nearest_ignore_file_wins_and_a_repository_that_ignores_the_folder_has_no_say() {
+        let scratch = tempfile::tempdir().unwrap();
+        let root = scratch.path().canonicalize().unwrap();
+        [".git", "app", "build"].iter().for_each(|name| std::fs::create_dir(root.join(name)).unwrap());
+        std::fs::write(root.join(".gitignore"), "\u{feff}*.log\r\n\r\nbuild/\r\n").unwrap();
+        std::fs::write(root.join("app/.gitignore"), "!kept.log").unwrap();
+        let ignored = |top: &str, name: &str| {
+            let top = root.join(top);
+            Ignores::above(&top).with(&top, b".gitignore").matches(&top.join(name), false)
+        };
+        assert_eq!(
+            [ignored("app", "a.log"), ignored("app", "kept.log"), ignored("build", "a.log")],
+            [true, false, false]
+        );
+    }
+}

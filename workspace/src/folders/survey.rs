@@ -1,0 +1,345 @@
+//! Finding what a guest has changed in a folder.
+//!
+//! The host walks the folder, and the guest only answers for one path at a time. So every path is made
+//! here, from single names that have been checked, and only a file whose mark has moved is read.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs::File;
+use std::io::{self, Seek, Write};
+use std::sync::Arc;
+
+use ignore::gitignore::Gitignore;
+use protocol::errand::Errand;
+use protocol::folder::{Entry, Kind, Look, Seen};
+use protocol::frame::{self, Frame, Receiver};
+use protocol::tree::MAX_DEPTH;
+
+use super::baseline::Baseline;
+use super::host_tree::DRAFT_PREFIX;
+use super::item::{Content, Edit, Item, Place, as_path, is_within};
+use super::report::SkipReason;
+use super::rules::{Ignores, exclusions, is_named_git};
+use crate::error::Cannot;
+use crate::process::Patient;
+use crate::state::{Folder, Text, volume_serial};
+use crate::workspace::{Errands, PATIENCE, in_guest};
+use crate::{Error, ErrorKind, Result};
+
+/// The most that a guest may list.
+pub const MAX_ENTRIES: usize = 2_000_000;
+
+/// The most memory for what it has changed, which is about 400,000 files.
+const MAX_HELD: usize = 128 << 20;
+const HELD_FOR_EACH: usize = 256;
+
+/// Linux's `NAME_MAX` and `PATH_MAX`.
+const MAX_NAME: usize = 255;
+const MAX_PATH: usize = 4095;
+
+/// Paths in one request, which then always fits a frame.
+const BATCH: usize = 512;
+
+/// How a folder differs from its baseline.
+#[derive(Default)]
+pub struct Findings {
+    /// In order of place.
+    pub edits: Vec<Edit>,
+    pub skipped: BTreeMap<Place, SkipReason>,
+    /// Whether a branch, a tag or `HEAD` has moved, in any repository.
+    pub has_commits: bool,
+    /// Those of the places that were asked for at which neither side has anything.
+    pub unknown: Vec<Place>,
+}
+
+/// A folder that has yet to be listed, and what holds for all that is in it.
+#[derive(Clone)]
+struct Ahead {
+    place: Place,
+    depth: usize,
+    ignores: Ignores,
+    is_ignored: bool,
+    /// It is ignored, but was asked for by name.
+    is_forced: bool,
+    is_gits: bool,
+}
+
+pub struct Survey<'a> {
+    errands: &'a Errands<'a>,
+    frames: Receiver<Patient>,
+    baseline: &'a Baseline,
+    excluded: Gitignore,
+    /// The places that were asked for. The empty one is all of the folder.
+    wanted: &'a [Place],
+    ahead: Vec<Ahead>,
+    listed: usize,
+    held: usize,
+    /// The part of the baseline that the guest still has.
+    present: HashSet<&'a [u8]>,
+    /// A file's content is not yet fetched, and has only the length that the guest gave.
+    edits: BTreeMap<Place, Option<Item>>,
+    findings: Findings,
+}
+
+fn refusal(why: impl std::fmt::Display) -> Error {
+    let remedy = "Name only the paths that you want, or ignore the rest in the host's .gitignore.";
+    Error::new(ErrorKind::PolicyDenied, format!("what the guest sent was refused: {why}"), remedy)
+}
+
+impl<'a> Survey<'a> {
+    /// Lists the folder, and reads no file.
+    pub fn take(errands: &'a Errands<'a>, baseline: &'a Baseline, wanted: &'a [Place]) -> Result<Self> {
+        let top = Ahead {
+            place: Place::new(),
+            depth: 0,
+            ignores: Ignores::above(&baseline.volume.source),
+            is_ignored: false,
+            is_forced: false,
+            is_gits: baseline.repositories.contains(&Place::new()),
+        };
+        let unknown = wanted.iter().filter(|place| !baseline.known.contains_key(*place)).cloned().collect();
+        let mut survey = Self {
+            errands,
+            frames: errands.begin(&Errand::Browse { disk: volume_serial(baseline.index) }, PATIENCE)?,
+            baseline,
+            excluded: exclusions(&baseline.volume)?,
+            wanted,
+            ahead: vec![top],
+            listed: 0,
+            held: 0,
+            present: HashSet::from([&b""[..]]),
+            edits: BTreeMap::new(),
+            findings: Findings { unknown, ..Findings::default() },
+        };
+        while !survey.ahead.is_empty() {
+            let batch = survey.ahead.split_off(survey.ahead.len().saturating_sub(BATCH));
+            survey.ask(batch.iter().map(|folder| Look::List(folder.place.clone())).collect())?;
+            batch.into_iter().try_for_each(|folder| survey.list(folder))?;
+        }
+        survey.note_deletions();
+        Ok(survey)
+    }
+
+    fn ask(&self, looks: Vec<Look>) -> Result<()> {
+        frame::send(&self.frames.source().stream, &looks).map_err(|error| self.errands.broke(&error))
+    }
+
+    fn hear(&mut self) -> Result<Frame<Seen>> {
+        match self.frames.receive().and_then(|frame| frame.ok_or(io::ErrorKind::UnexpectedEof.into())) {
+            Ok(Frame::Message(Seen::Failed(trouble))) => Err(in_guest(trouble)),
+            heard => heard.map_err(|error| self.errands.broke(&error)),
+        }
+    }
+
+    fn list(&mut self, mut folder: Ahead) -> Result<()> {
+        if !folder.is_gits && self.baseline.known.contains_key(&folder.place) {
+            let path = self.baseline.volume.source.join(as_path(&folder.place));
+            folder.ignores = folder.ignores.with(&path, b".gitignore");
+        }
+        let mut last = Vec::new();
+        loop {
+            let entry = match self.hear()? {
+                Frame::Message(Seen::Entry(entry)) => entry,
+                Frame::Message(Seen::End | Seen::Gone) => return Ok(()),
+                _ => return Err(refusal("a listing was due")),
+            };
+            self.listed += 1;
+            if self.listed > MAX_ENTRIES {
+                return Err(refusal(format_args!("it lists more than {MAX_ENTRIES} entries")));
+            }
+            // In order, no name can come twice, as a folder and as a symlink.
+            check(&entry, &folder)
+                .and_then(|()| (entry.name > last).then_some(()).ok_or("is out of order"))
+                .map_err(|why| {
+                    refusal(format_args!(
+                        "{:?} {why}",
+                        as_path(&entry.name[..entry.name.len().min(MAX_NAME)])
+                    ))
+                })?;
+            last.clone_from(&entry.name);
+            self.consider(entry, &folder)?;
+        }
+    }
+
+    fn consider(&mut self, entry: Entry, parent: &Ahead) -> Result<()> {
+        let place =
+            if parent.depth == 0 { entry.name.clone() } else { [&parent.place[..], &entry.name].join(&b'/') };
+        let (baseline, is_folder) = (self.baseline, matches!(entry.kind, Kind::Folder));
+        let (is_wanted, leads_to_wanted) =
+            (self.is_wanted(&place), self.wanted.iter().any(|wanted| is_within(wanted, &place)));
+        if !(is_wanted || leads_to_wanted && is_folder) {
+            return Ok(());
+        }
+        self.findings.unknown.retain(|wanted| *wanted != place);
+        let known = baseline.known.get_key_value(&place);
+        self.present.extend(known.map(|(place, _)| &place[..]));
+        let is_untouched = known.is_some_and(|(_, known)| known.mark == Some(entry.mark));
+        let mut inner = Ahead { place: place.clone(), depth: parent.depth + 1, ..parent.clone() };
+
+        if parent.is_gits || is_named_git(&entry.name) || baseline.repositories.contains(&place) {
+            self.findings.has_commits |= !is_folder && !is_untouched && is_reference(&place);
+            if known.is_none() && !parent.is_gits {
+                self.skip(place, SkipReason::Git)?;
+            }
+            inner.is_gits = true;
+            return if is_folder && entry.name != b"objects" { self.visit(inner) } else { Ok(()) };
+        }
+        if is_untouched && !is_folder {
+            return Ok(());
+        }
+        let path = baseline.volume.source.join(as_path(&place));
+        if self.excluded.matched(&path, is_folder).is_ignore()
+            || baseline.withheld.contains(&place)
+            || entry.name.starts_with(DRAFT_PREFIX.as_bytes())
+        {
+            return self.skip(place, SkipReason::Excluded);
+        }
+        inner.is_ignored |= parent.ignores.matches(&path, is_folder);
+        inner.is_forced |= inner.is_ignored && self.wanted.contains(&place);
+        if known.is_none() && inner.is_ignored && !(inner.is_forced || leads_to_wanted) {
+            return self.skip(place, SkipReason::Ignored);
+        }
+
+        let old = known.map(|(_, known)| &known.item);
+        let new = match entry.kind {
+            Kind::Special => return self.skip(place, SkipReason::Special),
+            Kind::Folder => self.visit(inner).map(|()| Item::Folder)?,
+            Kind::Symlink(target) => self.hold(target.len()).map(|()| Item::Symlink(Text::of(target)))?,
+            // A guest cannot let others write to a file, or make one setuid.
+            Kind::File(len) => Item::File {
+                mode: entry.mode & (0o755 | if let Some(Item::File { mode, .. }) = old { *mode } else { 0 }),
+                content: Content { extents: vec![(0, len)], store: None },
+            },
+        };
+        if matches!(new, Item::File { .. }) || !old.is_some_and(|old| old.is_same(&new).unwrap_or(false)) {
+            self.hold(place.len())?;
+            self.edits.insert(place, Some(new));
+        }
+        Ok(())
+    }
+
+    fn is_wanted(&self, place: &[u8]) -> bool {
+        self.wanted.iter().any(|wanted| is_within(place, wanted))
+    }
+
+    fn visit(&mut self, folder: Ahead) -> Result<()> {
+        if !self.baseline.known.contains_key(&folder.place) {
+            self.hold(folder.place.len())?;
+        }
+        self.ahead.push(folder);
+        Ok(())
+    }
+
+    fn skip(&mut self, place: Place, reason: SkipReason) -> Result<()> {
+        self.hold(place.len()).map(|()| _ = self.findings.skipped.insert(place, reason))
+    }
+
+    fn hold(&mut self, len: usize) -> Result<()> {
+        self.held += len + HELD_FOR_EACH;
+        if self.held > MAX_HELD {
+            Err(refusal("it has changed more than about 400,000 files"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn note_deletions(&mut self) {
+        let baseline = self.baseline;
+        let is_gits = |place: &[u8]| {
+            place.split(|byte| *byte == b'/').any(is_named_git)
+                || baseline.repositories.iter().any(|repository| is_within(place, repository))
+        };
+        for place in baseline.known.keys().filter(|place| !self.present.contains(&place[..])) {
+            if self.is_wanted(place) && !is_gits(place) {
+                self.edits.insert(place.clone(), None);
+            }
+        }
+    }
+
+    /// Whether anything has changed that a sync or a bundle would take. It reads files only if it must.
+    pub fn has_changes(self, folder: &Folder) -> Result<bool> {
+        let may_be_touched = |(place, new): (&Place, &Option<Item>)| {
+            matches!((self.baseline.known.get(place).map(|known| &known.item), new),
+                (Some(Item::File { content: old, .. }), Some(Item::File { content, .. })) if old.len() == content.len())
+        };
+        Ok(self.findings.has_commits
+            || !self.edits.iter().all(may_be_touched)
+            || !self.finish(folder)?.edits.is_empty())
+    }
+
+    /// Fetches the files that may have changed, into a nameless file in `folder`.
+    pub fn finish(mut self, folder: &Folder) -> Result<Findings> {
+        let spool = Arc::new(tempfile::tempfile_in(folder.path()).cannot("make a scratch file")?);
+        let mut edits: Vec<_> = std::mem::take(&mut self.edits).into_iter().collect();
+        let claimed = |new: &Option<Item>| {
+            if let Some(Item::File { content, .. }) = new { Some(content.len()) } else { None }
+        };
+        self.check_size(edits.iter().filter_map(|(_, new)| claimed(new)).fold(0, u64::saturating_add))?;
+        let mut files: Vec<_> = edits.iter_mut().filter(|(_, new)| claimed(new).is_some()).collect();
+        for batch in files.chunks_mut(BATCH) {
+            self.ask(batch.iter().map(|(place, _)| Look::Read(place.clone())).collect())?;
+            for (_, new) in batch.iter_mut().map(|edit| &mut **edit) {
+                match (self.fetch(&spool)?, &mut *new) {
+                    (Some(fetched), Some(Item::File { content, .. })) => *content = fetched,
+                    _ => *new = None,
+                }
+            }
+        }
+        for (place, new) in edits {
+            let old = self.baseline.known.get(&place).map(|known| known.item.clone());
+            let is_same = match (&old, &new) {
+                (Some(old), Some(new)) => old.is_same(new).cannot("read the folder's disk")?,
+                (old, new) => old.is_none() && new.is_none(),
+            };
+            self.findings.edits.extend((!is_same).then_some(Edit { place, old, new }));
+        }
+        Ok(self.findings)
+    }
+
+    /// Nothing, if the file has gone since it was listed.
+    fn fetch(&mut self, spool: &Arc<File>) -> Result<Option<Content>> {
+        let start = (&**spool).stream_position().cannot("keep the guest's changes")?;
+        let mut end = start;
+        loop {
+            match self.hear()? {
+                Frame::Data(_) if !self.frames.data().is_empty() => end += self.frames.data().len() as u64,
+                Frame::Message(Seen::End) => return Ok(Some(Content::within(spool, start, end - start))),
+                Frame::Message(Seen::Gone) => return Ok(None),
+                _ => return Err(refusal("a file's data was due")),
+            }
+            self.check_size(end)?;
+            (&**spool).write_all(self.frames.data()).cannot("keep the guest's changes")?;
+        }
+    }
+
+    fn check_size(&self, bytes: u64) -> Result<()> {
+        let mib = self.baseline.capacity >> 20;
+        (bytes <= self.baseline.capacity)
+            .then_some(())
+            .ok_or_else(|| refusal(format_args!("its changed files are larger than their disk of {mib} MiB")))
+    }
+}
+
+fn check(entry: &Entry, parent: &Ahead) -> Result<(), &'static str> {
+    let name = &entry.name[..];
+    if matches!(name, b"" | b"." | b"..")
+        || name.len() > MAX_NAME
+        || name.contains(&b'/')
+        || name.contains(&0)
+    {
+        Err("is not a file's name")
+    } else if parent.depth >= MAX_DEPTH || parent.place.len() + name.len() >= MAX_PATH {
+        Err("is too deep")
+    } else if matches!(&entry.kind, Kind::Symlink(to) if !(1..=MAX_PATH).contains(&to.len()) || to.contains(&0))
+    {
+        Err("is a symlink to no possible path")
+    } else {
+        Ok(())
+    }
+}
+
+/// Whether git keeps a branch, a tag or `HEAD` at this place in its own folder.
+fn is_reference(place: &[u8]) -> bool {
+    let mut names = place.rsplit(|byte| *byte == b'/');
+    matches!(names.next(), Some(b"HEAD" | b"packed-refs"))
+        || names.any(|name| matches!(name, b"refs" | b"reftable"))
+}

@@ -1,0 +1,91 @@
+//! The workspace of a run that may outlast it. One with a folder is made durable before its command starts,
+//! and is deleted only once it is known to hold no edit, so that no crash can lose one.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use protocol::errand::Errand;
+
+use super::{Errands, PATIENCE};
+use crate::process::{BootTimes, Supervisor, Tenure};
+use crate::spec::Plan;
+use crate::state::{Definition, Folder};
+use crate::{Diff, Error, Host, Identity, Result, Start, SyncOptions, Workspace};
+
+pub struct Tenancy {
+    workspace: Workspace,
+    /// What the caller asked for, if anything.
+    keep: Option<bool>,
+    sync: bool,
+}
+
+/// How a run's folders stand when its command has ended.
+pub struct Settled {
+    /// Whether an edit or a commit may be in the workspace alone.
+    holds_work: bool,
+    synced: Result<Option<Diff>>,
+}
+
+impl Tenancy {
+    /// Nothing, for a run whose files are thrown away.
+    pub fn of(
+        host: &Host,
+        plan: &Plan,
+        definition: &Definition,
+        identity: &Identity,
+    ) -> Result<Option<Self>> {
+        if plan.spec.sync && definition.writable_folders().next().is_none() {
+            return Err(Error::invalid("--sync was given, but no writable folder", "Add -v FOLDER:/path."));
+        }
+        let workspace = host.workspace(&plan.name)?.caller(plan.spec.caller.clone().id(&identity.request_id));
+        Ok(plan.may_keep(definition).then_some(Self {
+            workspace,
+            keep: plan.spec.keep,
+            sync: plan.spec.sync,
+        }))
+    }
+
+    pub fn start(&self, folder: &Folder, owner: File, cold: bool) -> Result<(Arc<Supervisor>, BootTimes)> {
+        let started = self.workspace.launch(
+            folder,
+            owner,
+            &Start::default().cold(cold),
+            Tenure::Attached,
+            Default::default(),
+        );
+        started.inspect_err(|_| _ = (self.keep != Some(true)).then(|| self.workspace.delete(false)))
+    }
+
+    /// `guest` is absent if it has been lost.
+    pub fn settle(&self, guest: Option<&Supervisor>, folder: &Folder) -> Settled {
+        let Some(guest) = guest.filter(|_| self.sync || self.keep.is_none()) else {
+            return Settled { holds_work: true, synced: Ok(None) };
+        };
+        let errands = Errands(guest);
+        // What the command left running must not edit a file after it has been looked at.
+        let definition = errands
+            .ask::<()>(&Errand::Freeze { turn: u64::MAX, sync: false }, PATIENCE)
+            .and(folder.definition());
+        if !self.sync {
+            let holds_work = definition.and_then(|definition| errands.has_changes(folder, &definition));
+            return Settled { holds_work: holds_work.unwrap_or(true), synced: Ok(None) };
+        }
+        let synced =
+            definition.and_then(|definition| errands.sync(folder, &definition, &SyncOptions::default()));
+        let is_whole = |diff: &Diff| {
+            diff.conflicts().next().is_none() && diff.folders.iter().all(|folder| !folder.commits)
+        };
+        Settled { holds_work: !synced.as_ref().is_ok_and(is_whole), synced: synced.map(Some) }
+    }
+
+    /// Once the VM has ended. Returns whether the workspace is kept, and what was synced.
+    pub fn conclude(self, Settled { holds_work, synced }: Settled) -> Result<(bool, Option<Diff>)> {
+        let Workspace { host, name, .. } = &self.workspace;
+        let kept = self.keep.unwrap_or(holds_work) || self.workspace.delete(false).is_err();
+        if kept && self.keep.is_none() {
+            host.progress
+                .notice(&format!("kept the workspace {name} for its changes; see `microagent diff {name}`"));
+        }
+        synced.map(|synced| (kept, synced))
+    }
+}
