@@ -22,9 +22,14 @@ pub type Extents = Vec<(u64, u64)>;
 /// Lays `file` over `memory`, which no guest has used yet. Writes stay in this process.
 #[expect(unsafe_code, reason = "mmap")]
 pub fn map(memory: &Memory, file: &File, extents: &Extents) -> io::Result<()> {
+    // A mapping takes whole pages, and the next save searches the extents by halves.
+    let edges = || extents.iter().flat_map(|(start, end)| [*start, *end]);
+    if !edges().is_sorted() || edges().any(|edge| edge % PAGE != 0) {
+        return Err(io::Error::other("the pieces of its memory are out of order, or not whole pages"));
+    }
     let (mut offset, file_len) = (0, file.metadata()?.len());
     for (start, end) in extents {
-        let len = end.saturating_sub(*start);
+        let len = end - start;
         let place = memory.get_slice(GuestAddress(*start), len as usize).map_err(io::Error::other)?;
         if offset + len > file_len {
             return Err(io::Error::other("a file of its memory is cut short"));
@@ -131,5 +136,18 @@ mod tests {
         assert!(bytes(&memory, (0, 32 << 20)).unwrap() == model);
         files[0].set_len(PAGE).unwrap();
         assert!(map(&memory, &files[0], &layers[0]).is_err());
+    }
+
+    #[test]
+    fn extents_must_be_whole_pages_in_order() {
+        let (memory, file) = (crate::memory::allocate(1).unwrap(), tempfile::tempfile().unwrap());
+        file.set_len(8 * PAGE).unwrap();
+        let (first, second) = ((0, PAGE), (PAGE, 2 * PAGE));
+        assert!(map(&memory, &file, &vec![first, second]).is_ok());
+        for extents in
+            [vec![(0, PAGE + 1)], vec![second, first], vec![(0, 2 * PAGE), second], vec![(PAGE, 0)]]
+        {
+            assert!(map(&memory, &file, &extents).is_err(), "{extents:?}");
+        }
     }
 }
