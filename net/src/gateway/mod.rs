@@ -74,6 +74,8 @@ impl Gateway {
                 (ToGateway::Connected(id), _) => self.table.connected(id, fd, tools)?,
                 (ToGateway::Incoming(id, guest_port), _) => self.table.incoming(id, guest_port, fd, tools),
                 (ToGateway::Broken(id), _) => self.table.broken(id, tools)?,
+                // The buffer has room for a few bytes more than a packet can carry.
+                (ToGateway::Datagram(_), payload) if payload.len() > link::MAX_DATAGRAM => {}
                 (ToGateway::Datagram(ends), payload) => {
                     tools.port.send(&tools.stack.framer.datagram(ends, payload), None)
                 }

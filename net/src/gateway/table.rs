@@ -53,7 +53,7 @@ pub struct Table {
 /// This is a stored format.
 #[derive(Serialize, Deserialize)]
 pub struct Snapshot {
-    last_port: Id,
+    last_port: u16,
     connections: Vec<Ends>,
 }
 
@@ -67,11 +67,11 @@ pub struct Tools<'a, 'p, 'c> {
 impl Table {
     pub fn save(&self) -> Snapshot {
         let connections = self.ids.keys().chain(&self.stale).take(MAX_CONNECTIONS).copied().collect();
-        Snapshot { last_port: self.last_port, connections }
+        Snapshot { last_port: self.last_port.try_into().unwrap_or(0), connections }
     }
 
     pub fn restore(&mut self, snapshot: Snapshot) {
-        (self.last_port, self.stale) = (snapshot.last_port, snapshot.connections);
+        (self.last_port, self.stale) = (snapshot.last_port.into(), snapshot.connections);
     }
 
     pub fn segment(

@@ -235,6 +235,24 @@ fn a_packet_from_another_address_or_with_a_bad_header_is_dropped() {
     assert_eq!((bench.heard(), bench.receive()), (None, None));
 }
 
+#[test]
+fn a_datagram_that_no_packet_can_carry_is_dropped() {
+    let (mut bench, ends) = (Bench::new(), link::Ends { guest_port: 1000, peer: PEER });
+    bench.driver.submit(0, &[], 1 << 17);
+    for len in [link::MAX_DATAGRAM + 1, link::MAX_DATAGRAM] {
+        link::send(&bench.relay, &ToGateway::Datagram(ends), &vec![7; len], None).unwrap();
+        bench.driver.run().unwrap();
+    }
+    assert_eq!(bench.driver.collect(0).unwrap().len(), 12 + devices::net::MAX_FRAME);
+}
+
+#[test]
+fn a_saved_port_must_be_a_port() {
+    let mut gateway = Gateway::new(UnixDatagram::pair().unwrap().0).unwrap();
+    let mut restore = |port: u32| gateway.restore(devices::json!({ "last_port": port, "connections": [] }));
+    assert!(restore(65_535).is_ok() && restore(u32::MAX).is_err());
+}
+
 fn offset() -> impl Strategy<Value = i32> {
     prop_oneof![4 => Just(0), 4 => -3..300, 1 => -300_000..300_000, 1 => any::<i32>()]
 }
