@@ -101,6 +101,8 @@ impl Vsock {
         let token = self.next_token;
         let connection = make(token);
         context.watch(&connection, token)?;
+        // A late answer to an earlier call would put a second connection on these ports.
+        self.unanswered.remove(&connection.ports);
         self.tokens.insert(connection.ports, token);
         self.connections.insert(token, connection);
         // Ports are not reused soon, since the guest may still have packets on the way to an old one.

@@ -259,6 +259,17 @@ fn a_call_to_a_listener_waits_for_its_answer() {
 }
 
 #[test]
+fn a_late_answer_does_not_join_a_second_socket_to_a_connection() {
+    let mut guest = Guest::new();
+    guest.switchboard.listen(PORTS.host, drop);
+    guest.send(PORTS, OP_REQUEST, 0, &[]);
+    let (_offered, (late, theirs)) = (guest.connect(PORTS), UnixStream::pair().unwrap());
+    guest.switchboard.answer(PORTS, Some(theirs));
+    assert!(guest.receive().is_none());
+    assert_eq!(guest.read_to_end(&late), b"");
+}
+
+#[test]
 fn after_a_restore_only_an_offered_connection_goes_on() {
     let (mut guest, other) = (Guest::new(), Ports { host: 8, guest: 5001 });
     let _old = [guest.connect(PORTS), guest.connect(other)];
