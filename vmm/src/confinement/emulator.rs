@@ -15,10 +15,9 @@ use std::process::Command;
 use landlock::{AccessFs, PathBeneath, RulesetCreatedAttr, RulesetError, path_beneath_rules};
 use libc::*;
 use rustix::process::Resource;
-use seccompiler::SeccompAction::{Allow, Errno};
 
-use super::filter::Argument::{Is, IsNot};
-use super::filter::{Filter, OWN_PID, always, one_of};
+use super::filter::Test::{IsNot, OneOf};
+use super::filter::{Filter, OWN_PID, always};
 use super::{Cell, HEADROOM, LANDLOCK, deny_all};
 
 /// QEMU's `-chardev` option for the socket on its stdin. Nothing ever looks at the path.
@@ -107,7 +106,7 @@ pub fn confine_emulator(qemu: &mut Command, kernel: &File, memory_mib: u32) -> i
             .map_err(io::Error::other)?,
         // Its guest's memory is a file.
         limits: vec![(Resource::Data, HEADROOM), (Resource::Fsize, memory + HEADROOM)],
-        filters: filters()?,
+        filters: filters(),
     };
     #[expect(unsafe_code, reason = "code between fork and exec")]
     // SAFETY: the closure only makes system calls. It takes no lock and does not allocate.
@@ -125,25 +124,28 @@ fn readable(program: &Path, kernel: &File) -> Result<Option<OwnedFd>, RulesetErr
 }
 
 /// Where both filters match, the later one's number is returned.
-fn filters() -> io::Result<Vec<Filter>> {
+fn filters() -> Vec<Filter> {
+    const F_SETOWN_EX: c_int = 15;
+    const FIOSETOWN: c_int = 0x8901;
+    const SIOCSPGRP: c_int = 0x8902;
     let of_others = vec![
-        (SYS_tgkill, vec![vec![IsNot(0, OWN_PID)]]),
-        (SYS_prlimit64, vec![vec![IsNot(0, 0)]]),
+        (SYS_tgkill, vec![IsNot(0, OWN_PID)]),
+        (SYS_prlimit64, vec![IsNot(0, 0)]),
         // Each of these chooses a process for SIGIO.
-        (SYS_fcntl, one_of(1, &[F_SETOWN, F_SETOWN_EX])),
-        (SYS_ioctl, one_of(1, &[FIOSETOWN, SIOCSPGRP])),
+        (SYS_fcntl, vec![OneOf(1, vec![F_SETOWN, F_SETOWN_EX])]),
+        (SYS_ioctl, vec![OneOf(1, vec![FIOSETOWN, SIOCSPGRP])]),
     ];
     let lists = [SOCKETS, OTHER_PROCESSES, FILE_ATTRIBUTES, OLD_FILE_ATTRIBUTES, KERNEL_SURFACE];
     let skipped = vec![
-        (SYS_socket, vec![vec![Is(0, AF_UNIX as u64), Is(1, (SOCK_STREAM | SOCK_CLOEXEC) as u64)]]),
-        (SYS_connect, one_of(0, &[STDIN_FILENO])),
+        (SYS_socket, vec![OneOf(0, vec![AF_UNIX]), OneOf(1, vec![SOCK_STREAM | SOCK_CLOEXEC])]),
+        (SYS_connect, vec![OneOf(0, vec![STDIN_FILENO])]),
     ];
-    Ok(vec![
-        Filter::new([always(&lists.concat()), of_others].concat(), Errno(EPERM as u32), Allow)?,
-        Filter::new(skipped, Errno(0), Allow)?,
-    ])
+    vec![
+        Filter::new(
+            [always(&lists.concat()), of_others].concat(),
+            SECCOMP_RET_ERRNO | EPERM as u32,
+            SECCOMP_RET_ALLOW,
+        ),
+        Filter::new(skipped, SECCOMP_RET_ERRNO, SECCOMP_RET_ALLOW),
+    ]
 }
-
-const F_SETOWN_EX: c_int = 15;
-const FIOSETOWN: c_int = 0x8901;
-const SIOCSPGRP: c_int = 0x8902;

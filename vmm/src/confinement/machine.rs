@@ -1,12 +1,9 @@
 //! The system calls that a machine may make. A device that needs another adds it here.
 
-use std::io;
-
 use libc::*;
-use seccompiler::SeccompAction;
 
-use super::filter::Argument::{Is, IsNot, Masked};
-use super::filter::{Filter, OWN_PID, always, one_of};
+use super::filter::Test::{IsNot, Masked, OneOf};
+use super::filter::{Filter, OWN_PID, always};
 
 /// Descriptors that it already has.
 const FILES_AND_SOCKETS: &[c_long] = &[
@@ -67,29 +64,28 @@ const RUNTIME: &[c_long] = &[
 
 /// The C library guards a thread's stack with this, where Linux has it.
 const MADV_GUARD_INSTALL: c_int = 102;
-const MADV_COLLAPSE: c_int = 25;
 
-pub fn filter() -> io::Result<Filter> {
-    let lacks = |index, bits: c_int| Masked(index, bits as u64, 0);
-    let no_code = lacks(2, PROT_EXEC);
-    // Memory that is shared and anonymous, or a stack, is not counted against the limit.
-    let counted = [MAP_SHARED, MAP_ANONYMOUS].map(|flag| vec![no_code, lacks(3, flag | MAP_GROWSDOWN)]);
+pub fn filter() -> Filter {
+    let lacks = |index, bits| Masked(index, bits, 0);
+    let requests = crate::kvm::REQUESTS.iter().map(|request| *request as c_int).chain([FIONBIO as c_int]);
     let advice =
         [MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE, MADV_DONTDUMP, MADV_COLLAPSE, MADV_GUARD_INSTALL];
     let new_namespaces = CLONE_NEWNS | CLONE_NEWCGROUP | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWNET;
     let with_arguments = vec![
-        (SYS_ioctl, one_of(1, &[crate::kvm::REQUESTS, &[FIONBIO as u32]].concat())),
-        (SYS_fcntl, one_of(1, &[F_DUPFD_CLOEXEC, F_GETFD])),
-        (SYS_mmap, counted.into()),
-        (SYS_mprotect, vec![vec![no_code]]),
-        (SYS_madvise, one_of(2, &advice)),
-        (SYS_clone, vec![vec![Masked(0, (CLONE_THREAD | new_namespaces) as u64, CLONE_THREAD as u64)]]),
-        (SYS_prctl, one_of(0, &[PR_SET_NAME])),
-        (SYS_tgkill, vec![vec![Is(0, OWN_PID)]]),
-        (SYS_rt_sigaction, vec![vec![IsNot(0, SIGSYS as u64)]]),
+        (SYS_ioctl, vec![OneOf(1, requests.collect())]),
+        (SYS_fcntl, vec![OneOf(1, vec![F_DUPFD_CLOEXEC, F_GETFD])]),
+        // Memory that is both shared and anonymous, or is a stack, is not counted against the limit.
+        (SYS_mmap, vec![lacks(2, PROT_EXEC), lacks(3, MAP_SHARED | MAP_GROWSDOWN)]),
+        (SYS_mmap, vec![lacks(2, PROT_EXEC), lacks(3, MAP_ANONYMOUS | MAP_GROWSDOWN)]),
+        (SYS_mprotect, vec![lacks(2, PROT_EXEC)]),
+        (SYS_madvise, vec![OneOf(2, advice.into())]),
+        (SYS_clone, vec![Masked(0, CLONE_THREAD | new_namespaces, CLONE_THREAD)]),
+        (SYS_prctl, vec![OneOf(0, vec![PR_SET_NAME])]),
+        (SYS_tgkill, vec![OneOf(0, vec![OWN_PID])]),
+        (SYS_rt_sigaction, vec![IsNot(0, SIGSYS)]),
     ];
     let allowed = [always(FILES_AND_SOCKETS), always(WAITING), always(RUNTIME), with_arguments].concat();
-    Filter::new(allowed, SeccompAction::Allow, SeccompAction::Trap)
+    Filter::new(allowed, SECCOMP_RET_ALLOW, SECCOMP_RET_TRAP)
 }
 
 /// Each of these would otherwise open a file under `/proc` or `/sys` when it is first used.

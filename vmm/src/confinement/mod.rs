@@ -69,7 +69,7 @@ pub fn confine(memory_mib: u32, disk_len: u64) -> Result<Vec<Layer>, Error> {
             (Resource::Data, memory + HEADROOM),
             (Resource::Fsize, (disk_len + disk_len / 8).max(memory) + HEADROOM),
         ],
-        filters: vec![machine::filter().during("confine the machine")?],
+        filters: vec![machine::filter()],
     };
     cell.enter().during("confine the machine")?;
     Ok(layers(cell.ruleset.is_some()))
