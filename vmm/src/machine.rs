@@ -86,6 +86,7 @@ impl MachineBuilder {
         for (file, extents) in layers.iter().zip(&state.memory) {
             memory::layers::map(&memory, file, extents).map_err(refusal)?;
         }
+        memory::expect_scattered_reads(&memory, arch::KERNEL_CODE);
         let (origins, starts_paused) =
             (state.vcpus.into_iter().map(Origin::Saved).collect(), self.starts_paused);
         let (machine, vm, mut controls) =

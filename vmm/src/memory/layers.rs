@@ -1,4 +1,5 @@
-//! Saved memory. A layer is a file of the pages that differ from the layers under it, end to end.
+//! Saved memory. A layer is a file of the pages that differ from the layers under it, end to end,
+//! but for a gap before each run that is long enough for a huge page.
 
 use std::fs::File;
 use std::io::{self, IoSlice, Write};
@@ -7,8 +8,8 @@ use devices::Memory;
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
-use super::PAGE;
 use super::pagemap::Pagemap;
+use super::{HUGE_PAGE, PAGE};
 
 /// Each extent is a mapping to make at every restore, so a layer with more takes in the gaps between some.
 const MAX_EXTENTS: usize = 1024;
@@ -18,6 +19,13 @@ const LOWEST_GAP: u64 = 16 * PAGE;
 
 /// The guest addresses at which each run of a layer's pages starts and ends, in order.
 pub type Extents = Vec<(u64, u64)>;
+
+/// Where a run goes in a file that is `len` long so far. A huge page must be aligned in both file and memory.
+fn offset_of((start, end): (u64, u64), len: u64) -> u64 {
+    let holds_huge_page =
+        start.checked_next_multiple_of(HUGE_PAGE).is_some_and(|first| end.saturating_sub(first) >= HUGE_PAGE);
+    if holds_huge_page { len + start.wrapping_sub(len) % HUGE_PAGE } else { len }
+}
 
 /// Lays `file` over `memory`, which no guest has used yet. Writes stay in this process.
 #[expect(unsafe_code, reason = "mmap")]
@@ -31,6 +39,7 @@ pub fn map(memory: &Memory, file: &File, extents: &Extents) -> io::Result<()> {
     for (start, end) in extents {
         let len = end - start;
         let place = memory.get_slice(GuestAddress(*start), len as usize).map_err(io::Error::other)?;
+        offset = offset_of((*start, *end), offset);
         if offset + len > file_len {
             return Err(io::Error::other("a file of its memory is cut short"));
         }
@@ -71,8 +80,13 @@ pub fn save(
         }
         all.extend(extents);
     }
-    let mut runs =
-        all.iter().map(|run| bytes(memory, *run).map(IoSlice::new)).collect::<io::Result<Vec<_>>>()?;
+    let (mut runs, mut len, zeros) = (Vec::new(), 0, vec![0; HUGE_PAGE as usize]);
+    for run in &all {
+        let offset = offset_of(*run, len);
+        runs.extend((offset > len).then(|| IoSlice::new(&zeros[..(offset - len) as usize])));
+        runs.push(IoSlice::new(bytes(memory, *run)?));
+        len = offset + run.1 - run.0;
+    }
     let mut left = &mut runs[..];
     while !left.is_empty() {
         let written = file.write_vectored(left)?;

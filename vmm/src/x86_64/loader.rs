@@ -23,6 +23,9 @@ const KERNEL_FLOOR: u64 = 0x10_0000;
 /// Where a kernel of the usual configuration is, with its initramfs after it.
 const KERNEL: Range<u64> = 16 << 20..34 << 20;
 
+/// The part of that which is code.
+pub const KERNEL_CODE: Range<u64> = 16 << 20..22 << 20;
+
 /// `COMMAND_LINE_SIZE`, which counts the final NUL.
 const MAX_COMMAND_LINE: usize = 2048;
 

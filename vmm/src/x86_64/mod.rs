@@ -5,7 +5,7 @@ mod mp_table;
 
 use devices::virtio::mmio::WINDOW_LEN;
 
-pub use self::loader::{Entry, GDT, check_kernel_header, load};
+pub use self::loader::{Entry, GDT, KERNEL_CODE, check_kernel_header, load};
 use crate::hypervisor::Space;
 
 /// COM1: its address space, address and interrupt line.
