@@ -45,6 +45,7 @@ bench: export MICROAGENT_UNDER_TEST := $(DIST)
 bench: fixtures dist
 	$(BUILD)/versus
 	$(BUILD)/convert
+	$(BUILD)/folder
 	$(BUILD)/list
 
 lint:

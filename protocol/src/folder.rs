@@ -5,13 +5,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::errand::Trouble;
 
-/// A question about the path, from the top of the folder, that it holds.
+/// A request. Its path is from the top of the folder.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Look {
     /// Init sends a folder's entries, in order of name.
     List(Vec<u8>),
     /// Init sends a file's bytes as data.
     Read(Vec<u8>),
+    /// Init writes out the folder's disk.
+    Flush,
 }
 
 /// From init.

@@ -7,12 +7,13 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use microagent_tests::Sandbox;
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{Signal, getppid, kill_process};
 use serde_json::json;
 use vmm::confinement;
 use vmm::console::Tail;
 
-/// Has this program do `name`, with the name of a test that will then only call `misdeed`.
+/// Runs the current test again in a process of its own, where [`misdeed`] gives `name`.
 fn as_child(sandbox: &Sandbox, name: &str) -> Command {
     let mut child = sandbox.program(std::env::current_exe().unwrap());
     child.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).env("MISDEED", name);
@@ -65,10 +66,12 @@ fn code_in_the_machine_cannot_open_connect_execute_or_signal() {
 #[test]
 fn qemu_cannot_reach_the_state_directory_or_a_control_socket() {
     if misdeed().is_some() {
-        let state = std::path::PathBuf::from(std::env::var("MICROAGENT_STATE_DIR").unwrap());
+        let state = std::path::PathBuf::from(misdeed().unwrap());
         let record = state.join("workspaces/w/state.json");
         let reached = [
             ("read", fs::read(&record).is_ok()),
+            ("empty", rustix::fs::open(&record, OFlags::ACCMODE | OFlags::TRUNC, Mode::empty()).is_ok()),
+            ("variable", std::env::var("MICROAGENT_STATE_DIR").is_ok()),
             ("list", fs::read_dir(&state).is_ok()),
             ("create", fs::write(state.join("planted"), "").is_ok()),
             ("chmod", fs::set_permissions(&record, PermissionsExt::from_mode(0o666)).is_ok()),
@@ -96,11 +99,11 @@ fn qemu_cannot_reach_the_state_directory_or_a_control_socket() {
     sandbox.write("qemu/lib/test", fs::read(std::env::current_exe().unwrap()).unwrap());
     sandbox.write(
         "qemu/bin/qemu-system-x86_64",
-        format!("#!/bin/sh\nMISDEED=1 exec {copy:?} --exact {test} --nocapture\n"),
+        format!("#!/bin/sh\nMISDEED={:?} exec {copy:?} --exact {test} --nocapture\n", sandbox.state()),
     );
     sandbox.on_host(&format!("chmod +x {script:?} {copy:?}"));
     let mut run = sandbox.command(&["run", "--backend", "emulated", "local/busybox", "true"]);
-    sandbox.start(run.env("PATH", script.parent().unwrap())).finish().failed(125, &["tried 8, reached []"]);
+    sandbox.start(run.env("PATH", script.parent().unwrap())).finish().failed(125, &["tried 10, reached []"]);
 }
 
 #[test]
@@ -126,7 +129,7 @@ fn every_thread_that_faces_a_guest_is_confined_and_holds_only_what_it_needs() {
             assert!(is_confined || status.starts_with("Name:\tkvm-"), "{line}: {status}");
         }
         for path in entries("fd").filter_map(|fd| fs::read_link(fd).ok()).filter(|path| path.is_absolute()) {
-            let is_needed = [".ext4", "pagemap", "/dev/null", "memfd:"]
+            let is_needed = [".ext4", "pagemap", "/dev/null", "/dev/urandom", "memfd:"]
                 .iter()
                 .any(|part| path.to_string_lossy().contains(part));
             assert!(

@@ -53,12 +53,12 @@ fn a_repository_is_edited_tested_and_committed_without_its_secrets_or_any_change
     sandbox.on_host(&format!("cd p; git init -q -b main; git add .; {COMMIT} -m first; git clone -q . ../patched 2> /dev/null || cp -r . ../patched"));
     sandbox.write("p/.env", "KEY=the-dotenv-secret\n");
     sandbox.write("p/notes/private.txt", "the-excluded-note");
-    sandbox.on_host("ln p/.env p/alias");
+    sandbox.on_host("ln p/.env p/alias; ln -s .env p/link");
     let before = listing(&sandbox, "p");
 
-    let secret = "--secret KEY=dotenv:p/.env#KEY --secret-host KEY=api.example.com";
+    let secret = "--secret KEY=dotenv:p/link#KEY --secret-host KEY=api.example.com";
     let create =
-        format!("create w --image local/debian -v p:/work -w /work -u 1234:56 --exclude ./notes {secret}");
+        format!("create w --image local/debian -v p:/work -w /work -u 1234:56 --exclude p/notes {secret}");
     sandbox.cli(&create).json(0);
     sandbox.cli("start w").json(0);
     assert_eq!(
@@ -133,6 +133,11 @@ fn a_patch_and_a_sync_each_give_the_host_every_kind_of_change() {
     assert_eq!(listing(&sandbox, "p"), before);
     assert_eq!(changes(&sandbox.cli("sync w").json(0)), changes(&planned));
     assert_eq!((listing(&sandbox, "p"), diff(&sandbox, "w")), (wanted, vec![]));
+
+    // A power cut must not take from the guest what was synced, or the next sync would take it from the host.
+    sandbox.cli("kill w").json(0);
+    sandbox.cli("start w").json(0);
+    assert_eq!(diff(&sandbox, "w"), [""; 0]);
 
     // What was synced is what later changes are measured from.
     sandbox.ask("w", "sed -i s/^x$/15/ text; rm to-folder/x; mkdir hollow; echo a > open; chmod 6777 open");
@@ -233,6 +238,7 @@ fn a_run_keeps_its_workspace_for_as_long_as_that_holds_an_edit() {
         (changes(&synced["synced"]), &synced["kept"], sandbox.read("p/b")),
         (vec!["added b".into()], &json!(false), "b\n".into())
     );
+    run("--name moved --sync --rm", "mv b build").failed(0, &["skipped build", "kept the workspace moved"]);
     run("--name committed --sync", "echo 1 > .git/refs/topic").failed(0, &["kept the workspace committed"]);
 
     let flags = ["--name", "clashed", "--sync", "-i", "-v", "p:/p"];
@@ -244,7 +250,7 @@ fn a_run_keeps_its_workspace_for_as_long_as_that_holds_an_edit() {
     clash.expect_line("ready");
     sandbox.write("p/a", "host");
     clash.go_on();
-    clash.finish().failed(125, &["changed on the host too, and left alone: a"]);
+    clash.finish().failed(125, &["changed or protected on the host, and left alone: a"]);
 
     let mut killed = sandbox.start(
         &mut sandbox.script(&["--name", "killed", "-v", "p:/p"], "echo c > /p/c; echo ready; sleep 999"),
@@ -255,7 +261,7 @@ fn a_run_keeps_its_workspace_for_as_long_as_that_holds_an_edit() {
     sandbox.cli("wait killed");
     assert_eq!(
         (names(), diff(&sandbox, "killed")),
-        ("clashed committed edited killed".into(), vec!["added c".into()])
+        ("clashed committed edited killed moved".into(), vec!["added c".into()])
     );
 }
 
@@ -337,6 +343,8 @@ fn a_spec_file_mounts_folders_and_only_what_changed_is_read() {
     assert_eq!(diff(&sandbox, "w"), ["modified a"; 2]);
     assert!(sectors() - before < 1000);
     sandbox.cli("diff w --patch").failed(1, &["a patch is for one folder"]);
-    assert!(sandbox.cli("diff w --patch /lib2").exited(0).ends_with("-1\n+2\n"));
+    sandbox.on_host("git init -q in");
+    sandbox.write("patch", sandbox.cli("diff w --patch --json /lib2").json(0)["patch"].as_str().unwrap());
+    assert_eq!(sandbox.on_host("cd in/lib; git apply ../../patch; cat a"), "2");
     sandbox.cli("diff w --bundle out /app").failed(1, &["has no git"]);
 }

@@ -37,6 +37,7 @@ fn sync_with(
             for look in looks {
                 match look {
                     Look::List(path) => list(&mut wire, &path)?,
+                    Look::Flush => {}
                     Look::Read(_) => (0..chunks)
                         .try_for_each(|_| frame::send_data(&mut wire, Stream::Stdout, &[1; 64 << 10]))?,
                 }

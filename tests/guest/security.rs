@@ -25,7 +25,7 @@ const ESCAPES: [&str; 9] = [
     "head -c 1 /dev/vdb",
     "head -c 1 /node",
     "ln -s /proc /dev/planted",
-    "unshare -Um mount -o remount,rw /proc/sys",
+    "unshare -U true",
 ];
 
 #[test]

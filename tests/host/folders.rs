@@ -12,6 +12,7 @@ fn a_flag_that_contradicts_restrictive_is_an_error() {
         ("--egress-only example.com", "a network"),
         ("--vsock 9=unix:socket", "--vsock"),
         ("-v p:/p:ro", "a folder"),
+        ("--disk d=p/disk.ext4:/d", "a disk"),
         ("-e HOME", "a variable"),
         ("--env-file p/inherited.env", "a variable"),
         ("--cap-add KILL", "--cap-add"),

@@ -14,6 +14,8 @@ use crate::render::{Format, inert, notice, success, table};
 /// The most skipped paths, or conflicts, that are named in a line.
 const NAMED: usize = 5;
 
+const MAX_PATCH_IN_JSON: usize = 64 << 20;
+
 #[derive(clap::Args)]
 pub struct DiffArgs {
     #[command(flatten)]
@@ -54,13 +56,16 @@ pub fn diff(host: &Host, args: DiffArgs, format: Format) -> Result<u8> {
             }
         };
         let commits = workspace.bundle(folder, file)?;
-        let text = || match commits {
-            0 => "There are no new commits, so no bundle was written".into(),
+        let text = || {
+            match commits {
+            0 => "That repository has no new commits, so no bundle was written. For one inside it, add its path".into(),
             _ => format!(
-                "Wrote {}; get them with `git fetch {} HEAD`",
+                "Wrote {}; get them with `git fetch {} 'refs/heads/*:refs/remotes/{}/*'`",
                 count(commits as usize, "commit"),
-                file.display()
+                file.display(),
+                workspace.name()
             ),
+        }
         };
         let bundle = (commits > 0).then(|| file.to_string_lossy());
         return format.print(&json!({ "ok": true, "commits": commits, "bundle": bundle }), text).map(|()| 0);
@@ -71,14 +76,25 @@ pub fn diff(host: &Host, args: DiffArgs, format: Format) -> Result<u8> {
         notice(&format!("digest {}", diff.digest));
         return Ok(0);
     }
-    let (mut document, mut patch) = (success(&diff), Vec::new());
+    let mut document = success(&diff);
     if args.patch {
-        diff.write_patch(&mut patch)?;
-        document["patch"] = String::from_utf8_lossy(&patch).into();
+        document["patch"] = patch_in_memory(&diff)?.into();
     }
     format
         .print(&document, || format!("{}\nDigest {}", describe(&diff, workspace.name()), diff.digest))
         .map(|()| 0)
+}
+
+fn patch_in_memory(diff: &Diff) -> Result<String> {
+    let mut patch = io::Cursor::new(vec![0; MAX_PATCH_IN_JSON].into_boxed_slice());
+    match (diff.write_patch(&mut patch), patch.position() as usize) {
+        (Err(_), MAX_PATCH_IN_JSON) => {
+            let message =
+                format!("the patch is over {} MiB, which is too long for JSON", MAX_PATCH_IN_JSON >> 20);
+            Err(Error::new(ErrorKind::Permanent, message, "Name fewer paths, or ask for text."))
+        }
+        (written, len) => written.map(|()| String::from_utf8_lossy(&patch.get_ref()[..len]).into()),
+    }
 }
 
 pub fn sync(host: &Host, args: SyncArgs, format: Format) -> Result<u8> {
@@ -91,8 +107,14 @@ pub fn sync(host: &Host, args: SyncArgs, format: Format) -> Result<u8> {
     verdict.map(|()| 0)
 }
 
-/// How many changes a sync makes.
-pub fn synced(diff: &Diff) -> String {
+/// What `run --sync` says.
+pub fn announce(diff: &Diff) {
+    let skipped = diff.folders.iter().flat_map(|folder| &folder.skipped).map(|skipped| &*skipped.path);
+    let skipped = some_of(skipped.collect()).map_or(String::new(), |paths| format!(", and skipped {paths}"));
+    notice(&format!("synced {}{skipped}", synced(diff)));
+}
+
+fn synced(diff: &Diff) -> String {
     count(
         diff.folders.iter().flat_map(|folder| &folder.changes).filter(|change| !change.conflict).count(),
         "change",
@@ -103,7 +125,11 @@ pub fn check_conflicts(diff: &Diff, name: &str) -> Result<()> {
     let Some(paths) = some_of(diff.conflicts().map(|change| &*change.path).collect()) else { return Ok(()) };
     let remedy =
         format!("Merge `microagent diff {name} --patch` by hand, or undo the host's change and sync again.");
-    Err(Error::new(ErrorKind::Conflict, format!("changed on the host too, and left alone: {paths}"), remedy))
+    Err(Error::new(
+        ErrorKind::Conflict,
+        format!("changed or protected on the host, and left alone: {paths}"),
+        remedy,
+    ))
 }
 
 fn count(number: usize, noun: &str) -> String {

@@ -77,7 +77,7 @@ pub fn run(host: &Host, args: RunArgs, format: Format) -> Result<u8> {
     if args.keep {
         notice(&format!("kept the workspace {}", summary.workspace));
     }
-    summary.synced.as_ref().inspect(|diff| notice(&format!("synced {}", changes::synced(diff))));
+    summary.synced.iter().for_each(changes::announce);
     let status = explain(&summary.exit);
     check_sync(&summary).map(|()| status)
 }

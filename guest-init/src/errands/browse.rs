@@ -28,6 +28,7 @@ pub fn serve(frames: &mut Receiver<&Socket>, disk: &str) -> io::Result<()> {
                     open(top, path, OFlags::NONBLOCK)
                         .and_then(|file| read(file.into(), &mut buffer, &mut sink)),
                 ),
+                Look::Flush => (&Vec::new(), fs::syncfs(top).map_err(Into::into)),
             };
             let end = match done {
                 Ok(()) => Seen::End,

@@ -35,6 +35,10 @@ pub fn prepare(limits: &Limits) -> io::Result<()> {
         // What init mounts later, such as a fork's own secrets, must reach the commands that are running.
         SHARED.call_once(|| _ = mount_change("/", Propagation::SHARED | Propagation::REC));
     }
+    if is_sealed(limits) {
+        // In a user namespace a command could undo its mounts, and then move /proc aside for the next command.
+        fs::write("/proc/sys/user/max_user_namespaces", "0")?;
+    }
     for entry in is_sealed(limits).then(|| fs::read_dir("/dev")).transpose()?.into_iter().flatten() {
         let (entry, is_device) = entry.and_then(|entry| {
             entry.file_type().map(|kind| (entry, kind.is_block_device() || kind.is_char_device()))

@@ -16,7 +16,7 @@ use landlock::{AccessFs, PathBeneath, RulesetCreatedAttr, RulesetError, path_ben
 use libc::*;
 use rustix::process::Resource;
 
-use super::filter::Test::{IsNot, OneOf};
+use super::filter::Test::{IsNot, Masked, OneOf};
 use super::filter::{Filter, OWN_PID, always};
 use super::{Cell, HEADROOM, LANDLOCK, deny_all};
 
@@ -54,9 +54,22 @@ const OTHER_PROCESSES: &[c_long] = &[
     SYS_process_vm_readv,
     SYS_process_vm_writev,
     SYS_setpriority,
+    SYS_ioprio_set,
+    SYS_sched_setaffinity,
+    SYS_sched_setattr,
+    SYS_sched_setparam,
+    SYS_sched_setscheduler,
     SYS_shmat,
+    SYS_shmctl,
+    SYS_shmget,
+    SYS_msgctl,
+    SYS_msgrcv,
     SYS_msgsnd,
+    SYS_semctl,
+    SYS_semop,
+    SYS_semtimedop,
     SYS_mq_open,
+    SYS_mq_unlink,
 ];
 
 const SYS_SETXATTRAT: c_long = 463;
@@ -64,7 +77,10 @@ const SYS_REMOVEXATTRAT: c_long = 466;
 const SYS_FILE_SETATTR: c_long = 469;
 
 /// Landlock does not see these, or not in all its versions.
-const FILE_ATTRIBUTES: &[c_long] = &[
+const FILES: &[c_long] = &[
+    SYS_openat2,
+    SYS_inotify_add_watch,
+    SYS_fanotify_init,
     SYS_truncate,
     SYS_fchmod,
     SYS_fchmodat,
@@ -84,8 +100,8 @@ const FILE_ATTRIBUTES: &[c_long] = &[
 ];
 
 #[cfg(target_arch = "x86_64")]
-const OLD_FILE_ATTRIBUTES: &[c_long] =
-    &[SYS_chmod, SYS_chown, SYS_lchown, SYS_utime, SYS_utimes, SYS_futimesat];
+const OLD_FILES: &[c_long] =
+    &[SYS_creat, SYS_chmod, SYS_chown, SYS_lchown, SYS_utime, SYS_utimes, SYS_futimesat];
 
 const KERNEL_SURFACE: &[c_long] = &[
     SYS_unshare,
@@ -98,8 +114,11 @@ const KERNEL_SURFACE: &[c_long] = &[
     SYS_request_key,
 ];
 
-/// Lets `qemu` read only the system's programs, its own files and `kernel`, and write nothing.
+/// Lets `qemu` read only the system's programs, its own files and `kernel`, and write nothing. It gets none of
+/// our variables but those that say where its libraries are.
 pub fn confine_emulator(qemu: &mut Command, kernel: &File, memory_mib: u32) -> io::Result<()> {
+    let own = ["LD_LIBRARY_PATH", "QEMU_MODULE_DIR"].map(|name| Some((name, std::env::var_os(name)?)));
+    qemu.env_clear().envs(own.into_iter().flatten());
     let memory = u64::from(memory_mib) << 20;
     let mut cell = Cell {
         ruleset: readable(&Path::new(qemu.get_program()).canonicalize()?, kernel)
@@ -128,21 +147,26 @@ fn filters() -> Vec<Filter> {
     const F_SETOWN_EX: c_int = 15;
     const FIOSETOWN: c_int = 0x8901;
     const SIOCSPGRP: c_int = 0x8902;
-    let of_others = vec![
+    let by_argument = vec![
+        // Before Linux 6.2 Landlock lets any file be emptied. It never asks about the access mode 3.
+        (SYS_open, vec![Masked(1, O_TRUNC, O_TRUNC)]),
+        (SYS_open, vec![Masked(1, 3, 3)]),
+        (SYS_openat, vec![Masked(2, O_TRUNC, O_TRUNC)]),
+        (SYS_openat, vec![Masked(2, 3, 3)]),
         (SYS_tgkill, vec![IsNot(0, OWN_PID)]),
         (SYS_prlimit64, vec![IsNot(0, 0)]),
         // Each of these chooses a process for SIGIO.
         (SYS_fcntl, vec![OneOf(1, vec![F_SETOWN, F_SETOWN_EX])]),
         (SYS_ioctl, vec![OneOf(1, vec![FIOSETOWN, SIOCSPGRP])]),
     ];
-    let lists = [SOCKETS, OTHER_PROCESSES, FILE_ATTRIBUTES, OLD_FILE_ATTRIBUTES, KERNEL_SURFACE];
+    let lists = [SOCKETS, OTHER_PROCESSES, FILES, OLD_FILES, KERNEL_SURFACE];
     let skipped = vec![
         (SYS_socket, vec![OneOf(0, vec![AF_UNIX]), OneOf(1, vec![SOCK_STREAM | SOCK_CLOEXEC])]),
         (SYS_connect, vec![OneOf(0, vec![STDIN_FILENO])]),
     ];
     vec![
         Filter::new(
-            [always(&lists.concat()), of_others].concat(),
+            [always(&lists.concat()), by_argument].concat(),
             SECCOMP_RET_ERRNO | EPERM as u32,
             SECCOMP_RET_ALLOW,
         ),

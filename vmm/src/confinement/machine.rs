@@ -17,7 +17,6 @@ const FILES_AND_SOCKETS: &[c_long] = &[
     SYS_pwritev,
     SYS_lseek,
     SYS_fdatasync,
-    SYS_fallocate,
     SYS_fstat,
     SYS_newfstatat,
     SYS_statx,
@@ -77,6 +76,7 @@ pub fn filter() -> Filter {
         // Memory that is both shared and anonymous, or is a stack, is not counted against the limit.
         (SYS_mmap, vec![lacks(2, PROT_EXEC), lacks(3, MAP_SHARED | MAP_GROWSDOWN)]),
         (SYS_mmap, vec![lacks(2, PROT_EXEC), lacks(3, MAP_ANONYMOUS | MAP_GROWSDOWN)]),
+        (SYS_fallocate, vec![OneOf(1, vec![FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE])]),
         (SYS_mprotect, vec![lacks(2, PROT_EXEC)]),
         (SYS_madvise, vec![OneOf(2, advice.into())]),
         (SYS_clone, vec![Masked(0, CLONE_THREAD | new_namespaces, CLONE_THREAD)]),
@@ -88,10 +88,11 @@ pub fn filter() -> Filter {
     Filter::new(allowed, SECCOMP_RET_ALLOW, SECCOMP_RET_TRAP)
 }
 
-/// Each of these would otherwise open a file under `/proc` or `/sys` when it is first used.
+/// Each of these would otherwise open a file, in some builds, when it is first used.
 pub fn open_what_will_be_needed() {
     crate::memory::pagemap::Pagemap::own();
     rustix::param::page_size();
+    let _ = getrandom::u32();
     #[cfg(target_env = "gnu")]
     #[expect(unsafe_code, reason = "mallopt")]
     // SAFETY: it takes two numbers. Only the allocator's second and later arenas read files.

@@ -39,7 +39,7 @@ pub enum Layer {
     Landlock,
     /// It has no capabilities, even if root started it, and can gain none.
     NoCapabilities,
-    /// Its memory and the size of its files are bounded, and it leaves no core dump.
+    /// The size of its heap and of each file is bounded, and it leaves no core dump.
     ResourceLimits,
 }
 
@@ -67,6 +67,8 @@ pub fn confine(memory_mib: u32, disk_len: u64) -> Result<Vec<Layer>, Error> {
         // A disk's layer is a little longer than the disk.
         limits: vec![
             (Resource::Data, memory + HEADROOM),
+            // Under QEMU each device maps the guest's memory, twice for a moment.
+            (Resource::As, 16 * memory + HEADROOM),
             (Resource::Fsize, (disk_len + disk_len / 8).max(memory) + HEADROOM),
         ],
         filters: vec![machine::filter()],

@@ -58,7 +58,10 @@ impl<'a> Pass<'a> {
         {
             if !self.conflicts.contains(&edit.place) {
                 let done = if is_removal { self.remove(edit) } else { self.put(edit) };
-                if !done.cannot(format_args!("sync {:?}", as_path(&edit.place)))? {
+                // One path that the host keeps us from must not hold up the rest.
+                let is_denied =
+                    done.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied);
+                if is_denied || !done.cannot(format_args!("sync {:?}", as_path(&edit.place)))? {
                     self.conflicts.insert(edit.place.clone());
                 }
             }

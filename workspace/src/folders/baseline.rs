@@ -33,8 +33,6 @@ pub struct Original {
     pub entries: Vec<(Text, Item)>,
     /// What was left out although no pattern excludes it: secrets, and the state directory.
     pub withheld: Vec<Text>,
-    /// Git's own folders that are not named `.git`.
-    pub repositories: Vec<Text>,
 }
 
 pub struct Known {
@@ -48,7 +46,6 @@ pub struct Baseline {
     pub index: usize,
     pub known: BTreeMap<Place, Known>,
     pub withheld: Vec<Place>,
-    pub repositories: Vec<Place>,
     /// The most that its disk can hold.
     pub capacity: u64,
     synced: BTreeMap<Place, Option<Item>>,
@@ -72,8 +69,7 @@ impl Baseline {
             let message = format!("the record of what was copied, {}, is missing", original_path.display());
             Error::invalid(message, "Get the files with `microagent cp`.")
         };
-        let Original { second, entries, withheld, repositories } =
-            versioned::read(&original_path)?.ok_or_else(lost)?;
+        let Original { second, entries, withheld } = versioned::read(&original_path)?.ok_or_else(lost)?;
         let disk = Arc::new(File::open(folder.bundle(index)).cannot("open the folder's disk")?);
         let know = |((place, item), number): ((Text, Item), u32)| {
             (place.bytes(), Known { item: stored_in(item, &disk), mark: Some((second, number)) })
@@ -86,13 +82,11 @@ impl Baseline {
                 None => known.remove(&place),
             };
         }
-        let places = |texts: Vec<Text>| texts.iter().map(Text::bytes).collect();
         Ok(Self {
             volume: volume.clone(),
             index,
             known,
-            withheld: places(withheld),
-            repositories: places(repositories),
+            withheld: withheld.iter().map(Text::bytes).collect(),
             capacity: disk.metadata().cannot("open the folder's disk")?.len(),
             synced,
             synced_path,

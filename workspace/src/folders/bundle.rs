@@ -11,7 +11,8 @@ use atomic_write_file::AtomicWriteFile;
 use vmm::console::Tail;
 
 use super::baseline::Baseline;
-use super::item::{Item, is_within};
+use super::item::Item;
+use super::repositories::{is_named_git, is_reference};
 use crate::error::Cannot;
 use crate::process::Guest;
 use crate::state::{Definition, Text};
@@ -23,12 +24,13 @@ const DEADLINE: Duration = Duration::from_secs(600);
 pub fn write_bundle(
     guest: Arc<dyn Guest>,
     (name, definition): (&str, &Definition),
-    baseline: &Baseline,
+    (baseline, place): (&Baseline, &[u8]),
     target: &Path,
 ) -> Result<u64> {
     let (tips, exec) = (tips(baseline).cannot("read the folder's disk")?, Exec::default().timeout(DEADLINE));
+    let repository = format!("{}/{}", baseline.volume.mountpoint, String::from_utf8_lossy(place));
     let git = |verb: &[&str], sink: &mut dyn Write, limit: u64| {
-        let start = ["git", "-c", "safe.directory=*", "-C", &baseline.volume.mountpoint];
+        let start = ["git", "-c", "safe.directory=*", "-C", &repository];
         let range = ["--ignore-missing", "--all", "--not"].into_iter().chain(tips.iter().map(String::as_str));
         let words: Vec<Text> = start.iter().chain(verb).copied().chain(range).map(Into::into).collect();
         let command = definition.command(name, &words, &exec, &rootfs::Silent)?;
@@ -48,12 +50,12 @@ pub fn write_bundle(
     Ok(count)
 }
 
-/// The commits that the host's branches, tags and `HEAD` were at when it was copied.
+/// The commits that the host's branches, tags and `HEAD` were at when it was copied, in any repository.
 fn tips(baseline: &Baseline) -> io::Result<BTreeSet<String>> {
     let mut tips = BTreeSet::new();
     for (place, known) in &baseline.known {
-        let holds_tips =
-            [".git/HEAD", ".git/packed-refs", ".git/refs"].iter().any(|at| is_within(place, at.as_bytes()));
+        let holds_tips = is_reference(place) && place.split(|byte| *byte == b'/').any(is_named_git);
+        let holds_tips = holds_tips && !place.split(|byte| *byte == b'/').any(|name| name == b"logs");
         if let (true, Item::File { content, .. }) = (holds_tips, &known.item) {
             let mut bytes = Vec::new();
             io::copy(&mut content.reader(), &mut bytes)?;

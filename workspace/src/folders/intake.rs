@@ -13,7 +13,7 @@ use walkdir::WalkDir;
 
 use super::baseline::Original;
 use super::item::{Content, Item};
-use super::rules::{exclusions, is_named_git};
+use super::rules::exclusions;
 use super::survey::MAX_ENTRIES;
 use crate::error::{Cannot, printable};
 use crate::spec::MAX_DISK_MIB;
@@ -69,14 +69,9 @@ fn walk(
     original: &mut Original,
     progress: &dyn Progress,
 ) -> Result<(Vec<FolderEntry>, Vec<PathBuf>)> {
-    let (top, identity) = (&volume.source, |found: &Metadata| (found.dev(), found.ino()));
-    let withheld: Vec<_> =
-        withheld.iter().filter_map(|path| path.metadata().ok()).map(|found| identity(&found)).collect();
+    let (top, withheld) = (&volume.source, Vec::from_iter(withheld.iter().flat_map(|path| ways_to(path))));
     let (excluded, mut special) = (exclusions(volume)?, Vec::new());
     let (mut entries, mut paths, mut ancestors) = (Vec::new(), Vec::new(), Vec::new());
-    if top.iter().any(|name| is_named_git(name.as_bytes())) {
-        original.repositories.push("".into());
-    }
 
     let mut walk = WalkDir::new(top).into_iter();
     while let Some(next) = walk.next() {
@@ -109,10 +104,6 @@ fn walk(
         if depth > MAX_DEPTH || entries.len() >= MAX_ENTRIES / 2 {
             return Err(refuse(&format!("a folder may have {} entries, {MAX_DEPTH} deep", MAX_ENTRIES / 2)));
         }
-        let beside = |name| path.with_file_name(name).is_dir();
-        if next.file_name() == "HEAD" && beside("objects") && beside("refs") {
-            original.repositories.extend(path.parent().map(|parent| place_of(parent, volume)));
-        }
         ancestors.truncate(depth);
         entries.push(FolderEntry {
             parent: ancestors.last().copied(),
@@ -133,6 +124,28 @@ fn walk(
         Some(FolderEntry { kind: FolderEntryKind::Folder, .. }) => Ok((entries, paths)),
         _ => Err(Error::invalid(format!("{top:?} is the state directory, or no folder"), "Give another.")),
     }
+}
+
+fn identity(found: &Metadata) -> (u64, u64) {
+    (found.dev(), found.ino())
+}
+
+/// What is at `path`, and each symlink on the way there. A guest that could change one of those would choose
+/// which of the host's files is the secret.
+fn ways_to(path: &Path) -> Vec<(u64, u64)> {
+    let (mut found, mut ahead) =
+        (Vec::from_iter(path.metadata().as_ref().map(identity)), vec![path.to_owned()]);
+    while let Some(path) = ahead.pop() {
+        for part in path.ancestors() {
+            if let (Ok(link), Ok(target)) = (part.symlink_metadata(), part.read_link())
+                && !found.contains(&identity(&link))
+            {
+                found.push(identity(&link));
+                ahead.push(part.with_file_name("").join(target));
+            }
+        }
+    }
+    found
 }
 
 fn unwalkable(error: walkdir::Error, near: &Path) -> Error {

@@ -67,6 +67,10 @@ impl Edit {
 }
 
 impl Item {
+    pub fn mode(&self) -> Option<u32> {
+        if let Self::File { mode, .. } = self { Some(*mode) } else { None }
+    }
+
     pub fn is_same(&self, other: &Self) -> io::Result<bool> {
         match (self, other) {
             (Self::Folder, Self::Folder) => Ok(true),

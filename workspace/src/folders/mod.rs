@@ -13,6 +13,7 @@ mod intake;
 mod item;
 mod patch;
 mod report;
+mod repositories;
 mod rules;
 mod survey;
 

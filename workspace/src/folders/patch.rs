@@ -1,6 +1,7 @@
 //! Edits in the form that `git apply` reads.
 
 use std::io::{self, Cursor, Read, Write};
+use std::path::Path;
 use std::time::Instant;
 
 use flate2::Compression;
@@ -8,7 +9,7 @@ use flate2::read::ZlibEncoder;
 use sha1::{Digest, Sha1};
 use similar::TextDiff;
 
-use super::item::{Edit, Item};
+use super::item::{Edit, Item, as_path};
 use crate::error::is_obeyed;
 
 /// A larger file is given as binary, which is written as it is read.
@@ -71,14 +72,15 @@ impl Hunks {
     }
 }
 
-pub fn write(edit: &Edit, deadline: Instant, sink: &mut impl Write) -> io::Result<()> {
+pub fn write(within: &Path, edit: &Edit, deadline: Instant, sink: &mut impl Write) -> io::Result<()> {
+    let place = &within.join(as_path(&edit.place)).into_os_string().into_encoded_bytes();
     match sides(edit) {
         [None, None] => Ok(()),
         [Some(old), Some(new)] if matches!(old, Item::Symlink(_)) != matches!(new, Item::Symlink(_)) => {
-            write_one(&edit.place, [Some(old), None], deadline, sink)?;
-            write_one(&edit.place, [None, Some(new)], deadline, sink)
+            write_one(place, [Some(old), None], deadline, sink)?;
+            write_one(place, [None, Some(new)], deadline, sink)
         }
-        sides => write_one(&edit.place, sides, deadline, sink),
+        sides => write_one(place, sides, deadline, sink),
     }
 }
 

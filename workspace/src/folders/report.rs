@@ -11,6 +11,7 @@ use serde::{Serialize, Serializer};
 use super::baseline::Baseline;
 use super::item::{Edit, Item, Place, as_path};
 use super::patch::{self, Hunks};
+use super::repositories::working_tree;
 use super::survey::Findings;
 use crate::error::Cannot;
 use crate::{Error, Result};
@@ -55,7 +56,7 @@ pub struct Change {
     pub path: PathBuf,
     /// What happened to it.
     pub kind: ChangeKind,
-    /// Whether the host has changed it too, so that a sync leaves it.
+    /// Whether the host has changed it too, or forbids the change, so that a sync leaves it.
     pub conflict: bool,
     /// The lines that it gained. Absent if a patch would give it as binary.
     pub insertions: Option<usize>,
@@ -184,10 +185,14 @@ impl Diff {
             ));
         }
         let deadline = Instant::now() + MATCHING_TIME;
-        let written = changed
-            .iter()
-            .flat_map(|folder| &folder.edits)
-            .try_for_each(|edit| patch::write(edit, deadline, &mut sink));
+        let written = changed.iter().try_for_each(|folder| {
+            // Git reads a patch's paths from the top of the working tree, and passes over any others in silence.
+            let top = working_tree(&folder.source).and_then(|top| folder.source.strip_prefix(top).ok());
+            folder
+                .edits
+                .iter()
+                .try_for_each(|edit| patch::write(top.unwrap_or("".as_ref()), edit, deadline, &mut sink))
+        });
         match written.and_then(|()| sink.flush()) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
             written => written.cannot("write the patch"),

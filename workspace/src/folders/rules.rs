@@ -1,4 +1,4 @@
-//! Which paths are never copied or synced: the excluded, the ignored and git's own.
+//! Which paths are never copied or synced: the excluded and the ignored.
 
 use std::io::Read;
 use std::path::Path;
@@ -8,6 +8,7 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::host_tree::HostTree;
 use super::item::as_path;
+use super::repositories::working_tree;
 use crate::state::Volume;
 use crate::{Error, Result};
 
@@ -18,23 +19,15 @@ pub fn exclusions(volume: &Volume) -> Result<Gitignore> {
     let mut builder = GitignoreBuilder::new(&volume.source);
     let bad = |error| Error::invalid(format!("--exclude: {error}"), "Write it as a line of a .gitignore.");
     for pattern in &volume.exclude {
-        // A shell completes a path in these forms, with which git would match nothing.
+        // A shell completes a path in this form, with which git would match nothing.
         let (negation, pattern) = pattern.trim().split_at(pattern.trim().starts_with('!').into());
-        let inside =
-            pattern.strip_prefix(&format!("{}/", volume.source.display())).or(pattern.strip_prefix("./"));
-        let line = inside.map_or(format!("{negation}{pattern}"), |inside| format!("{negation}/{inside}"));
+        let line = format!(
+            "{negation}{}",
+            pattern.strip_prefix('.').filter(|rest| rest.starts_with('/')).unwrap_or(pattern)
+        );
         builder.allow_unclosed_class(false).add_line(None, &line).map_err(bad)?;
     }
     builder.build().map_err(bad)
-}
-
-/// Whether some filesystem would take `name` for `.git`. Case, invisible characters and Windows's
-/// trailing dots and short names do not count.
-pub fn is_named_git(name: &[u8]) -> bool {
-    let is_invisible = |c| matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
-    let name = String::from_utf8_lossy(name).replace(is_invisible, "");
-    let name = name.split([':', '\\']).next().unwrap_or_default().trim_end_matches(['.', ' ']);
-    name.eq_ignore_ascii_case(".git") || name.eq_ignore_ascii_case("git~1")
 }
 
 /// The host's `.gitignore` files that bear on one folder, the nearest first.
@@ -44,11 +37,9 @@ pub struct Ignores(Option<Rc<(Gitignore, Ignores)>>);
 impl Ignores {
     /// Those of the repository that holds `top`, from above it. A repository that ignores `top` has no say.
     pub fn above(top: &Path) -> Self {
-        let Some(root) = top.ancestors().position(|folder| folder.join(".git").exists()) else {
-            return Self::default();
-        };
-        let folders: Vec<_> = top.ancestors().take(root + 1).collect();
-        let mut ignores = Self::default().with(folders[root], b".git/info/exclude");
+        let Some(root) = working_tree(top) else { return Self::default() };
+        let folders: Vec<_> = top.ancestors().take_while(|folder| folder.starts_with(root)).collect();
+        let mut ignores = Self::default().with(root, b".git/info/exclude");
         for pair in folders.windows(2).rev() {
             ignores = ignores.with(pair[1], b".gitignore");
             if ignores.matches(pair[0], true) {
@@ -81,17 +72,6 @@ impl Ignores {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn gits_folder_is_known_under_each_of_its_spellings() {
-        let is_git = |name: &str| is_named_git(name.as_bytes());
-        assert!(
-            [".git", ".GiT", ".git. ", "GIT~1", ".g\u{200c}it", ".git::$INDEX_ALLOCATION"]
-                .into_iter()
-                .all(is_git)
-        );
-        assert!(![".gitignore", ".github", "git", "a.git"].into_iter().any(is_git));
-    }
 
     #[test]
     fn the_nearest_ignore_file_wins_and_a_repository_that_ignores_the_folder_has_no_say() {

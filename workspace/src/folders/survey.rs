@@ -9,6 +9,7 @@ use std::io::{self, Seek, Write};
 use std::sync::Arc;
 
 use ignore::gitignore::Gitignore;
+use procfs::process::Process;
 use protocol::errand::Errand;
 use protocol::folder::{Entry, Kind, Look, Seen};
 use protocol::frame::{self, Frame, Receiver};
@@ -18,7 +19,8 @@ use super::baseline::Baseline;
 use super::host_tree::DRAFT_PREFIX;
 use super::item::{Content, Edit, Item, Place, as_path, is_within};
 use super::report::SkipReason;
-use super::rules::{Ignores, exclusions, is_named_git};
+use super::repositories::{self, is_named_git, is_reference};
+use super::rules::{Ignores, exclusions};
 use crate::error::Cannot;
 use crate::process::Patient;
 use crate::state::{Folder, Text, volume_serial};
@@ -71,6 +73,7 @@ pub struct Survey<'a> {
     /// The places that were asked for. The empty one is all of the folder.
     wanted: &'a [Place],
     ahead: Vec<Ahead>,
+    umask: u32,
     listed: usize,
     held: usize,
     /// The part of the baseline that the guest still has.
@@ -94,7 +97,7 @@ impl<'a> Survey<'a> {
             ignores: Ignores::above(&baseline.volume.source),
             is_ignored: false,
             is_forced: false,
-            is_gits: baseline.repositories.contains(&Place::new()),
+            is_gits: false,
         };
         let unknown = wanted.iter().filter(|place| !baseline.known.contains_key(*place)).cloned().collect();
         let mut survey = Self {
@@ -104,6 +107,11 @@ impl<'a> Survey<'a> {
             excluded: exclusions(&baseline.volume)?,
             wanted,
             ahead: vec![top],
+            umask: Process::myself()
+                .and_then(|own| own.status())
+                .ok()
+                .and_then(|own| own.umask)
+                .unwrap_or(0o022),
             listed: 0,
             held: 0,
             present: HashSet::from([&b""[..]]),
@@ -116,6 +124,13 @@ impl<'a> Survey<'a> {
             batch.into_iter().try_for_each(|folder| survey.list(folder))?;
         }
         survey.note_deletions();
+        for place in repositories::spare(&baseline.volume.source, &mut survey.edits) {
+            survey.findings.has_commits = true;
+            survey
+                .findings
+                .skipped
+                .insert(if place.is_empty() { b".".into() } else { place }, SkipReason::Git);
+        }
         Ok(survey)
     }
 
@@ -175,7 +190,7 @@ impl<'a> Survey<'a> {
         let is_untouched = known.is_some_and(|(_, known)| known.mark == Some(entry.mark));
         let mut inner = Ahead { place: place.clone(), depth: parent.depth + 1, ..parent.clone() };
 
-        if parent.is_gits || is_named_git(&entry.name) || baseline.repositories.contains(&place) {
+        if parent.is_gits || is_named_git(&entry.name) {
             self.findings.has_commits |= !is_folder && !is_untouched && is_reference(&place);
             if known.is_none() && !parent.is_gits {
                 self.skip(place, SkipReason::Git)?;
@@ -204,9 +219,8 @@ impl<'a> Survey<'a> {
             Kind::Special => return self.skip(place, SkipReason::Special),
             Kind::Folder => self.visit(inner).map(|()| Item::Folder)?,
             Kind::Symlink(target) => self.hold(target.len()).map(|()| Item::Symlink(Text::of(target)))?,
-            // A guest cannot let others write to a file, or make one setuid.
             Kind::File(len) => Item::File {
-                mode: entry.mode & (0o755 | if let Some(Item::File { mode, .. }) = old { *mode } else { 0 }),
+                mode: mode_on_host(entry.mode, old.and_then(Item::mode), self.umask),
                 content: Content { extents: vec![(0, len)], store: None },
             },
         };
@@ -244,10 +258,7 @@ impl<'a> Survey<'a> {
 
     fn note_deletions(&mut self) {
         let baseline = self.baseline;
-        let is_gits = |place: &[u8]| {
-            place.split(|byte| *byte == b'/').any(is_named_git)
-                || baseline.repositories.iter().any(|repository| is_within(place, repository))
-        };
+        let is_gits = |place: &[u8]| place.split(|byte| *byte == b'/').any(is_named_git);
         for place in baseline.known.keys().filter(|place| !self.present.contains(&place[..])) {
             if self.is_wanted(place) && !is_gits(place) {
                 self.edits.insert(place.clone(), None);
@@ -263,11 +274,12 @@ impl<'a> Survey<'a> {
         };
         Ok(self.findings.has_commits
             || !self.edits.iter().all(may_be_touched)
-            || !self.finish(folder)?.edits.is_empty())
+            || !self.finish(folder, false)?.edits.is_empty())
     }
 
-    /// Fetches the files that may have changed, into a nameless file in `folder`.
-    pub fn finish(mut self, folder: &Folder) -> Result<Findings> {
+    /// Fetches the files that may have changed, into a nameless file in `folder`. They must be made `durable` in
+    /// the guest before a baseline takes them, or after a power cut their loss would be synced too.
+    pub fn finish(mut self, folder: &Folder, durable: bool) -> Result<Findings> {
         let spool = Arc::new(tempfile::tempfile_in(folder.path()).cannot("make a scratch file")?);
         let mut edits: Vec<_> = std::mem::take(&mut self.edits).into_iter().collect();
         let claimed = |new: &Option<Item>| {
@@ -283,6 +295,12 @@ impl<'a> Survey<'a> {
                     _ => *new = None,
                 }
             }
+        }
+        if durable {
+            self.ask(vec![Look::Flush])?;
+            let Frame::Message(Seen::End) = self.hear()? else {
+                return Err(refusal("the end of a flush was due"));
+            };
         }
         for (place, new) in edits {
             let old = self.baseline.known.get(&place).map(|known| known.item.clone());
@@ -337,9 +355,32 @@ fn check(entry: &Entry, parent: &Ahead) -> Result<(), &'static str> {
     }
 }
 
-/// Whether git keeps a branch, a tag or `HEAD` at this place in its own folder.
-fn is_reference(place: &[u8]) -> bool {
-    let mut names = place.rsplit(|byte| *byte == b'/');
-    matches!(names.next(), Some(b"HEAD" | b"packed-refs"))
-        || names.any(|name| matches!(name, b"refs" | b"reftable"))
+/// The mode for the host's file, which had the `old` one. Tools that replace a file give it their own default, so a
+/// guest can make one executable, read-only or private, and can never open one to others or make it setuid.
+fn mode_on_host(guests: u32, old: Option<u32>, umask: u32) -> u32 {
+    let Some(old) = old else { return guests & 0o755 & !umask | 0o400 };
+    let shared = [0o070, 0o007].iter().filter(|class| guests & old & 0o444 & *class != 0).sum::<u32>();
+    if guests == old { old } else { guests & 0o700 | 0o400 | (old & 0o066 | guests & 0o011) & shared }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_guest_changes_a_mode_only_in_ways_that_it_can_have_meant() {
+        for (guests, old, expected) in [
+            (0o755, Some(0o644), 0o755),
+            (0o644, Some(0o775), 0o664),
+            (0o600, Some(0o664), 0o600),
+            (0o444, Some(0o644), 0o444),
+            (0o644, Some(0o664), 0o664),
+            (0o6777, Some(0o600), 0o700),
+            (0o711, Some(0o711), 0o711),
+            (0o6777, None, 0o750),
+            (0, None, 0o400),
+        ] {
+            assert_eq!(mode_on_host(guests, old, 0o027), expected, "{guests:o} over {old:?}");
+        }
+    }
 }

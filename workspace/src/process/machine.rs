@@ -21,8 +21,8 @@ use vmm::{Controls, Machine, MachineBuilder, Snapshot, confinement};
 use super::channel::{Channel, Fd};
 use super::guest;
 use super::messages::{Disk, FromMachine, Order, Parts, ToMachine};
-use crate::Result;
 use crate::error::Cannot;
+use crate::{Error, Result};
 
 /// What the supervisor's orders act on.
 struct Handles {
@@ -63,6 +63,14 @@ pub fn serve(supervisor: Channel) -> io::Result<()> {
 }
 
 fn confine(parts: &Parts) -> Result<Vec<confinement::Layer>> {
+    // A folder has two links, and one for each folder in it.
+    if rustix::fs::stat("/proc/self/task").is_ok_and(|threads| threads.st_nlink > 3) {
+        let remedy = "Call serve_if_helper before any runtime or thread starts.";
+        return Err(Error::invalid(
+            "the machine cannot be confined, since its program has started threads",
+            remedy,
+        ));
+    }
     let len = |disk: &Disk| match disk.layers.last() {
         Some((_, len)) => Ok(*len),
         None => rustix::fs::fstat(&disk.file.0).map(|file| file.st_size.unsigned_abs()),

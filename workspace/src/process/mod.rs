@@ -43,7 +43,7 @@ const MACHINE: &str = "__machine";
 
 /// If this process was started to supervise or run a VM, does that and returns its exit code.
 ///
-/// Call it first in `main`, and your program can be its own
+/// Call it first in `main`, before any thread or async runtime starts, and your program can be its own
 /// [supervisor](crate::HostBuilder::supervisor), with no `microagent` installed.
 pub fn serve_if_helper() -> Option<ExitCode> {
     // A wrapper that stands in for `microagent-supervisor` puts that verb first.

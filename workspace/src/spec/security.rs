@@ -171,6 +171,7 @@ impl Safeguards {
     }
 
     pub(super) fn check_spec(&self, spec: &Spec) -> Result<()> {
+        let is_written_disk = |volume: &Volume| volume.kind == VolumeKind::Disk && !volume.read_only;
         let has_folder =
             spec.volume.iter().any(Volume::is_folder) || spec.files.iter().any(|file| file.source.is_dir());
         self.check([
@@ -181,6 +182,7 @@ impl Safeguards {
                 !spec.networking.vsock.is_empty() || spec.networking.mediation.is_some(),
             ),
             ("a folder of the host", has_folder),
+            ("a disk that it can write to", spec.volume.iter().chain(&spec.disk).any(is_written_disk)),
         ])
     }
 

@@ -143,7 +143,24 @@ impl Volume {
             .as_ref()
             .map_or(Ok(format!("volume{number}")), |name| checked_name("the volume's name", name))?;
         let mountpoint = mountpoint.display().to_string();
-        let (kind, read_only, exclude) = (self.kind, self.read_only, self.exclude.clone());
+        // A path to one of its files from here, as a shell completes it, stands for that file too.
+        let as_path = |pattern: &String| {
+            let path = Some(Path::new(pattern))
+                .filter(|path| pattern.contains('/') && path.symlink_metadata().is_ok())?;
+            let real = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
+            let escape = |c| ["\\*?[ ".contains(c).then_some('\\'), Some(c)].into_iter().flatten();
+            Some(format!(
+                "/{}",
+                real.strip_prefix(&source).ok()?.to_str()?.chars().flat_map(escape).collect::<String>()
+            ))
+        };
+        let exclude = self
+            .exclude
+            .iter()
+            .flat_map(|pattern| [Some(pattern.clone()), as_path(pattern)])
+            .flatten()
+            .collect();
+        let (kind, read_only) = (self.kind, self.read_only);
         let volume = state::Volume { name, kind, source, mountpoint, read_only, exclude };
         crate::folders::exclusions(&volume).map(|_| volume)
     }

@@ -86,19 +86,17 @@ impl Workspace {
     }
 
     /// Writes the commits that were made in a folder since it was copied as a git bundle, and returns their
-    /// number. With none, it writes no file. The image must have git. `folder` is needed only if there are several.
+    /// number. With none, it writes no file. The image must have git. `folder` chooses
+    /// among several, or names a repository inside one.
     pub fn bundle(&self, folder: Option<&Path>, target: impl AsRef<Path>) -> Result<u64> {
         let (home, paths) = (self.folder()?, Vec::from_iter(folder.map(PathBuf::from)));
         let definition = home.definition()?;
         let [(index, volume, wanted)] = &chosen(&home, &definition, &paths)?[..] else {
             return Err(Error::invalid("a bundle is for one folder", "Name one, by its path in the guest."));
         };
-        if wanted.iter().any(|place| !place.is_empty()) {
-            return Err(Error::invalid("a bundle holds whole commits", "Name no path inside the folder."));
-        }
         let baseline = Baseline::read(&home, *index, volume)?;
         self.with_guest(("diff", false), |guest, _, definition| {
-            folders::write_bundle(guest, (&self.name, definition), &baseline, target.as_ref())
+            folders::write_bundle(guest, (&self.name, definition), (&baseline, &wanted[0]), target.as_ref())
         })
     }
 }
@@ -153,12 +151,13 @@ impl Examined {
 }
 
 impl Errands<'_> {
-    fn examine(&self, folder: &Folder, definition: &Definition, paths: &[PathBuf]) -> Result<Examined> {
-        let (mut examined, choices) = (Examined(Vec::new(), Vec::new()), chosen(folder, definition, paths)?);
+    fn examine(&self, folder: &Folder, definition: &Definition, options: &SyncOptions) -> Result<Examined> {
+        let (mut examined, choices) =
+            (Examined(Vec::new(), Vec::new()), chosen(folder, definition, &options.paths)?);
         let mut found = HashSet::new();
         for (index, volume, wanted) in &choices {
             let baseline = Baseline::read(folder, *index, volume)?;
-            let findings = Survey::take(self, &baseline, wanted)?.finish(folder)?;
+            let findings = Survey::take(self, &baseline, wanted)?.finish(folder, !options.dry_run)?;
             found.extend(wanted.iter().filter(|place| !findings.unknown.contains(place)));
             examined.1.extend(findings.fingerprints(&baseline)?);
             examined.0.push((baseline, findings));
@@ -184,12 +183,13 @@ impl Errands<'_> {
     ) -> Result<Diff> {
         let writes = definition.writable_folders().filter(|_| !options.dry_run);
         let _locks = writes.map(|(index, _)| Baseline::lock(folder, index)).collect::<Result<Vec<_>>>()?;
-        let examined = self.examine(folder, definition, &options.paths)?;
+        let examined = self.examine(folder, definition, options)?;
         let digest = examined.digest();
         if let Some(expected) = options.expect.as_ref().filter(|expected| !is_digest(expected, &digest)) {
             // A caller may look at all the changes, and then take some.
-            let whole =
-                (!options.paths.is_empty()).then(|| self.examine(folder, definition, &[])).transpose()?;
+            let whole = (!options.paths.is_empty())
+                .then(|| self.examine(folder, definition, &SyncOptions::default()))
+                .transpose()?;
             let seen = whole
                 .filter(|whole| is_digest(expected, &whole.digest()))
                 .map(|whole| HashSet::<_>::from_iter(whole.1));

@@ -10,7 +10,7 @@ use super::{Errands, PATIENCE};
 use crate::process::{BootTimes, Supervisor, Tenure};
 use crate::spec::Plan;
 use crate::state::{Definition, Folder};
-use crate::{Diff, Error, Host, Identity, Result, Start, SyncOptions, Workspace};
+use crate::{ChangeKind, Diff, Error, FolderDiff, Host, Identity, Result, Start, SyncOptions, Workspace};
 
 pub struct Tenancy {
     workspace: Workspace,
@@ -37,12 +37,10 @@ impl Tenancy {
         if plan.spec.sync && definition.writable_folders().next().is_none() {
             return Err(Error::invalid("--sync was given, but no writable folder", "Add -v FOLDER:/path."));
         }
+        // What could not be synced is kept, even so.
+        let keep = plan.spec.keep.filter(|keep| *keep || !plan.spec.sync);
         let workspace = host.workspace(&plan.name)?.caller(plan.spec.caller.clone().id(&identity.request_id));
-        Ok(plan.may_keep(definition).then_some(Self {
-            workspace,
-            keep: plan.spec.keep,
-            sync: plan.spec.sync,
-        }))
+        Ok(plan.may_keep(definition).then_some(Self { workspace, keep, sync: plan.spec.sync }))
     }
 
     pub fn start(&self, folder: &Folder, owner: File, cold: bool) -> Result<(Arc<Supervisor>, BootTimes)> {
@@ -72,9 +70,14 @@ impl Tenancy {
         }
         let synced =
             definition.and_then(|definition| errands.sync(folder, &definition, &SyncOptions::default()));
-        let is_whole = |diff: &Diff| {
-            diff.conflicts().next().is_none() && diff.folders.iter().all(|folder| !folder.commits)
+        // A file may have been deleted only by being moved to where it is skipped.
+        let may_hold_more = |folder: &FolderDiff| {
+            folder.commits
+                || !folder.skipped.is_empty()
+                    && folder.changes.iter().any(|change| change.kind == ChangeKind::Deleted)
         };
+        let is_whole =
+            |diff: &Diff| diff.conflicts().next().is_none() && !diff.folders.iter().any(may_hold_more);
         Settled { holds_work: !synced.as_ref().is_ok_and(is_whole), synced: synced.map(Some) }
     }
 

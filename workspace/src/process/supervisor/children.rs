@@ -63,12 +63,6 @@ impl Children {
 
     pub fn start_emulator(&mut self, boot: vmm::Boot, device_ids: &[u32]) -> Result<Vec<UnixStream>> {
         let (mut command, sockets) = vmm::emulated::command(boot, device_ids)?;
-        // These may hold the proxy's password.
-        let is_proxy = |name: &std::ffi::OsString| name.to_string_lossy().to_lowercase().ends_with("_proxy");
-        std::env::vars_os()
-            .map(|(name, _)| name)
-            .filter(is_proxy)
-            .for_each(|name| _ = command.env_remove(name));
         let supervisor = getpid();
         let die_with_us = move || {
             set_parent_process_death_signal(Some(Signal::KILL))?;

@@ -1,0 +1,121 @@
+//! Git's own folders, which a sync never writes in and never makes. Git runs what their settings say.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use super::item::{Item, Place, as_path, is_within};
+
+/// Git takes a folder of any name for its own if that has `HEAD`, and either `commondir` or both of the others.
+const SIGNS: [&str; 4] = ["HEAD", "commondir", "objects", "refs"];
+
+/// Whether some filesystem would take `name` for `.git`.
+pub fn is_named_git(name: &[u8]) -> bool {
+    is_spelling_of(name, ".git") || is_spelling_of(name, "git~1")
+}
+
+/// Case, invisible characters, and Windows's trailing dots and streams do not count.
+fn is_spelling_of(name: &[u8], plain: &str) -> bool {
+    let is_invisible = |c| matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
+    let name = String::from_utf8_lossy(name).replace(is_invisible, "");
+    name.split([':', '\\']).next().unwrap_or_default().trim_end_matches(['.', ' ']).to_uppercase()
+        == plain.to_uppercase()
+}
+
+/// Whether git keeps a branch, a tag or `HEAD` at this place, which is in its own folder.
+pub fn is_reference(place: &[u8]) -> bool {
+    let mut names = place.rsplit(|byte| *byte == b'/');
+    matches!(names.next(), Some(b"HEAD" | b"packed-refs"))
+        || names.any(|name| matches!(name, b"refs" | b"reftable"))
+}
+
+/// The top of the working tree that `folder` is in.
+pub fn working_tree(folder: &Path) -> Option<&Path> {
+    folder.ancestors().find(|folder| folder.join(".git").exists())
+}
+
+/// Takes out the edits that are in a folder under `top` that git would take for its own, or that would make
+/// one such. Returns the places at which it cut.
+pub fn spare(top: &Path, edits: &mut BTreeMap<Place, Option<Item>>) -> Vec<Place> {
+    let is_gits =
+        |has: &dyn Fn(&str) -> bool| has("HEAD") && (has("commondir") || has("objects") && has("refs"));
+    let is_at = |folder: &Path, sign: &str| folder.join(sign).symlink_metadata().is_ok();
+    let is_in_gits = top.ancestors().any(|folder| {
+        is_named_git(folder.file_name().unwrap_or_default().as_encoded_bytes())
+            || is_gits(&|sign| is_at(folder, sign))
+    });
+    let (mut folders, mut signs) = (BTreeSet::new(), BTreeMap::<_, Vec<_>>::new());
+    for (place, new) in edits.iter() {
+        let (folder, name) = split(place);
+        std::iter::successors(Some(folder), |folder| (!folder.is_empty()).then(|| split(folder).0))
+            .all(|folder| folders.insert(folder));
+        if let Some(sign) = SIGNS.into_iter().find(|sign| new.is_some() && is_spelling_of(name, sign)) {
+            signs.entry(folder).or_default().push((sign, place));
+        }
+    }
+    let mut cuts = BTreeSet::new();
+    for folder in folders {
+        let (path, coming) = (top.join(as_path(folder)), signs.remove(folder).unwrap_or_default());
+        if is_in_gits || is_gits(&|sign| is_at(&path, sign)) {
+            cuts.insert(folder.to_vec());
+        } else if is_gits(&|sign| is_at(&path, sign) || coming.iter().any(|(coming, _)| *coming == sign)) {
+            cuts.extend(coming.into_iter().map(|(_, place)| place.clone()));
+        }
+    }
+    for cut in &cuts {
+        let sharing =
+            edits.range(cut.clone()..).map(|(place, _)| place).take_while(|place| place.starts_with(cut));
+        let within: Vec<_> = sharing.filter(|place| is_within(place, cut)).cloned().collect();
+        within.iter().for_each(|place| _ = edits.remove(place));
+    }
+    cuts.into_iter().collect()
+}
+
+/// A place's folder, and its name in that.
+fn split(place: &[u8]) -> (&[u8], &[u8]) {
+    place
+        .iter()
+        .rposition(|byte| *byte == b'/')
+        .map_or((b"", place), |slash| (&place[..slash], &place[slash + 1..]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gits_folder_is_known_under_each_of_its_spellings() {
+        let is_git = |name: &str| is_named_git(name.as_bytes());
+        assert!(
+            [".git", ".GiT", ".git. ", "GIT~1", ".g\u{200c}it", ".git::$INDEX_ALLOCATION"]
+                .into_iter()
+                .all(is_git)
+        );
+        assert!(![".gitignore", ".github", "git", "a.git"].into_iter().any(is_git));
+    }
+
+    #[test]
+    fn a_repository_is_neither_written_in_nor_completed() {
+        let top = tempfile::tempdir().unwrap();
+        for folder in ["bare/HEAD", "bare/objects", "bare/refs", "half/objects", "half/refs"] {
+            std::fs::create_dir_all(top.path().join(folder)).unwrap();
+        }
+        let places = [
+            "bare.txt",
+            "bare/hooks/x",
+            "half/head",
+            "half/x",
+            "new/HEAD",
+            "new/commondir",
+            "refs",
+            "refs/x",
+        ];
+        let mut edits = BTreeMap::from(places.map(|place| (Place::from(place), Some(Item::Folder))));
+        assert_eq!(
+            spare(top.path(), &mut edits),
+            ["bare", "half/head", "new/HEAD", "new/commondir"].map(Place::from)
+        );
+        assert!(edits.keys().eq(&["bare.txt", "half/x", "refs", "refs/x"].map(Place::from)));
+        spare(&top.path().join("bare/refs"), &mut edits);
+        assert!(edits.is_empty());
+    }
+}
