@@ -110,10 +110,6 @@ fn qemu_cannot_reach_the_state_directory_or_a_control_socket() {
 fn every_thread_that_faces_a_guest_is_confined_and_holds_only_what_it_needs() {
     let (sandbox, layers) =
         (Sandbox::with_workspace(""), json!(["seccomp", "landlock", "no_capabilities", "resource_limits"]));
-    assert_eq!(
-        [&sandbox.status()["confinement"], &sandbox.cli("doctor").json(0)["confinement"]],
-        [&layers; 2]
-    );
     let helpers: Vec<_> =
         sandbox.processes().into_iter().filter(|(_, line)| !line.contains("__supervisor")).collect();
     assert_eq!(helpers.len(), if Sandbox::saves_memory() { 1 } else { 2 });
@@ -138,5 +134,9 @@ fn every_thread_that_faces_a_guest_is_confined_and_holds_only_what_it_needs() {
             );
         }
     }
+    assert_eq!(
+        [&sandbox.status()["confinement"], &sandbox.cli("doctor").json(0)["confinement"]],
+        [&layers; 2]
+    );
     assert_eq!(sandbox.cli("halt w").json(0)["confinement"], json!([]));
 }

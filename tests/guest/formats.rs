@@ -13,6 +13,10 @@ const FORMAT_1: &[u8] = include_bytes!("../formats/1.tar.gz");
 /// and was quarantined.
 const SNAPSHOTS_1: &[u8] = include_bytes!("../formats/1-snapshots.tar.gz");
 
+/// Another workspace of that image, with a copy of a folder that is gone. Its `a` was synced, and then both
+/// `a` and `b` were edited, and an excluded file was made.
+const FOLDERS_1: &[u8] = include_bytes!("../formats/1-folders.tar.gz");
+
 fn unpack(archives: &[&[u8]]) -> Sandbox {
     let sandbox = Sandbox::empty();
     for archive in archives {
@@ -68,4 +72,19 @@ fn a_workspace_of_format_1_opens_whole() {
     sandbox.cli("start w").json(0);
     assert_eq!(sandbox.cli("wait w").json(0)["result"]["stdout"], "image\nchanged\nbundle\nvalue\n");
     assert!(sandbox.history("w", "/detail").iter().any(|detail| detail.starts_with("its init is now")));
+}
+
+#[test]
+fn a_copied_folder_and_a_security_profile_of_format_1_open_whole() {
+    let sandbox = unpack(&[FORMAT_1, FOLDERS_1]);
+    let security = json!({ "profile": "moderate", "readOnly": true, "capabilities": ["CHOWN", "SETGID", "SETUID"], "noNewPrivileges": true });
+    assert_eq!(sandbox.status()["security"], security);
+    let diff = sandbox.cli("diff w --patch --json").json(0);
+    let lines = diff["patch"]
+        .as_str()
+        .unwrap()
+        .lines()
+        .filter(|line| line.starts_with(['-', '+']) && !line.contains('/'));
+    assert_eq!(Vec::from_iter(lines), ["-synced", "+edited", "-copied", "+edited"]);
+    assert_eq!(diff["folders"][0]["skipped"], json!([{ "path": "c.key", "reason": "excluded" }]));
 }

@@ -1,7 +1,7 @@
 //! Seccomp filters, from tables of system calls (the kernel's `Documentation/userspace-api/seccomp_filter.rst`).
 //!
 //! Linux runs a new filter once for every system call that exists, to learn which it can skip. So ours search
-//! by halves: a list took five times as long to install, at every start.
+//! by halves: a list takes four times as long to install, at every start.
 
 use std::io;
 

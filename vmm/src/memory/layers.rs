@@ -126,12 +126,12 @@ mod tests {
     #[test]
     fn each_generation_saves_only_what_it_changed_and_all_of_that() {
         let (mut model, mut layers, mut files) = (vec![0; 32 << 20], Vec::new(), Vec::<File>::new());
-        // The last has too many runs for one layer, and folds in all but the first.
+        // The last has too many runs for one layer, and folds in all but the first. Its long run needs a gap before it.
         for (pages, value, kept, saved) in [
             (vec![1, 2, 29], 1, 0, 3),
             (vec![2, 20], 0, 1, 1),
             (vec![29], 3, 2, 1),
-            ((100..4100).step_by(2).collect(), 4, 1, 4001),
+            ((100..4100).step_by(2).collect(), 4, 1, 4001 + 98),
         ] {
             let memory = crate::memory::allocate(32).unwrap();
             files.iter().zip(&layers).for_each(|(file, extents)| map(&memory, file, extents).unwrap());
