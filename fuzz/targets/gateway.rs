@@ -160,7 +160,7 @@ struct Relay {
 
 impl Relay {
     fn new() -> (Self, Net<Gateway>) {
-        let ((link, theirs), message) = (UnixDatagram::pair().unwrap(), vec![0; link::MAX_LEN]);
+        let ((link, theirs), message) = (link::pair().unwrap(), vec![0; link::MAX_LEN]);
         let (asked, sockets, has_lied, expects_noise) = Default::default();
         let relay = Self { link, message, asked, sockets, has_lied, expects_noise };
         (relay, Net::new(Gateway::new(theirs).unwrap()))
@@ -413,7 +413,8 @@ libfuzzer_sys::fuzz_target!(|input: (Declined, u8, Vec<Step>)| {
         }
         // Only nonsense from the relay may stop the machine.
         if let Err(error) = guest.receive() {
-            return assert!(relay.has_lied && error.kind() == ErrorKind::InvalidData, "{error}");
+            let is_about_nonsense = matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::UnexpectedEof);
+            return assert!(relay.has_lied && is_about_nonsense, "{error}");
         }
         relay.listen();
     }

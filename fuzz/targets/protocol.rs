@@ -15,7 +15,7 @@ use microagent_fuzz::input::Number;
 use protocol::errand::{Answer, Usage};
 use protocol::frame::{self, Frame, Receiver, Stream};
 use protocol::tree::{self, MAX_DEPTH, Rules};
-use protocol::{control, exec};
+use protocol::{control, exec, folder};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -182,6 +182,7 @@ libfuzzer_sys::fuzz_target!(|input: Input| match input {
         read_frames::<control::Hello>(&wire, &frames);
         read_frames::<control::Reply>(&wire, &frames);
         read_frames::<exec::Event>(&wire, &frames);
+        read_frames::<folder::Seen>(&wire, &frames);
         read_frames::<Answer<()>>(&wire, &frames);
         read_frames::<Answer<u16>>(&wire, &frames);
         read_frames::<Answer<Usage>>(&wire, &frames);

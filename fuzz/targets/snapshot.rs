@@ -37,6 +37,7 @@ use vmm::{Controls, Error, Machine, MachineBuilder, Snapshot};
 use zerocopy::IntoBytes;
 
 const PAGE: u64 = 4096;
+const HUGE_PAGE: u64 = 2 << 20;
 
 /// The pages that are compared.
 const WATCHED: u64 = 24;
@@ -143,7 +144,7 @@ fn sound_snapshot() -> (Saved, Vec<File>) {
         "xsave": "", "xcrs": "", "debug": "", "lapic": "", "msrs": [[16, 1]], "events": "",
     });
     let state = json!({
-        "format": 1, "architecture": std::env::consts::ARCH, "memory_mib": 1,
+        "format": 1, "architecture": std::env::consts::ARCH, "memory_mib": 8,
         "memory": [[[0, 4 * PAGE], [8 * PAGE, 10 * PAGE]], [[2 * PAGE, 3 * PAGE], [9 * PAGE, 12 * PAGE]]],
         "devices": Vec::from_iter(virtio.chain([serial])), "vcpus": [vcpu],
         "vm": { "interrupt_controllers": ["AQ=="], "clock": 1 },
@@ -164,6 +165,7 @@ fn sound_snapshot() -> (Saved, Vec<File>) {
 enum Edit {
     Number(Number),
     Page(u8),
+    Mebibyte(u8),
     /// The largest number of 1, 2, 4 or 8 bytes.
     Largest(u8),
     Text(String),
@@ -180,6 +182,7 @@ fn edit(value: &mut Saved, skip: &mut usize, how: &Edit) {
     match (*skip == usize::MAX, how, value) {
         (true, Edit::Number(number), value) => *value = json!(number.get()),
         (true, Edit::Page(number), value) => *value = json!(u64::from(*number) * PAGE),
+        (true, Edit::Mebibyte(number), value) => *value = json!(u64::from(number % 8) << 20),
         (true, Edit::Largest(size), value) => *value = json!(u64::MAX >> (64 - (8 << (size % 4)))),
         (true, Edit::Text(text), value) => *value = json!(text),
         (true, Edit::Flag(flag), value) => *value = json!(flag),
@@ -202,6 +205,9 @@ fn restore(state: &str, layers: &[File]) -> Result<(Machine, Controls, Memory, V
     for (file, extents) in layers.iter().zip(serde_json::from_value::<Vec<Vec<(u64, u64)>>>(extents).unwrap())
     {
         extents.into_iter().fold(0, |offset, (start, end)| {
+            // A run that holds a huge page is aligned in the file as in memory.
+            let is_long = start.next_multiple_of(HUGE_PAGE) + HUGE_PAGE <= end;
+            let offset = offset + if is_long { start.wrapping_sub(offset) % HUGE_PAGE } else { 0 };
             let [from, to] = [start, end].map(|address| address.min(WATCHED * PAGE) as usize);
             file.read_exact_at(&mut expected[from..to], offset).unwrap();
             offset + end - start
@@ -216,7 +222,7 @@ struct Input {
     edits: Vec<(u8, Edit)>,
     /// Bytes for the rings and the request.
     pokes: Vec<(u16, u8)>,
-    top_layer_len: Option<u16>,
+    top_layer_len: Option<Number>,
     /// Text to put into the state.
     insertion: Option<(u16, String)>,
     kept: u8,
@@ -226,7 +232,7 @@ libfuzzer_sys::fuzz_target!(init: ignore_broken_pipes(), |input: Input| {
     let (mut state, mut layers) = sound_snapshot();
     input.edits.iter().for_each(|(place, how)| edit(&mut state, &mut usize::from(*place), how));
     input.pokes.iter().for_each(|(at, byte)| layers[0].write_all_at(&[*byte], u64::from(at % 512)).unwrap());
-    input.top_layer_len.inspect(|len| layers[1].set_len((*len).into()).unwrap());
+    input.top_layer_len.inspect(|len| layers[1].set_len(len.up_to(16 << 20) as u64).unwrap());
     let mut text = state.to_string();
     if let Some((at, insertion)) = &input.insertion {
         text.insert_str(text.floor_char_boundary(usize::from(*at) % text.len()), insertion);
