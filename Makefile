@@ -9,7 +9,7 @@ TEST := $(CARGO) test --locked --release --workspace
 # These take minutes in a nested host, and test code that is the same on every back end.
 KVM_FLAGS := --skip egress:: --skip real_clients:: --skip secrets::it_is_put_in
 
-.PHONY: demo build dist test test-emulated test-kvm soak bench lint fixtures test-packages
+.PHONY: demo build dist test test-emulated test-kvm soak fuzz bench lint fixtures test-packages
 
 # Builds microagent, gets this host ready, and runs a command in a guest.
 demo: build
@@ -41,6 +41,9 @@ soak:
 	MICROAGENT_SOAK=1 PROPTEST_CASES=50000 $(MAKE) test TEST_FLAGS=--include-ignored KVM_FLAGS=
 	MICROAGENT_COLD=1 $(MAKE) test-kvm KVM_FLAGS=
 
+fuzz:
+	fuzz/run
+
 bench: export MICROAGENT_UNDER_TEST := $(DIST)
 bench: fixtures dist
 	$(BUILD)/versus
@@ -51,6 +54,9 @@ bench: fixtures dist
 lint:
 	$(CARGO) fmt --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(CARGO) fmt --check --manifest-path fuzz/Cargo.toml
+	$(CARGO) clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(BUILD)/.. --no-default-features -- -D warnings
+	.ci/deny
 	test -x $(BUILD)/python/bin/ruff || { python3 -m venv $(BUILD)/python && $(BUILD)/python/bin/pip install --quiet ruff; }
 	$(BUILD)/python/bin/ruff check --no-cache
 
