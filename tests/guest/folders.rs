@@ -57,8 +57,9 @@ fn a_repository_is_edited_tested_and_committed_without_its_secrets_or_any_change
     let before = listing(&sandbox, "p");
 
     let secret = "--secret KEY=dotenv:p/link#KEY --secret-host KEY=api.example.com";
-    let create =
-        format!("create w --image local/debian -v p:/work -w /work -u 1234:56 --exclude p/notes {secret}");
+    let create = format!(
+        "create w --image local/debian --profile tiny --size-mib 16 -v p:/work -w /work -u 1234:56 --exclude p/notes {secret}"
+    );
     sandbox.cli(&create).json(0);
     sandbox.cli("start w").json(0);
     assert_eq!(
@@ -88,10 +89,10 @@ fn a_repository_is_edited_tested_and_committed_without_its_secrets_or_any_change
     assert_eq!(sandbox.cli("diff w --json --bundle commits").json(0)["commits"], 1);
     assert_eq!(sandbox.on_host("cd patched; git fetch -q ../commits main; git rev-parse FETCH_HEAD"), head);
     assert_eq!(listing(&sandbox, "p"), before);
-    for disk in sandbox.files("workspaces/w").iter().filter(|path| path.to_string_lossy().contains("volume"))
-    {
-        sandbox.on_host(&format!("! grep -q -e the-dotenv-secret -e the-excluded-note {disk:?}"));
+    for hidden in ["the-dotenv-secret", "the-excluded-note"] {
+        assert_eq!(sandbox.places_with(hidden), [""; 0]);
     }
+    assert_eq!(sandbox.places_with("return a - b"), ["volume0.ext4"]);
 
     let own = sandbox.on_host("cd p; git rev-parse HEAD");
     sandbox.cli(&format!("sync w --expect {}", found["digest"].as_str().unwrap())).json(0);
