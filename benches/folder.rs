@@ -20,25 +20,27 @@ fn main() {
     };
     let microagent = microagent_tests::program();
     let create = format!("{microagent:?} create w --image local/busybox -v p:/p");
-    let round = |_| {
-        let copies = ["cp -a p one", "cp -a p two; sync -f two", &create].map(seconds);
-        sandbox.on_host(&format!("rm -r one two; {microagent:?} delete w"));
-        copies
+    let run = format!("{microagent:?} run --rm -v p:/p local/busybox true");
+    // The copies stay till the end, since removing them can keep a disk busy for minutes.
+    let round = |round| {
+        sandbox.cli("delete w").json(0);
+        let [plain, durable] = [format!("cp -a p one{round}"), format!("cp -a p two{round}; sync -f .")];
+        [&plain, &run, &durable, &create].map(|script| seconds(script))
     };
-    let rounds = Vec::from_iter((0..5).map(round));
-    let [plain, durable, ours] = [0, 1, 2].map(|column| {
+    let rounds = Vec::from_iter((0..3).map(round));
+    let [plain, run, durable, created] = [0, 1, 2, 3].map(|column| {
         let mut times = Vec::from_iter(rounds.iter().map(|round| round[column]));
         times.sort_by(f64::total_cmp);
-        times[2]
+        times[1]
     });
-    println!("{FILES} files, {} MB: create -v, which is durable, takes {ours:.2} s", FILES * LEN / 1_000_000);
+    println!("{FILES} files, {} MB, on {}", FILES * LEN / 1_000_000, Sandbox::backend());
+    println!("A whole run --rm: {run:.2} s; cp -a: {plain:.2} s; ratio {:.2}", run / plain);
     println!(
-        "cp -a takes {plain:.2} s, ratio {:.2}; with a sync, {durable:.2} s, ratio {:.2}",
-        ours / plain,
-        ours / durable
+        "create, which syncs: {created:.2} s; cp -a and sync: {durable:.2} s; ratio {:.2}",
+        created / durable
     );
 
-    sandbox.on_host(&format!("{create}; {microagent:?} start w"));
+    sandbox.cli("start w").json(0);
     sandbox.ask("w", "echo edit >> /p/0/0");
     let kib = || {
         sandbox
