@@ -38,15 +38,19 @@ pub fn prepare(limits: &Limits) -> io::Result<()> {
     if is_sealed(limits) {
         // In a user namespace a command could undo its mounts, and then move /proc aside for the next command.
         fs::write("/proc/sys/user/max_user_namespaces", "0")?;
+        remove_dangerous_devices()?;
     }
-    for entry in is_sealed(limits).then(|| fs::read_dir("/dev")).transpose()?.into_iter().flatten() {
-        let (entry, is_device) = entry.and_then(|entry| {
-            entry.file_type().map(|kind| (entry, kind.is_block_device() || kind.is_char_device()))
-        })?;
-        if is_device && !HARMLESS.iter().any(|name| entry.file_name() == *name) {
+    Ok(())
+}
+
+fn remove_dangerous_devices() -> io::Result<()> {
+    for entry in fs::read_dir("/dev")? {
+        let entry = entry?;
+        let (path, kind) = (entry.path(), entry.file_type()?);
+        let is_harmless = HARMLESS.iter().any(|name| entry.file_name() == *name);
+        if (kind.is_block_device() || kind.is_char_device()) && !is_harmless {
             // Another command may be starting too.
-            fs::remove_file(entry.path())
-                .or_else(|error| if entry.path().exists() { Err(error) } else { Ok(()) })?;
+            fs::remove_file(&path).or_else(|error| if path.exists() { Err(error) } else { Ok(()) })?;
         }
     }
     Ok(())

@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use super::item::{Content, Edit, Item, Place};
 use crate::error::Cannot;
-use crate::state::{Definition, Folder, Text, Volume, link};
+use crate::state::{Definition, Folder, Text, Volume, link, volume_serial};
 use crate::{Error, Result};
 
 /// This is a stored format.
@@ -53,7 +53,7 @@ pub struct Baseline {
 }
 
 fn names(index: usize) -> [String; 2] {
-    ["json", "synced"].map(|kind| format!("volume{index}.{kind}"))
+    ["json", "synced"].map(|kind| format!("{}.{kind}", volume_serial(index)))
 }
 
 impl Original {

@@ -12,7 +12,7 @@ use vmm::console::Tail;
 
 use super::baseline::Baseline;
 use super::item::Item;
-use super::repositories::{is_named_git, is_reference};
+use super::repositories::{is_in_git, is_reference};
 use crate::error::Cannot;
 use crate::process::Guest;
 use crate::state::{Definition, Text};
@@ -54,8 +54,8 @@ pub fn write_bundle(
 fn tips(baseline: &Baseline) -> io::Result<BTreeSet<String>> {
     let mut tips = BTreeSet::new();
     for (place, known) in &baseline.known {
-        let holds_tips = is_reference(place) && place.split(|byte| *byte == b'/').any(is_named_git);
-        let holds_tips = holds_tips && !place.split(|byte| *byte == b'/').any(|name| name == b"logs");
+        let is_log = place.split(|byte| *byte == b'/').any(|name| name == b"logs");
+        let holds_tips = is_reference(place) && is_in_git(place) && !is_log;
         if let (true, Item::File { content, .. }) = (holds_tips, &known.item) {
             let mut bytes = Vec::new();
             io::copy(&mut content.reader(), &mut bytes)?;

@@ -13,6 +13,11 @@ pub fn is_named_git(name: &[u8]) -> bool {
     is_spelling_of(name, ".git") || is_spelling_of(name, "git~1")
 }
 
+/// Whether `place` is such a folder, or is inside one.
+pub fn is_in_git(place: &[u8]) -> bool {
+    place.split(|byte| *byte == b'/').any(is_named_git)
+}
+
 /// Case, invisible characters, and Windows's trailing dots and streams do not count.
 fn is_spelling_of(name: &[u8], plain: &str) -> bool {
     let is_invisible = |c| matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');

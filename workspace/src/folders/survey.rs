@@ -19,7 +19,7 @@ use super::baseline::Baseline;
 use super::host_tree::DRAFT_PREFIX;
 use super::item::{Content, Edit, Item, Place, as_path, is_within};
 use super::report::SkipReason;
-use super::repositories::{self, is_named_git, is_reference};
+use super::repositories::{self, is_in_git, is_named_git, is_reference};
 use super::rules::{Ignores, exclusions};
 use crate::error::Cannot;
 use crate::process::Patient;
@@ -258,9 +258,8 @@ impl<'a> Survey<'a> {
 
     fn note_deletions(&mut self) {
         let baseline = self.baseline;
-        let is_gits = |place: &[u8]| place.split(|byte| *byte == b'/').any(is_named_git);
         for place in baseline.known.keys().filter(|place| !self.present.contains(&place[..])) {
-            if self.is_wanted(place) && !is_gits(place) {
+            if self.is_wanted(place) && !is_in_git(place) {
                 self.edits.insert(place.clone(), None);
             }
         }
