@@ -1,5 +1,6 @@
 CARGO ?= cargo
-BUILD := $(abspath $(or $(CARGO_TARGET_DIR),target))/release
+TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))
+BUILD := $(TARGET_DIR)/release
 TARGET := $(shell rustc --print host-tuple)
 DIST := $(abspath dist/$(TARGET)/microagent)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -22,7 +23,7 @@ build:
 # One static program, optimised as a whole. It starts faster, and takes longer to build.
 dist:
 	RUSTFLAGS=-Ctarget-feature=+crt-static $(CARGO) build --locked --profile dist --target $(TARGET) --package microagent-cli
-	install -D $(BUILD)/../$(TARGET)/dist/microagent $(DIST)
+	install -D $(TARGET_DIR)/$(TARGET)/dist/microagent $(DIST)
 
 # Everything on the emulated back end, and beside that the guest suite on KVM.
 test: fixtures
@@ -55,7 +56,7 @@ lint:
 	$(CARGO) fmt --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) fmt --check --manifest-path fuzz/Cargo.toml
-	$(CARGO) clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(BUILD)/.. --no-default-features -- -D warnings
+	$(CARGO) clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET_DIR) --no-default-features -- -D warnings
 	.ci/deny
 	test -x $(BUILD)/python/bin/ruff || { python3 -m venv $(BUILD)/python && $(BUILD)/python/bin/pip install --quiet ruff; }
 	$(BUILD)/python/bin/ruff check --no-cache
