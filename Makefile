@@ -65,6 +65,9 @@ lint:
 fixtures: build test-packages
 	$(BUILD)/microagent --state-dir $(BUILD)/fixtures --output text setup --yes --image debian
 
+# apt refuses QEMU beside a qemu-utils from another release, such as a backport, so that is given QEMU's version.
 test-packages:
 	@dpkg-query --status $(PACKAGES) > /dev/null 2>&1 || { $(SUDO) apt-get update && \
-		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends $(PACKAGES); }
+		qemu=$$(LC_ALL=C apt-cache policy qemu-system-x86 | sed -n 's/ *Candidate: //p') && \
+		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends --allow-downgrades \
+			$(PACKAGES:qemu-utils=qemu-utils=$$qemu); }
