@@ -108,6 +108,9 @@ pub enum Verb {
     Kernel(kernel::Verb),
     /// Measure this host; alone, it runs boot and footprint
     Perf(Box<perf::PerfArgs>),
+    /// Serve agents over MCP or HTTP
+    #[command(subcommand)]
+    Serve(Box<crate::serve::Verb>),
     /// Answer one JSON request on stdin
     Supervisor,
     /// List the preset sizes

@@ -5,6 +5,7 @@ mod attach;
 mod commands;
 mod progress;
 mod render;
+mod serve;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -102,7 +103,8 @@ fn report_usage(error: &clap::Error) -> u8 {
         let _ = error.print();
         return reporter.status(USAGE);
     }
-    let text = error.to_string();
-    let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-    reporter.report(&Error::new(ErrorKind::Permanent, cause, "Add --help to see the usage."), USAGE)
+    reporter.report(
+        &Error::new(ErrorKind::Permanent, render::usage_fault(error), "Add --help to see the usage."),
+        USAGE,
+    )
 }

@@ -60,6 +60,11 @@ pub fn failure(error: &Error, correlation_id: Option<&str>) -> Value {
     json!({ "ok": false, "error": error })
 }
 
+/// What is wrong with some flags, without the usage that follows it.
+pub fn usage_fault(error: &clap::Error) -> String {
+    error.to_string().trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().into()
+}
+
 /// `value`, which is an object, with `ok` first.
 pub fn success(value: &impl Serialize) -> Value {
     let fields = if let Value::Object(fields) = json!(value) { fields } else { Default::default() };

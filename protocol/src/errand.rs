@@ -1,6 +1,7 @@
 //! An errand connection: one [`Errand`] from the host, and then what that errand says.
 
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
@@ -66,7 +67,34 @@ pub enum Errand {
         /// The serial number of its disk.
         disk: String,
     },
+    /// Init sends part of a file as data, and then the file's length as an `Answer<u64>`.
+    ReadFile {
+        /// Where it is. Symlinks are followed.
+        path: Vec<u8>,
+        /// The bytes that are wanted.
+        range: Range<u64>,
+    },
+    /// The host sends [one file](crate::tree::send_file), and init gives an `Answer<()>`.
+    WriteFile {
+        /// Where it goes. Symlinks are followed, and a file that is there passes on its owner and mode.
+        path: Vec<u8>,
+        /// Its mode, whatever is there.
+        mode: Option<u32>,
+        /// The `USER[:GROUP]` who will own a new file.
+        user: String,
+    },
+    /// Init gives an `Answer<(Vec<Entry>, u64)>`: some of a folder's [entries](crate::folder::Entry) in
+    /// order of name, and how many it has in all.
+    ListFiles {
+        /// Where it is. Symlinks are followed.
+        path: Vec<u8>,
+        /// The entries that are wanted, of which the first [`MAX_LISTED`] are given.
+        range: Range<u64>,
+    },
 }
+
+/// With the longest names and links, this many entries nearly fill a message.
+pub const MAX_LISTED: usize = 900;
 
 /// Direct reads or writes of one file, one at a time.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

@@ -16,7 +16,7 @@ pub mod tree;
 
 /// The revision of these messages. Raise it with any change to their encoding. A snapshot holds the
 /// init that it was saved with, so a host must go on speaking every revision that was released.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 /// The host port that init connects to. It accepts one connection, which init makes before any
 /// other process exists, so no workload can pose as init.

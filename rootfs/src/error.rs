@@ -35,6 +35,9 @@ pub enum Error {
     /// The registry refused access.
     #[error("{0}")]
     Denied(String),
+    /// A [`Guard`](crate::Guard) keeps the pull from an address or a login.
+    #[error("{0}")]
+    Barred(String),
     /// The credentials for a registry could not be read.
     #[error("{0}")]
     Credentials(String),

@@ -27,7 +27,7 @@ pub use lock::LockedFolder;
 pub use oci::{Platform, RunConfig};
 pub use progress::{Amount, Progress, Silent, Task, Tracked};
 pub use reference::{ImageName, ImageRef};
-pub use registry::{RegistryOptions, cause as http_failure};
+pub use registry::{Guard, RegistryOptions, cause as http_failure};
 pub use store::{Image, Listed, Pinned, Pull, Reclaimed, Store};
 
 /// Chooses the process's TLS cryptography, unless the program has chosen already.

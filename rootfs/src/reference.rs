@@ -37,6 +37,11 @@ impl ImageRef {
         }
     }
 
+    /// The folder or archive, if it is one.
+    pub fn path(&self) -> Option<&std::path::Path> {
+        if let Self::Path(at) = self { Some(&at.path) } else { None }
+    }
+
     /// The same place, at `digest`.
     pub fn pinned(&self, digest: Digest) -> Self {
         match self {

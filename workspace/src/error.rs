@@ -22,6 +22,7 @@ pub struct Error {
 
 /// The class of an [`Error`], for programs to act on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -160,6 +161,10 @@ impl From<rootfs::Error> for Error {
             Image::Denied(_) => {
                 (PolicyDenied, "Check the name, and log in with `docker login`, or set DOCKER_CONFIG.")
             }
+            Image::Barred(_) => (
+                PolicyDenied,
+                "Check the name. The server's operator can add --egress-allow HOST:PORT or --allow-login REGISTRY.",
+            ),
             Image::Credentials(_) => (Permanent, "Correct it, or run `docker login` again."),
             Image::Untrusted(_) => (
                 PolicyDenied,

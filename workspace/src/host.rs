@@ -11,9 +11,10 @@ use std::sync::{Arc, Once};
 use rootfs::{LockedFolder, RegistryOptions, Silent, Store};
 
 use crate::backend::Selected;
+use crate::bounds::Fence;
 use crate::capacity::Capacity;
 use crate::error::Cannot;
-use crate::{Backend, Error, Progress, Result};
+use crate::{Backend, Cancel, Error, Progress, Result};
 
 /// The entry to the library: a state directory and a back end. Hosts in any number of processes
 /// can share one directory.
@@ -23,7 +24,9 @@ pub struct Host {
     pub(crate) backend: Backend,
     pub(crate) supervisor: PathBuf,
     pub(crate) progress: Arc<dyn Progress + Send>,
-    registries: RegistryOptions,
+    pub(crate) registries: RegistryOptions,
+    pub(crate) fence: Option<Arc<Fence>>,
+    pub(crate) cancel: Option<Cancel>,
     pub(crate) capacity: Capacity,
     /// Whether no guest starts warm.
     pub(crate) is_cold: bool,
@@ -119,6 +122,8 @@ impl HostBuilder {
             },
             progress: self.progress.unwrap_or_else(|| Arc::new(Silent)),
             registries: self.registries,
+            fence: None,
+            cancel: None,
             is_cold: setting("MICROAGENT_COLD").is_some_and(|value| value != "0"),
             emulation_noticed: Arc::new(Once::new()),
         };
@@ -159,6 +164,16 @@ impl Host {
     /// Where kernels, images and workspaces are kept.
     pub fn state_dir(&self) -> &Path {
         &self.state_dir
+    }
+
+    /// This host, with its notices and progress going elsewhere.
+    pub fn with_progress(self, progress: impl Progress + Send + 'static) -> Self {
+        Self { progress: Arc::new(progress), ..self }
+    }
+
+    /// This host, with all that it runs ending when `cancel` says so.
+    pub fn with_cancel(self, cancel: Cancel) -> Self {
+        Self { cancel: Some(cancel), ..self }
     }
 
     pub(crate) fn store(&self) -> Store<'_> {

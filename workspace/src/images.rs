@@ -6,6 +6,7 @@ use std::str::FromStr;
 use rootfs::{Image, ImageRef, Listed, Platform, Pull};
 use serde::Serialize;
 
+use crate::bounds::Access;
 use crate::error::printable;
 use crate::output::timestamp;
 use crate::state::{Base, Definition};
@@ -49,6 +50,7 @@ impl From<PullPolicy> for Pull {
 
 /// An image, under one of its names.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct ImageInfo {
     /// The name in full, or the digest of an image that has none.
@@ -86,6 +88,7 @@ impl ImageInfo {
 
 /// What a removal removed.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Removal {
     /// The names that are gone.
@@ -162,7 +165,9 @@ impl RootfsBuild {
 impl Host {
     /// Fetches an image, or brings its tag up to date.
     pub fn pull_image(&self, image: &str) -> Result<ImageInfo> {
-        Ok(ImageInfo::of(self.store().get(&image.parse()?, Pull::Always)?.listed))
+        let image: ImageRef = image.parse()?;
+        image.path().iter().try_for_each(|path| self.check_path(path, Access::Read))?;
+        Ok(ImageInfo::of(self.store().get(&image, Pull::Always)?.listed))
     }
 
     /// Every name in the store, and then the images that have none.
@@ -172,6 +177,7 @@ impl Host {
 
     /// Gives an image another name. If the name was another image's, it moves.
     pub fn tag_image(&self, image: &str, name: &str) -> Result<ImageInfo> {
+        self.check_trusted("tagging images")?;
         let name = name.parse()?;
         Ok(ImageInfo::of(self.store().tag(&self.image_at_hand(image)?, &name)?))
     }
@@ -179,12 +185,14 @@ impl Host {
     /// Adds the images in an OCI layout, an OCI archive or the output of `docker save`. With `tag`
     /// there must be one image; without, each keeps its own names.
     pub fn load_images(&self, path: &Path, tag: Option<&str>) -> Result<Vec<ImageInfo>> {
+        self.check_trusted("loading images")?;
         let tag = tag.map(str::parse).transpose()?;
         Ok(self.store().load(path, tag.as_ref())?.into_iter().map(ImageInfo::of).collect())
     }
 
     /// Writes images to one archive, which OCI tools and `docker load` both read.
     pub fn save_images(&self, images: &[&str], path: &Path) -> Result<Vec<ImageInfo>> {
+        self.check_trusted("saving images")?;
         let images = images.iter().map(|image| self.image_at_hand(image)).collect::<Result<Vec<_>>>()?;
         self.store().save(&images, path)?;
         Ok(images.into_iter().map(|image| ImageInfo::of(image.listed)).collect())
@@ -192,6 +200,7 @@ impl Host {
 
     /// Uploads an image to the registry that `name` is in. Its digest does not change.
     pub fn push_image(&self, image: &str, name: &str) -> Result<ImageInfo> {
+        self.check_trusted("pushing images")?;
         let (image, name) = (self.image_at_hand(image)?, name.parse::<rootfs::ImageName>()?);
         self.store().push(&image, &name)?;
         let resolved_ref = name.pinned(image.listed.digest).to_string();
@@ -201,17 +210,30 @@ impl Host {
     /// Removes names, and each image whose last name that was. A digest, or its first 12 digits,
     /// stands for all of an image's names. An image in use is a conflict, and then nothing is removed.
     pub fn remove_images(&self, images: &[&str]) -> Result<Removal> {
+        // A caller may remove only what can be pulled again.
+        let may_be_ours = |text: &&str| {
+            let digits = text.trim_start_matches("sha256:");
+            digits.len() >= 12 && digits.chars().all(|c| c.is_ascii_hexdigit())
+                || text
+                    .parse::<rootfs::ImageName>()
+                    .is_ok_and(|name| name.is_local() || name.digest().is_some())
+        };
+        if images.iter().any(may_be_ours) {
+            self.check_trusted("removing a local image, or one by its digest")?;
+        }
         Ok(Removal::of(self.store().remove(images, &|| self.pinned_images())?))
     }
 
     /// Removes the images that have no name, or with `all` every image, except those in use.
     pub fn prune_images(&self, all: bool) -> Result<Removal> {
+        self.check_trusted("pruning images")?;
         Ok(Removal::of(self.store().prune(all, &|| self.pinned_images())?))
     }
 
     /// Removes whatever nothing refers to: the files of killed runs, pulls and builds, and the
     /// images that have no name and are not in use.
     pub fn collect_garbage(&self) -> Result<Removal> {
+        self.check_trusted("collecting garbage")?;
         let scratch = [self.runs_dir(), self.state_dir().join("slots")]
             .into_iter()
             .chain(crate::host::cache_dir().map(|cache| cache.join("builds")));
@@ -222,6 +244,7 @@ impl Host {
 
     /// Writes an image's tree as a plain ext4 file. The same image always gives the same bytes.
     pub fn build_rootfs(&self, build: &RootfsBuild) -> Result<ImageInfo> {
+        self.check_trusted("building filesystems")?;
         let reference: ImageRef = build.image.parse()?;
         build.size_mib.map(crate::spec::checked_disk_mib).transpose()?;
         let store = self

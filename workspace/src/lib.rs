@@ -32,6 +32,8 @@
 //! `microagent` program from `PATH` unless the [`HostBuilder`] says otherwise.
 
 mod backend;
+mod bounds;
+mod cancel;
 mod capacity;
 mod doctor;
 mod error;
@@ -54,6 +56,8 @@ mod tools;
 mod workspace;
 
 pub use backend::{Backend, Isolation};
+pub use bounds::Bounds;
+pub use cancel::Cancel;
 pub use doctor::{Diagnosis, Finding, HostFacts, Verdict};
 pub use error::{Error, ErrorKind, Result, inert};
 pub use exec::{Controller, Exec, Exit, ExitStatus, Process, Signal, Stdin, Stream, TerminalSize};
@@ -75,8 +79,8 @@ pub use spec::{
 pub use state::{Event, Identity, State, WorkloadResult};
 pub use vmm::confinement::Layer as Confinement;
 pub use workspace::{
-    Action, Artifact, Artifacts, Collected, Copied, Decision, Divergence, DryRun, Filter, Forked, GuestUsage,
-    Listing, Mediation, PortForward, SecretInfo, VsockListener,
+    Action, Artifact, Artifacts, Collected, Copied, Decision, Divergence, DryRun, FileEntry, Files, Filter,
+    Forked, GuestUsage, Listing, Mediation, PortForward, SecretInfo, VsockListener,
 };
 pub use workspace::{
     Measured, Network, NewSnapshot, Readiness, Ready, Snapshot, Start, Stats, Status, Supervision,

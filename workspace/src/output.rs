@@ -4,13 +4,16 @@ use std::borrow::Cow;
 use std::time::SystemTime;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde::{Serialize, Serializer};
-use serde_json::{Value, json};
+use serde::Serialize;
 
-use crate::{Exit, ExitStatus, Result, Summary};
+use crate::{
+    Backend, Collected, Decision, Diff, Exit, ExitStatus, ImageInfo, Isolation, Resources, State, Summary,
+};
 
 /// A finished run with what it printed. It serialises as `microagent run --json` prints it.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(with = "RunDocument"))]
+#[serde(into = "RunDocument")]
 #[non_exhaustive]
 pub struct Output {
     /// What ran, and how it ended.
@@ -22,7 +25,9 @@ pub struct Output {
 }
 
 /// A finished command with what it printed. It serialises as `microagent exec --json` prints it.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(with = "ExecDocument"))]
+#[serde(into = "ExecDocument")]
 #[non_exhaustive]
 pub struct ExecOutput {
     /// How it ended.
@@ -60,61 +65,122 @@ pub(crate) fn timestamp(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(time).to_string()
 }
 
-/// What the two forms share. They call the end by different names.
-fn describe(exit: &Exit, end: &str, [stdout, stderr]: [&Captured; 2]) -> Value {
-    let (status, signal) = match &exit.status {
-        ExitStatus::Exited(_) => ("exited", None),
-        ExitStatus::Signaled(signal) => ("signaled", Some(signal)),
-        ExitStatus::TimedOut => ("timed_out", None),
-        ExitStatus::Detached => ("detached", None),
-        ExitStatus::NotFound(_) | ExitStatus::NotExecutable(_) => ("failed_to_start", None),
-    };
-    json!({
-        "status": status,
-        "exit_code": exit.status.code(),
-        "signal": signal,
-        "oom_killed": exit.oom_killed,
-        "error": exit.status.obstacle(),
-        "started_at": timestamp(exit.started_at),
-        end: timestamp(exit.completed_at),
-        "stdout_truncated": stdout.truncated,
-        "stderr_truncated": stderr.truncated,
-    })
+/// How a command ended.
+#[derive(Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+struct Ending {
+    /// `exited`, `signaled`, `timed_out`, `detached` or `failed_to_start`.
+    status: &'static str,
+    /// As a shell would report it.
+    exit_code: u8,
+    signal: Option<u8>,
+    oom_killed: bool,
+    /// Why it failed to start.
+    error: Option<String>,
+    started_at: String,
+    stdout_truncated: bool,
+    stderr_truncated: bool,
 }
 
-impl Serialize for ExecOutput {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut document = describe(&self.exit, "completed_at", [&self.stdout, &self.stderr]);
-        for (name, captured) in [("stdout", &self.stdout), ("stderr", &self.stderr)] {
-            document[name] = BASE64_STANDARD.encode(&captured.bytes).into();
+#[derive(Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+struct ExecDocument {
+    #[serde(flatten)]
+    ending: Ending,
+    completed_at: String,
+    stdout: String,
+    stderr: String,
+}
+
+#[derive(Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+struct RunResult {
+    #[serde(flatten)]
+    ending: Ending,
+    exited_at: String,
+    stdout: String,
+    stderr: String,
+    /// Its bytes, if they are not UTF-8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stdout_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stderr_base64: Option<String>,
+}
+
+#[derive(Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+struct RunDocument {
+    workspace: String,
+    backend: Backend,
+    isolation: Isolation,
+    final_state: State,
+    image: ImageInfo,
+    resources: Resources,
+    result: RunResult,
+    artifacts: Vec<Collected>,
+    denials: Vec<Decision>,
+    kept: bool,
+    synced: Option<Diff>,
+}
+
+impl Ending {
+    fn of(exit: &Exit, stdout: &Captured, stderr: &Captured) -> Self {
+        let (status, signal) = match exit.status {
+            ExitStatus::Exited(_) => ("exited", None),
+            ExitStatus::Signaled(signal) => ("signaled", Some(signal)),
+            ExitStatus::TimedOut => ("timed_out", None),
+            ExitStatus::Detached => ("detached", None),
+            ExitStatus::NotFound(_) | ExitStatus::NotExecutable(_) => ("failed_to_start", None),
+        };
+        Self {
+            status,
+            exit_code: exit.status.code(),
+            signal,
+            oom_killed: exit.oom_killed,
+            error: exit.status.obstacle().map(Into::into),
+            started_at: timestamp(exit.started_at),
+            stdout_truncated: stdout.truncated,
+            stderr_truncated: stderr.truncated,
         }
-        document.serialize(serializer)
     }
 }
 
-impl Serialize for Output {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let run = &self.summary;
-        let mut result = describe(&run.exit, "exited_at", [&self.stdout, &self.stderr]);
-        for (name, captured) in [("stdout", &self.stdout), ("stderr", &self.stderr)] {
-            result[name] = captured.text().into();
-            if str::from_utf8(&captured.bytes).is_err() {
-                result[format!("{name}_base64")] = BASE64_STANDARD.encode(&captured.bytes).into();
-            }
+impl From<ExecOutput> for ExecDocument {
+    fn from(ExecOutput { exit, stdout, stderr }: ExecOutput) -> Self {
+        Self {
+            ending: Ending::of(&exit, &stdout, &stderr),
+            completed_at: timestamp(exit.completed_at),
+            stdout: BASE64_STANDARD.encode(stdout.bytes),
+            stderr: BASE64_STANDARD.encode(stderr.bytes),
         }
-        let document = json!({
-            "workspace": run.workspace,
-            "backend": run.backend,
-            "isolation": run.isolation,
-            "final_state": run.final_state,
-            "image": run.image,
-            "resources": run.resources,
-            "result": result,
-            "artifacts": run.artifacts,
-            "denials": run.denials,
-            "kept": run.kept,
-            "synced": run.synced,
-        });
-        document.serialize(serializer)
+    }
+}
+
+impl From<Output> for RunDocument {
+    fn from(Output { summary: run, stdout, stderr }: Output) -> Self {
+        let exact = |bytes: &[u8]| str::from_utf8(bytes).is_err().then(|| BASE64_STANDARD.encode(bytes));
+        let result = RunResult {
+            ending: Ending::of(&run.exit, &stdout, &stderr),
+            exited_at: timestamp(run.exit.completed_at),
+            stdout: stdout.text().into(),
+            stderr: stderr.text().into(),
+            stdout_base64: exact(&stdout.bytes),
+            stderr_base64: exact(&stderr.bytes),
+        };
+        let Summary { workspace, backend, isolation, final_state, image, resources, .. } = run;
+        let Summary { artifacts, denials, kept, synced, .. } = run;
+        Self {
+            workspace,
+            backend,
+            isolation,
+            final_state,
+            image,
+            resources,
+            result,
+            artifacts,
+            denials,
+            kept,
+            synced,
+        }
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use protocol::exec::Attachment;
+use protocol::tree::Rules;
 
 use crate::error::Cannot;
 use crate::process::{BootTimes, Opening, Supervisor, Tenure, Verdict};
@@ -63,7 +64,7 @@ pub struct Run {
 struct Harvest {
     outputs: BTreeMap<String, String>,
     folder: PathBuf,
-    limit: u64,
+    rules: Rules,
 }
 
 struct Stopwatch {
@@ -90,7 +91,8 @@ impl Host {
     /// kernel.
     pub fn spawn(&self, spec: &Spec, exec: &Exec) -> Result<Run> {
         let mut clock = Stopwatch { last: Instant::now(), laps: Vec::new() };
-        let plan = Plan::new(spec, &exec.argv, "run", &*self.progress)?;
+        let plan = Plan::new(self, spec, &exec.argv, "run")?;
+        self.check_exec(exec)?;
         let artifacts_dir = check_run(&plan, exec)?;
         let mut draft = self.draft(&plan, true)?;
         let image = draft
@@ -108,7 +110,7 @@ impl Host {
         let harvest = |to| Harvest {
             outputs: definition.artifacts.clone(),
             folder: to,
-            limit: self.copy_limit(&folder, &definition),
+            rules: self.copy_rules(&folder, &definition),
         };
         let harvest = artifacts_dir.map(harvest);
         let tenancy = Tenancy::of(self, &plan, &definition, &identity)?;
@@ -125,7 +127,7 @@ impl Host {
         };
         clock.lap("processes", &times.phases());
 
-        let mut process = Process::start(vm.clone(), &command, exec)?;
+        let mut process = Process::start(vm.clone(), &command, exec, self.cancel.as_ref())?;
         process.transcript = tenancy.is_some().then(|| Transcript::new(&folder, identity));
         Ok(Run {
             process,
@@ -142,7 +144,7 @@ impl Host {
 
     /// A guest with no command, for as long as its supervisor's handle is kept.
     pub(crate) fn idle_guest(&self, spec: &Spec, flushes: bool) -> Result<(Arc<Supervisor>, Workspace)> {
-        let plan = Plan::new(spec, &[], "perf", &*self.progress)?;
+        let plan = Plan::new(self, spec, &[], "perf")?;
         let purpose = if flushes { Purpose::Work } else { Purpose::ThrowawayWork };
         Ok((self.boot_throwaway(&plan, self.draft(&plan, true)?, purpose)?.0, self.workspace(&plan.name)?))
     }
@@ -189,7 +191,7 @@ impl Run {
         let exit = process.finish();
         drop(process);
         clock.lap("command", &[]);
-        let collect = |Harvest { outputs, folder, limit }| Errands(&*vm).collect(&outputs, &folder, limit);
+        let collect = |Harvest { outputs, folder, rules }| Errands(&*vm).collect(&outputs, &folder, rules);
         let artifacts = harvest.filter(|_| exit.is_ok()).map_or(Ok(Vec::new()), collect);
         let settled = tenancy.as_ref().map(|tenancy| tenancy.settle(exit.is_ok().then_some(&*vm), &folder));
         let denials = folder.denials();

@@ -37,9 +37,9 @@ pub struct DiffArgs {
 #[derive(clap::Args)]
 pub struct SyncArgs {
     #[command(flatten)]
-    target: Target,
+    pub target: Target,
     #[command(flatten)]
-    options: SyncOptions,
+    pub options: SyncOptions,
 }
 
 pub fn diff(host: &Host, args: DiffArgs, format: Format) -> Result<u8> {
@@ -86,15 +86,19 @@ pub fn diff(host: &Host, args: DiffArgs, format: Format) -> Result<u8> {
 }
 
 fn patch_in_memory(diff: &Diff) -> Result<String> {
-    let mut patch = io::Cursor::new(vec![0; MAX_PATCH_IN_JSON].into_boxed_slice());
-    match (diff.write_patch(&mut patch), patch.position() as usize) {
-        (Err(_), MAX_PATCH_IN_JSON) => {
-            let message =
-                format!("the patch is over {} MiB, which is too long for JSON", MAX_PATCH_IN_JSON >> 20);
-            Err(Error::new(ErrorKind::Permanent, message, "Name fewer paths, or ask for text."))
-        }
-        (written, len) => written.map(|()| String::from_utf8_lossy(&patch.get_ref()[..len]).into()),
+    let message = format!("the patch is over {} MiB, which is too long for JSON", MAX_PATCH_IN_JSON >> 20);
+    match start_of_patch(diff, MAX_PATCH_IN_JSON)? {
+        (_, true) => Err(Error::new(ErrorKind::Permanent, message, "Name fewer paths, or ask for text.")),
+        (patch, false) => Ok(patch),
     }
+}
+
+/// At most `limit` bytes of it, and whether there is more.
+pub fn start_of_patch(diff: &Diff, limit: usize) -> Result<(String, bool)> {
+    let mut patch = io::Cursor::new(vec![0; limit].into_boxed_slice());
+    let (written, len) = (diff.write_patch(&mut patch), patch.position() as usize);
+    let is_cut = written.map(|()| false).or_else(|error| if len == limit { Ok(true) } else { Err(error) })?;
+    Ok((String::from_utf8_lossy(&patch.get_ref()[..len]).into(), is_cut))
 }
 
 pub fn sync(host: &Host, args: SyncArgs, format: Format) -> Result<u8> {

@@ -53,29 +53,28 @@ fn report(copied: Copied, format: Format) -> Result<u8> {
     let skipped = if copied.skipped == 0 {
         String::new()
     } else {
-        format!("; left out {} devices, pipes or sockets", copied.skipped)
+        format!("; left out {} devices, pipes, sockets or unsafe links", copied.skipped)
     };
     format.print(&success(&copied), || format!("Copied {}{skipped}", HumanBytes(copied.bytes))).map(|()| 0)
 }
 
 pub fn copy(host: &Host, args: &CopyArgs, format: Format) -> Result<u8> {
+    report(transfer(host, args)?, format)
+}
+
+pub fn transfer(host: &Host, args: &CopyArgs) -> Result<Copied> {
     if args.source == Path::new("-") || args.target == Path::new("-") {
         let remedy = "To stream, use `microagent exec -i NAME -- tar …`. For a file of that name, write ./-.";
         return Err(Error::new(ErrorKind::Unsupported, "cp does not read stdin or write stdout", remedy));
     }
-    let copied = match (in_workspace(host, &args.source), in_workspace(host, &args.target)) {
-        (None, Some((workspace, target))) => workspace.copy_in(&args.source, target)?,
-        (Some((workspace, source)), None) => workspace.copy_out(source, &args.target)?,
+    match (in_workspace(host, &args.source), in_workspace(host, &args.target)) {
+        (None, Some((workspace, target))) => workspace.copy_in(&args.source, target),
+        (Some((workspace, source)), None) => workspace.copy_out(source, &args.target),
         _ => {
             let remedy = "Write that side as NAME:/path. Start a host path that holds a colon with ./.";
-            return Err(Error::new(
-                ErrorKind::Permanent,
-                "exactly one side of a copy must be in a workspace",
-                remedy,
-            ));
+            Err(Error::new(ErrorKind::Permanent, "exactly one side of a copy must be in a workspace", remedy))
         }
-    };
-    report(copied, format)
+    }
 }
 
 pub fn artifacts(host: &Host, args: ArtifactsArgs, format: Format) -> Result<u8> {

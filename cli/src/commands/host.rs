@@ -4,7 +4,9 @@ use std::io::Write;
 
 use clap::CommandFactory;
 use console::style;
-use microagent::{Finding, Host, Profile, Result, Setup, VERSION, Verdict};
+use microagent::{Finding, Host, Profile, Resources, Result, Setup, VERSION, Verdict};
+use schemars::JsonSchema;
+use serde::Serialize;
 use serde_json::json;
 
 use crate::render::{Format, finish, success, table};
@@ -35,13 +37,29 @@ pub fn doctor(host: &Host, format: Format) -> Result<u8> {
     Ok(if diagnosis.ok { 0 } else { crate::FAILED })
 }
 
+/// The preset sizes.
+#[derive(Serialize, JsonSchema)]
+pub struct Profiles {
+    profiles: Vec<Preset>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Preset {
+    #[serde(flatten)]
+    size: Resources,
+    name: Profile,
+    default: bool,
+}
+
+impl Profiles {
+    pub fn all() -> Self {
+        let preset =
+            |&name: &Profile| Preset { size: name.resources(), name, default: name == Profile::default() };
+        Self { profiles: Profile::all().iter().map(preset).collect() }
+    }
+}
+
 pub fn profiles(format: Format) -> Result<u8> {
-    let describe = |profile: &Profile| {
-        let mut entry = json!(profile.resources());
-        entry["name"] = json!(profile);
-        entry["default"] = json!(*profile == Profile::default());
-        entry
-    };
     let row = |profile: &Profile| {
         let size = profile.resources();
         let mark = if *profile == Profile::default() { " (default)" } else { "" };
@@ -52,9 +70,8 @@ pub fn profiles(format: Format) -> Result<u8> {
             size.disk_mib.to_string(),
         ]
     };
-    let profiles: Vec<_> = Profile::all().iter().map(describe).collect();
     let headings = ["PROFILE", "MEMORY MIB", "VCPUS", "DISK MIB"];
-    format.print(&json!({ "profiles": profiles }), || table(headings, Profile::all().iter().map(row)))?;
+    format.print(&Profiles::all(), || table(headings, Profile::all().iter().map(row)))?;
     Ok(0)
 }
 

@@ -34,9 +34,9 @@ pub struct CreateArgs {
 #[derive(clap::Args)]
 pub struct StartArgs {
     #[command(flatten)]
-    target: Target,
+    pub target: Target,
     #[command(flatten)]
-    start: Start,
+    pub start: Start,
 }
 
 #[derive(clap::Args)]

@@ -4,7 +4,7 @@ pub mod changes;
 pub mod egress;
 pub mod exec;
 pub mod files;
-mod host;
+pub mod host;
 pub mod images;
 pub mod inspect;
 pub mod kernel;
@@ -59,6 +59,7 @@ pub fn dispatch(verb: Verb, globals: &Globals, format: Format) -> Result<u8> {
         Verb::Gc => images::report(&host()?.collect_garbage()?, format),
         Verb::Kernel(verb) => kernel::run(&host()?, verb, format),
         Verb::Perf(args) => perf::run(&host()?, *args, format),
+        Verb::Serve(verb) => crate::serve::run(globals, *verb, format),
         Verb::Supervisor => supervisor::answer(globals),
         Verb::Profiles => host::profiles(format),
         Verb::Completions { shell } => host::completions(shell),

@@ -51,12 +51,18 @@ fn open(top: &File, path: &[u8], flags: OFlags) -> io::Result<OwnedFd> {
     Ok(fs::openat2(top, if path.is_empty() { b"." } else { path }, flags, Mode::empty(), within)?)
 }
 
-fn list(folder: &OwnedFd, sink: &mut impl Write) -> io::Result<()> {
+/// In order.
+pub fn names(folder: &OwnedFd) -> io::Result<Vec<Vec<u8>>> {
     let names = Dir::read_from(folder)?.map(|entry| Ok(entry?.file_name().to_bytes().to_vec()));
     let mut names = names.collect::<io::Result<Vec<_>>>()?;
+    names.retain(|name| name != b"." && name != b"..");
     names.sort_unstable();
     names.dedup();
-    for name in names.into_iter().filter(|name| name != b"." && name != b"..") {
+    Ok(names)
+}
+
+fn list(folder: &OwnedFd, sink: &mut impl Write) -> io::Result<()> {
+    for name in names(folder)? {
         match describe(folder, name) {
             Err(Errno::NOENT) => {}
             entry => frame::send(&mut *sink, &Seen::Entry(entry?))?,
@@ -65,7 +71,7 @@ fn list(folder: &OwnedFd, sink: &mut impl Write) -> io::Result<()> {
     Ok(())
 }
 
-fn describe(folder: &OwnedFd, name: Vec<u8>) -> rustix::io::Result<Entry> {
+pub fn describe(folder: &OwnedFd, name: Vec<u8>) -> rustix::io::Result<Entry> {
     let found = fs::statat(folder, &name[..], AtFlags::SYMLINK_NOFOLLOW)?;
     let kind = match FileType::from_raw_mode(found.st_mode) {
         FileType::Directory => Kind::Folder,

@@ -2,6 +2,7 @@
 
 mod browse;
 mod drills;
+mod files;
 mod layer;
 mod probes;
 
@@ -26,7 +27,23 @@ pub fn run(connection: Socket) -> io::Result<()> {
             _ = tree::send(Source { path: as_path(&path), follow, mode: None }, connection)
         }
         Errand::CopyIn { path, name, user } => {
-            frame::send(connection, &copy_in(&mut frames, as_path(&path), name.as_deref(), &user)?)?
+            let ((uid, gid), name) = (owner(&user), name.as_deref().map(OsStr::from_bytes));
+            frame::send(connection, &take(&mut frames, as_path(&path), name, Rules::in_guest(uid, gid))?)?
+        }
+        Errand::ReadFile { path, range } => {
+            let path = as_path(&path);
+            frame::send(connection, &answer(path.display(), files::read(path, range, connection)))?
+        }
+        Errand::WriteFile { path, mode, user } => {
+            let path = as_path(&path);
+            let written = match answer(path.display(), files::destination(path, mode, owner(&user))) {
+                Ok((path, rules)) => take(&mut frames, &path, None, rules)?,
+                Err(trouble) => Err(trouble),
+            };
+            frame::send(connection, &written)?
+        }
+        Errand::ListFiles { path, range } => {
+            frame::send(connection, &answer(as_path(&path).display(), files::list(as_path(&path), range)))?
         }
         Errand::Layer { whole } => frame::send(connection, &layer::send(whole, connection))?,
         Errand::Usage => frame::send(connection, &answer("the guest's usage", probes::usage()))?,
@@ -54,15 +71,18 @@ fn answer<T>(subject: impl std::fmt::Display, result: io::Result<T>) -> Answer<T
     result.map_err(|error| Trouble::with(subject, error))
 }
 
-fn copy_in(
+/// Copying in a `passwd` file is how a workspace whose user is missing gets mended.
+fn owner(user: &str) -> (u32, u32) {
+    User::look_up(user).map_or((0, 0), |user| (user.uid, user.gid))
+}
+
+fn take(
     frames: &mut Receiver<impl Read>,
     path: &Path,
-    name: Option<&[u8]>,
-    user: &str,
+    name: Option<&OsStr>,
+    rules: Rules,
 ) -> io::Result<Answer<()>> {
-    // Copying in a `passwd` file is how a workspace whose user is missing gets mended.
-    let (uid, gid) = User::look_up(user).map_or((0, 0), |user| (user.uid, user.gid));
-    match tree::receive(frames, path, name.map(OsStr::from_bytes), Rules::in_guest(uid, gid)) {
+    match tree::receive(frames, path, name, rules) {
         Ok(_) => Ok(Ok(())),
         Err(Fault::Here(trouble) | Fault::There(trouble)) => Ok(Err(trouble)),
         Err(Fault::Link(error)) => Err(error),

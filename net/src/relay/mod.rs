@@ -31,6 +31,7 @@ use tokio::runtime::{Handle, Runtime};
 use tokio::sync::{Semaphore, watch};
 
 use self::hub::Hub;
+pub use self::local::is_own;
 pub use self::published::{Forward, Published};
 pub use self::target::Target;
 use crate::rules::{Denial, Rules};

@@ -3,6 +3,7 @@
 //! Public addresses are allowed, unless the rules are locked. [`Reserved`] ones are denied. Allow
 //! rules only widen that, and deny rules win.
 
+mod ceiling;
 mod name;
 mod reserved;
 mod rule;
@@ -32,6 +33,9 @@ pub struct Rules {
     pub deny: Vec<Rule>,
     /// Whether even public addresses need an allow rule.
     pub locked: bool,
+    /// The rules of whoever answers for these. If there are any, a reserved address needs both to open it.
+    #[serde(default)]
+    pub ceiling: Option<Box<Rules>>,
 }
 
 /// Where a connection or a datagram is going.
@@ -111,6 +115,13 @@ impl Rules {
 
     /// Whether a connection with this claim may go to `to`. A datagram is [`Claim::Nameless`].
     pub fn judge(&self, to: &Destination, claim: &Claim) -> Verdict {
+        match self.ceiling.as_ref().filter(|_| to.reserved.is_some()) {
+            Some(ceiling) => self.judge_alone(to, claim).under(ceiling.judge(to, claim)),
+            None => self.judge_alone(to, claim),
+        }
+    }
+
+    fn judge_alone(&self, to: &Destination, claim: &Claim) -> Verdict {
         if let Some(rule) = self.denying(to, claim) {
             return Verdict::Deny(Denial::by(rule));
         }
@@ -155,6 +166,7 @@ impl Rules {
     /// Whether an allow rule has this very name.
     pub fn name_exactly(&self, name: &Name) -> bool {
         self.allow.iter().any(|rule| matches!(&rule.hosts, Hosts::Exact(exact) if exact == name))
+            && self.ceiling.iter().all(|ceiling| ceiling.name_exactly(name))
     }
 
     /// Whether some allow rule opens `address`, which `name` resolves to, on some port.
@@ -162,6 +174,7 @@ impl Rules {
         self.allow
             .iter()
             .any(|rule| opens(rule, address, Some(reserved)) || opens_name(rule, name, Some(reserved)))
+            && self.ceiling.iter().all(|ceiling| ceiling.open_somehow(name, address, reserved))
     }
 
     fn denying(&self, to: &Destination, claim: &Claim) -> Option<&Rule> {

@@ -8,7 +8,7 @@ use super::*;
 /// `+RULE` allows, `-RULE` denies and `lock` locks.
 fn rules(text: &str) -> Rules {
     let marked = |mark| text.split(' ').filter_map(|word| word.strip_prefix(mark)?.parse().ok()).collect();
-    Rules { allow: marked('+'), deny: marked('-'), locked: text.contains("lock") }
+    Rules { allow: marked('+'), deny: marked('-'), locked: text.contains("lock"), ceiling: None }
 }
 
 /// An address, and then the names that resolved to it. The host's own is 10.0.0.7.
@@ -99,6 +99,34 @@ fn lookups() {
     );
 }
 
+#[test]
+fn a_reserved_address_needs_the_ceiling_too() {
+    for (given, ceiling, to, claimed, is_allowed) in [
+        ("", "", "1.1.1.1:443", "", true),
+        ("+10.0.0.1", "", "10.0.0.1:443", "", false),
+        ("", "+10.0.0.1", "10.0.0.1:443", "", false),
+        ("+10.0.0.0/8", "+10.0.0.1:443", "10.0.0.1:443", "", true),
+        ("+10.0.0.0/8", "+10.0.0.1:443", "10.0.0.1:22", "", false),
+        // A name that its owner points at a private address.
+        ("+a.com", "", "10.0.0.1:443 a.com", "a.com", false),
+        ("+a.com", "+10.0.0.0/8", "10.0.0.1:443 a.com", "a.com", true),
+        ("+10.0.0.1", "+a.com", "10.0.0.1:443 a.com", "b.com", false),
+    ] {
+        let both = Rules { ceiling: Some(rules(ceiling).into()), ..rules(given) };
+        let verdict = both.judge(&destination(to), &claim(claimed));
+        assert_eq!(matches!(verdict, Verdict::Allow { .. }), is_allowed, "{given} under {ceiling}, {to}");
+    }
+}
+
+#[test]
+fn a_rule_that_the_ceiling_would_defeat_is_known_beforehand() {
+    let overrules = |ceiling, rule: &str| rules(ceiling).would_overrule(&rule.parse().unwrap(), |_| false);
+    assert!(["10.0.0.1", "127.0.0.1:80", "10.0.0.0/8", "localhost"].iter().all(|rule| overrules("", rule)));
+    assert!(!["a.com", ".a.com", "1.1.1.1", "0.0.0.0/0"].iter().any(|rule| overrules("", rule)));
+    assert!(!overrules("+10.0.0.0/8", "10.1.0.0/16:80") && overrules("+10.1.0.0/16", "10.0.0.0/8"));
+    assert!(!overrules("+127.0.0.1:80", "127.0.0.1:80") && overrules("+127.0.0.1:80", "127.0.0.1"));
+}
+
 fn some_rules() -> impl Strategy<Value = String> {
     "(lock )?([+-](a\\.com|\\.com|b\\.com|10\\.0\\.0\\.0/8|0\\.0\\.0\\.0/0|1\\.1\\.1\\.1)(:22|:443)? ){0,4}"
 }
@@ -114,7 +142,7 @@ proptest! {
     ) {
         let (given, more, to, claim) = (rules(&given), rules(&more), destination(&to), claim(&claimed));
         let with = |allow: &[Rule], deny: &[Rule]| {
-            let all = Rules { allow: [&given.allow, allow].concat(), deny: [&given.deny, deny].concat(), ..given };
+            let all = Rules { allow: [&given.allow, allow].concat(), deny: [&given.deny, deny].concat(), ..given.clone() };
             matches!(all.judge(&to, &claim), Verdict::Allow { .. })
         };
         match given.judge(&to, &claim) {

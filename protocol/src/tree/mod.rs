@@ -11,8 +11,8 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::receive::{Rules, receive};
-pub use self::send::{Source, send};
+pub use self::receive::{Rules, link_stays_inside, receive};
+pub use self::send::{Source, send, send_file};
 use crate::errand::Trouble;
 
 /// Folders within folders.

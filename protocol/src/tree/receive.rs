@@ -25,6 +25,9 @@ const BLOCK: u64 = 4096;
 pub struct Rules {
     owner: Option<(Uid, Gid)>,
     mode_mask: u32,
+    /// The mode for everything, instead of the sender's.
+    mode: Option<u32>,
+    contains_links: bool,
     follows_links: bool,
     takes_lone_link: bool,
     max_bytes: u64,
@@ -33,7 +36,15 @@ pub struct Rules {
 impl Rules {
     /// For files from a guest. Nothing becomes setuid or setgid, and no symlink is ever followed.
     pub fn on_host(max_bytes: u64) -> Self {
-        Self { owner: None, mode_mask: 0o1777, follows_links: false, takes_lone_link: true, max_bytes }
+        Self {
+            owner: None,
+            mode_mask: 0o1777,
+            mode: None,
+            contains_links: false,
+            follows_links: false,
+            takes_lone_link: true,
+            max_bytes,
+        }
     }
 
     /// For a sender that was told to `follow`, and so has no reason to send a symlink as the whole copy.
@@ -41,10 +52,28 @@ impl Rules {
         Self { takes_lone_link: !follow, ..self }
     }
 
+    /// Leaves out each symlink that does not [stay inside](link_stays_inside) the tree.
+    pub fn containing_links(self, contains_links: bool) -> Self {
+        Self { contains_links, ..self }
+    }
+
+    /// Gives everything this mode, if there is one.
+    pub fn with_mode(self, mode: Option<u32>) -> Self {
+        Self { mode, ..self }
+    }
+
     /// For files from the host. A folder merges into one that a symlink, such as `/lib`, stands for.
     pub fn in_guest(uid: u32, gid: u32) -> Self {
         let owner = Some((Uid::from_raw(uid), Gid::from_raw(gid)));
-        Self { owner, mode_mask: 0o7777, follows_links: true, takes_lone_link: true, max_bytes: u64::MAX }
+        Self {
+            owner,
+            mode_mask: 0o7777,
+            mode: None,
+            contains_links: false,
+            follows_links: true,
+            takes_lone_link: true,
+            max_bytes: u64::MAX,
+        }
     }
 }
 
@@ -75,6 +104,14 @@ pub fn receive(
     let parent = writer.open_parent(&Path::new(".").join(parent)).map_err(|error| writer.here(error))?;
     writer.entry(item, parent.as_fd(), name, 0)?;
     Ok(writer.totals)
+}
+
+/// Whether a symlink that is `depth` real folders below the top of a tree leads to somewhere in that tree,
+/// given that all the other links do. It may climb only first, since a name on its way may be a link.
+pub fn link_stays_inside(target: &[u8], depth: usize) -> bool {
+    let parts = || target.split(|byte| *byte == b'/').filter(|part| !matches!(*part, b"" | b"."));
+    let climbs = parts().take_while(|part| *part == b"..").count();
+    !target.starts_with(b"/") && climbs <= depth && parts().skip(climbs).all(|part| part != b"..")
 }
 
 fn violation(what: impl Into<String>) -> Fault {
@@ -109,6 +146,12 @@ impl<R: Read> Writer<'_, R> {
         match item {
             Item::Symlink(..) if depth == 0 && !self.rules.takes_lone_link => {
                 return Err(violation("it is a symlink"));
+            }
+            Item::Symlink(_, target)
+                if self.rules.contains_links && !link_stays_inside(&target, depth.saturating_sub(1)) =>
+            {
+                self.totals.entries -= 1;
+                self.totals.skipped += 1;
             }
             Item::Folder(_) if depth == MAX_DEPTH => {
                 return Err(violation(format!("it is more than {MAX_DEPTH} folders deep")));
@@ -255,7 +298,7 @@ impl<R: Read> Writer<'_, R> {
     /// A change of owner clears setuid, so it comes first.
     fn stamp(&self, fd: BorrowedFd<'_>, entry: &Entry) -> rustix::io::Result<()> {
         self.own(fd)?;
-        fchmod(fd, Mode::from_raw_mode((entry.mode & self.rules.mode_mask) as _))?;
+        fchmod(fd, Mode::from_raw_mode((self.rules.mode.unwrap_or(entry.mode) & self.rules.mode_mask) as _))?;
         futimens(fd, &times(entry))
     }
 }

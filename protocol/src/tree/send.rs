@@ -34,17 +34,28 @@ struct Sender<W: Write> {
 
 /// Sends a tree. If a file cannot be read, the other end is told.
 pub fn send(source: Source<'_>, sink: impl Write) -> Result<Totals, Fault> {
-    let sink = BufWriter::with_capacity(CHUNK / 2, sink);
-    let mut sender = Sender { sink, buffer: vec![0; CHUNK], totals: Totals::default() };
-    let sent = sender.entry(source, 0);
-    if let Err(Fault::Here(trouble)) = &sent {
-        sender.item(&Item::Failed(trouble.clone()))?;
-    }
-    sender.sink.flush()?;
-    sent.map(|()| sender.totals)
+    Sender::run(sink, |sender| sender.entry(source, 0))
+}
+
+/// Sends a tree that is one new file.
+pub fn send_file(contents: impl Read, sink: impl Write) -> Result<Totals, Fault> {
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let entry = Entry { name: Vec::new(), mode: 0o644, modified: (now.as_secs() as i64, now.subsec_nanos()) };
+    Sender::run(sink, |sender| sender.file(entry, contents, "the contents".as_ref()))
 }
 
 impl<W: Write> Sender<W> {
+    fn run(sink: W, work: impl FnOnce(&mut Self) -> Result<(), Fault>) -> Result<Totals, Fault> {
+        let sink = BufWriter::with_capacity(CHUNK / 2, sink);
+        let mut sender = Self { sink, buffer: vec![0; CHUNK], totals: Totals::default() };
+        let sent = work(&mut sender);
+        if let Err(Fault::Here(trouble)) = &sent {
+            sender.item(&Item::Failed(trouble.clone()))?;
+        }
+        sender.sink.flush()?;
+        sent.map(|()| sender.totals)
+    }
+
     fn entry(&mut self, source: Source<'_>, depth: usize) -> Result<(), Fault> {
         let Source { path, follow, mode } = source;
         let here = |error: io::Error| Fault::Here(Trouble::with(path.display(), error));
@@ -56,13 +67,7 @@ impl<W: Write> Sender<W> {
         } else if found.is_file() {
             let flags = if follow { OFlags::empty() } else { OFlags::NOFOLLOW };
             let file = rustix::fs::open(path, flags | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
-            let mut file = File::from(file.map_err(|error| here(error.into()))?);
-            self.item(&Item::File(entry))?;
-            while let len @ 1.. = file.read(&mut self.buffer).map_err(here)? {
-                frame::send_data(&mut self.sink, Stream::Stdout, &self.buffer[..len])?;
-                self.totals.bytes += len as u64;
-            }
-            self.item(&Item::End)?;
+            self.file(entry, File::from(file.map_err(|error| here(error.into()))?), path)?;
         } else if found.is_dir() {
             if depth == MAX_DEPTH {
                 return Err(here(io::Error::other(format!("it is more than {MAX_DEPTH} folders deep"))));
@@ -83,6 +88,16 @@ impl<W: Write> Sender<W> {
         }
         self.totals.entries += 1;
         Ok(())
+    }
+
+    fn file(&mut self, entry: Entry, mut contents: impl Read, path: &Path) -> Result<(), Fault> {
+        let here = |error| Fault::Here(Trouble::with(path.display(), error));
+        self.item(&Item::File(entry))?;
+        while let len @ 1.. = contents.read(&mut self.buffer).map_err(here)? {
+            frame::send_data(&mut self.sink, Stream::Stdout, &self.buffer[..len])?;
+            self.totals.bytes += len as u64;
+        }
+        self.item(&Item::End)
     }
 
     fn item(&mut self, item: &Item) -> Result<(), Fault> {

@@ -35,6 +35,7 @@ pub struct Login {
     registry: String,
     repository: String,
     access: Access,
+    may_log_in: bool,
     /// Looked up at the first challenge. The error says why there may have been one that was missed.
     credential: OnceLock<Result<Option<Credential>, String>>,
     pass: Mutex<Option<Pass>>,
@@ -47,11 +48,12 @@ struct Grant {
 }
 
 impl Login {
-    pub fn new(registry: &str, repository: &str, access: Access) -> Self {
+    pub fn new(registry: &str, repository: &str, access: Access, may_log_in: bool) -> Self {
         Self {
             registry: registry.into(),
             repository: repository.into(),
             access,
+            may_log_in,
             credential: OnceLock::new(),
             pass: Mutex::new(None),
         }
@@ -75,7 +77,7 @@ impl Login {
         // A broken helper need not stop the pull of a public image, so carry on with no credential.
         let credential = self
             .credential
-            .get_or_init(|| credentials::find(&self.registry))
+            .get_or_init(|| if self.may_log_in { credentials::find(&self.registry) } else { Ok(None) })
             .as_ref()
             .ok()
             .and_then(Option::as_ref);
@@ -148,6 +150,9 @@ impl Login {
     pub fn denied(&self) -> Error {
         let Self { registry, repository, .. } = self;
         match self.credential.get() {
+            _ if !self.may_log_in => Error::Barred(format!(
+                "{registry} denied access to {repository}, and this server lends no login for it"
+            )),
             Some(Ok(Some(_))) => {
                 Error::Denied(format!("{registry} denied the stored login access to {repository}"))
             }

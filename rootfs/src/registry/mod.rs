@@ -6,6 +6,7 @@
 mod auth;
 mod credentials;
 mod download;
+mod guard;
 mod session;
 mod transport;
 
@@ -20,6 +21,7 @@ use reqwest::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
 use reqwest::{Method, StatusCode, Url};
 
 use self::download::Download;
+pub use self::guard::Guard;
 use self::session::{Session, location};
 pub use self::transport::cause;
 use crate::error::{At, Result};
@@ -29,12 +31,14 @@ use crate::source::{Source, read_bounded};
 use crate::{Digest, Error, ImageName, Progress, Task, Tracked};
 
 /// How far registries are trusted.
-#[derive(Debug, Clone, Default)]
+#[derive(Clone, Default)]
 pub struct RegistryOptions {
     /// `HOST` or `HOST:PORT` of each registry that may be reached by plain HTTP, besides loopback.
     pub insecure: Vec<String>,
     /// PEM files of certificate authorities to trust, besides the system's.
     pub authorities: Vec<PathBuf>,
+    /// Limits, for when the image was named by someone who is not trusted.
+    pub guard: Option<Arc<dyn Guard>>,
 }
 
 /// What a client will ask of its repository.

@@ -70,7 +70,12 @@ impl<'a> Session<'a> {
             name: name.clone(),
             base,
             transport,
-            login: Login::new(registry, &name.repository, access),
+            login: Login::new(
+                registry,
+                &name.repository,
+                access,
+                options.guard.iter().all(|guard| guard.lends_login(registry)),
+            ),
             progress,
         })
     }

@@ -4,6 +4,7 @@ use std::error::Error as _;
 use std::fs;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -12,12 +13,14 @@ use reqwest::{Certificate, Url, redirect};
 
 use super::RegistryOptions;
 use super::credentials::docker_dir;
+use super::guard::Checkpoint;
 use super::session::Failure;
 use crate::Error;
 use crate::error::{At, Result};
 
 pub struct Transport {
     client: Client,
+    checkpoint: Option<Arc<Checkpoint>>,
     insecure: Vec<String>,
     /// Only a registry on this host may send us to another port of it in plain text.
     starts_on_loopback: bool,
@@ -43,6 +46,10 @@ impl Transport {
         if is_loopback(base) {
             builder = builder.no_proxy();
         }
+        let checkpoint = options.guard.clone().map(Checkpoint::new).map(Arc::new);
+        if let Some(checkpoint) = &checkpoint {
+            builder = builder.dns_resolver(checkpoint.clone());
+        }
         for path in options.authorities.iter().cloned().chain(dockers_authorities(registry)) {
             let text = crate::read_text(&path).at(&path)?;
             let found = Certificate::from_pem_bundle(text.as_bytes()).ok().filter(|found| !found.is_empty());
@@ -54,6 +61,7 @@ impl Transport {
             .map_err(|error| Error::Untrusted(format!("cannot set up TLS: {}", cause(&error))))?;
         Ok(Self {
             client,
+            checkpoint,
             insecure: options.insecure.clone(),
             starts_on_loopback: is_loopback(base),
             has_answered: false.into(),
@@ -82,6 +90,7 @@ impl Transport {
             url.host_str().unwrap_or_default(),
             url.port().map_or(String::new(), |port| format!(":{port}"))
         );
+        self.checkpoint.iter().try_for_each(|checkpoint| checkpoint.admit(url))?;
         if url.scheme() != "https" && !(url.scheme() == "http" && self.allows_plain_text(url)) {
             return Err(Error::Untrusted(format!("the registry sent us to {host} without TLS")).into());
         }

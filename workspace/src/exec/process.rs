@@ -1,6 +1,7 @@
 //! A command that is running.
 
 use std::io;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -8,9 +9,10 @@ use protocol::exec::{Command, Outcome};
 
 use super::connection::{Connection, Step};
 use super::{Controller, Exec, Exit, ExitStatus, Stdin, Stream};
+use crate::error::Cannot;
 use crate::process::Guest;
 use crate::state::Transcript;
-use crate::{Captured, Error, ExecOutput, Result};
+use crate::{Cancel, Captured, Error, ExecOutput, Result};
 
 /// A command that is running in a guest. If this is dropped, or its process dies, the command and
 /// its descendants are killed.
@@ -20,19 +22,38 @@ pub struct Process {
     started_at: SystemTime,
     limits: [usize; 2],
     ended: Option<io::Result<(Outcome, bool)>>,
+    cancel: Option<(Cancel, Arc<UnixStream>)>,
     pub(crate) transcript: Option<Transcript>,
 }
 
 impl Process {
-    pub(crate) fn start(guest: Arc<dyn Guest>, command: &Command, exec: &Exec) -> Result<Self> {
+    pub(crate) fn start(
+        guest: Arc<dyn Guest>,
+        command: &Command,
+        exec: &Exec,
+        cancel: Option<&Cancel>,
+    ) -> Result<Self> {
         let (stream, started_at) = (guest.open(protocol::EXEC_PORT)?, SystemTime::now());
+        let watch = |cancel: &Cancel| {
+            let twin = Arc::new(stream.try_clone().cannot("connect to the guest")?);
+            cancel.watch(&twin).map(|()| (cancel.clone(), twin))
+        };
+        let cancel = cancel.map(watch).transpose()?;
         let connection = Connection::start(stream, command).map_err(|error| match error.kind() {
             io::ErrorKind::InvalidData => {
                 Error::invalid("the command and its environment are over 4 MiB", "Shorten them.")
             }
             _ => guest.explain(&error),
         })?;
-        Ok(Self { connection, guest, started_at, limits: exec.limits(), ended: None, transcript: None })
+        Ok(Self {
+            connection,
+            guest,
+            started_at,
+            limits: exec.limits(),
+            ended: None,
+            cancel,
+            transcript: None,
+        })
     }
 
     /// A handle for signals and the like.
@@ -93,9 +114,12 @@ impl Process {
             }
         };
         let (started_at, completed_at) = (self.started_at, SystemTime::now());
-        let exit = ended.map_err(|error| self.guest.explain(&error)).and_then(|(outcome, oom_killed)| {
-            Ok(Exit { status: ExitStatus::of(outcome)?, oom_killed, started_at, completed_at })
-        });
+        let cancelled = || self.cancel.as_ref().and_then(|(cancel, _)| cancel.check().err());
+        let exit = ended.map_err(|error| cancelled().unwrap_or_else(|| self.guest.explain(&error))).and_then(
+            |(outcome, oom_killed)| {
+                Ok(Exit { status: ExitStatus::of(outcome)?, oom_killed, started_at, completed_at })
+            },
+        );
         let stored = self.transcript.take().map_or(Ok(()), |transcript| transcript.conclude(&exit));
         exit.and_then(|exit| stored.map(|()| exit))
     }

@@ -4,6 +4,8 @@
 use std::collections::{BTreeSet, HashSet};
 use std::io;
 
+use protocol::tree::link_stays_inside;
+
 use super::baseline::Baseline;
 use super::host_tree::{Found, HostTree, Spot};
 use super::item::{Edit, Item, Place, as_path};
@@ -20,7 +22,9 @@ struct Pass<'a> {
 /// The places of the edits that [`apply`] would refuse.
 pub fn find_conflicts(baseline: &Baseline, edits: &[Edit]) -> Result<BTreeSet<Place>> {
     match HostTree::open(&baseline.volume.source, "") {
-        Ok(tree) => Pass { tree, removed: Some(HashSet::new()), conflicts: BTreeSet::new() }.run(edits),
+        Ok(tree) => {
+            Pass { tree, removed: Some(HashSet::new()), conflicts: outward_links(baseline, edits) }.run(edits)
+        }
         Err(_) => Ok(edits.iter().map(|edit| edit.place.clone()).collect()),
     }
 }
@@ -36,11 +40,24 @@ pub fn apply(baseline: &Baseline, edits: &[Edit], workspace: &str) -> Result<BTr
             "Put it back, or get the changes with `microagent diff --patch`.",
         )
     })?;
-    let conflicts = Pass { tree, removed: None, conflicts: BTreeSet::new() }.run(edits)?;
+    let conflicts = Pass { tree, removed: None, conflicts: outward_links(baseline, edits) }.run(edits)?;
     if conflicts.len() < edits.len() {
         baseline.advance(edits.iter().filter(|edit| !conflicts.contains(&edit.place)))?;
     }
     Ok(conflicts)
+}
+
+fn outward_links(baseline: &Baseline, edits: &[Edit]) -> BTreeSet<Place> {
+    let leads_out = |edit: &&Edit| {
+        let depth = edit.place.iter().filter(|byte| **byte == b'/').count();
+        matches!(&edit.new, Some(Item::Symlink(target)) if !link_stays_inside(&target.bytes(), depth))
+    };
+    edits
+        .iter()
+        .filter(|_| baseline.contains_links)
+        .filter(leads_out)
+        .map(|edit| edit.place.clone())
+        .collect()
 }
 
 fn is(found: &Found, item: &Option<Item>) -> io::Result<bool> {

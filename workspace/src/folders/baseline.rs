@@ -48,6 +48,8 @@ pub struct Baseline {
     pub withheld: Vec<Place>,
     /// The most that its disk can hold.
     pub capacity: u64,
+    /// Whether a new symlink must lead to somewhere in the folder.
+    pub contains_links: bool,
     synced: BTreeMap<Place, Option<Item>>,
     synced_path: PathBuf,
 }
@@ -88,6 +90,7 @@ impl Baseline {
             known,
             withheld: withheld.iter().map(Text::bytes).collect(),
             capacity: disk.metadata().cannot("open the folder's disk")?.len(),
+            contains_links: folder.is_served(),
             synced,
             synced_path,
         })

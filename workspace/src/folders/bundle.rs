@@ -34,7 +34,7 @@ pub fn write_bundle(
         let range = ["--ignore-missing", "--all", "--not"].into_iter().chain(tips.iter().map(String::as_str));
         let words: Vec<Text> = start.iter().chain(verb).copied().chain(range).map(Into::into).collect();
         let command = definition.command(name, &words, &exec, &rootfs::Silent)?;
-        drain(Process::start(guest.clone(), &command, &exec)?, sink, limit)
+        drain(Process::start(guest.clone(), &command, &exec, None)?, sink, limit)
     };
     let mut count = Vec::new();
     git(&["rev-list", "--count"], &mut count, 32)?;

@@ -21,6 +21,7 @@ const MATCHING_TIME: Duration = Duration::from_secs(10);
 
 /// What a workspace has changed in the folders that were copied into it, since that or the last sync.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Diff {
     /// Stands for exactly these changes. See [`SyncOptions::expect`](crate::SyncOptions::expect).
@@ -31,6 +32,7 @@ pub struct Diff {
 
 /// The changes to one folder.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct FolderDiff {
     /// Where it is on the host.
@@ -49,6 +51,7 @@ pub struct FolderDiff {
 
 /// One file, symlink or empty folder that has changed. Its path is the guest's text: escape it for display.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Change {
     /// From the top of its folder. A folder's own ends in `/`.
@@ -66,6 +69,7 @@ pub struct Change {
 
 /// What happened at a path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ChangeKind {
@@ -79,6 +83,7 @@ pub enum ChangeKind {
 
 /// A path that a sync leaves alone, with all that is in it.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Skipped {
     /// From the top of its folder.
@@ -90,6 +95,7 @@ pub struct Skipped {
 
 /// Why a path is not synced.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum SkipReason {

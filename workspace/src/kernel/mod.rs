@@ -20,6 +20,7 @@ use atomic_write_file::AtomicWriteFile;
 use rootfs::{Digest, versioned};
 use serde::{Deserialize, Serialize};
 
+use crate::bounds::Access;
 use crate::error::Cannot;
 use crate::tools::Packages;
 use crate::{Error, ErrorKind, Host, Result, hashes};
@@ -31,6 +32,7 @@ const MAX_LEN: u64 = 2 << 30;
 
 /// An installed kernel.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct KernelInfo {
     /// Its file.
@@ -85,11 +87,13 @@ impl Host {
     /// Builds our kernel, from a Linux 6.12 source tarball if one is given, and makes it the
     /// default. A build of the same source and configuration is reused.
     pub fn build_kernel(&self, source: Option<&Path>) -> Result<KernelInfo> {
+        self.check_trusted("building kernels")?;
         Ok(self.describe(&self.build_with(source, &Packages::new(&*self.progress, false))?, true))
     }
 
     /// Installs an uncompressed kernel and makes it the default. A URL needs its `sha256`.
     pub fn install_kernel(&self, source: &KernelSource, sha256: Option<&str>) -> Result<KernelInfo> {
+        self.check_trusted("installing kernels")?;
         let expected = sha256.map(parse_sha256).transpose()?;
         let record = match source {
             KernelSource::File(path) => self.install(open(path)?, path.display().to_string(), expected, None),
@@ -108,6 +112,7 @@ impl Host {
     /// Reads a kernel in full and compares its hash. The path defaults to the default kernel's,
     /// and the hash to the one recorded for that file, or else for the default kernel.
     pub fn verify_kernel(&self, path: Option<&Path>, sha256: Option<&str>) -> Result<(PathBuf, String)> {
+        path.iter().try_for_each(|path| self.check_path(path, Access::Read))?;
         let default = || {
             let none =
                 || Error::new(ErrorKind::NotFound, "no kernel is installed", "Run `microagent setup`.");

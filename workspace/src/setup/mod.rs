@@ -89,6 +89,7 @@ pub struct SetupReport {
 impl Host {
     /// Provides whatever is missing, and boots a guest to prove it. It is safe to repeat.
     pub fn setup(&self, setup: &Setup) -> Result<SetupReport> {
+        self.check_trusted("setting the host up")?;
         let packages = Packages::new(&*self.progress, setup.yes);
         packages.provide(self.backend.select()?.needs(), "the emulated back end")?;
         let kernel = self.provide_kernel(&packages)?;

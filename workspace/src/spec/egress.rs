@@ -71,11 +71,12 @@ impl Egress {
             allow: [all("--egress-allow", &self.allow)?, all("--egress-only", &self.only)?].concat(),
             deny: all("--egress-deny", &self.deny)?,
             locked: self.locked || !self.only.is_empty(),
+            ceiling: None,
         })
     }
 }
 
-pub(super) fn rule(field: &str, text: &str) -> Result<Rule> {
+pub fn rule(field: &str, text: &str) -> Result<Rule> {
     parsed(
         field,
         text,

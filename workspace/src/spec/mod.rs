@@ -1,5 +1,6 @@
 //! What a workspace is made of. Each option is defined here once, for the library and the CLI.
 
+mod bounded;
 mod caller;
 mod command;
 mod egress;
@@ -23,17 +24,17 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use self::caller::Caller;
-pub use self::egress::Egress;
+pub use self::egress::{Egress, rule as egress_rule};
 pub use self::environment::Environment;
 pub use self::heir::Fork;
 pub use self::name::{checked_name, guest_path, is_reserved, random_id};
-pub use self::network::NetworkMode;
 use self::network::Networking;
+pub use self::network::{NetworkMode, parsed};
 pub use self::plan::Plan;
 pub use self::resources::{MAX_DISK_MIB, Profile, Resources, checked_disk_mib, host_memory_mib, resize};
-pub use self::secret::Secret;
+pub use self::secret::{Secret, source};
 use self::security::Restraints;
-pub use self::security::{Safeguards, Security};
+pub use self::security::{Safeguards, Security, current_project};
 pub use self::supervision::{Health, Probe, Restart};
 pub use self::volume::{Volume, VolumeKind, check_ext4};
 use crate::error::Cannot;

@@ -22,6 +22,7 @@ const MAX_AUTHORITIES_KIB: u64 = 512;
 
 /// Whether a guest has a network.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum NetworkMode {
@@ -207,7 +208,7 @@ fn refusal(field: &str, text: &str, fault: impl fmt::Display, remedy: &str) -> E
     Error::invalid(format!("{field} \"{text:.300}\" is not valid: {fault}"), remedy)
 }
 
-pub(super) fn parsed<T: FromStr<Err = Malformed>>(field: &str, text: &str, remedy: &str) -> Result<T> {
+pub fn parsed<T: FromStr<Err = Malformed>>(field: &str, text: &str, remedy: &str) -> Result<T> {
     text.parse().map_err(|fault| refusal(field, text, fault, remedy))
 }
 

@@ -13,7 +13,7 @@ use super::volume::regular_file;
 use super::{VolumeKind, check_ext4, checked_name, command, guest_path, random_id, resize};
 use crate::error::Cannot;
 use crate::state::{Base, Connectivity, Definition, Source, Volume};
-use crate::{Error, Progress, Resources, Result, Safeguards, Spec};
+use crate::{Error, Host, Resources, Result, Safeguards, Spec};
 
 /// This leaves slots for devices that are not disks.
 const MAX_VOLUMES: usize = 12;
@@ -38,9 +38,13 @@ pub struct Plan {
 
 impl Plan {
     /// `words` are a run's command. `kind` starts a name that has to be made up.
-    pub fn new(spec: &Spec, words: &[OsString], kind: &str, progress: &dyn Progress) -> Result<Self> {
+    pub fn new(host: &Host, spec: &Spec, words: &[OsString], kind: &str) -> Result<Self> {
         let snapshot = spec.source(kind == "run")?;
-        let mut spec = spec.clone().with_file(words)?;
+        let mut spec = spec.clone().with_file(words, host)?;
+        if let Some(fence) = &host.fence {
+            spec = spec.within(fence, snapshot.is_some())?;
+        }
+        spec.volume.iter_mut().try_for_each(super::Volume::infer)?;
         let safeguards = spec.restraints.checked()?;
         safeguards.check_spec(&spec)?;
         spec = spec.with_profile()?;
@@ -87,7 +91,13 @@ impl Plan {
         let artifact = |(name, path): &(String, String)| {
             Ok((checked_name("--artifact", name)?, guest_path("--artifact", path)?))
         };
-        let (connectivity, variables) = (spec.networking.checked()?, spec.environment.resolve(progress)?);
+        let (mut connectivity, variables) =
+            (spec.networking.checked()?, spec.environment.resolve(&*host.progress)?);
+        if let Some(fence) = &host.fence {
+            fence.reach.check_rules(&connectivity.rules)?;
+            fence.reach.cap(&mut connectivity.rules);
+            fence.check_connectivity(&connectivity)?;
+        }
         safeguards.check_variables(&variables)?;
         check_not_secret(&variables.values, &connectivity)?;
         check_no_secret_is_placed(&spec, &connectivity)?;

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::network::{parsed, repeated};
+use crate::bounds::{Grant, denied};
 use crate::error::Cannot;
 use crate::state::{self, Source};
 use crate::{Error, Result};
@@ -92,7 +93,7 @@ fn is_variable(name: &str) -> bool {
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }
 
-fn source(text: &str, folder: &Path) -> Result<Source> {
+pub fn source(text: &str, folder: &Path) -> Result<Source> {
     let from_folder = |path: &str| std::path::absolute(folder.join(path)).cannot("find its file");
     let (kind, rest) = text.split_once(':').filter(|(_, rest)| !rest.trim().is_empty()).unwrap_or_default();
     match (kind.trim().to_ascii_lowercase().as_str(), rest.rsplit_once('#')) {
@@ -135,6 +136,20 @@ pub struct Secrets {
 impl Secrets {
     pub(super) fn over(self, file: Self) -> Self {
         Self { declared: file.declared, ..self }
+    }
+
+    /// Gives each secret that is only a name the operator's source for it, and hosts if it has no use yet.
+    pub(super) fn borrow_from(&mut self, grants: &[Grant]) -> Result<()> {
+        for text in self.secret.extract_if(.., |text| !text.contains('=')) {
+            let name = text.trim();
+            let grant = grants.iter().find(|grant| grant.name.as_deref() == Some(name));
+            let grant = grant.ok_or_else(|| denied("a secret of that name", "--allow-secret"))?;
+            let mut uses = self.secret_host.iter().chain(&self.secret_deliver);
+            let has_use = uses.any(|text| text.split('=').next().map(str::trim) == Some(name));
+            let hosts = grant.hosts.iter().filter(|_| !has_use).map(ToString::to_string);
+            self.whole.push(hosts.fold(Secret::new(name, &grant.typed), Secret::host));
+        }
+        Ok(())
     }
 
     pub(super) fn checked(&self) -> Result<Vec<state::Secret>> {

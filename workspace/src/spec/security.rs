@@ -1,7 +1,7 @@
 //! Security profiles, and the powers that commands have inside the guest.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use protocol::exec::Limits;
@@ -38,6 +38,7 @@ const PROJECT: &str = "/workspace";
 
 /// A preset of what a workspace gets from the host, and may do inside its guest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Security {
@@ -99,6 +100,7 @@ pub struct Restraints {
 /// What a workspace's commands may do inside its guest.
 // This is a stored format too. A new field needs a default that keeps older workspaces as they were.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase", default)]
 #[non_exhaustive]
 pub struct Safeguards {
@@ -186,6 +188,22 @@ impl Safeguards {
         ])
     }
 
+    /// It is an error if these leave a command anything that the operator's profile would not.
+    pub(crate) fn check_no_looser(&self, floor: Option<Security>) -> Result<()> {
+        let least = Restraints { security: floor, ..Restraints::default() }.checked()?.limits();
+        let ours = self.limits();
+        let [kept, most] = [ours.capabilities, least.capabilities].map(|bits| bits.unwrap_or(u64::MAX));
+        // These two mean more than their limits say: one takes from the host, and one has no network.
+        let is = |profile| (self.profile == Some(profile), floor == Some(profile));
+        let is_looser = kept & !most != 0
+            || least.no_new_privileges && !ours.no_new_privileges
+            || is(Security::Permissive) == (true, false)
+            || is(Security::Restrictive) == (false, true);
+        let what =
+            floor.map_or("--security permissive".into(), |floor| format!("less security than {floor}"));
+        if is_looser { Err(crate::bounds::denied(what, "another --security")) } else { Ok(()) }
+    }
+
     pub(crate) fn check_variables(&self, variables: &Variables) -> Result<()> {
         self.check([("a variable that takes its value from the host", variables.inherits)])
     }
@@ -251,8 +269,7 @@ impl Spec {
     }
 
     fn add_current_folder(&mut self) -> Result<()> {
-        let here =
-            std::env::current_dir().and_then(|here| here.canonicalize()).cannot("find the current folder")?;
+        let here = current_folder()?;
         let stands_in = |volume: &&Volume| {
             Path::new(&volume.mountpoint) == Path::new(PROJECT)
                 || volume.source.canonicalize().is_ok_and(|source| source == here)
@@ -261,18 +278,26 @@ impl Spec {
             self.workdir.get_or_insert(given.mountpoint.clone());
             return Ok(());
         }
-        let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
-        if here.parent().is_none() || home.is_some_and(|home| home.starts_with(&here)) {
-            let message =
-                format!("--security permissive would copy {}, which holds your home folder", here.display());
-            let remedy =
-                format!("Run it in a project's folder. If you do mean this one, add -v .:{PROJECT}.");
-            return Err(Error::new(ErrorKind::PolicyDenied, message, remedy));
-        }
-        self.volume.push(Volume::new(VolumeKind::Folder, here, PROJECT.into()));
+        self.volume.push(Volume::new(VolumeKind::Folder, current_project()?, PROJECT.into()));
         self.workdir.get_or_insert(PROJECT.into());
         Ok(())
     }
+}
+
+fn current_folder() -> Result<PathBuf> {
+    std::env::current_dir().and_then(|here| here.canonicalize()).cannot("find the current folder")
+}
+
+/// The folder that `permissive` copies.
+pub fn current_project() -> Result<PathBuf> {
+    let (here, home) = (current_folder()?, std::env::home_dir().and_then(|home| home.canonicalize().ok()));
+    if here.parent().is_none() || home.is_some_and(|home| home.starts_with(&here)) {
+        let message =
+            format!("--security permissive would copy {}, which holds your home folder", here.display());
+        let remedy = format!("Run it in a project's folder. If you do mean this one, add -v .:{PROJECT}.");
+        return Err(Error::new(ErrorKind::PolicyDenied, message, remedy));
+    }
+    Ok(here)
 }
 
 #[cfg(test)]

@@ -19,6 +19,8 @@ pub struct Volume {
     pub(super) mountpoint: String,
     pub(super) read_only: bool,
     pub(super) exclude: Vec<String>,
+    /// Whether its kind is yet to be [inferred](Self::infer).
+    is_vague: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,7 +48,7 @@ impl Volume {
     }
 
     pub(super) fn new(kind: VolumeKind, source: PathBuf, mountpoint: String) -> Self {
-        Self { name: None, kind, source, mountpoint, read_only: false, exclude: Vec::new() }
+        Self { name: None, kind, source, mountpoint, read_only: false, exclude: Vec::new(), is_vague: false }
     }
 
     /// Copies a folder without what matches this line of a `.gitignore`.
@@ -78,17 +80,23 @@ impl Volume {
         }
     }
 
-    /// Reads `SRC:DST[:ro|rw]`.
-    #[cfg(feature = "clap")]
+    /// Reads `SRC:DST[:ro|rw]`, and looks at nothing.
     pub(super) fn parse(text: &str) -> Result<Self> {
-        Self::split(text, VolumeKind::Disk)?.inferred()
+        Self::split(text, VolumeKind::Disk).map(Self::vague)
+    }
+
+    pub(super) fn vague(self) -> Self {
+        Self { is_vague: true, ..self }
     }
 
     /// Tells a folder by looking, and a tar from a disk by its name.
-    pub(super) fn inferred(self) -> Result<Self> {
+    pub(super) fn infer(&mut self) -> Result<()> {
+        if !std::mem::take(&mut self.is_vague) {
+            return Ok(());
+        }
         let name = self.source.to_string_lossy().to_ascii_lowercase();
         let ends_in = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
-        let kind = if self.source.is_dir() {
+        self.kind = if self.source.is_dir() {
             VolumeKind::Folder
         } else if ends_in(&[".tar", ".tar.gz", ".tgz", ".tar.zst"]) {
             VolumeKind::Bundle
@@ -96,10 +104,13 @@ impl Volume {
             VolumeKind::Disk
         } else {
             self.source.metadata().cannot(format_args!("open {}", self.source.display()))?;
-            let message = "the source is not a folder, and is not named as a tar (.tar .tar.gz .tgz) or a disk (.ext4 .img); use --bundle or --disk for other names, and `cp` for one file";
+            let message = format!(
+                "{} is not a folder, and is not named as a tar (.tar .tar.gz .tgz) or a disk (.ext4 .img); use --bundle or --disk for other names, and `cp` for one file",
+                self.source.display()
+            );
             return Err(Error::invalid(message, "Give a folder, a tar or a disk."));
         };
-        Ok(Self { kind, ..self })
+        Ok(())
     }
 
     /// Reads `NAME=PATH:DST[:ro|rw]`.
@@ -111,7 +122,7 @@ impl Volume {
     }
 
     /// The source may hold colons, so this reads from the end.
-    pub(super) fn split(text: &str, kind: VolumeKind) -> Result<Self> {
+    fn split(text: &str, kind: VolumeKind) -> Result<Self> {
         let malformed =
             || Error::invalid("it has no `:` and absolute guest path after its source", "Add them.");
         let (source, rest) = text.rsplit_once(":/").ok_or_else(malformed)?;

@@ -3,17 +3,20 @@
 //! Values are taken as they were typed: `1.10` and `0644` stay text until a field says what they are.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::Spanned;
 
-use crate::{Error, Result};
+use crate::bounds::Access;
+use crate::{Error, Host, Result};
 
 const MAX_DEPTH: usize = 32;
 
 pub struct Document<'a> {
     path: &'a Path,
+    /// Says which paths it may name.
+    host: &'a Host,
     text: String,
     root: Spanned<Value>,
 }
@@ -44,7 +47,8 @@ pub struct Section<'a> {
 }
 
 impl<'a> Document<'a> {
-    pub fn read(path: &'a Path) -> Result<Self> {
+    pub fn read(path: &'a Path, host: &'a Host) -> Result<Self> {
+        host.check_path(path, Access::Read)?;
         let text = super::read_text("the spec file", path, 1024)?;
         let options = serde_saphyr::options! {
             with_snippet: false,
@@ -59,7 +63,7 @@ impl<'a> Document<'a> {
                 "Correct it. It must be one document.",
             )
         })?;
-        Ok(Self { path, text, root })
+        Ok(Self { path, host, text, root })
     }
 
     pub fn root(&'a self) -> Field<'a> {
@@ -126,12 +130,18 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// A relative path starts at the document.
-    pub fn path(&self) -> Result<std::path::PathBuf> {
-        Ok(self.beside(&self.text()?))
+    /// A path that is about to be opened.
+    pub fn path(&self, access: Access) -> Result<PathBuf> {
+        self.with(|_, text| self.locate(text, access))
     }
 
-    pub fn beside(&self, path: &str) -> std::path::PathBuf {
+    pub fn locate(&self, path: &str, access: Access) -> Result<PathBuf> {
+        let path = self.beside(path);
+        self.document.host.check_path(&path, access).map(|()| path)
+    }
+
+    /// A relative path starts at the document.
+    pub fn beside(&self, path: &str) -> PathBuf {
         self.document.path.with_file_name("").join(path)
     }
 

@@ -53,13 +53,22 @@ pub struct Secret {
 }
 
 /// Where a secret's value is read from.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
     Env(String),
     File(PathBuf),
     Dotenv { path: PathBuf, key: String },
     Helper { command: String, folder: PathBuf },
+}
+
+impl Source {
+    pub fn file(&self) -> Option<&Path> {
+        match self {
+            Self::File(path) | Self::Dotenv { path, .. } => Some(path),
+            Self::Env(_) | Self::Helper { .. } => None,
+        }
+    }
 }
 
 impl Connectivity {
@@ -73,10 +82,7 @@ impl Connectivity {
 
     /// The files that secrets are read from.
     pub fn source_files(&self) -> impl Iterator<Item = &Path> {
-        self.secrets.iter().filter_map(|secret| match &secret.source {
-            Source::File(path) | Source::Dotenv { path, .. } => Some(path.as_path()),
-            Source::Env(_) | Source::Helper { .. } => None,
-        })
+        self.secrets.iter().filter_map(|secret| secret.source.file())
     }
 
     pub fn vsock_ports(&self) -> impl Iterator<Item = &Listener> {

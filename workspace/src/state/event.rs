@@ -11,6 +11,7 @@ use crate::{Backend, State};
 
 /// Who an [`Event`] was for. It holds what the [`Caller`](crate::Caller) gave, unjudged.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Identity {
     /// The caller's ID for the request, or else one made up for it.
@@ -32,6 +33,7 @@ pub struct Identity {
 
 /// A change of state, or something else worth recording.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Event {

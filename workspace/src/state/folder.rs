@@ -63,13 +63,17 @@ impl Host {
         Ok(())
     }
 
+    pub(crate) fn kept_dir(&self) -> PathBuf {
+        self.state_dir().join(KEPT)
+    }
+
     /// Where the workspace called `name` is, or would be, if it is kept.
     pub(crate) fn kept_folder(&self, name: &str) -> Folder {
-        Folder(self.state_dir().join(KEPT).join(name))
+        Folder(self.kept_dir().join(name))
     }
 
     /// The folder of a kept workspace, or else of a run.
-    pub(crate) fn find(&self, name: &str) -> Result<Folder> {
+    pub(crate) fn locate(&self, name: &str) -> Result<Folder> {
         let (kept, run) = (self.kept_folder(name), Folder(self.runs_dir().join(name)));
         match kept.0.exists() {
             true => Ok(kept),

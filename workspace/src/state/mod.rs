@@ -17,6 +17,7 @@
 //! snapshots/TAG/   each snapshot
 //! origin/          the saved memory that it runs from
 //! quarantine.json  the event that quarantined it, until it is released
+//! served           present if a server's caller made it
 //! warrant.json     why a supervisor that did not answer was killed
 //! supervisor.lock  locked by its supervisor while that lives
 //! control.sock     where that supervisor listens

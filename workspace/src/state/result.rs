@@ -13,6 +13,7 @@ const LIMIT: usize = 1 << 20;
 
 /// The end of the command that a start ran.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct WorkloadResult {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use protocol::tree::Rules;
 use serde::Serialize;
 
 use super::Errands;
@@ -12,6 +13,7 @@ use crate::{Copied, Error, ErrorKind, Result, Workspace};
 
 /// A workspace's volumes and declared outputs.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Artifacts {
     /// Its volumes.
@@ -22,6 +24,7 @@ pub struct Artifacts {
 
 /// A volume or an output.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Artifact {
     /// Its name.
@@ -38,6 +41,7 @@ pub struct Artifact {
 
 /// An output that a run was asked to collect.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Collected {
     /// Its name.
@@ -100,10 +104,10 @@ impl Errands<'_> {
         &self,
         outputs: &BTreeMap<String, String>,
         folder: &Path,
-        limit: u64,
+        rules: Rules,
     ) -> Result<Vec<Collected>> {
         let collect = |(name, source): (&String, &String)| {
-            let error = match self.copy_out(source.as_ref(), true, (folder, Some(name.as_ref())), limit) {
+            let error = match self.copy_out(source.as_ref(), true, (folder, Some(name.as_ref())), rules) {
                 Err(error) if error.kind() == ErrorKind::NotFound => Some(error.to_string()),
                 copied => copied
                     .map(|_| None)

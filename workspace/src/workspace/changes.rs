@@ -7,6 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use rootfs::Digest;
 
 use super::Errands;
+use crate::bounds::Access;
 use crate::folders::{self, Baseline, Diff, Findings, FolderDiff, Survey};
 use crate::setters::setters;
 use crate::state::{Definition, Folder, Volume};
@@ -69,7 +70,9 @@ impl Workspace {
         let (folder, verb) = (self.folder()?, if options.dry_run { "diff" } else { "sync" });
         self.caller.check()?;
         (!options.dry_run).then(|| folder.check_not_quarantined(verb)).transpose()?;
-        chosen(&folder, &folder.definition()?, &options.paths)?;
+        for (_, volume, _) in chosen(&folder, &folder.definition()?, &options.paths)? {
+            (!options.dry_run).then(|| self.host.check_path(&volume.source, Access::Sync)).transpose()?;
+        }
         let diff = self.with_guest((verb, false), |guest, folder, definition| {
             Errands(&*guest).sync(folder, definition, options)
         })?;
@@ -89,6 +92,7 @@ impl Workspace {
     /// number. With none, it writes no file. The image must have git. `folder` chooses
     /// among several, or names a repository inside one.
     pub fn bundle(&self, folder: Option<&Path>, target: impl AsRef<Path>) -> Result<u64> {
+        self.host.check_path(target.as_ref(), Access::Write)?;
         let (home, paths) = (self.folder()?, Vec::from_iter(folder.map(PathBuf::from)));
         let definition = home.definition()?;
         let [(index, volume, wanted)] = &chosen(&home, &definition, &paths)?[..] else {

@@ -15,6 +15,7 @@ impl Workspace {
         let _owner = source.own("clone")?;
         let (Journal { record, .. }, mut definition) = (Journal::open(&source)?, source.definition()?);
         definition.connectivity.rules = source.rules(&definition.connectivity.rules)?;
+        let definition = self.host.bound(definition)?;
         let identity = clone.identify(&definition, record.event.identity.backend)?;
         let _image = match &definition.base {
             Base::Image { .. } => Some(open_quiet_disk(&self.host.base_path(&definition))?),

@@ -37,6 +37,7 @@ impl Workspace {
 
     fn spawn_words(&self, exec: &Exec, words: impl FnOnce(&Definition) -> Vec<Text>) -> Result<Process> {
         let remote = self.remote("run a command in")?;
+        self.host.check_exec(exec)?;
         let definition = remote.folder.definition()?;
         let command = definition.command(&self.name, &words(&definition), exec, &*self.host.progress)?;
         // An agent runs thousands of commands, so only those whose caller says who it is are recorded.
@@ -49,6 +50,6 @@ impl Workspace {
             let detail = self.caller.detail(&format!("exec {program:.200}"));
             remote.folder.log_event(&Event::new(&identity, State::Running, &detail))?;
         }
-        Process::start(remote, &command, exec)
+        Process::start(remote, &command, exec, self.host.cancel.as_ref())
     }
 }

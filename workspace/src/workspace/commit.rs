@@ -17,6 +17,7 @@ impl Workspace {
     /// Stores an image called `image`: the workspace's own, with one more layer that holds its changes.
     /// It must not be live. Its volumes, variables and other settings are left out.
     pub fn commit(&self, image: &str) -> Result<ImageInfo> {
+        self.host.check_trusted("making images")?;
         let name: ImageName = image.parse()?;
         if name.digest().is_some() {
             return Err(Error::invalid(

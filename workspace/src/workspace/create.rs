@@ -16,6 +16,7 @@ use crate::{Artifacts, Host, Mediation, Network, Resources, Result, SecretInfo, 
 
 /// What [`Host::create`] would make.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct DryRun {
     /// Its name.
@@ -40,23 +41,23 @@ impl Host {
     /// Makes a workspace, without starting it. On first use this fetches the image and builds the
     /// kernel. If the spec has files or setup lines, a guest boots to apply them.
     pub fn create(&self, spec: &Spec) -> Result<Workspace> {
-        let plan = Plan::new(spec, &[], "workspace", &*self.progress)?;
+        let plan = Plan::new(self, spec, &[], "workspace")?;
         self.establish(&plan, self.draft(&plan, false)?, None)?;
         self.workspace(&plan.name)
     }
 
     /// Makes the checks that [`create`](Self::create) makes first. It creates nothing, and asks no registry.
     pub fn dry_run(&self, spec: &Spec) -> Result<DryRun> {
-        let (mut plan, mut inherited_image) = (Plan::new(spec, &[], "workspace", &*self.progress)?, None);
+        let (mut plan, mut inherited_image) = (Plan::new(self, spec, &[], "workspace")?, None);
         self.backend.select()?.check_volumes(plan.volumes.len())?;
-        if self.find(&plan.name).is_ok() {
+        if self.locate(&plan.name).is_ok() {
             return Err(taken(&plan.name));
         }
         if let Some(snapshot) = &plan.snapshot {
             let (parent, path) = self.find_snapshot(snapshot)?;
             let (resources, inherited) = (Manifest::read(&path, &parent)?.resources, parent.definition()?);
             let rules = parent.rules(&inherited.connectivity.rules)?;
-            let heir = plan.inherit(inherited, rules, false)?;
+            let heir = self.bound(plan.inherit(inherited, rules, false)?)?;
             (plan.volumes, plan.artifacts, plan.connectivity) =
                 (heir.volumes, heir.artifacts, heir.connectivity);
             (plan.resources, inherited_image) = (resources, Some(heir.base.describe()));
@@ -107,6 +108,7 @@ impl Host {
             self.provision(plan, folder, &definition, vm.clone(), timeout)?;
             vm.finish(Verdict::at_once(State::Stopped, "it is set up"))?;
         }
+        self.check_wanted()?;
         self.keep(scratch, record)
     }
 }

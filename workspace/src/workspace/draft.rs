@@ -49,7 +49,9 @@ impl Host {
             Ok::<_, std::io::Error>(None)
         };
         let claimed = claim().cannot(format_args!("create {}", path.display()))?;
-        claimed.filter(|_| !self.kept_folder(name).path().exists()).ok_or_else(|| taken(name))
+        let scratch =
+            claimed.filter(|_| !self.kept_folder(name).path().exists()).ok_or_else(|| taken(name))?;
+        self.enrol(&Folder::at(scratch.path())).map(|()| scratch)
     }
 
     /// Fetches what the plan needs, and writes its disks and its definition.
@@ -78,6 +80,7 @@ impl Host {
                 (Base::File(path), sha256, file, RunConfig::default(), None)
             }
         };
+        self.check_wanted()?;
         let definition = plan.define(base, base_sha256, &config, is_run)?;
         let (kernel, mut kernel_sha256) = self.kernel_to_boot(definition.kernel.as_deref())?;
         if kernel_sha256.is_none() && (!is_run || plan.may_keep(&definition)) {
@@ -119,7 +122,9 @@ impl Host {
     }
 
     fn copy_folders(&self, plan: &Plan, folder: &Folder) -> Result<()> {
-        let withheld: Vec<_> = plan.connectivity.source_files().chain([self.state_dir()]).collect();
+        let private = self.fence.iter().flat_map(|fence| &fence.paths.private).map(PathBuf::as_path);
+        let withheld: Vec<_> =
+            plan.connectivity.source_files().chain(private).chain([self.state_dir()]).collect();
         let copy = |volume| copy_to_disk(volume, folder, plan.resources.disk_mib, &withheld, &*self.progress);
         plan.volumes
             .iter()

@@ -15,6 +15,7 @@ const MAX_REPORTED: usize = 10;
 
 /// What was decided about a lookup, a connection or a flow of datagrams.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Decision {
     /// When, in RFC 3339 form.
@@ -37,6 +38,7 @@ pub struct Decision {
 
 /// Which way a [`Decision`] went.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Action {
@@ -94,6 +96,7 @@ impl Workspace {
     /// Replaces all its egress rules, for good. If it is live, connections that the new ones forbid have
     /// been cut when this returns.
     pub fn set_egress(&self, egress: &Egress) -> Result<Status> {
+        self.host.check_trusted("replacing egress rules")?;
         let (rules, remote) = (egress.checked()?, self.remote("set the rules of")?);
         let (definition, (record, _)) = (remote.folder.definition()?, remote.folder.observe()?);
         if definition.connectivity.mode == NetworkMode::Isolated {

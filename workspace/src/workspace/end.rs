@@ -41,7 +41,8 @@ impl Workspace {
             Ok(remote) => remote,
             Err(error) => return absent_is(false)(error),
         };
-        let may_go = || if force { Ok(()) } else { remote.folder.check_not_quarantined("delete") };
+        let overrides = force && self.host.fence.is_none();
+        let may_go = || if overrides { Ok(()) } else { remote.folder.check_not_quarantined("delete") };
         may_go()?;
         let (state, grace) =
             if force { (State::Stopped, None) } else { (State::Halted, Some(Verdict::GRACE)) };

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use protocol::errand::{Answer, Cause, Errand, Trouble};
 use protocol::frame::{self, Receiver};
+use protocol::tree::Rules;
 use rootfs::LockedFolder;
 use serde::de::DeserializeOwned;
 
@@ -97,6 +98,11 @@ impl crate::Host {
         let disks = [self.base_path(definition), root].into_iter().chain(volumes);
         let held = disks.filter_map(|path| path.metadata().ok()).map(|disk| disk.len()).sum::<u64>();
         INFLATION * (held + (u64::from(definition.resources.memory_mib) << 20))
+    }
+
+    /// A caller who could leave a symlink on the host could swap it in after a path has been checked.
+    pub(crate) fn copy_rules(&self, folder: &Folder, definition: &Definition) -> Rules {
+        Rules::on_host(self.copy_limit(folder, definition)).containing_links(folder.is_served())
     }
 
     /// A scratch folder that has the workspace's disks under layers of its own.

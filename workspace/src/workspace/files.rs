@@ -12,19 +12,21 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 
 use super::errands::{Errands, PATIENCE, in_guest, on_host};
+use crate::bounds::Access;
 use crate::error::Cannot;
 use crate::spec::{PlacedFile, guest_path, is_reserved};
 use crate::{Error, Result, Workspace};
 
 /// What a copy moved.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Copied {
     /// Files, folders and symlinks.
     pub entries: u64,
     /// The files' contents.
     pub bytes: u64,
-    /// Devices, pipes and sockets, which are left out.
+    /// What was left out: devices, pipes and sockets, and from a server's workspace, symlinks that lead outside.
     pub skipped: u64,
 }
 
@@ -36,13 +38,9 @@ impl Workspace {
     /// in it. Files are replaced whole, folders are merged, and missing parents are made.
     pub fn copy_in(&self, source: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<Copied> {
         let (source, target) = (source.as_ref(), &guest_path("the target", target.as_ref())?);
+        self.host.check_path(source, Access::Read)?;
         source.symlink_metadata().cannot(format_args!("open {}", source.display()))?;
-        if is_reserved(target) && !self.folder()?.observe()?.0.state().is_live() {
-            return Err(Error::invalid(
-                format!("{} is not on a disk, so the copy would be lost", target.display()),
-                "Start the workspace first.",
-            ));
-        }
+        self.check_will_last(target)?;
         let (name, source) = (own_name(source), Source { path: source, follow: false, mode: None });
         self.with_guest(("copy into", true), |guest, _, definition| {
             Errands(&*guest).copy_in(source, target, name, &definition.user)
@@ -58,14 +56,25 @@ impl Workspace {
         self.fetch(source, false, target.as_ref())
     }
 
+    pub(super) fn check_will_last(&self, target: &Path) -> Result<()> {
+        if is_reserved(target) && !self.folder()?.observe()?.0.state().is_live() {
+            return Err(Error::invalid(
+                format!("{} is not on a disk, so the copy would be lost", target.display()),
+                "Start the workspace first.",
+            ));
+        }
+        Ok(())
+    }
+
     pub(super) fn fetch(&self, source: &Path, follow: bool, target: &Path) -> Result<Copied> {
+        self.host.check_path(target, Access::Write)?;
         check_target(target)?;
         self.with_guest(("copy from", false), |guest, folder, definition| {
             Errands(&*guest).copy_out(
                 source,
                 follow,
                 (target, own_name(source)),
-                self.host.copy_limit(folder, definition),
+                self.host.copy_rules(folder, definition),
             )
         })
     }
@@ -121,8 +130,17 @@ impl Errands<'_> {
 
     fn copy_in(&self, source: Source<'_>, target: &Path, name: Option<&OsStr>, user: &str) -> Result<Copied> {
         let (path, name) = (target.as_os_str().as_bytes().into(), name.map(|name| name.as_bytes().into()));
-        let mut frames = self.begin(&Errand::CopyIn { path, name, user: user.into() }, PATIENCE)?;
-        let sent = tree::send(source, UntilAnswered(&frames.source().stream));
+        self.upload(&Errand::CopyIn { path, name, user: user.into() }, |sink| tree::send(source, sink))
+    }
+
+    /// Runs an errand for which the host sends a tree.
+    pub fn upload(
+        &self,
+        errand: &Errand,
+        send: impl FnOnce(&mut dyn Write) -> Result<Totals, Fault>,
+    ) -> Result<Copied> {
+        let mut frames = self.begin(errand, PATIENCE)?;
+        let sent = send(&mut UntilAnswered(&frames.source().stream));
         match &sent {
             Err(Fault::Link(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
             Err(Fault::Here(_)) => drop(self.answer::<()>(&mut frames)),
@@ -137,11 +155,11 @@ impl Errands<'_> {
         source: &Path,
         follow: bool,
         target: (&Path, Option<&OsStr>),
-        limit: u64,
+        rules: Rules,
     ) -> Result<Copied> {
         let mut frames =
             self.begin(&Errand::CopyOut { path: source.as_os_str().as_bytes().into(), follow }, PATIENCE)?;
-        self.conclude(tree::receive(&mut frames, target.0, target.1, Rules::on_host(limit).following(follow)))
+        self.conclude(tree::receive(&mut frames, target.0, target.1, rules.following(follow)))
     }
 
     fn conclude(&self, copy: Result<Totals, Fault>) -> Result<Copied> {

@@ -17,6 +17,7 @@ const MAX_CHILDREN: usize = 256;
 
 /// What [`Workspace::fork`] made.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Forked {
     /// Whether they go on with their parent's memory. If not, they have booted afresh on its disks.
@@ -30,9 +31,7 @@ impl Workspace {
     /// owe nothing to it afterwards. If one cannot start, none is left.
     pub fn fork(&self, names: impl IntoIterator<Item = impl Into<String>>, fork: &Fork) -> Result<Forked> {
         let (remote, host) = (self.remote("fork")?, &self.host);
-        let plan = |name: String| {
-            Plan::new(&fork.spec(&self.name, name, &self.caller), &[], "fork", &*host.progress)
-        };
+        let plan = |name: String| Plan::new(host, &fork.spec(&self.name, name, &self.caller), &[], "fork");
         let plans =
             names.into_iter().take(MAX_CHILDREN + 1).map(Into::into).map(plan).collect::<Result<Vec<_>>>()?;
         if !(1..=MAX_CHILDREN).contains(&plans.len()) {
@@ -146,7 +145,7 @@ impl Host {
         let (manifest, inherited) = (Manifest::read(path, parent)?, parent.definition()?);
         (!plan.spec.cold).then(|| manifest.check_unchanged(path)).transpose()?;
         let rules = parent.rules(&inherited.connectivity.rules)?;
-        let mut definition = plan.inherit(inherited, rules, is_run)?;
+        let mut definition = self.bound(plan.inherit(inherited, rules, is_run)?)?;
         let Manifest { resources, formatted_mib, kernel_sha256, init_sha256, .. } = manifest;
         definition.resources = resources;
         let identity = plan.spec.caller.identify(&plan.name, &definition.creator, selected.backend())?;

@@ -11,6 +11,7 @@ use crate::{Backend, Error, ErrorKind, Host, NetworkMode, Profile, Restart, Resu
 
 /// One workspace in a list.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Listing {
     /// Its name.
@@ -75,7 +76,9 @@ impl Host {
     /// left out, with a notice.
     pub fn workspaces(&self, filters: &[Filter]) -> Result<Vec<Listing>> {
         let mut listings = Vec::new();
-        for folder in self.folders().cannot("list the workspaces")? {
+        for folder in
+            self.folders().cannot("list the workspaces")?.into_iter().filter(|folder| self.sees(folder))
+        {
             match describe(&folder) {
                 Ok(listing) => {
                     listings.extend(filters.iter().all(|filter| filter.admits(&listing)).then_some(listing))

@@ -10,6 +10,7 @@ use crate::state::Connectivity;
 
 /// How a guest reaches other machines.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Network {
@@ -31,6 +32,7 @@ pub struct Network {
 
 /// A published port.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct PortForward {
@@ -46,6 +48,7 @@ pub struct PortForward {
 
 /// A vsock port of the host.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct VsockListener {
     /// Its number.
@@ -56,6 +59,7 @@ pub struct VsockListener {
 
 /// A guest's channel to its mediator.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Mediation {
@@ -71,6 +75,7 @@ pub struct Mediation {
 
 /// A secret that a guest may use. Its value is never known here.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct SecretInfo {
     /// Its name.

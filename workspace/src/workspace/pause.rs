@@ -41,6 +41,7 @@ impl Workspace {
 
     /// Lifts its quarantine. If its VM is still there it is then paused, and stays cut off until it is resumed.
     pub fn release(&self) -> Result<Status> {
+        self.host.check_trusted("releasing a quarantine")?;
         let remote = self.remote("release")?;
         let state = remote.folder.observe()?.0.state();
         remote.folder.release(&self.event(&remote, state, "its quarantine was lifted")?)?;

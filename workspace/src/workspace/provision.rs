@@ -37,7 +37,8 @@ impl Host {
                 definition.command(&plan.name, &definition.shell_words(line), &exec, &*self.progress)?;
             // Setup is how a root that will be read-only gets what it needs.
             command.limits.read_only_root = false;
-            let (mut process, mut tail) = (Process::start(guest.clone(), &command, &exec)?, Tail::default());
+            let mut process = Process::start(guest.clone(), &command, &exec, self.cancel.as_ref())?;
+            let mut tail = Tail::default();
             while let Some((_, bytes)) = process.read() {
                 tail.push(bytes);
                 let _ = log.append(bytes);

@@ -21,6 +21,7 @@ use crate::{Backend, Error, ErrorKind, Host, Resources, Result, Workspace};
 
 /// A workspace as it once was.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Snapshot {

@@ -17,6 +17,7 @@ use crate::{
 
 /// All that is known of a workspace. It serialises as `microagent status --json` prints it.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Status {
@@ -30,6 +31,7 @@ pub struct Status {
     /// What keeps its guest in.
     pub isolation: Isolation,
     /// What keeps in the processes that face its guest, while it is live.
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
     pub confinement: Vec<Confinement>,
     /// What its commands may do inside its guest.
     pub security: Safeguards,
@@ -63,6 +65,7 @@ pub struct Status {
 
 /// What a workspace is ready for.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Readiness {
@@ -80,6 +83,7 @@ pub struct Readiness {
 
 /// One kind of readiness.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Ready {

@@ -58,6 +58,7 @@ impl Workspace {
     /// Starts it if it is not live, and blocks until it has ended for good: a caller halted, stopped or
     /// killed it, or its restart rule leaves it ended. Each restart is told as a notice.
     pub fn supervise(&self, supervision: &Supervision) -> Result<Status> {
+        self.host.check_trusted("supervising")?;
         let remote = self.remote("supervise")?;
         let definition = remote.folder.definition()?;
         let (rule, mut backoff) = (supervision.restart.unwrap_or(definition.restart), BACKOFF.0);

@@ -16,6 +16,7 @@ use crate::{Error, ErrorKind, Host, Result, hashes};
 
 /// What a workspace boots, beside what was recorded for it.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Verification {
@@ -39,6 +40,7 @@ pub struct Verification {
 
 /// One part's hashes. They may differ without a [`Divergence`], after an upgrade.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Measured {
     /// Its file, or `embedded`.
@@ -52,6 +54,7 @@ pub struct Measured {
 
 /// A part that is not what it should be.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Divergence {
     /// `kernel` or `rootfs`.

@@ -224,7 +224,7 @@ impl Vigil<'_> {
         let (gate, news) = (self.gate.clone(), self.news.clone());
         let transcript = Transcript::new(self.folder, books.starter.clone());
         self.held.workload = Some(news::spawn(move || {
-            let mut process = Process::start(gate.clone(), &command, &exec);
+            let mut process = Process::start(gate.clone(), &command, &exec, None);
             let exit = process.as_mut().map_err(|error| error.clone()).and_then(|process| {
                 process.transcript = Some(transcript);
                 process.finish()

@@ -10,17 +10,18 @@ use super::environment::Variable;
 use super::resources::{CPUS, DISK_MIB, MEMORY_MIB, within};
 use super::yaml::{Document, Field};
 use super::{PlacedFile, Probe, VolumeKind, checked_name, guest_path, units};
+use crate::bounds::Access;
 use crate::error::Cannot;
-use crate::{Error, Health, Result, Spec, Volume};
+use crate::{Error, Health, Host, Result, Spec, Volume};
 
 /// A script is passed to the shell as one argument, and Linux limits those to 128 KiB.
 const MAX_SCRIPT_KIB: u64 = 127;
 
 impl Spec {
     /// This spec over its file, if it has one. `words` are a run's command.
-    pub(super) fn with_file(self, words: &[OsString]) -> Result<Self> {
+    pub(super) fn with_file(self, words: &[OsString], host: &Host) -> Result<Self> {
         let Some(path) = &self.file else { return Ok(self) };
-        let mut file = read(path)?;
+        let mut file = read(path, host)?;
         if self.profile.is_some() {
             (file.memory, file.cpus, file.size_mib) = (None, None, None);
         }
@@ -65,8 +66,8 @@ impl Spec {
     }
 }
 
-fn read(path: &Path) -> Result<Spec> {
-    let document = Document::read(path)?;
+fn read(path: &Path, host: &Host) -> Result<Spec> {
+    let document = Document::read(path, host)?;
     let mut top = document.root().section()?;
     let entrypoint = top.read("entrypoint", |field| field.text())?;
     let has_entrypoint = entrypoint.is_some();
@@ -135,7 +136,8 @@ fn setup_step(field: Field<'_>) -> Result<OsString> {
 }
 
 fn script(field: &Field<'_>) -> Result<OsString> {
-    field.with(|_, path| super::read_text("the script", &field.beside(path), MAX_SCRIPT_KIB)).map(Into::into)
+    let path = field.path(Access::Read)?;
+    field.with(|_, _| super::read_text("the script", &path, MAX_SCRIPT_KIB)).map(Into::into)
 }
 
 /// A map, or a list of `NAME=VALUE`. A name with no value takes the caller's.
@@ -161,9 +163,10 @@ fn variables(field: Field<'_>) -> Result<Vec<Variable>> {
 fn placed_file(field: Field<'_>) -> Result<PlacedFile> {
     let ([source, target, mode], entry) = field.section()?.exactly(["src", "dst", "mode"])?;
     let source = entry.needs("src", source)?;
-    source.with(|_, path| source.beside(path).metadata().cannot(format_args!("open {path}")))?;
+    let path = source.path(Access::Read)?;
+    let found = source.with(|_, typed| path.metadata().cannot(format_args!("open {typed}")))?;
     let octal = |_: &str, text: &str| {
-        if source.path()?.is_dir() {
+        if found.is_dir() {
             return Err(Error::invalid("a folder's files keep their own modes", "Remove it."));
         }
         let mode = u32::from_str_radix(text.strip_prefix("0o").unwrap_or(text), 8)
@@ -172,7 +175,7 @@ fn placed_file(field: Field<'_>) -> Result<PlacedFile> {
         mode.ok_or_else(|| Error::invalid(format!("{text:?} is not an octal mode"), "Give one such as 0644."))
     };
     Ok(PlacedFile {
-        source: source.path()?,
+        source: path,
         target: entry.needs("dst", target)?.with(guest_path)?,
         mode: mode.map(|mode| mode.with(octal)).transpose()?,
     })
@@ -220,8 +223,10 @@ fn health(field: Field<'_>) -> Result<Health> {
 fn volume(field: Field<'_>, kind: VolumeKind) -> Result<Volume> {
     let ([name, path, mountpoint, mode], entry) =
         field.section()?.exactly(["name", "path", "mountpoint", "mode"])?;
-    let (path, mountpoint) =
-        (entry.needs("path", path)?.path()?, entry.needs("mountpoint", mountpoint)?.with(guest_path)?);
+    let (path, mountpoint) = (
+        entry.needs("path", path)?.path(Access::Read)?,
+        entry.needs("mountpoint", mountpoint)?.with(guest_path)?,
+    );
     let mut volume = Volume::new(kind, path, mountpoint);
     volume.name = name.map(|name| name.with(checked_name)).transpose()?;
     with_mode(volume, mode, &entry)
@@ -230,19 +235,14 @@ fn volume(field: Field<'_>, kind: VolumeKind) -> Result<Volume> {
 /// What `-v` takes, as its parts or as one text.
 fn any_volume(field: Field<'_>) -> Result<Volume> {
     if !field.is_map() {
-        let volume = field.with(|_, text| Volume::split(text, VolumeKind::Disk))?;
-        let source = field.beside(&volume.source.to_string_lossy());
-        return with_mode(
-            Volume { source, ..volume }.inferred().map_err(|error| field.blame(error))?,
-            None,
-            &field,
-        );
+        let mut volume = field.with(|_, text| Volume::parse(text))?;
+        volume.source = field.with(|_, _| field.locate(&volume.source.to_string_lossy(), Access::Copy))?;
+        return with_mode(volume, None, &field);
     }
     let ([source, target, mode, exclude], entry) =
         field.section()?.exactly(["src", "dst", "mode", "exclude"])?;
-    let (source, target) =
-        (entry.needs("src", source)?.path()?, entry.needs("dst", target)?.with(guest_path)?);
-    let volume = Volume::disk(source, target).inferred().map_err(|error| entry.blame(error))?;
+    let source = entry.needs("src", source)?.path(Access::Copy)?;
+    let volume = Volume::disk(source, entry.needs("dst", target)?.with(guest_path)?).vague();
     let patterns =
         exclude.map_or(Vec::new(), Field::list).iter().map(Field::text).collect::<Result<Vec<_>>>()?;
     with_mode(patterns.into_iter().fold(volume, Volume::exclude), mode, &entry)
@@ -252,7 +252,7 @@ fn with_mode(mut volume: Volume, mode: Option<Field<'_>>, entry: &Field<'_>) -> 
     if let Some(mode) = mode {
         volume = mode.with(|_, text| volume.mode(text))?;
     }
-    volume.checked(0).map(|_| volume).map_err(|error| entry.blame(error))
+    volume.infer().and_then(|()| volume.checked(0)).map(|_| volume).map_err(|error| entry.blame(error))
 }
 
 fn output(field: Field<'_>) -> Result<(String, String)> {

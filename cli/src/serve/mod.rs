@@ -1,0 +1,111 @@
+//! `serve`: the library's verbs for agents, over MCP and HTTP.
+//!
+//! ```text
+//! mcp/, http/    the two protocols
+//! service        admits a call, runs it on a thread, and cancels it if its caller goes
+//! operations/    one table of what can be called, which both protocols share
+//! arguments      takes each operation's JSON, and its schema, from its command-line flags
+//! ```
+//!
+//! What a caller may use is decided in the library, by [`Bounds`].
+
+mod arguments;
+mod http;
+mod mcp;
+mod operations;
+mod replays;
+mod service;
+mod tracker;
+
+use std::sync::Arc;
+
+use microagent::{Bounds, Error, ErrorKind, Filter, Host, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::service::Service;
+use crate::args::Globals;
+use crate::render::Format;
+
+#[derive(clap::Subcommand)]
+#[command(defer = true)]
+pub enum Verb {
+    /// Speak the Model Context Protocol on stdin and stdout
+    Mcp(Options),
+    /// Speak HTTP, on loopback or a Unix socket
+    Http {
+        #[command(flatten)]
+        http: http::Options,
+        #[command(flatten)]
+        options: Options,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The most calls to work on at once; more are refused, to be tried again
+    #[arg(long, value_name = "COUNT", default_value = "128", value_parser = clap::value_parser!(u16).range(1..))]
+    max_requests: u16,
+
+    /// Delete the workspaces that have this label when the server ends
+    #[arg(long, value_name = "label=KEY[=VALUE]")]
+    delete_on_exit: Vec<Filter>,
+
+    /// Give callers all your own rights, with none of the limits below
+    #[arg(long)]
+    trust_callers: bool,
+
+    #[command(flatten)]
+    bounds: Bounds,
+}
+
+pub fn run(globals: &Globals, verb: Verb, format: Format) -> Result<u8> {
+    let (Verb::Mcp(options) | Verb::Http { options, .. }) = &verb;
+    let host = match (options.trust_callers, options.bounds == Bounds::default()) {
+        (false, _) => globals.host()?.within(&options.bounds)?,
+        (true, true) => globals.host()?,
+        (true, false) => {
+            let message = "--trust-callers was given with limits on callers";
+            return Err(Error::new(ErrorKind::Permanent, message, "Give one or the other."));
+        }
+    };
+    // Each call holds a few descriptors. If this fails, calls past the old limit are told to try again.
+    let files = getrlimit(Resource::Nofile);
+    let most = files.maximum.map_or(1 << 16, |most| most.min(1 << 16));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.current.map(|now| now.max(most)), ..files });
+
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_all().max_blocking_threads(usize::from(options.max_requests) + 4).build();
+    let runtime = runtime.map_err(|error| Error::io("cannot start the server", &error))?;
+    let service = Arc::new(Service::new(host.clone(), options.max_requests, globals.is_for_programs()));
+    let served = runtime.block_on(async {
+        let interrupt = interruption().map_err(|error| Error::io("cannot catch signals", &error))?;
+        let served = match &verb {
+            Verb::Mcp(_) => mcp::serve(service.clone(), interrupt).await,
+            Verb::Http { http, .. } => http::serve(service.clone(), http, format, interrupt).await,
+        };
+        service.finish().await;
+        served
+    });
+    // A read of stdin cannot be interrupted.
+    runtime.shutdown_background();
+    served.and_then(|()| delete_labelled(&host, &options.delete_on_exit)).map(|()| 0)
+}
+
+fn interruption() -> std::io::Result<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+/// One that is quarantined is evidence, and stays.
+fn delete_labelled(host: &Host, filters: &[Filter]) -> Result<()> {
+    let doomed = if filters.is_empty() { Vec::new() } else { host.workspaces(filters)? };
+    let doomed = doomed.iter().filter(|listing| listing.state != microagent::State::Quarantined);
+    let outcomes: Vec<_> = doomed.map(|listing| host.workspace(&listing.name)?.delete(true)).collect();
+    outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))
+}

@@ -1,0 +1,64 @@
+//! Images, sizes, and the host itself.
+
+use std::path::PathBuf;
+
+use microagent::ImageInfo;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::Effect::{Adds, Destroys, Reads};
+use super::{Nothing, Operation, operation};
+use crate::commands::host::Profiles;
+
+pub fn all() -> Vec<Operation> {
+    vec![
+        operation("images.list", Reads, "List the images that need no download.", |call, _: Nothing| {
+            Ok(Images { images: call.host.images()? })
+        }),
+        operation(
+            "images.pull",
+            Adds,
+            "Fetch an image, or bring its tag up to date. workspace.run and workspace.create fetch a missing one themselves.",
+            |call, Image { image }| Ok(Images { images: vec![call.host.pull_image(&image)?] }),
+        ),
+        operation(
+            "images.delete",
+            Destroys,
+            "Remove a fetched image that no workspace uses.",
+            |call, Image { image }| call.host.remove_images(&[&image]),
+        ),
+        operation("profiles.list", Reads, "List the preset sizes.", |_, _: Nothing| Ok(Profiles::all())),
+        operation("doctor.check", Reads, "Check that the host can run workspaces.", |call, _: Nothing| {
+            Ok(call.host.doctor())
+        }),
+        operation("kernel.verify", Reads, "Check the guest kernel's hash.", |call, args: KernelArgs| {
+            let (path, sha256) = call.host.verify_kernel(args.path.as_deref(), args.sha256.as_deref())?;
+            Ok(Kernel { path: path.display().to_string(), sha256 })
+        }),
+    ]
+}
+
+#[derive(clap::Args)]
+struct Image {
+    /// Its name, such as python:3.13-slim
+    image: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Images {
+    images: Vec<ImageInfo>,
+}
+
+#[derive(clap::Args)]
+struct KernelArgs {
+    /// A kernel on the host [default: the installed one]
+    path: Option<PathBuf>,
+    /// The hash that it must have [default: the recorded one]
+    sha256: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Kernel {
+    path: String,
+    sha256: String,
+}

@@ -1,0 +1,46 @@
+//! One set of rules over another: an operator's, over those of a caller who is not trusted.
+
+use std::net::IpAddr;
+
+use super::{Denial, Hosts, Reserved, Rule, Rules, Verdict, opens};
+
+impl Verdict {
+    /// The stricter of this and the ceiling's.
+    pub(super) fn under(self, ceiling: Self) -> Self {
+        match (self, ceiling) {
+            (_, Self::Deny(Denial { rule, .. })) => {
+                Self::Deny(Denial { rule, remedy: "Ask the server's operator to allow it.".into() })
+            }
+            (Self::Allow { rule, by_name }, Self::Allow { by_name: theirs, .. }) => {
+                Self::Allow { rule, by_name: by_name || theirs }
+            }
+            (Self::Wait { if_silent }, Self::Wait { if_silent: theirs }) => {
+                Self::Wait { if_silent: if_silent && theirs }
+            }
+            (Self::Allow { .. }, stricter) | (stricter, _) => stricter,
+        }
+    }
+}
+
+impl Rules {
+    /// Whether `rule` plainly asks for something reserved that these, as a ceiling, would keep from it. What
+    /// a public-looking name leads to is known only when it is used, and is judged then.
+    pub fn would_overrule(&self, rule: &Rule, is_own: impl FnOnce(IpAddr) -> bool) -> bool {
+        let mut ours = self.allow.iter().filter(|ours| ours.port.is_none() || ours.port == rule.port);
+        match &rule.hosts {
+            Hosts::Suffix(_) => false,
+            Hosts::Exact(name) => {
+                name.is_local()
+                    && !ours.any(|ours| ours.hosts == rule.hosts || matches!(ours.hosts, Hosts::Addresses(_)))
+            }
+            Hosts::Addresses(net) => {
+                let reserved = Reserved::of(net.addr(), is_own);
+                reserved.is_some()
+                    && opens(rule, net.addr(), reserved)
+                    && !ours.any(|ours| {
+                        opens(ours, net.addr(), reserved) && ours.covers_address(net.broadcast()).is_some()
+                    })
+            }
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Keeps a pull that a stranger asked for from the host's logins and its private networks.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use reqwest::Url;
+use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+
+use crate::Error;
+use crate::error::Result;
+
+/// What a pull may use.
+pub trait Guard: Send + Sync {
+    /// Whether the login that is stored for `registry` may be used.
+    fn lends_login(&self, registry: &str) -> bool;
+
+    /// Why `host` may not be reached there, if it may not. There is no `address` if only a proxy can find one.
+    fn objection(&self, host: &str, address: Option<IpAddr>, port: u16) -> Option<String>;
+}
+
+/// The client's resolver. It answers with the addresses that were checked, so a name cannot change its meaning
+/// between the check and the connection.
+pub struct Checkpoint {
+    guard: Arc<dyn Guard>,
+    pinned: Mutex<HashMap<String, Vec<SocketAddr>>>,
+}
+
+impl Checkpoint {
+    pub fn new(guard: Arc<dyn Guard>) -> Self {
+        Self { guard, pinned: Mutex::default() }
+    }
+
+    /// Every request comes here first: to the registry, to its token service, and to wherever they redirect.
+    pub fn admit(&self, url: &Url) -> Result<()> {
+        let (host, port) =
+            (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
+        let host = host.trim_matches(['[', ']']);
+        let objection = |address: &SocketAddr| self.guard.objection(host, Some(address.ip()), port);
+        let mut pinned = self.pinned.lock();
+        let addresses = pinned.entry(host.into()).or_default();
+        if addresses.is_empty() {
+            let found: Vec<_> = (host, 0).to_socket_addrs().into_iter().flatten().collect();
+            addresses.extend(found.iter().filter(|address| objection(address).is_none()));
+            if addresses.is_empty() {
+                return barred(
+                    url,
+                    found.first().map_or_else(|| self.guard.objection(host, None, port), objection),
+                );
+            }
+        }
+        barred(url, addresses.iter().find_map(objection))
+    }
+}
+
+fn barred(url: &Url, objection: Option<String>) -> Result<()> {
+    let place =
+        format!("{}:{}", url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
+    objection.map_or(Ok(()), |reason| Err(Error::Barred(format!("a pull may not reach {place}: {reason}"))))
+}
+
+impl Resolve for Checkpoint {
+    fn resolve(&self, name: Name) -> Resolving {
+        let found = match self.pinned.lock().get(name.as_str()) {
+            Some(addresses) if addresses.is_empty() => Err("its name was not found".into()),
+            Some(addresses) => Ok(addresses.clone().into_iter()),
+            // No request has this host, so it is the operator's proxy.
+            None => (name.as_str(), 0).to_socket_addrs().map_err(Into::into),
+        };
+        Box::pin(std::future::ready(found.map(|addresses| Box::new(addresses) as Addrs)))
+    }
+}

@@ -1,0 +1,118 @@
+//! Single files in a workspace, as streams that touch no file of the host's.
+
+use std::io::{self, Read, Write};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use protocol::errand::{Answer, Errand};
+use protocol::folder::{Entry, Kind};
+use protocol::frame::Frame;
+use protocol::tree;
+use serde::Serialize;
+
+use super::errands::{Errands, PATIENCE, in_guest};
+use crate::error::Cannot;
+use crate::spec::guest_path;
+use crate::{Copied, Result, Workspace};
+
+/// Some of what is in a guest's folder.
+#[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Files {
+    /// In order of name.
+    pub entries: Vec<FileEntry>,
+    /// How many the folder has in all.
+    pub total: u64,
+}
+
+/// One name in a folder. Its texts are the guest's: escape them for display.
+#[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct FileEntry {
+    /// Its name.
+    pub name: String,
+    /// `file`, `folder`, `symlink` or `special`.
+    pub kind: &'static str,
+    /// A file's length.
+    pub size: Option<u64>,
+    /// Where a symlink leads.
+    pub target: Option<String>,
+    /// Its permissions, in octal.
+    pub mode: String,
+}
+
+impl FileEntry {
+    fn of(entry: Entry) -> Self {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let (kind, size, target) = match &entry.kind {
+            Kind::File(size) => ("file", Some(*size), None),
+            Kind::Folder => ("folder", None, None),
+            Kind::Symlink(target) => ("symlink", None, Some(text(target))),
+            Kind::Special => ("special", None, None),
+        };
+        Self { name: text(&entry.name), kind, size, target, mode: format!("{:04o}", entry.mode) }
+    }
+}
+
+fn bytes_of(path: &Path) -> Result<Vec<u8>> {
+    guest_path("the path", path).map(|path| path.as_os_str().as_bytes().into())
+}
+
+impl Workspace {
+    /// Writes this range of a file's bytes to `sink`, and returns the whole file's length. It need not be
+    /// running. Symlinks are followed.
+    pub fn read_file(&self, path: impl AsRef<Path>, range: Range<u64>, mut sink: impl Write) -> Result<u64> {
+        let errand = Errand::ReadFile { path: bytes_of(path.as_ref())?, range: range.clone() };
+        self.with_guest(("read from", false), |guest, folder, definition| {
+            let errands = Errands(&*guest);
+            let mut left =
+                range.end.saturating_sub(range.start).min(self.host.copy_limit(folder, definition));
+            let mut frames = errands.begin(&errand, PATIENCE)?;
+            loop {
+                match frames.receive::<Answer<u64>>().map_err(|error| errands.broke(&error))? {
+                    Some(Frame::Message(answer)) => return answer.map_err(in_guest),
+                    Some(Frame::Data(_)) if (1..=left).contains(&(frames.data().len() as u64)) => {
+                        left -= frames.data().len() as u64;
+                        sink.write_all(frames.data()).cannot("pass the file on")?;
+                    }
+                    Some(Frame::Data(_)) => {
+                        return Err(
+                            errands.broke(&io::Error::new(io::ErrorKind::InvalidData, "it is too long"))
+                        );
+                    }
+                    None => return Err(errands.broke(&io::ErrorKind::UnexpectedEof.into())),
+                }
+            }
+        })
+    }
+
+    /// Makes or replaces a file, whole or not at all, and any missing parents. It need not be running.
+    ///
+    /// Symlinks are followed. A file that is there keeps its owner, and its mode unless one is given. A new one
+    /// belongs to the workspace's user, and its mode is 0644 by default.
+    pub fn write_file(
+        &self,
+        path: impl AsRef<Path>,
+        contents: impl Read,
+        mode: Option<u32>,
+    ) -> Result<Copied> {
+        let (target, path) = (path.as_ref(), bytes_of(path.as_ref())?);
+        self.check_will_last(target)?;
+        self.with_guest(("write to", true), |guest, _, definition| {
+            let errand = Errand::WriteFile { path, mode, user: definition.user.clone() };
+            Errands(&*guest).upload(&errand, |sink| tree::send_file(contents, sink))
+        })
+    }
+
+    /// This range of a folder's entries, up to 900 at a time. It need not be running.
+    pub fn list_files(&self, path: impl AsRef<Path>, range: Range<u64>) -> Result<Files> {
+        let errand = Errand::ListFiles { path: bytes_of(path.as_ref())?, range };
+        self.with_guest(("list the files of", false), |guest, _, _| {
+            let (entries, total): (Vec<Entry>, u64) = Errands(&*guest).ask(&errand, PATIENCE)?;
+            Ok(Files { entries: entries.into_iter().map(FileEntry::of).collect(), total })
+        })
+    }
+}
