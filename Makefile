@@ -5,12 +5,13 @@ TARGET := $(shell rustc --print host-tuple)
 DIST := $(abspath dist/$(TARGET)/microagent)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PACKAGES := $(shell cat tests/packages.txt)
+PYTHON := $(BUILD)/python/bin/python
 TEST := $(CARGO) test --locked --release --workspace
 
 # These take minutes in a nested host, and test code that is the same on every back end.
 KVM_FLAGS := --skip egress:: --skip real_clients:: --skip secrets::it_is_put_in
 
-.PHONY: demo build dist test test-emulated test-kvm soak fuzz bench lint fixtures test-packages
+.PHONY: demo build dist test test-emulated test-kvm test-agents soak fuzz bench lint fixtures test-packages
 
 # Builds microagent, gets this host ready, and runs a command in a guest.
 demo: build
@@ -26,9 +27,9 @@ dist:
 	install -D $(TARGET_DIR)/$(TARGET)/dist/microagent $(DIST)
 
 # Everything on the emulated back end, and beside that the guest suite on KVM.
-test: fixtures
+test: fixtures $(PYTHON).ready
 	$(TEST) --no-run
-	$(MAKE) --jobs 2 --output-sync test-emulated test-kvm
+	$(MAKE) --jobs 2 --output-sync test-emulated test-kvm test-agents
 
 # A nested host has one processor, and must not wait for it.
 test-emulated:
@@ -36,6 +37,11 @@ test-emulated:
 
 test-kvm:
 	$(TEST) --test guest --config "target.'cfg(all())'.runner='$(BUILD)/on-kvm'" -- --test-threads 2 $(KVM_FLAGS)
+
+# The servers, the Python package and its pool, on a network that has only loopback.
+test-agents: $(PYTHON).ready
+	PYTHONPATH=$(abspath sdk/python/src) PYTHONPYCACHEPREFIX=$(BUILD)/python/cache RAY_USAGE_STATS_ENABLED=0 \
+		nice unshare --map-root-user --net sh -c 'ip link set lo up && exec $(PYTHON) -m pytest tests/agents $(PYTEST_FLAGS)'
 
 # All the tests with large counts, and those that need a large image. Then KVM with no warm starts.
 soak:
@@ -52,14 +58,20 @@ bench: fixtures dist
 	$(BUILD)/folder
 	$(BUILD)/list
 
-lint:
+lint: $(PYTHON).ready
 	$(CARGO) fmt --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) fmt --check --manifest-path fuzz/Cargo.toml
 	$(CARGO) clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET_DIR) --no-default-features -- -D warnings
 	.ci/deny
-	test -x $(BUILD)/python/bin/ruff || { python3 -m venv $(BUILD)/python && $(BUILD)/python/bin/pip install --quiet ruff; }
-	$(BUILD)/python/bin/ruff check --no-cache
+	$(PYTHON) -m ruff check --no-cache
+	$(PYTHON) -m ruff format --check --no-cache
+	$(PYTHON) -m mypy --strict --python-version 3.10 --cache-dir $(BUILD)/python/mypy sdk/python/src sdk/python/examples benches/versus
+
+$(PYTHON).ready: tests/agents/requirements.txt | test-packages
+	python3 -m venv --clear $(BUILD)/python
+	$(PYTHON) -m pip install --quiet --no-compile --requirement $<
+	touch $@
 
 # The kernel and images that the tests boot. Slow builds are cached under ~/.cache/microagent.
 fixtures: build test-packages

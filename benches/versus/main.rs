@@ -4,6 +4,7 @@
 //! times mean something only as ratios. Run it with `make bench`, or as `versus CASE...` for only
 //! some of the cases.
 
+mod agents;
 mod inside;
 mod peer;
 mod traffic;
@@ -47,6 +48,12 @@ fn main() -> Result<()> {
     let host = host.with("/etc/ssl/certs/ca-certificates.crt");
 
     let is_wanted = |name: &str| args.is_empty() || args.iter().any(|arg| arg == name);
+    if is_wanted(agents::NAME) {
+        agents::measure(host.clone(), &peer, &image)?;
+    }
+    if args == [agents::NAME] {
+        return Ok(());
+    }
     let others = CASES.iter().filter(|case| !is_wanted(case.name));
     let unwanted = others.flat_map(|case| [OURS, THEIRS].map(|tool| format!("{}/{tool}", case.name)));
     let unwanted: Vec<_> = unwanted.chain((!is_wanted(SCALE)).then(|| SCALE.into())).collect();

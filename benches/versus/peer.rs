@@ -9,17 +9,18 @@ use microagent_tests::packages::{cached, libraries_of};
 use serde_json::json;
 
 const RELEASE: &str = "0.7.11";
-pub const PROGRAM: &str = "bin/msb";
-pub const LIBRARY: &str = "lib/libkrunfw.so.5.6.1";
+pub const PROGRAM: &str = "microsandbox/_bundled/bin/msb";
+pub const LIBRARY: &str = "microsandbox/_bundled/lib/libkrunfw.so.5.6.1";
+pub const MODULE: &str = "microsandbox/_microsandbox.abi3.so";
 pub const IMAGE: &str = "local/bench:latest";
 
-/// The folder with microsandbox's program and kernel, taken once from its Python wheel.
+/// microsandbox's Python wheel, unpacked. It holds the program and the kernel too.
 pub fn fetch() -> Result<PathBuf> {
     let script = format!(
         "python3 -m pip download --no-deps --only-binary :all: microsandbox=={RELEASE}
-         python3 -m zipfile --extract *.whl .; mv microsandbox/_bundled kept; chmod +x kept/{PROGRAM}"
+         python3 -m zipfile --extract *.whl kept; chmod +x kept/{PROGRAM}"
     );
-    cached(&format!("microsandbox-{RELEASE}"), &script)
+    cached(&format!("microsandbox-{RELEASE}-wheel"), &script)
         .context("fetching microsandbox needs python3 with pip")
 }
 

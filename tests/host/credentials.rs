@@ -1,7 +1,9 @@
 //! Logins as Docker stores them, over TLS and through token services.
 
 use std::fs;
+use std::io::{BufRead, Write};
 use std::os::unix::fs::PermissionsExt;
+use std::process::Stdio;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -80,6 +82,44 @@ fn a_login_is_found_wherever_docker_would_find_it() {
     pull(json!({ "credsStore": "good", "auths": auths("stale horse") })).ok();
     pull(json!({ "credsStore": "empty", "auths": auths(PASSWORD) })).ok();
     pull(json!({ "credsStore": "broken", "credHelpers": { host: "good" } })).ok();
+}
+
+#[test]
+fn a_servers_caller_pulls_from_a_private_registry_only_with_its_address_and_login_allowed() {
+    let sandbox = Sandbox::empty();
+    let registry = Registry::secured(&sandbox);
+    registry.publish(&sandbox, &greeter(), "app:1");
+    let (host, image) = (&*registry.address, format!("{}/app:1", registry.address));
+    with_config(&sandbox, &json!({ "auths": { host: { "auth": encoded(PASSWORD) } } }), &["version"]).ok();
+    let pull = |flags: &[&str]| {
+        let mut command = sandbox.command(&[&["serve", "mcp", "--registry-ca=ca.crt"], flags].concat());
+        let mut server = sandbox.start(command.stdin(Stdio::piped()));
+        let client = json!({ "name": "test", "version": "1" });
+        let hello = json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client });
+        let call = json!({ "name": "images.pull", "arguments": { "image": image } });
+        let mut answer = String::new();
+        for (method, params) in [("initialize", hello), ("tools/call", call)] {
+            let request = json!({ "jsonrpc": "2.0", "id": method, "method": method, "params": params });
+            writeln!(server.child.stdin.as_mut().unwrap(), "{request}").unwrap();
+            answer = server.stdout.as_mut().unwrap().lines().next().unwrap().unwrap();
+        }
+        drop(server.child.stdin.take());
+        server.finish().ok();
+        serde_json::from_str::<Value>(&answer).unwrap()["result"]["structuredContent"].take()
+    };
+    for (flags, lacking) in
+        [(["--allow-login", host], "--egress-allow"), (["--egress-allow", host], "--allow-login")]
+    {
+        let error = &pull(&flags)["error"];
+        assert!(
+            error["kind"] == "policy_denied" && error["remediation"].to_string().contains(lacking),
+            "{error}"
+        );
+    }
+    assert_eq!(
+        pull(&["--egress-allow", host, "--allow-login", host])["result"]["images"][0]["image_ref"],
+        image
+    );
 }
 
 #[test]

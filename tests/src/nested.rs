@@ -73,7 +73,7 @@ poweroff -f
 const NUDGE: Duration = Duration::from_millis(250);
 
 /// A host to be started.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct NestedHost {
     paths: BTreeSet<PathBuf>,
     counts_instructions: bool,

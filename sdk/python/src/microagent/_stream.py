@@ -1,0 +1,70 @@
+"""A command's output, as it comes."""
+
+from __future__ import annotations
+
+import codecs
+import json
+from base64 import b64decode
+from collections.abc import Iterator
+from typing import Literal
+
+from ._errors import PermanentError, parse_error
+from ._results import Chunk, Result, parse_result
+from ._transport import Reply
+
+
+class Stream(Iterator[Chunk]):
+    """Iterate over it for the output, which has no limit and is not kept. Closing it early kills the command."""
+
+    def __init__(self, reply: Reply, owner: object) -> None:
+        self._reply, self._result = reply, list[Result]()
+        self._chunks = _chunks(reply, self._result)
+        # A private server lasts only as long as something holds its client.
+        self._owner = owner
+
+    def __next__(self) -> Chunk:
+        return next(self._chunks)
+
+    def wait(self) -> Result:
+        """Discards any output that is left, and returns how the command ended."""
+        for _ in self:
+            pass
+        if not self._result:
+            raise PermanentError("the stream was closed before its command ended", "Call wait() before closing it.")
+        return self._result[0]
+
+    def close(self) -> None:
+        self._reply.close()
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self._reply.abandon()
+
+
+def _chunks(reply: Reply, result: list[Result]) -> Iterator[Chunk]:
+    """Each of the server's events has its name on one line, and all its data on the next."""
+    decoder = codecs.getincrementaldecoder("utf-8")
+    decoders = {"stdout": decoder("replace"), "stderr": decoder("replace")}
+    event = b""
+    for line in reply.pieces(by_line=True):
+        name, _, value = line.partition(b": ")
+        if name == b"event":
+            event = value.strip()
+        elif name != b"data" or not line.endswith(b"\n"):
+            continue
+        elif event in (b"stdout", b"stderr"):
+            stream: Literal["stdout", "stderr"] = "stdout" if event == b"stdout" else "stderr"
+            data = b64decode(value)
+            yield Chunk(stream=stream, data=data, text=decoders[stream].decode(data))
+        elif event == b"result":
+            result.append(parse_result(json.loads(value)))
+        elif event == b"error":
+            reply.close()
+            raise parse_error(value) or reply.lost(value)
+    if not result and not reply.was_closed:
+        raise reply.lost("the command's end did not arrive")

@@ -1,0 +1,227 @@
+"""One workspace, and its verbs."""
+
+from __future__ import annotations
+
+import contextvars
+import pathlib
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from ._client import Client, default_client
+from ._errors import Error, NotFoundError, PermanentError
+from ._results import FileEntry, Json, Result, Snapshot, parse_entry, parse_result, parse_snapshot
+from ._settings import Command, ExecSettings, ForkSettings, Path, Settings, with_command
+from ._stream import Stream
+from ._transport import PIECE_LEN, Reply
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_USUAL_FILE_LIMIT = 64 << 20
+
+
+def _new_name() -> str:
+    return f"py-{secrets.token_hex(6)}"
+
+
+class Workspace:
+    """A Linux microVM with a disk of its own, which is created and started at once.
+
+    Unless `keep` is true, it is deleted at the end of its `with` block, or else when its private server ends. One that
+    has been quarantined is evidence, and stays.
+    """
+
+    def __init__(
+        self,
+        image: str | None = None,
+        *,
+        client: Client | None = None,
+        keep: bool = False,
+        **settings: Unpack[Settings],
+    ) -> None:
+        self.client, self._keep = client or default_client(), keep
+        fields = {"image": image, **self.client._claim(settings, keep)}
+        if not (fields.get("name") or fields.get("file")):
+            fields["name"] = _new_name()
+        self.name: str = self.client.request("POST", "/workspaces", **fields)["name"]
+        try:
+            self.start()
+        except BaseException:
+            self._discard()
+            raise
+
+    @classmethod
+    def open(cls, name: str, *, client: Client | None = None) -> Workspace:
+        """One that exists already, in whatever state it is. A `with` block does not delete it."""
+        workspace = cls._handle(client or default_client(), name, keep=True)
+        workspace.status()
+        return workspace
+
+    def __enter__(self) -> Workspace:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(NotFoundError):
+            if not self._keep and self.status()["state"] != "quarantined":
+                self.delete()
+
+    def __repr__(self) -> str:
+        return f"<Workspace {self.name}>"
+
+    # Commands
+
+    def exec(self, command: Command, **settings: Unpack[ExecSettings]) -> Result:
+        """Runs a shell line, or a list of a program and its arguments. One that fails is still a result."""
+        return parse_result(self._post("exec", **with_command(command, "command", settings)))
+
+    def stream(self, command: Command, **settings: Unpack[ExecSettings]) -> Stream:
+        """The same as `exec`, with its output as it comes."""
+        return self.client._stream(self._route("exec"), with_command(command, "command", settings))
+
+    # Files. These work whether or not it is running.
+
+    def write(self, path: Path, data: str | bytes, *, mode: int | None = None) -> None:
+        """Makes or replaces a file, whole or not at all, and any missing folders."""
+        self._put(path, data.encode() if isinstance(data, str) else data, mode)
+
+    def read_bytes(self, path: Path, *, limit: int = _USUAL_FILE_LIMIT) -> bytes:
+        """A file's contents. The guest chooses how long that is, so it is an error if it is over `limit` bytes."""
+        data = b"".join(self._get_file(path, limit + 1).pieces())
+        if len(data) > limit:
+            raise PermanentError(f"{str(path)!r} is over {limit} bytes", "Raise limit, or use download().")
+        return data
+
+    def read_text(self, path: Path, *, limit: int = _USUAL_FILE_LIMIT) -> str:
+        return self.read_bytes(path, limit=limit).decode(errors="replace")
+
+    def upload(self, source: Path, path: Path) -> None:
+        """Streams a file of this machine in, with its permissions."""
+        with open(source, "rb") as file:
+            self._put(path, iter(lambda: file.read(PIECE_LEN), b""), pathlib.Path(source).stat().st_mode & 0o777)
+
+    def download(self, path: Path, target: Path) -> None:
+        """Streams a file out to this machine. `target` is replaced only once it has all arrived."""
+        partial = pathlib.Path(target).with_name(f".{secrets.token_hex(8)}.partial")
+        try:
+            with open(partial, "xb") as file, closing(self._get_file(path, None)) as reply:
+                file.writelines(reply.pieces())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def list_files(self, path: Path, *, limit: int = 100_000) -> list[FileEntry]:
+        """What is in a folder, by name. It is an error if that is over `limit` entries."""
+        entries: list[FileEntry] = []
+        while True:
+            page = self._get("listing", path=path, offset=len(entries), limit=limit)
+            entries += map(parse_entry, page["entries"])
+            if max(page["total"], len(entries)) > limit:
+                raise PermanentError(f"{str(path)!r} has over {limit} entries", "Raise limit.")
+            if not (page["truncated"] and page["entries"]):
+                return entries
+
+    def diff(self, paths: Sequence[Path] = (), *, patch: bool = False) -> Json:
+        """What it has changed in the folders that `volume` copied in."""
+        return self._get("diff", paths=paths, patch=patch)
+
+    def sync(self, paths: Sequence[Path] = (), *, expect: str | None = None, dry_run: bool = False) -> Json:
+        """Makes those changes on the host. A conflict is left alone, and `ok` is then false."""
+        return self._post("sync", paths=paths, expect=expect, dry_run=dry_run)
+
+    # Copies
+
+    def fork(self, name: str | None = None, *, keep: bool = False, **settings: Unpack[ForkSettings]) -> Workspace:
+        """A running copy of it as it is now, which owes nothing to it afterwards."""
+        return self._fork([name or _new_name()], keep, settings)[0]
+
+    def forks(self, count: int, *, keep: bool = False, **settings: Unpack[ForkSettings]) -> list[Workspace]:
+        """Up to 256 copies, all of one moment."""
+        return self._fork([_new_name() for _ in range(count)], keep, settings)
+
+    def snapshot(self, tag: str | None = None, *, include_secrets: bool = False) -> Snapshot:
+        return parse_snapshot(self._post("snapshots", tag=tag, include_secrets=include_secrets))
+
+    def snapshots(self) -> list[Snapshot]:
+        return [parse_snapshot(snapshot) for snapshot in self._get("snapshots")["snapshots"]]
+
+    def delete_snapshot(self, snapshot: Snapshot | str) -> None:
+        self.client.request("DELETE", self._route("snapshots", self._tag(snapshot)))
+
+    def restore(self, snapshot: Snapshot | str) -> None:
+        """Goes back to one of its snapshots, and loses all that has changed since."""
+        tag = self._tag(snapshot)
+        if all(known.tag != tag for known in self.snapshots()):
+            raise NotFoundError(f"{self.name} has no snapshot tagged {tag!r}", "See snapshots().")
+        self.kill()
+        self._post("start", from_snapshot=tag)
+
+    # State
+
+    def status(self) -> Json:
+        return self.client.request("GET", self._route())
+
+    def logs(self) -> str:
+        """Its console, and the output of its own command."""
+        return str(self._get("logs")["logs"])
+
+    def start(self) -> None:
+        self._post("start")
+
+    def halt(self) -> None:
+        """Shuts it down. Its disk is kept."""
+        self._post("halt")
+
+    def kill(self) -> None:
+        """Cuts its power. Writes that it had not synced are lost."""
+        self._post("kill")
+
+    def pause(self) -> None:
+        self._post("pause")
+
+    def resume(self) -> None:
+        self._post("resume")
+
+    def delete(self) -> None:
+        """Removes it, with its disk, its snapshots and any changes that were not synced."""
+        self.client.request("DELETE", self._route(), force=True)
+
+    @classmethod
+    def _handle(cls, client: Client, name: str, *, keep: bool) -> Workspace:
+        workspace = cls.__new__(cls)
+        workspace.client, workspace.name, workspace._keep = client, name, keep
+        return workspace
+
+    def _discard(self) -> None:
+        """For one that its caller will never get. In a context of its own, a cancelled call can still do this."""
+        with suppress(Error):
+            contextvars.Context().run(self.delete)
+
+    def _route(self, *parts: str) -> str:
+        return "/workspaces/" + "/".join(quote(part, safe="") for part in (self.name, *parts))
+
+    def _post(self, verb: str, /, **fields: object) -> Json:
+        return self.client.request("POST", self._route(verb), **fields)
+
+    def _get(self, verb: str, /, **fields: object) -> Json:
+        return self.client.request("GET", self._route(verb), **fields)
+
+    def _put(self, path: Path, data: bytes | Iterator[bytes], mode: int | None) -> None:
+        fields = {"path": path, "mode": None if mode is None else f"{mode:o}"}
+        self.client._transport.send("PUT", self._route("files"), fields, upload=data).json()
+
+    def _get_file(self, path: Path, limit: int | None) -> Reply:
+        return self.client._transport.send("GET", self._route("files"), {"path": path, "limit": limit}, accept="*/*")
+
+    def _fork(self, names: list[str], keep: bool, settings: Mapping[str, object]) -> list[Workspace]:
+        self._post("fork", targets=names, **self.client._claim(settings, keep))
+        return [self._handle(self.client, name, keep=keep) for name in names]
+
+    def _tag(self, snapshot: Snapshot | str) -> str:
+        if isinstance(snapshot, Snapshot) and snapshot.workspace != self.name:
+            raise PermanentError(
+                f"{snapshot} is not a snapshot of {self.name}", "Give it to a new one, as from_snapshot."
+            )
+        return snapshot if isinstance(snapshot, str) else snapshot.tag

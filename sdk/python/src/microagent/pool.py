@@ -1,0 +1,224 @@
+"""Workspaces on a Ray cluster. It needs `microagent[ray]`, and the `microagent` program on every node.
+
+    with Pool("local/debian", setup=["apt-get install -y jq"]) as pool:
+        codes = pool.map(lambda workspace, line: workspace.exec(line).exit_code, lines, retries=2)
+
+Ray places each task by its processors and memory. A node's first task has a template made there, and every task
+gets a new workspace from that one's snapshot. Each process has a private server, so whatever dies takes its VMs along.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import as_completed
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+
+try:
+    import ray
+    from ray.exceptions import NodeDiedError, RayActorError, RayError, RayTaskError, WorkerCrashedError
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+    from tqdm.auto import tqdm
+except ImportError as error:
+    raise ImportError("microagent.pool needs Ray: install microagent[ray]") from error
+
+from ._errors import Error, PermanentError, TransientError
+from ._results import Snapshot
+from ._settings import Settings
+from ._workspace import Workspace
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["Pool"]
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_LOSSES = (WorkerCrashedError, NodeDiedError, RayActorError)
+
+
+class _Keeper:
+    """An actor on one node, which holds that node's template."""
+
+    def __init__(self, image: str | None, settings: Settings, prepare: Callable[[Workspace], object] | None) -> None:
+        self._image, self._settings, self._prepare = image, settings, prepare
+        self._template: Workspace | None = None
+        self._outcome: Snapshot | Exception | None = None
+
+    def snapshot(self) -> Snapshot:
+        """A failure is repeated to later tasks, unless it is worth another try."""
+        if self._outcome is None or (isinstance(self._outcome, Error) and self._outcome.retryable):
+            try:
+                self._template = Workspace(self._image, **self._settings)
+                if self._prepare:
+                    self._prepare(self._template)
+                self._outcome = self._template.snapshot()
+                self._template.kill()
+            except Exception as error:
+                self._outcome = error
+                self.clear()
+        if isinstance(self._outcome, Exception):
+            raise self._outcome.with_traceback(None)
+        return self._outcome
+
+    def clear(self) -> None:
+        if self._template:
+            self._template.delete()
+
+
+class _Keepers:
+    """An actor beside the driver, which owns the keepers. Ray ends them all when it or the driver ends."""
+
+    def __init__(self, *template: object) -> None:
+        self._template, self._by_node = template, dict[str, Any]()
+
+    def on(self, node: str) -> Any:
+        if node not in self._by_node:
+            self._by_node[node] = _actor_on(node, _Keeper, *self._template, max_restarts=-1, max_task_retries=1)
+        return self._by_node[node]
+
+    def clear(self) -> None:
+        """A keeper that is still preparing is not waited for: its server clears up once it is killed."""
+        cleared = [keeper.clear.remote() for keeper in self._by_node.values()]
+        ray.wait(cleared, num_returns=len(cleared), timeout=10)
+
+
+def _actor_on(node: str, kind: type, *args: object, **options: int) -> Any:
+    actor: Any = ray.remote(kind)
+    placement = NodeAffinitySchedulingStrategy(node, soft=False)
+    return actor.options(num_cpus=0, scheduling_strategy=placement, **options).remote(*args)
+
+
+def _run_task(keepers: Any, function: Callable[[Workspace, T], R], item: T) -> R:
+    # In `ray.get`, a task would give up its processors to one more.
+    keeper = keepers.on.remote(ray.get_runtime_context().get_node_id()).future().result()
+    with Workspace(from_snapshot=keeper.snapshot.remote().future().result()) as workspace:
+        return function(workspace, item)
+
+
+class Pool:
+    """Runs tasks in workspaces that are all alike. `prepare` is called once on each node, after any `setup` lines.
+
+    It joins the cluster that Ray is connected to, or the one that it finds, or else starts one on this machine.
+    Each task takes `cpus` of a node's processors, 1 by default, and `memory` MiB, 512 by default.
+    """
+
+    def __init__(
+        self,
+        image: str | None = None,
+        *,
+        prepare: Callable[[Workspace], object] | None = None,
+        **settings: Unpack[Settings],
+    ) -> None:
+        if "profile" in settings or "name" in settings or "publish" in settings:
+            raise PermanentError("a pool takes no profile, name or publish", "Give its size as cpus and memory.")
+        cpus, memory = settings.setdefault("cpus", 1), settings.setdefault("memory", 512)
+        if not isinstance(memory, int):
+            raise PermanentError(f"a pool's memory cannot be {memory!r}", "Give it as a number of MiB.")
+        self._needs = {"num_cpus": cpus, "memory": memory << 20}
+        if _started_ray():
+            node = ray.cluster_resources()
+            if cpus > node["CPU"] or memory << 20 > node["memory"]:
+                sizes = f"{node['CPU']:.0f} processors and {node['memory'] / (1 << 20):.0f} MiB"
+                raise PermanentError(f"no task would fit in this machine's {sizes}", "Lower cpus or memory.")
+        self._keepers = _actor_on(ray.get_runtime_context().get_node_id(), _Keepers, image, settings, prepare)
+
+    @overload
+    def map(
+        self,
+        function: Callable[[Workspace, T], R],
+        items: Iterable[T],
+        *,
+        retries: int = 0,
+        progress: bool | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> list[R]: ...
+
+    @overload
+    def map(
+        self,
+        function: Callable[[Workspace, T], R],
+        items: Iterable[T],
+        *,
+        retries: int = 0,
+        progress: bool | None = None,
+        return_exceptions: bool,
+    ) -> list[R | Exception]: ...
+
+    def map(
+        self,
+        function: Callable[[Workspace, T], R],
+        items: Iterable[T],
+        *,
+        retries: int = 0,
+        progress: bool | None = None,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """Calls `function(workspace, item)` for each item, each in a new workspace, and returns the results in order.
+
+        A task whose node or worker is lost runs again up to `retries` times, so allow that only if it is safe to
+        repeat. The first failure is raised and cancels the rest, unless `return_exceptions` puts it in the list.
+        `progress` shows a bar, by default only on a terminal.
+        """
+        if self._keepers is None:
+            raise PermanentError("this pool has been closed", "Make another.")
+        task: Any = ray.remote(_run_task)
+        task = task.options(max_retries=retries, retry_exceptions=[RayActorError], **self._needs)
+        shared, references, results = ray.put(function), list[Any](), dict[int, object]()
+        try:
+            references.extend(task.remote(self._keepers, shared, item) for item in items)
+            places = {reference.future(): place for place, reference in enumerate(references)}
+            with tqdm(total=len(places), unit="task", disable=None if progress is None else not progress) as bar:
+                for future in as_completed(places):
+                    try:
+                        results[places[future]] = future.result()
+                    except RayError as error:
+                        if not return_exceptions:
+                            raise _failure(error, places[future]) from error
+                        results[places[future]] = _failure(error, places[future])
+                    bar.update()
+        finally:
+            for place, reference in enumerate(references):
+                if place not in results:
+                    ray.cancel(reference, force=True)
+        return [results[place] for place in range(len(references))]
+
+    def close(self) -> None:
+        """Deletes the template on each node."""
+        keepers, self._keepers = self._keepers, None
+        if keepers is not None and ray.is_initialized():
+            ray.wait([keepers.clear.remote()])
+            ray.kill(keepers)
+
+    def __enter__(self) -> Pool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _started_ray() -> bool:
+    """Connects to Ray. True if there was no cluster, so that none but this machine will ever be in it."""
+    if ray.is_initialized():
+        return False
+    try:
+        ray.init(os.environ.get("RAY_ADDRESS") or "auto")
+    except ConnectionError:
+        if os.environ.get("RAY_ADDRESS"):
+            raise
+        ray.init("local", include_dashboard=False)
+        return True
+    return False
+
+
+def _failure(error: RayError, place: int) -> BaseException:
+    """What the task itself raised, or else why it never finished."""
+    cause: BaseException = error
+    while isinstance(cause, RayTaskError):
+        cause = cause.cause
+    if isinstance(cause, _LOSSES):
+        return TransientError(
+            f"task {place} was lost with its node or worker", "Give retries, if it is safe to repeat."
+        )
+    return cause

@@ -1,0 +1,61 @@
+import gc
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from sandbox import Sandbox
+from servers import Http, Mcp, Recorder
+
+import microagent
+
+
+def pytest_sessionstart():
+    if len(Path("/proc/net/route").read_text().splitlines()) > 1:
+        pytest.exit("These tests fuzz a server, so they need a network with no way out: run `make test-agents`.", 2)
+
+
+@pytest.fixture
+def sandbox():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        sandbox = Sandbox(Path(folder).resolve())
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            patch.delenv(name)
+        for name, value in sandbox.environment().items():
+            patch.setenv(name, value)
+        patch.setattr(tempfile, "tempdir", folder)
+        patch.chdir(folder)
+        yield sandbox
+        microagent._client._client_for.cache_clear()
+        for client in [found for found in gc.get_objects() if type(found) is microagent.Client]:
+            client.close()
+        sandbox.clear()
+
+
+@pytest.fixture
+def closing(sandbox):
+    with ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def http(closing):
+    """Starts `serve http` with these flags."""
+    return lambda *flags: closing(Http(flags))
+
+
+@pytest.fixture
+def mcp(closing):
+    """Starts `serve mcp` with these flags, under the official client."""
+    return lambda *flags: closing(Mcp(flags))
+
+
+@pytest.fixture(params=["mcp", "http"])
+def serve(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def recorder(closing):
+    return lambda *answer: closing(Recorder(*answer))

@@ -1,0 +1,86 @@
+"""A folder to work in, with a state directory of its own, that watches what is left behind."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+BUILD = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
+PROGRAM = os.environ.get("MICROAGENT_UNDER_TEST", str(BUILD / "microagent"))
+IS_SOAK = "MICROAGENT_SOAK" in os.environ
+TINY = {"image": "local/busybox", "profile": "tiny"}
+
+
+def eventually(what, condition):
+    started = time.monotonic()
+    while not condition():
+        assert time.monotonic() - started < 120, f"gave up waiting until {what}"
+        time.sleep(0.05)
+
+
+class Sandbox:
+    def __init__(self, path):
+        self.path, self.state, fixtures = path, path / "state", BUILD / "fixtures"
+        assert fixtures.exists(), "the fixtures are missing: run `make fixtures`"
+        for folder, folders, files in os.walk(fixtures):
+            folders[:] = set(folders) - {"warm"}
+            copy = self.state / Path(folder).relative_to(fixtures)
+            copy.mkdir()
+            for name in files:
+                (copy / name).symlink_to(Path(folder) / name)
+
+    def environment(self):
+        return {
+            "MICROAGENT_PROGRAM": PROGRAM,
+            "MICROAGENT_STATE_DIR": str(self.state),
+            "MICROAGENT_BACKEND": os.environ.get("MICROAGENT_BACKEND", "emulated"),
+            "DOCKER_CONFIG": str(self.path / "docker"),
+            "TMPDIR": str(self.path),
+        }
+
+    def write(self, name, text):
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.path / name).write_text(text)
+        return str(self.path / name)
+
+    def microagent(self, *args):
+        """What the operator sees, from the command line."""
+        return json.loads(subprocess.run([PROGRAM, "--json", *args], stdout=subprocess.PIPE, check=True).stdout)
+
+    def names(self):
+        return sorted(workspace["name"] for workspace in self.microagent("list")["workspaces"])
+
+    def processes(self, word=""):
+        """The processes that were started here, known by their working folder."""
+        found = {}
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                line = (process / "cmdline").read_text().replace("\0", " ")
+                if (process / "cwd").readlink().is_relative_to(self.path) and word in line:
+                    found[int(process.name)] = line
+        found.pop(os.getpid(), None)
+        return found
+
+    def machines(self):
+        return {pid: line for pid, line in self.processes().items() if " serve " not in line and PROGRAM in line}
+
+    def await_nothing_left(self):
+        def left():
+            return [*self.state.glob("runs/*"), *self.state.glob("workspaces/*")]
+
+        eventually("no VM is left", lambda: not (left() or self.machines() or self.processes("qemu-system")))
+
+    def clear(self):
+        try:
+            for name in self.names():
+                self.microagent("delete", "--force", name)
+            self.await_nothing_left()
+            eventually("every process has ended", lambda: not self.processes())
+        finally:
+            for pid in self.processes():
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
