@@ -58,7 +58,7 @@ def test_an_allowed_path_opens_only_itself(sandbox, serve):
     server, top = serve("--allow-path", "open", "--allow-path", "frozen:ro", "--allow-path", "state"), sandbox.path
     server.started("w", volume=[f"{top}/frozen:/work"])
     server.call("cp", source=f"{top}/open/file", target="w:/copy")
-    server.sh("w", f"echo changed > /work/file; mkdir /trap; ln -s {top}/closed /trap/out")
+    server.sh("w", f"echo changed > /work/file; mkdir /trap; ln -s {top}/closed /trap/out; ln -s file /trap/in")
     server.call("cp", source="w:/copy", target=f"{top}/open/back")
     assert (top / "open/back").read_text() == "open/file"
 
@@ -69,9 +69,27 @@ def test_an_allowed_path_opens_only_itself(sandbox, serve):
         server.call("workspace.sync", name="w")
     with refused("policy_denied", ":ro"):
         server.call("cp", source="w:/copy", target=f"{top}/frozen/file")
+    server.call("snapshot.create", name="w", tag="t")
+    with refused("policy_denied", ":ro"):
+        server.call("workspace.run", from_snapshot="w:t", exec="true", sync=True)
     assert (top / "frozen/file").read_text() == "frozen/file"
     server.call("cp", source="w:/trap", target=f"{top}/open/trap")
-    assert os.listdir(top / "open/trap") == []
+    assert server.call("cp", source="w:/trap/in", target=f"{top}/open/trap/in")["skipped"] == 1
+    synced = server.call("workspace.run", volume=[f"{top}/open/trap:/t"], exec="ln -s a /t/b", sync=True, **TINY)
+    assert synced["kept"] and os.listdir(top / "open/trap") == []
+
+
+def test_long_lists_are_refused_before_they_are_expanded(serve):
+    server = serve("--trust-callers")
+    for fields, words in [
+        ({"secret": ["A=env:A"] * 5000, "secret_host": ["A=" + "a," * 100_000]}, "5000 secrets"),
+        ({"egress_deny": ["a.test," * 20_000]}, "over 10000 items"),
+        ({"env_file": ["/dev/null"] * 17}, "17 files"),
+        ({"ca_cert": ["/dev/null"] * 17}, "17 --ca-cert"),
+        ({"volume": [".:/work"] * 5000, "exclude": ["*a*b"] * 5000}, "5000 volumes"),
+    ]:
+        with refused("permanent", words):
+            rehearse(server, **fields)
 
 
 def test_only_allowed_secrets_and_no_helper_or_variable_can_be_named(sandbox, serve, monkeypatch):

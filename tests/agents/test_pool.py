@@ -95,5 +95,5 @@ def test_a_failure_is_not_retried_unless_allowed_and_leaves_nothing(sandbox, clu
             pool.map(task, ["sleep 600", "exit 3", "sleep 600"])
         eventually("the other tasks have been cancelled", lambda: not sandbox.machines())
     with Pool("local/none", memory=256) as pool, pytest.raises(microagent.NotFoundError, match="local/none"):
-        pool.map(task, ["true"])
+        pool.map(task, ["true"], return_exceptions=True)
     sandbox.await_nothing_left()

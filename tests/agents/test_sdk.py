@@ -1,12 +1,14 @@
 """The Python package."""
 
 import asyncio
+import gc
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -38,6 +40,9 @@ def test_commands_and_streams(sandbox):
         eventually("it has been killed", lambda: not workspace.exec("pidof yes").ok)
         with pytest.raises(microagent.PermanentError, match="closed"):
             stream.wait()
+        with workspace.stream("sleep 600") as stream:
+            threading.Timer(0.2, stream.close).start()
+            assert list(stream) == []
 
         with ThreadPoolExecutor(8) as threads:
             assert list(threads.map(lambda n: int(workspace.exec(f"echo {n}").stdout), range(16))) == list(range(16))
@@ -55,6 +60,8 @@ def test_files_folders_snapshots_and_forks(sandbox, monkeypatch):
     monkeypatch.chdir("project")
     with Workspace(**TINY, volume=[".:/work"]) as workspace:
         workspace.write("/work/notes", "new é\n")
+        with pytest.raises(microagent.PermanentError, match="empty"):
+            workspace.sync([])
         assert workspace.sync(expect=workspace.diff()["digest"])["ok"]
         assert (sandbox.path / "project/notes").read_text() == workspace.read_text("/work/notes") == "new é\n"
 
@@ -132,20 +139,39 @@ def test_the_typed_settings_are_the_servers_fields(http):
 
 def test_a_program_that_is_killed_leaves_only_what_it_kept(sandbox):
     script = """
-        import time, microagent
+        import os, time, microagent
         workspace = microagent.Workspace("local/busybox", profile="tiny")
         workspace.fork("kept", keep=True)
-        print(flush=True)
+        workspace.client.run(None, "true", from_snapshot=workspace.snapshot(), name="ran", keep=True)
+        if os.fork():
+            print(flush=True)
         time.sleep(600)
     """
     command = [sys.executable, "-c", textwrap.dedent(script)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as program:
-        assert program.stdout.readline() and len(sandbox.names()) == 2
-        os.killpg(program.pid, signal.SIGKILL)
+        assert program.stdout.readline() and len(sandbox.names()) == 3
+        program.kill()
     eventually(
         "its server has gone", lambda: not sandbox.processes(" serve ") and not list(sandbox.path.glob("microagent-*"))
     )
-    assert sandbox.names() == ["kept"] and Workspace.open("kept").exec("true").ok
+    os.killpg(program.pid, signal.SIGKILL)
+    assert sandbox.names() == ["kept", "ran"] and Workspace.open("kept").exec("true").ok
+
+
+def test_a_workspace_outlasts_its_handle_and_a_change_of_environment(sandbox, monkeypatch):
+    name = Workspace(idempotency_key="once", **TINY).name
+    assert Workspace(idempotency_key="once", **TINY).name == name
+    monkeypatch.setenv("CHANGED", "1")
+    workspace = Workspace.open(name)
+    gc.collect()
+    stream = workspace.stream("sleep 600")
+    workspace.kill()
+    for attempt in [lambda: next(stream), stream.wait]:
+        with pytest.raises(microagent.Error):
+            attempt()
+    workspace.client.close()
+    with pytest.raises(microagent.PermanentError, match="closed"):
+        workspace.status()
 
 
 def test_a_quarantined_workspace_outlasts_its_block_and_its_server(sandbox):

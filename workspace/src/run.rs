@@ -92,7 +92,7 @@ impl Host {
     pub fn spawn(&self, spec: &Spec, exec: &Exec) -> Result<Run> {
         let mut clock = Stopwatch { last: Instant::now(), laps: Vec::new() };
         let plan = Plan::new(self, spec, &exec.argv, "run")?;
-        self.check_exec(exec)?;
+        let exec = &self.bound_exec(exec)?;
         let artifacts_dir = check_run(&plan, exec)?;
         let mut draft = self.draft(&plan, true)?;
         let image = draft

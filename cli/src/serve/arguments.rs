@@ -20,6 +20,7 @@ pub struct Field {
     pub name: String,
     pub is_required: bool,
     long: String,
+    delimiter: Option<char>,
     shape: Shape,
     description: String,
     choices: Vec<String>,
@@ -73,6 +74,7 @@ impl Field {
         Self {
             name: long.replace('-', "_"),
             is_required: arg.is_required_set(),
+            delimiter: arg.get_value_delimiter(),
             long: long.into(),
             shape,
             description,
@@ -139,7 +141,11 @@ impl Field {
     /// Each value is joined to its flag, so none can be taken for another flag.
     fn words(&self, value: &Value) -> Result<Vec<String>> {
         let word = |text: &str| format!("--{}={text}", self.long);
-        let len = value.as_array().map(Vec::len).or(value.as_object().map(Map::len));
+        let pieces = |item: &Value| {
+            item.as_str().zip(self.delimiter).map_or(1, |(text, mark)| text.split(mark).count())
+        };
+        let len =
+            value.as_array().map(|items| items.iter().map(pieces).sum()).or(value.as_object().map(Map::len));
         if len.is_some_and(|len| len > MAX_ITEMS) {
             return Err(invalid(format!("{} has over {MAX_ITEMS} items", self.name), "Give fewer."));
         }

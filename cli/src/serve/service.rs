@@ -93,7 +93,10 @@ impl Service {
             Some(ended) => ended,
             None => (drop(cancel), worker.await).1,
         };
-        ended.unwrap_or_else(|fault| std::panic::resume_unwind(fault.into_panic()))
+        let remedy = "This is a bug in microagent: please report it.";
+        ended.unwrap_or_else(|fault| {
+            Err(Error::new(ErrorKind::Permanent, format!("the call failed: {fault}"), remedy))
+        })
     }
 
     pub fn cancel_all(&self) {

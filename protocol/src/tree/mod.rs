@@ -11,7 +11,7 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::receive::{Rules, link_stays_inside, receive};
+pub use self::receive::{Rules, receive};
 pub use self::send::{Source, send, send_file};
 use crate::errand::Trouble;
 

@@ -27,7 +27,7 @@ pub struct Rules {
     mode_mask: u32,
     /// The mode for everything, instead of the sender's.
     mode: Option<u32>,
-    contains_links: bool,
+    skips_links: bool,
     follows_links: bool,
     takes_lone_link: bool,
     max_bytes: u64,
@@ -40,7 +40,7 @@ impl Rules {
             owner: None,
             mode_mask: 0o1777,
             mode: None,
-            contains_links: false,
+            skips_links: false,
             follows_links: false,
             takes_lone_link: true,
             max_bytes,
@@ -52,9 +52,9 @@ impl Rules {
         Self { takes_lone_link: !follow, ..self }
     }
 
-    /// Leaves out each symlink that does not [stay inside](link_stays_inside) the tree.
-    pub fn containing_links(self, contains_links: bool) -> Self {
-        Self { contains_links, ..self }
+    /// Leaves out every symlink.
+    pub fn skipping_links(self, skips_links: bool) -> Self {
+        Self { skips_links, ..self }
     }
 
     /// Gives everything this mode, if there is one.
@@ -69,7 +69,7 @@ impl Rules {
             owner,
             mode_mask: 0o7777,
             mode: None,
-            contains_links: false,
+            skips_links: false,
             follows_links: true,
             takes_lone_link: true,
             max_bytes: u64::MAX,
@@ -106,14 +106,6 @@ pub fn receive(
     Ok(writer.totals)
 }
 
-/// Whether a symlink that is `depth` real folders below the top of a tree leads to somewhere in that tree,
-/// given that all the other links do. It may climb only first, since a name on its way may be a link.
-pub fn link_stays_inside(target: &[u8], depth: usize) -> bool {
-    let parts = || target.split(|byte| *byte == b'/').filter(|part| !matches!(*part, b"" | b"."));
-    let climbs = parts().take_while(|part| *part == b"..").count();
-    !target.starts_with(b"/") && climbs <= depth && parts().skip(climbs).all(|part| part != b"..")
-}
-
 fn violation(what: impl Into<String>) -> Fault {
     Fault::Link(io::Error::new(ErrorKind::InvalidData, what.into()))
 }
@@ -147,9 +139,7 @@ impl<R: Read> Writer<'_, R> {
             Item::Symlink(..) if depth == 0 && !self.rules.takes_lone_link => {
                 return Err(violation("it is a symlink"));
             }
-            Item::Symlink(_, target)
-                if self.rules.contains_links && !link_stays_inside(&target, depth.saturating_sub(1)) =>
-            {
+            Item::Symlink(..) if self.rules.skips_links => {
                 self.totals.entries -= 1;
                 self.totals.skipped += 1;
             }

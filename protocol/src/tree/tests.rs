@@ -99,15 +99,11 @@ fn a_copy_lands_where_cp_would_put_it() {
 }
 
 #[test]
-fn links_that_could_lead_out_of_a_tree_can_be_left_out() {
-    let root = tempfile::tempdir().unwrap();
-    let targets = ["file", "../file", "./../a/b", "/etc", "../..", "up/..", "a/../../.."];
-    let links =
-        targets.iter().zip(0..).map(|(to, name)| Item::Symlink(entry(&format!("{name}")), (*to).into()));
-    let items = [Item::Folder(entry("")), Item::Folder(entry("sub"))].into_iter().chain(links);
-    let (items, rules) =
-        (items.chain([Item::End, Item::End]), Rules::on_host(1 << 20).containing_links(true));
-    assert_eq!(play(items.collect(), root.path(), rules).unwrap().skipped, 4);
-    let made = (0..targets.len()).filter(|name| root.path().join(format!("sub/{name}")).is_symlink());
-    assert_eq!(made.collect::<Vec<_>>(), [0, 1, 2]);
+fn links_can_be_left_out() {
+    let (root, rules) = (tempfile::tempdir().unwrap(), Rules::on_host(1 << 20).skipping_links(true));
+    let link = || Item::Symlink(entry("link"), "beside".into());
+    for items in [vec![link()], vec![Item::Folder(entry("")), link(), Item::End]] {
+        assert_eq!(play(items, root.path(), rules).unwrap().skipped, 1);
+    }
+    assert_eq!(fs::read_dir(root.path()).unwrap().count(), 0);
 }

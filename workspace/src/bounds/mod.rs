@@ -161,8 +161,10 @@ impl Host {
         self.fence.iter().try_for_each(|fence| fence.paths.check(path, access))
     }
 
-    pub(crate) fn check_exec(&self, exec: &Exec) -> Result<()> {
-        self.fence.iter().try_for_each(|fence| exec.environment.check_within(fence))
+    pub(crate) fn bound_exec(&self, exec: &Exec) -> Result<Exec> {
+        let mut exec = exec.clone();
+        self.fence.iter().try_for_each(|fence| exec.environment.keep_within(fence, &*self.progress))?;
+        Ok(exec)
     }
 
     /// Makes a definition that was taken from another workspace keep to the fence.

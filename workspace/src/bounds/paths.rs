@@ -7,6 +7,8 @@ use super::denied;
 use crate::error::Cannot;
 use crate::{Error, ErrorKind, Result};
 
+const MAX_PATH_LEN: usize = 4096;
+
 /// What is to be done at a path.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
@@ -59,6 +61,9 @@ impl Paths {
         if path.components().any(|part| part == Component::ParentDir) {
             let message = format!("this server does not allow `..` in a host path, as in {shown}");
             return Err(Error::new(ErrorKind::PolicyDenied, message, "Give the path in full."));
+        }
+        if path.as_os_str().len() >= MAX_PATH_LEN {
+            return Err(Error::invalid(format!("the path {shown}… is too long"), "Give a shorter one."));
         }
         let real = resolved(path).unwrap_or_default();
         let holders = self.allowed.iter().filter(|(top, _)| real.starts_with(top));
@@ -133,6 +138,7 @@ mod tests {
             ("project/out/new", ""),
             ("project/dangling", ""),
             ("project/new/../../outside", ""),
+            (&format!("project/{}", "a/".repeat(1 << 20)), ""),
             ("data/file", "rc"),
             ("mixed", "rc"),
             ("mixed/frozen/file", "rc"),

@@ -4,8 +4,6 @@
 use std::collections::{BTreeSet, HashSet};
 use std::io;
 
-use protocol::tree::link_stays_inside;
-
 use super::baseline::Baseline;
 use super::host_tree::{Found, HostTree, Spot};
 use super::item::{Edit, Item, Place, as_path};
@@ -23,7 +21,7 @@ struct Pass<'a> {
 pub fn find_conflicts(baseline: &Baseline, edits: &[Edit]) -> Result<BTreeSet<Place>> {
     match HostTree::open(&baseline.volume.source, "") {
         Ok(tree) => {
-            Pass { tree, removed: Some(HashSet::new()), conflicts: outward_links(baseline, edits) }.run(edits)
+            Pass { tree, removed: Some(HashSet::new()), conflicts: refused_links(baseline, edits) }.run(edits)
         }
         Err(_) => Ok(edits.iter().map(|edit| edit.place.clone()).collect()),
     }
@@ -40,24 +38,16 @@ pub fn apply(baseline: &Baseline, edits: &[Edit], workspace: &str) -> Result<BTr
             "Put it back, or get the changes with `microagent diff --patch`.",
         )
     })?;
-    let conflicts = Pass { tree, removed: None, conflicts: outward_links(baseline, edits) }.run(edits)?;
+    let conflicts = Pass { tree, removed: None, conflicts: refused_links(baseline, edits) }.run(edits)?;
     if conflicts.len() < edits.len() {
         baseline.advance(edits.iter().filter(|edit| !conflicts.contains(&edit.place)))?;
     }
     Ok(conflicts)
 }
 
-fn outward_links(baseline: &Baseline, edits: &[Edit]) -> BTreeSet<Place> {
-    let leads_out = |edit: &&Edit| {
-        let depth = edit.place.iter().filter(|byte| **byte == b'/').count();
-        matches!(&edit.new, Some(Item::Symlink(target)) if !link_stays_inside(&target.bytes(), depth))
-    };
-    edits
-        .iter()
-        .filter(|_| baseline.contains_links)
-        .filter(leads_out)
-        .map(|edit| edit.place.clone())
-        .collect()
+fn refused_links(baseline: &Baseline, edits: &[Edit]) -> BTreeSet<Place> {
+    let is_refused = |edit: &&Edit| baseline.refuses_links && matches!(edit.new, Some(Item::Symlink(_)));
+    edits.iter().filter(is_refused).map(|edit| edit.place.clone()).collect()
 }
 
 fn is(found: &Found, item: &Option<Item>) -> io::Result<bool> {

@@ -48,8 +48,8 @@ pub struct Baseline {
     pub withheld: Vec<Place>,
     /// The most that its disk can hold.
     pub capacity: u64,
-    /// Whether a new symlink must lead to somewhere in the folder.
-    pub contains_links: bool,
+    /// Whether a new symlink is a conflict, as it is from the callers of a server.
+    pub refuses_links: bool,
     synced: BTreeMap<Place, Option<Item>>,
     synced_path: PathBuf,
 }
@@ -90,7 +90,7 @@ impl Baseline {
             known,
             withheld: withheld.iter().map(Text::bytes).collect(),
             capacity: disk.metadata().cannot("open the folder's disk")?.len(),
-            contains_links: folder.is_served(),
+            refuses_links: folder.is_served(),
             synced,
             synced_path,
         })

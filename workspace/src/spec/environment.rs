@@ -5,7 +5,10 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::check_count;
 use crate::{Error, Progress, Result};
+
+const MAX_FILES: usize = 16;
 
 #[derive(Debug, Clone, Default)]
 #[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
@@ -111,6 +114,7 @@ impl Environment {
         if let Some(fault) = self.env.iter().find_map(Variable::fault) {
             return Err(Error::invalid(format!("a variable given with --env {fault}"), REMEDY));
         }
+        check_count("files of variables", self.env_file.len(), MAX_FILES)?;
         let from_files =
             self.env_file.iter().map(|path| read_file(path, progress)).collect::<Result<Vec<_>>>()?;
         let all = [self.declared.clone(), from_files.concat(), self.env.clone()].concat();

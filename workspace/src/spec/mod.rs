@@ -410,3 +410,8 @@ impl Spec {
         self.image.is_some() || self.rootfs.is_some() || self.file.is_some() || self.from_snapshot.is_some()
     }
 }
+
+fn check_count(what: &str, count: usize, most: usize) -> Result<()> {
+    let too_many = || Error::invalid(format!("{count} {what} were given"), format!("Give at most {most}."));
+    (count <= most).then_some(()).ok_or_else(too_many)
+}

@@ -18,6 +18,7 @@ use crate::{Error, Result};
 
 const MAX_FORWARDS: usize = 128;
 const MAX_LISTENERS: usize = 64;
+const MAX_AUTHORITY_FILES: usize = 16;
 const MAX_AUTHORITIES_KIB: u64 = 512;
 
 /// Whether a guest has a network.
@@ -126,6 +127,7 @@ impl Networking {
     }
 
     pub(super) fn checked(&self) -> Result<Connectivity> {
+        super::check_count("--ca-cert files", self.ca_cert.len(), MAX_AUTHORITY_FILES)?;
         let listeners = self.vsock.iter().map(|text| listener("--vsock", text, Path::new("")));
         let checked = Connectivity {
             mode: self.mode().unwrap_or_default(),

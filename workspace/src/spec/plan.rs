@@ -10,7 +10,7 @@ use rootfs::{Digest, ImageRef, RunConfig};
 use super::environment::Variables;
 use super::network::repeated;
 use super::volume::regular_file;
-use super::{VolumeKind, check_ext4, checked_name, command, guest_path, random_id, resize};
+use super::{VolumeKind, check_count, check_ext4, checked_name, command, guest_path, random_id, resize};
 use crate::error::Cannot;
 use crate::state::{Base, Connectivity, Definition, Source, Volume};
 use crate::{Error, Host, Resources, Result, Safeguards, Spec};
@@ -42,7 +42,7 @@ impl Plan {
         let snapshot = spec.source(kind == "run")?;
         let mut spec = spec.clone().with_file(words, host)?;
         if let Some(fence) = &host.fence {
-            spec = spec.within(fence, snapshot.is_some())?;
+            spec = spec.within(fence, snapshot.is_some(), &*host.progress)?;
         }
         spec.volume.iter_mut().try_for_each(super::Volume::infer)?;
         let safeguards = spec.restraints.checked()?;
@@ -230,15 +230,10 @@ fn volumes(spec: &Spec) -> Result<Vec<Volume>> {
     let check = |(volume, number)| {
         patterns(volume).iter().fold(volume.clone(), super::Volume::exclude).checked(number)
     };
+    check_count("volumes", given.clone().count(), MAX_VOLUMES)?;
     let mut volumes = given.map(check).collect::<Result<Vec<_>>>()?;
     if !spec.exclude.is_empty() && !spec.volume.iter().any(super::Volume::is_folder) {
         return Err(Error::invalid("--exclude was given, but no folder", "Add -v FOLDER:/path."));
-    }
-    if volumes.len() > MAX_VOLUMES {
-        return Err(Error::invalid(
-            format!("{} volumes were given", volumes.len()),
-            format!("Give at most {MAX_VOLUMES}."),
-        ));
     }
     for (index, one) in volumes.iter().enumerate() {
         for other in &volumes[..index] {

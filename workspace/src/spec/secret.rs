@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::check_count;
 use super::network::{parsed, repeated};
 use crate::bounds::{Grant, denied};
 use crate::error::Cannot;
@@ -140,6 +141,7 @@ impl Secrets {
 
     /// Gives each secret that is only a name the operator's source for it, and hosts if it has no use yet.
     pub(super) fn borrow_from(&mut self, grants: &[Grant]) -> Result<()> {
+        check_count("secrets", self.secret.len(), MAX_SECRETS)?;
         for text in self.secret.extract_if(.., |text| !text.contains('=')) {
             let name = text.trim();
             let grant = grants.iter().find(|grant| grant.name.as_deref() == Some(name));
@@ -180,23 +182,19 @@ impl Secrets {
                 (None, false) => all.push(declared.clone()),
             }
         }
+        check_count("secrets", all.len(), MAX_SECRETS)?;
+        if let Some(name) = repeated(all.iter().map(|secret| &secret.name)) {
+            let name = if is_variable(name) { name } else { "alike" };
+            return Err(Error::invalid(format!("two secrets are named {name}"), "Change one of them."));
+        }
         for (name, hosts) in uses {
             let flag = if hosts.is_some() { "--secret-host" } else { "--secret-deliver" };
             let unknown =
                 || Error::invalid(format!("a {flag} does not start with the NAME of any --secret"), SOURCES);
-            all.iter().find(|secret| secret.name == name).ok_or_else(unknown)?;
-            for secret in all.iter_mut().filter(|secret| secret.name == name) {
-                secret.deliver |= hosts.is_none();
-                secret.hosts.extend(hosts.into_iter().flat_map(|hosts| hosts.split(',')).map(Into::into));
-            }
+            let secret = all.iter_mut().find(|secret| secret.name == name).ok_or_else(unknown)?;
+            secret.deliver |= hosts.is_none();
+            secret.hosts.extend(hosts.into_iter().flat_map(|hosts| hosts.split(',')).map(Into::into));
         }
-        let checked = all.iter().map(Secret::checked).collect::<Result<Vec<_>>>()?;
-        match repeated(checked.iter().map(|secret| &secret.name)) {
-            Some(name) => Err(Error::invalid(format!("two secrets are named {name}"), "Change one of them.")),
-            None if checked.len() > MAX_SECRETS => {
-                Err(Error::invalid(format!("there are over {MAX_SECRETS} secrets"), "Give fewer."))
-            }
-            None => Ok(checked),
-        }
+        all.iter().map(Secret::checked).collect()
     }
 }

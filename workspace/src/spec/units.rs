@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use crate::{Error, Result};
 
+/// No sum of times that has so few comes near 2^64 seconds.
+const MAX_DIGITS: usize = 11;
+
 /// Reads `512` as MiB, and `512M`, `2g` or `2GiB` in binary units.
 pub fn parse_mib(text: &str) -> Result<u32> {
     let invalid = |reason: &str| Error::invalid(reason, "Give a size such as 512, 512M or 2g.");
@@ -36,6 +39,8 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     let text = text.trim();
     let duration = match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        // humantime panics if the nanoseconds carry into the greatest number of seconds.
+        Err(_) if text.bytes().filter(u8::is_ascii_digit).count() > MAX_DIGITS => None,
         Err(_) => humantime::parse_duration(&text.to_ascii_lowercase()).ok(),
     };
     duration.ok_or_else(|| {
@@ -60,6 +65,10 @@ mod tests {
         for (text, ms) in [("30", 30_000), ("0.5", 500), ("500ms", 500), ("5m", 300_000), ("5M", 300_000)] {
             assert_eq!(parse_duration(text).unwrap().as_millis(), ms, "{text}");
         }
-        assert!(["", "-1", "soon", "inf", "nan"].iter().all(|text| parse_duration(text).is_err()));
+        assert!(
+            ["", "-1", "soon", "inf", "nan", "18446744073709551615s 1000ms"]
+                .iter()
+                .all(|text| parse_duration(text).is_err())
+        );
     }
 }

@@ -37,7 +37,7 @@ impl Workspace {
 
     fn spawn_words(&self, exec: &Exec, words: impl FnOnce(&Definition) -> Vec<Text>) -> Result<Process> {
         let remote = self.remote("run a command in")?;
-        self.host.check_exec(exec)?;
+        let exec = &self.host.bound_exec(exec)?;
         let definition = remote.folder.definition()?;
         let command = definition.command(&self.name, &words(&definition), exec, &*self.host.progress)?;
         // An agent runs thousands of commands, so only those whose caller says who it is are recorded.

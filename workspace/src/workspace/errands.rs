@@ -102,7 +102,7 @@ impl crate::Host {
 
     /// A caller who could leave a symlink on the host could swap it in after a path has been checked.
     pub(crate) fn copy_rules(&self, folder: &Folder, definition: &Definition) -> Rules {
-        Rules::on_host(self.copy_limit(folder, definition)).containing_links(folder.is_served())
+        Rules::on_host(self.copy_limit(folder, definition)).skipping_links(folder.is_served())
     }
 
     /// A scratch folder that has the workspace's disks under layers of its own.

@@ -26,7 +26,7 @@ pub struct Copied {
     pub entries: u64,
     /// The files' contents.
     pub bytes: u64,
-    /// What was left out: devices, pipes and sockets, and from a server's workspace, symlinks that lead outside.
+    /// What was left out: devices, pipes and sockets, and from a server's workspace, symlinks.
     pub skipped: u64,
 }
 

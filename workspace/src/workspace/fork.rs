@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::draft::Draft;
 use super::start::Resumption;
 use crate::process::{SecretValues, Tenure, open_quiet_disk};
-use crate::spec::Plan;
+use crate::spec::{Plan, checked_name};
 use crate::state::{Base, Folder, Manifest, Record, SavedMachine};
 use crate::{Error, Event, Fork, Host, ImageInfo, Result, Start, State, Status, Workspace};
 
@@ -31,25 +31,33 @@ impl Workspace {
     /// owe nothing to it afterwards. If one cannot start, none is left.
     pub fn fork(&self, names: impl IntoIterator<Item = impl Into<String>>, fork: &Fork) -> Result<Forked> {
         let (remote, host) = (self.remote("fork")?, &self.host);
-        let plan = |name: String| Plan::new(host, &fork.spec(&self.name, name, &self.caller), &[], "fork");
-        let plans =
-            names.into_iter().take(MAX_CHILDREN + 1).map(Into::into).map(plan).collect::<Result<Vec<_>>>()?;
-        if !(1..=MAX_CHILDREN).contains(&plans.len()) {
+        // A plan can be large, so each is made only as it is needed.
+        let plan =
+            |name: &String| Plan::new(host, &fork.spec(&self.name, name.clone(), &self.caller), &[], "fork");
+        let checked = |name: String| checked_name("--name", &name);
+        let names = names
+            .into_iter()
+            .take(MAX_CHILDREN + 1)
+            .map(Into::into)
+            .map(checked)
+            .collect::<Result<Vec<_>>>()?;
+        if !(1..=MAX_CHILDREN).contains(&names.len()) {
             return Err(Error::invalid(
                 format!("a fork makes 1 to {MAX_CHILDREN} workspaces"),
                 "Give that many names.",
             ));
         }
         let parent = remote.folder.definition()?;
-        plans[0].inherit(parent, Default::default(), false)?;
-        let claims = plans.iter().map(|plan| host.claim(&plan.name)).collect::<Result<Vec<_>>>()?;
+        plan(&names[0])?.inherit(parent, Default::default(), false)?;
+        let claims = names.iter().map(|name| host.claim(name)).collect::<Result<Vec<_>>>()?;
         let (snapshot, secrets) = self.capture(&remote, false, fork.includes_secrets())?;
         let memory = Manifest::read(snapshot.path(), &remote.folder)?.has_memory;
 
-        let work = parking_lot::Mutex::new(plans.iter().zip(claims));
+        let work = parking_lot::Mutex::new(names.iter().zip(claims));
         let (made, next) = (parking_lot::Mutex::new(Vec::new()), || work.lock().next());
         let worker = || {
-            while let Some((plan, scratch)) = next() {
+            while let Some((name, scratch)) = next() {
+                let plan = &plan(name)?;
                 let draft = host.draft_heir(plan, scratch, &remote.folder, snapshot.path(), false)?;
                 let (child, owner) = (
                     host.workspace(&plan.name)?.caller(self.caller.clone()),
@@ -70,14 +78,14 @@ impl Workspace {
             Ok(())
         };
         let worker = || worker().inspect_err(|_: &Error| work.lock().by_ref().for_each(drop));
-        let helpers = if plans.len() == 1 {
+        let helpers = if names.len() == 1 {
             0
         } else {
             std::thread::available_parallelism().map_or(1, NonZero::get) - 1
         };
         let started = std::thread::scope(|scope| {
             let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, worker).ok();
-            let helpers: Vec<_> = (0..helpers.min(plans.len() - 1)).filter_map(spawn).collect();
+            let helpers: Vec<_> = (0..helpers.min(names.len() - 1)).filter_map(spawn).collect();
             let own = worker();
             helpers
                 .into_iter()
@@ -86,7 +94,6 @@ impl Workspace {
         });
         started.inspect_err(|_| made.lock().iter().for_each(|child| _ = child.delete(true)))?;
 
-        let names: Vec<_> = plans.iter().map(|plan| &*plan.name).collect();
         // The children exist, whether or not their parent still does.
         let _ = self.note_event(&remote, &format!("it was forked into {:.500}", names.join(", ")));
         let workspaces = names.iter().map(|name| host.workspace(name)?.status()).collect::<Result<_>>()?;

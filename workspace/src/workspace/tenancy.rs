@@ -7,6 +7,7 @@ use std::sync::Arc;
 use protocol::errand::Errand;
 
 use super::{Errands, PATIENCE};
+use crate::bounds::Access;
 use crate::process::{BootTimes, Supervisor, Tenure};
 use crate::spec::Plan;
 use crate::state::{Definition, Folder};
@@ -36,6 +37,9 @@ impl Tenancy {
     ) -> Result<Option<Self>> {
         if plan.spec.sync && definition.writable_folders().next().is_none() {
             return Err(Error::invalid("--sync was given, but no writable folder", "Add -v FOLDER:/path."));
+        }
+        for (_, volume) in definition.writable_folders().filter(|_| plan.spec.sync) {
+            host.check_path(&volume.source, Access::Sync)?;
         }
         // What could not be synced is kept, even so.
         let keep = plan.spec.keep.filter(|keep| *keep || !plan.spec.sync);

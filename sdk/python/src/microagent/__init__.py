@@ -12,6 +12,7 @@ from ._client import Client
 from ._errors import (
     CommandError,
     ConflictError,
+    ConnectionLostError,
     Error,
     NotFoundError,
     PermanentError,
@@ -33,6 +34,7 @@ __all__ = [
     "Client",
     "CommandError",
     "ConflictError",
+    "ConnectionLostError",
     "Error",
     "ExecSettings",
     "FileEntry",

@@ -26,28 +26,32 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 
-async def _call(work: Callable[[], T], undo: Callable[[T], object] | None = None, *, interruptible: bool = True) -> T:
-    """If this is cancelled, it waits for `work` to stop, and has `undo` clear up whatever that still made."""
+def _begin(work: Callable[[], T], interrupt: _interrupt.Interrupt | None) -> Future[T]:
     outcome: Future[T] = Future()
-    interrupt = _interrupt.Interrupt()
+    outcome.set_running_or_notify_cancel()
 
     def run() -> None:
-        _interrupt.CURRENT.set(interrupt if interruptible else None)
+        _interrupt.CURRENT.set(interrupt)
         try:
             outcome.set_result(work())
         except BaseException as error:
             outcome.set_exception(error)
 
     threading.Thread(target=run, name="microagent call", daemon=True).start()
-    ended = asyncio.wrap_future(outcome)
+    return outcome
+
+
+async def _call(work: Callable[[], T], undo: Callable[[T], object] = lambda _: None, *, interruptible: bool = True) -> T:
+    """If this is cancelled, it waits for `work` to stop, and has `undo` clear up whatever that still made.
+    A second cancellation ends only the wait."""
+    interrupt = _interrupt.Interrupt()
+    outcome = _begin(work, interrupt if interruptible else None)
     try:
-        return await asyncio.shield(ended)
+        return await asyncio.wrap_future(outcome)
     except asyncio.CancelledError:
         interrupt.fire()
         with suppress(Exception):
-            made = await asyncio.shield(ended)
-            if undo:
-                await _call(lambda: undo(made), interruptible=False)
+            await asyncio.wrap_future(_begin(lambda: undo(outcome.result()), None))
         raise
 
 

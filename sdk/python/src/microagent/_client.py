@@ -49,11 +49,12 @@ class Client:
 
     def run(self, image: str | None, command: Command | None = None, **settings: Unpack[RunSettings]) -> Result:
         """Runs one command, or the image's own, in a new guest. `image` is None with `from_snapshot`."""
-        return parse_result(self.request("POST", "/run", image=image, **with_command(command, "exec", settings)))
+        fields = self._claim(with_command(command, "exec", settings), keep=True)
+        return parse_result(self.request("POST", "/run", image=image, **fields))
 
     def stream(self, image: str | None, command: Command | None = None, **settings: Unpack[RunSettings]) -> Stream:
         """The same as `run`, with its output as it comes."""
-        return self._stream("/run", {"image": image, **with_command(command, "exec", settings)})
+        return self._stream("/run", {"image": image, **self._claim(with_command(command, "exec", settings), keep=True)})
 
     def workspaces(self, label: Mapping[str, str] | None = None) -> list[Json]:
         """The name, state and labels of each workspace, or of those that have these labels."""
@@ -76,6 +77,8 @@ class Client:
         self._transport.close()
         if self._server:
             self._server.close()
+            for _, name in list(_owners):
+                self._release(name)
 
     def __enter__(self) -> Client:
         return self
@@ -86,12 +89,25 @@ class Client:
     def _stream(self, path: str, fields: Json) -> Stream:
         return Stream(self._transport.send("POST", path, fields, accept="text/event-stream"), self)
 
-    def _claim(self, settings: Mapping[str, object], keep: bool) -> Json:
-        """Labels what these settings will make. One that is kept must not inherit a parent's owner."""
+    def _claim(self, settings: Mapping[str, object], keep: bool, *, is_fork: bool = False) -> Json:
+        """Labels what these settings will make. One that is not ours must not inherit a parent's owner."""
         fields: Json = {**settings}
-        if self._server:
-            fields["label"] = {**fields.get("label", {}), OWNER_LABEL: "none" if keep else self._server.id}
+        owner = self._server.id if self._server and not keep else None
+        if owner or is_fork or fields.get("from_snapshot"):
+            fields["label"] = {**(fields.get("label") or {}), OWNER_LABEL: owner or "none"}
         return fields
+
+    def _hold(self, name: str) -> None:
+        if self._server:
+            _owners[self._server.id, name] = self
+
+    def _release(self, name: str) -> None:
+        if self._server:
+            _owners.pop((self._server.id, name), None)
+
+
+_owners: dict[tuple[str, str], Client] = {}
+"""Keeps each private server for as long as its end would delete a workspace, which may be known only by name."""
 
 
 def _token(token: str | None, file: Path | None) -> str:

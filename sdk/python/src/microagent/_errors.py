@@ -36,6 +36,10 @@ class TransientError(Error):
     retryable = True
 
 
+class ConnectionLostError(TransientError):
+    """The server's answer did not arrive, so the call may have been done, in whole or in part."""
+
+
 class ConflictError(Error):
     """The name is taken, or the workspace is in the wrong state."""
 

@@ -24,6 +24,17 @@ OWNER_LABEL = "microagent.client"
 _LAUNCHER = 'exec 3<&0; ("$@"; rm -rf "$0") <&3 3<&- &'
 
 _log = logging.getLogger("microagent")
+_lifelines = weakref.WeakSet[socket.socket]()
+
+
+def _drop_lifelines() -> None:
+    """A forked process must neither end its parent's servers nor keep them going."""
+    for lifeline in _lifelines:
+        with suppress(OSError):
+            os.close(lifeline.detach())
+
+
+os.register_at_fork(after_in_child=_drop_lifelines)
 
 
 class PrivateServer:
@@ -45,6 +56,7 @@ class PrivateServer:
             launcher = ["/bin/sh", "-c", _LAUNCHER, folder, *command]
             subprocess.run(launcher, stdin=end, stdout=end, stderr=end, start_new_session=True, check=True)
         ours.settimeout(None)
+        _lifelines.add(ours)
         lines = ours.makefile("rb")
         try:
             ready = _await_ready(lines, found)
@@ -56,7 +68,7 @@ class PrivateServer:
             raise
         relay = threading.Thread(target=_relay, args=(lines,), name="microagent notices", daemon=True)
         relay.start()
-        self.close = weakref.finalize(self, _end, ours, relay, os.getpid())
+        self.close = weakref.finalize(self, _end, ours, relay)
 
 
 def _await_ready(lines: BinaryIO, program: str) -> dict[str, str]:
@@ -82,10 +94,9 @@ def _relay(lines: BinaryIO) -> None:
                 _log.warning("%r", line)
 
 
-def _end(lifeline: socket.socket, relay: threading.Thread, owner: int) -> None:
-    """Waits until the server has gone. A forked process only lets go of it."""
+def _end(lifeline: socket.socket, relay: threading.Thread) -> None:
+    """Waits until the server has gone."""
     with lifeline, suppress(OSError):
-        if os.getpid() == owner:
-            lifeline.shutdown(socket.SHUT_WR)
-            if relay is not threading.current_thread():
-                relay.join()
+        lifeline.shutdown(socket.SHUT_WR)
+        if relay is not threading.current_thread():
+            relay.join()

@@ -8,7 +8,7 @@ from base64 import b64decode
 from collections.abc import Iterator
 from typing import Literal
 
-from ._errors import PermanentError, parse_error
+from ._errors import ConnectionLostError, Error, PermanentError, parse_error
 from ._results import Chunk, Result, parse_result
 from ._transport import Reply
 
@@ -19,11 +19,22 @@ class Stream(Iterator[Chunk]):
     def __init__(self, reply: Reply, owner: object) -> None:
         self._reply, self._result = reply, list[Result]()
         self._chunks = _chunks(reply, self._result)
+        self._failure: Error | None = None
         # A private server lasts only as long as something holds its client.
         self._owner = owner
 
     def __next__(self) -> Chunk:
-        return next(self._chunks)
+        if self._failure:
+            raise self._failure
+        try:
+            return next(self._chunks)
+        except StopIteration:
+            raise
+        except BaseException as error:
+            if isinstance(error, ConnectionLostError) and self._reply.was_closed:
+                raise StopIteration from None
+            self._failure = error if isinstance(error, Error) else self._reply.lost("a read was interrupted")
+            raise
 
     def wait(self) -> Result:
         """Discards any output that is left, and returns how the command ended."""
@@ -64,7 +75,7 @@ def _chunks(reply: Reply, result: list[Result]) -> Iterator[Chunk]:
         elif event == b"result":
             result.append(parse_result(json.loads(value)))
         elif event == b"error":
-            reply.close()
+            reply.abandon()
             raise parse_error(value) or reply.lost(value)
     if not result and not reply.was_closed:
         raise reply.lost("the command's end did not arrive")

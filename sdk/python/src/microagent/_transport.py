@@ -15,7 +15,7 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnec
 from urllib.parse import urlencode, urlsplit
 
 from . import _interrupt
-from ._errors import Error, PermanentError, TransientError, parse_error
+from ._errors import ConnectionLostError, Error, PermanentError, TransientError, parse_error
 from ._results import Json
 from ._settings import encode
 
@@ -74,6 +74,8 @@ class Transport:
         self._idle.append((connection, os.getpid(), time.monotonic()))
 
     def _connection(self) -> HTTPConnection:
+        if not self.close.alive:
+            raise PermanentError("this client has been closed", "Make another.")
         with suppress(IndexError):
             while True:
                 connection, process, since = self._idle.pop()
@@ -91,7 +93,7 @@ class Transport:
             connection.connect()
         except OSError as error:
             connection.close()
-            remedy = "Check that `microagent serve http` is running there, and that the client has not been closed."
+            remedy = "Check that `microagent serve http` is running there."
             raise TransientError(f"cannot reach {self.url}: {error}", remedy) from error
         connection.sock.settimeout(None)
         return connection
@@ -163,7 +165,7 @@ class Reply:
 
     def lost(self, cause: object) -> Error:
         remedy = "Check the server. What was asked may have been done in part."
-        return TransientError(f"the connection to {self._transport.url} broke: {cause}", remedy)
+        return ConnectionLostError(f"the connection to {self._transport.url} broke: {cause}", remedy)
 
     @contextmanager
     def _blocking(self) -> Iterator[HTTPConnection]:
@@ -175,6 +177,7 @@ class Reply:
                 yield self._connection
         except BaseException as error:
             self.abandon()
-            if isinstance(error, OSError | HTTPException):
+            # When another thread closes it, http.client can fail in any way.
+            if isinstance(error, Exception if self.was_closed else OSError | HTTPException):
                 raise self.lost(error) from error
             raise

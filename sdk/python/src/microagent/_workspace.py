@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import hashlib
 import pathlib
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,8 +24,17 @@ if TYPE_CHECKING:
 _USUAL_FILE_LIMIT = 64 << 20
 
 
-def _new_name() -> str:
-    return f"py-{secrets.token_hex(6)}"
+def _new_name(settings: Mapping[str, object], place: int = 0) -> str:
+    """A call that is repeated with one `idempotency_key` must ask for the same names."""
+    seed = f"{settings.get('idempotency_key') or secrets.token_hex()} {place}"
+    return f"py-{hashlib.sha256(seed.encode()).hexdigest()[:12]}"
+
+
+def _chosen(paths: Sequence[Path] | None) -> Sequence[Path] | None:
+    """The server takes no paths to mean all of them, which a filter that matched nothing did not intend."""
+    if paths is not None and not paths:
+        raise PermanentError("paths is empty", "Leave it out to mean every change.")
+    return paths
 
 
 class Workspace:
@@ -42,13 +52,13 @@ class Workspace:
         keep: bool = False,
         **settings: Unpack[Settings],
     ) -> None:
-        self.client, self._keep = client or default_client(), keep
-        fields = {"image": image, **self.client._claim(settings, keep)}
+        client, key = client or default_client(), settings.get("idempotency_key")
+        fields = {"image": image, **client._claim(settings, keep)}
         if not (fields.get("name") or fields.get("file")):
-            fields["name"] = _new_name()
-        self.name: str = self.client.request("POST", "/workspaces", **fields)["name"]
+            fields["name"] = _new_name(settings)
+        self._adopt(client, client.request("POST", "/workspaces", **fields)["name"], keep)
         try:
-            self.start()
+            self._post("start", idempotency_key=key and f"{key} start")
         except BaseException:
             self._discard()
             raise
@@ -94,8 +104,8 @@ class Workspace:
             raise PermanentError(f"{str(path)!r} is over {limit} bytes", "Raise limit, or use download().")
         return data
 
-    def read_text(self, path: Path, *, limit: int = _USUAL_FILE_LIMIT) -> str:
-        return self.read_bytes(path, limit=limit).decode(errors="replace")
+    def read_text(self, path: Path, *, encoding: str = "utf-8", errors: str = "strict", limit: int = _USUAL_FILE_LIMIT) -> str:
+        return self.read_bytes(path, limit=limit).decode(encoding, errors)
 
     def upload(self, source: Path, path: Path) -> None:
         """Streams a file of this machine in, with its permissions."""
@@ -123,23 +133,23 @@ class Workspace:
             if not (page["truncated"] and page["entries"]):
                 return entries
 
-    def diff(self, paths: Sequence[Path] = (), *, patch: bool = False) -> Json:
+    def diff(self, paths: Sequence[Path] | None = None, *, patch: bool = False) -> Json:
         """What it has changed in the folders that `volume` copied in."""
-        return self._get("diff", paths=paths, patch=patch)
+        return self._get("diff", paths=_chosen(paths), patch=patch)
 
-    def sync(self, paths: Sequence[Path] = (), *, expect: str | None = None, dry_run: bool = False) -> Json:
+    def sync(self, paths: Sequence[Path] | None = None, *, expect: str | None = None, dry_run: bool = False) -> Json:
         """Makes those changes on the host. A conflict is left alone, and `ok` is then false."""
-        return self._post("sync", paths=paths, expect=expect, dry_run=dry_run)
+        return self._post("sync", paths=_chosen(paths), expect=expect, dry_run=dry_run)
 
     # Copies
 
     def fork(self, name: str | None = None, *, keep: bool = False, **settings: Unpack[ForkSettings]) -> Workspace:
         """A running copy of it as it is now, which owes nothing to it afterwards."""
-        return self._fork([name or _new_name()], keep, settings)[0]
+        return self._fork([name or _new_name(settings)], keep, settings)[0]
 
     def forks(self, count: int, *, keep: bool = False, **settings: Unpack[ForkSettings]) -> list[Workspace]:
         """Up to 256 copies, all of one moment."""
-        return self._fork([_new_name() for _ in range(count)], keep, settings)
+        return self._fork([_new_name(settings, place) for place in range(count)], keep, settings)
 
     def snapshot(self, tag: str | None = None, *, include_secrets: bool = False) -> Snapshot:
         return parse_snapshot(self._post("snapshots", tag=tag, include_secrets=include_secrets))
@@ -164,7 +174,7 @@ class Workspace:
         return self.client.request("GET", self._route())
 
     def logs(self) -> str:
-        """Its console, and the output of its own command."""
+        """The last 10 MiB of its console, and of the output of its own command."""
         return str(self._get("logs")["logs"])
 
     def start(self) -> None:
@@ -187,12 +197,18 @@ class Workspace:
     def delete(self) -> None:
         """Removes it, with its disk, its snapshots and any changes that were not synced."""
         self.client.request("DELETE", self._route(), force=True)
+        self.client._release(self.name)
 
     @classmethod
     def _handle(cls, client: Client, name: str, *, keep: bool) -> Workspace:
         workspace = cls.__new__(cls)
-        workspace.client, workspace.name, workspace._keep = client, name, keep
+        workspace._adopt(client, name, keep)
         return workspace
+
+    def _adopt(self, client: Client, name: str, keep: bool) -> None:
+        self.client, self.name, self._keep = client, name, keep
+        if not keep:
+            client._hold(name)
 
     def _discard(self) -> None:
         """For one that its caller will never get. In a context of its own, a cancelled call can still do this."""
@@ -216,7 +232,7 @@ class Workspace:
         return self.client._transport.send("GET", self._route("files"), {"path": path, "limit": limit}, accept="*/*")
 
     def _fork(self, names: list[str], keep: bool, settings: Mapping[str, object]) -> list[Workspace]:
-        self._post("fork", targets=names, **self.client._claim(settings, keep))
+        self._post("fork", targets=names, **self.client._claim(settings, keep, is_fork=True))
         return [self._handle(self.client, name, keep=keep) for name in names]
 
     def _tag(self, snapshot: Snapshot | str) -> str:

@@ -10,19 +10,21 @@ gets a new workspace from that one's snapshot. Each process has a private server
 from __future__ import annotations
 
 import os
+import secrets
 from collections.abc import Callable, Iterable
 from concurrent.futures import as_completed
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
 
 try:
     import ray
-    from ray.exceptions import NodeDiedError, RayActorError, RayError, RayTaskError, WorkerCrashedError
+    from ray import exceptions
+    from ray.exceptions import RayActorError, RayError, RayTaskError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
     from tqdm.auto import tqdm
 except ImportError as error:
     raise ImportError("microagent.pool needs Ray: install microagent[ray]") from error
 
-from ._errors import Error, PermanentError, TransientError
+from ._errors import PermanentError, TransientError
 from ._results import Snapshot
 from ._settings import Settings
 from ._workspace import Workspace
@@ -35,31 +37,45 @@ __all__ = ["Pool"]
 T = TypeVar("T")
 R = TypeVar("R")
 
-_LOSSES = (WorkerCrashedError, NodeDiedError, RayActorError)
+_LOSSES = (
+    RayActorError,
+    exceptions.LocalRayletDiedError,
+    exceptions.NodeDiedError,
+    exceptions.ObjectLostError,
+    exceptions.OutOfMemoryError,
+    exceptions.WorkerCrashedError,
+)
+
+
+class _Unprepared(NamedTuple):
+    """Why a node has no template."""
+
+    cause: Exception
+    batch: str
 
 
 class _Keeper:
     """An actor on one node, which holds that node's template."""
 
-    def __init__(self, image: str | None, settings: Settings, prepare: Callable[[Workspace], object] | None) -> None:
-        self._image, self._settings, self._prepare = image, settings, prepare
+    def __init__(
+        self, image: str | None, settings: Settings, prepare: Callable[[Workspace], object] | None, include_secrets: bool
+    ) -> None:
+        self._image, self._settings, self._prepare, self._include_secrets = image, settings, prepare, include_secrets
         self._template: Workspace | None = None
-        self._outcome: Snapshot | Exception | None = None
+        self._outcome: Snapshot | _Unprepared | None = None
 
-    def snapshot(self) -> Snapshot:
-        """A failure is repeated to later tasks, unless it is worth another try."""
-        if self._outcome is None or (isinstance(self._outcome, Error) and self._outcome.retryable):
+    def snapshot(self, batch: str) -> Snapshot | _Unprepared:
+        """It tries once for each call of `map`."""
+        if self._outcome is None or (isinstance(self._outcome, _Unprepared) and self._outcome.batch != batch):
             try:
                 self._template = Workspace(self._image, **self._settings)
                 if self._prepare:
                     self._prepare(self._template)
-                self._outcome = self._template.snapshot()
+                self._outcome = self._template.snapshot(include_secrets=self._include_secrets)
                 self._template.kill()
             except Exception as error:
-                self._outcome = error
+                self._outcome = _Unprepared(error, batch)
                 self.clear()
-        if isinstance(self._outcome, Exception):
-            raise self._outcome.with_traceback(None)
         return self._outcome
 
     def clear(self) -> None:
@@ -90,10 +106,13 @@ def _actor_on(node: str, kind: type, *args: object, **options: int) -> Any:
     return actor.options(num_cpus=0, scheduling_strategy=placement, **options).remote(*args)
 
 
-def _run_task(keepers: Any, function: Callable[[Workspace, T], R], item: T) -> R:
+def _run_task(keepers: Any, batch: str, function: Callable[[Workspace, T], R], item: T) -> R | _Unprepared:
     # In `ray.get`, a task would give up its processors to one more.
     keeper = keepers.on.remote(ray.get_runtime_context().get_node_id()).future().result()
-    with Workspace(from_snapshot=keeper.snapshot.remote().future().result()) as workspace:
+    snapshot = keeper.snapshot.remote(batch).future().result()
+    if isinstance(snapshot, _Unprepared):
+        return snapshot
+    with Workspace(from_snapshot=snapshot) as workspace:
         return function(workspace, item)
 
 
@@ -102,6 +121,7 @@ class Pool:
 
     It joins the cluster that Ray is connected to, or the one that it finds, or else starts one on this machine.
     Each task takes `cpus` of a node's processors, 1 by default, and `memory` MiB, 512 by default.
+    `include_secrets` lets the nodes' snapshots hold delivered secrets.
     """
 
     def __init__(
@@ -109,20 +129,21 @@ class Pool:
         image: str | None = None,
         *,
         prepare: Callable[[Workspace], object] | None = None,
+        include_secrets: bool = False,
         **settings: Unpack[Settings],
     ) -> None:
-        if "profile" in settings or "name" in settings or "publish" in settings:
-            raise PermanentError("a pool takes no profile, name or publish", "Give its size as cpus and memory.")
+        if given := settings.keys() & {"profile", "name", "publish", "from_snapshot", "idempotency_key"}:
+            raise PermanentError(f"a pool takes no {min(given)}", "Give it an image, and its size as cpus and memory.")
         cpus, memory = settings.setdefault("cpus", 1), settings.setdefault("memory", 512)
         if not isinstance(memory, int):
             raise PermanentError(f"a pool's memory cannot be {memory!r}", "Give it as a number of MiB.")
         self._needs = {"num_cpus": cpus, "memory": memory << 20}
-        if _started_ray():
+        if _connect_alone():
             node = ray.cluster_resources()
             if cpus > node["CPU"] or memory << 20 > node["memory"]:
                 sizes = f"{node['CPU']:.0f} processors and {node['memory'] / (1 << 20):.0f} MiB"
                 raise PermanentError(f"no task would fit in this machine's {sizes}", "Lower cpus or memory.")
-        self._keepers = _actor_on(ray.get_runtime_context().get_node_id(), _Keepers, image, settings, prepare)
+        self._keepers = _actor_on(ray.get_runtime_context().get_node_id(), _Keepers, image, settings, prepare, include_secrets)
 
     @overload
     def map(
@@ -159,6 +180,7 @@ class Pool:
 
         A task whose node or worker is lost runs again up to `retries` times, so allow that only if it is safe to
         repeat. The first failure is raised and cancels the rest, unless `return_exceptions` puts it in the list.
+        A node that cannot be prepared always ends the call, since it would fail every task that it was given.
         `progress` shows a bar, by default only on a terminal.
         """
         if self._keepers is None:
@@ -167,12 +189,15 @@ class Pool:
         task = task.options(max_retries=retries, retry_exceptions=[RayActorError], **self._needs)
         shared, references, results = ray.put(function), list[Any](), dict[int, object]()
         try:
-            references.extend(task.remote(self._keepers, shared, item) for item in items)
+            batch = secrets.token_hex(8)
+            references.extend(task.remote(self._keepers, batch, shared, item) for item in items)
             places = {reference.future(): place for place, reference in enumerate(references)}
             with tqdm(total=len(places), unit="task", disable=None if progress is None else not progress) as bar:
                 for future in as_completed(places):
                     try:
-                        results[places[future]] = future.result()
+                        results[places[future]] = outcome = future.result()
+                        if isinstance(outcome, _Unprepared):
+                            raise outcome.cause
                     except RayError as error:
                         if not return_exceptions:
                             raise _failure(error, places[future]) from error
@@ -198,18 +223,20 @@ class Pool:
         self.close()
 
 
-def _started_ray() -> bool:
-    """Connects to Ray. True if there was no cluster, so that none but this machine will ever be in it."""
-    if ray.is_initialized():
-        return False
-    try:
-        ray.init(os.environ.get("RAY_ADDRESS") or "auto")
-    except ConnectionError:
-        if os.environ.get("RAY_ADDRESS"):
-            raise
-        ray.init("local", include_dashboard=False)
-        return True
-    return False
+_own_clusters = set[str]()
+
+
+def _connect_alone() -> bool:
+    """Connects to Ray. True if a pool had to start the cluster, so that none but this machine will ever be in it."""
+    if not ray.is_initialized():
+        try:
+            ray.init(os.environ.get("RAY_ADDRESS") or "auto")
+        except ConnectionError:
+            if os.environ.get("RAY_ADDRESS"):
+                raise
+            ray.init("local", include_dashboard=False)
+            _own_clusters.add(ray.get_runtime_context().get_node_id())
+    return ray.get_runtime_context().get_node_id() in _own_clusters
 
 
 def _failure(error: RayError, place: int) -> BaseException:
