@@ -66,7 +66,7 @@ class Sandbox:
         return found
 
     def machines(self):
-        return {pid: line for pid, line in self.processes().items() if " serve " not in line and PROGRAM in line}
+        return self.processes("microagent __")
 
     def await_nothing_left(self):
         def left():

@@ -99,7 +99,7 @@ def test_only_allowed_secrets_and_no_helper_or_variable_can_be_named(sandbox, se
     key = sandbox.write("project/key", "file-value")
     flags = ["--allow-secret", "OPEN", "--allow-secret", "PINNED", "--secret-host", "PINNED=api.example.test"]
     server = serve(*flags, "--allow-path", "project")
-    for source in ["K=env:PRIVATE", f"K=file:{key}", f"K=cmd:touch {sandbox.path}/ran"]:
+    for source in ["K=env:PRIVATE", f"K=file:{key}", f"K=helper:touch {sandbox.path}/ran"]:
         with refused("policy_denied", "--allow-secret"):
             server.call("workspace.run", secret=[source], secret_deliver=["K"], exec="true", **TINY)
     for fields in [{"secret_deliver": ["PINNED"]}, {"secret_host": ["PINNED=other.example.test"]}]:

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use axum::body::{Body, Bytes};
 use axum::extract::{FromRequestParts, Query, RawPathParams, Request};
@@ -34,14 +35,18 @@ enum Step {
 
 pub async fn answer(service: Arc<Service>, route: Arc<Route>, request: Request) -> Result<Response, Refusal> {
     let ((mut head, body), place) = (request.into_parts(), service.admit()?);
+    let has_stalled = Arc::new(AtomicBool::new(false));
     let (given, upload) = match route.carries {
-        Carries::Upload => (Object::new(), Some(reader(body))),
+        Carries::Upload => (Object::new(), Some(reader(body, has_stalled.clone()))),
         _ if route.takes_json() => (read_json(body).await?, None),
         _ => (Object::new(), None),
     };
     let arguments = with_url(&route, &mut head, given).await?;
     let id = arguments.get("correlation_id").and_then(Value::as_str).map(|id| format!("{id:.1024}"));
-    let refuse = move |error: Error| Refusal::from(error).correlated(id.clone());
+    let refuse = move |error: Error| {
+        let refusal = if has_stalled.load(Ordering::SeqCst) { too_slow() } else { error.into() };
+        refusal.correlated(id.clone())
+    };
 
     let accepted = head.headers.get(header::ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let wants_events =
@@ -112,11 +117,17 @@ fn download(steps: impl Stream<Item = Step> + Send + 'static) -> Response {
     (headers, Body::from_stream(bytes)).into_response()
 }
 
-fn reader(body: Body) -> Box<dyn io::Read + Send> {
-    let pieces = stream::unfold(body.into_data_stream().map_err(io::Error::other), async |mut pieces| {
-        let piece =
-            timeout(READ_PATIENCE, pieces.next()).await.unwrap_or(Some(Err(io::ErrorKind::TimedOut.into())));
-        Some((piece?, pieces))
+fn too_slow() -> Refusal {
+    let message = format!("the body did not arrive within {} s", READ_PATIENCE.as_secs());
+    Refusal::new(StatusCode::REQUEST_TIMEOUT, Error::new(ErrorKind::Transient, message, "Send it again."))
+}
+
+fn reader(body: Body, has_stalled: Arc<AtomicBool>) -> Box<dyn io::Read + Send> {
+    let pieces = body.into_data_stream().map_err(io::Error::other);
+    let pieces = stream::unfold((pieces, has_stalled), async |(mut pieces, has_stalled)| {
+        let piece = timeout(READ_PATIENCE, pieces.next()).await;
+        has_stalled.fetch_or(piece.is_err(), Ordering::SeqCst);
+        Some((piece.unwrap_or(Some(Err(io::ErrorKind::TimedOut.into())))?, (pieces, has_stalled)))
     });
     Box::new(SyncIoBridge::new(StreamReader::new(Box::pin(pieces.fuse()))))
 }
@@ -134,11 +145,7 @@ async fn read_json(body: Body) -> Result<Object, Refusal> {
         }
         Ok::<_, axum::Error>(())
     };
-    let slow = |_| {
-        let message = format!("the body did not arrive within {} s", READ_PATIENCE.as_secs());
-        Refusal::new(StatusCode::REQUEST_TIMEOUT, Error::new(ErrorKind::Transient, message, "Send it again."))
-    };
-    let read = timeout(READ_PATIENCE, read).await.map_err(slow)?;
+    let read = timeout(READ_PATIENCE, read).await.map_err(|_| too_slow())?;
     read.map_err(|error| invalid(format!("the body cannot be read: {error}"), "Send it again."))?;
     if is_too_large(claimed) {
         return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, too_large()));

@@ -41,7 +41,9 @@ def _begin(work: Callable[[], T], interrupt: _interrupt.Interrupt | None) -> Fut
     return outcome
 
 
-async def _call(work: Callable[[], T], undo: Callable[[T], object] = lambda _: None, *, interruptible: bool = True) -> T:
+async def _call(
+    work: Callable[[], T], undo: Callable[[T], object] = lambda _: None, *, interruptible: bool = True
+) -> T:
     """If this is cancelled, it waits for `work` to stop, and has `undo` clear up whatever that still made.
     A second cancellation ends only the wait."""
     interrupt = _interrupt.Interrupt()

@@ -104,7 +104,9 @@ class Workspace:
             raise PermanentError(f"{str(path)!r} is over {limit} bytes", "Raise limit, or use download().")
         return data
 
-    def read_text(self, path: Path, *, encoding: str = "utf-8", errors: str = "strict", limit: int = _USUAL_FILE_LIMIT) -> str:
+    def read_text(
+        self, path: Path, *, encoding: str = "utf-8", errors: str = "strict", limit: int = _USUAL_FILE_LIMIT
+    ) -> str:
         return self.read_bytes(path, limit=limit).decode(encoding, errors)
 
     def upload(self, source: Path, path: Path) -> None:

@@ -58,7 +58,11 @@ class _Keeper:
     """An actor on one node, which holds that node's template."""
 
     def __init__(
-        self, image: str | None, settings: Settings, prepare: Callable[[Workspace], object] | None, include_secrets: bool
+        self,
+        image: str | None,
+        settings: Settings,
+        prepare: Callable[[Workspace], object] | None,
+        include_secrets: bool,
     ) -> None:
         self._image, self._settings, self._prepare, self._include_secrets = image, settings, prepare, include_secrets
         self._template: Workspace | None = None
@@ -143,7 +147,9 @@ class Pool:
             if cpus > node["CPU"] or memory << 20 > node["memory"]:
                 sizes = f"{node['CPU']:.0f} processors and {node['memory'] / (1 << 20):.0f} MiB"
                 raise PermanentError(f"no task would fit in this machine's {sizes}", "Lower cpus or memory.")
-        self._keepers = _actor_on(ray.get_runtime_context().get_node_id(), _Keepers, image, settings, prepare, include_secrets)
+        self._keepers = _actor_on(
+            ray.get_runtime_context().get_node_id(), _Keepers, image, settings, prepare, include_secrets
+        )
 
     @overload
     def map(
