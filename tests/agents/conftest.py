@@ -29,7 +29,8 @@ def sandbox():
         yield sandbox
         microagent._client._client_for.cache_clear()
         for client in [found for found in gc.get_objects() if type(found) is microagent.Client]:
-            client.close()
+            if hasattr(client, "_transport"):  # A traceback can hold one that was refused.
+                client.close()
         sandbox.clear()
 
 

@@ -97,6 +97,8 @@ def test_output_is_bounded_and_a_repeated_key_gives_the_first_result(mcp):
         flood["stdout_truncated"] and not flood["stderr_truncated"] and 60_000 < len(flood["stdout"].encode()) < 70_000
     )
     assert call("workspace.exec", name="w", command="cat /big", output_limit_bytes_stdout=3)["stdout"] == "é\n"
+    assert call("workspace.exec", name="w", command="cat /big >&2", output_limit_bytes_stderr=3)["stderr"] == "é\n"
+    assert call("doctor.check")["verdict"] == "degraded"
     with refused("permanent", "output_limit_bytes_stdout", "1048576"):
         call("workspace.exec", name="w", command="true", output_limit_bytes_stdout=1 << 30)
     pages = [call("workspace.read_file", name="w", path="/big")]
