@@ -1,8 +1,13 @@
 CARGO ?= cargo
 TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))
 BUILD := $(TARGET_DIR)/release
-TARGET := $(shell rustc --print host-tuple)
-DIST := $(abspath dist/$(TARGET)/microagent)
+HOST := $(shell rustc --print host-tuple)
+TARGET ?= $(HOST)
+ARM64 := aarch64-unknown-linux-gnu
+DIST = $(abspath dist/$(TARGET)/microagent)
+PAYLOAD ?= $(TARGET_DIR)/payload/$(if $(filter aarch64-%,$(TARGET)),arm64,amd64)
+STATIC = $(if $(findstring linux,$(TARGET)),RUSTFLAGS=-Ctarget-feature=+crt-static) packaging/for-target $(TARGET)
+PREFIX ?= /usr/local
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PACKAGES := $(shell cat tests/packages.txt)
 PYTHON := $(BUILD)/python/bin/python
@@ -11,7 +16,8 @@ TEST := $(CARGO) test --locked --release --workspace
 # These take minutes in a nested host, and test code that is the same on every back end.
 KVM_FLAGS := --skip egress:: --skip real_clients:: --skip secrets::it_is_put_in
 
-.PHONY: demo build dist test test-emulated test-kvm test-agents soak fuzz bench lint fixtures test-packages
+.PHONY: demo build payload dist install test test-emulated test-kvm test-agents test-dist test-arm64 test-hvf soak \
+	fuzz bench lint cross-check fixtures test-packages arm64-packages
 
 # Builds microagent, gets this host ready, and runs a command in a guest.
 demo: build
@@ -21,10 +27,21 @@ demo: build
 build:
 	$(CARGO) build --locked --release --workspace --bins --examples
 
-# One static program, optimised as a whole. It starts faster, and takes longer to build.
-dist:
-	RUSTFLAGS=-Ctarget-feature=+crt-static $(CARGO) build --locked --profile dist --target $(TARGET) --package microagent-cli
-	install -D $(TARGET_DIR)/$(TARGET)/dist/microagent $(DIST)
+# The kernel and BusyBox that go into a dist file, with their source. A Mac takes this folder from a Linux host.
+payload: $(PAYLOAD)/build.json
+$(TARGET_DIR)/payload/%/build.json: $(wildcard kernel/*.config) packaging/payload | build
+	packaging/payload $(BUILD)/microagent $* $(@D)
+
+# One static program that carries all it needs, optimised as a whole.
+dist: build payload
+	MICROAGENT_PAYLOAD=$(abspath $(PAYLOAD)) $(STATIC) $(CARGO) build --locked --profile dist --target $(TARGET) --package microagent-cli
+	mkdir -p $(dir $(DIST))
+	install $(TARGET_DIR)/$(TARGET)/dist/microagent $(DIST)
+	packaging/assemble $(BUILD)/microagent $(TARGET) $(abspath $(PAYLOAD)) $(dir $(DIST))
+
+# It builds nothing, so that it can run under sudo.
+install:
+	packaging/install $(dir $(DIST)) $(DESTDIR)$(PREFIX)
 
 # Everything on the emulated back end, and beside that the guest suite on KVM.
 test: fixtures $(PYTHON).ready
@@ -42,6 +59,28 @@ test-kvm:
 test-agents: $(PYTHON).ready
 	PYTHONPATH=$(abspath sdk/python/src) PYTHONPYCACHEPREFIX=$(BUILD)/python/cache RAY_USAGE_STATS_ENABLED=0 \
 		nice unshare --map-root-user --net sh -c 'ip link set lo up && exec $(PYTHON) -m pytest tests/agents $(PYTEST_FLAGS)'
+
+# The dist file, alone in a bare host. Then it, and a `cargo install` of the last commit, run the README's tour.
+test-dist: fixtures dist
+	MICROAGENT_UNDER_TEST=$(DIST) $(TEST) --test dist
+
+# The guest suite against the arm64 dist file, on KVM in a nested arm64 host.
+test-arm64: TARGET := $(ARM64)
+test-arm64: arm64-packages
+	$(MAKE) dist TARGET=$(ARM64)
+	$(STATIC) $(CARGO) build --locked --release --target $(ARM64) --workspace --examples
+	MICROAGENT_UNDER_TEST=$(DIST) $(STATIC) $(TEST) --target $(ARM64) --test guest \
+		--config "target.$(ARM64).runner='$(BUILD)/on-arm64'" -- --test-threads 2 $(TEST_FLAGS)
+
+# The guest suite on a Mac. A Mac cannot make local/debian, so an image with the same programs stands in.
+test-hvf: export MICROAGENT_UNDER_TEST = $(DIST)
+test-hvf: export MICROAGENT_BACKEND := hvf
+test-hvf: export MICROAGENT_STATE_DIR := $(BUILD)/fixtures
+test-hvf: dist
+	$(DIST) setup && $(DIST) images pull python:3-bookworm && $(DIST) images tag python:3-bookworm local/debian
+	$(DIST) run local/busybox cat /bin/busybox > $(BUILD)/busybox
+	codesign --force --sign - --entitlements packaging/entitlements.plist $(addprefix $(BUILD)/examples/,workspace boot shout)
+	$(TEST) --test guest -- $(TEST_FLAGS)
 
 # All the tests with large counts, and those that need a large image. Then KVM with no warm starts.
 soak:
@@ -63,10 +102,20 @@ lint: $(PYTHON).ready
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) fmt --check --manifest-path fuzz/Cargo.toml
 	$(CARGO) clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET_DIR) --no-default-features -- -D warnings
+	$(MAKE) cross-check
 	.ci/deny
 	$(PYTHON) -m ruff check --no-cache
 	$(PYTHON) -m ruff format --check --no-cache
-	$(PYTHON) -m mypy --strict --python-version 3.10 --cache-dir $(BUILD)/python/mypy sdk/python/src sdk/python/examples benches/versus
+	$(PYTHON) -m mypy --strict --python-version 3.10 --cache-dir $(BUILD)/python/mypy sdk/python/src sdk/python/examples benches/versus packaging
+
+# Lints for arm64 Linux and macOS. Nothing is linked, so the build scripts that would compile C or init are left out.
+CROSS_CHECK = packaging/for-target $(1) $(CARGO) clippy --locked --workspace --all-targets --target $(1) \
+	--target-dir $(TARGET_DIR)/cross --config .ci/cross-check.toml $(2) -- -D warnings
+cross-check:
+	mkdir -p $(TARGET_DIR)/cross/embedded
+	cd $(TARGET_DIR)/cross/embedded && touch -a initramfs.cpio vmlinux.zst build.json busybox.zst applets
+	EMBEDDED=$(TARGET_DIR)/cross/embedded $(call CROSS_CHECK,$(ARM64))
+	EMBEDDED=$(TARGET_DIR)/cross/embedded $(call CROSS_CHECK,aarch64-apple-darwin,--exclude microagent-init --exclude microagent-benches)
 
 $(PYTHON).ready: tests/agents/requirements.txt | test-packages
 	python3 -m venv --clear $(BUILD)/python
@@ -83,3 +132,7 @@ test-packages:
 		qemu=$$(LC_ALL=C apt-cache policy qemu-system-x86 | sed -n 's/ *Candidate: //p') && \
 		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends --allow-downgrades \
 			$(PACKAGES:qemu-utils=qemu-utils=$$qemu); }
+
+arm64-packages: test-packages
+	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+		gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-system-arm

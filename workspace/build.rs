@@ -1,4 +1,5 @@
-//! Builds the guest's init as a static program, and packs it as the initramfs that we embed.
+//! Gathers what the library embeds: the guest's init, built as a static program and packed as an initramfs,
+//! and the kernel and BusyBox in the folder that `MICROAGENT_PAYLOAD` names, if it is set.
 
 use std::error::Error;
 use std::io::Cursor;
@@ -11,7 +12,24 @@ fn main() -> Result<(), Box<dyn Error>> {
         println!("cargo::rerun-if-changed=../{input}");
     }
     let out = PathBuf::from(env::var("OUT_DIR")?);
+    println!("cargo::rustc-env=EMBEDDED={}", out.display());
+    println!("cargo::rerun-if-env-changed=MICROAGENT_PAYLOAD");
+    let payload = env::var_os("MICROAGENT_PAYLOAD").map(PathBuf::from);
+    for name in ["vmlinux.zst", "build.json", "busybox.zst", "applets"] {
+        let path = payload.as_ref().map(|folder| folder.join(name));
+        path.iter().for_each(|path| println!("cargo::rerun-if-changed={}", path.display()));
+        let bytes =
+            path.map(fs::read).transpose().map_err(|error| format!("the payload's {name}: {error}"))?;
+        fs::write(out.join(name), bytes.unwrap_or_default())?;
+    }
+    pack_init(&out)
+}
+
+fn pack_init(out: &Path) -> Result<(), Box<dyn Error>> {
     let target = guest_target()?;
+    // With a fixed address, init starts without relocating itself. A Mac's own linker cannot make it.
+    let mut flags = vec!["-Ctarget-feature=+crt-static", "-Crelocation-model=static"];
+    flags.extend(cfg!(target_os = "macos").then_some("-Clinker=rust-lld"));
     let status = Command::new(env::var("CARGO")?)
         .args([
             "build",
@@ -24,9 +42,8 @@ fn main() -> Result<(), Box<dyn Error>> {
             &target,
         ])
         .arg("--target-dir")
-        .arg(&out)
-        // With a fixed address, init starts without relocating itself.
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static")
+        .arg(out)
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .env_remove("CARGO_INCREMENTAL")
         .status()?;
@@ -51,5 +68,8 @@ fn guest_target() -> Result<String, Box<dyn Error>> {
     let libraries =
         Command::new(env::var("RUSTC")?).args(["--print", "target-libdir", "--target", &musl]).output()?;
     let has_musl = Path::new(String::from_utf8(libraries.stdout)?.trim()).is_dir();
+    if cfg!(target_os = "macos") && !has_musl {
+        return Err(format!("the guest's init needs `rustup target add {musl}`").into());
+    }
     Ok(if has_musl { musl } else { format!("{arch}-unknown-linux-gnu") })
 }

@@ -117,6 +117,9 @@ pub enum Verb {
     Profiles,
     /// Print a script that completes commands in a shell
     Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command into a folder
+    #[command(hide = true)]
+    ManPages { folder: std::path::PathBuf },
     /// Print the version
     Version,
 }

@@ -18,7 +18,6 @@ mod alarm;
 pub mod balloon;
 pub mod block;
 pub mod disk;
-mod doorbell;
 pub mod entropy;
 pub mod mock;
 pub mod net;

@@ -16,11 +16,9 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use rustix::event::epoll::{self, EventData, EventFlags};
 use virtio_bindings::virtio_config::*;
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
@@ -28,8 +26,8 @@ use vm_memory::{Bytes, GuestAddress};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::virtio::mmio::Transport;
-use crate::virtio::{Engine, Watcher};
-use crate::{Device, Memory, Readiness, Registers, Token, Tracer};
+use crate::virtio::{Engine, EventLoop};
+use crate::{Device, Memory, Registers, Tracer};
 
 /// The size of the mock guest's memory, which starts at address 0.
 pub const MEMORY_LEN: u64 = 64 << 20;
@@ -65,28 +63,12 @@ struct Ring {
     replies: HashMap<u32, u64>,
 }
 
-struct Epoll(OwnedFd, Vec<RawFd>);
-
-impl Watcher for Epoll {
-    fn watch(&mut self, fd: BorrowedFd<'_>, token: Token) -> io::Result<()> {
-        assert!(!self.1.contains(&fd.as_raw_fd()), "the device closed a descriptor without unwatching it");
-        self.1.push(fd.as_raw_fd());
-        let events = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
-        Ok(epoll::add(&self.0, fd, EventData::new_u64(token.into()), events)?)
-    }
-
-    fn unwatch(&mut self, fd: BorrowedFd<'_>) {
-        self.1.retain(|watched| *watched != fd.as_raw_fd());
-        epoll::delete(&self.0, fd).unwrap();
-    }
-}
-
 /// Drives one device as a guest's kernel would, on the calling thread.
 pub struct MockDriver {
     engine: Arc<Engine>,
     transport: Transport,
     memory: Memory,
-    epoll: Epoll,
+    events: EventLoop,
     interrupts: Arc<AtomicUsize>,
     rings: Vec<Ring>,
     next_buffer: u64,
@@ -120,9 +102,8 @@ impl MockDriver {
         let counter = interrupts.clone();
         let raise = move || _ = counter.fetch_add(1, Ordering::Relaxed);
         let transport = Transport::new(engine.clone(), memory.clone(), raise);
-        let mut epoll = Epoll(epoll::create(epoll::CreateFlags::CLOEXEC).unwrap(), Vec::new());
-        engine.attach(&mut epoll).unwrap();
-        Self { engine, transport, memory, epoll, interrupts, rings: Vec::new(), next_buffer: BUFFERS }
+        let events = EventLoop::new(engine.clone()).unwrap();
+        Self { engine, transport, memory, events, interrupts, rings: Vec::new(), next_buffer: BUFFERS }
     }
 
     /// Resets the device and starts it again, accepting those of its features that are in `features`.
@@ -217,19 +198,7 @@ impl MockDriver {
 
     /// Delivers one event to the device, if any is waiting.
     pub fn step(&mut self) -> io::Result<bool> {
-        let mut events = [epoll::Event { flags: EventFlags::empty(), data: EventData::new_u64(0) }];
-        if epoll::wait(&self.epoll.0, &mut events, Some(&Default::default()))? == 0 {
-            return Ok(false);
-        }
-        let [epoll::Event { flags, data }] = events;
-        let [readable, writable, hung_up] =
-            [EventFlags::IN, EventFlags::OUT, EventFlags::HUP].map(|f| flags.contains(f));
-        self.engine.turn(
-            data.u64() as Token,
-            Readiness::new(readable, writable, hung_up),
-            &mut self.epoll,
-        )?;
-        Ok(true)
+        self.events.step(false)
     }
 
     /// What the device wrote for the next completed [`submit`](Self::submit), if there is one.

@@ -5,7 +5,7 @@
 #[path = "../../net/src/link.rs"]
 #[expect(dead_code, reason = "only one message is sent")]
 mod link;
-#[path = "../../vmm/src/kvm/state.rs"]
+#[path = "../../vmm/src/kvm/x86_64/state.rs"]
 #[expect(dead_code, reason = "only its stored formats are used")]
 mod state;
 

@@ -3,17 +3,13 @@
 //! A TCP connection's bytes take a socket pair of their own, which the relay makes. Its buffers give
 //! back-pressure, and its half-close is the connection's.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io::{self, ErrorKind, IoSlice};
 use std::net::SocketAddrV4;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixDatagram;
 
-use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+pub use os::sockets::message_pair as pair;
+use rustix::net::RecvFlags;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -82,12 +78,6 @@ pub fn next_id(last: &mut Id, ids: Range<Id>, is_taken: impl Fn(&Id) -> bool) ->
     *last
 }
 
-/// A true datagram socket can be told to send to any other on the host, and this kind cannot.
-pub fn pair() -> io::Result<(UnixDatagram, UnixDatagram)> {
-    let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-    Ok((ours.into(), theirs.into()))
-}
-
 /// Blocks for room if `link` does.
 pub fn send(
     link: impl AsFd,
@@ -95,32 +85,25 @@ pub fn send(
     payload: &[u8],
     fd: Option<BorrowedFd<'_>>,
 ) -> io::Result<()> {
-    let (mut head, mut space) = ([0; MAX_HEAD], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut head = [0; MAX_HEAD];
     let parts = [
         IoSlice::new(postcard::to_slice(message, &mut head).map_err(io::Error::other)?),
         IoSlice::new(payload),
     ];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    if fd.is_some() {
-        control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
-    }
-    Ok(retry_on_intr(|| sendmsg(&link, &parts, &mut control, SendFlags::NOSIGNAL)).map(drop)?)
+    os::sockets::send(link, &parts, fd.as_slice()).map(drop)
 }
 
 /// Never blocks. Returns the datagram's length, and the descriptor if one came.
 pub fn receive(link: impl AsFd, buffer: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    let mut read = || recvmsg(&link, &mut [IoSliceMut::new(buffer)], &mut control, flags);
-    // An end that closed with messages unread is reported once, ahead of those that it had sent.
-    let len = read().or_else(|error| if error == Errno::CONNRESET { read() } else { Err(error) })?.bytes;
-    if len == 0 {
-        return Err(io::ErrorKind::UnexpectedEof.into());
-    }
-    let first =
-        |message| if let RecvAncillaryMessage::ScmRights(mut fds) = message { fds.next() } else { None };
-    Ok((len, control.drain().find_map(first)))
+    let mut read = || os::sockets::receive(&link, buffer, RecvFlags::DONTWAIT);
+    let received = match read() {
+        // Linux reports an end that closed with messages unread ahead of those that it had sent. macOS reports any
+        // end that closed after them.
+        Err(error) if error.kind() == ErrorKind::ConnectionReset => read().ok(),
+        received => Some(received?),
+    };
+    let received = received.filter(|received| received.len > 0).ok_or(ErrorKind::UnexpectedEof)?;
+    Ok((received.len, received.fds.into_iter().next()))
 }
 
 /// The message in the first `len` bytes of `buffer`, and its payload.
@@ -128,8 +111,10 @@ pub fn decode<M: DeserializeOwned>(buffer: &[u8], len: usize) -> Option<(M, &[u8
     postcard::take_from_bytes(buffer.get(..len)?).ok()
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_os = "linux"))]
 mod tests {
+    use std::os::unix::net::UnixDatagram;
+
     use super::*;
 
     #[test]

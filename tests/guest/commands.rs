@@ -64,7 +64,7 @@ fn json_describes_the_run() {
     let run = Sandbox::ready()
         .sh(&["--json", "--name", "job"], r"printf 'hi\377'; echo oops >&2; kill -TERM $$")
         .json(143);
-    let isolation = if Sandbox::backend() == "kvm" { "hardware" } else { "emulated" };
+    let isolation = if Sandbox::saves_memory() { "hardware" } else { "emulated" };
     assert_eq!([&run["workspace"], &run["final_state"]], ["job", "failed"]);
     assert_eq!([&run["backend"], &run["isolation"]], [&Sandbox::backend(), isolation]);
     assert_eq!(run["image"]["image_ref"], "local/busybox:latest");

@@ -12,6 +12,7 @@ use rustix::process::{Signal, getppid, kill_process};
 use serde_json::json;
 use vmm::confinement;
 use vmm::console::Tail;
+use vmm::emulated::PROGRAM;
 
 /// Runs the current test again in a process of its own, where [`misdeed`] gives `name`.
 fn as_child(sandbox: &Sandbox, name: &str) -> Command {
@@ -56,6 +57,7 @@ fn code_in_the_machine_cannot_open_connect_execute_or_signal() {
         // The C library blocks signals while it starts a process, and the kernel then kills without a word.
         let expected = match name {
             "ordinary work" => "exit status: 0",
+            "unlink" if cfg!(target_arch = "aarch64") => "unlinkat",
             "clone" => "signal: 31 (SIGSYS)",
             name => name,
         };
@@ -95,10 +97,10 @@ fn qemu_cannot_reach_the_state_directory_or_a_control_socket() {
     }
     // This program stands in for QEMU, from a place where QEMU's own files would be.
     let (sandbox, test) = (Sandbox::with_workspace(""), std::thread::current().name().unwrap().to_owned());
-    let (script, copy) = (sandbox.path("qemu/bin/qemu-system-x86_64"), sandbox.path("qemu/lib/test"));
+    let (script, copy) = (sandbox.path("qemu/bin").join(PROGRAM), sandbox.path("qemu/lib/test"));
     sandbox.write("qemu/lib/test", fs::read(std::env::current_exe().unwrap()).unwrap());
     sandbox.write(
-        "qemu/bin/qemu-system-x86_64",
+        &format!("qemu/bin/{PROGRAM}"),
         format!("#!/bin/sh\nMISDEED={:?} exec {copy:?} --exact {test} --nocapture\n", sandbox.state()),
     );
     sandbox.on_host(&format!("chmod +x {script:?} {copy:?}"));

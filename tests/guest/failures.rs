@@ -6,6 +6,7 @@ use microagent_tests::image::{Image, Layer};
 use microagent_tests::{Sandbox, program};
 use serde_json::json;
 
+#[cfg(target_os = "linux")]
 #[test]
 fn a_full_disk_is_reported_whenever_it_strikes() {
     let (sandbox, words) = (Sandbox::ready(), ["No space left", "Free some disk space"]);
@@ -17,6 +18,7 @@ fn a_full_disk_is_reported_whenever_it_strikes() {
     sandbox.with_small_disk("images", 2048, &["run", "oci:image", "true"]).failed(125, &words);
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn a_missing_back_end_is_an_error_and_never_a_silent_change() {
     let sandbox = Sandbox::empty();
@@ -24,7 +26,7 @@ fn a_missing_back_end_is_an_error_and_never_a_silent_change() {
     sandbox
         .start(without_qemu.env("PATH", "/nowhere"))
         .finish()
-        .failed(125, &["qemu-system-x86_64", "setup --yes"]);
+        .failed(125, &[vmm::emulated::PROGRAM, "setup --yes"]);
 
     if Sandbox::backend() == "kvm" {
         // In a user namespace of its own, even root cannot open a file that has no permissions.
@@ -37,6 +39,7 @@ fn a_missing_back_end_is_an_error_and_never_a_silent_change() {
     }
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn auto_uses_kvm_where_it_works_and_otherwise_says_that_it_emulates() {
     let run = Sandbox::ready().sh(&["--backend", "auto", "--json"], "true");

@@ -59,6 +59,7 @@ fn a_tree_comes_back_as_it_went_whether_the_workspace_runs_or_not() {
     );
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn nothing_that_a_guest_names_or_links_is_written_outside_the_target() {
     let sandbox = Sandbox::with_workspace("--size-mib 16 --memory 64");

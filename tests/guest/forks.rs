@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 
+#[cfg(target_os = "linux")]
 use microagent_tests::lab::{TOKEN, in_lab};
 use microagent_tests::{Sandbox, eventually, scaled};
 use serde_json::Value;
@@ -29,6 +30,7 @@ while True:
 
 /// Other tools have given every fork the same random numbers. Those of a generator that was seeded
 /// before the fork are the same here too, as the manual says.
+#[cfg(target_os = "linux")]
 #[test]
 fn a_program_carries_on_in_each_fork_with_its_own_disk_randomness_and_time() {
     in_lab(|lab| {

@@ -32,7 +32,7 @@ fn a_program_can_feed_a_guest_and_collect_its_output_within_the_limit() {
 #[test]
 fn the_example_keeps_a_workspace_with_no_microagent_installed() {
     let sandbox = Sandbox::ready();
-    let example = sandbox.start(&mut sandbox.program(microagent_tests::example())).finish();
+    let example = sandbox.start(&mut sandbox.program(microagent_tests::example("workspace"))).finish();
     assert_eq!(example.ok(), "streamed: two\nhalted\none\ntwo\n");
 }
 

@@ -15,7 +15,7 @@ fn every_vcpu_runs() {
 
 #[test]
 fn memory_above_4_gib_is_used_by_programs_and_devices() {
-    let script = "grep -c '^1[0-9a-f]\\{8\\}-.*System RAM' /proc/iomem; awk '/MemTotal/ { print ($2 > 4400000) }' /proc/meminfo
+    let script = "grep -c -e '-1[0-9a-f]\\{8\\} : System RAM' /proc/iomem; awk '/MemTotal/ { print ($2 > 4400000) }' /proc/meminfo
                   head -c 2000000 /dev/urandom > /data; md5sum /data > /sum; sync; echo 3 > /proc/sys/vm/drop_caches
                   md5sum -c /sum";
     assert_eq!(Sandbox::ready().sh(&["--memory", "4.5g"], script).ok(), "1\n1\n/data: OK\n");
@@ -84,14 +84,14 @@ fn devices_can_be_traced() {
     );
     // The registers are QEMU's when the guest is emulated.
     let notified = lines.iter().any(|line| line["register"] == "QueueNotify");
-    assert_eq!([notified, has("serial", "register_write")], [Sandbox::backend() == "kvm"; 2]);
+    assert_eq!([notified, has("serial", "register_write")], [Sandbox::saves_memory(); 2]);
 }
 
 #[test]
 fn doctor_and_perf_boot_real_guests() {
     let sandbox = Sandbox::ready();
     let doctor = sandbox.microagent(&["doctor"]).json(0);
-    assert_eq!(doctor["verdict"], if Sandbox::backend() == "kvm" { "ok" } else { "degraded" });
+    assert_eq!(doctor["verdict"], if Sandbox::saves_memory() { "ok" } else { "degraded" });
     assert_eq!([&doctor["findings"][3]["check"], &doctor["findings"][3]["verdict"]], ["boot", "ok"]);
 
     let perf =

@@ -1,10 +1,17 @@
 //! Tests that boot real guests. `make test` runs them once on each back end.
 //!
-//! They may use only BusyBox, git and `microagent`, since the nested KVM host has nothing else.
+//! They may use only BusyBox, git and `microagent`, since the nested KVM host has nothing else. A Mac runs
+//! those that need no namespaces and no `/proc` on the host.
+
+// On a Mac, the helpers of the tests that are left out are unused.
+#![cfg_attr(target_os = "macos", allow(unused))]
 
 mod commands;
+#[cfg(target_os = "linux")]
 mod confinement;
+#[cfg(target_os = "linux")]
 mod crashes;
+#[cfg(target_os = "linux")]
 mod egress;
 mod exec;
 mod failures;
@@ -16,13 +23,19 @@ mod hostile_folders;
 mod images;
 mod library;
 mod lifecycle;
+#[cfg(target_os = "linux")]
 mod limits;
 mod machine;
+mod manual;
+#[cfg(target_os = "linux")]
 mod mediation;
+#[cfg(target_os = "linux")]
 mod network;
 mod ownership;
 mod pause;
+#[cfg(target_os = "linux")]
 mod real_clients;
+#[cfg(target_os = "linux")]
 mod secrets;
 mod security;
 mod snapshots;

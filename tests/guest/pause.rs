@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+#[cfg(target_os = "linux")]
 use microagent_tests::lab::in_lab;
 use microagent_tests::{Sandbox, eventually};
 use rustix::process::{Signal, kill_process};
@@ -46,6 +47,7 @@ fn a_pause_stops_everything_and_the_clock_recovers() {
     sandbox.cli("resume w").failed(1, &["conflict", "halted"]);
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn a_quarantine_freezes_cuts_off_and_outlasts_a_crash() {
     in_lab(|lab| {

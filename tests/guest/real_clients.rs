@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use microagent_tests::lab::{GIT, Lab, PROXY, TOKEN, in_lab};
-use microagent_tests::packages::output_of;
+use microagent_tests::lab::{Lab, PROXY, TOKEN, in_lab};
+use microagent_tests::packages::{GIT, output_of};
 
 const MAKE_WHEEL: &str = r#"
     import zipfile

@@ -4,8 +4,10 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, symlink};
 use std::time::Duration;
 
+#[cfg(target_os = "linux")]
 use microagent_tests::lab::in_lab;
 use microagent_tests::{Sandbox, scaled};
+#[cfg(target_os = "linux")]
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_remount, unmount};
 use rustix::process::{Signal, kill_process};
 use serde_json::json;
@@ -89,6 +91,7 @@ fn one_that_is_altered_or_foreign_starts_no_guest_and_its_disks_still_open() {
     assert_eq!(sandbox.ask("w", "cat /disk"), "one");
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn a_full_disk_leaves_the_source_running_and_no_half_snapshot() {
     in_lab(|lab| {

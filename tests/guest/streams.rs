@@ -7,9 +7,8 @@ use std::process::Stdio;
 use std::thread::sleep;
 use std::time::Duration;
 
-use microagent_tests::{Sandbox, read_until, scaled};
+use microagent_tests::{Sandbox, read_until, scaled, terminal};
 use rustix::process::Signal;
-use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
 
 #[test]
@@ -42,6 +41,7 @@ fn a_reader_can_go_away_while_stdin_is_flowing() {
     running.finish().exited(141);
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn a_stalled_reader_holds_the_command_back_and_signals_still_arrive() {
     let sandbox = Sandbox::ready();
@@ -120,23 +120,17 @@ fn repeated_ctrl_c_ends_a_command_that_ignores_it() {
 
 #[test]
 fn a_terminal_carries_its_size_and_keys_and_is_restored() {
-    let (sandbox, flags) = (Sandbox::ready(), OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC);
-    let mut master = File::from(openpt(flags).unwrap());
-    unlockpt(&master).unwrap();
-    let resize = |master: &File, ws_row, ws_col| {
-        tcsetwinsize(master, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 }).unwrap()
-    };
-    resize(&master, 30, 100);
+    let (sandbox, (mut master, terminal)) = (Sandbox::ready(), terminal());
     let before = tcgetattr(&master).unwrap().local_modes;
 
     let script = r#"echo "$TERM $(stty size)"; read line; echo "got $line"
                     while [ "$(stty size)" != "40 120" ]; do sleep 0.1; done; echo resized; exec sleep 1000"#;
-    let peer = || ioctl_tiocgptpeer(&master, flags).unwrap();
+    let peer = || terminal.try_clone().unwrap();
     let running = sandbox.start(sandbox.script(&["-it"], script).stdin(peer()).stdout(peer()));
     read_until(&mut master, "xterm 30 100\r\n");
     master.write_all(b"typo\x7fed\r").unwrap();
     read_until(&mut master, "got typed\r\n");
-    resize(&master, 40, 120);
+    tcsetwinsize(&master, Winsize { ws_row: 40, ws_col: 120, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
     read_until(&mut master, "resized\r\n");
     master.write_all(b"\x03").unwrap();
     running.finish().exited(130);

@@ -1,11 +1,15 @@
 //! Tests whose results do not depend on the back end. They may use any program that
 //! `tests/packages.txt` installs.
 
+#![cfg(target_os = "linux")]
+
+mod contract;
 mod credentials;
 mod folders;
 mod images;
 mod kernel;
 mod layers;
+mod manual;
 mod network;
 mod registry;
 mod servers;

@@ -107,3 +107,18 @@ fn setup_works_in_a_deep_folder_and_is_safe_to_repeat() {
         [&first["kernel"], &first["images"][0]["digest"]]
     );
 }
+
+#[test]
+fn a_home_that_cannot_be_written_is_named_with_the_way_round_it() {
+    let sandbox = Sandbox::empty();
+    let script =
+        r#"mkdir home && mount -t tmpfs -o ro none home && HOME=$PWD/home exec "$0" run local/busybox true"#;
+    let mut run = sandbox.program("unshare");
+    run.args(["-r", "-m", "sh", "-c", script])
+        .arg(microagent_tests::program())
+        .env_remove("MICROAGENT_STATE_DIR");
+    sandbox
+        .start(&mut run)
+        .finish()
+        .failed(125, &["home/.microagent", "Read-only file system", "--state-dir"]);
+}

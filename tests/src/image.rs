@@ -102,7 +102,7 @@ pub struct Image {
 }
 
 impl Image {
-    /// An amd64 image whose run configuration is `config`.
+    /// An image for this host whose run configuration is `config`.
     pub fn new(layers: impl IntoIterator<Item = Layer>, config: Value) -> Self {
         Self::from_tars(layers.into_iter().map(Layer::into_tar).collect(), config)
     }
@@ -113,7 +113,7 @@ impl Image {
             json!({ "type": "layers", "diff_ids": layers.iter().map(Digest::of).collect::<Vec<_>>() });
         Self {
             layers,
-            config: json!({ "os": "linux", "architecture": "amd64", "config": config, "rootfs": rootfs }),
+            config: json!({ "os": "linux", "architecture": if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" }, "config": config, "rootfs": rootfs }),
         }
     }
 

@@ -1,7 +1,9 @@
 //! What the tests and benchmarks share. `make test` prepares the [`fixtures`] that they need.
 
 pub mod image;
+#[cfg(target_os = "linux")]
 pub mod lab;
+pub mod manual;
 pub mod nested;
 pub mod packages;
 pub mod reference;
@@ -12,7 +14,7 @@ mod workspaces;
 use std::path::PathBuf;
 
 pub use sandbox::{Finished, Running, Sandbox, eventually};
-pub use workspaces::read_until;
+pub use workspaces::{read_until, terminal};
 
 /// Cargo's folder for this profile.
 fn target_dir() -> PathBuf {
@@ -25,9 +27,12 @@ pub fn program() -> PathBuf {
     std::env::var_os("MICROAGENT_UNDER_TEST").map_or_else(|| target_dir().join("microagent"), PathBuf::from)
 }
 
-/// The library's example.
-pub fn example() -> PathBuf {
-    target_dir().join("examples/workspace")
+/// The names of the crates' examples.
+pub const EXAMPLES: [&str; 3] = ["workspace", "boot", "shout"];
+
+/// One of them.
+pub fn example(name: &str) -> PathBuf {
+    target_dir().join("examples").join(name)
 }
 
 /// A state directory with the kernel and both starter images.

@@ -1,6 +1,6 @@
 //! A Linux host whose KVM works, on a machine where KVM does not.
 //!
-//! QEMU emulates a processor with AMD-V, and the distribution's kernel runs `kvm_amd` on it. The
+//! QEMU emulates a processor with AMD-V, or an arm64 one with EL2, and the distribution's kernel runs KVM on it. The
 //! host has no disk, no network and no QEMU of its own: it holds BusyBox and the files it is given,
 //! in memory, at the paths they have here.
 
@@ -9,7 +9,7 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitCode, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -17,22 +17,53 @@ use anyhow::{Context, Result, bail};
 use cpio::NewcBuilder;
 use walkdir::{DirEntry, WalkDir};
 
-use crate::packages::{busybox, cached, libraries_of};
+use crate::packages::{DEBIAN, cached, libraries_of};
 
-/// Keeps the kernel of Debian's cloud package, and the modules for KVM and veth in the order that they
-/// load. Some kernels have the first two built in.
-const FETCH_KERNEL: &str = r#"
-for meta in linux-image-6.12-cloud-amd64 linux-image-cloud-amd64; do
-    package=$(apt-cache depends $meta | grep -o ' linux-image-.*') && break
+/// Keeps the kernel of Debian's cloud package, and the modules for KVM and veth in the order that they load. Some
+/// kernels have some of them built in. It keeps BusyBox too, and git with its libraries, in trees of their own.
+const FETCH: &str = r#"
+for meta in linux-image-6.12-cloud-$arch linux-image-cloud-$arch; do
+    package=$("$debian" $arch apt-cache depends $meta | grep -o ' linux-image-.*') && break
 done
-apt-get download ${package:?apt offers no Debian cloud kernel}
-dpkg-deb --extract *.deb files
-mkdir -p kept/modules
+"$debian" $arch apt-get download ${package:?apt offers no Debian cloud kernel} busybox-static git libc6 libpcre2-8-0 zlib1g
+for package in *.deb; do dpkg-deb --extract $package files; done
+mkdir -p kept/base/modules kept/base/bin kept/git/usr/bin kept/git/lib
 mv files/boot/vmlinuz-* kept/vmlinuz
 for module in 1:irqbypass 2:ccp 3:kvm 4:kvm-amd 5:veth; do
-    for file in $(find files -name "${module#*:}.ko*"); do xz -dcf $file > kept/modules/${module%:*}.ko; done
+    for file in $(find files -name "${module#*:}.ko*"); do xz -dcf $file > kept/base/modules/${module%:*}.ko; done
+done
+cp $(find files -type f -path '*/bin/busybox') kept/base/bin
+cp files/usr/bin/git kept/git/usr/bin
+for library in 'ld-linux-*' libc.so.6 libz.so.1 libpcre2-8.so.0; do
+    cp $(find files -path "*-linux-gnu/$library") kept/git/lib
 done
 "#;
+
+/// A kind of host.
+struct Board {
+    /// Debian's name for its architecture.
+    arch: &'static str,
+    /// QEMU, with a second serial port.
+    qemu: &'static str,
+    /// What its kernel calls the two ports.
+    console: &'static str,
+    job_port: &'static str,
+}
+
+const AMD64: Board = Board {
+    arch: "amd64",
+    qemu: "qemu-system-x86_64 -cpu max -machine q35 -device isa-serial,chardev=job,index=1",
+    console: "ttyS0",
+    job_port: "ttyS1",
+};
+
+const ARM64: Board = Board {
+    arch: "arm64",
+    qemu: "qemu-system-aarch64 -cpu neoverse-n1 -smp 2 -machine virt,virtualization=on,gic-version=3 \
+           -device pci-serial,chardev=job",
+    console: "ttyAMA0",
+    job_port: "ttyS0",
+};
 
 /// Job output has a serial port to itself, so that it is never mixed with the kernel's.
 const INIT: &str = r#"#!/bin/busybox sh
@@ -51,7 +82,7 @@ echo 127.0.0.1 localhost > /etc/hosts
 echo nameserver 127.0.0.1 > /etc/resolv.conf
 ip link set lo up
 for module in /modules/*; do insmod $module; done
-exec 3<> /dev/ttyS1
+exec 3<> /dev/$job_port
 stty raw -echo <&3
 cat <&3 > /dev/null &
 # This ends the line of nudges that were echoed until now.
@@ -77,9 +108,15 @@ const NUDGE: Duration = Duration::from_millis(250);
 pub struct NestedHost {
     paths: BTreeSet<PathBuf>,
     counts_instructions: bool,
+    is_arm64: bool,
 }
 
 impl NestedHost {
+    /// An arm64 host, with git. Programs for it must be static. The default is x86-64.
+    pub fn arm64() -> Self {
+        Self { is_arm64: true, ..Self::default() }
+    }
+
     /// Adds a file or a folder.
     pub fn with(mut self, path: impl Into<PathBuf>) -> Self {
         self.paths.insert(path.into());
@@ -97,35 +134,43 @@ impl NestedHost {
         Self { counts_instructions: true, ..self }
     }
 
+    /// Runs the shell line `first`, and then a command with those of our variables that steer tests. It shows their
+    /// output, and returns their status.
+    pub fn show(&self, first: &str, command: impl Iterator<Item = String>) -> Result<ExitCode> {
+        let steers = ["MICROAGENT_SOAK", "MICROAGENT_COLD", "MICROAGENT_UNDER_TEST"];
+        let settings = std::env::vars().filter(|(name, _)| steers.contains(&name.as_str()));
+        let words: Vec<_> = settings.map(|(name, value)| format!("{name}={value}")).chain(command).collect();
+        let command = shlex::try_join(words.iter().map(String::as_str))?;
+        let script = format!("set -e\nexport MICROAGENT_BACKEND=kvm\n{first}\nenv {command}");
+        let status = self.run(&script, Duration::from_secs(1800), |line| println!("{line}"))?;
+        Ok(status.context("the nested host stopped printing")?.into())
+    }
+
     /// Runs a shell script, and passes on each line of its output. Returns its exit status, or
     /// `None` if it printed nothing for as long as `patience`.
     pub fn run(&self, script: &str, patience: Duration, mut on_line: impl FnMut(&str)) -> Result<Option<u8>> {
-        let (kernel, scratch) = (cached("nested-kernel", FETCH_KERNEL)?, tempfile::tempdir()?);
+        let Board { arch, qemu: machine, console: console_port, job_port } =
+            if self.is_arm64 { ARM64 } else { AMD64 };
+        let fetched = cached(&format!("nested-{arch}"), &format!("arch={arch} debian='{DEBIAN}'{FETCH}"))?;
+        let scratch = tempfile::tempdir()?;
         let (initramfs, console) = (scratch.path().join("initramfs"), scratch.path().join("console"));
-        self.pack(&initramfs, &kernel, script)?;
+        self.pack(&initramfs, &fetched, script)?;
 
-        let mut qemu = Command::new("setpriv");
-        qemu.args([
-            "--pdeathsig",
-            "KILL",
-            "qemu-system-x86_64",
-            "-accel",
-            "tcg",
-            "-cpu",
-            "max",
-            "-machine",
-            "q35",
-        ])
-        .args(["-m", "6144", "-nodefaults", "-display", "none", "-no-reboot"])
-        .args(["-serial", &format!("file:{}", console.display()), "-serial", "stdio"])
         // QEMU would translate a program again at each new address.
-        .args(["-append", "console=ttyS0 loglevel=5 panic=-1 mitigations=off norandmaps"])
-        .args([
-            "-kernel".as_ref(),
-            kernel.join("vmlinuz").as_os_str(),
-            "-initrd".as_ref(),
-            initramfs.as_os_str(),
-        ]);
+        let arguments = format!(
+            "console={console_port} job_port={job_port} loglevel=5 panic=-1 mitigations=off norandmaps"
+        );
+        let mut qemu = Command::new("setpriv");
+        qemu.args(["--pdeathsig", "KILL"])
+            .args(machine.split_whitespace())
+            .args("-accel tcg -m 6144 -nodefaults -display none -no-reboot -chardev stdio,id=job".split(' '))
+            .args(["-serial", &format!("file:{}", console.display()), "-append", &arguments])
+            .args([
+                "-kernel".as_ref(),
+                fetched.join("vmlinuz").as_os_str(),
+                "-initrd".as_ref(),
+                initramfs.as_os_str(),
+            ]);
         if self.counts_instructions {
             qemu.args(["-icount", "shift=0,sleep=off"]);
         }
@@ -161,8 +206,8 @@ impl NestedHost {
         }
     }
 
-    fn pack(&self, archive: &Path, kernel: &Path, script: &str) -> Result<()> {
-        let mut files = BTreeMap::from([(PathBuf::from("/bin/busybox"), busybox())]);
+    fn pack(&self, archive: &Path, fetched: &Path, script: &str) -> Result<()> {
+        let mut files = BTreeMap::new();
         // These caches are of no use there, and an archive would hold every hole of a blank disk.
         let is_wanted =
             |entry: &DirEntry| !["blanks", "warm"].iter().any(|cache| entry.file_name() == *cache);
@@ -171,9 +216,12 @@ impl NestedHost {
             let path = entry?.into_path();
             files.extend(path.is_file().then(|| (path.clone(), path)));
         }
-        for entry in fs::read_dir(kernel.join("modules"))? {
-            let entry = entry?;
-            files.insert(Path::new("/modules").join(entry.file_name()), entry.path());
+        for tree in ["base"].into_iter().chain(self.is_arm64.then_some("git")).map(|name| fetched.join(name))
+        {
+            for entry in WalkDir::new(&tree).into_iter().flatten().filter(|entry| entry.file_type().is_file())
+            {
+                files.insert(Path::new("/").join(entry.path().strip_prefix(&tree)?), entry.into_path());
+            }
         }
         let mut archive = BufWriter::new(File::create(archive)?);
         let mut add = |path: &Path, mode: u32, len: u64, mut contents: &mut dyn Read| -> Result<()> {

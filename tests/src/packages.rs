@@ -8,6 +8,12 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use rootfs::LockedFolder;
 
+/// The host's git.
+pub const GIT: &str = "/usr/bin/git";
+
+/// Runs apt for any architecture.
+pub const DEBIAN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/debian");
+
 /// Runs `command`, which must succeed, and returns what it printed.
 pub fn output_of(command: &mut Command) -> Result<Vec<u8>> {
     let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
@@ -46,11 +52,11 @@ pub fn libraries_of(program: &Path) -> Result<Vec<String>> {
     Ok(listing.split_whitespace().filter(|word| word.starts_with('/')).map(Into::into).collect())
 }
 
-/// A static BusyBox. A nested host has its own, and no apt.
+/// A static BusyBox for guests. A nested host has its own and no apt, and on a Mac `make` leaves one.
 pub fn busybox() -> PathBuf {
-    if which::which("apt-get").is_ok() {
-        program_from("busybox-static", "busybox").unwrap()
-    } else {
-        "/bin/busybox".into()
+    match which::which("apt-get") {
+        Ok(_) => program_from("busybox-static", "busybox").unwrap(),
+        Err(_) if cfg!(target_os = "macos") => crate::target_dir().join("busybox"),
+        Err(_) => "/bin/busybox".into(),
     }
 }

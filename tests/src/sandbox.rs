@@ -131,6 +131,7 @@ impl Sandbox {
 
     /// Runs `microagent ARGS` with a filesystem of `kib` KiB on a folder of the state directory, and
     /// then prints any file that is left on it.
+    #[cfg(target_os = "linux")]
     pub fn with_small_disk(&self, folder: &str, kib: u32, args: &[&str]) -> Finished {
         let folder = self.state().join(folder);
         fs::create_dir_all(&folder).unwrap();
@@ -144,6 +145,7 @@ impl Sandbox {
 
     /// The live processes that our commands started, and their command lines. They are known by their
     /// working folder, since in a long test process and session IDs come round again.
+    #[cfg(target_os = "linux")]
     pub fn processes(&self) -> Vec<(Pid, String)> {
         let describe = |path: &Path| {
             let pid = Pid::from_raw(path.file_name()?.to_str()?.parse().ok()?)?;
@@ -153,7 +155,26 @@ impl Sandbox {
         fs::read_dir("/proc").unwrap().filter_map(|entry| describe(&entry.ok()?.path())).collect()
     }
 
+    /// The live processes that our commands started, and their command lines.
+    #[cfg(target_os = "macos")]
+    pub fn processes(&self) -> Vec<(Pid, String)> {
+        let printed = |command: &mut Command| String::from_utf8(command.output().unwrap().stdout).unwrap();
+        let (listing, folder) = (
+            printed(Command::new("lsof").args(["-d", "cwd", "-F", "pn"])),
+            self.folder.path().canonicalize().unwrap(),
+        );
+        let describe = |entry: &str| {
+            let (id, working) = (entry.lines().next()?, entry.lines().last()?.strip_prefix('n')?);
+            let line = || printed(Command::new("ps").args(["-o", "command=", "-p", id]));
+            Pid::from_raw(id.parse().ok()?)
+                .filter(|_| Path::new(working).starts_with(&folder))
+                .map(|pid| (pid, line()))
+        };
+        format!("\n{listing}").split("\np").filter_map(describe).collect()
+    }
+
     /// The descriptors, threads and resident KiB of the one process whose command line holds `word`.
+    #[cfg(target_os = "linux")]
     pub fn holdings(&self, word: &str) -> [usize; 3] {
         let process = PathBuf::from(format!("/proc/{}", self.process(word).as_raw_pid()));
         let count = |folder| fs::read_dir(process.join(folder)).unwrap().count();

@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::Pid;
 
 use crate::{Sandbox, eventually};
 
@@ -84,11 +83,9 @@ impl Stress {
                 victims.retain(|(_, role)| *role == "cli");
             }
             if let Some((pid, role)) = self.random.choice(victims)
-                && let Ok(victim) = pidfd_open(pid, PidfdFlags::empty())
-                && pidfd_send_signal(&victim, Signal::KILL).is_ok()
+                // Its first thread can be gone from /proc while another still holds its locks, so this waits.
+                && os::process::Handle::open(pid).and_then(|victim| victim.kill(Duration::from_secs(400))).is_ok()
             {
-                // Its first thread can be gone from /proc while another still holds its locks.
-                poll(&mut [PollFd::new(&victim, PollFlags::IN)], None).unwrap();
                 *self.kills.entry(role).or_default() += 1;
             }
         }

@@ -2,10 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::Read;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::process::Stdio;
 
-use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 use serde_json::Value;
 
@@ -24,11 +27,8 @@ impl Sandbox {
 
     /// Starts the same on a terminal of 30 rows and 100 columns, and returns the terminal's other end.
     pub fn launch_on_terminal(&self, line: &str) -> (Running, File) {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let master = File::from(openpt(flags).unwrap());
-        unlockpt(&master).unwrap();
-        tcsetwinsize(&master, Winsize { ws_row: 30, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
-        let peer = || Stdio::from(ioctl_tiocgptpeer(&master, flags).unwrap());
+        let (master, terminal) = terminal();
+        let peer = || Stdio::from(terminal.try_clone().unwrap());
         (self.start(self.command(&shlex::split(line).unwrap()).stdin(peer()).stdout(peer())), master)
     }
 
@@ -148,4 +148,14 @@ pub fn read_until(source: &mut impl Read, marker: &str) -> String {
         seen.extend(byte);
     }
     String::from_utf8_lossy(&seen).into()
+}
+
+/// A new terminal of 30 rows and 100 columns: the end that a person has, and the end that a program has.
+pub fn terminal() -> (File, OwnedFd) {
+    let master = File::from(openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap());
+    fcntl_setfd(&master, FdFlags::CLOEXEC).and(grantpt(&master)).and(unlockpt(&master)).unwrap();
+    let (name, flags) = (ptsname(&master, []).unwrap(), OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC);
+    let terminal = rustix::fs::open(name, flags, Mode::empty()).unwrap();
+    tcsetwinsize(&terminal, Winsize { ws_row: 30, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+    (master, terminal)
 }

@@ -9,9 +9,6 @@ use crate::{Error, arch};
 /// The most vCPUs in one machine.
 pub const MAX_CPUS: u8 = 64;
 
-/// A panic or a reboot ends the machine at once, by a triple fault.
-const BASE_COMMAND_LINE: &str = "console=ttyS0 reboot=t panic=-1";
-
 /// A kernel, and the processors and memory to run it on.
 #[derive(Debug)]
 pub struct Boot {
@@ -28,7 +25,7 @@ impl Boot {
         Self {
             kernel,
             initramfs: Cow::default(),
-            command_line: BASE_COMMAND_LINE.into(),
+            command_line: arch::COMMAND_LINE.into(),
             cpus: 1,
             memory_mib: 256,
         }

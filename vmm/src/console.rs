@@ -18,9 +18,10 @@ pub enum LastWords {
     Halt,
 }
 
-const ANNOUNCEMENTS: [(&[u8], LastWords); 3] = [
+const ANNOUNCEMENTS: [(&[u8], LastWords); 4] = [
     (b"Kernel panic - not syncing", LastWords::Panic),
     (b"reboot: System halted", LastWords::Halt),
+    (b"reboot: Power down", LastWords::Halt),
     (b"reboot: Power off not available", LastWords::Halt),
 ];
 

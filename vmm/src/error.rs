@@ -12,6 +12,12 @@ pub enum Error {
     /// KVM would work, but not for this user.
     #[error("permission to open /dev/kvm was denied")]
     KvmDenied,
+    /// This Mac cannot run virtual machines.
+    #[error("Hypervisor.framework is not available on this Mac")]
+    HvfUnavailable,
+    /// Hypervisor.framework would work, but not for this program.
+    #[error("this program is not signed with the entitlement com.apple.security.hypervisor")]
+    HvfDenied,
     /// The kernel file is not one that this machine can boot.
     #[error("the kernel cannot be booted: {0}")]
     Kernel(String),

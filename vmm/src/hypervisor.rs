@@ -27,6 +27,11 @@ pub trait Vm: Send + Sync + 'static {
     /// Makes vCPU number `index`, to be run by the calling thread only.
     fn create_vcpu(&self, index: u8, origin: Origin) -> Result<Self::Vcpu, Error>;
 
+    /// Called once it has all its vCPUs, before any of them runs.
+    fn complete(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// The state of its interrupt controller and its clock. No vCPU may be running.
     fn save(&self) -> Result<Saved, Error>;
 

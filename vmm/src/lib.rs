@@ -2,12 +2,12 @@
 //! firmware, ACPI or PCI, and gives it a serial console and virtio-mmio devices.
 //!
 //! ```no_run
-//! use microagent_vmm::{Boot, MachineBuilder, kvm::Kvm};
+//! use microagent_vmm::{Boot, MachineBuilder, Native};
 //!
 //! let kernel = std::fs::File::open("vmlinux")?;
 //! let boot = Boot::new(kernel).initramfs(std::fs::read("initramfs.cpio")?).cpus(2).memory_mib(512);
 //! let machine = MachineBuilder::new().device(devices::entropy::Entropy);
-//! let (mut machine, _controls) = machine.boot(Kvm::open()?, boot, std::io::stdout())?;
+//! let (mut machine, _controls) = machine.boot(Native::open()?, boot, std::io::stdout())?;
 //! machine.wait()?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
@@ -17,23 +17,39 @@
 //! [`MachineBuilder::restore`] starts any number of others. [`confinement`] walls in the process that
 //! does all this.
 
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
 mod boot;
 mod bus;
 pub mod confinement;
 pub mod console;
+mod device_threads;
+#[cfg(target_os = "linux")]
 pub mod emulated;
 mod error;
-mod event_loop;
+#[cfg(any(target_os = "macos", test))]
+pub mod hvf;
 pub mod hypervisor;
+#[cfg(target_os = "linux")]
 pub mod kvm;
 mod machine;
 mod memory;
 mod processors;
 mod snapshot;
+#[cfg(target_arch = "x86_64")]
 mod x86_64;
 
+#[cfg(target_arch = "aarch64")]
+use aarch64 as arch;
 pub use boot::{Boot, MAX_CPUS, check_kernel};
 pub use error::Error;
+/// This system's hypervisor.
+#[cfg(target_os = "macos")]
+pub use hvf::Hvf as Native;
+/// This system's hypervisor.
+#[cfg(target_os = "linux")]
+pub use kvm::Kvm as Native;
 pub use machine::{Machine, MachineBuilder};
 pub use snapshot::{Controls, Snapshot};
+#[cfg(target_arch = "x86_64")]
 use x86_64 as arch;

@@ -15,7 +15,7 @@ use crate::hypervisor::{Hypervisor, Origin, Space, Vm};
 use crate::memory::layers::Extents;
 use crate::processors::Processor;
 use crate::snapshot::Core;
-use crate::{Boot, Controls, Error, Snapshot, arch, event_loop, memory};
+use crate::{Boot, Controls, Error, Snapshot, arch, device_threads, memory};
 
 /// A machine's devices, before it has a processor.
 #[derive(Default)]
@@ -56,17 +56,12 @@ impl MachineBuilder {
     pub fn boot(
         self,
         hypervisor: impl Hypervisor,
-        mut boot: Boot,
+        boot: Boot,
         console: impl Write + Send + 'static,
     ) -> Result<(Machine, Controls), Error> {
         boot.check()?;
-        // The guest's two clocks are restored one after the other, which its watchdog would take for a fault.
-        boot = boot.arguments("tsc=nowatchdog");
-        for (address, number) in arch::slots().take(self.devices.len()) {
-            boot = boot.arguments(&format!("virtio_mmio.device={WINDOW_LEN}@{address:#x}:{number}"));
-        }
         let memory = memory::allocate(boot.memory_mib)?;
-        let entry = Origin::Entry(arch::load(&memory, &boot)?);
+        let entry = Origin::Entry(arch::load(&memory, &boot, self.devices.len())?);
         let origins = [entry].into_iter().chain((1..boot.cpus).map(|_| Origin::Reset)).collect();
         let starts_paused = self.starts_paused;
         let (machine, _, mut controls) = self.assemble(hypervisor, memory, Vec::new(), origins, console)?;
@@ -145,6 +140,7 @@ impl MachineBuilder {
         let bus = Arc::new(bus);
         let start = |(origin, index)| Processor::start(&mut machine, &vm, &bus, index, origin);
         let processors = origins.into_iter().zip(0..).map(start).collect::<Result<_, _>>()?;
+        vm.complete()?;
         let saved_vm = vm.clone();
         let core = Core { processors, bus, save_vm: Box::new(move || saved_vm.save()), memory, base };
         Ok((machine, vm, Controls { engines, core: Some(core), is_paused: true }))
@@ -156,7 +152,7 @@ impl MachineBuilder {
         let mut machine = Machine { report, endings, stoppers: Vec::new(), threads: Vec::new() };
         let start = |device| {
             let engine = Arc::new(Engine::new(device, &self.tracer).during("set up a device")?);
-            event_loop::start(&mut machine, &engine)?;
+            device_threads::start(&mut machine, &engine)?;
             Ok(engine)
         };
         let engines = self.devices.into_iter().map(start).collect::<Result<_, Error>>()?;

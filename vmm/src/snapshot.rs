@@ -12,7 +12,6 @@ use crate::Error;
 use crate::bus::Bus;
 use crate::error::During;
 use crate::memory::layers::{self, Extents};
-use crate::memory::pagemap::Pagemap;
 use crate::processors::Processor;
 
 const FORMAT: u32 = 1;
@@ -94,7 +93,6 @@ impl Controls {
     pub fn save(&self, kept: usize, layer: &File) -> Result<String, Error> {
         let unsupported = |why: &str| Error::Unsupported(format!("a machine cannot be saved {why}"));
         let core = self.core.as_ref().ok_or_else(|| unsupported("when it is emulated"))?;
-        let pagemap = Pagemap::own().ok_or_else(|| unsupported("without /proc/self/pagemap"))?;
         let base = core.base.split_at_checked(kept).filter(|_| self.is_paused);
         let (kept, folded) =
             base.ok_or_else(|| unsupported("while it runs, or over layers that it lacks"))?;
@@ -102,8 +100,7 @@ impl Controls {
         let devices = core.bus.save();
         let vcpus = core.processors.iter().map(Processor::save).collect::<Result<_, _>>()?;
         let vm = (core.save_vm)()?;
-        let top =
-            layers::save(&core.memory, pagemap, kept, folded, layer).during("save the guest's memory")?;
+        let top = layers::save(&core.memory, kept, folded, layer).during("save the guest's memory")?;
         let (architecture, memory) = (std::env::consts::ARCH.into(), [kept, &[top]].concat());
         let memory_mib = (core.memory.iter().map(GuestMemoryRegion::len).sum::<u64>() >> 20) as u32;
         let state = State { format: FORMAT, architecture, memory_mib, memory, devices, vcpus, vm };

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use vmm::kvm::Kvm;
+use vmm::Native;
 
 use crate::{Error, ErrorKind, Result};
 
@@ -37,9 +37,11 @@ pub enum Isolation {
     Emulated,
 }
 
+const NATIVE: Backend = if cfg!(target_os = "macos") { Backend::Hvf } else { Backend::Kvm };
+
 /// A back end that this host can run.
 pub(crate) enum Selected {
-    Kvm(Kvm),
+    Hardware(Native),
     /// With the reason, if the caller did not ask for it.
     Emulated(Option<vmm::Error>),
 }
@@ -52,24 +54,31 @@ impl Backend {
     /// A host that has KVM but denies it to this user gets an error, never the weaker boundary.
     pub(crate) fn select(self) -> Result<Selected> {
         match self {
-            Self::Emulated => Ok(Selected::Emulated(None)),
-            Self::Hvf => {
-                Err(Error::new(ErrorKind::Unsupported, "the hvf back end needs macOS", "Use --backend auto."))
-            }
-            Self::Kvm | Self::Auto => match Kvm::open() {
+            Self::Emulated if NATIVE == Self::Kvm => Ok(Selected::Emulated(None)),
+            Self::Auto | NATIVE => match Native::open() {
                 Err(reason @ vmm::Error::KvmUnavailable(_)) if self == Self::Auto => {
                     Ok(Selected::Emulated(Some(reason)))
                 }
-                opened => Ok(Selected::Kvm(opened?)),
+                opened => Ok(Selected::Hardware(opened?)),
             },
+            _ => Err(self.wrong_system()),
         }
+    }
+
+    pub(crate) fn wrong_system(self) -> Error {
+        let system = if self == Self::Hvf { "macOS" } else { "Linux" };
+        Error::new(
+            ErrorKind::Unsupported,
+            format!("the {self} back end needs {system}"),
+            "Use --backend auto.",
+        )
     }
 }
 
 impl Selected {
     pub fn backend(&self) -> Backend {
         match self {
-            Self::Kvm(_) => Backend::Kvm,
+            Self::Hardware(_) => NATIVE,
             Self::Emulated(_) => Backend::Emulated,
         }
     }
@@ -81,8 +90,9 @@ impl Selected {
     /// The system packages that it needs.
     pub fn needs(&self) -> &'static [crate::tools::Tool] {
         match self {
-            Self::Kvm(_) => &[],
+            #[cfg(target_os = "linux")]
             Self::Emulated(_) => &[crate::tools::QEMU],
+            _ => &[],
         }
     }
 }

@@ -4,7 +4,8 @@ use serde::Serialize;
 
 use crate::backend::Selected;
 use crate::{
-    Backend, Confinement, Error, ErrorKind, Host, Isolation, KernelInfo, Result, StarterImage, tools,
+    Backend, Confinement, Error, ErrorKind, Host, Isolation, KernelInfo, Result, StarterImage, embedded,
+    tools,
 };
 
 /// How well something works, from best to worst.
@@ -106,11 +107,13 @@ impl Finding {
 
 impl Host {
     /// Checks the back end, the kernel and the starter image, and boots a guest if they allow it.
-    /// It builds and installs nothing.
+    /// It builds nothing, and installs only what this program carries.
     pub fn doctor(&self) -> Diagnosis {
         let selected = self.backend.select();
-        let kernel =
-            self.verify_kernel(None, None).map(|(_, sha256)| format!("SHA-256 {sha256}, as recorded"));
+        let unpacked = embedded::kernel().map(|_| self.kernel_to_boot(None)).transpose();
+        let kernel = unpacked
+            .and_then(|_| self.verify_kernel(None, None))
+            .map(|(_, sha256)| format!("SHA-256 {sha256}, as recorded"));
         let image = self.check_starter_image();
         let has_image = image.is_ok();
         let mut findings = vec![
@@ -151,6 +154,7 @@ impl Host {
                 "Run `microagent setup`.",
             )
         };
+        self.unpack_image(&name.parse()?)?;
         self.store().has(&name.parse()?)?.then(|| format!("{name} is present")).ok_or_else(missing)
     }
 }
@@ -161,7 +165,9 @@ fn check_confinement(layers: &[Confinement]) -> Finding {
         let remedy = "Use Linux 5.13 or later, with landlock in its lsm= parameter.";
         Error::invalid(format!("{active}, but no Landlock, without which QEMU can reach your files"), remedy)
     };
-    let found = if layers.contains(&Confinement::Landlock) { Ok(active.clone()) } else { Err(lacking()) };
+    let hides_files =
+        layers.iter().any(|layer| matches!(layer, Confinement::Landlock | Confinement::Sandbox));
+    let found = if hides_files { Ok(active.clone()) } else { Err(lacking()) };
     Finding::new("confinement", found, Verdict::Degraded)
 }
 
@@ -178,6 +184,9 @@ fn check_backend(selected: &Result<Selected>) -> Finding {
                 "For untrusted code, use a host with KVM: bare metal, or a VM with nested virtualisation.";
             Finding::new("backend", Err(Error::invalid(message, remedy)), Verdict::Degraded)
         }
-        usable => Finding::new("backend", usable.map(|_| "KVM is usable".into()), Verdict::Failed),
+        usable => {
+            let name = if cfg!(target_os = "macos") { "Hypervisor.framework" } else { "KVM" };
+            Finding::new("backend", usable.map(|_| format!("{name} is usable")), Verdict::Failed)
+        }
     }
 }

@@ -199,7 +199,16 @@ impl From<vmm::Error> for Error {
                 PolicyDenied,
                 "Run `sudo usermod -aG kvm $USER` and log in again, or accept a weaker boundary with --backend emulated.",
             ),
-            Vmm::Kernel(_) => (Permanent, "Give an uncompressed vmlinux, or run `microagent kernel build`."),
+            Vmm::HvfUnavailable => {
+                (Unsupported, "Use a Mac with Apple Silicon and macOS 15 or later, not a virtual one.")
+            }
+            Vmm::HvfDenied => (
+                PolicyDenied,
+                "Build it with `make dist`, or run `codesign --force --sign - --entitlements packaging/entitlements.plist` on it.",
+            ),
+            Vmm::Kernel(_) => {
+                (Permanent, "Give an uncompressed kernel for this host, or run `microagent kernel build`.")
+            }
             Vmm::Snapshot(_) => (Unsupported, crate::state::DISKS_STILL_OPEN),
             Vmm::Unsupported(_) => (Unsupported, "Ask for a different machine, or use another back end."),
             _ => (Permanent, RUN_DOCTOR),

@@ -167,6 +167,7 @@ impl Host {
     pub fn pull_image(&self, image: &str) -> Result<ImageInfo> {
         let image: ImageRef = image.parse()?;
         image.path().iter().try_for_each(|path| self.check_path(path, Access::Read))?;
+        self.unpack_image(&image)?;
         Ok(ImageInfo::of(self.store().get(&image, Pull::Always)?.listed))
     }
 

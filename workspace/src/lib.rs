@@ -36,6 +36,7 @@ mod bounds;
 mod cancel;
 mod capacity;
 mod doctor;
+mod embedded;
 mod error;
 mod exec;
 mod folders;

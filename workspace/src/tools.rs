@@ -17,7 +17,11 @@ pub struct Tool {
     pub package: &'static str,
 }
 
-pub const QEMU: Tool = Tool { sign: vmm::emulated::PROGRAM, package: "qemu-system-x86" };
+#[cfg(target_os = "linux")]
+pub const QEMU: Tool = Tool {
+    sign: vmm::emulated::PROGRAM,
+    package: if cfg!(target_arch = "x86_64") { "qemu-system-x86" } else { "qemu-system-arm" },
+};
 
 fn missing(tools: &[Tool]) -> Vec<Tool> {
     let present = |sign: &str| {

@@ -1,4 +1,4 @@
-//! `setup`, `doctor`, `profiles`, `completions` and `version`.
+//! `setup`, `doctor`, `profiles`, `completions`, `man-pages` and `version`.
 
 use std::io::Write;
 
@@ -79,6 +79,14 @@ pub fn completions(shell: clap_complete::Shell) -> Result<u8> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut crate::args::Cli::command(), "microagent", &mut script);
     finish(std::io::stdout().write_all(&script)).map(|_| 0)
+}
+
+pub fn man_pages(folder: &std::path::Path) -> Result<u8> {
+    let written = std::fs::create_dir_all(folder)
+        .and_then(|()| clap_mangen::generate_to(crate::args::Cli::command(), folder));
+    written
+        .map(|()| 0)
+        .map_err(|error| microagent::Error::io(format_args!("cannot write to {}", folder.display()), &error))
 }
 
 pub fn version(format: Format) -> Result<u8> {

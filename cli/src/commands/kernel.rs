@@ -15,6 +15,12 @@ pub enum Verb {
         /// A Linux 6.12 source tarball [default: the distribution's, or kernel.org's]
         #[arg(long, value_name = "TARBALL")]
         source: Option<PathBuf>,
+        /// Install nothing, and put it in this folder with its configuration and source
+        #[arg(long, value_name = "FOLDER")]
+        out: Option<PathBuf>,
+        /// Build it for amd64 or arm64 [default: this host's]
+        #[arg(long, requires = "out")]
+        arch: Option<String>,
     },
     /// Install an uncompressed kernel and make it the default
     Install {
@@ -48,7 +54,12 @@ pub fn run(host: &Host, verb: Verb, format: Format) -> Result<u8> {
         format.print(&json!({ "ok": true, "kernel": kernel }), text)
     };
     match verb {
-        Verb::Build { source } => installed(host.build_kernel(source.as_deref())?),
+        Verb::Build { source, out: Some(folder), arch } => {
+            host.export_kernel(arch.as_deref(), source.as_deref(), &folder)?;
+            let path = folder.join("vmlinux").display().to_string();
+            format.print(&json!({ "ok": true, "path": path }), || format!("Built {path}"))
+        }
+        Verb::Build { source, .. } => installed(host.build_kernel(source.as_deref())?),
         Verb::Install { from, url, sha256 } => {
             let source = from.map_or_else(|| KernelSource::Url(url.unwrap_or_default()), KernelSource::File);
             installed(host.install_kernel(&source, sha256.as_deref())?)

@@ -63,6 +63,7 @@ pub fn dispatch(verb: Verb, globals: &Globals, format: Format) -> Result<u8> {
         Verb::Supervisor => supervisor::answer(globals),
         Verb::Profiles => host::profiles(format),
         Verb::Completions { shell } => host::completions(shell),
+        Verb::ManPages { folder } => host::man_pages(&folder),
         Verb::Version => host::version(format),
     }
 }

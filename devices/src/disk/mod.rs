@@ -10,7 +10,6 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rustix::fs::{FallocateFlags, fallocate};
 
 pub use self::qcow2::{Backing, Layer};
 use self::qcow2::{CLUSTER, index};
@@ -86,7 +85,7 @@ impl Disk {
         let stack = self.0.lock();
         let (file, at) =
             stack.layers.last().map_or((&stack.base, offset), |top| (&top.file, top.place_of(offset)));
-        Ok(fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, at, len)?)
+        os::files::punch_hole(file, at, len)
     }
 }
 

@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
 
 use libc::{c_int, iovec};
-use rustix::mm::{Advice, madvise};
+use os::memory::{Advice, advise};
 use vm_memory::bitmap::MS;
 use vm_memory::{GuestAddress, GuestMemoryBackend, VolatileSlice};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -201,8 +201,7 @@ impl Writer {
             let skipped = start.align_offset(page);
             let len = slice.len().saturating_sub(skipped) / page * page;
             // SAFETY: the pages lie in guest memory, which stays mapped and which nothing borrows.
-            // If the host declines, they are only kept.
-            let _ = unsafe { madvise(start.wrapping_add(skipped).cast(), len, Advice::LinuxDontNeed) };
+            unsafe { advise(start.wrapping_add(skipped), len, Advice::Unneeded) };
         }
     }
 }

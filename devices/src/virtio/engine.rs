@@ -4,12 +4,12 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use os::events::Doorbell;
 use parking_lot::Mutex;
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
 use super::Queue;
-use crate::doorbell::Doorbell;
 use crate::{Context, Description, Device, Fault, Readiness, Saved, Token, Tracer, json};
 
 const DOORBELL: Token = Token::MAX;

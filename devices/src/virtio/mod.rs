@@ -1,14 +1,16 @@
 //! What all virtio devices share.
 //!
 //! A *transport* ([`mmio`], or vhost-user in the VMM) learns from the guest's driver where its
-//! [`Queue`]s are, and hands them to an [`Engine`]. The VMM's event loop turns the engine, which
+//! [`Queue`]s are, and hands them to an [`Engine`]. An [`EventLoop`] turns the engine, which
 //! lets its [`Device`](crate::Device) serve requests and then signals the driver.
 
 pub(crate) mod buffer;
 pub(crate) mod device;
 mod engine;
+mod event_loop;
 pub mod mmio;
 mod queue;
 
 pub use engine::{Engine, Signals, Watcher};
+pub use event_loop::EventLoop;
 pub use queue::{Queue, QueueLayout};

@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use os::events::Doorbell;
+
 use super::{MAX_CONNECTIONS, Ports};
-use crate::doorbell::Doorbell;
 
 type Waiting = Mutex<VecDeque<(u32, UnixStream)>>;
 type Operator = Box<dyn Fn(Ports) + Send>;

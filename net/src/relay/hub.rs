@@ -8,7 +8,8 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, socketpair, sockopt};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, sockopt};
 use rustix::process::{Resource, getrlimit};
 use tokio::io::Interest;
 use tokio::net::{UnixDatagram, UnixStream};
@@ -124,7 +125,7 @@ impl Hub {
     /// Whether the gateway has said something that is still unread.
     pub fn has_mail(&self) -> bool {
         let peeked = rustix::net::recv(&self.link, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT);
-        peeked.map_or_else(|error| error == rustix::io::Errno::CONNRESET, |(len, _)| len > 0)
+        peeked.map_or_else(|error| error == Errno::CONNRESET, |(len, _)| len > 0)
     }
 
     /// Returns when every stream that the guest has finished has been passed on.
@@ -168,7 +169,19 @@ impl Hub {
         payload: &[u8],
         fd: Option<BorrowedFd<'_>>,
     ) -> io::Result<()> {
-        self.link.async_io(Interest::WRITABLE, || link::send(&self.link, message, payload, fd)).await
+        loop {
+            match self
+                .link
+                .async_io(Interest::WRITABLE, || link::send(&self.link, message, payload, fd))
+                .await
+            {
+                // This is how macOS says that the link is full.
+                Err(error) if Errno::from_io_error(&error) == Some(Errno::NOBUFS) => {
+                    tokio::time::sleep(Duration::from_millis(1)).await
+                }
+                sent => return sent,
+            }
+        }
     }
 
     /// What an address that the guest used stands for.
@@ -215,15 +228,15 @@ impl Hub {
 impl Ticket {
     /// Gives the gateway its end of the connection with `message`, and returns ours.
     pub async fn open(&self, message: ToGateway) -> io::Result<Guest> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        ours.set_nonblocking(true).and_then(|()| theirs.set_nonblocking(true))?;
         if self.size == pump::Size::Tight {
             [&ours, &theirs]
                 .into_iter()
                 .try_for_each(|end| sockopt::set_socket_send_buffer_size(end, self.size.bytes()))?;
         }
         self.hub.send(&message, &[], Some(theirs.as_fd())).await?;
-        Ok(Guest::new(UnixStream::from_std(ours.into())?, self.hub.clone(), self.progress.clone()))
+        Ok(Guest::new(UnixStream::from_std(ours)?, self.hub.clone(), self.progress.clone()))
     }
 
     /// Does `work`, unless the guest resets the connection or the relay is cut.

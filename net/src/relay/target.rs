@@ -7,7 +7,6 @@ use std::str::FromStr;
 use std::time::Duration;
 use std::{fmt, io};
 
-use rustix::net::SendFlags;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -118,7 +117,7 @@ async fn relay(guest: tokio::net::UnixStream, far: impl Stream) -> io::Result<()
             received = &mut down => return received?.and(up.await?),
         }
     }
-    while rustix::net::send(from_guest.as_ref(), &[], SendFlags::NOSIGNAL).is_ok() {
+    while rustix::net::send(from_guest.as_ref(), &[], os::sockets::NO_SIGNAL).is_ok() {
         if let Ok(received) = tokio::time::timeout(PROBE_EVERY, &mut down).await {
             return received?;
         }

@@ -18,6 +18,11 @@ use super::{Entry, Fault, Item, MAX_DEPTH, MAX_ENTRIES, Totals};
 use crate::errand::Trouble;
 use crate::frame::{Frame, Receiver};
 
+#[cfg(target_os = "linux")]
+const UNNAMED: Option<OFlags> = Some(OFlags::TMPFILE);
+#[cfg(target_os = "macos")]
+const UNNAMED: Option<OFlags> = None;
+
 const BLOCK: u64 = 4096;
 
 /// How far the sender is trusted.
@@ -213,7 +218,8 @@ impl<R: Read> Writer<'_, R> {
             openat(parent, name, flags | OFlags::WRONLY | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)
                 .map(File::from)
         };
-        let Some(Ok(file)) = self.rules.owner.is_none().then(|| open(".".as_ref(), OFlags::TMPFILE)) else {
+        let unnamed = UNNAMED.filter(|_| self.rules.owner.is_none()).map(|flag| open(".".as_ref(), flag));
+        let Some(Ok(file)) = unnamed else {
             let create = |name: &OsStr| open(name, OFlags::CREATE | OFlags::EXCL);
             return self.replace(parent, name, create, |writer, file, _| writer.fill(&file, entry));
         };

@@ -2,39 +2,24 @@
 //! can run Linux, and otherwise in a nested host. It is the Cargo runner for the guest tests.
 
 use std::process::{Command, ExitCode};
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use microagent_tests::nested::NestedHost;
-use microagent_tests::{example, fixtures, program};
+use microagent_tests::packages::GIT;
+use microagent_tests::{EXAMPLES, example, fixtures, program};
 
 fn main() -> Result<ExitCode> {
     let mut words = std::env::args().skip(1);
     let path = std::path::absolute(which::which(words.next().context("usage: on-kvm PROGRAM [ARGS]")?)?)?;
-    let Err(reason) = vmm::kvm::Kvm::open() else {
+    let Err(reason) = vmm::Native::open() else {
         let status = Command::new(path).args(words).env("MICROAGENT_BACKEND", "kvm").status()?;
         return Ok(ExitCode::from(status.code().unwrap_or(1) as u8));
     };
     eprintln!("Starting a nested host, because {reason}");
-    let settings = std::env::vars()
-        .filter(|(name, _)| {
-            ["MICROAGENT_SOAK", "MICROAGENT_COLD", "MICROAGENT_UNDER_TEST"].contains(&name.as_str())
-        })
-        .map(|(name, value)| format!("{name}={value}"));
-    let start = [
-        "MICROAGENT_BACKEND=kvm".into(),
-        format!("MICROAGENT_STATE_DIR={}", fixtures().display()),
-        path.display().to_string(),
-    ];
-    let words: Vec<_> = settings.chain(start).chain(words).collect();
-    let script = format!("env {}", shlex::try_join(words.iter().map(String::as_str))?);
-
-    let host = NestedHost::default()
-        .with(fixtures())
-        .with(example())
-        .with_program(&program())?
-        .with_program(microagent_tests::lab::GIT.as_ref())?
-        .with_program(&path)?;
-    let status = host.run(&script, Duration::from_secs(1800), |line| println!("{line}"))?;
-    Ok(status.context("the nested host stopped printing")?.into())
+    let host =
+        EXAMPLES.map(example).iter().try_fold(NestedHost::default(), |host, path| host.with_program(path))?;
+    let host =
+        host.with(fixtures()).with_program(&program())?.with_program(GIT.as_ref())?.with_program(&path)?;
+    let first = format!("export MICROAGENT_STATE_DIR='{}'", fixtures().display());
+    host.show(&first, [path.display().to_string()].into_iter().chain(words))
 }

@@ -24,7 +24,7 @@ use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
-pub use self::web::{GIT, TOKEN};
+pub use self::web::TOKEN;
 use crate::packages::{busybox, output_of};
 use crate::{Finished, Running, Sandbox};
 

@@ -14,12 +14,10 @@ use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
 use super::{Notes, PROXY, proxy};
+use crate::packages::GIT;
 use crate::{Sandbox, eventually};
 
-/// The git that serves `www/repo`.
-pub const GIT: &str = "/usr/bin/git";
-
-/// The password that it wants.
+/// The password that the git server wants.
 pub const TOKEN: &str = "tok-7f3a9c1e5b8d4026-real";
 
 /// The names on the certificate. `forged.example` is not among them.

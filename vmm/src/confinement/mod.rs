@@ -3,27 +3,18 @@
 //!
 //! A confined process can use the descriptors that it has or is sent, and nothing else.
 
-mod emulator;
-mod filter;
-mod machine;
-mod violation;
+#[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
+#[cfg_attr(target_os = "macos", path = "macos.rs")]
+mod system;
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
 
-use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetCreated, RulesetError, Scope};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::emulator::{ON_STDIN, confine_emulator};
-use self::filter::Filter;
-pub use self::violation::forbidden_call;
-use crate::Error;
-use crate::error::During;
-
-/// The newest Landlock that we have tested. An older kernel enforces the part that it knows.
-const LANDLOCK: ABI = ABI::V6;
+#[cfg(target_os = "linux")]
+pub(crate) use self::system::{ON_STDIN, confine_emulator};
+pub use self::system::{available, confine, forbidden_call};
 
 /// What a machine may use beyond its guest's memory and disks: buffers, stacks and a trace.
 const HEADROOM: u64 = 4 << 30;
@@ -35,11 +26,13 @@ const HEADROOM: u64 = 4 << 30;
 pub enum Layer {
     /// A filter on system calls and their arguments.
     Seccomp,
-    /// No file can be opened or changed by its path. Only this one depends on the host's kernel.
+    /// No file can be opened or changed by its path. It depends on the host's kernel.
     Landlock,
+    /// macOS's sandbox, which denies files, the network, other processes and the system's services.
+    Sandbox,
     /// It has no capabilities, even if root started it, and can gain none.
     NoCapabilities,
-    /// The size of its heap and of each file is bounded, and it leaves no core dump.
+    /// The size of each file is bounded, as on Linux is that of its heap, and it leaves no core dump.
     ResourceLimits,
 }
 
@@ -48,84 +41,20 @@ impl std::fmt::Display for Layer {
         f.write_str(match self {
             Self::Seccomp => "seccomp",
             Self::Landlock => "Landlock",
+            Self::Sandbox => "sandbox",
             Self::NoCapabilities => "no capabilities",
             Self::ResourceLimits => "resource limits",
         })
     }
 }
 
-/// Confines this process to running a machine with this much memory and no disk longer than `disk_len`.
-///
-/// Call it before starting any thread. A system call that a machine does not need then ends the
-/// process, and [`forbidden_call`] names it.
-pub fn confine(memory_mib: u32, disk_len: u64) -> Result<Vec<Layer>, Error> {
-    machine::open_what_will_be_needed();
-    violation::report_from_now_on().during("confine the machine")?;
-    let memory = u64::from(memory_mib) << 20;
-    let mut cell = Cell {
-        ruleset: deny_all().map_err(io::Error::other).during("confine the machine")?.into(),
-        // A disk's layer is a little longer than the disk.
-        limits: vec![
-            (Resource::Data, memory + HEADROOM),
-            // Under QEMU each device maps the guest's memory, twice for a moment.
-            (Resource::As, 16 * memory + HEADROOM),
-            (Resource::Fsize, (disk_len + disk_len / 8).max(memory) + HEADROOM),
-        ],
-        filters: vec![machine::filter()],
-    };
-    cell.enter().during("confine the machine")?;
-    Ok(layers(cell.ruleset.is_some()))
+/// The longest file that a machine needs to write. A disk's layer is a little longer than the disk.
+fn longest_file(memory_mib: u32, disk_len: u64) -> u64 {
+    (disk_len + disk_len / 8).max(u64::from(memory_mib) << 20) + HEADROOM
 }
 
-/// The layers that a machine has on this host.
-pub fn available() -> Vec<Layer> {
-    layers(deny_all().is_ok_and(|ruleset| Option::<OwnedFd>::from(ruleset).is_some()))
-}
-
-fn layers(has_landlock: bool) -> Vec<Layer> {
-    let all = [Layer::Seccomp, Layer::Landlock, Layer::NoCapabilities, Layer::ResourceLimits];
-    all.into_iter().filter(|layer| has_landlock || *layer != Layer::Landlock).collect()
-}
-
-fn deny_all() -> Result<RulesetCreated, RulesetError> {
-    Ruleset::default()
-        .handle_access(AccessFs::from_all(LANDLOCK))?
-        .handle_access(AccessNet::from_all(LANDLOCK))?
-        .scope(Scope::from_all(LANDLOCK))?
-        .create()
-}
-
-/// All the layers, made ready so that entering takes only system calls.
-struct Cell {
-    /// Absent if the kernel has no Landlock.
-    ruleset: Option<OwnedFd>,
-    limits: Vec<(Resource, u64)>,
-    filters: Vec<Filter>,
-}
-
-impl Cell {
-    /// It takes no lock and does not allocate, so it can run between fork and exec.
-    fn enter(&mut self) -> io::Result<()> {
-        let none = [Resource::Core, Resource::Msgqueue, Resource::Rtprio].map(|resource| (resource, 0));
-        for (resource, limit) in self.limits.iter().chain(&none) {
-            let limit = Some(getrlimit(*resource).current.map_or(*limit, |lower| lower.min(*limit)));
-            setrlimit(*resource, Rlimit { current: limit, maximum: limit })?;
-        }
-        // With this, not even root gets its capabilities back by starting a program.
-        thread::set_no_new_privs(true)?;
-        let empty = CapabilitySet::empty();
-        thread::set_capabilities(
-            None,
-            CapabilitySets { effective: empty, permitted: empty, inheritable: empty },
-        )?;
-        self.ruleset.as_ref().map_or(Ok(()), restrict_self)?;
-        self.filters.iter_mut().try_for_each(Filter::install)
-    }
-}
-
-#[expect(unsafe_code, reason = "the crate's own call consumes its ruleset, and may allocate")]
-fn restrict_self(ruleset: &OwnedFd) -> io::Result<()> {
-    // SAFETY: the call takes a descriptor and flags, and touches no memory.
-    let result = unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) };
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+/// For good, and unless it is lower already.
+fn lower(resource: Resource, limit: u64) -> io::Result<()> {
+    let limit = Some(getrlimit(resource).current.map_or(limit, |lower| lower.min(limit)));
+    Ok(setrlimit(resource, Rlimit { current: limit, maximum: limit })?)
 }

@@ -6,13 +6,15 @@
 //!
 //! The boundary around the guest is then QEMU, which is weaker than hardware.
 
+mod board;
 mod qemu;
 mod vhost_user;
 
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
-pub use self::qemu::{PROGRAM, command};
+pub use self::board::PROGRAM;
+pub use self::qemu::command;
 use crate::error::During;
 use crate::{Controls, Error, Machine, MachineBuilder};
 

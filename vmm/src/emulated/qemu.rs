@@ -5,20 +5,17 @@ use std::io::Write;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
 
 use command_fds::CommandFdExt;
 use rustix::fs::{MemfdFlags, memfd_create};
 use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_NET, VIRTIO_ID_RNG, VIRTIO_ID_VSOCK};
 
+use super::board::{self, CPU, MACHINE, PROGRAM};
 use crate::confinement::{ON_STDIN, confine_emulator};
 use crate::error::During;
 use crate::{Boot, Error};
 
-/// The program that [`command`] runs.
-pub const PROGRAM: &str = "qemu-system-x86_64";
-
-/// The virtio slots of QEMU's `microvm`.
+/// The virtio slots of QEMU's `microvm`. Its arm64 machine has more.
 const SLOTS: usize = 8;
 
 /// The command that boots a guest whose devices have these virtio IDs, and a socket for each
@@ -33,8 +30,7 @@ pub fn command(boot: Boot, device_ids: &[u32]) -> Result<(Command, Vec<UnixStrea
     }
     // QEMU does not see our devices write to memory, and could run code that it translated from a
     // page's earlier contents. `init_on_alloc` makes the guest itself write each page before reuse.
-    let boot =
-        boot.arguments(&format!("init_on_alloc=1 no_timer_check tsc=reliable tsc_early_khz={}", tsc_khz()));
+    let boot = boot.arguments(&format!("init_on_alloc=1 {}", board::kernel_arguments()));
     let mut initramfs =
         File::from(memfd_create("initramfs", MemfdFlags::CLOEXEC).during("hold the initramfs")?);
     initramfs.write_all(&boot.initramfs).during("hold the initramfs")?;
@@ -48,9 +44,9 @@ pub fn command(boot: Boot, device_ids: &[u32]) -> Result<(Command, Vec<UnixStrea
         "-accel",
         "tcg,thread=single",
         "-cpu",
-        "max",
+        CPU,
         "-machine",
-        "microvm,acpi=off,memory-backend=ram",
+        &format!("{MACHINE},memory-backend=ram"),
     ])
     .args(["-smp", &boot.cpus.to_string(), "-m", &boot.memory_mib.to_string()])
     .args(["-object", &format!("memory-backend-memfd,id=ram,size={}M,share=on", boot.memory_mib)])
@@ -103,24 +99,4 @@ fn front_end(id: u32, socket: &str) -> Result<Vec<String>, Error> {
         }
         _ => Err(Error::Unsupported(format!("the emulated back end cannot carry virtio device type {id}"))),
     }
-}
-
-/// The rate of the host's time stamp counter, which QEMU passes through. Linux would calibrate it
-/// against the emulated PIT, and on a busy host that fails and the boot hangs.
-fn tsc_khz() -> u128 {
-    // Of several readings, the one taken fastest is the one that was not interrupted.
-    let sample = || {
-        let reading = |_| {
-            let before = Instant::now();
-            #[expect(unsafe_code, reason = "rdtsc")]
-            // SAFETY: every x86-64 processor has this instruction, and it touches no memory.
-            let ticks = unsafe { std::arch::x86_64::_rdtsc() };
-            (before.elapsed(), before, ticks)
-        };
-        (0..16).map(reading).fold(reading(0), Ord::min)
-    };
-    let (_, started, first) = sample();
-    std::thread::sleep(Duration::from_millis(5));
-    let (_, ended, last) = sample();
-    u128::from(last.wrapping_sub(first)) * 1_000_000 / (ended - started).as_nanos()
 }

@@ -1,27 +1,59 @@
 //! The KVM [`Hypervisor`].
 
-mod cpuid;
-mod requests;
-mod state;
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
 mod vcpu;
+#[cfg(target_arch = "x86_64")]
 mod x86_64;
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 
-use devices::{Memory, Saved, json};
-use kvm_bindings::kvm_userspace_memory_region;
+use devices::{Memory, Saved};
+use kvm_bindings::{KVMIO, kvm_ioeventfd, kvm_irq_level, kvm_mp_state, kvm_userspace_memory_region};
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
+use rustix::ioctl::opcode::{none, read, write};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::EventFd;
 
-pub(crate) use self::requests::REQUESTS;
-use self::state::VmState;
+#[cfg(target_arch = "aarch64")]
+use self::aarch64 as arch;
+use self::arch::Platform;
 pub use self::vcpu::KvmVcpu;
-use self::x86_64::Processors;
+#[cfg(target_arch = "x86_64")]
+use self::x86_64 as arch;
 use crate::error::During;
 use crate::hypervisor::{Hypervisor, Origin, Vm};
 use crate::{Error, Snapshot};
+
+const KVM: u8 = KVMIO as u8;
+
+/// The `ioctl` requests that this back end makes, from `linux/kvm.h`. A confined machine can make no others.
+/// The filter tries them in order, so the two that a running guest needs come first.
+pub(crate) fn requests() -> impl Iterator<Item = u32> {
+    let everywhere = [
+        none(KVM, 0x80),                                 // RUN
+        write::<kvm_irq_level>(KVM, 0x61),               // IRQ_LINE
+        none(KVM, 0x01),                                 // CREATE_VM
+        none(KVM, 0x03),                                 // CHECK_EXTENSION
+        none(KVM, 0x04),                                 // GET_VCPU_MMAP_SIZE
+        none(KVM, 0x41),                                 // CREATE_VCPU
+        write::<kvm_userspace_memory_region>(KVM, 0x46), // SET_USER_MEMORY_REGION
+        write::<kvm_ioeventfd>(KVM, 0x79),               // IOEVENTFD
+        read::<kvm_mp_state>(KVM, 0x98),                 // GET_MP_STATE
+        write::<kvm_mp_state>(KVM, 0x99),                // SET_MP_STATE
+    ];
+    everywhere.into_iter().chain(arch::REQUESTS.iter().copied())
+}
+
+fn create_vm(kvm: &kvm_ioctls::Kvm) -> Result<VmFd, Error> {
+    loop {
+        match kvm.create_vm() {
+            Err(error) if error.errno() == libc::EINTR => {}
+            result => break result.during("create a KVM machine"),
+        }
+    }
+}
 
 /// An open `/dev/kvm`. It converts to and from a descriptor, so that one process can open it for
 /// another that opens nothing.
@@ -31,7 +63,8 @@ pub struct Kvm(OwnedFd);
 impl Kvm {
     /// Opens KVM if it can run Linux on this host. This takes microseconds: it makes no machine.
     pub fn open() -> Result<Self, Error> {
-        x86_64::check_host()?;
+        #[cfg(target_arch = "x86_64")]
+        arch::check_host()?;
         let device = std::fs::File::options().read(true).write(true).open("/dev/kvm");
         match device.as_ref().map_err(|error| (error.kind(), error.raw_os_error())) {
             Err((ErrorKind::PermissionDenied, _)) => Err(Error::KvmDenied),
@@ -44,7 +77,7 @@ impl Kvm {
 
     /// Fails if this host's processor lacks a feature that the guest in `snapshot` was given.
     pub fn check(self, snapshot: &Snapshot) -> Result<(), Error> {
-        x86_64::check_snapshot(&self.into_ioctls(), &snapshot.state.vcpus)
+        arch::check_snapshot(&self.into_ioctls(), &snapshot.state.vcpus)
     }
 
     #[expect(unsafe_code, reason = "kvm-ioctls takes only a raw descriptor")]
@@ -72,12 +105,7 @@ impl Hypervisor for Kvm {
 
     fn create_vm(self, memory: &Memory, cpus: u8) -> Result<KvmVm, Error> {
         let kvm = self.into_ioctls();
-        let vm = loop {
-            match kvm.create_vm() {
-                Err(error) if error.errno() == libc::EINTR => {}
-                result => break result.during("create a KVM machine")?,
-            }
-        };
+        let vm = create_vm(&kvm)?;
         for (region, slot) in memory.iter().zip(0..) {
             let mapping = kvm_userspace_memory_region {
                 slot,
@@ -90,8 +118,8 @@ impl Hypervisor for Kvm {
             // run. Its regions do not overlap.
             unsafe { vm.set_user_memory_region(mapping) }.during("give the guest its memory")?;
         }
-        let processors = Processors::prepare(&kvm, &vm, cpus)?;
-        Ok(KvmVm { vm, processors, memory: memory.clone() })
+        let platform = Platform::prepare(&kvm, &vm, cpus)?;
+        Ok(KvmVm { vm, platform, memory: memory.clone() })
     }
 }
 
@@ -99,7 +127,7 @@ impl Hypervisor for Kvm {
 #[derive(Debug)]
 pub struct KvmVm {
     vm: VmFd,
-    processors: Processors,
+    platform: Platform,
     memory: Memory,
 }
 
@@ -108,24 +136,28 @@ impl Vm for KvmVm {
 
     fn create_vcpu(&self, index: u8, origin: Origin) -> Result<KvmVcpu, Error> {
         let vcpu = self.vm.create_vcpu(index.into()).during("create a vCPU")?;
-        let model = self.processors.set_up(&vcpu, index, origin)?;
+        let model = self.platform.set_up(&vcpu, index, origin)?;
         KvmVcpu::new(vcpu, model, self.memory.clone())
     }
 
+    #[cfg(target_arch = "aarch64")]
+    fn complete(&self) -> Result<(), Error> {
+        self.platform.complete()
+    }
+
     fn save(&self) -> Result<Saved, Error> {
-        VmState::of(&self.vm).map(|state| json!(state)).during("save the interrupt controller")
+        self.platform.save(&self.vm).during("save the interrupt controller")
     }
 
     fn restore(&self, saved: Saved) -> Result<(), Error> {
-        let apply = || serde_json::from_value::<VmState>(saved)?.apply(&self.vm);
-        apply().map_err(|error| Error::Snapshot(error.to_string()))
+        self.platform.restore(&self.vm, saved).map_err(|error| Error::Snapshot(error.to_string()))
     }
 
-    /// An irqfd would pass each interrupt through a kernel worker on its way to the I/O APIC.
+    /// An irqfd would pass each interrupt through a kernel worker on its way to the guest.
     fn interrupt(&self, line: u32) {
         // These fail only for a machine with no interrupt controller, and ours always has one.
-        let _ = self.vm.set_irq_line(line, true);
-        let _ = self.vm.set_irq_line(line, false);
+        let _ = self.vm.set_irq_line(arch::FIRST_LINE + line, true);
+        let _ = self.vm.set_irq_line(arch::FIRST_LINE + line, false);
     }
 
     fn bind_doorbell(&self, address: u64, doorbell: BorrowedFd<'_>) -> Result<(), Error> {

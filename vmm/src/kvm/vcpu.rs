@@ -3,13 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use devices::{Memory, Saved, json};
+use devices::{Memory, Saved};
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use parking_lot::Mutex;
 use vmm_sys_util::signal::{SIGRTMIN, register_signal_handler};
 
-use super::state::VcpuState;
-use super::x86_64::Model;
+use super::arch::Model;
 use crate::Error;
 use crate::error::During;
 use crate::hypervisor::{Exit, Kicker, Space, Vcpu};
@@ -70,9 +69,7 @@ impl Vcpu for KvmVcpu {
     }
 
     fn save(&self) -> Result<Saved, Error> {
-        VcpuState::of(&self.fd, &self.model.cpuid, &self.model.msrs)
-            .map(|state| json!(state))
-            .during("save a vCPU")
+        self.model.save(&self.fd).during("save a vCPU")
     }
 
     fn kicker(&self) -> Kicker {

@@ -1,5 +1,8 @@
 //! Saved memory. A layer is a file of the pages that differ from the layers under it, end to end,
 //! but for a gap before each run that is long enough for a huge page.
+//!
+//! Layers are mapped privately, so a page that anyone has written, be it a vCPU or a device, is no longer its
+//! file's. Nothing has to be logged while the guest runs.
 
 use std::fs::File;
 use std::io::{self, IoSlice, Write};
@@ -8,14 +11,13 @@ use devices::Memory;
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
-use super::pagemap::Pagemap;
-use super::{HUGE_PAGE, PAGE};
+use super::{HUGE_PAGE, page_len};
 
 /// Each extent is a mapping to make at every restore, so a layer with more takes in the gaps between some.
 const MAX_EXTENTS: usize = 1024;
 
 /// The lowest layer is restored far more often than it is saved, so it always takes in gaps this small.
-const LOWEST_GAP: u64 = 16 * PAGE;
+const LOWEST_GAP: u64 = 64 << 10;
 
 /// The guest addresses at which each run of a layer's pages starts and ends, in order.
 pub type Extents = Vec<(u64, u64)>;
@@ -32,7 +34,7 @@ fn offset_of((start, end): (u64, u64), len: u64) -> u64 {
 pub fn map(memory: &Memory, file: &File, extents: &Extents) -> io::Result<()> {
     // A mapping takes whole pages, and the next save searches the extents by halves.
     let edges = || extents.iter().flat_map(|(start, end)| [*start, *end]);
-    if !edges().is_sorted() || edges().any(|edge| edge % PAGE != 0) {
+    if !edges().is_sorted() || edges().any(|edge| edge % page_len() != 0) {
         return Err(io::Error::other("the pieces of its memory are out of order, or not whole pages"));
     }
     let (mut offset, file_len) = (0, file.metadata()?.len());
@@ -54,33 +56,28 @@ pub fn map(memory: &Memory, file: &File, extents: &Extents) -> io::Result<()> {
 
 /// Writes to `file` what `memory` does not have from the layers `kept`. It was restored from those
 /// and then `folded`. No vCPU or device may be running.
-pub fn save(
-    memory: &Memory,
-    pagemap: &Pagemap,
-    kept: &[Extents],
-    folded: &[Extents],
-    mut file: &File,
-) -> io::Result<Extents> {
-    let mut all = Extents::new();
+pub fn save(memory: &Memory, kept: &[Extents], folded: &[Extents], mut file: &File) -> io::Result<Extents> {
+    let (mut all, zeros) = (Extents::new(), vec![0; HUGE_PAGE as usize]);
     for region in memory.iter() {
         let (start, mut pages) = (region.start_addr().0, Vec::new());
-        pagemap.own_pages(region.as_ptr() as u64, region.len(), |offset| pages.push(start + offset))?;
+        os::memory::written_pages(region.as_ptr() as u64, region.len(), |offset| pages.push(start + offset))?;
         let within =
             folded.iter().flatten().filter(|(from, _)| region.to_region_addr(GuestAddress(*from)).is_some());
-        pages.extend(within.flat_map(|(from, to)| (*from..*to).step_by(PAGE as usize)));
+        pages.extend(within.flat_map(|(from, to)| (*from..*to).step_by(page_len() as usize)));
         pages.sort_unstable();
-        let is_zero = |page| bytes(memory, (page, page + PAGE)).is_ok_and(|page| page == [0; PAGE as usize]);
+        let is_zero =
+            |page| bytes(memory, (page, page + page_len())).is_ok_and(|page| zeros.starts_with(page));
         pages.retain(|page| !is_zero(*page) || kept.iter().any(|layer| covers(layer, *page)));
 
         let mut gap = if kept.is_empty() { LOWEST_GAP } else { 0 };
-        let mut extents = joined(pages.into_iter().map(|page| (page, page + PAGE)), gap);
+        let mut extents = joined(pages.into_iter().map(|page| (page, page + page_len())), gap);
         while extents.len() > MAX_EXTENTS {
-            gap = PAGE.max(gap * 2);
+            gap = page_len().max(gap * 2);
             extents = joined(extents.into_iter(), gap);
         }
         all.extend(extents);
     }
-    let (mut runs, mut len, zeros) = (Vec::new(), 0, vec![0; HUGE_PAGE as usize]);
+    let (mut runs, mut len) = (Vec::new(), 0);
     for run in &all {
         let offset = offset_of(*run, len);
         runs.extend((offset > len).then(|| IoSlice::new(&zeros[..(offset - len) as usize])));
@@ -117,11 +114,13 @@ fn bytes(memory: &Memory, (start, end): (u64, u64)) -> io::Result<&[u8]> {
     Ok(unsafe { std::slice::from_raw_parts(slice.ptr_guard().as_ptr(), slice.len()) })
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
     use vm_memory::Bytes;
 
     use super::*;
+
+    const PAGE: u64 = 4096;
 
     #[test]
     fn each_generation_saves_only_what_it_changed_and_all_of_that() {
@@ -141,7 +140,7 @@ mod tests {
                 model[(page * PAGE) as usize..][..4096].fill(value);
             }
             let (file, folded) = (tempfile::tempfile().unwrap(), layers.split_off(kept));
-            layers.push(save(&memory, &Pagemap::open().unwrap(), &layers, &folded, &file).unwrap());
+            layers.push(save(&memory, &layers, &folded, &file).unwrap());
             assert_eq!(file.metadata().unwrap().len(), saved * PAGE);
             files.splice(kept.., [file]);
         }

@@ -1,19 +1,23 @@
 //! The guest's RAM, on the host.
 
 pub mod layers;
-pub mod pagemap;
 
 use std::io;
 use std::ops::Range;
 
 use devices::Memory;
+use os::memory::Advice;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
 use crate::error::During;
 use crate::{Error, arch};
 
-const PAGE: u64 = 4096;
 const HUGE_PAGE: u64 = 2 << 20;
+
+/// The host's, which on arm64 may be larger than the guest's.
+fn page_len() -> u64 {
+    rustix::param::page_size() as u64
+}
 
 /// Reserves RAM. The host commits a page only when it is first touched.
 pub fn allocate(mib: u32) -> Result<Memory, Error> {
@@ -24,14 +28,14 @@ pub fn allocate(mib: u32) -> Result<Memory, Error> {
         Memory::from_ranges(&ranges).map_err(io::Error::other).during("reserve the guest's memory")?;
     for region in memory.iter() {
         // Linux touches a page here and a page there, and each would cost the host 2 MiB.
-        advise(&memory, span(region), libc::MADV_NOHUGEPAGE);
+        advise(&memory, span(region), Advice::Sparse);
     }
     Ok(memory)
 }
 
 /// A guest's secrets do not belong in our core dump.
 pub fn conceal(memory: &Memory) {
-    memory.iter().for_each(|region| advise(memory, span(region), libc::MADV_DONTDUMP));
+    memory.iter().for_each(|region| advise(memory, span(region), Advice::Secret));
 }
 
 fn span(region: &impl GuestMemoryRegion) -> Range<u64> {
@@ -40,22 +44,21 @@ fn span(region: &impl GuestMemoryRegion) -> Range<u64> {
 
 /// Backs a range that will be used in full with huge pages, which take far fewer faults.
 pub fn expect_dense_use(memory: &Memory, range: Range<u64>) {
-    advise(memory, range, libc::MADV_HUGEPAGE);
+    advise(memory, range, Advice::Dense);
 }
 
 /// Has a range of a snapshot that is read all over, and never written, mapped with huge pages. A filesystem on
 /// a disk does so by itself if it can, and one in memory must be asked.
 pub fn expect_scattered_reads(memory: &Memory, range: Range<u64>) {
-    advise(memory, range, libc::MADV_COLLAPSE);
+    advise(memory, range, Advice::Scattered);
 }
 
-/// The host is free to ignore advice, so failure does not matter.
-fn advise(memory: &Memory, range: Range<u64>, advice: libc::c_int) {
+fn advise(memory: &Memory, range: Range<u64>, advice: Advice) {
     if let Ok(slice) = memory.get_slice(GuestAddress(range.start), (range.end - range.start) as usize) {
         #[expect(unsafe_code, reason = "madvise")]
         // SAFETY: the range is mapped, and none of the advice given in this file changes its contents.
         unsafe {
-            libc::madvise(slice.ptr_guard_mut().as_ptr().cast(), slice.len(), advice)
+            os::memory::advise(slice.ptr_guard_mut().as_ptr(), slice.len(), advice)
         };
     }
 }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use devices::Memory;
+use devices::virtio::mmio::WINDOW_LEN;
 use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
 use linux_loader::loader::{Elf, KernelLoader};
 use vm_memory::{Address, Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
@@ -52,10 +53,11 @@ pub struct Entry {
 pub fn check_kernel_header(header: &[u8; 64], file_len: u64) -> Result<(), Error> {
     const ET_EXEC: [u8; 2] = [2, 0];
     const EM_X86_64: [u8; 2] = [62, 0];
-    if !header.starts_with(b"\x7fELF") {
-        Err(Error::Kernel("it is not an uncompressed ELF vmlinux".into()))
-    } else if header[18..20] != EM_X86_64 {
+    let is_elf = header.starts_with(b"\x7fELF");
+    if header[56..60] == *b"ARM\x64" || is_elf && header[18..20] != EM_X86_64 {
         Err(Error::Kernel("it is for another architecture than x86-64".into()))
+    } else if !is_elf {
+        Err(Error::Kernel("it is not an uncompressed ELF vmlinux".into()))
     } else if header[16..18] != ET_EXEC {
         Err(Error::Kernel("it is a program or a library, not a vmlinux".into()))
     } else if header[40..48].try_into().map(u64::from_le_bytes).is_ok_and(|sections| sections > file_len) {
@@ -65,9 +67,14 @@ pub fn check_kernel_header(header: &[u8; 64], file_len: u64) -> Result<(), Error
     }
 }
 
-/// Writes the kernel and all that it expects to find.
-pub fn load(memory: &Memory, boot: &Boot) -> Result<Entry, Error> {
-    if boot.command_line.len() >= MAX_COMMAND_LINE {
+/// Writes the kernel and all that it expects to find, for a machine with so many virtio `devices`.
+pub fn load(memory: &Memory, boot: &Boot, devices: usize) -> Result<Entry, Error> {
+    // The guest's two clocks are restored one after the other, which its watchdog would take for a fault.
+    let mut command_line = format!("{} tsc=nowatchdog", boot.command_line);
+    for (address, line) in super::slots().take(devices) {
+        command_line += &format!(" virtio_mmio.device={WINDOW_LEN}@{address:#x}:{line}");
+    }
+    if command_line.len() >= MAX_COMMAND_LINE {
         return Err(Error::Unsupported(format!(
             "the kernel's command line must be under {MAX_COMMAND_LINE} bytes"
         )));
@@ -90,7 +97,7 @@ pub fn load(memory: &Memory, boot: &Boot) -> Result<Entry, Error> {
         memory.write_slice(bytes, GuestAddress(address)).map_err(no_room)
     };
     write(initramfs, &boot.initramfs)?;
-    write(COMMAND_LINE, boot.command_line.as_bytes())?;
+    write(COMMAND_LINE, command_line.as_bytes())?;
     write(GDT_START, &GDT.map(u64::to_le_bytes).concat())?;
     for (address, entries) in page_tables() {
         write(address, &entries.into_iter().flat_map(u64::to_le_bytes).collect::<Vec<_>>())?;

@@ -8,6 +8,9 @@ use devices::virtio::mmio::WINDOW_LEN;
 pub use self::loader::{Entry, GDT, KERNEL_CODE, check_kernel_header, load};
 use crate::hypervisor::Space;
 
+/// A panic or a reboot ends the machine at once, by a triple fault.
+pub const COMMAND_LINE: &str = "console=ttyS0 reboot=t panic=-1";
+
 /// COM1: its address space, address and interrupt line.
 pub const SERIAL: (Space, u64, u32) = (Space::Port, 0x3f8, 4);
 

@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 use std::sync::Arc;
 
+use os::files::SEARCH_ONLY;
 use rustix::fs::{self, AtFlags, CWD, Dir, FileType, Gid, Mode, OFlags, Stat, Uid};
 use rustix::io::Errno;
 
@@ -48,7 +49,7 @@ fn descend(from: &OwnedFd, path: &Path, makes_missing: bool) -> io::Result<Owned
         if makes_missing && fs::mkdirat(&folder, part.as_os_str(), Mode::from_raw_mode(0o777)).is_ok() {
             inherit_owner(&folder, part.as_ref(), None);
         }
-        Ok(fs::openat(&folder, part.as_os_str(), NO_LINKS | OFlags::PATH | OFlags::DIRECTORY, Mode::empty())?)
+        Ok(fs::openat(&folder, part.as_os_str(), NO_LINKS | SEARCH_ONLY | OFlags::DIRECTORY, Mode::empty())?)
     })
 }
 
@@ -63,7 +64,7 @@ fn inherit_owner(folder: &OwnedFd, name: &Path, replaced: Option<Stat>) {
 impl HostTree {
     /// `top` is absolute. `owner` tells this writer's drafts from those of others.
     pub fn open(top: &Path, owner: &str) -> io::Result<Self> {
-        let root = fs::openat(CWD, "/", NO_LINKS | OFlags::PATH, Mode::empty())?;
+        let root = fs::openat(CWD, "/", NO_LINKS | SEARCH_ONLY, Mode::empty())?;
         Ok(Self { top: descend(&root, top, false)?, draft: format!("{DRAFT_PREFIX}{owner}") })
     }
 
@@ -112,7 +113,7 @@ impl Spot<'_> {
                 Item::Symlink(Text::of(fs::readlinkat(&self.folder, self.name, [])?.into_bytes()))
             }
             FileType::RegularFile => Item::File {
-                mode: seen.st_mode & 0o777,
+                mode: (seen.st_mode & 0o777) as _,
                 content: Content::within(&Arc::new(self.open_file()?), 0, seen.st_size.unsigned_abs()),
             },
             _ => return Ok(Found::Special),
@@ -157,7 +158,7 @@ impl Spot<'_> {
                     let flags = NO_LINKS | OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
                     let mut file = File::from(fs::openat(&self.folder, self.draft, flags, Mode::RUSR)?);
                     io::copy(&mut content.reader(), &mut file).and_then(|_| file.flush())?;
-                    fs::fchmod(&file, Mode::from_raw_mode(*mode))?;
+                    fs::fchmod(&file, Mode::from_raw_mode(*mode as _))?;
                     file.sync_all()?;
                 }
             }

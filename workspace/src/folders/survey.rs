@@ -9,7 +9,6 @@ use std::io::{self, Seek, Write};
 use std::sync::Arc;
 
 use ignore::gitignore::Gitignore;
-use procfs::process::Process;
 use protocol::errand::Errand;
 use protocol::folder::{Entry, Kind, Look, Seen};
 use protocol::frame::{self, Frame, Receiver};
@@ -107,11 +106,7 @@ impl<'a> Survey<'a> {
             excluded: exclusions(&baseline.volume)?,
             wanted,
             ahead: vec![top],
-            umask: Process::myself()
-                .and_then(|own| own.status())
-                .ok()
-                .and_then(|own| own.umask)
-                .unwrap_or(0o022),
+            umask: os::files::umask().unwrap_or(0o022),
             listed: 0,
             held: 0,
             present: HashSet::from([&b""[..]]),

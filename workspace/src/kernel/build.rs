@@ -8,11 +8,12 @@ use std::process::Command;
 use rootfs::{Digest, LockedFolder, versioned};
 use serde::{Deserialize, Serialize};
 
+use super::architecture::Architecture;
 use super::{config, expect_hash, fetch, parse_sha256};
 use crate::error::Cannot;
 use crate::host::cache_dir;
 use crate::tools::{Packages, Tool, run_step};
-use crate::{Amount, Error, Progress, Result, hashes};
+use crate::{Amount, Error, ErrorKind, Progress, Result, hashes};
 
 const PACKAGE: &str = "linux-source-6.12";
 const UPSTREAM: &str = "https://cdn.kernel.org/pub/linux/kernel/v6.x/linux-6.12.112.tar.xz";
@@ -48,7 +49,14 @@ enum Source<'a> {
     Upstream,
 }
 
-impl Source<'_> {
+impl<'a> Source<'a> {
+    fn choose(tarball: Option<&'a Path>, packages: &Packages<'_>) -> Result<Self> {
+        Ok(match tarball {
+            Some(path) => Self::Tarball(path),
+            None => packages.offered(PACKAGE)?.map_or(Self::Upstream, Self::Package),
+        })
+    }
+
     /// Text that changes whenever the source does.
     fn identity(&self) -> Result<String> {
         Ok(match self {
@@ -78,13 +86,44 @@ impl Source<'_> {
     }
 }
 
-pub fn build(tarball: Option<&Path>, packages: &Packages<'_>, progress: &dyn Progress) -> Result<Built> {
-    let source = match tarball {
-        Some(path) => Source::Tarball(path),
-        None => packages.offered(PACKAGE)?.map_or(Source::Upstream, Source::Package),
+/// Puts in `folder` a kernel, its record, its whole configuration and the source that it was built from.
+pub fn export(
+    architecture: &Architecture,
+    tarball: Option<&Path>,
+    folder: &Path,
+    packages: &Packages<'_>,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let action = format!("write to {}", folder.display());
+    let scratch = fs::create_dir_all(folder).and_then(|()| tempfile::tempdir_in(folder)).cannot(&action)?;
+    let built = build(architecture, tarball, packages, progress)?;
+    let source = Source::choose(tarball, packages)?.tarball(scratch.path(), packages, progress)?;
+    let files = ["vmlinux", "build.json", "config"].map(|name| built.path.with_file_name(name));
+    let copy = |file: &PathBuf| {
+        let draft = scratch.path().join("draft");
+        fs::copy(file, &draft)
+            .and_then(|_| fs::rename(&draft, folder.join(file.file_name().unwrap_or_default())))
     };
+    files.iter().chain([&source]).try_for_each(copy).cannot(&action)
+}
+
+pub fn build(
+    architecture: &Architecture,
+    tarball: Option<&Path>,
+    packages: &Packages<'_>,
+    progress: &dyn Progress,
+) -> Result<Built> {
+    if !cfg!(target_os = "linux") {
+        let remedy = "Run `microagent kernel build --arch arm64 --out DIR` on Linux, and here `microagent kernel install --from DIR/vmlinux`.";
+        return Err(Error::new(
+            ErrorKind::Unsupported,
+            "the guest kernel can be built only on Linux",
+            remedy,
+        ));
+    }
+    let source = Source::choose(tarball, packages)?;
     let (identity, cache) = (source.identity()?, cache_dir()?);
-    let key = Digest::of(format!("{identity}\n{}", config::TEXT)).hex();
+    let key = Digest::of(format!("{identity}\n{}", architecture.configuration)).hex();
     let (result, builds) = (cache.join("kernels").join(&key), cache.join("builds"));
 
     LockedFolder::collect_abandoned(&builds);
@@ -98,14 +137,15 @@ pub fn build(tarball: Option<&Path>, packages: &Packages<'_>, progress: &dyn Pro
         return Ok(Built { path, ..built });
     }
 
-    packages.provide(&TOOLS, "building the guest kernel")?;
+    packages
+        .provide(&[&TOOLS, architecture.cross_compiler().as_slice()].concat(), "building the guest kernel")?;
     progress.notice(&format!("building the guest kernel from {identity}; this takes some minutes, once"));
     let tree = tempfile::tempdir_in(lock.path()).cannot("make a scratch folder")?;
-    compile(&source.tarball(lock.path(), packages, progress)?, tree.path(), progress)?;
+    compile(architecture, &source.tarball(lock.path(), packages, progress)?, tree.path(), progress)?;
     let keep = || {
         fs::create_dir_all(&result)?;
         fs::rename(tree.path().join(".config"), result.join("config"))?;
-        fs::rename(tree.path().join("vmlinux"), &path)?;
+        fs::rename(tree.path().join(architecture.product), &path)?;
         hash(&path)
     };
     let built = Built { sha256: keep().cannot("keep the kernel")?, source: identity, path };
@@ -113,7 +153,7 @@ pub fn build(tarball: Option<&Path>, packages: &Packages<'_>, progress: &dyn Pro
     Ok(built)
 }
 
-fn compile(tarball: &Path, tree: &Path, progress: &dyn Progress) -> Result<()> {
+fn compile(architecture: &Architecture, tarball: &Path, tree: &Path, progress: &dyn Progress) -> Result<()> {
     let mut tar = Command::new("tar");
     tar.args(["--extract", "--strip-components=1", "--no-same-owner", "--file"])
         .arg(tarball)
@@ -123,7 +163,13 @@ fn compile(tarball: &Path, tree: &Path, progress: &dyn Progress) -> Result<()> {
     let jobs = std::thread::available_parallelism().map_or(1, usize::from);
     let make = |label, target: &str, amount| {
         let mut make = Command::new("make");
-        make.args([&format!("-j{jobs}"), target]).current_dir(tree);
+        make.args([&format!("-j{jobs}"), &format!("ARCH={}", architecture.make_name), target])
+            .current_dir(tree);
+        make.args(
+            architecture
+                .cross_compiler()
+                .map(|gcc| format!("CROSS_COMPILE={}", gcc.sign.trim_end_matches("gcc"))),
+        );
         // Nothing of this host or this moment goes into the kernel, so a build can be repeated.
         make.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).envs([
             ("KBUILD_BUILD_TIMESTAMP", "1970-01-01"),
@@ -135,12 +181,15 @@ fn compile(tarball: &Path, tree: &Path, progress: &dyn Progress) -> Result<()> {
     };
     let path = tree.join(".config");
     make("Configuring Linux", "tinyconfig", Amount::Unknown)?;
-    let appended =
-        File::options().append(true).open(&path).and_then(|mut file| file.write_all(config::TEXT.as_bytes()));
+    let appended = File::options()
+        .append(true)
+        .open(&path)
+        .and_then(|mut file| file.write_all(architecture.configuration.as_bytes()));
     appended.cannot("configure Linux")?;
     make("Configuring Linux", "olddefconfig", Amount::Unknown)?;
 
-    let dropped = config::dropped(config::TEXT, &fs::read_to_string(&path).cannot("configure Linux")?);
+    let dropped =
+        config::dropped(architecture.configuration, &fs::read_to_string(&path).cannot("configure Linux")?);
     if !dropped.is_empty() {
         let message = format!("the kernel's configuration dropped {}", dropped.join(", "));
         return Err(Error::invalid(
@@ -148,5 +197,5 @@ fn compile(tarball: &Path, tree: &Path, progress: &dyn Progress) -> Result<()> {
             "Build from Linux 6.12 with --source, or enable what those options depend on.",
         ));
     }
-    make("Compiling Linux", "vmlinux", Amount::Items(BUILD_STEPS))
+    make("Compiling Linux", architecture.make_target, Amount::Items(BUILD_STEPS))
 }

@@ -1,10 +1,6 @@
-//! The kernel configuration that this binary carries.
+//! Checks that a kernel's configuration is the one that was asked for.
 
 use std::collections::HashMap;
-
-/// What is laid over `tinyconfig`.
-pub const TEXT: &str =
-    concat!(include_str!("../../../kernel/common.config"), include_str!("../../../kernel/x86_64.config"));
 
 fn settings(config: &str) -> impl Iterator<Item = (&str, &str)> {
     config.lines().map(str::trim).filter_map(|line| match line.strip_prefix("# ") {
@@ -34,7 +30,9 @@ mod tests {
 
     #[test]
     fn processor_mitigations_stay_on() {
-        assert!(dropped("CONFIG_CPU_MITIGATIONS=y", TEXT).is_empty());
-        assert!(settings(TEXT).all(|(name, value)| !name.contains("MITIGATION") || value == "y"));
+        for text in crate::kernel::architecture::ALL.map(|one| one.configuration) {
+            assert!(dropped("CONFIG_CPU_MITIGATIONS=y", text).is_empty());
+            assert!(settings(text).all(|(name, value)| !name.contains("MITIGAT") || value == "y"));
+        }
     }
 }

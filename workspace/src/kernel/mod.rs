@@ -7,6 +7,7 @@
 //! kernels/default.json  the record of the one that boots
 //! ```
 
+mod architecture;
 mod build;
 mod config;
 mod fetch;
@@ -20,10 +21,12 @@ use atomic_write_file::AtomicWriteFile;
 use rootfs::{Digest, versioned};
 use serde::{Deserialize, Serialize};
 
+use self::architecture::{Architecture, OWN};
+pub(crate) use self::build::Built;
 use crate::bounds::Access;
 use crate::error::Cannot;
 use crate::tools::Packages;
-use crate::{Error, ErrorKind, Host, Result, hashes};
+use crate::{Error, ErrorKind, Host, Result, embedded, hashes};
 
 const DEFAULT_RECORD: &str = "default.json";
 
@@ -91,6 +94,14 @@ impl Host {
         Ok(self.describe(&self.build_with(source, &Packages::new(&*self.progress, false))?, true))
     }
 
+    /// Builds our kernel for `amd64` or `arm64`, or else for this host, and installs nothing. `folder` gets it
+    /// as `vmlinux`, with its `config`, its source, and its hash in `build.json`.
+    pub fn export_kernel(&self, arch: Option<&str>, source: Option<&Path>, folder: &Path) -> Result<()> {
+        self.check_trusted("building kernels")?;
+        let (architecture, progress) = (arch.map_or(Ok(OWN), Architecture::named)?, &*self.progress);
+        build::export(architecture, source, folder, &Packages::new(progress, false), progress)
+    }
+
     /// Installs an uncompressed kernel and makes it the default. A URL needs its `sha256`.
     pub fn install_kernel(&self, source: &KernelSource, sha256: Option<&str>) -> Result<KernelInfo> {
         self.check_trusted("installing kernels")?;
@@ -143,13 +154,13 @@ impl Host {
         Ok(kernels)
     }
 
-    /// The kernel at `path`, or the default one, which is built if there is none. An installed
+    /// The kernel at `path`, or the default one, which is unpacked or built if there is none. An installed
     /// kernel must still have its recorded hash, which is returned with it.
     pub(crate) fn kernel_to_boot(&self, path: Option<&Path>) -> Result<(File, Option<Digest>)> {
         let (path, recorded) = match path {
             Some(path) => (path.to_owned(), self.recorded_hash(path)),
             None => {
-                let build = || self.build_with(None, &Packages::new(&*self.progress, false));
+                let build = || self.obtain(&Packages::new(&*self.progress, false));
                 let sha256 = self.default_record()?.map_or_else(build, Ok)?.sha256;
                 (self.kernel_file(sha256, "vmlinux"), Some(sha256))
             }
@@ -174,18 +185,27 @@ impl Host {
         self.kernel_file(sha256, "json").exists()
     }
 
-    /// Makes sure of a sound default kernel. One of our own is rebuilt if our configuration has
-    /// changed since; one that the user installed is left alone.
+    /// Makes sure of a sound default kernel. One of our own is replaced if this program would make
+    /// another; one that the user installed is left alone.
     pub(crate) fn provide_kernel(&self, packages: &Packages<'_>) -> Result<KernelInfo> {
-        let keep = |record: &Record| match record.configuration {
-            Some(built_with) => {
-                built_with == Digest::of(config::TEXT) && self.verify_kernel(None, None).is_ok()
-            }
-            None => true,
+        let is_current = |record: &Record, built_with| {
+            embedded::kernel().map_or(built_with == Digest::of(OWN.configuration), |(built, _)| {
+                built.sha256 == record.sha256
+            })
         };
-        let record =
-            self.default_record()?.filter(keep).map_or_else(|| self.build_with(None, packages), Ok)?;
+        let keep = |record: &Record| {
+            record.configuration.is_none_or(|built_with| {
+                is_current(record, built_with) && self.verify_kernel(None, None).is_ok()
+            })
+        };
+        let record = self.default_record()?.filter(keep).map_or_else(|| self.obtain(packages), Ok)?;
         Ok(self.describe(&record, true))
+    }
+
+    /// Installs the kernel that this program carries, and builds one if it carries none.
+    fn obtain(&self, packages: &Packages<'_>) -> Result<Record> {
+        let Some((built, packed)) = embedded::kernel() else { return self.build_with(None, packages) };
+        self.install(packed.open()?, built.source, Some(built.sha256), Some(Digest::of(OWN.configuration)))
     }
 
     /// Nothing locks this folder, so only a file's age shows that its writer has gone.
@@ -199,8 +219,13 @@ impl Host {
     }
 
     fn build_with(&self, source: Option<&Path>, packages: &Packages<'_>) -> Result<Record> {
-        let built = build::build(source, packages, &*self.progress)?;
-        self.install(open(&built.path)?, built.source, Some(built.sha256), Some(Digest::of(config::TEXT)))
+        let built = build::build(OWN, source, packages, &*self.progress)?;
+        self.install(
+            open(&built.path)?,
+            built.source,
+            Some(built.sha256),
+            Some(Digest::of(OWN.configuration)),
+        )
     }
 
     fn install(

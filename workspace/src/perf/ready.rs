@@ -56,7 +56,8 @@ impl fmt::Display for StartKind {
 impl StartKind {
     /// What this comes to on `host`.
     pub(super) fn here(self, host: &Host, is_cold: bool) -> Self {
-        let can_be_warm = !(is_cold || host.is_cold) && matches!(host.backend.select(), Ok(Selected::Kvm(_)));
+        let can_be_warm =
+            !(is_cold || host.is_cold) && matches!(host.backend.select(), Ok(Selected::Hardware(_)));
         if self == Self::Warm && !can_be_warm { Self::Cold } else { self }
     }
 }

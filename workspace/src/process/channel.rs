@@ -2,21 +2,16 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
-use std::mem::MaybeUninit;
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use rustix::io::retry_on_intr;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, recvmsg};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::net::RecvFlags;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 const MAX_LEN: usize = 4 << 20;
-/// Linux's own limit, which is enough for every layer of every disk.
-const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(253));
 
 thread_local! {
     /// The descriptors of the message being encoded or decoded, in order. Serde has no other way
@@ -68,36 +63,25 @@ impl Channel {
         let (fds, json) = (IN_TRANSIT.take(), json?);
         let bytes = [&(json.len() as u32).to_le_bytes()[..], &json].concat();
         let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
-        let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(&fds)) {
-            return Err(io::Error::other("a message has too many descriptors"));
-        }
-        let sent =
-            retry_on_intr(|| sendmsg(&*self.0, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL))?;
+        let sent = os::sockets::send(&*self.0, &[IoSlice::new(&bytes)], &fds)?;
         (&*self.0).write_all(&bytes[sent..])
     }
 
     /// Blocks for the next message, and reads no byte past it. A closed channel is an error.
     pub fn receive<M: DeserializeOwned>(&self) -> io::Result<M> {
-        let (mut len, mut space) = ([0; 4], [MaybeUninit::uninit(); CONTROL_LEN]);
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let start = retry_on_intr(|| {
-            recvmsg(&*self.0, &mut [IoSliceMut::new(&mut len)], &mut control, RecvFlags::CMSG_CLOEXEC)
-        })?;
-        (&*self.0).read_exact(&mut len[start.bytes..])?;
+        let mut len = [0; 4];
+        let start = os::sockets::receive(&*self.0, &mut len, RecvFlags::empty())?;
+        (&*self.0).read_exact(&mut len[start.len..])?;
         let len = Some(u32::from_le_bytes(len) as usize)
             .filter(|len| *len <= MAX_LEN)
             .ok_or(ErrorKind::InvalidData)?;
         let mut json = vec![0; len];
         (&*self.0).read_exact(&mut json)?;
-        if start.flags.contains(ReturnFlags::CTRUNC) {
+        if start.lost_fds {
             return Err(rustix::io::Errno::MFILE.into());
         }
 
-        let rights =
-            |message| if let RecvAncillaryMessage::ScmRights(fds) = message { Some(fds) } else { None };
-        IN_TRANSIT.set(control.drain().filter_map(rights).flatten().collect());
+        IN_TRANSIT.set(start.fds.into());
         let message = serde_json::from_slice(&json);
         IN_TRANSIT.take();
         Ok(message?)

@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind, Resources, Result};
 pub const IMAGE_SERIAL: &str = "image";
 pub const WRITABLE_SERIAL: &str = "writable";
 
-const INITRAMFS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/initramfs.cpio"));
+const INITRAMFS: &[u8] = include_bytes!(concat!(env!("EMBEDDED"), "/initramfs.cpio"));
 
 /// Each byte on the console costs VM exits, and each ordinary RCU grace period costs timer ticks.
 const KERNEL_ARGUMENTS: &str = "quiet rcupdate.rcu_expedited=1";

@@ -15,7 +15,6 @@ use devices::entropy::Entropy;
 use devices::net::Net;
 use devices::vsock::{Switchboard, Vsock};
 use net::gateway::Gateway;
-use vmm::kvm::Kvm;
 use vmm::{Controls, Machine, MachineBuilder, Snapshot, confinement};
 
 use super::channel::{Channel, Fd};
@@ -32,7 +31,7 @@ struct Handles {
 }
 
 pub fn serve(supervisor: Channel) -> io::Result<()> {
-    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+    os::process::die_with_parent()?;
     let mut parts: Parts = supervisor.receive()?;
     let began = Instant::now();
     let layers = match confine(&parts) {
@@ -48,7 +47,7 @@ pub fn serve(supervisor: Channel) -> io::Result<()> {
     if started.is_err() && is_restored && may_boot {
         (started, is_restored) = (start(&supervisor, &parts, None), false);
     }
-    // KVM itself and the kernel's file are closed before the guest runs.
+    // The hypervisor's device and the kernel's file are closed before the guest runs.
     drop(parts);
     let (mut machine, mut controls, handles) = match started {
         Ok(started) => started,
@@ -63,8 +62,7 @@ pub fn serve(supervisor: Channel) -> io::Result<()> {
 }
 
 fn confine(parts: &Parts) -> Result<Vec<confinement::Layer>> {
-    // A folder has two links, and one for each folder in it.
-    if rustix::fs::stat("/proc/self/task").is_ok_and(|threads| threads.st_nlink > 3) {
+    if os::process::has_threads() {
         let remedy = "Call serve_if_helper before any runtime or thread starts.";
         return Err(Error::invalid(
             "the machine cannot be confined, since its program has started threads",
@@ -117,14 +115,17 @@ fn start(
     }
 
     let (machine, controls) = match (&parts.hypervisor, snapshot) {
-        (Some((kvm, _)), Some(snapshot)) => {
-            builder.device(Balloon).restore(copy::<Kvm>(kvm)?, snapshot, io::stdout())
+        (Some((hypervisor, _)), Some(snapshot)) => {
+            builder.device(Balloon).restore(hypervisor.open()?, snapshot, io::stdout())
         }
-        (Some((kvm, kernel)), None) => builder.device(Balloon).boot(
-            copy::<Kvm>(kvm)?,
+        (Some((hypervisor, kernel)), None) => builder.device(Balloon).boot(
+            hypervisor.open()?,
             guest::boot(copy(kernel)?, parts.resources),
             io::stdout(),
         ),
+        #[cfg(target_os = "macos")]
+        (None, _) => return Err(crate::Backend::Emulated.wrong_system()),
+        #[cfg(target_os = "linux")]
         (None, _) => {
             let ids = builder.descriptions().iter().map(|device| device.id).collect();
             builder.serve(ask_for_emulator(supervisor, ids).cannot("reach the supervisor")?)
@@ -133,6 +134,7 @@ fn start(
     Ok((machine, controls, Handles { switchboard, disks }))
 }
 
+#[cfg(target_os = "linux")]
 fn ask_for_emulator(supervisor: &Channel, ids: Vec<u32>) -> io::Result<Vec<std::os::unix::net::UnixStream>> {
     supervisor.send(&FromMachine::NeedsEmulator(ids))?;
     let ToMachine::Emulator(sockets) = supervisor.receive()? else {

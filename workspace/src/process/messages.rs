@@ -11,13 +11,14 @@ use protocol::control::Configuration;
 use rootfs::Digest;
 use serde::{Deserialize, Serialize};
 
+use super::Hypervisor;
 use super::channel::{Channel, Fd};
 use crate::state::{Listener, Record};
 use crate::{Error, Event, Identity, Resources, Result, State};
 
 /// The caller's first message is this number, since the supervisor may be another build. Raise it
 /// with any change here.
-pub const VERSION: (u32, u32) = (6, protocol::VERSION);
+pub const VERSION: (u32, u32) = (7, protocol::VERSION);
 
 /// The caller's second message: a VM to run.
 #[derive(Serialize, Deserialize)]
@@ -33,7 +34,7 @@ pub struct Launch {
     pub configuration: Configuration,
     pub stop_signal: i32,
     /// Without this, the guest is emulated.
-    pub kvm: Option<Fd>,
+    pub hypervisor: Option<Hypervisor>,
     pub kernel: Fd,
     /// The image comes first.
     pub disks: Vec<Disk>,
@@ -214,8 +215,8 @@ pub struct Saving {
 #[derive(Serialize, Deserialize)]
 pub struct Parts {
     pub resources: Resources,
-    /// KVM and the kernel. Without them, the machine only serves its devices to QEMU.
-    pub hypervisor: Option<(Fd, Fd)>,
+    /// With the kernel. Without these, the machine only serves its devices to QEMU.
+    pub hypervisor: Option<(Hypervisor, Fd)>,
     pub saved: Option<SavedParts>,
     pub disks: Vec<Disk>,
     /// The host's end of init's control connection.

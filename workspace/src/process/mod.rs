@@ -16,6 +16,7 @@ mod client;
 mod control;
 mod disks;
 mod guest;
+mod hypervisor;
 mod machine;
 mod messages;
 mod patience;
@@ -33,6 +34,7 @@ pub use self::client::Supervisor;
 pub use self::control::Remote;
 pub use self::disks::open_quiet_disk;
 pub use self::guest::{Guest, IMAGE_SERIAL, WRITABLE_SERIAL, init_sha256};
+pub use self::hypervisor::Hypervisor;
 pub use self::messages::{
     BootTimes, Disk, Launch, Opening, Origin, Request, Saving, SecretValues, Tenure, Verdict, Wiring,
 };
@@ -53,7 +55,12 @@ pub fn serve_if_helper() -> Option<ExitCode> {
         MACHINE => machine::serve,
         _ => return None,
     };
-    close_inherited_descriptors();
+    // A pipe or lock that the caller's own parent left open would be held for the workspace's life.
+    #[expect(unsafe_code, reason = "closes descriptors that nothing owns")]
+    // SAFETY: this runs first in `main`, before anything has opened a file.
+    unsafe {
+        os::process::close_inherited_descriptors()
+    };
     match io::stdin().as_fd().try_clone_to_owned().and_then(|fd| role(Channel::new(fd.into()))) {
         Ok(()) => Some(ExitCode::SUCCESS),
         Err(error) => {
@@ -61,13 +68,6 @@ pub fn serve_if_helper() -> Option<ExitCode> {
             Some(ExitCode::FAILURE)
         }
     }
-}
-
-/// A pipe or lock that the caller's own parent left open would be held for the workspace's life.
-#[expect(unsafe_code, reason = "closes descriptors that nothing owns")]
-fn close_inherited_descriptors() {
-    // SAFETY: this runs first in `main`, before anything has opened a file.
-    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
 }
 
 /// The command that starts `program` in `role`, and our end of its channel.

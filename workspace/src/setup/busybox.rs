@@ -1,4 +1,4 @@
-//! `local/busybox`, from the distribution's static BusyBox.
+//! `local/busybox`, from the static BusyBox that this program carries, or else the distribution's.
 
 use std::fs::{self, File};
 use std::io;
@@ -10,7 +10,7 @@ use tar::{EntryType, Header};
 
 use crate::error::Cannot;
 use crate::tools::Packages;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, embedded};
 
 const PACKAGE: &str = "busybox-static";
 const PASSWD: &str = "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/home:/bin/false\n";
@@ -18,6 +18,21 @@ const GROUP: &str = "root:x:0:\ntty:x:5:\nnogroup:x:65534:\n";
 
 /// Writes the image's one layer into `scratch`.
 pub fn make(scratch: &Path, packages: &Packages<'_>) -> Result<(PathBuf, RunConfig)> {
+    let (binary, applets) = match embedded::busybox() {
+        Some((packed, applets)) => {
+            let mut binary = Vec::new();
+            io::copy(&mut packed.open()?, &mut binary).cannot("unpack BusyBox")?;
+            (binary, applets.into())
+        }
+        None => find(scratch, packages)?,
+    };
+    let layer = scratch.join("busybox.tar");
+    write_layer(&layer, &binary, &applets).cannot("write the BusyBox layer")?;
+    Ok((layer, RunConfig { cmd: vec!["sh".into()], ..RunConfig::default() }))
+}
+
+/// The program, and the paths of its commands.
+fn find(scratch: &Path, packages: &Packages<'_>) -> Result<(Vec<u8>, String)> {
     // The package is not installed, since that would replace the host's own BusyBox.
     let candidates = match packages.offered(PACKAGE)? {
         Some(version) => {
@@ -34,10 +49,7 @@ pub fn make(scratch: &Path, packages: &Packages<'_>) -> Result<(PathBuf, RunConf
         Error::new(ErrorKind::Unsupported, "local/busybox needs a static BusyBox, and none was found", remedy)
     })?;
     let applets = Command::new(path).arg("--list-full").output().cannot("list BusyBox's commands")?.stdout;
-
-    let layer = scratch.join("busybox.tar");
-    write_layer(&layer, &binary, &String::from_utf8_lossy(&applets)).cannot("write the BusyBox layer")?;
-    Ok((layer, RunConfig { cmd: vec!["sh".into()], ..RunConfig::default() }))
+    Ok((binary, String::from_utf8_lossy(&applets).into()))
 }
 
 fn write_layer(path: &Path, binary: &[u8], applets: &str) -> io::Result<()> {

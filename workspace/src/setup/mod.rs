@@ -100,6 +100,19 @@ impl Host {
         Ok(SetupReport { backend, isolation, kernel, images })
     }
 
+    /// If `image` is the one that this program carries, makes sure that it is in the store.
+    pub(crate) fn unpack_image(&self, image: &ImageRef) -> Result<()> {
+        let busybox = StarterImage::Busybox;
+        if let ImageRef::Named(name) = image
+            && crate::embedded::busybox().is_some()
+            && *name == busybox.name().parse()?
+            && !self.store().has(name)?
+        {
+            self.provide_image(busybox, &Packages::new(&*self.progress, false))?;
+        }
+        Ok(())
+    }
+
     fn provide_image(&self, image: StarterImage, packages: &Packages<'_>) -> Result<ImageInfo> {
         let (name, progress) = (image.name().parse()?, &*self.progress);
         let scratch =

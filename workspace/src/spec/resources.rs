@@ -83,8 +83,7 @@ impl FromStr for Profile {
 }
 
 pub fn host_memory_mib() -> u64 {
-    let info = rustix::system::sysinfo();
-    (info.totalram * u64::from(info.mem_unit)) >> 20
+    os::host::memory_bytes() >> 20
 }
 
 pub(super) fn within(flag: &str, value: u32, range: RangeInclusive<u32>, unit: &str) -> Result<u32> {

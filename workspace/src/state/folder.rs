@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -10,7 +9,6 @@ use std::path::{Path, PathBuf};
 use net::rules::{Name, Rules};
 use net::secrets::Authority;
 use rootfs::{LockedFolder, versioned};
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -262,26 +260,16 @@ impl Folder {
 
     pub fn listen(&self) -> Result<UnixListener> {
         self.remove_socket();
-        self.with_socket_path(UnixListener::bind).cannot(format_args!("listen in {}", self.0.display()))
+        os::sockets::with_short_path(&self.0, SOCKET, UnixListener::bind)
+            .cannot(format_args!("listen in {}", self.0.display()))
     }
 
     /// A supervisor that has stopped accepting gives `WouldBlock`, and does not hold the caller.
     pub fn connect(&self) -> io::Result<UnixStream> {
-        self.with_socket_path(|path| {
-            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-            let socket = UnixStream::from(socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?);
-            rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
-            socket.set_nonblocking(false).map(|()| socket)
-        })
+        os::sockets::with_short_path(&self.0, SOCKET, os::sockets::connect_at_once)
     }
 
     pub fn remove_socket(&self) {
         let _ = fs::remove_file(self.0.join(SOCKET));
-    }
-
-    /// A socket's path may have only 107 bytes, so it goes through a descriptor of the folder.
-    fn with_socket_path<T>(&self, work: fn(String) -> io::Result<T>) -> io::Result<T> {
-        let folder = File::open(&self.0)?;
-        work(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()))
     }
 }

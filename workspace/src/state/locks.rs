@@ -12,9 +12,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{FlockOperation, fcntl_lock};
-use rustix::process::{
-    Flock, FlockType, Pid, PidfdFlags, Signal, fcntl_getlk, pidfd_open, pidfd_send_signal,
-};
+use rustix::process::{Flock, FlockType, Pid, fcntl_getlk};
 
 use super::{Folder, Journal, Record};
 use crate::error::Cannot;
@@ -110,14 +108,11 @@ impl Folder {
     /// Kills a supervisor that does not answer. Its children die with it.
     pub fn kill_supervisor(&self) -> Result<()> {
         let Some(Some(pid)) = self.supervisor()? else { return Ok(()) };
-        let process = pidfd_open(pid, PidfdFlags::empty());
-        // If that ID still holds the lock now, the descriptor is the supervisor and no successor.
+        let process = os::process::Handle::open(pid);
+        // If that ID still holds the lock now, the handle is the supervisor and no successor.
         if self.supervisor()? != Some(Some(pid)) {
             return Ok(());
         }
-        let process = process.cannot("reach the supervisor")?;
-        let _ = pidfd_send_signal(&process, Signal::KILL);
-        let ended = &mut [rustix::event::PollFd::new(&process, rustix::event::PollFlags::IN)];
-        rustix::event::poll(ended, TURN.try_into().ok().as_ref()).map(drop).cannot("wait for the supervisor")
+        process.and_then(|process| process.kill(TURN)).cannot("end the supervisor")
     }
 }

@@ -11,7 +11,7 @@ use super::Resumption;
 use crate::backend::Selected;
 use crate::error::Cannot;
 use crate::process::{
-    BootTimes, Disk, IMAGE_SERIAL, Launch, Opening, Origin, Supervisor, Tenure, WRITABLE_SERIAL,
+    BootTimes, Disk, Hypervisor, IMAGE_SERIAL, Launch, Opening, Origin, Supervisor, Tenure, WRITABLE_SERIAL,
 };
 use crate::spec::VolumeKind;
 use crate::state::{Connectivity, Definition, Folder, Stack, bundle_name, volume_serial};
@@ -135,7 +135,7 @@ impl Boot<'_> {
 
         // A trace should show the devices being set up.
         let may_be_warm =
-            matches!(selected, Selected::Kvm(_)) && !(is_cold || host.is_cold || trace.is_some());
+            matches!(selected, Selected::Hardware(_)) && !(is_cold || host.is_cold || trace.is_some());
         let origin = match resumption.memory {
             Some(path) => Origin::Saved(path.into()),
             None if may_be_warm => Origin::Warm(host.state_dir().join("warm").into()),
@@ -150,7 +150,11 @@ impl Boot<'_> {
             configuration,
             wiring,
             stop_signal: definition.stop_signal,
-            kvm: if let Selected::Kvm(kvm) = selected { Some(kvm.into()) } else { None },
+            hypervisor: if let Selected::Hardware(native) = selected {
+                Some(Hypervisor::new(native))
+            } else {
+                None
+            },
             kernel: kernel.into(),
             disks,
             origin,

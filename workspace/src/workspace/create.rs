@@ -62,6 +62,7 @@ impl Host {
                 (heir.volumes, heir.artifacts, heir.connectivity);
             (plan.resources, inherited_image) = (resources, Some(heir.base.describe()));
         }
+        plan.image.iter().try_for_each(|image| self.unpack_image(image))?;
         let is_local = |image: &&ImageRef| !matches!(image, ImageRef::Named(name) if !name.is_local());
         plan.image
             .as_ref()

@@ -65,6 +65,7 @@ impl Host {
         let folder = Folder::at(scratch.path());
         let (base, base_sha256, file, config, image) = match (&plan.image, &plan.spec.rootfs) {
             (Some(reference), _) => {
+                self.unpack_image(reference)?;
                 let image = self.store().get(reference, plan.spec.pull.unwrap_or_default().into())?;
                 let rootfs::Listed { image_ref, resolved_ref, digest, disk_path, disk_sha256, .. } =
                     image.listed.clone();

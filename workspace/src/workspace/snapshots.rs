@@ -198,12 +198,12 @@ impl Host {
     /// Fails, with the reason, unless the memory that is saved at `path` can run here, on the
     /// disks in the folder `disks`.
     pub(super) fn check_restorable(&self, path: &Path, disks: &Path) -> Result<()> {
-        let Selected::Kvm(kvm) = self.backend.select()? else {
+        let Selected::Hardware(hypervisor) = self.backend.select()? else {
             let message = "the saved memory cannot be restored on the emulated back end";
             return Err(Error::new(ErrorKind::Unsupported, message, DISKS_STILL_OPEN));
         };
         let saved = SavedMachine::open(path, disks)?;
-        Ok(kvm.check(&vmm::Snapshot::new(&saved.state, saved.files)?)?)
+        Ok(hypervisor.check(&vmm::Snapshot::new(&saved.state, saved.files)?)?)
     }
 }
 

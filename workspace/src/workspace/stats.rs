@@ -3,7 +3,6 @@
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
 
-use procfs::process::Process;
 use protocol::errand::{Errand, Usage};
 use serde::Serialize;
 
@@ -96,13 +95,10 @@ impl Workspace {
         let ids =
             supervisor.into_iter().flat_map(|id| [id].into_iter().chain(record.helpers.iter().copied()));
         // A process that has just ended has nothing to add.
-        for process in ids.filter_map(|id| Process::new(id as i32).ok()) {
-            let ticks = process.stat().map_or(0, |stat| stat.utime + stat.stime);
-            stats.cpu_seconds += ticks as f64 / procfs::ticks_per_second() as f64;
-            for total in process.smaps_rollup().into_iter().flat_map(|rollup| rollup.memory_map_rollup) {
-                stats.memory_bytes += total.extension.map.get("Rss").unwrap_or(&0);
-                stats.proportional_memory_bytes += total.extension.map.get("Pss").unwrap_or(&0);
-            }
+        for usage in ids.filter_map(os::process::usage) {
+            stats.cpu_seconds += usage.cpu.as_secs_f64();
+            stats.memory_bytes += usage.resident_bytes;
+            stats.proportional_memory_bytes += usage.proportional_bytes;
         }
         Ok(stats)
     }

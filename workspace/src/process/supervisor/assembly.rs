@@ -53,7 +53,8 @@ pub fn assemble(
     held: &mut Possessions,
 ) -> Result<Assembly> {
     let origin::Found { parts: saved, layers, warm } = origin::find(folder, &launch)?;
-    let Launch { opening, resources, configuration, kvm, kernel, disks, trace, mut wiring, .. } = launch;
+    let Launch { opening, resources, configuration, hypervisor, kernel, disks, trace, mut wiring, .. } =
+        launch;
     let secrets = std::mem::take(&mut wiring.secrets);
     // A port that is taken leaves the workspace's state as it was.
     let (network, link) = Network::open(folder, wiring)?;
@@ -69,9 +70,9 @@ pub fn assemble(
     listener.as_ref().map(|_| folder.check_not_quarantined("start")).transpose()?;
 
     let (init, machines_end) = UnixStream::pair().cannot("make a socket")?;
-    let memory = Mutex::new(kvm.as_ref().map(|_| layers));
-    let (hypervisor, kernel_for_qemu) = match kvm {
-        Some(kvm) => (Some((kvm, kernel)), None),
+    let memory = Mutex::new(hypervisor.as_ref().map(|_| layers));
+    let (hypervisor, kernel_for_qemu) = match hypervisor {
+        Some(hypervisor) => (Some((hypervisor, kernel)), None),
         None => (None, Some(kernel)),
     };
     let machine = held.children.start_machine(Some(folder.output()), sender.clone())?;

@@ -3,15 +3,13 @@
 use std::io::{self, PipeReader, PipeWriter, Read};
 use std::ops::RangeFrom;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
-use rustix::process::{Pid, Signal, getpid, getppid, kill_process, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, kill_process};
 use vmm::console::Tail;
 
 use super::news::{News, spawn};
@@ -54,18 +52,27 @@ impl Children {
         self.log = Arc::new(Mutex::new(log));
         let log = self.log.clone();
         self.console = Some((writer, spawn(move || read_console(reader, &log, &news))?));
-        // This link still works if our file has been replaced by a newer release.
         let (mut command, channel) =
-            helper(Path::new("/proc/self/exe"), MACHINE).cannot("start the machine")?;
+            os::process::own_program().and_then(|own| helper(&own, MACHINE)).cannot("start the machine")?;
         self.start(command.env_clear()).cannot("start the machine")?;
         Ok(channel)
     }
 
+    #[cfg(target_os = "macos")]
+    pub fn start_emulator(&mut self, _: vmm::Boot, _: &[u32]) -> Result<Vec<UnixStream>> {
+        Err(crate::Backend::Emulated.wrong_system())
+    }
+
+    #[cfg(target_os = "linux")]
     pub fn start_emulator(&mut self, boot: vmm::Boot, device_ids: &[u32]) -> Result<Vec<UnixStream>> {
+        use std::os::unix::process::CommandExt;
+
+        use rustix::process::{getpid, getppid};
+
         let (mut command, sockets) = vmm::emulated::command(boot, device_ids)?;
         let supervisor = getpid();
         let die_with_us = move || {
-            set_parent_process_death_signal(Some(Signal::KILL))?;
+            os::process::die_with_parent()?;
             if getppid() == Some(supervisor) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
         };
         #[expect(unsafe_code, reason = "code between fork and exec")]

@@ -8,7 +8,6 @@ use std::thread;
 use std::time::Duration;
 
 use protocol::control::{self, Configuration};
-use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use serde::de::DeserializeOwned;
 use signal_hook::consts::{SIGCONT, SIGINT, SIGTERM};
 
@@ -126,21 +125,8 @@ pub fn from_signals(news: SyncSender<News>) -> Result<()> {
     spawn(move || signals.forever().for_each(|signal| _ = news.send(meaning(signal)))).map(drop)
 }
 
-/// Linux cancels such a timer when the wall clock is set, and when the host wakes from sleep.
 pub fn from_clock(news: SyncSender<News>) -> Result<()> {
-    let never =
-        Itimerspec { it_interval: Timespec::default(), it_value: Timespec { tv_sec: 1 << 33, tv_nsec: 0 } };
-    let watch = move || {
-        let timer = time::timerfd_create(TimerfdClockId::Realtime, TimerfdFlags::CLOEXEC)?;
-        time::timerfd_settime(&timer, TimerfdTimerFlags::ABSTIME | TimerfdTimerFlags::CANCEL_ON_SET, &never)?;
-        while rustix::io::retry_on_intr(|| rustix::io::read(&timer, &mut [0; 8]))
-            == Err(rustix::io::Errno::CANCELED)
-        {
-            let _ = news.send(News::ClockJumped);
-        }
-        io::Result::Ok(())
-    };
-    spawn(watch).map(drop)
+    spawn(move || os::host::watch_clock(|| _ = news.send(News::ClockJumped))).map(drop)
 }
 
 pub fn from_clients(listener: UnixListener, keeper: Arc<Keeper>) -> Result<()> {

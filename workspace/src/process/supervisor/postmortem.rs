@@ -39,7 +39,7 @@ pub fn explain(symptom: Symptom, remains: Remains) -> Option<Error> {
                 "the machine was stopped for a forbidden system call, {:.40}",
                 forbidden.unwrap_or_default()
             ),
-            "If a device of yours needs it, allow it in vmm/src/confinement/machine.rs. If not, the guest may \
+            "If a device of yours needs it, allow it in vmm/src/confinement/linux/machine.rs. If not, the guest may \
              have tried to escape: see SECURITY.md.",
         ),
         _ if remains.console.last_words() == Some(LastWords::Panic) => (
@@ -89,7 +89,7 @@ fn first_fault(console: &Tail) -> String {
     first.map_or(String::new(), |line| format!(" after {line:?}"))
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_os = "linux"))]
 mod tests {
     use std::os::unix::process::ExitStatusExt;
 

@@ -31,9 +31,9 @@ pub fn entry(cache: &Path, launch: &Launch) -> io::Result<PathBuf> {
     let disks: Vec<_> =
         launch.disks.iter().map(|disk| (&disk.serial, disk.access == Access::ReadOnly)).collect();
     let key = (
-        // A restart may bring new microcode or another KVM, and may have lost what was never synced.
-        fs::read("/proc/sys/kernel/random/boot_id")?,
-        Stamp::of(&fs::metadata("/proc/self/exe")?),
+        // A restart may bring new microcode or another hypervisor, and may have lost what was never synced.
+        os::host::boot_id()?,
+        Stamp::of(&fs::metadata(os::process::own_program()?)?),
         Stamp::of(&File::from(launch.kernel.0.try_clone()?).metadata()?),
         (launch.resources.cpus, launch.resources.memory_mib, launch.configuration.network, disks),
     );
@@ -95,7 +95,12 @@ fn build(folder: &Path, launch: &Launch) -> Result<()> {
         let ((init, control), (nowhere, link)) = (UnixStream::pair()?, UnixStream::pair()?);
         let parts = Parts {
             resources: launch.resources,
-            hypervisor: launch.kvm.as_ref().map(copy).transpose()?.zip(Some(copy(&launch.kernel)?)),
+            hypervisor: launch
+                .hypervisor
+                .as_ref()
+                .map(crate::process::Hypervisor::try_clone)
+                .transpose()?
+                .zip(Some(copy(&launch.kernel)?)),
             saved: None,
             disks: launch.disks.iter().map(empty).collect::<io::Result<_>>()?,
             control: control.into(),

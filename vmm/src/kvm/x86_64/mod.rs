@@ -1,19 +1,26 @@
 //! What KVM needs on x86-64: an interrupt controller, and each vCPU's first state.
 
+mod cpuid;
+mod requests;
+mod state;
+
 use std::arch::x86_64::__cpuid;
 use std::io;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use devices::Saved;
+use devices::{Saved, json};
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2, kvm_regs, kvm_segment};
 use kvm_ioctls::{VcpuFd, VmFd};
 
-use super::cpuid;
-use super::state::{VcpuState, write_msrs};
+pub use self::requests::REQUESTS;
+use self::state::{VcpuState, VmState, write_msrs};
 use crate::error::During;
 use crate::hypervisor::{Entry, Origin};
 use crate::{Error, arch};
+
+/// KVM's number for our interrupt line 0.
+pub const FIRST_LINE: u32 = 0;
 
 const CR0_PROTECTED_PAGED: u64 = 1 | 1 << 4 | 1 << 31;
 const CR4_PAE: u64 = 1 << 5;
@@ -40,7 +47,7 @@ pub fn check_host() -> Result<(), Error> {
 
 /// What a machine's vCPUs have in common.
 #[derive(Debug)]
-pub struct Processors {
+pub struct Platform {
     supported: CpuId,
     msrs: Vec<u32>,
     count: u8,
@@ -49,25 +56,37 @@ pub struct Processors {
 
 /// What one vCPU has.
 pub struct Model {
-    pub cpuid: Vec<kvm_cpuid_entry2>,
-    pub msrs: Vec<u32>,
+    cpuid: Vec<kvm_cpuid_entry2>,
+    msrs: Vec<u32>,
     unapplied: Option<(VcpuState, Arc<OnceLock<u64>>)>,
 }
 
 impl Model {
+    pub fn save(&self, vcpu: &VcpuFd) -> io::Result<Saved> {
+        VcpuState::of(vcpu, &self.cpuid, &self.msrs).map(|state| json!(state))
+    }
+
     pub fn settle(&mut self, vcpu: &VcpuFd) -> Result<(), Error> {
         let applied = self.unapplied.take().map_or(Ok(()), |(state, counter)| state.apply(vcpu, &counter));
         applied.map_err(|error| Error::Snapshot(error.to_string()))
     }
 }
 
-impl Processors {
+impl Platform {
     /// There is no PIT: with kvmclock and the TSC deadline timer, Linux never looks for one.
     pub fn prepare(kvm: &kvm_ioctls::Kvm, vm: &VmFd, count: u8) -> Result<Self, Error> {
         vm.set_tss_address(arch::TSS).during("place the task state segment")?;
         vm.create_irq_chip().during("create the interrupt controller")?;
         let msrs = kvm.get_msr_index_list().during("list the processor's registers")?.as_slice().into();
         Ok(Self { supported: supported(kvm)?, msrs, count, restored_counter: Arc::default() })
+    }
+
+    pub fn save(&self, vm: &VmFd) -> io::Result<Saved> {
+        VmState::of(vm).map(|state| json!(state))
+    }
+
+    pub fn restore(&self, vm: &VmFd, saved: Saved) -> io::Result<()> {
+        serde_json::from_value::<VmState>(saved)?.apply(vm)
     }
 
     pub fn set_up(&self, vcpu: &VcpuFd, index: u8, origin: Origin) -> Result<Model, Error> {

@@ -11,8 +11,8 @@ use libc::{SECCOMP_RET_ERRNO, SECCOMP_RET_KILL_PROCESS, sock_filter};
 /// Stands for the ID of the process that installs the filter. Linux's own IDs are much lower.
 pub const OWN_PID: i32 = 0x7fff_c0de;
 
-/// `AUDIT_ARCH_X86_64`. Another architecture's calls have other numbers.
-const ARCHITECTURE: u32 = 0xc000_003e;
+/// `AUDIT_ARCH_X86_64` or `AUDIT_ARCH_AARCH64`. Another architecture's calls have other numbers.
+const ARCHITECTURE: u32 = if cfg!(target_arch = "x86_64") { 0xc000_003e } else { 0xc000_00b7 };
 
 /// `__X32_SYSCALL_BIT`, which gives each call a second number.
 const X32: u32 = 0x4000_0000;

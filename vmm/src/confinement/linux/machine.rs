@@ -33,8 +33,6 @@ const WAITING: &[c_long] = &[
     SYS_epoll_create1,
     SYS_epoll_ctl,
     SYS_epoll_pwait,
-    #[cfg(target_arch = "x86_64")]
-    SYS_epoll_wait,
     SYS_eventfd2,
     SYS_timerfd_create,
     SYS_timerfd_settime,
@@ -66,7 +64,7 @@ const MADV_GUARD_INSTALL: c_int = 102;
 
 pub fn filter() -> Filter {
     let lacks = |index, bits| Masked(index, bits, 0);
-    let requests = crate::kvm::REQUESTS.iter().map(|request| *request as c_int).chain([FIONBIO as c_int]);
+    let requests = crate::kvm::requests().map(|request| request as c_int).chain([FIONBIO as c_int]);
     let advice =
         [MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE, MADV_DONTDUMP, MADV_COLLAPSE, MADV_GUARD_INSTALL];
     let new_namespaces = CLONE_NEWNS | CLONE_NEWCGROUP | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWNET;
@@ -90,8 +88,7 @@ pub fn filter() -> Filter {
 
 /// Each of these would otherwise open a file, in some builds, when it is first used.
 pub fn open_what_will_be_needed() {
-    crate::memory::pagemap::Pagemap::own();
-    rustix::param::page_size();
+    os::memory::prepare();
     let _ = getrandom::u32();
     #[cfg(target_env = "gnu")]
     #[expect(unsafe_code, reason = "mallopt")]

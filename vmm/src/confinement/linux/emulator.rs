@@ -72,6 +72,7 @@ const OTHER_PROCESSES: &[c_long] = &[
     SYS_mq_unlink,
 ];
 
+const SYS_FCHMODAT2: c_long = 452;
 const SYS_SETXATTRAT: c_long = 463;
 const SYS_REMOVEXATTRAT: c_long = 466;
 const SYS_FILE_SETATTR: c_long = 469;
@@ -84,7 +85,7 @@ const FILES: &[c_long] = &[
     SYS_truncate,
     SYS_fchmod,
     SYS_fchmodat,
-    SYS_fchmodat2,
+    SYS_FCHMODAT2,
     SYS_fchown,
     SYS_fchownat,
     SYS_utimensat,
@@ -102,6 +103,8 @@ const FILES: &[c_long] = &[
 #[cfg(target_arch = "x86_64")]
 const OLD_FILES: &[c_long] =
     &[SYS_creat, SYS_chmod, SYS_chown, SYS_lchown, SYS_utime, SYS_utimes, SYS_futimesat];
+#[cfg(target_arch = "aarch64")]
+const OLD_FILES: &[c_long] = &[];
 
 const KERNEL_SURFACE: &[c_long] = &[
     SYS_unshare,
@@ -149,7 +152,9 @@ fn filters() -> Vec<Filter> {
     const SIOCSPGRP: c_int = 0x8902;
     let by_argument = vec![
         // Before Linux 6.2 Landlock lets any file be emptied. It never asks about the access mode 3.
+        #[cfg(target_arch = "x86_64")]
         (SYS_open, vec![Masked(1, O_TRUNC, O_TRUNC)]),
+        #[cfg(target_arch = "x86_64")]
         (SYS_open, vec![Masked(1, 3, 3)]),
         (SYS_openat, vec![Masked(2, O_TRUNC, O_TRUNC)]),
         (SYS_openat, vec![Masked(2, 3, 3)]),

@@ -1,0 +1,55 @@
+//! Turns an engine whenever one of its descriptors becomes ready.
+
+use std::collections::HashSet;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::sync::Arc;
+
+use os::Event;
+use os::events::Poller;
+
+use super::{Engine, Watcher};
+use crate::{Readiness, Token};
+
+/// One engine's loop, on epoll or kqueue.
+pub struct EventLoop {
+    engine: Arc<Engine>,
+    watched: Watched,
+}
+
+struct Watched {
+    poller: Poller,
+    numbers: HashSet<RawFd>,
+}
+
+impl EventLoop {
+    /// An engine may have only one.
+    pub fn new(engine: Arc<Engine>) -> io::Result<Self> {
+        let mut watched = Watched { poller: Poller::new()?, numbers: HashSet::new() };
+        engine.attach(&mut watched).map(|()| Self { engine, watched })
+    }
+
+    /// Gives the engine one event, and returns whether there was one. If this `blocks`, there always is.
+    pub fn step(&mut self, blocks: bool) -> io::Result<bool> {
+        let Some(Event { token, readable, writable, hung_up }) = self.watched.poller.next(blocks)? else {
+            return Ok(false);
+        };
+        self.engine.turn(token, Readiness::new(readable, writable, hung_up), &mut self.watched).map(|()| true)
+    }
+}
+
+impl Watcher for Watched {
+    fn watch(&mut self, fd: BorrowedFd<'_>, token: Token) -> io::Result<()> {
+        if self.numbers.contains(&fd.as_raw_fd()) {
+            return Err(io::Error::other("the device closed a descriptor without unwatching it"));
+        }
+        self.poller.watch(fd, token).map(|()| _ = self.numbers.insert(fd.as_raw_fd()))
+    }
+
+    fn unwatch(&mut self, fd: BorrowedFd<'_>) {
+        if self.numbers.remove(&fd.as_raw_fd()) {
+            // This fails only for a descriptor that was not being watched.
+            let _ = self.poller.unwatch(fd);
+        }
+    }
+}

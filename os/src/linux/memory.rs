@@ -1,0 +1,66 @@
+//! This process's memory.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::OnceLock;
+
+use rustix::param::page_size;
+
+/// What the host may make use of, or ignore.
+#[derive(Debug, Clone, Copy)]
+pub enum Advice {
+    /// A page here and a page there will be touched.
+    Sparse = libc::MADV_NOHUGEPAGE as isize,
+    /// All of it will be touched.
+    Dense = libc::MADV_HUGEPAGE as isize,
+    /// It is a file's, and will be read all over.
+    Scattered = libc::MADV_COLLAPSE as isize,
+    /// It does not belong in a core dump.
+    Secret = libc::MADV_DONTDUMP as isize,
+    /// Its contents may be lost.
+    Unneeded = libc::MADV_DONTNEED as isize,
+}
+
+/// Gives advice on whole pages.
+///
+/// # Safety
+///
+/// They must be mapped, and there may be no reference to those that are unneeded.
+#[expect(unsafe_code, reason = "madvise")]
+pub unsafe fn advise(start: *mut u8, len: usize, advice: Advice) {
+    // SAFETY: the caller has promised.
+    unsafe { libc::madvise(start.cast(), len, advice as libc::c_int) };
+}
+
+fn pagemap() -> io::Result<&'static File> {
+    static OWN: OnceLock<Option<File>> = OnceLock::new();
+    let own = OWN.get_or_init(|| File::open("/proc/self/pagemap").ok());
+    own.as_ref().ok_or_else(|| io::Error::other("/proc/self/pagemap cannot be read"))
+}
+
+/// After this, [`written_pages`] opens no file.
+pub fn prepare() {
+    let _ = (pagemap(), page_size());
+}
+
+/// Tells `found` the offset of each page that is in memory or swap and is not a file's, of the `len` bytes at
+/// `address`. The format is in the kernel's `Documentation/admin-guide/mm/pagemap.rst`.
+pub fn written_pages(address: u64, len: u64, mut found: impl FnMut(u64)) -> io::Result<()> {
+    const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
+    const IN_A_FILE: u64 = 1 << 61;
+    const BATCH: usize = 8192;
+
+    let (page, mut entries) = (page_size() as u64, vec![[0; 8]; BATCH]);
+    for first in (0..len / page).step_by(BATCH) {
+        let entries = &mut entries[..BATCH.min((len / page - first) as usize)];
+        pagemap()?.read_exact_at(entries.as_flattened_mut(), (address / page + first) * 8)?;
+        let entries = || entries.iter().copied().map(u64::from_ne_bytes);
+        if entries().fold(0, |all, entry| all | entry) & PRESENT_OR_SWAPPED != 0 {
+            let is_written =
+                |(_, entry): &(u64, u64)| entry & PRESENT_OR_SWAPPED != 0 && entry & IN_A_FILE == 0;
+            (first..).zip(entries()).filter(is_written).for_each(|(number, _)| found(number * page));
+        }
+    }
+    Ok(())
+}

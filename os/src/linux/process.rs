@@ -1,0 +1,67 @@
+//! This process, and others.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{
+    Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal, set_parent_process_death_signal,
+};
+
+use crate::Usage;
+
+/// A path to this program, which works even after its file has been replaced.
+pub fn own_program() -> io::Result<PathBuf> {
+    Ok("/proc/self/exe".into())
+}
+
+/// Whether this process has more than one thread.
+pub fn has_threads() -> bool {
+    // A folder has two links, and one for each folder in it.
+    rustix::fs::stat("/proc/self/task").is_ok_and(|threads| threads.st_nlink > 3)
+}
+
+/// Has this process killed when its parent ends. It is safe between fork and exec.
+pub fn die_with_parent() -> io::Result<()> {
+    Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+}
+
+/// Closes all descriptors but the standard three.
+///
+/// # Safety
+///
+/// Nothing may own one yet.
+#[expect(unsafe_code, reason = "closes descriptors that nothing owns")]
+pub unsafe fn close_inherited_descriptors() {
+    // SAFETY: the caller has promised.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+}
+
+/// What a process is using, unless it has ended.
+pub fn usage(id: u32) -> Option<Usage> {
+    let process = procfs::process::Process::new(id as i32).ok()?;
+    let ticks = process.stat().map(|stat| stat.utime + stat.stime).ok()?;
+    let cpu = Duration::from_secs(ticks) / procfs::ticks_per_second() as u32;
+    let total = process.smaps_rollup().ok().and_then(|rollup| rollup.memory_map_rollup.into_iter().next());
+    let field = |name| total.as_ref().and_then(|total| total.extension.map.get(name).copied()).unwrap_or(0);
+    Some(Usage { cpu, resident_bytes: field("Rss"), proportional_bytes: field("Pss") })
+}
+
+/// One process, and never a later one that has its ID.
+#[derive(Debug)]
+pub struct Handle(OwnedFd);
+
+impl Handle {
+    /// Whichever has that ID now.
+    pub fn open(id: Pid) -> io::Result<Self> {
+        Ok(Self(pidfd_open(id, PidfdFlags::empty())?))
+    }
+
+    /// Returns when it has ended, or after `patience`.
+    pub fn kill(self, patience: Duration) -> io::Result<()> {
+        let _ = pidfd_send_signal(&self.0, Signal::KILL);
+        Ok(poll(&mut [PollFd::new(&self.0, PollFlags::IN)], patience.try_into().ok().as_ref()).map(drop)?)
+    }
+}

@@ -1,0 +1,44 @@
+//! Unix sockets.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::path::{Path, PathBuf};
+
+use rustix::io::Errno;
+use rustix::net::{
+    AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType, socket_with, socketpair,
+};
+
+pub const CLOSE_ON_EXEC: RecvFlags = RecvFlags::CMSG_CLOEXEC;
+
+pub fn close_on_exec(received: OwnedFd) -> io::Result<OwnedFd> {
+    Ok(received)
+}
+
+/// A send waits by itself.
+pub fn wait_for_room(_: BorrowedFd<'_>, _: Errno) -> bool {
+    false
+}
+
+/// Two ends for whole messages. A true datagram socket can be told to send to any other on the host, and this
+/// kind cannot.
+pub fn message_pair() -> io::Result<(UnixDatagram, UnixDatagram)> {
+    let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    Ok((ours.into(), theirs.into()))
+}
+
+/// A listener that has stopped accepting gives an error, and does not hold the caller.
+pub fn connect_at_once(path: PathBuf) -> io::Result<UnixStream> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = UnixStream::from(socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?);
+    rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+    socket.set_nonblocking(false).map(|()| socket)
+}
+
+/// Gives `work` a path to `name` in `folder` that fits in a socket's address, which holds about 100 bytes.
+pub fn with_short_path<T>(folder: &Path, name: &str, work: fn(PathBuf) -> io::Result<T>) -> io::Result<T> {
+    let folder = File::open(folder)?;
+    work(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()).into())
+}

@@ -1,0 +1,88 @@
+//! This process, and others.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rustix::event::kqueue::{EventFilter, EventFlags, ProcessEvents, kqueue};
+use rustix::process::{Pid, Signal, getpid, getppid, kill_process};
+
+use super::events::{change, wait};
+use crate::Usage;
+
+/// A path to this program.
+pub fn own_program() -> io::Result<PathBuf> {
+    std::env::current_exe()
+}
+
+/// Whether this process has threads that its confinement would miss. macOS confines them all.
+pub fn has_threads() -> bool {
+    false
+}
+
+/// Has this process killed when its parent ends, by a thread that waits for that.
+pub fn die_with_parent() -> io::Result<()> {
+    let parent = Handle::open(getppid().ok_or(io::ErrorKind::NotFound)?)?;
+    let follow = move || parent.has_ended(None).map(|_| kill_process(getpid(), Signal::KILL));
+    std::thread::Builder::new().spawn(follow).map(drop)
+}
+
+/// Closes all descriptors but the standard three.
+///
+/// # Safety
+///
+/// Nothing may own one yet.
+#[expect(unsafe_code, reason = "closes descriptors that nothing owns")]
+pub unsafe fn close_inherited_descriptors() {
+    let number = |entry: std::fs::DirEntry| entry.file_name().to_str()?.parse().ok();
+    let open: Vec<libc::c_int> =
+        std::fs::read_dir("/dev/fd").into_iter().flatten().flatten().filter_map(number).collect();
+    for fd in open.into_iter().filter(|fd| *fd > 2) {
+        // SAFETY: the caller has promised. The listing's own descriptor is closed already, and only fails here.
+        unsafe { libc::close(fd) };
+    }
+}
+
+/// What a process is using, unless it has ended.
+#[expect(unsafe_code, reason = "proc_pid_rusage")]
+pub fn usage(id: u32) -> Option<Usage> {
+    let mut info = MaybeUninit::<libc::rusage_info_v2>::uninit();
+    // SAFETY: when it succeeds it has filled the version that was asked for.
+    let info = unsafe {
+        (libc::proc_pid_rusage(id as i32, libc::RUSAGE_INFO_V2, info.as_mut_ptr().cast()) == 0)
+            .then(|| info.assume_init())
+    }?;
+    let rate = u32::try_from(super::host::number(c"hw.tbfrequency")).ok()?;
+    let cpu = Duration::from_secs(info.ri_user_time + info.ri_system_time).checked_div(rate)?;
+    Some(Usage { cpu, resident_bytes: info.ri_resident_size, proportional_bytes: info.ri_phys_footprint })
+}
+
+/// One process, which is known to have ended before a later one can have its ID.
+#[derive(Debug)]
+pub struct Handle(OwnedFd, Pid);
+
+impl Handle {
+    /// Whichever has that ID now.
+    pub fn open(id: Pid) -> io::Result<Self> {
+        let queue = kqueue()?;
+        change(&queue, EventFilter::Proc { pid: id, flags: ProcessEvents::EXIT }, EventFlags::ADD, 0)?;
+        Ok(Self(queue, id))
+    }
+
+    /// Returns when it has ended, or after `patience`.
+    pub fn kill(self, patience: Duration) -> io::Result<()> {
+        if !self.has_ended(Some(Duration::ZERO))? {
+            let _ = kill_process(self.1, Signal::KILL);
+            self.has_ended(Some(patience))?;
+        }
+        Ok(())
+    }
+
+    /// It is true only once.
+    fn has_ended(&self, patience: Option<Duration>) -> io::Result<bool> {
+        let mut events = Vec::with_capacity(1);
+        wait(&self.0, &mut events, patience).map(|()| !events.is_empty())
+    }
+}

@@ -1,0 +1,51 @@
+//! Unix sockets.
+
+use std::fs::Permissions;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::net::{RecvFlags, sockopt};
+
+/// There is no such flag.
+pub const CLOSE_ON_EXEC: RecvFlags = RecvFlags::empty();
+
+pub fn close_on_exec(received: OwnedFd) -> io::Result<OwnedFd> {
+    Ok(fcntl_setfd(&received, FdFlags::CLOEXEC).map(|()| received)?)
+}
+
+/// A datagram for a full socket fails at once, and nothing says when there is room. Returns whether to try again.
+pub fn wait_for_room(socket: BorrowedFd<'_>, error: Errno) -> bool {
+    let should =
+        error == Errno::NOBUFS && fcntl_getfl(socket).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK));
+    should.then(|| std::thread::sleep(Duration::from_millis(1))).is_some()
+}
+
+/// Two ends for whole messages. Only a sandbox keeps one from being told to send elsewhere.
+pub fn message_pair() -> io::Result<(UnixDatagram, UnixDatagram)> {
+    let (ours, theirs) = UnixDatagram::pair()?;
+    for end in [&ours, &theirs] {
+        // The first is the size of the largest message.
+        sockopt::set_socket_send_buffer_size(end, 128 << 10)?;
+        sockopt::set_socket_recv_buffer_size(end, 1 << 20)?;
+    }
+    Ok((ours, theirs))
+}
+
+/// A listener that has stopped accepting gives an error, and does not hold the caller.
+pub fn connect_at_once(path: PathBuf) -> io::Result<UnixStream> {
+    UnixStream::connect(path)
+}
+
+/// Gives `work` a path to `name` in `folder` that fits in a socket's address, which holds about 100 bytes.
+pub fn with_short_path<T>(folder: &Path, name: &str, work: fn(PathBuf) -> io::Result<T>) -> io::Result<T> {
+    let private = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir_in("/tmp")?;
+    let link = private.path().join("to");
+    symlink(std::path::absolute(folder)?, &link)?;
+    work(link.join(name))
+}

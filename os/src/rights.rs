@@ -1,0 +1,55 @@
+//! Bytes with descriptors riding along.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::retry_on_intr;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, recvmsg};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+
+use crate::system::sockets::{CLOSE_ON_EXEC, close_on_exec, wait_for_room};
+
+/// Has a closed peer be only an error, even in a program that does not ignore `SIGPIPE`.
+pub const NO_SIGNAL: SendFlags = SendFlags::from_bits_retain(libc::MSG_NOSIGNAL as u32);
+
+/// Linux's own limit, which is enough for every layer of every disk.
+const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(253));
+
+/// What one [`receive`] brought.
+#[derive(Debug)]
+pub struct Received {
+    /// How many bytes.
+    pub len: usize,
+    /// The descriptors, in order.
+    pub fds: Vec<OwnedFd>,
+    /// This process had no room for some.
+    pub lost_fds: bool,
+}
+
+/// Blocks for room if `socket` does, and returns how many bytes went.
+pub fn send(socket: impl AsFd, parts: &[IoSlice<'_>], fds: &[BorrowedFd<'_>]) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
+        return Err(io::Error::other("a message has too many descriptors"));
+    }
+    loop {
+        match retry_on_intr(|| sendmsg(&socket, parts, &mut control, NO_SIGNAL)) {
+            Err(error) if wait_for_room(socket.as_fd(), error) => {}
+            sent => return Ok(sent?),
+        }
+    }
+}
+
+/// Reads once.
+pub fn receive(socket: impl AsFd, buffer: &mut [u8], flags: RecvFlags) -> io::Result<Received> {
+    let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let read = retry_on_intr(|| {
+        recvmsg(&socket, &mut [IoSliceMut::new(buffer)], &mut control, flags | CLOSE_ON_EXEC)
+    })?;
+    let rights = |message| if let RecvAncillaryMessage::ScmRights(fds) = message { Some(fds) } else { None };
+    let fds = control.drain().filter_map(rights).flatten().map(close_on_exec).collect::<io::Result<_>>()?;
+    Ok(Received { len: read.bytes, fds, lost_fds: read.flags.contains(ReturnFlags::CTRUNC) })
+}

@@ -1,0 +1,49 @@
+//! The examples of the manual.
+
+use microagent_tests::manual::blocks;
+use microagent_tests::{Sandbox, eventually, program};
+
+const GETTING_STARTED: &str = include_str!("../../docs/getting-started.md");
+
+#[test]
+fn getting_started_and_the_snapshots_that_go_on_from_it() {
+    let [one, workspace, job] =
+        ["One command", "A workspace", "A job"].map(|part| blocks(GETTING_STARTED, part, "sh"));
+    let snapshots = blocks(include_str!("../../docs/snapshots.md"), "# ", "sh");
+    let (sandbox, last) = (Sandbox::ready(), "microagent delete research");
+    let run = sandbox
+        .follow(&program(), &[one, workspace.replace(last, &format!("{snapshots}{last}")), job].concat());
+    assert!(run.exited(0).starts_with("42\n"));
+    assert_eq!(sandbox.read("project/result.txt"), "hello\n");
+    assert!(sandbox.read("project/report.txt").contains("UTC"));
+}
+
+#[test]
+fn a_project_is_worked_on_and_brought_back() {
+    let start = "export GIT_AUTHOR_NAME=a GIT_AUTHOR_EMAIL=a@example.test GIT_COMMITTER_NAME=a GIT_COMMITTER_EMAIL=a@example.test
+                 git init -qb main; git config user.name a; git config user.email a@example.test
+                 echo 'print(\"teh\")' > app.py; git add app.py; git commit -qm one\n";
+    let (sandbox, steps) = (Sandbox::ready(), blocks(include_str!("../../docs/folders.md"), "# ", "sh"));
+    let steps =
+        steps.replace("DIGEST", r#"$(microagent diff job --json | grep -o 'sha256:[0-9a-f]*' | head -n 1)"#);
+    let run = sandbox.follow(&program(), &format!("{start}{steps}git log -1 --format=%s job/main"));
+    assert!(run.exited(0).ends_with("Fix it\n"));
+    assert_eq!(sandbox.read("project/app.py"), "print(\"the\")\n");
+}
+
+#[test]
+fn the_spec_file_makes_a_server() {
+    let sandbox = Sandbox::ready();
+    sandbox.write("microagent.yaml", blocks(include_str!("../../docs/spec-file.md"), "# ", "yaml"));
+    sandbox.write("site/index.html", "served\n");
+    sandbox.cli("create").json(0);
+    sandbox.cli("start research").json(0);
+    let fetch = r#"exec research -- python3 -c 'import urllib.request as r; print(r.urlopen("http://localhost:8000").status)'"#;
+    eventually("it serves", || sandbox.cli(fetch).stdout == b"200\n");
+}
+
+#[test]
+fn the_tutorial_shows_the_code_that_is_built() {
+    let code = blocks(include_str!("../../docs/tutorial.md"), "Write", "rust");
+    assert!(include_str!("../../vmm/examples/shout/shout.rs").contains(&code));
+}

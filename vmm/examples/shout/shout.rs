@@ -1,0 +1,51 @@
+//! A virtio console (virtio 1.2, section 5.3) that says back what it hears, in capitals.
+
+use std::io::{Read, Write};
+
+use devices::{Context, Description, Device, Fault, json};
+
+const VIRTIO_ID_CONSOLE: u32 = 3;
+const TO_GUEST: usize = 0;
+const FROM_GUEST: usize = 1;
+
+/// The guest chooses the size of a request, so the device must choose a limit.
+const MAX_BYTES: usize = 4096;
+
+pub struct Shout;
+
+impl Device for Shout {
+    fn describe(&self) -> Description {
+        Description::new("shout", VIRTIO_ID_CONSOLE).queues(2)
+    }
+
+    fn serve(&mut self, context: &mut Context<'_>) -> Result<(), Fault> {
+        while let Some(mut heard) = context.take(FROM_GUEST)? {
+            // Linux spins until its words are taken, so with no room for an answer they go unanswered.
+            if let Some(mut answer) = context.take(TO_GUEST)? {
+                let mut text = vec![0; heard.input.remaining().min(answer.reply.remaining()).min(MAX_BYTES)];
+                heard.input.read_exact(&mut text)?;
+                answer.reply.write_all(&text.to_ascii_uppercase())?;
+                context.trace("shout", || json!({ "bytes": text.len() }));
+                context.complete(answer)?;
+            }
+            context.complete(heard)?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use devices::mock::MockDriver;
+
+    use super::*;
+
+    #[test]
+    fn it_answers_in_capitals_as_far_as_there_is_room() {
+        let mut driver = MockDriver::new(Shout);
+        driver.request(FROM_GUEST, b"unanswered", 0);
+        driver.submit(TO_GUEST, &[], 5);
+        driver.request(FROM_GUEST, b"hello, world", 0);
+        assert_eq!(driver.collect(TO_GUEST).unwrap(), b"HELLO");
+    }
+}

@@ -1,0 +1,267 @@
+//! Safe calls to Hypervisor.framework. All of this back end's unsafe code is here.
+
+#![expect(unsafe_code, reason = "a C interface")]
+
+use std::ffi::c_void;
+use std::io;
+use std::mem::transmute;
+use std::ptr::{NonNull, null, null_mut};
+use std::sync::Arc;
+
+use applevisor_sys::*;
+use devices::Memory;
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+
+use crate::error::During;
+use crate::{Error, arch};
+
+unsafe extern "C" {
+    /// The host's counter. A guest's is this, less its vCPU's offset.
+    pub safe fn mach_absolute_time() -> u64;
+}
+
+fn check(status: hv_return_t) -> io::Result<()> {
+    let failure = || io::Error::other(format!("Hypervisor.framework answered {status:#x}"));
+    (status == 0).then_some(()).ok_or_else(failure)
+}
+
+/// The value that `call` writes.
+fn fetch<T: Default>(call: impl FnOnce(*mut T) -> hv_return_t) -> io::Result<T> {
+    let mut value = T::default();
+    check(call(&mut value)).map(|()| value)
+}
+
+/// One of the framework's counted objects.
+struct Object(NonNull<c_void>);
+
+impl Object {
+    fn new(made: *mut c_void) -> io::Result<Self> {
+        NonNull::new(made).map(Self).ok_or_else(|| io::Error::other("Hypervisor.framework made no object"))
+    }
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        // SAFETY: we hold its one reference.
+        unsafe { os_release(self.0.as_ptr()) }
+    }
+}
+
+/// What a new vCPU's feature registers say. It takes no machine, and no entitlement.
+pub fn features(registers: &[hv_feature_reg_t]) -> io::Result<Vec<u64>> {
+    // SAFETY: the configuration is live, and each call writes one number.
+    unsafe {
+        let config = Object::new(hv_vcpu_config_create())?;
+        let read =
+            |register: &_| fetch(|value| hv_vcpu_config_get_feature_reg(config.0.as_ptr(), *register, value));
+        registers.iter().map(read).collect()
+    }
+}
+
+/// This process's one machine, with its GIC.
+#[derive(Debug)]
+pub struct Machine {
+    _memory: Memory,
+}
+
+impl Machine {
+    pub fn new(memory: &Memory) -> Result<Self, Error> {
+        // SAFETY: the configuration is live, and each query writes one number.
+        let status = unsafe {
+            let configure = || {
+                let config = Object::new(hv_vm_config_create())?;
+                if memory.last_addr().0 >> fetch(|bits| hv_vm_config_get_default_ipa_size(bits))? != 0 {
+                    let most = fetch(|bits| hv_vm_config_get_max_ipa_size(bits))?;
+                    check(hv_vm_config_set_ipa_size(config.0.as_ptr(), most))?;
+                }
+                io::Result::Ok(config)
+            };
+            hv_vm_create(configure().during("describe the machine")?.0.as_ptr())
+        };
+        if status == hv_error_t::HV_DENIED as hv_return_t {
+            return Err(Error::HvfDenied);
+        }
+        check(status).during("create a machine")?;
+        let machine = Self { _memory: memory.clone() };
+        for region in memory.iter() {
+            let (start, access) = (region.start_addr().0, HV_MEMORY_READ | HV_MEMORY_WRITE | HV_MEMORY_EXEC);
+            // SAFETY: the machine holds `memory`, so it stays mapped while a guest can run.
+            check(unsafe { hv_vm_map(region.as_ptr().cast(), start, region.len() as usize, access) })
+                .during("give the guest its memory")?;
+        }
+        // SAFETY: the configuration is live. The GIC comes after the machine and before any vCPU, as it must.
+        let create_gic = || unsafe {
+            let config = Object::new(hv_gic_config_create())?;
+            check(hv_gic_config_set_distributor_base(config.0.as_ptr(), arch::DISTRIBUTOR))?;
+            check(hv_gic_config_set_redistributor_base(config.0.as_ptr(), arch::REDISTRIBUTORS))?;
+            check(hv_gic_create(config.0.as_ptr()))
+        };
+        create_gic().during("create the interrupt controller").map(|()| machine)
+    }
+
+    /// For an interrupt that is triggered by an edge, one call is a whole edge.
+    pub fn raise(&self, interrupt: u32) -> io::Result<()> {
+        // SAFETY: it takes only numbers.
+        check(unsafe { hv_gic_set_spi(interrupt, true) })
+    }
+
+    /// All of the GIC but each vCPU's interface, in the framework's own versioned format. No vCPU may be running.
+    pub fn gic(&self) -> io::Result<Vec<u8>> {
+        // SAFETY: the state is live, and the buffer has the size that it asked for.
+        unsafe {
+            let state = Object::new(hv_gic_state_create())?;
+            let mut bytes = vec![0; fetch(|len| hv_gic_state_get_size(state.0.as_ptr(), len))?];
+            check(hv_gic_state_get_data(state.0.as_ptr(), bytes.as_mut_ptr().cast())).map(|()| bytes)
+        }
+    }
+
+    /// It must have all its vCPUs, and none may have run.
+    pub fn set_gic(&self, bytes: &[u8]) -> io::Result<()> {
+        // SAFETY: it reads only those bytes.
+        check(unsafe { hv_gic_set_state(bytes.as_ptr().cast(), bytes.len()) })
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        // SAFETY: each vCPU holds the machine, so all are gone.
+        unsafe { hv_vm_destroy() };
+    }
+}
+
+/// A register of at most 64 bits.
+#[derive(Debug, Clone, Copy)]
+pub enum Register {
+    /// `x0` to `x30`.
+    X(u32),
+    Core(hv_reg_t),
+    System(hv_sys_reg_t),
+    /// One of the four that each of the 16 breakpoints and watchpoints have between them.
+    Debug(u32),
+    Interface(hv_gic_icc_reg_t),
+}
+
+impl Register {
+    fn resolved(self) -> Self {
+        // SAFETY: each enumeration has a variant for each of these numbers.
+        unsafe {
+            match self {
+                Self::X(number @ 0..31) => Self::Core(transmute::<u32, hv_reg_t>(number)),
+                Self::Debug(number @ 0..64) => {
+                    Self::System(transmute::<u32, hv_sys_reg_t>(0x8004 + number / 4 * 8 + number % 4))
+                }
+                other => other,
+            }
+        }
+    }
+}
+
+/// Why [`Cpu::run`] returned.
+pub enum Stop {
+    Cancelled,
+    Exception { syndrome: u64, address: u64 },
+    Other(u32),
+}
+
+/// A vCPU. Its pointer keeps it on the thread that made it, as the framework demands.
+pub struct Cpu {
+    pub id: hv_vcpu_t,
+    exit: *const hv_vcpu_exit_t,
+    _machine: Arc<Machine>,
+}
+
+/// Ends the current or next run of a vCPU, from any thread. It only fails if that vCPU is gone.
+pub fn cancel(id: hv_vcpu_t) {
+    // SAFETY: it reads one ID.
+    unsafe { hv_vcpus_exit(&id, 1) };
+}
+
+impl Cpu {
+    pub fn new(machine: Arc<Machine>) -> io::Result<Self> {
+        let mut exit = null();
+        // SAFETY: it writes an ID and a pointer. With no configuration it uses the default.
+        let id = fetch(|id| unsafe { hv_vcpu_create(id, &mut exit, null_mut()) })?;
+        Ok(Self { id, exit, _machine: machine })
+    }
+
+    pub fn run(&mut self) -> io::Result<Stop> {
+        // SAFETY: the record lives as long as the vCPU, and changes only during a run. Its reason is read as a
+        // number, in case a later system has more.
+        let (reason, exception) = unsafe {
+            check(hv_vcpu_run(self.id))?;
+            ((&raw const (*self.exit).reason).cast::<u32>().read(), &(*self.exit).exception)
+        };
+        Ok(match reason {
+            0 => Stop::Cancelled,
+            1 => Stop::Exception { syndrome: exception.syndrome, address: exception.physical_address },
+            other => Stop::Other(other),
+        })
+    }
+
+    pub fn get(&self, register: Register) -> io::Result<u64> {
+        // SAFETY: each call writes one number.
+        fetch(|value| unsafe {
+            match register.resolved() {
+                Register::Core(register) => hv_vcpu_get_reg(self.id, register, value),
+                Register::System(register) => hv_vcpu_get_sys_reg(self.id, register, value),
+                Register::Interface(register) => hv_gic_get_icc_reg(self.id, register, value),
+                Register::X(_) | Register::Debug(_) => hv_error_t::HV_BAD_ARGUMENT as hv_return_t,
+            }
+        })
+    }
+
+    pub fn set(&self, register: Register, value: u64) -> io::Result<()> {
+        // SAFETY: each call takes only numbers.
+        check(unsafe {
+            match register.resolved() {
+                Register::Core(register) => hv_vcpu_set_reg(self.id, register, value),
+                Register::System(register) => hv_vcpu_set_sys_reg(self.id, register, value),
+                Register::Interface(register) => hv_gic_set_icc_reg(self.id, register, value),
+                Register::X(_) | Register::Debug(_) => hv_error_t::HV_BAD_ARGUMENT as hv_return_t,
+            }
+        })
+    }
+
+    /// `q0` to `q31`.
+    pub fn vectors(&self) -> io::Result<Vec<u128>> {
+        let read = |number| {
+            // SAFETY: the enumeration has these 32 variants, and each call writes 16 aligned bytes.
+            fetch(|value| unsafe {
+                hv_vcpu_get_simd_fp_reg(self.id, transmute::<u32, hv_simd_fp_reg_t>(number), value)
+            })
+        };
+        (0..32).map(read).collect()
+    }
+
+    pub fn set_vectors(&self, values: &[u128]) -> io::Result<()> {
+        (0..32u64).zip(values).try_for_each(|(number, value)| {
+            let status: u64;
+            // SAFETY: this is an ordinary C call. Rust would pass a `u128` in two integer registers, but the
+            // function takes a vector, in `q0`.
+            unsafe {
+                std::arch::asm!(
+                    "ldr q0, [{value}]",
+                    "blr {function}",
+                    value = in(reg) value,
+                    function = in(reg) hv_vcpu_set_simd_fp_reg as *const (),
+                    inlateout("x0") self.id => status,
+                    in("x1") number,
+                    clobber_abi("C"),
+                );
+            }
+            check(status as hv_return_t)
+        })
+    }
+
+    pub fn set_counter_offset(&self, offset: u64) -> io::Result<()> {
+        // SAFETY: it takes only numbers.
+        check(unsafe { hv_vcpu_set_vtimer_offset(self.id, offset) })
+    }
+}
+
+impl Drop for Cpu {
+    fn drop(&mut self) {
+        // SAFETY: this is its own thread, and nothing uses its record of exits after this.
+        unsafe { hv_vcpu_destroy(self.id) };
+    }
+}
