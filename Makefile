@@ -1,7 +1,8 @@
 CARGO ?= cargo
 TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))
 BUILD := $(TARGET_DIR)/release
-HOST := $(shell rustc --print host-tuple)
+# Under sudo there may be no rustc to ask.
+HOST := $(shell uname -m | sed s/arm64/aarch64/)-$(if $(filter Darwin,$(shell uname)),apple-darwin,unknown-linux-gnu)
 TARGET ?= $(HOST)
 ARM64 := aarch64-unknown-linux-gnu
 DIST = $(abspath dist/$(TARGET)/microagent)
@@ -11,7 +12,9 @@ PREFIX ?= /usr/local
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PACKAGES := $(shell cat tests/packages.txt)
 PYTHON := $(BUILD)/python/bin/python
-TEST := $(CARGO) test --locked --release --workspace
+LINUX_ONLY := --exclude microagent-init --exclude microagent-benches
+MEMBERS := --workspace $(if $(findstring apple,$(HOST)),$(LINUX_ONLY))
+TEST := $(CARGO) test --locked --release $(MEMBERS)
 
 # These take minutes in a nested host, and test code that is the same on every back end.
 KVM_FLAGS := --skip egress:: --skip real_clients:: --skip secrets::it_is_put_in
@@ -25,7 +28,7 @@ demo: build
 	$(BUILD)/microagent run local/busybox uname -a
 
 build:
-	$(CARGO) build --locked --release --workspace --bins --examples
+	$(CARGO) build --locked --release $(MEMBERS) --bins --examples
 
 # The kernel and BusyBox that go into a dist file, with their source. A Mac takes this folder from a Linux host.
 payload: $(PAYLOAD)/build.json
@@ -115,7 +118,7 @@ cross-check:
 	mkdir -p $(TARGET_DIR)/cross/embedded
 	cd $(TARGET_DIR)/cross/embedded && touch -a initramfs.cpio vmlinux.zst build.json busybox.zst applets
 	EMBEDDED=$(TARGET_DIR)/cross/embedded $(call CROSS_CHECK,$(ARM64))
-	EMBEDDED=$(TARGET_DIR)/cross/embedded $(call CROSS_CHECK,aarch64-apple-darwin,--exclude microagent-init --exclude microagent-benches)
+	EMBEDDED=$(TARGET_DIR)/cross/embedded $(call CROSS_CHECK,aarch64-apple-darwin,$(LINUX_ONLY))
 
 $(PYTHON).ready: tests/agents/requirements.txt | test-packages
 	python3 -m venv --clear $(BUILD)/python

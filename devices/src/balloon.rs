@@ -13,6 +13,7 @@ const REPORTING_QUEUE: usize = 2;
 
 /// The balloon device.
 #[derive(Debug, Default)]
+#[non_exhaustive]
 pub struct Balloon;
 
 impl Device for Balloon {

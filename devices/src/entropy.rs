@@ -13,6 +13,7 @@ const MAX_BYTES: usize = 4096;
 
 /// The entropy device.
 #[derive(Debug, Default)]
+#[non_exhaustive]
 pub struct Entropy;
 
 impl Device for Entropy {

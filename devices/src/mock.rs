@@ -3,7 +3,7 @@
 //! ```
 //! use microagent_devices::{entropy::Entropy, mock::MockDriver};
 //!
-//! let mut driver = MockDriver::new(Entropy);
+//! let mut driver = MockDriver::new(Entropy::default());
 //! assert_eq!(driver.request(0, &[], 16).len(), 16);
 //! ```
 

@@ -39,7 +39,7 @@ struct Header {
     buffers: U16,
 }
 
-/// Whatever is at the other end of the guest's cable. It runs on the device's thread.
+/// Whatever is at the other end of the guest's cable. Frames pass on the device's thread.
 pub trait Peer: Send {
     /// Takes a frame from the guest. Its TCP or UDP checksum may be unfinished.
     fn receive(&mut self, frame: &[u8], port: &mut Port<'_, '_>) -> io::Result<()>;

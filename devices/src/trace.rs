@@ -32,11 +32,12 @@ impl Tracer {
     }
 
     /// A tracer into the same log whose lines name `device`.
-    pub fn for_device(&self, device: &str) -> Self {
+    pub(crate) fn for_device(&self, device: &str) -> Self {
         Self(self.0.as_ref().map(|(log, _)| (log.clone(), device.into())))
     }
 
     /// Whether events are recorded.
+    #[doc(hidden)]
     pub fn is_on(&self) -> bool {
         self.0.is_some()
     }
@@ -44,7 +45,7 @@ impl Tracer {
     /// Records `event` with the fields of the JSON object that `details` returns. When the tracer
     /// is off, `details` is not called.
     #[inline]
-    pub fn record(&self, event: &str, details: impl FnOnce() -> Value) {
+    pub(crate) fn record(&self, event: &str, details: impl FnOnce() -> Value) {
         if let Some((log, device)) = &self.0 {
             log.lock().append(device, event, details());
         }

@@ -41,14 +41,14 @@ fn devices() -> Vec<(MockDriver, usize)> {
     // A waiting call makes the device look at its receive queue too.
     switchboard.connect(1, std::os::unix::net::UnixStream::pair().unwrap().0).unwrap();
     vec![
-        (MockDriver::new(Entropy), 0),
+        (MockDriver::new(Entropy::default()), 0),
         (
             MockDriver::new(
                 Block::new(Disk::new(disk, Vec::new()).unwrap(), "disk", Access::Throwaway).unwrap(),
             ),
             0,
         ),
-        (MockDriver::new(Balloon), 2),
+        (MockDriver::new(Balloon::default()), 2),
         (MockDriver::new(vsock), 1),
         (MockDriver::new(Net::new(Chatter)), 1),
     ]
@@ -112,7 +112,7 @@ fn an_available_index_that_runs_ahead_stops_the_device() {
 
 #[test]
 fn a_running_queue_cannot_be_moved_or_resized() {
-    let mut driver = MockDriver::new(Entropy);
+    let mut driver = MockDriver::new(Entropy::default());
     for register in [VIRTIO_MMIO_QUEUE_NUM, VIRTIO_MMIO_QUEUE_DESC_HIGH, VIRTIO_MMIO_QUEUE_USED_LOW] {
         driver.write_register(register, 2);
     }
@@ -123,7 +123,7 @@ fn a_running_queue_cannot_be_moved_or_resized() {
 
 #[test]
 fn status_bits_are_taken_only_in_order() {
-    let driver = MockDriver::unstarted(Entropy);
+    let driver = MockDriver::unstarted(Entropy::default());
     // The last step fails because the driver has not accepted VIRTIO_F_VERSION_1.
     for (written, read) in [(0xf, 0), (1, 1), (0xb, 1), (3, 3), (0xf, 3), (0xb, 3)] {
         driver.write_register(VIRTIO_MMIO_STATUS, written);

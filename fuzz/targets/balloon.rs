@@ -20,7 +20,7 @@ fn check(driver: &mut MockDriver, scatter: &Scatter, len: usize) {
 
 libfuzzer_sys::fuzz_target!(|input: (Declined, Vec<(Scatter, u16)>, Mischief)| {
     let (declined, reports, mischief) = input;
-    let mut driver = MockDriver::unstarted(Balloon);
+    let mut driver = MockDriver::unstarted(Balloon::default());
     declined.start(&mut driver);
     reports.iter().take(8).for_each(|(scatter, len)| check(&mut driver, scatter, usize::from(*len)));
     mischief.play(&mut driver, 3);

@@ -15,7 +15,7 @@ fn check(driver: &mut MockDriver, scatter: &Scatter, len: usize) {
 
 libfuzzer_sys::fuzz_target!(|input: (Declined, Vec<(Scatter, u16)>, Mischief)| {
     let (declined, requests, mischief) = input;
-    let mut driver = MockDriver::unstarted(Entropy);
+    let mut driver = MockDriver::unstarted(Entropy::default());
     declined.start(&mut driver);
     requests.iter().take(8).for_each(|(scatter, len)| check(&mut driver, scatter, usize::from(*len)));
     mischief.play(&mut driver, 1);

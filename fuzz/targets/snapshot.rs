@@ -113,7 +113,11 @@ fn devices() -> io::Result<MachineBuilder> {
     io::Write::write_all(&mut &control, b"request").and(switchboard.accept_once(1, offered))?;
     link::send(relay, &link::ToGateway::Incoming(link::RELAYS_IDS.start, 80), &[], Some(caller.as_fd()))?;
     let disk = Block::new(Disk::new(memory_file(1 << 20), Vec::new())?, "disk", Access::Throwaway)?;
-    Ok(MachineBuilder::new().device(disk).device(vsock).device(Net::new(Gateway::new(link)?)).device(Balloon))
+    Ok(MachineBuilder::new()
+        .device(disk)
+        .device(vsock)
+        .device(Net::new(Gateway::new(link)?))
+        .device(Balloon::default()))
 }
 
 /// A running machine, in which every queue has the same request waiting four times.

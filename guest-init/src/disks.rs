@@ -7,6 +7,7 @@ use std::io::{self, Seek, SeekFrom};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use rustix::ioctl::{Setter, Updater, ioctl, opcode};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -31,5 +32,24 @@ impl Disks {
             std::thread::yield_now();
         }
         Ok(path)
+    }
+}
+
+/// Grows the ext4 that holds `folder` to `len` bytes. Its blocks are 4 KiB.
+#[expect(unsafe_code, reason = "ext4 is resized by ioctl")]
+pub fn grow_filesystem(folder: &File, len: u64) -> io::Result<()> {
+    const EXT4_IOC_RESIZE_FS: u32 = opcode::write::<u64>(b'f', 16);
+    // SAFETY: this request reads one `u64`.
+    Ok(unsafe { ioctl(folder, Setter::<EXT4_IOC_RESIZE_FS, u64>::new(len / 4096)) }?)
+}
+
+/// Writes out the filesystem that holds `folder`, and blocks every later write to it.
+#[expect(unsafe_code, reason = "filesystems are frozen by ioctl")]
+pub fn freeze_filesystem(folder: &File) -> io::Result<()> {
+    const FIFREEZE: u32 = opcode::read_write::<libc::c_int>(b'X', 119);
+    // SAFETY: this request is declared to take one `int`, and ignores it.
+    match unsafe { ioctl(folder, Updater::<FIFREEZE, libc::c_int>::new(&mut 0)) } {
+        Ok(()) | Err(rustix::io::Errno::BUSY) => Ok(()),
+        Err(error) => Err(error.into()),
     }
 }

@@ -12,10 +12,10 @@ use protocol::control::{Configuration, UPPER_DIR, Volume, WORK_DIR};
 use rustix::fs::CWD;
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags, mount_move, move_mount, open_tree};
 
-use crate::disks::Disks;
+use crate::disks::{self, Disks};
 use crate::mounts::{self, mount_at};
+use crate::ownership;
 use crate::user::User;
-use crate::{ownership, system};
 
 const IMAGE: &str = "/image";
 const WRITABLE: &str = "/writable";
@@ -43,7 +43,7 @@ pub fn enter(configuration: &Configuration, disks: &Disks) -> Result<()> {
     let mut hidden =
         Hidden { image: File::open(IMAGE)?, written: vec![File::open(WRITABLE)?], folders: Vec::new() };
     if let Some(len) = configuration.grow_to {
-        system::grow_filesystem(&hidden.written[0], len).context("cannot grow the disk")?;
+        disks::grow_filesystem(&hidden.written[0], len).context("cannot grow the disk")?;
     }
     let mut volumes = Vec::new();
     for volume in &configuration.volumes {
@@ -134,7 +134,7 @@ pub fn copied_folder(disk: &str) -> Option<&'static File> {
 /// Writes everything out and stops all further writes, which leaves each disk as unmounting would.
 pub fn seal_disks() -> Result<()> {
     let disks = HIDDEN.get().into_iter().flat_map(|hidden| &hidden.written);
-    disks.map(system::freeze_filesystem).fold(Ok(()), Result::and).context("cannot write out a disk")
+    disks.map(disks::freeze_filesystem).fold(Ok(()), Result::and).context("cannot write out a disk")
 }
 
 pub fn sync_disks() -> std::io::Result<()> {

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use rustix::ioctl::{NoArg, Setter, Updater, ioctl, opcode};
+use rustix::ioctl::{NoArg, Setter, ioctl, opcode};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::system::{RebootCommand, reboot};
 use rustix::time::{ClockId, clock_settime};
@@ -29,25 +29,6 @@ pub fn allow_slow_connect(socket: &Socket) -> io::Result<()> {
     check(unsafe {
         libc::setsockopt(socket.as_raw_fd(), libc::AF_VSOCK, SO_VM_SOCKETS_CONNECT_TIMEOUT, value, len)
     })
-}
-
-/// Grows the ext4 that holds `folder` to `len` bytes. Its blocks are 4 KiB.
-#[expect(unsafe_code, reason = "ext4 is resized by ioctl")]
-pub fn grow_filesystem(folder: &File, len: u64) -> io::Result<()> {
-    const EXT4_IOC_RESIZE_FS: u32 = opcode::write::<u64>(b'f', 16);
-    // SAFETY: this request reads one `u64`.
-    Ok(unsafe { ioctl(folder, Setter::<EXT4_IOC_RESIZE_FS, u64>::new(len / 4096)) }?)
-}
-
-/// Writes out the filesystem that holds `folder`, and blocks every later write to it.
-#[expect(unsafe_code, reason = "filesystems are frozen by ioctl")]
-pub fn freeze_filesystem(folder: &File) -> io::Result<()> {
-    const FIFREEZE: u32 = opcode::read_write::<libc::c_int>(b'X', 119);
-    // SAFETY: this request is declared to take one `int`, and ignores it.
-    match unsafe { ioctl(folder, Updater::<FIFREEZE, libc::c_int>::new(&mut 0)) } {
-        Ok(()) | Err(rustix::io::Errno::BUSY) => Ok(()),
-        Err(error) => Err(error.into()),
-    }
 }
 
 /// Lets the kernel free something, before a call that failed for want of it is made again.

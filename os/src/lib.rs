@@ -3,6 +3,7 @@
 //!
 //! This crate serves the others, and is no part of the public interface.
 
+mod closing;
 mod rights;
 #[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
 #[cfg_attr(target_os = "macos", path = "macos/mod.rs")]
@@ -22,6 +23,7 @@ pub use self::system::{events, files, host, memory, process};
 
 /// Unix sockets.
 pub mod sockets {
+    pub use crate::closing::{cut, finish, limit_reads};
     pub use crate::rights::{NO_SIGNAL, Received, receive, send};
     pub use crate::system::sockets::{connect_at_once, message_pair, with_short_path};
 }

@@ -4,11 +4,11 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, recvmsg};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
-use crate::system::sockets::{CLOSE_ON_EXEC, close_on_exec, wait_for_room};
+use crate::system::sockets::{CLOSE_ON_EXEC, admit, escort, wait_for_room};
 
 /// Has a closed peer be only an error, even in a program that does not ignore `SIGPIPE`.
 pub const NO_SIGNAL: SendFlags = SendFlags::from_bits_retain(libc::MSG_NOSIGNAL as u32);
@@ -29,9 +29,11 @@ pub struct Received {
 
 /// Blocks for room if `socket` does, and returns how many bytes went.
 pub fn send(socket: impl AsFd, parts: &[IoSlice<'_>], fds: &[BorrowedFd<'_>]) -> io::Result<usize> {
+    let escort = escort(fds)?;
+    let fds: Vec<_> = fds.iter().copied().chain(escort.as_ref().map(AsFd::as_fd)).collect();
     let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
     let mut control = SendAncillaryBuffer::new(&mut space);
-    if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
+    if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(&fds)) {
         return Err(io::Error::other("a message has too many descriptors"));
     }
     loop {
@@ -46,10 +48,17 @@ pub fn send(socket: impl AsFd, parts: &[IoSlice<'_>], fds: &[BorrowedFd<'_>]) ->
 pub fn receive(socket: impl AsFd, buffer: &mut [u8], flags: RecvFlags) -> io::Result<Received> {
     let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let read = retry_on_intr(|| {
-        recvmsg(&socket, &mut [IoSliceMut::new(buffer)], &mut control, flags | CLOSE_ON_EXEC)
-    })?;
+    let mut read = || {
+        retry_on_intr(|| {
+            recvmsg(&socket, &mut [IoSliceMut::new(buffer)], &mut control, flags | CLOSE_ON_EXEC)
+        })
+    };
+    let (read, were_dropped) = match read() {
+        // macOS has dropped the descriptors, and kept the bytes.
+        Err(Errno::MSGSIZE) => (read()?, true),
+        read => (read?, false),
+    };
     let rights = |message| if let RecvAncillaryMessage::ScmRights(fds) = message { Some(fds) } else { None };
-    let fds = control.drain().filter_map(rights).flatten().map(close_on_exec).collect::<io::Result<_>>()?;
-    Ok(Received { len: read.bytes, fds, lost_fds: read.flags.contains(ReturnFlags::CTRUNC) })
+    let fds = admit(control.drain().filter_map(rights).flatten().collect())?;
+    Ok(Received { len: read.bytes, fds, lost_fds: were_dropped || read.flags.contains(ReturnFlags::CTRUNC) })
 }

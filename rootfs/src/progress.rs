@@ -1,9 +1,9 @@
-//! Reports on slow work.
+//! Reports on slow work. `microagent` makes these traits public, so a new method needs a default.
 
 use std::io::{self, Read};
 
 /// Receives news of slow work. Its text may quote an image or a guest.
-pub trait Progress: Sync {
+pub trait Progress: Send + Sync {
     /// Something that the user should know, in one line.
     fn notice(&self, _message: &str) {}
 

@@ -67,3 +67,17 @@ fn a_bounded_host_streams_files_running_or_not_and_its_commands_can_be_cancelled
     let has_ended = Exec::new(["sh", "-c", "while pidof sleep; do sleep 0.1; done"]);
     assert_eq!(workspace.exec(&has_ended).unwrap().exit.status, ExitStatus::Exited(0));
 }
+
+#[test]
+fn a_host_holds_to_its_memory_and_cancelling_ends_supervision() {
+    let sandbox = Sandbox::with_workspace("");
+    let small = Host::builder().state_dir(sandbox.state()).supervisor(program()).max_memory_mib(300);
+    let small = small.backend(Sandbox::backend().parse().unwrap()).build().unwrap();
+    let refusal = small.setup(&microagent::Setup::default().install_packages(false)).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::ResourceExhausted);
+
+    let cancel = Cancel::default();
+    let workspace = host_of(&sandbox).with_cancel(cancel.clone()).workspace("w").unwrap();
+    cancel.cancel();
+    assert_eq!(workspace.supervise(&Default::default()).unwrap().state, microagent::State::Halted);
+}

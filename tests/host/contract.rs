@@ -111,3 +111,124 @@ fn stderr_has_a_limit_of_its_own() {
         json!(["cGFy", true, false])
     );
 }
+
+#[test]
+fn defaults_and_presets_are_as_documented() {
+    let sandbox = Sandbox::ready();
+    let version = sandbox
+        .start(sandbox.command(&["--output", "text", "version"]).env("MICROAGENT_MODE", "ax"))
+        .finish();
+    assert_eq!(version.json(0)["os"], "linux");
+    assert!(
+        sandbox.cli("create --image local/busybox --dry-run").json(0)["name"]
+            .as_str()
+            .unwrap()
+            .starts_with("workspace-")
+    );
+    let run = sandbox.sh(&["--json"], r"printf '\377' >&2").json(0);
+    assert!(
+        run["workspace"].as_str().unwrap().starts_with("run-") && run["result"]["stderr_base64"] == "/w=="
+    );
+    for (profile, [memory, cpus, disk]) in [
+        ("tiny", [256, 1, 512]),
+        ("small", [512, 2, 1024]),
+        ("medium", [2048, 2, 8192]),
+        ("large", [4096, 4, 16384]),
+    ] {
+        let resources = profile.parse::<microagent::Profile>().unwrap().resources();
+        assert_eq!(json!(resources), json!({ "memoryMiB": memory, "cpuCount": cpus, "sizeMiB": disk }));
+    }
+    assert_eq!(
+        sandbox.cli("setup --yes --image debian").json(0)["images"][1]["image_ref"],
+        "local/debian:latest"
+    );
+    let doctor = sandbox.cli("doctor").json(0);
+    assert_eq!(json!([doctor["backend"], doctor["host"]["os"]]), json!([Sandbox::backend(), "linux"]));
+    let hash = doctor["kernel"]["sha256"].as_str().unwrap();
+    assert_eq!(sandbox.cli(&format!("kernel verify --sha256 {hash}")).json(0)["ok"], true);
+    sandbox.cli(&format!("kernel verify --sha256 {:064}", 0)).failed(1, &[hash]);
+
+    let perf = |line| sandbox.cli(&format!("perf {line} --iterations 1 --warmups 0 --profile tiny")).json(0);
+    let boot = perf("boot --image local/busybox --network isolated");
+    assert!(
+        boot["network"] == "isolated"
+            && ["min", "p50", "p95", "max"].iter().all(|key| boot["measurements"][0][key].is_number())
+    );
+    assert_eq!(perf("ready --start warm")["start"], if Sandbox::saves_memory() { "warm" } else { "cold" });
+}
+
+#[test]
+fn the_lesser_flags_of_each_verb_work() {
+    let sandbox = Sandbox::ready();
+    sandbox.create("w", "--network isolated --shell /bin/ash --setup 'echo $0 > /shell'");
+    assert_eq!(sandbox.cli("stats w --follow").json(0)["state"], "prepared");
+    assert_eq!(sandbox.cli("egress w --follow").exited(0), "");
+    let started = sandbox.cli("start w --profile small").json(0);
+    assert_eq!(json!([started["resources"]["cpuCount"], started["network"]["mode"]]), json!([2, "isolated"]));
+    assert_eq!(sandbox.cli("connect w --send 'cat /shell; echo $0'").ok(), "/bin/ash\n/bin/ash\n");
+    assert_eq!(
+        sandbox.follow(&program(), "echo hello | microagent exec --stdin - --stdout-limit 1 w cat").ok(),
+        "hello\n"
+    );
+    for verb in ["halt", "stop", "kill", "delete"] {
+        assert_eq!(sandbox.cli(&format!("{verb} w --yes")).json(0)["ok"], true);
+    }
+    assert_eq!(
+        sandbox.create("brief", "--ttl 1ms --dry-run -p 8080:80/tcp")["network"]["portForwards"][0]["protocol"],
+        "tcp"
+    );
+    sandbox.create("brief", "--ttl 1ms");
+    sandbox.cli("start brief").json(0);
+    assert_eq!(sandbox.cli("wait brief").json(0)["event"]["detail"], "its time to live ran out");
+}
+
+#[test]
+fn the_lesser_keys_of_a_spec_file_and_of_the_protocol_work() {
+    let sandbox = Sandbox::ready();
+    sandbox.cli("rootfs build --image local/busybox --allow-mutable --out d.ext4").json(0);
+    sandbox.write("s.sh", "echo b");
+    sandbox.write(
+        "microagent.yaml",
+        "name: w\nimage: local/busybox\nprofile: tiny\nuser: nobody\nshell: /bin/ash\nservice: echo $0 $(id -un)\n\
+         setup: [{command: echo a}, {file: s.sh}]\ndisks: [{name: d, path: d.ext4, mountpoint: /d, mode: ro}]\n\
+         network: {forwards: [{host: 127.0.0.2, hostPort: 8080, guestPort: 80}]}\nmediation: {enabled: false}\n",
+    );
+    let planned = sandbox.cli("create --dry-run").json(0);
+    let fields = ["/setup", "/artifacts/ingress/0/kind", "/network/portForwards/0/host", "/mediation"];
+    assert_eq!(
+        json!(fields.map(|field| planned.pointer(field))),
+        json!([["echo a", "echo b"], "disk", "127.0.0.2", null])
+    );
+    sandbox.write("microagent.yaml", sandbox.read("microagent.yaml").split("network:").next().unwrap());
+    sandbox.cli("create").json(0);
+    sandbox.cli("start w").json(0);
+    assert_eq!(sandbox.cli("wait w").json(0)["result"]["stdout"], "/bin/ash nobody\n");
+
+    let ask = |command: &str, config: Value| {
+        let request = json!({ "command": command, "identity": { "runtimeID": "p" }, "config": config });
+        sandbox.follow(&program(), &format!("cd ..; echo '{request}' | microagent supervisor")).json(0)
+    };
+    assert!(ask("host", json!({}))["verdict"].is_string() && ask("gc", json!({}))["ok"] == true);
+    let disks = json!([{ "name": "d", "path": "d.ext4", "mountpoint": "/d", "mode": "ro" }]);
+    let config = json!({ "rootfsPath": "d.ext4", "kernelPath": Sandbox::fixture_kernel(), "memoryMiB": 128, "cpuCount": 1,
+                         "disks": disks, "network": { "mode": "isolated" } });
+    let prepared = ask("prepare", config);
+    let fields = [
+        "/resources/memoryMiB",
+        "/resources/cpuCount",
+        "/network/mode",
+        "/artifacts/ingress/0/kind",
+        "/verification/kernel/path",
+    ];
+    assert_eq!(
+        json!(fields.map(|field| prepared.pointer(field))),
+        json!([128, 1, "isolated", "disk", Sandbox::fixture_kernel()])
+    );
+    for (command, state) in
+        [("start", "running"), ("halt", "halted"), ("start", "running"), ("kill", "stopped")]
+    {
+        assert_eq!(ask(command, json!({}))["state"], state);
+    }
+    ask("delete", json!({}));
+    assert_eq!(ask("run", json!({ "rootfsPath": "d.ext4", "timeoutSeconds": 1 }))["state"], "halted");
+}

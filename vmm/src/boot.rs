@@ -60,6 +60,17 @@ impl Boot {
         }
         check_kernel(&self.kernel)
     }
+
+    pub(crate) fn no_room(&self) -> Error {
+        Error::Unsupported(format!("{} MiB cannot hold the kernel and its initramfs", self.memory_mib))
+    }
+}
+
+pub(crate) fn check_command_line(line: &str) -> Result<(), Error> {
+    /// `COMMAND_LINE_SIZE`, which counts the final NUL.
+    const MAX_LEN: usize = 2048;
+    let too_long = || Error::Unsupported(format!("the kernel's command line must be under {MAX_LEN} bytes"));
+    (line.len() < MAX_LEN).then_some(()).ok_or_else(too_long)
 }
 
 /// Checks from its header that `kernel` is of the kind that this host boots.

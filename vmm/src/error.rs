@@ -35,6 +35,7 @@ pub enum Error {
     Panicked(String),
     /// A call to the host failed.
     #[error("could not {action}: {source}")]
+    #[non_exhaustive]
     Host {
         /// What was being done.
         action: String,

@@ -1,164 +1,10 @@
-//! Puts a machine together, and ends it.
+//! A running machine's threads, and their end.
 
-use std::io::Write;
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 
-use devices::serial::{self, Serial};
-use devices::virtio::Engine;
-use devices::virtio::mmio::{NOTIFY_OFFSET, Transport, WINDOW_LEN};
-use devices::{Description, Device, Memory, Tracer};
-
-use crate::bus::Bus;
+use crate::Error;
 use crate::error::During;
-use crate::hypervisor::{Hypervisor, Origin, Space, Vm};
-use crate::memory::layers::Extents;
-use crate::processors::Processor;
-use crate::snapshot::Core;
-use crate::{Boot, Controls, Error, Snapshot, arch, device_threads, memory};
-
-/// A machine's devices, before it has a processor.
-#[derive(Default)]
-pub struct MachineBuilder {
-    devices: Vec<Box<dyn Device>>,
-    tracer: Tracer,
-    starts_paused: bool,
-}
-
-impl MachineBuilder {
-    /// A machine with no devices.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Puts `device` in the next slot.
-    pub fn device(mut self, device: impl Device + 'static) -> Self {
-        self.devices.push(Box::new(device));
-        self
-    }
-
-    /// Records register accesses and requests.
-    pub fn tracer(self, tracer: Tracer) -> Self {
-        Self { tracer, ..self }
-    }
-
-    /// Under a hypervisor, has the guest wait for [`Controls::resume`].
-    pub fn paused(self, starts_paused: bool) -> Self {
-        Self { starts_paused, ..self }
-    }
-
-    /// The devices so far, in slot order.
-    pub fn descriptions(&self) -> Vec<Description> {
-        self.devices.iter().map(|device| device.describe()).collect()
-    }
-
-    /// Starts the guest on `hypervisor`. Its serial port writes to `console`.
-    pub fn boot(
-        self,
-        hypervisor: impl Hypervisor,
-        boot: Boot,
-        console: impl Write + Send + 'static,
-    ) -> Result<(Machine, Controls), Error> {
-        boot.check()?;
-        let memory = memory::allocate(boot.memory_mib)?;
-        let entry = Origin::Entry(arch::load(&memory, &boot, self.devices.len())?);
-        let origins = [entry].into_iter().chain((1..boot.cpus).map(|_| Origin::Reset)).collect();
-        let starts_paused = self.starts_paused;
-        let (machine, _, mut controls) = self.assemble(hypervisor, memory, Vec::new(), origins, console)?;
-        (!starts_paused).then(|| controls.resume());
-        Ok((machine, controls))
-    }
-
-    /// Goes on from `snapshot`. The devices must be of the same kinds as those saved, in the same order.
-    pub fn restore(
-        self,
-        hypervisor: impl Hypervisor,
-        Snapshot { state, layers }: Snapshot,
-        console: impl Write + Send + 'static,
-    ) -> Result<(Machine, Controls), Error> {
-        let refusal = |error: std::io::Error| Error::Snapshot(error.to_string());
-        let memory = memory::allocate(state.memory_mib)?;
-        for (file, extents) in layers.iter().zip(&state.memory) {
-            memory::layers::map(&memory, file, extents).map_err(refusal)?;
-        }
-        memory::expect_scattered_reads(&memory, arch::KERNEL_CODE);
-        let (origins, starts_paused) =
-            (state.vcpus.into_iter().map(Origin::Saved).collect(), self.starts_paused);
-        let (machine, vm, mut controls) =
-            self.assemble(hypervisor, memory, state.memory, origins, console)?;
-        controls.core.iter().flat_map(|core| &core.processors).try_for_each(Processor::settle)?;
-        // Devices come last, since they may raise interrupts at once.
-        vm.restore(state.vm)?;
-        controls.core.as_ref().map_or(Ok(()), |core| core.bus.restore(state.devices)).map_err(refusal)?;
-        (!starts_paused).then(|| controls.resume());
-        Ok((machine, controls))
-    }
-
-    /// Its vCPUs are left paused.
-    fn assemble<H: Hypervisor>(
-        self,
-        hypervisor: H,
-        memory: Memory,
-        base: Vec<Extents>,
-        origins: Vec<Origin>,
-        console: impl Write + Send + 'static,
-    ) -> Result<(Machine, Arc<H::Vm>, Controls), Error> {
-        if self.devices.len() > arch::slots().len() {
-            return Err(Error::Unsupported(format!("a machine has at most {} devices", arch::slots().len())));
-        }
-        memory::conceal(&memory);
-        let vm = Arc::new(hypervisor.create_vm(&memory, origins.len() as u8)?);
-        let line = |number| {
-            let vm = vm.clone();
-            move || vm.interrupt(number)
-        };
-
-        let mut bus = Bus::default();
-        let (space, address, number) = arch::SERIAL;
-        let tracer = self.tracer.clone();
-        bus.insert(
-            space,
-            address,
-            serial::REGISTER_COUNT,
-            Serial::new(Box::new(console), line(number), &tracer),
-        );
-
-        let (mut machine, engines) = self.start_devices()?;
-        for (engine, (address, number)) in engines.iter().cloned().zip(arch::slots()) {
-            // A bound doorbell is faster, but its writes would be missing from the trace.
-            if !tracer.is_on() {
-                vm.bind_doorbell(address + NOTIFY_OFFSET, engine.doorbell())?;
-            }
-            bus.insert(
-                Space::Memory,
-                address,
-                WINDOW_LEN,
-                Transport::new(engine, memory.clone(), line(number)),
-            );
-        }
-
-        let bus = Arc::new(bus);
-        let start = |(origin, index)| Processor::start(&mut machine, &vm, &bus, index, origin);
-        let processors = origins.into_iter().zip(0..).map(start).collect::<Result<_, _>>()?;
-        vm.complete()?;
-        let saved_vm = vm.clone();
-        let core = Core { processors, bus, save_vm: Box::new(move || saved_vm.save()), memory, base };
-        Ok((machine, vm, Controls { engines, core: Some(core), is_paused: true }))
-    }
-
-    /// Gives each device its thread.
-    pub(crate) fn start_devices(self) -> Result<(Machine, Vec<Arc<Engine>>), Error> {
-        let (report, endings) = mpsc::channel();
-        let mut machine = Machine { report, endings, stoppers: Vec::new(), threads: Vec::new() };
-        let start = |device| {
-            let engine = Arc::new(Engine::new(device, &self.tracer).during("set up a device")?);
-            device_threads::start(&mut machine, &engine)?;
-            Ok(engine)
-        };
-        let engines = self.devices.into_iter().map(start).collect::<Result<_, Error>>()?;
-        Ok((machine, engines))
-    }
-}
 
 /// A running machine: a set of threads, of which the first to return ends it. Dropping it is a
 /// power cut.
@@ -170,6 +16,11 @@ pub struct Machine {
 }
 
 impl Machine {
+    pub(crate) fn new() -> Self {
+        let (report, endings) = mpsc::channel();
+        Self { report, endings, stoppers: Vec::new(), threads: Vec::new() }
+    }
+
     /// Blocks until the guest powers off, reboots or panics. To tell those apart, give its console
     /// to a [`Tail`](crate::console::Tail). Call it once, and then drop the machine.
     pub fn wait(&mut self) -> Result<(), Error> {

@@ -74,7 +74,7 @@ pub(crate) struct Core {
 }
 
 impl Controls {
-    /// Stops the vCPUs and then the devices. Under [`emulated`](crate::emulated) it stops only the devices.
+    /// Stops the vCPUs and then the devices. When emulated it stops only the devices.
     pub fn pause(&mut self) {
         self.core.iter().for_each(|core| Processor::pause_all(&core.processors));
         self.engines.iter().for_each(|engine| engine.set_paused(true));

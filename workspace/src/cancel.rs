@@ -1,6 +1,5 @@
 //! Giving up on work from another thread.
 
-use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 
@@ -10,6 +9,7 @@ use crate::{Error, ErrorKind, Host, Result};
 
 /// Ends the commands, setup lines and runs of a host that [has it](Host::with_cancel), as if their handles
 /// had been dropped. Each then fails with a transient error. A pull goes on to its end, and no guest follows.
+/// A workspace that is being supervised is halted.
 #[derive(Clone, Default)]
 pub struct Cancel(Arc<Mutex<Watched>>);
 
@@ -25,7 +25,7 @@ impl Cancel {
         let mut watched = self.0.lock();
         watched.is_cancelled = true;
         for connection in watched.connections.drain(..).filter_map(|connection| connection.upgrade()) {
-            let _ = connection.shutdown(Shutdown::Both);
+            os::sockets::cut(&connection);
         }
     }
 

@@ -113,7 +113,7 @@ impl Host {
         let unpacked = embedded::kernel().map(|_| self.kernel_to_boot(None)).transpose();
         let kernel = unpacked
             .and_then(|_| self.verify_kernel(None, None))
-            .map(|(_, sha256)| format!("SHA-256 {sha256}, as recorded"));
+            .map(|kernel| format!("SHA-256 {}, as recorded", kernel.sha256));
         let image = self.check_starter_image();
         let has_image = image.is_ok();
         let mut findings = vec![

@@ -137,6 +137,7 @@ impl<T, E: Into<io::Error>> Cannot<T> for Result<T, E> {
     }
 }
 
+#[doc(hidden)]
 impl From<rootfs::Error> for Error {
     fn from(error: rootfs::Error) -> Self {
         use ErrorKind::*;
@@ -185,12 +186,13 @@ impl From<rootfs::Error> for Error {
     }
 }
 
+#[doc(hidden)]
 impl From<vmm::Error> for Error {
     fn from(error: vmm::Error) -> Self {
         use ErrorKind::*;
         use vmm::Error as Vmm;
         let (kind, remedy) = match &error {
-            Vmm::Host { action, source } => return Self::io(format_args!("cannot {action}"), source),
+            Vmm::Host { action, source, .. } => return Self::io(format_args!("cannot {action}"), source),
             Vmm::KvmUnavailable(_) => (
                 Unsupported,
                 "Turn on virtualisation in the firmware or the cloud instance, or use --backend emulated.",

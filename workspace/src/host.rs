@@ -23,7 +23,7 @@ pub struct Host {
     state_dir: PathBuf,
     pub(crate) backend: Backend,
     pub(crate) supervisor: PathBuf,
-    pub(crate) progress: Arc<dyn Progress + Send>,
+    pub(crate) progress: Arc<dyn Progress>,
     pub(crate) registries: RegistryOptions,
     pub(crate) fence: Option<Arc<Fence>>,
     pub(crate) cancel: Option<Cancel>,
@@ -42,7 +42,7 @@ pub struct HostBuilder {
     supervises_itself: bool,
     capacity: Capacity,
     registries: RegistryOptions,
-    progress: Option<Arc<dyn Progress + Send>>,
+    progress: Option<Arc<dyn Progress>>,
 }
 
 impl HostBuilder {
@@ -96,7 +96,7 @@ impl HostBuilder {
     }
 
     /// Receives notices and the progress of slow work. By default nothing does.
-    pub fn progress(self, progress: impl Progress + Send + 'static) -> Self {
+    pub fn progress(self, progress: impl Progress + 'static) -> Self {
         Self { progress: Some(Arc::new(progress)), ..self }
     }
 
@@ -167,7 +167,7 @@ impl Host {
     }
 
     /// This host, with its notices and progress going elsewhere.
-    pub fn with_progress(self, progress: impl Progress + Send + 'static) -> Self {
+    pub fn with_progress(self, progress: impl Progress + 'static) -> Self {
         Self { progress: Arc::new(progress), ..self }
     }
 

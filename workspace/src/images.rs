@@ -38,12 +38,12 @@ impl FromStr for PullPolicy {
     }
 }
 
-impl From<PullPolicy> for Pull {
-    fn from(policy: PullPolicy) -> Self {
-        match policy {
-            PullPolicy::Missing => Self::Missing,
-            PullPolicy::Always => Self::Always,
-            PullPolicy::Never => Self::Never,
+impl PullPolicy {
+    pub(crate) fn for_store(self) -> Pull {
+        match self {
+            Self::Missing => Pull::Missing,
+            Self::Always => Pull::Always,
+            Self::Never => Pull::Never,
         }
     }
 }
@@ -252,7 +252,7 @@ impl Host {
             .store()
             .for_platform(build.arch.as_deref().map_or_else(Platform::of_guests, Platform::linux));
         if !(reference.is_pinned() || build.allow_mutable) {
-            let now = match store.resolve(&reference, build.pull.into()) {
+            let now = match store.resolve(&reference, build.pull.for_store()) {
                 Ok(pinned) => format!("Pin what it gives now with --image {pinned}"),
                 Err(error) => format!("Its digest could not be found ({error}). Give one"),
             };
@@ -263,7 +263,7 @@ impl Host {
                 format!("{now}, or pass --allow-mutable."),
             ));
         }
-        let image = store.get(&reference, build.pull.into())?;
+        let image = store.get(&reference, build.pull.for_store())?;
         let (sha256, size_bytes) = store.write_filesystem(&image, &build.out, build.size_mib)?;
         Ok(ImageInfo {
             output_path: build.out.clone(),

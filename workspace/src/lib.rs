@@ -60,18 +60,22 @@ pub use backend::{Backend, Isolation};
 pub use bounds::Bounds;
 pub use cancel::Cancel;
 pub use doctor::{Diagnosis, Finding, HostFacts, Verdict};
-pub use error::{Error, ErrorKind, Result, inert};
+#[doc(hidden)]
+pub use error::inert;
+pub use error::{Error, ErrorKind, Result};
 pub use exec::{Controller, Exec, Exit, ExitStatus, Process, Signal, Stdin, Stream, TerminalSize};
 pub use folders::{Change, ChangeKind, Diff, FolderDiff, SkipReason, Skipped};
 pub use host::{Host, HostBuilder};
 pub use images::{ImageInfo, PullPolicy, Removal, RootfsBuild};
-pub use kernel::{KernelInfo, KernelSource};
+pub use kernel::{KernelInfo, KernelSource, VerifiedKernel};
 pub use output::{Captured, ExecOutput, Output};
+#[doc(hidden)]
 pub use perf::{Benchmark, BenchmarkReport, Measurement, StartKind, Subject};
 pub use process::serve_if_helper;
 pub use rootfs::{Amount, Progress, Task};
 pub use run::{Run, Summary};
 pub use setup::{Setup, SetupReport, StarterImage};
+#[doc(hidden)]
 pub use spec::units::parse_duration;
 pub use spec::{
     Caller, Egress, Fork, Health, NetworkMode, Profile, Resources, Restart, Safeguards, Secret, Security,

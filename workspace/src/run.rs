@@ -87,7 +87,7 @@ impl Host {
         self.spawn(spec, exec)?.collect()
     }
 
-    /// Boots a VM and starts a command in it. On first use this fetches the image and builds the
+    /// Boots a VM and starts a command in it. On first use this fetches the image and provides the
     /// kernel.
     pub fn spawn(&self, spec: &Spec, exec: &Exec) -> Result<Run> {
         let mut clock = Stopwatch { last: Instant::now(), laps: Vec::new() };

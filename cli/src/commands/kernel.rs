@@ -65,7 +65,8 @@ pub fn run(host: &Host, verb: Verb, format: Format) -> Result<u8> {
             installed(host.install_kernel(&source, sha256.as_deref())?)
         }
         Verb::Verify { path, sha256 } => {
-            let (path, sha256) = host.verify_kernel(path.as_deref(), sha256.as_deref())?;
+            let microagent::VerifiedKernel { path, sha256, .. } =
+                host.verify_kernel(path.as_deref(), sha256.as_deref())?;
             let path = path.display().to_string();
             format.print(&json!({ "ok": true, "path": path, "sha256": sha256 }), || {
                 format!("{path}: {sha256}, as expected")

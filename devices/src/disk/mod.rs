@@ -46,6 +46,7 @@ impl Disk {
     }
 
     /// Takes over the files of `other`, which must hold the same bytes.
+    #[doc(hidden)]
     pub fn replace(&self, other: Self) {
         std::mem::swap(&mut *self.0.lock(), &mut *other.0.lock());
     }

@@ -58,6 +58,7 @@ struct Header {
 
 /// What a layer lies over, for other tools. It is never read back.
 #[derive(Debug, Clone, Copy)]
+#[doc(hidden)]
 pub enum Backing<'a> {
     /// The raw file of this name, in the same folder.
     Raw(&'a str),
@@ -142,6 +143,7 @@ impl Layer {
     }
 
     /// Writes its header.
+    #[doc(hidden)]
     pub fn set_backing(&self, backing: Backing<'_>) -> io::Result<()> {
         let (name, backing_format, format_len) = match backing {
             Backing::Raw(name) => (name, *b"raw\0\0\0\0\0", 3),

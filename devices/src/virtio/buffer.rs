@@ -114,6 +114,7 @@ impl Reader {
     }
 
     /// Copies out a structure, so that the guest cannot change it after it is checked.
+    #[doc(hidden)]
     pub fn get<T: FromBytes + IntoBytes>(&mut self) -> Result<T, Fault> {
         let mut value = T::new_zeroed();
         self.read_exact(value.as_mut_bytes()).map_err(|_| Fault::Driver("a request that is too short"))?;
@@ -161,6 +162,7 @@ impl Writer {
     }
 
     /// Writes a structure.
+    #[doc(hidden)]
     pub fn put<T: IntoBytes + Immutable + ?Sized>(&mut self, value: &T) -> Result<(), Fault> {
         self.write_all(value.as_bytes()).map_err(|_| Fault::Driver("too little room for the reply"))
     }

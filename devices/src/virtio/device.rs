@@ -8,9 +8,9 @@ use serde_json::Value;
 use super::{Queue, Watcher};
 use crate::{Reader, Saved, Tracer, Writer, json};
 
-/// A virtio device model. All its methods run on one thread of its own, so it may block.
+/// A virtio device model. `serve`, `ready` and `reset` run on a thread of its own, so they may block.
 pub trait Device: Send {
-    /// What the driver sees of the device. Called once.
+    /// What the driver sees of the device. It must give the same answer each time.
     fn describe(&self) -> Description;
 
     /// Does all the work that can be done now. Called when the driver adds requests to any queue,
@@ -73,6 +73,7 @@ impl Description {
     }
 
     /// Fills `data` from the configuration space. Bytes past its end read as zero.
+    #[doc(hidden)]
     pub fn read_config(&self, offset: u64, data: &mut [u8]) {
         let mut config = self.config.iter().skip(usize::try_from(offset).unwrap_or(usize::MAX));
         data.fill_with(|| config.next().copied().unwrap_or(0));
@@ -121,7 +122,7 @@ pub struct Readiness {
 
 impl Readiness {
     /// A descriptor that has hung up never blocks, whatever else was reported.
-    pub fn new(readable: bool, writable: bool, hung_up: bool) -> Self {
+    pub(crate) fn new(readable: bool, writable: bool, hung_up: bool) -> Self {
         Self { readable: readable || hung_up, writable: writable || hung_up, hung_up }
     }
 }
@@ -186,7 +187,7 @@ impl Context<'_> {
         self.watcher.unwatch(fd);
     }
 
-    /// Adds a line to the trace, if there is one. See [`Tracer::record`].
+    /// Adds a line to the trace, if there is one. Otherwise `details` is not called.
     #[inline]
     pub fn trace(&self, event: &str, details: impl FnOnce() -> Value) {
         self.tracer.record(event, details);

@@ -79,7 +79,7 @@ impl Engine {
     }
 
     /// The tracer that names this device.
-    pub fn tracer(&self) -> &Tracer {
+    pub(super) fn tracer(&self) -> &Tracer {
         &self.tracer
     }
 

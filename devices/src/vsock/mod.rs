@@ -25,7 +25,7 @@ pub use self::switchboard::Switchboard;
 use crate::{Context, Description, Device, Fault, Readiness, Saved, Token, json};
 
 /// The most connections at once. Past it, new ones are refused.
-pub const MAX_CONNECTIONS: usize = 1024;
+const MAX_CONNECTIONS: usize = 1024;
 
 const RX_QUEUE: usize = 0;
 const TX_QUEUE: usize = 1;

@@ -1,7 +1,6 @@
 //! One TCP connection: a smoltcp socket towards the guest, and a Unix socket towards the relay.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -165,7 +164,7 @@ impl Connection {
         }
         if !self.has_shut_down && socket.peek(0) == Err(RecvError::Finished) {
             self.has_shut_down = true;
-            finish().and_then(|()| self.stream.shutdown(Shutdown::Write))?;
+            finish().and_then(|()| os::sockets::finish(&self.stream))?;
         }
         Ok(())
     }

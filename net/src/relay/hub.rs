@@ -3,22 +3,23 @@
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, sockopt};
+use rustix::net::RecvFlags;
 use rustix::process::{Resource, getrlimit};
 use tokio::io::Interest;
-use tokio::net::{UnixDatagram, UnixStream};
+use tokio::net::UnixDatagram;
 use tokio::sync::watch;
 
 use super::dns::{self, Resolver};
-use super::ends::{Far, Guest, Progress};
+use super::ends::Progress;
 use super::published::Callers;
-use super::{Decision, Published, Relay, Settings, local, proxy, pump, tcp, udp, unless_cut};
+use super::ticket::Ticket;
+use super::{Decision, Published, Relay, Settings, local, proxy, pump, tcp, udp};
 use crate::link::{self, Id, ToGateway, ToRelay};
 use crate::rules::{Claim, Denial, Destination, Reserved, Rules};
 use crate::secrets::Interceptor;
@@ -31,9 +32,6 @@ const SPARED_DESCRIPTORS: u64 = 1024;
 const REPEAT: Duration = Duration::from_secs(1);
 const RECENT_DENIALS: usize = 64;
 
-/// How long a connection that the guest has reset gets to pass on what it had sent.
-const LAST_WORDS: Duration = Duration::from_secs(1);
-
 pub struct Hub {
     link: UnixDatagram,
     pub rules: watch::Receiver<Arc<Rules>>,
@@ -42,19 +40,11 @@ pub struct Hub {
     pub proxies: proxy::Proxies,
     pub interceptor: Option<Interceptor>,
     pub callers: Mutex<Callers>,
-    connections: Mutex<HashMap<Id, watch::Sender<Progress>>>,
+    pub connections: Mutex<HashMap<Id, watch::Sender<Progress>>>,
     last_id: Mutex<Id>,
     max_connections: usize,
     record: Box<dyn Fn(&Decision) + Send + Sync>,
     recent_denials: Mutex<VecDeque<(Decision, Instant)>>,
-}
-
-/// One TCP connection's place among the rest, until it is dropped.
-pub struct Ticket {
-    pub hub: Arc<Hub>,
-    pub id: Id,
-    pub size: pump::Size,
-    progress: watch::Sender<Progress>,
 }
 
 impl Hub {
@@ -222,53 +212,5 @@ impl Hub {
                 recent.push_front((decision, Instant::now()));
             }
         }
-    }
-}
-
-impl Ticket {
-    /// Gives the gateway its end of the connection with `message`, and returns ours.
-    pub async fn open(&self, message: ToGateway) -> io::Result<Guest> {
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        ours.set_nonblocking(true).and_then(|()| theirs.set_nonblocking(true))?;
-        if self.size == pump::Size::Tight {
-            [&ours, &theirs]
-                .into_iter()
-                .try_for_each(|end| sockopt::set_socket_send_buffer_size(end, self.size.bytes()))?;
-        }
-        self.hub.send(&message, &[], Some(theirs.as_fd())).await?;
-        Ok(Guest::new(UnixStream::from_std(ours)?, self.hub.clone(), self.progress.clone()))
-    }
-
-    /// Does `work`, unless the guest resets the connection or the relay is cut.
-    pub async fn attend(&self, work: impl Future<Output = io::Result<()>>) -> io::Result<()> {
-        let abandoned = async {
-            let _ = self.progress.subscribe().wait_for(|progress| progress.was_reset).await;
-            tokio::time::sleep(LAST_WORDS).await;
-        };
-        tokio::select! {
-            outcome = unless_cut(self.hub.is_cut.clone(), work) => outcome,
-            () = abandoned => Err(io::ErrorKind::ConnectionReset.into()),
-        }
-    }
-
-    /// Closes both ends. After a failure it resets them.
-    pub async fn close(self, outcome: io::Result<()>, guest: Option<Guest>, far: Option<Far>) {
-        // That comes first, since a paused gateway reads nothing.
-        far.into_iter().for_each(|far| far.reset_on_close(outcome.is_err()));
-        if outcome.is_ok() || self.progress.borrow().was_reset {
-            return;
-        }
-        let (broken, fd) =
-            (ToGateway::Broken(self.id), guest.as_ref().and_then(|guest| guest.descriptor().ok()));
-        // Only so many descriptors may be in flight for one user.
-        if self.hub.send(&broken, &[], fd.as_ref().map(AsFd::as_fd)).await.is_err() {
-            let _ = self.hub.send(&broken, &[], None).await;
-        }
-    }
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        self.hub.connections.lock().remove(&self.id);
     }
 }

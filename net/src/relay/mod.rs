@@ -15,6 +15,7 @@ mod published;
 mod pump;
 mod target;
 mod tcp;
+mod ticket;
 mod udp;
 mod websocket;
 

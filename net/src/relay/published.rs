@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
 use super::ends::Far;
-use super::hub::{Hub, Ticket};
+use super::hub::Hub;
 use super::pump;
+use super::ticket::Ticket;
 use crate::Malformed;
 use crate::link::{self, Ends, MAX_DATAGRAM, ToGateway};
 use crate::rules::{parse_port, split_port};

@@ -20,7 +20,7 @@ use self::rule::Hosts;
 pub use self::rule::{Rule, parse_port, split_port};
 
 /// One server on these ports may answer for thousands of names, so an address says too little.
-const WEB_PORTS: [u16; 2] = [80, 443];
+pub(crate) const WEB_PORTS: [u16; 2] = [80, 443];
 
 const LOCKED: &str = "the allow list is locked";
 

@@ -1,4 +1,4 @@
-//! Linux. Each name here is also in `../macos`.
+//! Linux. Each name that portable code uses is also in `../macos`.
 
 pub mod events;
 pub mod files;

@@ -13,7 +13,12 @@ use rustix::net::{
 
 pub const CLOSE_ON_EXEC: RecvFlags = RecvFlags::CMSG_CLOEXEC;
 
-pub fn close_on_exec(received: OwnedFd) -> io::Result<OwnedFd> {
+/// Descriptors travel safely by themselves.
+pub fn escort(_: &[BorrowedFd<'_>]) -> io::Result<Option<OwnedFd>> {
+    Ok(None)
+}
+
+pub fn admit(received: Vec<OwnedFd>) -> io::Result<Vec<OwnedFd>> {
     Ok(received)
 }
 

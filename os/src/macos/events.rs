@@ -138,7 +138,9 @@ impl Timer {
 
     /// Has it go off once, after `wait`, and not when it was set to before.
     pub fn set(&self, wait: Duration) -> io::Result<()> {
-        let filter = || EventFilter::Timer { ident: 0, timer: Some(wait.max(Duration::from_nanos(1))) };
+        // With no milliseconds, rustix would round it down to whole seconds.
+        let wait = wait + Duration::from_millis((wait.subsec_millis() == 0).into());
+        let filter = || EventFilter::Timer { ident: 0, timer: Some(wait) };
         let _ = change(&self.0, filter(), EventFlags::DELETE, 0);
         Ok(change(&self.0, filter(), EventFlags::ADD | EventFlags::ONESHOT, 0)?)
     }

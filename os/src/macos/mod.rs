@@ -1,4 +1,4 @@
-//! macOS. Each name here is also in `../linux`.
+//! macOS. Each name that portable code uses is also in `../linux`.
 
 pub mod events;
 pub mod files;

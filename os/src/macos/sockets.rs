@@ -1,7 +1,7 @@
 //! Unix sockets.
 
 use std::fs::Permissions;
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::{UnixDatagram, UnixStream};
@@ -10,19 +10,35 @@ use std::time::Duration;
 
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
-use rustix::net::{RecvFlags, sockopt};
+use rustix::net::{RecvFlags, SocketType, sockopt};
 
 /// There is no such flag.
 pub const CLOSE_ON_EXEC: RecvFlags = RecvFlags::empty();
 
-pub fn close_on_exec(received: OwnedFd) -> io::Result<OwnedFd> {
-    Ok(fcntl_setfd(&received, FdFlags::CLOEXEC).map(|()| received)?)
+/// One more descriptor, to send after `fds`. macOS empties a socket that only a message refers to, so a thread
+/// holds copies of them until this has been received, and closed.
+pub fn escort(fds: &[BorrowedFd<'_>]) -> io::Result<Option<OwnedFd>> {
+    let copies = fds.iter().map(BorrowedFd::try_clone_to_owned).collect::<io::Result<Vec<_>>>()?;
+    if copies.is_empty() {
+        return Ok(None);
+    }
+    let (mut receipt, escort) = io::pipe()?;
+    let hold = move || receipt.read_exact(&mut [0]).map_err(|_| drop(copies));
+    std::thread::Builder::new().stack_size(64 << 10).spawn(hold).map(|_| Some(escort.into()))
 }
 
-/// A datagram for a full socket fails at once, and nothing says when there is room. Returns whether to try again.
+/// The descriptors that were meant, of those that came.
+pub fn admit(mut received: Vec<OwnedFd>) -> io::Result<Vec<OwnedFd>> {
+    received.pop();
+    Ok(received.iter().try_for_each(|fd| fcntl_setfd(fd, FdFlags::CLOEXEC)).map(|()| received)?)
+}
+
+/// A datagram, or descriptors, for a full socket fail at once, and nothing says when there is room. Returns
+/// whether to try again.
 pub fn wait_for_room(socket: BorrowedFd<'_>, error: Errno) -> bool {
-    let should =
-        error == Errno::NOBUFS && fcntl_getfl(socket).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK));
+    let is_full = error == Errno::NOBUFS
+        || error == Errno::MSGSIZE && sockopt::socket_type(socket) == Ok(SocketType::STREAM);
+    let should = is_full && fcntl_getfl(socket).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK));
     should.then(|| std::thread::sleep(Duration::from_millis(1))).is_some()
 }
 
@@ -39,6 +55,15 @@ pub fn message_pair() -> io::Result<(UnixDatagram, UnixDatagram)> {
 
 /// A listener that has stopped accepting gives an error, and does not hold the caller.
 pub fn connect_at_once(path: PathBuf) -> io::Result<UnixStream> {
+    // A full queue gives the same error as no listener at all.
+    for _ in 0..20 {
+        match UnixStream::connect(&path) {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                std::thread::sleep(Duration::from_millis(5))
+            }
+            connected => return connected,
+        }
+    }
     UnixStream::connect(path)
 }
 

@@ -76,8 +76,7 @@ pub fn write_folder(
 
     let (mut builder, mut handles) = (FsBuilder::new(options).map_err(failed)?, Vec::<InodeHandle>::new());
     for (index, entry) in entries.iter().enumerate() {
-        // Ext4's times run from 1901 to 2446.
-        let modified = (entry.modified.0.clamp(i32::MIN.into(), 3 << 32), entry.modified.1);
+        let modified = (entry.modified.0.clamp(super::EARLIEST, super::LATEST), entry.modified.1);
         let meta = Meta { ctime: Some(entry.changed), ..Meta::new(entry.mode, 0, 0, modified) };
         let (parent, name) =
             entry.parent.map_or((ROOT, BUNDLE_FOLDER), |parent| (handles[parent], &entry.name));

@@ -18,6 +18,10 @@ use crate::error::{At, Result};
 
 pub const BLOCK: u64 = 4096;
 
+/// The times that ext4 can hold: from 1901 to 2446.
+pub const EARLIEST: i64 = -(1 << 31);
+pub const LATEST: i64 = (3 << 32) + (1 << 31) - 1;
+
 /// mkext4 makes this folder in every filesystem.
 const LOST_AND_FOUND: &str = "lost+found";
 

@@ -8,13 +8,10 @@ use super::sparse::Shape;
 use super::tree::{Kind, Node, Origin};
 use crate::Error;
 use crate::error::Result;
+use crate::ext4::{EARLIEST, LATEST};
 
 const WHITEOUT: &str = ".wh.";
 const OPAQUE: &str = ".wh..wh..opq";
-
-/// The times that ext4 can hold: from 1901 to 2446.
-const EARLIEST: i64 = -(1 << 31);
-const LATEST: i64 = (3 << 32) + (1 << 31) - 1;
 
 /// Linux allows no longer target.
 const MAX_TARGET: usize = 4095;

@@ -22,9 +22,6 @@ pub const KERNEL_CODE: Range<u64> = KERNEL..KERNEL + (6 << 20);
 /// EL1 on its own stack, with every exception masked.
 pub const ENTRY_PSTATE: u64 = 0x3c5;
 
-/// `COMMAND_LINE_SIZE`, which counts the final NUL.
-const MAX_COMMAND_LINE: usize = 2048;
-
 /// A vCPU's state on entry to the kernel, with its MMU off.
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
@@ -51,10 +48,7 @@ pub fn check_kernel_header(header: &[u8; 64], file_len: u64) -> Result<(), Error
 
 /// Writes the kernel and all that it expects to find, for a machine with so many virtio `devices`.
 pub fn load(memory: &Memory, boot: &Boot, devices: usize) -> Result<Entry, Error> {
-    if boot.command_line.len() >= MAX_COMMAND_LINE {
-        let fault = format!("the kernel's command line must be under {MAX_COMMAND_LINE} bytes");
-        return Err(Error::Unsupported(fault));
-    }
+    crate::boot::check_command_line(&boot.command_line)?;
     let (mut file, mut fields) = (&boot.kernel, [[0; 8]; 3]);
     file.read_exact_at(fields.as_flattened_mut(), 0)
         .and_then(|()| file.rewind())
@@ -62,8 +56,7 @@ pub fn load(memory: &Memory, boot: &Boot, devices: usize) -> Result<Entry, Error
     let ([_, offset, len_in_memory], len) =
         (fields.map(u64::from_le_bytes), file.metadata().during("read the kernel")?.len());
 
-    let no_room =
-        || Error::Unsupported(format!("{} MiB cannot hold the kernel and its initramfs", boot.memory_mib));
+    let no_room = || boot.no_room();
     let pc = KERNEL.checked_add(offset).ok_or_else(no_room)?;
     let end = pc
         .checked_add(len.max(len_in_memory))

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 #[cfg(target_os = "linux")]
 pub(crate) use self::system::{ON_STDIN, confine_emulator};
+#[doc(hidden)]
 pub use self::system::{available, confine, forbidden_call};
 
 /// What a machine may use beyond its guest's memory and disks: buffers, stacks and a trace.

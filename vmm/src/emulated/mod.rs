@@ -20,6 +20,7 @@ use crate::{Controls, Error, Machine, MachineBuilder};
 
 impl MachineBuilder {
     /// Serves each device on its socket from [`command`]. The machine ends when QEMU does.
+    #[doc(hidden)]
     pub fn serve(self, sockets: Vec<UnixStream>) -> Result<(Machine, Controls), Error> {
         let (mut machine, engines) = self.start_devices()?;
         for (engine, socket) in engines.iter().cloned().zip(sockets) {

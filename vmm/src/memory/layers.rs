@@ -19,6 +19,9 @@ const MAX_EXTENTS: usize = 1024;
 /// The lowest layer is restored far more often than it is saved, so it always takes in gaps this small.
 const LOWEST_GAP: u64 = 64 << 10;
 
+/// macOS refuses a write of twice this.
+const MAX_WRITE: usize = 1 << 30;
+
 /// The guest addresses at which each run of a layer's pages starts and ends, in order.
 pub type Extents = Vec<(u64, u64)>;
 
@@ -81,12 +84,14 @@ pub fn save(memory: &Memory, kept: &[Extents], folded: &[Extents], mut file: &Fi
     for run in &all {
         let offset = offset_of(*run, len);
         runs.extend((offset > len).then(|| IoSlice::new(&zeros[..(offset - len) as usize])));
-        runs.push(IoSlice::new(bytes(memory, *run)?));
+        runs.extend(bytes(memory, *run)?.chunks(MAX_WRITE).map(IoSlice::new));
         len = offset + run.1 - run.0;
     }
     let mut left = &mut runs[..];
     while !left.is_empty() {
-        let written = file.write_vectored(left)?;
+        let totals = left.iter().scan(0, |total, run| Some(std::mem::replace(total, *total + run.len())));
+        let written =
+            file.write_vectored(&left[..totals.take_while(|before| *before < MAX_WRITE).count()])?;
         IoSlice::advance_slices(&mut left, written);
     }
     Ok(all)

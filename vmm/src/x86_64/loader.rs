@@ -27,9 +27,6 @@ const KERNEL: Range<u64> = 16 << 20..34 << 20;
 /// The part of that which is code.
 pub const KERNEL_CODE: Range<u64> = 16 << 20..22 << 20;
 
-/// `COMMAND_LINE_SIZE`, which counts the final NUL.
-const MAX_COMMAND_LINE: usize = 2048;
-
 const E820_RAM: u32 = 1;
 const PAGE: u64 = 0x1000;
 
@@ -74,11 +71,7 @@ pub fn load(memory: &Memory, boot: &Boot, devices: usize) -> Result<Entry, Error
     for (address, line) in super::slots().take(devices) {
         command_line += &format!(" virtio_mmio.device={WINDOW_LEN}@{address:#x}:{line}");
     }
-    if command_line.len() >= MAX_COMMAND_LINE {
-        return Err(Error::Unsupported(format!(
-            "the kernel's command line must be under {MAX_COMMAND_LINE} bytes"
-        )));
-    }
+    crate::boot::check_command_line(&command_line)?;
     memory::expect_dense_use(memory, KERNEL);
     // Linux puts its hash tables, and 64 bytes for each page, at the top of memory.
     let top = memory.last_addr().0 + 1;
@@ -90,12 +83,8 @@ pub fn load(memory: &Memory, boot: &Boot, devices: usize) -> Result<Entry, Error
 
     // The kernel reserves its own image up to a 2 MiB boundary.
     let initramfs = kernel.kernel_end.next_multiple_of(2 << 20);
-    let write = |address, bytes: &[u8]| {
-        let no_room = |_| {
-            Error::Unsupported(format!("{} MiB cannot hold the kernel and its initramfs", boot.memory_mib))
-        };
-        memory.write_slice(bytes, GuestAddress(address)).map_err(no_room)
-    };
+    let write =
+        |address, bytes: &[u8]| memory.write_slice(bytes, GuestAddress(address)).map_err(|_| boot.no_room());
     write(initramfs, &boot.initramfs)?;
     write(COMMAND_LINE, command_line.as_bytes())?;
     write(GDT_START, &GDT.map(u64::to_le_bytes).concat())?;

@@ -125,8 +125,8 @@ pub(crate) fn denied(what: impl Display, flag: impl Display) -> Error {
 
 impl Host {
     /// This host, for callers who are not trusted. It sees only the workspaces that bounded hosts have made,
-    /// and refuses whatever would use more of this machine than `bounds` allow. It does not manage kernels,
-    /// load or push images, or release a quarantine.
+    /// and refuses whatever would use more of this machine than `bounds` allow. It does not set up, benchmark or
+    /// supervise, manage kernels, replace egress rules or release a quarantine. It only lists, pulls and removes images.
     pub fn within(&self, bounds: &Bounds) -> Result<Self> {
         self.check_trusted("changing its limits")?;
         let secrets = Grant::all(&bounds.allow_secret, &bounds.secret_host)?;
@@ -146,6 +146,7 @@ impl Host {
     }
 
     /// What its callers may use, as sentences for them. It is empty unless this host is [bounded](Self::within).
+    #[doc(hidden)]
     pub fn allowances(&self) -> String {
         self.fence.as_ref().map_or(String::new(), ToString::to_string)
     }

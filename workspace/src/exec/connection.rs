@@ -1,7 +1,6 @@
 //! The host's end of one exec connection.
 
 use std::io::{self, ErrorKind, Write};
-use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
@@ -165,6 +164,6 @@ impl Drop for Connection {
     /// Releases any thread that is still writing.
     fn drop(&mut self) {
         self.change_window(|_| None);
-        let _ = self.frames.source().stream.shutdown(Shutdown::Both);
+        os::sockets::cut(&self.frames.source().stream);
     }
 }

@@ -115,7 +115,7 @@ impl Exec {
 
 /// The size of a terminal, in characters.
 #[derive(Debug, Clone, Copy)]
-pub struct TerminalSize(WindowSize);
+pub struct TerminalSize(pub(crate) WindowSize);
 
 impl TerminalSize {
     /// A terminal of this height and width.
@@ -124,14 +124,9 @@ impl TerminalSize {
     }
 }
 
-impl From<TerminalSize> for WindowSize {
-    fn from(size: TerminalSize) -> Self {
-        size.0
-    }
-}
-
 /// One of a command's outputs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Stream {
     /// Standard output.
     Stdout,

@@ -14,9 +14,16 @@ use crate::{Error, Result};
 
 const MAX_IGNORE_FILE: u64 = 1 << 20;
 
+/// A Mac's disk usually ignores case, so there another spelling must not slip past a pattern.
+fn builder_for(folder: &Path) -> GitignoreBuilder {
+    let mut builder = GitignoreBuilder::new(folder);
+    let _ = builder.case_insensitive(cfg!(target_os = "macos"));
+    builder
+}
+
 /// A volume's `--exclude` patterns.
 pub fn exclusions(volume: &Volume) -> Result<Gitignore> {
-    let mut builder = GitignoreBuilder::new(&volume.source);
+    let mut builder = builder_for(&volume.source);
     let bad = |error| Error::invalid(format!("--exclude: {error}"), "Write it as a line of a .gitignore.");
     for pattern in &volume.exclude {
         // A shell completes a path in this form, with which git would match nothing.
@@ -57,7 +64,7 @@ impl Ignores {
         else {
             return self.clone();
         };
-        let mut builder = GitignoreBuilder::new(folder);
+        let mut builder = builder_for(folder);
         encoding_rs::UTF_8.decode(&bytes).0.lines().for_each(|line| _ = builder.add_line(None, line));
         builder.build().map_or(self.clone(), |rules| Self(Some(Rc::new((rules, self.clone())))))
     }

@@ -86,6 +86,16 @@ fn open(path: &Path) -> Result<File> {
     })
 }
 
+/// A kernel that has the hash that it should.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct VerifiedKernel {
+    /// Its file.
+    pub path: PathBuf,
+    /// That hash.
+    pub sha256: String,
+}
+
 impl Host {
     /// Builds our kernel, from a Linux 6.12 source tarball if one is given, and makes it the
     /// default. A build of the same source and configuration is reused.
@@ -122,7 +132,7 @@ impl Host {
 
     /// Reads a kernel in full and compares its hash. The path defaults to the default kernel's,
     /// and the hash to the one recorded for that file, or else for the default kernel.
-    pub fn verify_kernel(&self, path: Option<&Path>, sha256: Option<&str>) -> Result<(PathBuf, String)> {
+    pub fn verify_kernel(&self, path: Option<&Path>, sha256: Option<&str>) -> Result<VerifiedKernel> {
         path.iter().try_for_each(|path| self.check_path(path, Access::Read))?;
         let default = || {
             let none =
@@ -136,7 +146,7 @@ impl Host {
         let expected =
             sha256.map_or_else(|| self.recorded_hash(&path).map_or_else(default, Ok), parse_sha256)?;
         let actual = hashes::hash(&open(&path)?).cannot(format_args!("read {}", path.display()))?;
-        expect_hash(path.display(), expected, actual).map(|()| (path, actual.hex()))
+        expect_hash(path.display(), expected, actual).map(|()| VerifiedKernel { path, sha256: actual.hex() })
     }
 
     /// The installed kernels, oldest first.

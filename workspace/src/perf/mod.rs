@@ -98,6 +98,7 @@ impl Benchmark {
 
 impl Host {
     /// Measures this host. A sample that fails is listed, and it is an error only if all do.
+    #[doc(hidden)]
     pub fn benchmark(&self, subject: Subject, benchmark: &Benchmark) -> Result<BenchmarkReport> {
         self.check_trusted("benchmarks")?;
         let (iterations, warmups) = (benchmark.iterations.unwrap_or(10), benchmark.warmups.unwrap_or(1));

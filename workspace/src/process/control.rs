@@ -42,7 +42,7 @@ impl Remote {
         patience: Option<Duration>,
     ) -> io::Result<Result<T>> {
         let socket = self.request(request)?;
-        socket.set_read_timeout(patience)?;
+        os::sockets::limit_reads(&socket, patience)?;
         Channel::new(socket).receive()
     }
 
@@ -80,7 +80,7 @@ impl Remote {
             let left = patience.map(|patience| patience.saturating_sub(started.elapsed()));
             // A closed connection is only a hint. The supervisor may have had no room for it.
             let _ = self.request(&request).and_then(|mut socket| {
-                socket.set_read_timeout(left.map(|left| left.max(RETRY)))?;
+                os::sockets::limit_reads(&socket, left.map(|left| left.max(RETRY)))?;
                 socket.read_exact(&mut [0])
             });
             if live_boot()? != Some(boot) {

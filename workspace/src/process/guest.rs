@@ -35,7 +35,7 @@ pub fn init_sha256() -> Digest {
 
 pub fn boot(kernel: File, resources: Resources) -> vmm::Boot {
     let boot = vmm::Boot::new(kernel).initramfs(INITRAMFS).arguments(KERNEL_ARGUMENTS);
-    boot.cpus(resources.cpus).memory_mib(resources.memory_mib)
+    boot.cpus(resources.cpus.try_into().unwrap_or(u8::MAX)).memory_mib(resources.memory_mib)
 }
 
 /// The host's end of init's control connection. An I/O error from it means that the guest is

@@ -102,8 +102,10 @@ fn start(
 
     let tracer =
         parts.trace.as_ref().map(copy::<File>).transpose()?.map_or_else(Tracer::default, Tracer::new);
-    let (mut builder, mut disks) =
-        (MachineBuilder::new().paused(true).tracer(tracer).device(vsock).device(Entropy), HashMap::new());
+    let (mut builder, mut disks) = (
+        MachineBuilder::new().paused(true).tracer(tracer).device(vsock).device(Entropy::default()),
+        HashMap::new(),
+    );
     for given in &parts.disks {
         let disk = open(given)?;
         builder =
@@ -116,9 +118,9 @@ fn start(
 
     let (machine, controls) = match (&parts.hypervisor, snapshot) {
         (Some((hypervisor, _)), Some(snapshot)) => {
-            builder.device(Balloon).restore(hypervisor.open()?, snapshot, io::stdout())
+            builder.device(Balloon::default()).restore(hypervisor.open()?, snapshot, io::stdout())
         }
-        (Some((hypervisor, kernel)), None) => builder.device(Balloon).boot(
+        (Some((hypervisor, kernel)), None) => builder.device(Balloon::default()).boot(
             hypervisor.open()?,
             guest::boot(copy(kernel)?, parts.resources),
             io::stdout(),

@@ -123,7 +123,7 @@ pub struct Spec {
     #[cfg_attr(feature = "clap", arg(long, value_name = "TIME", value_parser = units::parse_duration))]
     ttl: Option<Duration>,
 
-    /// Mount a copy of a folder, a tar (.tar .tar.gz .tgz) or a disk (.ext4 .img)
+    /// Mount a copy of a folder, a tar (.tar .tar.gz .tgz .tar.zst) or a disk (.ext4 .img)
     #[cfg_attr(feature = "clap", arg(short, long, value_name = "SRC:DST[:ro|rw]", value_parser = Volume::parse))]
     volume: Vec<Volume>,
 
@@ -406,6 +406,7 @@ impl Spec {
     }
 
     /// Whether an image, a root filesystem, a snapshot or a spec file has been named.
+    #[doc(hidden)]
     pub fn has_image(&self) -> bool {
         self.image.is_some() || self.rootfs.is_some() || self.file.is_some() || self.from_snapshot.is_some()
     }

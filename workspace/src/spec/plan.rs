@@ -10,7 +10,7 @@ use rootfs::{Digest, ImageRef, RunConfig};
 use super::environment::Variables;
 use super::network::repeated;
 use super::volume::regular_file;
-use super::{VolumeKind, check_count, check_ext4, checked_name, command, guest_path, random_id, resize};
+use super::{check_count, check_ext4, checked_name, command, guest_path, random_id, resize};
 use crate::error::Cannot;
 use crate::state::{Base, Connectivity, Definition, Source, Volume};
 use crate::{Error, Host, Resources, Result, Safeguards, Spec};
@@ -237,7 +237,7 @@ fn volumes(spec: &Spec) -> Result<Vec<Volume>> {
     }
     for (index, one) in volumes.iter().enumerate() {
         for other in &volumes[..index] {
-            let is_written_disk = |volume: &Volume| volume.kind == VolumeKind::Disk && !volume.read_only;
+            let is_written_disk = |volume: &Volume| volume.is_written_disk();
             let clash = if other.name == one.name {
                 format!("are named {}", one.name)
             } else if other.mountpoint == one.mountpoint {

@@ -40,7 +40,7 @@ pub struct Resources {
     pub memory_mib: u32,
     /// vCPUs.
     #[serde(rename = "cpuCount")]
-    pub cpus: u8,
+    pub cpus: u32,
     /// The writable disk.
     #[serde(rename = "sizeMiB")]
     pub disk_mib: u32,
@@ -102,7 +102,7 @@ pub fn checked_disk_mib(mib: u32) -> Result<u32> {
 pub fn resize(preset: Resources, [memory, cpus, disk]: [Option<u32>; 3]) -> Result<Resources> {
     let resources = Resources {
         memory_mib: within("--memory", memory.unwrap_or(preset.memory_mib), MEMORY_MIB, " MiB")?,
-        cpus: within("--cpus", cpus.unwrap_or(preset.cpus.into()), CPUS, "")? as u8,
+        cpus: within("--cpus", cpus.unwrap_or(preset.cpus), CPUS, "")?,
         disk_mib: checked_disk_mib(disk.unwrap_or(preset.disk_mib))?,
     };
     let host_mib = host_memory_mib();

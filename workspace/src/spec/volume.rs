@@ -72,6 +72,7 @@ impl Volume {
     }
 
     /// Sets the mode from `ro` or `rw`.
+    #[doc(hidden)]
     pub fn mode(self, mode: &str) -> Result<Self> {
         match mode.to_ascii_lowercase().as_str() {
             "ro" => Ok(self.read_only(true)),
@@ -105,7 +106,7 @@ impl Volume {
         } else {
             self.source.metadata().cannot(format_args!("open {}", self.source.display()))?;
             let message = format!(
-                "{} is not a folder, and is not named as a tar (.tar .tar.gz .tgz) or a disk (.ext4 .img); use --bundle or --disk for other names, and `cp` for one file",
+                "{} is not a folder, and is not named as a tar (.tar .tar.gz .tgz .tar.zst) or a disk (.ext4 .img); use --bundle or --disk for other names, and `cp` for one file",
                 self.source.display()
             );
             return Err(Error::invalid(message, "Give a folder, a tar or a disk."));

@@ -78,6 +78,13 @@ pub struct Volume {
     pub exclude: Vec<String>,
 }
 
+impl Volume {
+    /// Whether the guest writes to a file of the user's own.
+    pub fn is_written_disk(&self) -> bool {
+        self.kind == VolumeKind::Disk && !self.read_only
+    }
+}
+
 /// Bytes, which are stored as a string if they are UTF-8.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(untagged)]
@@ -167,7 +174,7 @@ impl Definition {
             make_workdir: cwd.is_none(),
             workdir: cwd.unwrap_or_else(|| self.workdir.clone()),
             stdin: exec.stdin,
-            terminal: exec.terminal.map(Into::into),
+            terminal: exec.terminal.map(|size| size.0),
             timeout: exec.timeout.filter(|timeout| !timeout.is_zero()),
             attachment: exec.attachment,
             limits: self.safeguards.limits(),

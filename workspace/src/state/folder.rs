@@ -1,23 +1,20 @@
 //! Where a workspace's files are.
 
-use std::fs::{self, File};
+use std::fs::{self};
 use std::io;
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use net::rules::{Name, Rules};
 use net::secrets::Authority;
-use rootfs::{LockedFolder, versioned};
+use rootfs::versioned;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::layout::TEMPORARY;
 use super::{Definition, Log, Record, State, Warrant, WorkloadResult};
 use crate::error::Cannot;
-use crate::{Error, ErrorKind, Host, Result};
-
-const KEPT: &str = "workspaces";
-const TEMPORARY: &str = "runs";
+use crate::{Error, ErrorKind, Result};
 
 const DEFINITION: &str = "workspace.json";
 const RECORD: &str = "state.json";
@@ -30,71 +27,6 @@ const SOCKET: &str = "control.sock";
 /// One workspace's folder. The last part of its path is the workspace's name.
 #[derive(Debug, Clone)]
 pub struct Folder(PathBuf);
-
-impl Host {
-    pub(crate) fn runs_dir(&self) -> PathBuf {
-        self.state_dir().join(TEMPORARY)
-    }
-
-    /// A path under `runs/` that is no workspace's name, and is collected like a run's.
-    pub(crate) fn scratch_path(&self) -> PathBuf {
-        self.runs_dir().join(format!(".{}", crate::spec::random_id()))
-    }
-
-    /// A folder at such a path, for what other users must not read.
-    pub(crate) fn private_scratch(&self) -> Result<LockedFolder> {
-        let close = |scratch: LockedFolder| {
-            fs::set_permissions(scratch.path(), PermissionsExt::from_mode(0o700)).map(|()| scratch)
-        };
-        LockedFolder::acquire(&self.scratch_path()).and_then(close).cannot("make a scratch folder")
-    }
-
-    /// A rename makes the folder vanish at once. A disk too full for that has its files removed in place.
-    /// `owner` is its lock, if it has one.
-    pub(crate) fn remove_whole(&self, path: &Path, owner: Option<File>) -> Result<()> {
-        let doomed = self.scratch_path();
-        match (fs::create_dir_all(self.runs_dir()).and_then(|()| fs::rename(path, &doomed)), owner) {
-            (Ok(()), Some(owner)) => drop(LockedFolder::adopt(doomed, owner)),
-            (Ok(()), None) => drop(LockedFolder::try_acquire(&doomed)),
-            (Err(_), _owner) => fs::remove_dir_all(path).cannot(format_args!("remove {}", path.display()))?,
-        }
-        Ok(())
-    }
-
-    pub(crate) fn kept_dir(&self) -> PathBuf {
-        self.state_dir().join(KEPT)
-    }
-
-    /// Where the workspace called `name` is, or would be, if it is kept.
-    pub(crate) fn kept_folder(&self, name: &str) -> Folder {
-        Folder(self.kept_dir().join(name))
-    }
-
-    /// The folder of a kept workspace, or else of a run.
-    pub(crate) fn locate(&self, name: &str) -> Result<Folder> {
-        let (kept, run) = (self.kept_folder(name), Folder(self.runs_dir().join(name)));
-        match kept.0.exists() {
-            true => Ok(kept),
-            false => run.record().is_ok().then_some(run).ok_or_else(|| kept.absent()),
-        }
-    }
-
-    /// The folders of all workspaces and runs, by name.
-    pub(crate) fn folders(&self) -> io::Result<Vec<Folder>> {
-        let mut folders = Vec::new();
-        for parent in [KEPT, TEMPORARY] {
-            match fs::read_dir(self.state_dir().join(parent)) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                entries => {
-                    entries?.try_for_each(|entry| entry.map(|entry| folders.push(Folder(entry.path()))))?
-                }
-            }
-        }
-        folders.retain(|folder| crate::spec::checked_name("", folder.name()).is_ok() && folder.0.is_dir());
-        folders.sort_by_cached_key(|folder| folder.name().to_owned());
-        Ok(folders)
-    }
-}
 
 impl Folder {
     pub fn at(path: impl Into<PathBuf>) -> Self {

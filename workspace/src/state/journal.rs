@@ -1,4 +1,4 @@
-//! A workspace's state, and the only way to change it.
+//! A workspace's state, and the journal that records each change.
 
 use rootfs::Digest;
 use serde::{Deserialize, Serialize};

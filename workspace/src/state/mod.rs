@@ -4,7 +4,7 @@
 //! workspace.json   its definition, which never changes
 //! state.json       its state, and what it last booted
 //! result.json      how its command ended
-//! events.jsonl     every change of state
+//! events.jsonl     every event
 //! egress.json      its egress rules, once they have been replaced
 //! egress.jsonl     every decision by those rules
 //! authority.json   the certificate authority for its secrets' hosts
@@ -19,6 +19,8 @@
 //! quarantine.json  the event that quarantined it, until it is released
 //! served           present if a server's caller made it
 //! warrant.json     why a supervisor that did not answer was killed
+//! reserve          space to give up, so that an end can be recorded on a full disk
+//! *.stamp          what its kernel and root filesystem looked like when they were last hashed
 //! supervisor.lock  locked by its supervisor while that lives
 //! control.sock     where that supervisor listens
 //! ```
@@ -34,6 +36,7 @@ mod disks;
 mod event;
 mod folder;
 mod journal;
+mod layout;
 mod locks;
 mod log;
 mod memory;

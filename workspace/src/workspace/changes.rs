@@ -50,6 +50,7 @@ impl SyncOptions {
     }
 
     /// Whether it changes nothing.
+    #[doc(hidden)]
     pub fn is_dry_run(&self) -> bool {
         self.dry_run
     }

@@ -2,7 +2,6 @@
 
 use crate::error::Cannot;
 use crate::process::open_quiet_disk;
-use crate::spec::VolumeKind;
 use crate::state::{Base, Folder, Journal, Record, copy_sparse, link};
 use crate::{Event, Result, State, Workspace};
 
@@ -32,9 +31,7 @@ impl Workspace {
         }
         target.write_disks(&disks)?;
         crate::folders::share_baselines(&definition, source.path(), target.path())?;
-        for volume in
-            definition.volumes.iter().filter(|volume| volume.kind == VolumeKind::Disk && !volume.read_only)
-        {
+        for volume in definition.volumes.iter().filter(|volume| volume.is_written_disk()) {
             let notice =
                 format!("{name} shares the writable disk {} with {}", volume.source.display(), self.name);
             self.host.progress.notice(&crate::error::printable(&notice));

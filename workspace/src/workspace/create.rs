@@ -38,7 +38,7 @@ pub struct DryRun {
 }
 
 impl Host {
-    /// Makes a workspace, without starting it. On first use this fetches the image and builds the
+    /// Makes a workspace, without starting it. On first use this fetches the image and provides the
     /// kernel. If the spec has files or setup lines, a guest boots to apply them.
     pub fn create(&self, spec: &Spec) -> Result<Workspace> {
         let plan = Plan::new(self, spec, &[], "workspace")?;

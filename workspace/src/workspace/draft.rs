@@ -66,7 +66,7 @@ impl Host {
         let (base, base_sha256, file, config, image) = match (&plan.image, &plan.spec.rootfs) {
             (Some(reference), _) => {
                 self.unpack_image(reference)?;
-                let image = self.store().get(reference, plan.spec.pull.unwrap_or_default().into())?;
+                let image = self.store().get(reference, plan.spec.pull.unwrap_or_default().for_store())?;
                 let rootfs::Listed { image_ref, resolved_ref, digest, disk_path, disk_sha256, .. } =
                     image.listed.clone();
                 let disk = disk_path.file_name().unwrap_or_default().to_string_lossy().into();

@@ -15,7 +15,11 @@ use super::errands::{Errands, PATIENCE, in_guest, on_host};
 use crate::bounds::Access;
 use crate::error::Cannot;
 use crate::spec::{PlacedFile, guest_path, is_reserved};
+use crate::state::{Definition, Folder};
 use crate::{Error, Result, Workspace};
+
+/// Hard links and sparse files make a copy larger than the disk that it came from.
+const INFLATION: u64 = 4;
 
 /// What a copy moved.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -28,6 +32,26 @@ pub struct Copied {
     pub bytes: u64,
     /// What was left out: devices, pipes and sockets, and from a server's workspace, symlinks.
     pub skipped: u64,
+}
+
+impl crate::Host {
+    /// The most bytes that are taken from a guest in one copy: a few times what it could hold.
+    pub(crate) fn copy_limit(&self, folder: &Folder, definition: &Definition) -> u64 {
+        let volumes = definition
+            .volumes
+            .iter()
+            .enumerate()
+            .flat_map(|(index, volume)| [folder.bundle(index), volume.source.clone()]);
+        let root = folder.disks(definition).map_or(folder.disk(), |disks| folder.path().join(disks[0].top()));
+        let disks = [self.base_path(definition), root].into_iter().chain(volumes);
+        let held = disks.filter_map(|path| path.metadata().ok()).map(|disk| disk.len()).sum::<u64>();
+        INFLATION * (held + (u64::from(definition.resources.memory_mib) << 20))
+    }
+
+    /// A caller who could leave a symlink on the host could swap it in after a path has been checked.
+    pub(crate) fn copy_rules(&self, folder: &Folder, definition: &Definition) -> Rules {
+        Rules::on_host(self.copy_limit(folder, definition)).skipping_links(folder.is_served())
+    }
 }
 
 impl Workspace {

@@ -14,8 +14,10 @@ mod end;
 mod errands;
 mod files;
 mod fork;
+mod heir;
 mod history;
 mod list;
+mod maintenance;
 mod network;
 mod pause;
 mod provision;
@@ -54,7 +56,7 @@ pub use self::verification::{Divergence, Measured, Verification};
 use crate::process::Remote;
 use crate::spec::checked_name;
 use crate::state::{Definition, Folder};
-use crate::{Backend, Caller, Host, Identity, Result};
+use crate::{Backend, Caller, Event, Host, Identity, Result, State};
 
 /// A handle on a workspace, by its name. It holds nothing: any number of handles, in any number of
 /// processes, can act on one workspace, and dropping them leaves it as it is.
@@ -89,6 +91,16 @@ impl Workspace {
 
     fn identify(&self, definition: &Definition, backend: Backend) -> Result<Identity> {
         self.caller.identify(&self.name, &definition.creator, backend)
+    }
+
+    fn event(&self, remote: &Remote, state: State, what: &str) -> Result<Event> {
+        let identity =
+            self.identify(&remote.folder.definition()?, remote.folder.record()?.event.identity.backend)?;
+        Ok(Event::new(&identity, state, &self.caller.detail(what)))
+    }
+
+    fn note_event(&self, remote: &Remote, what: &str) -> Result<()> {
+        remote.folder.log_event(&self.event(remote, remote.folder.record()?.state(), what)?)
     }
 
     pub(crate) fn remote(&self, verb: &'static str) -> Result<Arc<Remote>> {

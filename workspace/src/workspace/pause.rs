@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::process::{Remote, Request};
+use crate::process::Request;
 use crate::{Event, Result, State, Status, Workspace};
 
 /// After this, a supervisor that has not frozen its guest is killed.
@@ -59,11 +59,5 @@ impl Workspace {
         remote.folder.check_not_quarantined(verb)?;
         remote.command::<()>(&request(self.event(&remote, state, what)?))?;
         self.status()
-    }
-
-    pub(super) fn event(&self, remote: &Remote, state: State, what: &str) -> Result<Event> {
-        let identity =
-            self.identify(&remote.folder.definition()?, remote.folder.record()?.event.identity.backend)?;
-        Ok(Event::new(&identity, state, &self.caller.detail(what)))
     }
 }

@@ -15,7 +15,7 @@ use crate::error::Cannot;
 use crate::output::timestamp;
 use crate::process::{Remote, Request, Saving, SecretValues, open_quiet_disk};
 use crate::setters::setters;
-use crate::spec::{VolumeKind, checked_name};
+use crate::spec::checked_name;
 use crate::state::{DISKS_STILL_OPEN, Folder, Freeze, Journal, Manifest, SavedMachine};
 use crate::{Backend, Error, ErrorKind, Host, Resources, Result, Workspace};
 
@@ -143,9 +143,7 @@ impl Workspace {
         if folder.is_temporary() {
             return refuse("it is a run that ends with its command".into(), "Run it with --keep.");
         }
-        if let Some(shared) =
-            definition.volumes.iter().find(|volume| volume.kind == VolumeKind::Disk && !volume.read_only)
-        {
+        if let Some(shared) = definition.volumes.iter().find(|volume| volume.is_written_disk()) {
             let why = format!("it writes to the host's disk {}", shared.source.display());
             return refuse(why, "Attach that disk read-only, or give its files as a bundle.");
         }
@@ -181,10 +179,6 @@ impl Workspace {
         freeze.commit().and_then(|()| freeze.share(scratch.path()))?;
         Manifest::write(scratch.path(), folder, &record, &freeze.frozen, false)
             .map(|()| (scratch, Vec::new()))
-    }
-
-    pub(super) fn note_event(&self, remote: &Remote, what: &str) -> Result<()> {
-        remote.folder.log_event(&self.event(remote, remote.folder.record()?.state(), what)?)
     }
 }
 

@@ -10,9 +10,7 @@ use super::Errands;
 use crate::process::{Remote, Tenure, Verdict};
 use crate::setters::setters;
 use crate::spec::Probe;
-use crate::{
-    Caller, Error, ErrorKind, Event, Exec, Health, Restart, Result, Start, State, Status, Workspace,
-};
+use crate::{Caller, Error, ErrorKind, Exec, Health, Restart, Result, Start, State, Status, Workspace};
 
 /// The wait before a restart doubles from the first of these to the second.
 const BACKOFF: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(30));
@@ -87,7 +85,7 @@ impl Workspace {
             while Instant::now() < resume {
                 let (record, _) = remote.folder.observe()?;
                 let is_wanted = may_restart && (rule == Restart::Always || record.state() == State::Failed);
-                if supervision.is_interrupted() || record.ended_on_request || !is_wanted {
+                if self.should_stop(supervision) || record.ended_on_request || !is_wanted {
                     return self.status();
                 }
                 if !std::mem::replace(&mut announced, true) {
@@ -102,6 +100,10 @@ impl Workspace {
         self.status()
     }
 
+    fn should_stop(&self, supervision: &Supervision) -> bool {
+        supervision.is_interrupted() || self.host.check_wanted().is_err()
+    }
+
     /// Returns once the workspace is not live.
     fn watch(
         &self,
@@ -113,7 +115,7 @@ impl Workspace {
         let began = Instant::now();
         let (mut checked, mut failures, mut has_passed) = (began, 0, false);
         while !remote.await_end(None, Some(TICK))? {
-            if supervision.is_interrupted() {
+            if self.should_stop(supervision) {
                 return self.halt().map(drop);
             }
             let Some(health) = health.filter(|health| checked.elapsed() >= health.interval) else { continue };
@@ -151,9 +153,7 @@ impl Workspace {
     }
 
     fn note(&self, remote: &Remote, detail: &str) -> Result<()> {
-        let (record, _) = remote.folder.observe()?;
-        let identity = self.identify(&remote.folder.definition()?, record.event.identity.backend)?;
-        let event = Event::new(&identity, record.state(), detail);
+        let event = self.event(remote, remote.folder.observe()?.0.state(), detail)?;
         self.host.progress.notice(&format!("{}: {}", self.name, event.detail));
         remote.folder.log_event(&event)
     }

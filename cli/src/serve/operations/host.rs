@@ -32,7 +32,8 @@ pub fn all() -> Vec<Operation> {
             Ok(call.host.doctor())
         }),
         operation("kernel.verify", Reads, "Check the guest kernel's hash.", |call, args: KernelArgs| {
-            let (path, sha256) = call.host.verify_kernel(args.path.as_deref(), args.sha256.as_deref())?;
+            let microagent::VerifiedKernel { path, sha256, .. } =
+                call.host.verify_kernel(args.path.as_deref(), args.sha256.as_deref())?;
             Ok(Kernel { path: path.display().to_string(), sha256 })
         }),
     ]

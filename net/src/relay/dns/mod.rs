@@ -15,7 +15,8 @@ use tokio::sync::Semaphore;
 
 use self::book::Book;
 use self::upstream::{Answer, Upstream, read_message, write_message};
-use super::hub::{Hub, Ticket};
+use super::hub::Hub;
+use super::ticket::Ticket;
 use super::{Decision, local};
 use crate::link::{Ends, ToGateway};
 use crate::rules::{Name, Reserved};

@@ -12,10 +12,11 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::ends::{Far, Guest};
-use super::hub::{Hub, Ticket};
+use super::hub::Hub;
 use super::opening::{Greeting, Opening, Protocol, UNKNOWN};
 use super::proxy::Proxy;
 use super::pump;
+use super::ticket::Ticket;
 use crate::link::ToGateway;
 use crate::rules::{Claim, Denial, Destination, Verdict};
 
@@ -72,9 +73,11 @@ impl Flow<'_> {
         // the connection is seen to.
         let patience = match verdict {
             Verdict::Wait { if_silent: true } => Some(SILENCE),
-            Verdict::Wait { .. } => {
-                Some(if [80, 443].contains(&self.to.port) { WEB_PATIENCE } else { OTHER_PATIENCE })
-            }
+            Verdict::Wait { .. } => Some(if crate::rules::WEB_PORTS.contains(&self.to.port) {
+                WEB_PATIENCE
+            } else {
+                OTHER_PATIENCE
+            }),
             _ => self.dial(&mut sockets.far).await.map(|_| None)?,
         };
         let guest = sockets.guest.insert(self.ticket.open(ToGateway::Connected(self.ticket.id)).await?);

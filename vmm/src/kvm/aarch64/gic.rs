@@ -38,7 +38,7 @@ const REDISTRIBUTOR: [Range<u64>; 5] = [
 const ICENABLER: u64 = 0x1_0180;
 
 /// `ICC_` system registers, by their encodings: SRE, CTLR, IGRPEN0, IGRPEN1, PMR, BPR0, BPR1, AP0R0 and AP1R0.
-/// Linux's priorities all fall in the first of each group of active priority registers.
+/// With 5 bits of priority, as virtual GICs usually have, only the first of each group of `AP` registers exists.
 const INTERFACE: [u64; 9] = [0xc665, 0xc664, 0xc666, 0xc667, 0xc230, 0xc643, 0xc663, 0xc644, 0xc648];
 
 #[derive(Debug)]
@@ -52,7 +52,9 @@ impl Gic {
         let mut kind = kvm_create_device { type_: kvm_device_type_KVM_DEV_TYPE_ARM_VGIC_V3, fd: 0, flags: 0 };
         let device = match vm.create_device(&mut kind) {
             Err(error) if error.errno() == libc::ENODEV => {
-                return Err(Error::KvmUnavailable("its interrupt controller is older than GICv3"));
+                return Err(Error::Unsupported(
+                    "KVM needs a GICv3, and this host's interrupt controller is older".into(),
+                ));
             }
             created => created.during("create the interrupt controller")?,
         };

@@ -15,7 +15,7 @@ use super::gate::Gate;
 use super::keeper::Keeper;
 use super::network::Network;
 use super::news::{self, News};
-use super::origin;
+use super::{clients, origin};
 use crate::Result;
 use crate::error::Cannot;
 use crate::process::channel::{Channel, Fd};
@@ -91,7 +91,7 @@ pub fn assemble(
         let (turn, is_quarantined) = Default::default();
         let keeper =
             Keeper { folder, books, gate, network, children, news, memory, secrets, turn, is_quarantined };
-        news::from_clients(listener, held.keeper.insert(keeper.into()).clone())?;
+        clients::serve(listener, held.keeper.insert(keeper.into()).clone())?;
         news::from_clock(sender.clone())?;
     }
     held.unproven = warm;

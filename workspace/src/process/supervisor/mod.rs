@@ -6,6 +6,7 @@
 mod assembly;
 mod books;
 mod children;
+mod clients;
 mod gate;
 mod keeper;
 mod network;

@@ -1,23 +1,21 @@
 //! What a supervisor hears. Each source has a thread that blocks on it, and decides nothing.
 
 use std::io;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 use std::thread;
-use std::time::Duration;
 
 use protocol::control::{self, Configuration};
 use serde::de::DeserializeOwned;
 use signal_hook::consts::{SIGCONT, SIGINT, SIGTERM};
 
 use super::gate::Gate;
-use super::keeper::Keeper;
 use super::network::Network;
 use crate::error::Cannot;
 use crate::process::channel::Channel;
 use crate::process::guest::Init;
-use crate::process::messages::{FromMachine, Request, ToSupervisor, Verdict};
+use crate::process::messages::{FromMachine, ToSupervisor, Verdict};
 use crate::{Error, Result};
 
 pub enum News {
@@ -127,37 +125,4 @@ pub fn from_signals(news: SyncSender<News>) -> Result<()> {
 
 pub fn from_clock(news: SyncSender<News>) -> Result<()> {
     spawn(move || os::host::watch_clock(|| _ = news.send(News::ClockJumped))).map(drop)
-}
-
-pub fn from_clients(listener: UnixListener, keeper: Arc<Keeper>) -> Result<()> {
-    let accept = move || {
-        for client in listener.incoming() {
-            let keeper = keeper.clone();
-            match client {
-                Ok(client) => _ = spawn(move || serve_client(&Channel::new(client), &keeper)),
-                // There are no descriptors to spare until a client leaves.
-                Err(_) => thread::sleep(Duration::from_millis(50)),
-            }
-        }
-    };
-    spawn(accept).map(drop)
-}
-
-fn serve_client(client: &Channel, keeper: &Keeper) -> io::Result<()> {
-    let Keeper { gate, network, news, .. } = keeper;
-    match client.receive()? {
-        Request::Open { port, protocol: protocol::VERSION } => {
-            return gate.pass(port, client.socket().try_clone()?);
-        }
-        Request::Open { .. } => return Ok(()),
-        Request::End(verdict) => _ = news.send(News::End(*verdict)),
-        Request::ReloadRules => return client.send(&network.reload_rules()),
-        Request::Pause(event) => return client.send(&keeper.pause(event)),
-        Request::Resume(event) => return client.send(&keeper.resume(event)),
-        Request::Quarantine(event) => return client.send(&keeper.quarantine(event)),
-        Request::Save(saving) => return client.send(&keeper.save(&saving)),
-        Request::Watch => {}
-    }
-    // The client learns of our end when this closes, so it stays open unless the client leaves first.
-    client.receive()
 }
