@@ -16,8 +16,10 @@ LINUX_ONLY := --exclude microagent-init --exclude microagent-benches
 MEMBERS := --workspace $(if $(findstring apple,$(HOST)),$(LINUX_ONLY))
 TEST := $(CARGO) test --locked --release $(MEMBERS)
 
-# These take minutes in a nested host, and test code that is the same on every back end.
-KVM_FLAGS := --skip egress:: --skip real_clients:: --skip secrets::it_is_put_in
+# A nested host is slow, so short of a soak it runs only the tests of what differs between back ends.
+KVM_FLAGS := confinement:: formats:: machine:: pause:: snapshots:: volumes:: warm:: \
+	failures::auto_uses_kvm forks::a_program_carries_on forks::forks_under_load manual::the_tutorials_device \
+	network::tcp_udp_and_dns --skip perf_
 
 .PHONY: demo build payload dist install test test-emulated test-kvm test-agents test-dist test-arm64 test-hvf soak \
 	fuzz bench lint cross-check fixtures test-packages arm64-packages
@@ -46,7 +48,7 @@ dist: build payload
 install:
 	packaging/install $(dir $(DIST)) $(DESTDIR)$(PREFIX)
 
-# Everything on the emulated back end, and beside that the guest suite on KVM.
+# Everything on the emulated back end, and beside that part of the guest suite on KVM.
 test: fixtures $(PYTHON).ready
 	$(TEST) --no-run
 	$(MAKE) --jobs 2 --output-sync test-emulated test-kvm test-agents

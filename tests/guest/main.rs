@@ -1,4 +1,4 @@
-//! Tests that boot real guests. `make test` runs them once on each back end.
+//! Tests that boot real guests. `make soak` runs them on each back end, and `make test` all on one and some on KVM.
 //!
 //! They may use only BusyBox, git and `microagent`, since the nested KVM host has nothing else. A Mac runs
 //! those that need no namespaces and no `/proc` on the host.

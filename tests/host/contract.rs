@@ -162,7 +162,6 @@ fn the_lesser_flags_of_each_verb_work() {
     let sandbox = Sandbox::ready();
     sandbox.create("w", "--network isolated --shell /bin/ash --setup 'echo $0 > /shell'");
     assert_eq!(sandbox.cli("stats w --follow").json(0)["state"], "prepared");
-    assert_eq!(sandbox.cli("egress w --follow").exited(0), "");
     let started = sandbox.cli("start w --profile small").json(0);
     assert_eq!(json!([started["resources"]["cpuCount"], started["network"]["mode"]]), json!([2, "isolated"]));
     assert_eq!(sandbox.cli("connect w --send 'cat /shell; echo $0'").ok(), "/bin/ash\n/bin/ash\n");
@@ -170,7 +169,10 @@ fn the_lesser_flags_of_each_verb_work() {
         sandbox.follow(&program(), "echo hello | microagent exec --stdin - --stdout-limit 1 w cat").ok(),
         "hello\n"
     );
-    for verb in ["halt", "stop", "kill", "delete"] {
+    let follower = sandbox.start(&mut sandbox.command(&["egress", "w", "--follow"]));
+    assert_eq!(sandbox.cli("halt w --yes").json(0)["ok"], true);
+    assert_eq!(follower.finish().ok(), "");
+    for verb in ["stop", "kill", "delete"] {
         assert_eq!(sandbox.cli(&format!("{verb} w --yes")).json(0)["ok"], true);
     }
     assert_eq!(

@@ -50,7 +50,7 @@ fn a_folder_that_cannot_be_copied_is_named_with_the_way_round() {
     for (flags, code, words) in [
         ("-v odd:/p", 1, &["not UTF-8", "--exclude"][..]),
         ("-v huge:/p", 1, &["a disk holds at most", "--exclude"]),
-        ("-v absent:/p", 2, &["absent", "No such file"]),
+        ("-v absent:/p", 1, &["absent", "No such file"]),
         ("-v state:/p", 1, &["is the state directory"]),
         ("-v odd:/p --exclude '[a'", 1, &["--exclude", "unclosed"]),
         ("--exclude x", 1, &["but no folder"]),
