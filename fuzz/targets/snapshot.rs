@@ -3,7 +3,7 @@
 #![no_main]
 
 #[path = "../../net/src/link.rs"]
-#[expect(dead_code, reason = "only one message is sent")]
+#[expect(dead_code, unused_imports, reason = "only one message is sent")]
 mod link;
 #[path = "../../vmm/src/kvm/x86_64/state.rs"]
 #[expect(dead_code, reason = "only its stored formats are used")]
