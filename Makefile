@@ -17,9 +17,8 @@ MEMBERS := --workspace $(if $(findstring apple,$(HOST)),$(LINUX_ONLY))
 TEST := $(CARGO) test --locked --release $(MEMBERS)
 
 # A nested host is slow, so short of a soak it runs only the tests of what differs between back ends.
-KVM_FLAGS := confinement:: formats:: machine:: pause:: snapshots:: volumes:: warm:: \
-	failures::auto_uses_kvm forks::a_program_carries_on forks::forks_under_load manual::the_tutorials_device \
-	network::tcp_udp_and_dns --skip perf_
+KVM_FLAGS := confinement:: formats:: machine:: pause:: snapshots:: warm:: failures::auto_uses_kvm \
+	forks::a_program_carries_on manual::the_tutorials_device network::only_the_gateway --skip perf_ --skip python_
 
 .PHONY: demo build payload dist install test test-emulated test-kvm test-agents test-dist test-arm64 test-hvf soak \
 	fuzz bench lint cross-check fixtures test-packages arm64-packages
