@@ -15,7 +15,7 @@ use rootfs::{Platform, RegistryOptions, RunConfig, Silent, Store};
 const UNPACK_DEBIAN: &str = r#"
 . /etc/os-release
 mmdebstrap --quiet --variant=extract --architectures=arm64 --format=tar \
-    --include='?essential,apt,mawk,python3,python3-venv,git,ca-certificates' $VERSION_CODENAME packages.tar
+    --include='?essential' --include='apt,mawk,python3,python3-venv,git,ca-certificates' $VERSION_CODENAME packages.tar
 mkdir kept tree
 tar -xf packages.tar -C tree --exclude ./dev --exclude ./usr/share/doc --exclude ./usr/share/locale
 cd tree
