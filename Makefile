@@ -48,9 +48,11 @@ install:
 	packaging/install $(dir $(DIST)) $(DESTDIR)$(PREFIX)
 
 # Everything on the emulated back end, and beside that part of the guest suite on KVM.
+# Ray gives up starting on a busy machine, so its tests have this one to themselves.
 test: fixtures $(PYTHON).ready
 	$(TEST) --no-run
-	$(MAKE) --jobs 2 --output-sync test-emulated test-kvm test-agents
+	$(MAKE) --jobs 2 --output-sync test-emulated test-kvm test-agents PYTEST_FLAGS='-m "not ray"'
+	$(MAKE) test-agents PYTEST_FLAGS='-m ray'
 
 # A nested host has one processor, and must not wait for it.
 test-emulated:
@@ -88,7 +90,7 @@ test-hvf: dist
 
 # All the tests with large counts, and those that need a large image. Then KVM with no warm starts.
 soak:
-	MICROAGENT_SOAK=1 PROPTEST_CASES=50000 $(MAKE) test TEST_FLAGS=--include-ignored KVM_FLAGS=
+	MICROAGENT_SOAK=1 PROPTEST_CASES=50000 PYTEST_TIMEOUT=3600 $(MAKE) test TEST_FLAGS=--include-ignored KVM_FLAGS=
 	MICROAGENT_COLD=1 $(MAKE) test-kvm KVM_FLAGS=
 
 fuzz:

@@ -70,6 +70,18 @@ def through_mcp(server: subprocess.Popen[bytes]) -> Callable[[], str]:
     return call
 
 
+def report_floor(workspace: Workspace) -> None:
+    """What the command costs with no way in at all: a shell in the guest starts it again and again."""
+
+    def loop_ms(command: str) -> float:
+        started = time.perf_counter()
+        workspace.exec(f"for i in $(seq {SAMPLES}); do {command}; done > /dev/null")
+        return (time.perf_counter() - started) * 1e3
+
+    idle, busy = (min(loop_ms(command) for _ in range(3)) for command in (":", "/bin/echo hi"))
+    print(f"{'a shell inside the guest':40}{(busy - idle) / SAMPLES:8.2f}")
+
+
 def crowd(workspace: Workspace, server: int) -> None:
     """Any error ends the benchmark."""
 
@@ -105,6 +117,7 @@ async def main() -> None:
 
             blocking = await median_ms("our Python package", lambda: own.exec(ARGV).stdout)
             awaited = await median_ms("the same with asyncio", through_asyncio)
+            report_floor(own)
             crowd(served, http.pid)
 
     peer = await microsandbox.Sandbox.create("w", image=IMAGE, cpus=1, memory=256)

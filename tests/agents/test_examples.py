@@ -33,6 +33,7 @@ def test_the_wheel_runs_the_readmes_example_in_a_clean_environment(sandbox):
     assert sandbox.names() == []
 
 
+@pytest.mark.ray
 def test_the_manuals_examples_run(sandbox):
     examples = re.findall("```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
     assert [output_of(sys.executable, "-c", example) for example in examples] == ["1\n2\n3\nhi\n", "[10, 20]\n"]
@@ -44,7 +45,7 @@ def test_the_manuals_examples_run(sandbox):
     [
         ("interpreter", "ZeroDivisionError: division by zero\n>>> print(sum(squares))\n285\n"),
         ("best_of_n", 'scores: [1, 3, 1]\nbest: sort -n "$1" | tail -n 1\n'),
-        ("batch_eval", "FAIL Print the last word\n2 of 3 passed\n"),
+        pytest.param("batch_eval", "FAIL Print the last word\n2 of 3 passed\n", marks=pytest.mark.ray),
     ],
     ids=lambda value: value.split()[0],
 )

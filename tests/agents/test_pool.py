@@ -14,6 +14,8 @@ from sandbox import IS_SOAK, eventually
 import microagent
 from microagent.pool import Pool
 
+pytestmark = pytest.mark.ray
+
 SMALL = {"object_store_memory": 100 << 20}
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 

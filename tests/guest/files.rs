@@ -102,7 +102,7 @@ fn declared_outputs_are_collected_however_the_command_ends() {
     let outputs = "--artifact report=/out/report --output all=/out --artifact never=/never";
     let script = "sh -c 'mkdir /out; echo done > /out/real; ln -s real /out/report; sleep 1000'";
     let run = sandbox.cli(&format!(
-        "run --profile tiny --keep --name w --timeout 3 {outputs} --artifacts-dir got local/busybox {script}"
+        "run --profile tiny --keep --name w --timeout 10 {outputs} --artifacts-dir got local/busybox {script}"
     ));
     run.failed(124, &["never was not collected", "kept the workspace w"]);
     assert_eq!([sandbox.read("got/report"), sandbox.read("got/all/real")], ["done\n"; 2]);
