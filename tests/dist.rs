@@ -19,7 +19,7 @@ fn the_file_alone_runs_guests_for_root_and_for_a_user() {
            printf 'user:x:1000:\nkvm:x:99:user\n' > /etc/group
            mkdir -p /home/user/project && chown -R user /home/user && chgrp kvm /dev/kvm && chmod 660 /dev/kvm
            printf %s {} > /tour
-           su - user -c 'cd project; sh -e /tour > ../said; head -n 1 ../said; cat notes; microagent kernel verify > /dev/null'
+           su - user -c 'cd project; sh -e /tour > ../said 2>&1; head -n 1 ../said; cat notes; microagent kernel verify > /dev/null'
            ls /home/user/.microagent/kernels/*.vmlinux | wc -l"#,
         program(),
         shlex::try_quote(&tour()).unwrap()
