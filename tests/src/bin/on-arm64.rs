@@ -19,7 +19,7 @@ mmdebstrap --quiet --variant=extract --architectures=arm64 --format=tar \
 mkdir kept tree
 tar -xf packages.tar -C tree --exclude ./dev --exclude ./usr/share/doc --exclude ./usr/share/locale
 cd tree
-mkdir -p etc/ssl/certs var/lib/dpkg
+mkdir -p etc/ssl/certs usr/local/share/ca-certificates var/lib/dpkg
 touch var/lib/dpkg/status
 cp usr/share/base-passwd/passwd.master etc/passwd
 cp usr/share/base-passwd/group.master etc/group
