@@ -7,7 +7,9 @@ TARGET ?= $(HOST)
 ARM64 := aarch64-unknown-linux-gnu
 DIST = $(abspath dist/$(TARGET)/microagent)
 PAYLOAD ?= $(TARGET_DIR)/payload/$(if $(filter aarch64-%,$(TARGET)),arm64,amd64)
-STATIC = $(if $(findstring linux,$(TARGET)),RUSTFLAGS=-Ctarget-feature=+crt-static) packaging/for-target $(TARGET)
+# Packed relocations leave each process less to read as it starts. A glibc whose header lacks them would crash on them.
+PACKED = $(if $(filter x86_64-%,$(TARGET)),$(shell grep -qs DT_RELR /usr/include/elf.h && echo -Clink-arg=-Wl,-z,pack-relative-relocs))
+STATIC = $(if $(findstring linux,$(TARGET)),RUSTFLAGS='-Ctarget-feature=+crt-static $(PACKED)') packaging/for-target $(TARGET)
 PREFIX ?= /usr/local
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PACKAGES := $(shell cat tests/packages.txt)

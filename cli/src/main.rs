@@ -13,6 +13,7 @@ use std::process::ExitCode;
 
 use args::{Cli, Globals};
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches};
+use commands::exec::ExecArgs;
 use microagent::{Error, ErrorKind};
 use render::Format;
 
@@ -47,14 +48,17 @@ fn main() -> ExitCode {
 }
 
 /// Copying the global flags into every verb takes longer than a whole `exec` in the guest. So a line
-/// that starts with its verb is first read by a parser that knows no other.
+/// that starts with its verb is first read by a parser that knows no other. `exec` is short enough
+/// that even listing the others shows.
 fn parse(words: &[OsString]) -> Result<ArgMatches, clap::Error> {
-    let whole = Cli::command();
-    let verb = words.get(1).and_then(|word| whole.find_subcommand(word)).cloned();
+    let verb = words.get(1).and_then(|word| match word.to_str()? {
+        "exec" => Some(ExecArgs::augment_args(clap::Command::new("exec"))),
+        other => Cli::command().find_subcommand(other).cloned(),
+    });
     let narrow = verb.map(|verb| Globals::augment_args(clap::Command::new("microagent")).subcommand(verb));
     narrow
         .and_then(|narrow| narrow.try_get_matches_from(words).ok())
-        .map_or_else(|| whole.try_get_matches_from(words), Ok)
+        .map_or_else(|| Cli::command().try_get_matches_from(words), Ok)
 }
 
 fn status_for(error: &Error) -> u8 {
