@@ -19,8 +19,9 @@ MEMBERS := --workspace $(if $(findstring apple,$(HOST)),$(LINUX_ONLY))
 TEST := $(CARGO) test --locked --release $(MEMBERS)
 
 # A nested host is slow, so short of a soak it runs only the tests of what differs between back ends.
-KVM_FLAGS := confinement:: formats:: machine:: pause:: snapshots:: warm:: failures::auto_uses_kvm \
-	forks::a_program_carries_on manual::the_tutorials_device network::only_the_gateway --skip perf_ --skip python_
+KVM_FLAGS := confinement:: formats::snapshots machine:: pause::a_pause snapshots:: warm:: failures::auto_uses_kvm \
+	forks::a_program_carries_on manual::the_tutorials_device network::only_the_gateway \
+	--skip perf_ --skip python_ --skip a_full_disk --skip a_kill_during
 
 .PHONY: demo build payload dist install test test-emulated test-kvm test-agents test-dist test-arm64 test-hvf soak \
 	fuzz bench lint cross-check fixtures test-packages arm64-packages
@@ -105,12 +106,12 @@ bench: fixtures dist
 	$(BUILD)/folder
 	$(BUILD)/list
 
-lint: $(PYTHON).ready
+# With --release, clippy reuses the macros and C libraries that the build has compiled.
+lint: cross-check $(PYTHON).ready
 	$(CARGO) fmt --check
-	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(CARGO) clippy --locked --release --workspace --all-targets -- -D warnings
 	$(CARGO) fmt --check --manifest-path fuzz/Cargo.toml
-	$(CARGO) clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET_DIR) --no-default-features -- -D warnings
-	$(MAKE) cross-check
+	$(CARGO) clippy --locked --release --manifest-path fuzz/Cargo.toml --target-dir $(TARGET_DIR) --no-default-features -- -D warnings
 	.ci/deny
 	$(PYTHON) -m ruff check --no-cache
 	$(PYTHON) -m ruff format --check --no-cache
