@@ -173,6 +173,10 @@ impl NestedHost {
             ]);
         if self.counts_instructions {
             qemu.args(["-icount", "shift=0,sleep=off"]);
+        } else if !self.is_arm64 {
+            // QEMU 7.2's CMPXCHG16B can leave an operand in the flags register, which panics Linux's allocator.
+            // Benchmarks keep the instruction, since real processors have it.
+            qemu.args(["-cpu", "max,-cx16"]);
         }
         let mut qemu = qemu
             .stdin(if self.counts_instructions { Stdio::null() } else { Stdio::piped() })
