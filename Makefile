@@ -106,12 +106,12 @@ bench: fixtures dist
 	$(BUILD)/folder
 	$(BUILD)/list
 
-# With --release, clippy reuses the macros and C libraries that the build has compiled.
-lint: cross-check $(PYTHON).ready
+lint: $(PYTHON).ready
 	$(CARGO) fmt --check
-	$(CARGO) clippy --locked --release --workspace --all-targets -- -D warnings
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) fmt --check --manifest-path fuzz/Cargo.toml
-	$(CARGO) clippy --locked --release --manifest-path fuzz/Cargo.toml --target-dir $(TARGET_DIR) --no-default-features -- -D warnings
+	$(CARGO) clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET_DIR) --no-default-features -- -D warnings
+	$(MAKE) cross-check
 	.ci/deny
 	$(PYTHON) -m ruff check --no-cache
 	$(PYTHON) -m ruff format --check --no-cache
