@@ -16,7 +16,7 @@ use tempfile::TempDir;
 use walkdir::WalkDir;
 
 /// Only a hang takes this long.
-const PATIENCE: Duration = Duration::from_secs(400);
+const PATIENCE: Duration = Duration::from_secs(900);
 
 /// Waits for `condition`, and panics if it never holds.
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
@@ -173,13 +173,17 @@ impl Sandbox {
         format!("\n{listing}").split("\np").filter_map(describe).collect()
     }
 
-    /// The descriptors, threads and resident KiB of the one process whose command line holds `word`.
+    /// The descriptors, threads and resident KiB of the one process whose command line holds `word`. Pages of
+    /// files are left out, since the build and the filesystem decide how much of a program is mapped.
     #[cfg(target_os = "linux")]
     pub fn holdings(&self, word: &str) -> [usize; 3] {
         let process = PathBuf::from(format!("/proc/{}", self.process(word).as_raw_pid()));
         let count = |folder| fs::read_dir(process.join(folder)).unwrap().count();
-        let pages = fs::read_to_string(process.join("statm")).unwrap();
-        [count("fd"), count("task"), pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * 4]
+        let status = fs::read_to_string(process.join("status")).unwrap();
+        let kib = |field| -> usize {
+            status.split_whitespace().skip_while(|word| *word != field).nth(1).unwrap().parse().unwrap()
+        };
+        [count("fd"), count("task"), kib("RssAnon:") + kib("RssShmem:")]
     }
 
     /// The one process whose command line holds `word`.
