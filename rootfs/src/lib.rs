@@ -16,6 +16,7 @@ mod reference;
 mod registry;
 mod source;
 mod store;
+mod tls;
 pub mod versioned;
 
 pub use digest::Digest;
@@ -29,15 +30,7 @@ pub use progress::{Amount, Progress, Silent, Task, Tracked};
 pub use reference::{ImageName, ImageRef};
 pub use registry::{Guard, RegistryOptions, cause as http_failure};
 pub use store::{Image, Listed, Pinned, Pull, Reclaimed, Store};
-
-/// Chooses the process's TLS cryptography, unless the program has chosen already.
-pub fn prepare_tls() {
-    #[expect(
-        deprecated,
-        reason = "ring has no post-quantum key exchange, but it is small and cross-compiles"
-    )]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-}
+pub use tls::{http_client, prepare_tls};
 
 /// Reads a small text file that a user wrote, however their editor encoded it.
 pub(crate) fn read_text(path: &std::path::Path) -> std::io::Result<String> {

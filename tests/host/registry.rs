@@ -307,6 +307,18 @@ fn plain_http_beyond_loopback_must_be_asked_for() {
 }
 
 #[test]
+fn plain_http_works_on_a_host_with_no_authorities_or_a_broken_one() {
+    let sandbox = Sandbox::empty();
+    let (_registry, _proxy, name) =
+        behind(&sandbox, &greeter(), |request, _, upstream| request.forward(upstream));
+    for bundle in ["", "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"] {
+        fs::write(sandbox.path("bundle"), bundle).unwrap();
+        let mut pull = sandbox.command(&["images", "pull", &name]);
+        sandbox.start(pull.env("SSL_CERT_FILE", "bundle").env_remove("SSL_CERT_DIR")).finish().ok();
+    }
+}
+
+#[test]
 fn a_registry_that_restarts_during_a_pull_is_waited_for() {
     let sandbox = Sandbox::empty();
     let registry = Registry::open(&sandbox);

@@ -169,7 +169,7 @@ impl From<rootfs::Error> for Error {
             Image::Credentials(_) => (Permanent, "Correct it, or run `docker login` again."),
             Image::Untrusted(_) => (
                 PolicyDenied,
-                "Trust its authority with --registry-ca FILE, or allow plain HTTP with --insecure-registry HOST.",
+                "Install ca-certificates, trust its authority with --registry-ca FILE, or allow plain HTTP with --insecure-registry HOST.",
             ),
             Image::Refused(_) => (Permanent, "Check the name, and that the registry holds the whole image."),
             Image::InUse(_) => (Conflict, "Delete the workspaces that use it, or wait for its runs to end."),

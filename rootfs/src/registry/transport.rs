@@ -37,8 +37,7 @@ fn is_loopback(url: &Url) -> bool {
 impl Transport {
     /// For requests that start at `base`, which is the address of `registry`.
     pub fn new(registry: &str, base: &Url, options: &RegistryOptions) -> Result<Self> {
-        crate::prepare_tls();
-        let mut builder = Client::builder()
+        let mut builder = crate::http_client()
             .user_agent(concat!("microagent/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(Duration::from_secs(30))
             .timeout(Duration::from_secs(60))
