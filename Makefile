@@ -4,6 +4,7 @@ BUILD := $(TARGET_DIR)/release
 # Under sudo there may be no rustc to ask.
 HOST := $(shell uname -m | sed s/arm64/aarch64/)-$(if $(filter Darwin,$(shell uname)),apple-darwin,unknown-linux-gnu)
 TARGET ?= $(HOST)
+AMD64 := x86_64-unknown-linux-gnu
 ARM64 := aarch64-unknown-linux-gnu
 DIST = $(abspath dist/$(TARGET)/microagent)
 PAYLOAD ?= $(TARGET_DIR)/payload/$(if $(filter aarch64-%,$(TARGET)),arm64,amd64)
@@ -23,8 +24,8 @@ KVM_FLAGS := confinement:: formats::snapshots machine:: pause::a_pause snapshots
 	forks::a_program_carries_on manual::the_tutorials_device network::only_the_gateway \
 	--skip perf_ --skip python_ --skip a_full_disk --skip a_kill_during
 
-.PHONY: demo build payload dist install test test-emulated test-kvm test-agents test-dist test-arm64 test-hvf soak \
-	fuzz bench lint cross-check fixtures test-packages arm64-packages
+.PHONY: demo build payload dist install test test-emulated test-kvm test-agents test-agents-kvm test-dist test-arm64 test-hvf soak \
+	fuzz bench lint clippy fixtures test-packages arm64-packages
 
 # Builds microagent, gets this host ready, and runs a command in a guest.
 demo: build
@@ -65,9 +66,17 @@ test-kvm:
 	$(TEST) --test guest --config "target.'cfg(all())'.runner='$(BUILD)/on-kvm'" -- --test-threads 2 $(KVM_FLAGS)
 
 # The servers, the Python package and its pool, on a network that has only loopback.
+test-agents: RUNNER = nice
 test-agents: $(PYTHON).ready
-	PYTHONPATH=$(abspath sdk/python/src) PYTHONPYCACHEPREFIX=$(BUILD)/python/cache RAY_USAGE_STATS_ENABLED=0 \
-		nice unshare --map-root-user --net sh -c 'ip link set lo up && exec $(PYTHON) -m pytest tests/agents $(PYTEST_FLAGS)'
+	$(RUNNER) env PYTHONPATH=$(abspath sdk/python/src) PYTHONPYCACHEPREFIX=$(BUILD)/python/cache RAY_USAGE_STATS_ENABLED=0 \
+		unshare --map-root-user --net sh -c 'ip link set lo up && exec $(PYTHON) -m pytest $(abspath tests/agents) $(PYTEST_FLAGS)'
+
+# Ray's deadlines cannot be met in a nested host by the real clock.
+test-agents-kvm: WITH = $(addprefix --with=,sdk/python tests/agents docs README.md $(PYTHON) \
+	$(wildcard /usr/bin/python3 /usr/lib/python3.* $(addprefix $(BUILD)/python/,lib cache pyvenv.cfg)))
+test-agents-kvm: $(PYTHON).ready
+	$(MAKE) test-agents RUNNER='$(BUILD)/on-kvm $(WITH)' PYTEST_FLAGS='-v --timeout 1500 -m "not ray"'
+	$(MAKE) test-agents RUNNER='$(BUILD)/on-kvm --slow-clock $(WITH)' PYTEST_FLAGS='-v -s -m ray'
 
 # The dist file, alone in a bare host. Then it, and a `cargo install` of the last commit, run the README's tour.
 test-dist: fixtures dist
@@ -91,10 +100,11 @@ test-hvf: dist
 	codesign --force --sign - --entitlements packaging/entitlements.plist $(addprefix $(BUILD)/examples/,workspace boot shout)
 	$(TEST) --test guest -- $(TEST_FLAGS)
 
-# All the tests with large counts, and those that need a large image. Then KVM with no warm starts.
+# All the tests with large counts, and those that need a large image. Then KVM with no warm starts, and the servers on it.
 soak:
 	MICROAGENT_SOAK=1 PROPTEST_CASES=50000 PYTEST_TIMEOUT=3600 $(MAKE) test TEST_FLAGS=--include-ignored KVM_FLAGS=
 	MICROAGENT_COLD=1 $(MAKE) test-kvm KVM_FLAGS=
+	$(MAKE) test-agents-kvm
 
 fuzz:
 	fuzz/run
@@ -106,28 +116,28 @@ bench: fixtures dist
 	$(BUILD)/folder
 	$(BUILD)/list
 
-lint: $(PYTHON).ready
+lint: clippy $(PYTHON).ready
 	$(CARGO) fmt --check
-	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) fmt --check --manifest-path fuzz/Cargo.toml
-	$(CARGO) clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET_DIR) --no-default-features -- -D warnings
-	$(MAKE) cross-check
 	.ci/deny
 	$(PYTHON) -m ruff check --no-cache
 	$(PYTHON) -m ruff format --check --no-cache
 	$(PYTHON) -m mypy --strict --python-version 3.10 --cache-dir $(BUILD)/python/mypy sdk/python/src sdk/python/examples benches/versus packaging
 
-# Lints for arm64 Linux and macOS. Nothing is linked, so the build scripts that would compile C or init are left out.
-CROSS_CHECK = packaging/for-target $(1) $(CARGO) clippy --locked --workspace --all-targets --target $(1) \
-	--target-dir $(TARGET_DIR)/cross --config .ci/cross-check.toml $(2) -- -D warnings
-cross-check:
-	mkdir -p $(TARGET_DIR)/cross/embedded
-	cd $(TARGET_DIR)/cross/embedded && touch -a initramfs.cpio vmlinux.zst build.json busybox.zst applets
-	EMBEDDED=$(TARGET_DIR)/cross/embedded $(call CROSS_CHECK,$(ARM64))
-	EMBEDDED=$(TARGET_DIR)/cross/embedded $(call CROSS_CHECK,aarch64-apple-darwin,$(LINUX_ONLY))
+# Lints for every platform, with one Rust. Nothing is linked, so the build scripts that would compile C or init are left out.
+LINTED := $(TARGET_DIR)/lint
+CLIPPY = EMBEDDED=$(LINTED)/embedded nice packaging/for-target $(ARM64) packaging/for-target $(1) \
+	$(CARGO) clippy --locked --target $(1) --target-dir $(LINTED) --config .ci/unlinked.toml $(2) -- -D warnings
+clippy:
+	mkdir -p $(LINTED)/embedded
+	cd $(LINTED)/embedded && touch -a initramfs.cpio vmlinux.zst build.json busybox.zst applets
+	$(call CLIPPY,$(AMD64),--workspace --all-targets)
+	$(call CLIPPY,$(AMD64),--manifest-path fuzz/Cargo.toml --no-default-features)
+	$(call CLIPPY,$(ARM64),--workspace --all-targets)
+	$(call CLIPPY,aarch64-apple-darwin,--workspace --all-targets $(LINUX_ONLY))
 
 $(PYTHON).ready: tests/agents/requirements.txt | test-packages
-	python3 -m venv --clear $(BUILD)/python
+	/usr/bin/python3 -m venv --clear $(BUILD)/python
 	$(PYTHON) -m pip install --quiet --no-compile --requirement $<
 	touch $@
 

@@ -21,11 +21,8 @@ pub fn measure(host: NestedHost, peer: &Path, image: &Path) -> Result<()> {
         output_of(Command::new(PYTHON).args(["-c", "import os; print(os.path.dirname(os.__file__))"]))?;
     let library = Path::new(str::from_utf8(&asked)?.trim());
     let sdk = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("sdk/python/src");
-    let mut host = host.with(library).with(&sdk).with(SCRIPT);
-    let modules = std::fs::read_dir(library.join("lib-dynload"))?.flatten().map(|entry| entry.path());
-    for program in modules.chain([PYTHON.into(), peer.join(MODULE)]) {
-        host = host.with_program(&program)?;
-    }
+    let host = host.with(&sdk).with(SCRIPT).with_program(PYTHON.as_ref())?;
+    let host = host.with_program(library)?.with_program(&peer.join(MODULE))?;
     let (ours, state, theirs, kernel) = (program(), fixtures(), peer.join(PROGRAM), peer.join(LIBRARY));
     let script = format!(
         "export MICROAGENT_PROGRAM={ours:?} MICROAGENT_STATE_DIR={state:?} MICROAGENT_BACKEND=kvm

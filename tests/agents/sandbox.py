@@ -18,7 +18,7 @@ TINY = {"image": "local/busybox", "profile": "tiny"}
 def eventually(what, condition):
     started = time.monotonic()
     while not condition():
-        assert time.monotonic() - started < 120, f"gave up waiting until {what}"
+        assert time.monotonic() - started < 300, f"gave up waiting until {what}"
         time.sleep(0.05)
 
 
@@ -59,7 +59,7 @@ class Sandbox:
         found = {}
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
-                line = (process / "cmdline").read_text().replace("\0", " ")
+                line = (process / "cmdline").read_text(errors="replace").replace("\0", " ")
                 if (process / "cwd").readlink().is_relative_to(self.path) and word in line:
                     found[int(process.name)] = line
         found.pop(os.getpid(), None)

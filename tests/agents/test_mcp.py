@@ -1,6 +1,7 @@
 """`serve mcp`, under the official client and by hand."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -98,7 +99,7 @@ def test_output_is_bounded_and_a_repeated_key_gives_the_first_result(mcp):
     )
     assert call("workspace.exec", name="w", command="cat /big", output_limit_bytes_stdout=3)["stdout"] == "é\n"
     assert call("workspace.exec", name="w", command="cat /big >&2", output_limit_bytes_stderr=3)["stderr"] == "é\n"
-    assert call("doctor.check")["verdict"] == "degraded"
+    assert call("doctor.check")["verdict"] == ("ok" if os.environ["MICROAGENT_BACKEND"] == "kvm" else "degraded")
     with refused("permanent", "output_limit_bytes_stdout", "1048576"):
         call("workspace.exec", name="w", command="true", output_limit_bytes_stdout=1 << 30)
     pages = [call("workspace.read_file", name="w", path="/big")]

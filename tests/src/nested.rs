@@ -108,6 +108,7 @@ const NUDGE: Duration = Duration::from_millis(250);
 pub struct NestedHost {
     paths: BTreeSet<PathBuf>,
     counts_instructions: bool,
+    is_measured: bool,
     is_arm64: bool,
 }
 
@@ -123,21 +124,32 @@ impl NestedHost {
         self
     }
 
-    /// Adds a program and its shared libraries.
-    pub fn with_program(self, path: &Path) -> Result<Self> {
-        Ok(libraries_of(path)?.into_iter().fold(self.with(path), Self::with))
+    /// Adds a program, or a folder, and the shared libraries that are needed by what is in it.
+    pub fn with_program(mut self, path: &Path) -> Result<Self> {
+        for entry in WalkDir::new(path) {
+            let entry = entry?;
+            if entry.depth() == 0 || entry.path().extension().is_some_and(|extension| extension == "so") {
+                self.paths.extend(libraries_of(entry.path())?.into_iter().map(PathBuf::from));
+            }
+        }
+        Ok(self.with(path))
     }
 
     /// Makes the host's clock advance 1 ns for each instruction and skip idle time, so that times
     /// taken inside do not depend on this machine. Such a host sometimes stalls under bulk transfers.
     pub fn counting_instructions(self) -> Self {
+        Self { is_measured: true, ..self.with_slow_clock() }
+    }
+
+    /// Gives it that clock, and otherwise leaves it as it is for tests. Programs with fixed deadlines then meet them.
+    pub fn with_slow_clock(self) -> Self {
         Self { counts_instructions: true, ..self }
     }
 
     /// Runs the shell line `first`, and then a command with those of our variables that steer tests. It shows their
     /// output, and returns their status.
     pub fn show(&self, first: &str, command: impl Iterator<Item = String>) -> Result<ExitCode> {
-        let steers = ["MICROAGENT_SOAK", "MICROAGENT_COLD", "MICROAGENT_UNDER_TEST"];
+        let steers = ["MICROAGENT_SOAK", "MICROAGENT_COLD", "MICROAGENT_UNDER_TEST", "CARGO_TARGET_DIR"];
         let settings = std::env::vars().filter(|(name, _)| steers.contains(&name.as_str()));
         let words: Vec<_> = settings.map(|(name, value)| format!("{name}={value}")).chain(command).collect();
         let command = shlex::try_join(words.iter().map(String::as_str))?;
@@ -173,13 +185,14 @@ impl NestedHost {
             ]);
         if self.counts_instructions {
             qemu.args(["-icount", "shift=0,sleep=off"]);
-        } else if !self.is_arm64 {
+        }
+        if !self.is_measured && !self.is_arm64 {
             // QEMU 7.2's CMPXCHG16B can leave an operand in the flags register, which panics Linux's allocator.
             // Benchmarks keep the instruction, since real processors have it.
             qemu.args(["-cpu", "max,-cx16"]);
         }
         let mut qemu = qemu
-            .stdin(if self.counts_instructions { Stdio::null() } else { Stdio::piped() })
+            .stdin(if self.is_measured { Stdio::null() } else { Stdio::piped() })
             .stdout(Stdio::piped())
             .spawn()
             .context("cannot start QEMU")?;
@@ -228,21 +241,23 @@ impl NestedHost {
             }
         }
         let mut archive = BufWriter::new(File::create(archive)?);
-        let mut add = |path: &Path, mode: u32, len: u64, mut contents: &mut dyn Read| -> Result<()> {
-            let mut entry =
-                NewcBuilder::new(&path.to_string_lossy()).mode(mode).write(&mut archive, len.try_into()?);
+        let mut add = |entry: NewcBuilder, len: u64, mut contents: &mut dyn Read| -> Result<()> {
+            let mut entry = entry.write(&mut archive, len.try_into()?);
             io::copy(&mut contents, &mut entry)?;
             Ok(entry.finish().map(drop)?)
         };
+        let entry = |path: &Path, mode| NewcBuilder::new(&path.to_string_lossy()).mode(mode);
         for folder in files.keys().flat_map(|path| path.ancestors().skip(1)).collect::<BTreeSet<_>>() {
-            add(folder, 0o040_755, 0, &mut io::empty())?;
+            add(entry(folder, 0o040_755), 0, &mut io::empty())?;
         }
         for (inside, outside) in &files {
             let metadata = outside.metadata()?;
-            add(inside, metadata.mode(), metadata.len(), &mut File::open(outside)?)?;
+            // Python uses a module's bytecode only if the source has kept its time.
+            let dated = entry(inside, metadata.mode()).mtime(metadata.mtime().try_into()?);
+            add(dated, metadata.len(), &mut File::open(outside)?)?;
         }
         for (path, text) in [("/init", INIT), ("/job", script)] {
-            add(Path::new(path), 0o100_755, text.len() as u64, &mut text.as_bytes())?;
+            add(entry(Path::new(path), 0o100_755), text.len() as u64, &mut text.as_bytes())?;
         }
         Ok(cpio::newc::trailer(archive)?.flush()?)
     }
