@@ -98,7 +98,7 @@ fn a_guest_that_runs_out_of_memory_or_forks_without_end_stays_within_its_size() 
         guest.is_null() || guest["tasks"].as_u64() > Some(100)
     });
     let [machine, supervisor] = ["__machine", "__supervisor"].map(|word| sandbox.holdings(word)[2] >> 10);
-    assert!(machine < 96 + 24 && supervisor < 16, "{machine} and {supervisor} MiB");
+    assert!(machine < 96 + 24 && supervisor < 8, "{machine} and {supervisor} MiB");
     assert!(sandbox.cli("kill w").json(0)["pid"].is_null());
     eventually("no process is left", || sandbox.processes().is_empty());
 }

@@ -173,17 +173,18 @@ impl Sandbox {
         format!("\n{listing}").split("\np").filter_map(describe).collect()
     }
 
-    /// The descriptors, threads and resident KiB of the one process whose command line holds `word`. Pages of
-    /// files are left out, since the build and the filesystem decide how much of a program is mapped.
+    /// The descriptors, threads and resident KiB of the one process whose command line holds `word`. Only its own
+    /// and its shared writable pages count, since the build and the filesystem decide how much of a program is mapped.
     #[cfg(target_os = "linux")]
     pub fn holdings(&self, word: &str) -> [usize; 3] {
         let process = PathBuf::from(format!("/proc/{}", self.process(word).as_raw_pid()));
         let count = |folder| fs::read_dir(process.join(folder)).unwrap().count();
-        let status = fs::read_to_string(process.join("status")).unwrap();
-        let kib = |field| -> usize {
-            status.split_whitespace().skip_while(|word| *word != field).nth(1).unwrap().parse().unwrap()
+        let kib = |mapping: &str| {
+            let field = if mapping.contains(" rw-s ") { "Rss:" } else { "Anonymous:" };
+            mapping.split_whitespace().skip_while(|word| *word != field).nth(1)?.parse::<usize>().ok()
         };
-        [count("fd"), count("task"), kib("RssAnon:") + kib("RssShmem:")]
+        let mappings = fs::read_to_string(process.join("smaps")).unwrap();
+        [count("fd"), count("task"), mappings.split("VmFlags:").filter_map(kib).sum()]
     }
 
     /// The one process whose command line holds `word`.
