@@ -154,7 +154,9 @@ impl NestedHost {
         let words: Vec<_> = settings.map(|(name, value)| format!("{name}={value}")).chain(command).collect();
         let command = shlex::try_join(words.iter().map(String::as_str))?;
         let script = format!("set -e\nexport MICROAGENT_BACKEND=kvm\n{first}\nenv {command}");
-        let status = self.run(&script, Duration::from_secs(1800), |line| println!("{line}"))?;
+        // A test prints only when it ends, and under `make soak` two that take an hour can run side by side.
+        let patience = Duration::from_secs(60 * crate::scaled(30, 180) as u64);
+        let status = self.run(&script, patience, |line| println!("{line}"))?;
         Ok(status.context("the nested host stopped printing")?.into())
     }
 
