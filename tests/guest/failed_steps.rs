@@ -2,6 +2,7 @@
 //! side. Short of a soak, only some of the steps of some of the verbs do.
 
 use std::fs;
+use std::os::unix::process::ExitStatusExt;
 
 use microagent_tests::faults::Faults;
 use microagent_tests::{Finished, Sandbox, scaled};
@@ -156,6 +157,20 @@ fn going_back_to_a_snapshot() {
         },
     );
     trial.assert_work_is_in_guest();
+}
+
+#[test]
+fn a_caller_that_is_killed_as_it_goes_back_to_a_snapshot_loses_nothing() {
+    let trial = Trial::new();
+    let sandbox = &trial.sandbox;
+    trial.bring_to("halted");
+    // A supervisor is started once the disks have been replaced.
+    sandbox.on_host("printf '#!/bin/sh\\nkill -9 $PPID\\n' > kills-its-caller; chmod +x kills-its-caller");
+    let mut caller = sandbox.launch("start w --from-snapshot old --force --supervisor ./kills-its-caller");
+    assert_eq!(caller.child.wait().unwrap().signal(), Some(libc::SIGKILL));
+
+    trial.assert_work_is_in_guest();
+    assert!(!sandbox.state().join("workspaces/w/undo").exists());
 }
 
 #[test]

@@ -18,7 +18,7 @@ use crate::{Error, Event, Identity, Resources, Result, State};
 
 /// The caller's first message is this number, since the supervisor may be another build. Raise it
 /// with any change here.
-pub const VERSION: (u32, u32) = (8, protocol::VERSION);
+pub const VERSION: (u32, u32) = (9, protocol::VERSION);
 
 /// The caller's second message: a VM to run.
 #[derive(Serialize, Deserialize)]

@@ -39,6 +39,9 @@ pub struct Record {
     /// What its machine is under at this boot, or was at the last.
     #[serde(default)]
     pub confinement: Vec<Confinement>,
+    /// Whether its disks are being replaced by a snapshot's. See [`undo`](super::undo).
+    #[serde(default)]
+    pub is_rolling_back: bool,
 }
 
 impl Record {
@@ -56,6 +59,7 @@ impl Record {
             resumes: false,
             holds_secrets: false,
             confinement: Vec::new(),
+            is_rolling_back: false,
         }
     }
 
@@ -91,13 +95,17 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// For a new owner. If the record is still live, the last owner was a supervisor that died.
+    /// For a new owner. If the record is still live, the last owner was a supervisor that died. A rollback
+    /// that did not finish is undone.
     pub fn open(folder: &Folder) -> Result<Self> {
         let mut journal = Self { folder: folder.clone(), record: folder.record()? };
         if journal.record.state().is_live() {
             folder.remove_socket();
             journal.record = journal.record.orphaned(folder);
             journal.commit()?;
+        }
+        if journal.record.is_rolling_back {
+            journal.record = folder.undo_rollback(journal.record)?;
         }
         Ok(journal)
     }

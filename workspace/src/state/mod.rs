@@ -17,7 +17,7 @@
 //! layers.json      the layers over those disks, once a snapshot has frozen them
 //! *.qcow2          those layers
 //! snapshots/TAG/   each snapshot
-//! undo/            its disks as they were, while a start that goes back to a snapshot may still fail
+//! undo/            its disks as they were, until a start that goes back to a snapshot has succeeded
 //! origin/          the saved memory that it runs from
 //! quarantine.json  the event that quarantined it, until it is released
 //! served           present if a server's caller made it
@@ -48,6 +48,7 @@ mod reclaim;
 mod result;
 mod snapshot;
 mod transitions;
+mod undo;
 
 pub use self::blanks::copy_sparse;
 pub use self::connectivity::{Connectivity, Listener, Secret, Source};

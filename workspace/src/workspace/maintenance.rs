@@ -12,7 +12,7 @@ use super::boot::{Boot, Purpose};
 use crate::error::Cannot;
 use crate::process::{Guest, Tenure, Verdict};
 use crate::state::{Definition, Folder, Journal, Stack, Volume, bundle_name};
-use crate::{Profile, Result, State, Workspace};
+use crate::{Error, ErrorKind, Profile, Result, State, Workspace};
 
 /// The disks that a maintenance VM boots.
 #[derive(Clone, Copy)]
@@ -85,6 +85,14 @@ impl Workspace {
         // A disk too full to record a supervisor's death must not keep files from being rescued.
         let opened = owner.and_then(|_| Journal::open(folder).ok());
         let record = opened.map_or_else(|| folder.record(), |journal| Ok(journal.record))?;
+        if record.is_rolling_back {
+            let message = format!("the disks of {} could not be put back after a failed rollback", self.name);
+            return Err(Error::new(
+                ErrorKind::ResourceExhausted,
+                message,
+                "Free some disk space, and try again.",
+            ));
+        }
         let definition = &folder.definition()?;
         writes.then(|| record.check_not_resuming(verb, &self.name)).transpose()?;
         let (kernel, _) = self.host.verified_kernel(folder, definition, &record)?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::boot::{Boot, Purpose};
-use super::rollback::{Rollback, Undo};
+use super::rollback::Rollback;
 use crate::error::Cannot;
 use crate::process::{BootTimes, Opening, SecretValues, Supervisor, Tenure, init_sha256};
 use crate::setters::setters;
@@ -174,15 +174,13 @@ impl Workspace {
             .map_or_else(|| disk_mib(folder, &definition), |rollback| Ok(rollback.disk_mib()))?;
         let resized = start.resources(definition.resources, disk_mib)?;
 
-        Undo::forget(folder);
         if let Some(rollback) = rollback.as_ref().filter(|_| !start.force) {
             self.check_no_unsynced_work_as(&owner, Some(rollback.disks()))?;
         }
 
         // Nothing has changed until here.
         let _frozen = folder.hold_frozen_files()?;
-        let undo = rollback.as_ref().map(|_| Undo::prepare(folder, &definition, &record)).transpose();
-        let undo = undo.inspect_err(|_| Undo::forget(folder))?;
+        let goes_back = rollback.is_some();
         let boot = |mut record: Record| {
             let what = match rollback {
                 Some(rollback) => format!(
@@ -207,20 +205,13 @@ impl Workspace {
         };
         let started = boot(record);
 
-        if let (Err(error), Some(undo)) = (&started, undo) {
-            undo.apply(folder, &definition).map_err(|cause| {
-                let remedy = format!(
-                    "Its earlier disks are in {}/undo until its next start.",
-                    folder.path().display()
-                );
-                Error::new(
-                    error.kind(),
-                    format!("{error}; and its disks could not be put back: {cause}"),
-                    remedy,
-                )
-            })?;
+        if let Err(error) = &started
+            && goes_back
+            && let Err(cause) = Journal::open(folder)
+        {
+            let message = format!("{error}; and its earlier disks are not back yet: {cause}");
+            return Err(Error::new(error.kind(), message, "The next command that uses them puts them back."));
         }
-        Undo::forget(folder);
         started
     }
 }

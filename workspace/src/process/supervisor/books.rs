@@ -26,6 +26,9 @@ impl Books {
             Self { journal: Journal { folder: folder.clone(), record }, starter: identity, _alive: alive };
         if !folder.is_temporary() {
             folder.clear_for_boot();
+            if !books.record().is_rolling_back {
+                folder.forget_undo();
+            }
             let _ = fs::write(books.reserve(), vec![0; RESERVE]);
         }
         let record = &mut books.journal.record;
@@ -51,7 +54,14 @@ impl Books {
     pub fn running(&mut self, helpers: Vec<u32>) -> Result<()> {
         let record = &mut self.journal.record;
         (record.helpers, record.formatted_mib) = (helpers, record.resources.disk_mib);
-        self.journal.advance(State::Running, &self.starter, "it can run commands")
+        let was_rolling_back = std::mem::take(&mut record.is_rolling_back);
+        let recorded = self.journal.advance(State::Running, &self.starter, "it can run commands");
+        match recorded {
+            Err(_) => self.journal.record.is_rolling_back = was_rolling_back,
+            Ok(()) if was_rolling_back => self.journal.folder.forget_undo(),
+            Ok(()) => {}
+        }
+        recorded
     }
 
     pub fn record(&self) -> &Record {

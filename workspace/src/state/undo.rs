@@ -1,0 +1,50 @@
+//! A workspace's disks from before it went back to a snapshot, which it keeps until its guest is running.
+//!
+//! [`Record::is_rolling_back`] is set from before the disks are replaced until the write that records `Running`.
+//! An owner that finds it set puts the earlier disks back, so a start that fails or is killed loses nothing.
+
+use std::fs::{self, File};
+
+use super::{Definition, Folder, Record};
+use crate::Result;
+use crate::error::Cannot;
+use crate::folders::share_baselines;
+
+impl Folder {
+    /// Holds links to the earlier disks, baselines and record.
+    fn undo(&self) -> Self {
+        Self::at(self.path().join("undo"))
+    }
+
+    /// Sets the disks aside, and then marks `record`.
+    pub fn begin_rollback(&self, definition: &Definition, record: &mut Record) -> Result<()> {
+        let undo = self.undo();
+        self.forget_undo();
+        fs::create_dir(undo.path()).cannot(format_args!("create {}", undo.path().display()))?;
+        self.set_disks_aside(&self.disks(definition)?, undo.path())?;
+        share_baselines(definition, self.path(), undo.path())?;
+        undo.write_record(record)?;
+        File::open(self.path()).and_then(|folder| folder.sync_all()).cannot("sync a disk")?;
+
+        record.is_rolling_back = true;
+        self.write_record(record)
+    }
+
+    /// Puts the earlier disks back, and returns the record that goes with them. That keeps the last event.
+    pub(super) fn undo_rollback(&self, interrupted: Record) -> Result<Record> {
+        let (undo, definition) = (self.undo(), self.definition()?);
+        let Record { event, boot, ended_on_request, .. } = interrupted;
+        let record = Record { event, boot, ended_on_request, ..undo.record()? };
+
+        self.restore_disks(&undo.disks(&definition)?, undo.path())?;
+        share_baselines(&definition, undo.path(), self.path())?;
+        self.write_record(&record)?;
+        self.forget_undo();
+        Ok(record)
+    }
+
+    /// Only for a workspace whose stored record is not marked.
+    pub fn forget_undo(&self) {
+        let _ = fs::remove_dir_all(self.undo().path());
+    }
+}
