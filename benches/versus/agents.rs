@@ -8,7 +8,7 @@ use microagent_tests::nested::NestedHost;
 use microagent_tests::packages::output_of;
 use microagent_tests::{fixtures, program};
 
-use crate::PATIENCE;
+use crate::TIMEOUT;
 use crate::peer::{IMAGE, LIBRARY, MODULE, PROGRAM};
 
 pub const NAME: &str = "agents";
@@ -30,7 +30,7 @@ pub fn measure(host: NestedHost, peer: &Path, image: &Path) -> Result<()> {
          {ours:?} images load {image:?} > /dev/null && {theirs:?} load -i {image:?} > /dev/null &&
          {PYTHON} -u {SCRIPT:?} {IMAGE}"
     );
-    let status = host.run(&script, PATIENCE, |line| println!("{line}"))?;
+    let status = host.run(&script, TIMEOUT, |line| println!("{line}"))?;
     ensure!(status == Some(0), "the nested host stalled or the benchmark failed: {status:?}");
     Ok(())
 }

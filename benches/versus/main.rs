@@ -22,7 +22,7 @@ use self::inside::{CASES, OURS, SCALE, THEIRS};
 const ATTEMPTS: usize = 10;
 
 /// No one command takes this long unless the host has stalled.
-const PATIENCE: Duration = Duration::from_secs(150);
+const TIMEOUT: Duration = Duration::from_secs(150);
 
 fn main() -> Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -62,7 +62,7 @@ fn main() -> Result<()> {
         let done: String = results.keys().chain(&unwanted).map(|key| format!(" {key}")).collect();
         let script =
             format!("MICROAGENT_UNDER_TEST={:?} {ourselves:?} --inside {peer:?} {image:?}{done}", program());
-        let status = host.run(&script, PATIENCE, |line| {
+        let status = host.run(&script, TIMEOUT, |line| {
             match line.strip_prefix("result ").and_then(|rest| rest.split_once(' ')) {
                 Some((key, json)) => {
                     _ = results.insert(key.to_owned(), serde_json::from_str(json).unwrap_or_default())

@@ -26,7 +26,7 @@ const FORWARDED: [(i32, Signal); 6] = [
 ];
 
 /// Three interrupts within this time end a command that ignores them.
-const IMPATIENCE: Duration = Duration::from_secs(2);
+const IMTIMEOUT: Duration = Duration::from_secs(2);
 
 /// The size of our terminal, or the usual one if there is none.
 pub fn terminal_size() -> TerminalSize {
@@ -83,7 +83,7 @@ fn forward_signals(mut signals: Signals, controller: &Controller, saved: Option<
     let mut interrupts: Vec<Instant> = Vec::new();
     for number in signals.forever() {
         if number == SIGINT {
-            interrupts.retain(|at| at.elapsed() < IMPATIENCE);
+            interrupts.retain(|at| at.elapsed() < IMTIMEOUT);
             interrupts.push(Instant::now());
             if interrupts.len() == 3 {
                 drop(RawMode(saved));

@@ -2,8 +2,8 @@
 
 use std::io::{self, Write};
 
+use base::text::escape_controls;
 use console::{measure_text_width, style};
-pub use microagent::inert;
 use microagent::{Error, ErrorKind, Result, Stream};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -67,8 +67,7 @@ pub fn write_error(stream: Stream, error: &io::Error) -> Error {
 /// An error as JSON. With no ID from the caller, it gets one of its own.
 pub fn failure(error: &Error, correlation_id: Option<&str>) -> Value {
     let mut error = json!(error);
-    let made_up = || format!("{:016x}", getrandom::u64().unwrap_or_default());
-    error["correlation_id"] = correlation_id.map_or_else(made_up, Into::into).into();
+    error["correlation_id"] = correlation_id.map_or_else(base::text::random_id, Into::into).into();
     json!({ "ok": false, "error": error })
 }
 
@@ -95,7 +94,7 @@ pub fn notice(message: &str) {
 /// Lines up values beside their names, and leaves out those that are empty.
 pub fn sheet<const N: usize>(rows: [(&str, String); N]) -> String {
     let line = |(name, value): (&str, String)| {
-        format!("{name:14}{}", inert(&value, "\n").replace('\n', "\n              "))
+        format!("{name:14}{}", escape_controls(&value, "\n").replace('\n', "\n              "))
     };
     rows.into_iter().filter(|(_, value)| !value.is_empty()).map(line).collect::<Vec<_>>().join("\n")
 }
@@ -104,7 +103,7 @@ pub fn sheet<const N: usize>(rows: [(&str, String); N]) -> String {
 pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = [headings.map(str::to_owned)]
         .into_iter()
-        .chain(rows.into_iter().map(|row| row.map(|cell| inert(&cell, ""))))
+        .chain(rows.into_iter().map(|row| row.map(|cell| escape_controls(&cell, ""))))
         .collect();
     let width = |column: usize| rows.iter().map(|row| measure_text_width(&row[column])).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(width);

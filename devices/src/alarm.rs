@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
-use os::events::Timer;
+use base::os::events::Timer;
 
 /// A timer for a device to [watch](crate::Context::watch).
 #[derive(Debug)]

@@ -37,9 +37,9 @@ impl Peer for Chatter {
 fn devices() -> Vec<(MockDriver, usize)> {
     let disk = tempfile::tempfile().unwrap();
     disk.set_len(1 << 20).unwrap();
-    let (vsock, switchboard) = Vsock::new().unwrap();
+    let (vsock, muxer) = Vsock::new().unwrap();
     // A waiting call makes the device look at its receive queue too.
-    switchboard.connect(1, std::os::unix::net::UnixStream::pair().unwrap().0).unwrap();
+    muxer.connect(1, std::os::unix::net::UnixStream::pair().unwrap().0).unwrap();
     vec![
         (MockDriver::new(Entropy::default()), 0),
         (
@@ -187,13 +187,13 @@ proptest! {
     fn random_vsock_packets_never_break_the_device(
         packets in vec((0..9u16, 0..3u32, prop_oneof![0..80u32, any::<u32>()], any::<[u32; 3]>()), 1..60),
     ) {
-        let (vsock, switchboard) = Vsock::new().unwrap();
+        let (vsock, muxer) = Vsock::new().unwrap();
         let mut driver = MockDriver::new(vsock);
         let mut hosts = Vec::new();
         for (op, port, len, tail) in packets {
             let (mut host, offered) = std::os::unix::net::UnixStream::pair().unwrap();
             std::io::Write::write_all(&mut host, b"greeting").unwrap();
-            switchboard.accept_once(port, offered).unwrap();
+            muxer.accept_once(port, offered).unwrap();
             hosts.extend((op % 2 == 0).then_some(host));
             let ids = [3u64, 2];
             let packet = [ids.as_bytes(), [9, port, len].as_bytes(), [1, op].as_bytes(), tail.as_bytes(), &[0; 64]].concat();

@@ -3,8 +3,6 @@
 #![no_main]
 #![expect(dead_code, reason = "only a part of rootfs is compiled in")]
 
-#[path = "../../rootfs/src/digest.rs"]
-mod digest;
 #[path = "../../rootfs/src/error.rs"]
 mod error;
 #[path = "../../rootfs/src/ext4/mod.rs"]
@@ -17,8 +15,6 @@ mod layers;
 mod limits;
 #[path = "../../rootfs/src/oci.rs"]
 mod oci;
-#[path = "../../rootfs/src/progress.rs"]
-mod progress;
 #[path = "../../rootfs/src/reference.rs"]
 mod reference;
 
@@ -27,12 +23,12 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 
 use arbitrary::Arbitrary;
-use digest::Digest;
+use base::Digest;
+use base::{Amount, Progress, Silent, Task, Tracked};
 use error::Error;
 use layers::{Kind, Layer, NodeId, Origin, Tree};
 use microagent_fuzz::input::{Number, stream};
 use microagent_fuzz::memory_file;
-use progress::{Amount, Progress, Silent, Task, Tracked};
 use reference::ImageName;
 use tar::{EntryType, Header};
 

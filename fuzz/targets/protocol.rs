@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use arbitrary::Arbitrary;
 use microagent_fuzz::input::Number;
-use protocol::errand::{Answer, Usage};
+use protocol::agent::{Answer, Usage};
 use protocol::frame::{self, Frame, Receiver, Stream};
 use protocol::tree::{self, MAX_DEPTH, Rules};
 use protocol::{control, exec, folder};

@@ -108,9 +108,9 @@ fn watched(memory: &Memory) -> Vec<u8> {
 
 /// The gateway has a caller waiting, and vsock has data for the connection that lives on.
 fn devices() -> io::Result<MachineBuilder> {
-    let ((vsock, switchboard), (relay, link)) = (Vsock::new()?, UnixDatagram::pair()?);
+    let ((vsock, muxer), (relay, link)) = (Vsock::new()?, UnixDatagram::pair()?);
     let [(control, offered), (_, caller)] = [UnixStream::pair()?, UnixStream::pair()?];
-    io::Write::write_all(&mut &control, b"request").and(switchboard.accept_once(1, offered))?;
+    io::Write::write_all(&mut &control, b"request").and(muxer.accept_once(1, offered))?;
     link::send(relay, &link::ToGateway::Incoming(link::RELAYS_IDS.start, 80), &[], Some(caller.as_fd()))?;
     let disk = Block::new(Disk::new(memory_file(1 << 20), Vec::new())?, "disk", Access::Throwaway)?;
     Ok(MachineBuilder::new()

@@ -10,7 +10,7 @@ use std::sync::mpsc;
 
 use arbitrary::Arbitrary;
 use devices::mock::{MockDriver, QUEUE_SIZE};
-use devices::vsock::{Ports, Switchboard, Vsock};
+use devices::vsock::{Muxer, Ports, Vsock};
 use microagent_fuzz::driver::Mischief;
 use microagent_fuzz::input::{Follower, Number, stream};
 use microagent_fuzz::{ignore_broken_pipes, narrow_pair};
@@ -100,16 +100,16 @@ struct Socket {
 }
 
 struct Host {
-    switchboard: Switchboard,
+    muxer: Muxer,
     calls: mpsc::Receiver<Ports>,
     sockets: Vec<Socket>,
 }
 
 impl Host {
     fn new() -> (Self, Vsock) {
-        let ((device, switchboard), (operator, calls)) = (Vsock::new().unwrap(), mpsc::channel());
-        switchboard.listen(LISTENING, move |ports| _ = operator.send(ports));
-        (Self { switchboard, calls, sockets: Vec::new() }, device)
+        let ((device, muxer), (operator, calls)) = (Vsock::new().unwrap(), mpsc::channel());
+        muxer.listen(LISTENING, move |ports| _ = operator.send(ports));
+        (Self { muxer, calls, sockets: Vec::new() }, device)
     }
 
     fn pair(&mut self) -> UnixStream {
@@ -120,7 +120,7 @@ impl Host {
 
     fn offer(&mut self, port: u32) {
         let stream = self.pair();
-        self.switchboard.accept_once(port, stream).unwrap();
+        self.muxer.accept_once(port, stream).unwrap();
     }
 
     fn play(&mut self, step: &Step) -> Option<()> {
@@ -130,11 +130,11 @@ impl Host {
             Step::Offer(port) => self.offer(port.into()),
             Step::Call(port) => {
                 let stream = self.pair();
-                self.switchboard.connect(port.into(), stream).unwrap();
+                self.muxer.connect(port.into(), stream).unwrap();
             }
             Step::Answer(accepts) => {
                 let (call, stream) = (self.calls.try_recv().ok()?, accepts.then(|| self.pair()));
-                self.switchboard.answer(call, stream);
+                self.muxer.answer(call, stream);
             }
             Step::Write(back, len) => {
                 let socket = &mut self.sockets[pick(back)?];

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use rustix::ioctl::{Setter, Updater, ioctl, opcode};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The block size of every filesystem that the host makes.
 const BLOCK: u64 = 4096;
@@ -40,7 +40,7 @@ impl Disks {
     pub fn path(&self, serial: &str) -> Result<&str> {
         let path = self.0.get(serial).with_context(|| format!("no disk has the serial number {serial}"))?;
         let started = Instant::now();
-        while File::open(path)?.seek(SeekFrom::End(0))? == 0 && started.elapsed() < PATIENCE {
+        while File::open(path)?.seek(SeekFrom::End(0))? == 0 && started.elapsed() < TIMEOUT {
             std::thread::yield_now();
         }
         Ok(path)

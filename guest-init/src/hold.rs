@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use crate::cgroup::{self, WORKLOAD};
 
 /// A process that takes longer is blocked in the kernel, and will freeze before it leaves.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The host's latest turn. Each comes on a connection of its own, so an earlier one can come later.
 static TURN: Mutex<u64> = Mutex::new(0);
@@ -22,7 +22,7 @@ pub fn freeze(turn: u64, sync: bool) -> io::Result<()> {
     set(turn, true)?;
     let (events, started) = (File::open(format!("{WORKLOAD}/cgroup.events"))?, Instant::now());
     while let (Some(0), Some(left)) =
-        (cgroup::count(&events, "frozen "), PATIENCE.checked_sub(started.elapsed()))
+        (cgroup::count(&events, "frozen "), TIMEOUT.checked_sub(started.elapsed()))
     {
         poll(&mut [PollFd::new(&events, PollFlags::PRI)], left.try_into().ok().as_ref())?;
     }

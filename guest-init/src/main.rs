@@ -3,10 +3,10 @@
 //! Init prepares all that every guest shares, then greets the host. Only then does it learn which
 //! workspace it is, mount that workspace's root, and run commands in it.
 
+mod agent;
 mod cgroup;
 mod defaults;
 mod disks;
-mod errands;
 mod exec;
 mod hold;
 mod identity;
@@ -45,7 +45,7 @@ fn main() -> Result<()> {
     thread::spawn(reaper::run);
 
     workers::serve(listen(protocol::EXEC_PORT)?, exec::run);
-    workers::serve(listen(protocol::ERRAND_PORT)?, errands::run);
+    workers::serve(listen(protocol::AGENT_PORT)?, agent::run);
 
     let control = vsock()?;
     control

@@ -8,7 +8,7 @@ use std::net::SocketAddrV4;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-pub use os::sockets::message_pair as pair;
+pub use base::os::sockets::message_pair as pair;
 use rustix::net::RecvFlags;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -90,12 +90,12 @@ pub fn send(
         IoSlice::new(postcard::to_slice(message, &mut head).map_err(io::Error::other)?),
         IoSlice::new(payload),
     ];
-    os::sockets::send(link, &parts, fd.as_slice()).map(drop)
+    base::os::sockets::send(link, &parts, fd.as_slice()).map(drop)
 }
 
 /// Never blocks. Returns the datagram's length, and the descriptor if one came.
 pub fn receive(link: impl AsFd, buffer: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
-    let mut read = || os::sockets::receive(&link, buffer, RecvFlags::DONTWAIT);
+    let mut read = || base::os::sockets::receive(&link, buffer, RecvFlags::DONTWAIT);
     let received = match read() {
         // Linux reports an end that closed with messages unread ahead of those that it had sent. macOS reports any
         // end that closed after them.

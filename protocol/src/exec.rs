@@ -137,12 +137,12 @@ pub enum Outcome {
     /// It runs on without this connection.
     Detached,
     /// It never ran, for this reason.
-    NotStarted(Obstacle, String),
+    NotStarted(StartFailure, String),
 }
 
 /// What kept a command from starting.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Obstacle {
+pub enum StartFailure {
     /// The program does not exist.
     NotFound,
     /// The program exists but cannot be executed.

@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::errand::Trouble;
+use crate::agent::Failure;
 
 /// A request. Its path is from the top of the folder.
 #[derive(Debug, Serialize, Deserialize)]
@@ -26,7 +26,7 @@ pub enum Seen {
     /// It is no longer there.
     Gone,
     /// It cannot be read.
-    Failed(Trouble),
+    Failed(Failure),
 }
 
 /// A time of change, in seconds and nanoseconds. Each entry is copied in with one of its own, which any

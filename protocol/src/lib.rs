@@ -1,14 +1,14 @@
 //! Messages between the host and the guest's init, carried over vsock.
 //!
 //! Init opens one [`control`] connection as soon as it runs. The host opens one [`exec`]
-//! connection for each command and one [`errand`] connection for each other job, such as copying a
+//! connection for each command and one [`agent`] connection for each other job, such as copying a
 //! [`tree`] of files, so bulk data never delays control. All carry [`frame`]s.
 //!
 //! Init is embedded in the host binary, so the two ends normally come from one build. This crate
 //! is not a stable interface.
 
+pub mod agent;
 pub mod control;
-pub mod errand;
 pub mod exec;
 pub mod folder;
 pub mod frame;
@@ -32,7 +32,7 @@ pub const CONTROL_PORT: u32 = 1;
 pub const EXEC_PORT: u32 = 2;
 
 /// The guest port on which init accepts errands.
-pub const ERRAND_PORT: u32 = 3;
+pub const AGENT_PORT: u32 = 3;
 
 /// Reads a field that was added to the end of a message. From an older sender it takes its default.
 fn appended<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(source: D) -> Result<T, D::Error> {

@@ -65,15 +65,12 @@ pub enum Error {
     /// The registry could not be reached, or failed.
     #[error("{0}")]
     Registry(String),
-    /// A stored file is damaged.
-    #[error("{} is damaged: {}", .0.display(), .1)]
-    DamagedState(PathBuf, String),
+    /// One of the store's records cannot be used.
+    #[error(transparent)]
+    Record(#[from] base::versioned::Error),
     /// One of the store's blobs is gone or has changed.
     #[error("the image store's copy of {0} is missing or damaged")]
-    DamagedBlob(crate::Digest),
-    /// A stored file was written by a later release.
-    #[error("{} has format {}, which is newer than this release reads", .0.display(), .1)]
-    NewerFormat(PathBuf, u32),
+    DamagedBlob(base::Digest),
     /// A file could not be read or written.
     #[error("{}: {}", .0.display(), .1)]
     Io(PathBuf, io::Error),

@@ -4,31 +4,24 @@
 //! and streams the files that survive into one read-only ext4 for each manifest digest. That takes
 //! no root and no mount, and nothing is unpacked on the host. Images are treated as hostile.
 
-mod digest;
 mod error;
 mod ext4;
 mod http;
 mod layers;
 mod limits;
-mod lock;
 mod oci;
-mod progress;
 mod reference;
 mod registry;
 mod source;
 mod store;
-pub mod versioned;
 
-pub use digest::Digest;
 pub use error::Error;
 pub use ext4::{
     BUNDLE_FOLDER, FolderEntry, FolderEntryKind, FolderError, format_overlay_disk, with_overhead_mib,
     write_bundle, write_folder,
 };
 pub use http::{cause as http_failure, http_client, proxy_failure};
-pub use lock::LockedFolder;
 pub use oci::{Platform, RunConfig};
-pub use progress::{Amount, Progress, Silent, Task, Tracked};
 pub use reference::{ImageName, ImageRef};
 pub use registry::{Guard, Mirror, RegistryOptions};
 pub use store::{Image, Listed, Pinned, Pull, Reclaimed, Store};

@@ -5,8 +5,10 @@ use std::net::Ipv6Addr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use base::Digest;
+
+use crate::Error;
 use crate::error::Result;
-use crate::{Digest, Error};
 
 const LOCAL: &str = "local";
 pub const DOCKER_HUB: &str = "docker.io";

@@ -12,7 +12,7 @@ use serde_json::json;
 fn describe(root: &Path) -> Vec<String> {
     let line = |entry: walkdir::DirEntry| {
         let (path, found) = (entry.path(), entry.metadata().unwrap());
-        let contents = rootfs::Digest::of(if found.is_file() { fs::read(path).unwrap() } else { Vec::new() });
+        let contents = base::Digest::of(if found.is_file() { fs::read(path).unwrap() } else { Vec::new() });
         let (name, link) = (path.strip_prefix(root).unwrap(), fs::read_link(path).ok());
         format!("{name:?} {:o} {:?} {link:?} {contents}", found.mode(), found.modified().unwrap())
     };

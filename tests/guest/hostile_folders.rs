@@ -6,7 +6,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::{fs, thread};
 
 use microagent_tests::{Finished, Sandbox, scaled};
-use protocol::errand::Errand;
+use protocol::agent::AgentRequest;
 use protocol::folder::{Entry, Kind, Look, Seen};
 use protocol::frame::{self, Frame, Receiver, Stream};
 
@@ -35,7 +35,7 @@ fn sync_with(
         (&stream).read_exact(&mut len)?;
         (&stream).read_exact(&mut vec![0; u32::from_le_bytes(len) as usize])?;
         let (mut frames, mut wire) = (Receiver::new(&stream), BufWriter::new(&stream));
-        frames.message::<Errand>()?;
+        frames.message::<AgentRequest>()?;
         while let Some(Frame::Message(looks)) = frames.receive::<Vec<Look>>()? {
             for look in looks {
                 match look {

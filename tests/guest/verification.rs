@@ -42,7 +42,7 @@ fn one_changed_byte_shows_in_status_and_stops_a_start() {
                 (Path::new(recorded[part]["path"].as_str().unwrap()), &recorded[part]["recordedSHA256"]);
             flip(path);
             let (now, actual) =
-                (&sandbox.status()["verification"], rootfs::Digest::of(fs::read(path).unwrap()).hex());
+                (&sandbox.status()["verification"], base::Digest::of(fs::read(path).unwrap()).hex());
             let divergence =
                 json!([{ "artifact": part, "field": "sha256", "expected": expected, "actual": actual }]);
             assert_eq!((&now["ok"], &now["divergence"]), (&json!(false), &divergence));

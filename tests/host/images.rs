@@ -3,10 +3,10 @@
 use std::fs;
 use std::process::Command;
 
+use base::Digest;
 use microagent_tests::Sandbox;
 use microagent_tests::image::{Image, Layer};
 use microagent_tests::packages::output_of;
-use rootfs::Digest;
 use serde_json::{Value, json};
 
 use crate::servers::skopeo_copy;

@@ -5,9 +5,9 @@ use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::os::unix::fs::FileExt;
 
+use base::Digest;
 use microagent_tests::Sandbox;
 use microagent_tests::image::Layer;
-use rootfs::Digest;
 
 fn kernel_and_hash() -> (Vec<u8>, String) {
     let kernel = fs::read(Sandbox::fixture_kernel()).unwrap();

@@ -133,7 +133,7 @@ fn sparse_files_keep_their_contents_and_holes_in_every_format_that_gnu_tar_write
         assert!(build(&sandbox).json(0)["size_bytes"].as_u64().unwrap() < 30 << 20);
         let tree = disks_tree(&sandbox.path("disk")).unwrap();
         for name in ["holes", "empty", "after"] {
-            let hash = rootfs::Digest::of(fs::read(scratch.path().join(name)).unwrap()).hex();
+            let hash = base::Digest::of(fs::read(scratch.path().join(name)).unwrap()).hex();
             assert!(tree.contains(&format!("{hash}  ./{name}")), "{format}: {name}");
         }
     }

@@ -5,10 +5,10 @@ use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
 use std::time::Duration;
 
+use base::Digest;
 use microagent_tests::lab::real_proxies::{RealProxy, unpack};
 use microagent_tests::lab::{Lab, OTHER, PROXY, TOKEN, WEB, in_lab};
 use microagent_tests::{Finished, Sandbox};
-use rootfs::Digest;
 
 use crate::credentials::pull_as_caller;
 use crate::images::greeter;

@@ -6,9 +6,9 @@ use std::net::TcpListener;
 use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
+use base::Digest;
 use microagent_tests::image::{Image, Layer};
 use microagent_tests::{Sandbox, eventually, scaled};
-use rootfs::Digest;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 

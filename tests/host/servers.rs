@@ -1,17 +1,16 @@
 //! A real registry, and small servers to put in front of it. All listen on loopback.
 
-use std::fs;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
-use std::thread;
 use std::time::Instant;
+use std::{fs, thread};
 
+use base::Digest;
 use microagent_tests::Sandbox;
 use microagent_tests::image::Image;
 use microagent_tests::packages::{output_of, program_from};
-use rootfs::Digest;
 use serde_json::json;
 
 pub const USER: &str = "alice";

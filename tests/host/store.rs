@@ -2,9 +2,9 @@
 
 use std::fs;
 
+use base::Digest;
 use microagent_tests::reference::disks_tree;
 use microagent_tests::{Running, Sandbox, scaled};
-use rootfs::Digest;
 use rustix::process::Signal;
 use serde_json::json;
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::Write;
 use std::path::Path;
 
-use rootfs::Digest;
+use base::Digest;
 use serde_json::{Value, json};
 use tar::{EntryType, Header};
 

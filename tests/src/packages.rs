@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use rootfs::LockedFolder;
+use base::LockedFolder;
 
 /// The host's git.
 pub const GIT: &str = "/usr/bin/git";

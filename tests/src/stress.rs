@@ -105,7 +105,7 @@ impl Stress {
             }
             if let Some((pid, role)) = self.random.choice(victims)
                 // Its first thread can be gone from /proc while another still holds its locks, so this waits.
-                && os::process::Handle::open(pid).and_then(|victim| victim.kill(Duration::from_secs(400))).is_ok()
+                && base::os::process::Handle::open(pid).and_then(|victim| victim.kill(Duration::from_secs(400))).is_ok()
             {
                 *self.kills.entry(role).or_default() += 1;
                 if is_running && role != "cli" {

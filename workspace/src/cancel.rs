@@ -25,7 +25,7 @@ impl Cancel {
         let mut watched = self.0.lock();
         watched.is_cancelled = true;
         for connection in watched.connections.drain(..).filter_map(|connection| connection.upgrade()) {
-            os::sockets::cut(&connection);
+            base::os::sockets::cut(&connection);
         }
     }
 

@@ -5,10 +5,11 @@
 
 use std::fs::{self, File};
 
-use rootfs::LockedFolder;
+use base::LockedFolder;
+use base::text::random_id;
 
 use crate::error::Cannot;
-use crate::spec::{host_memory_mib, random_id};
+use crate::spec::host_memory_mib;
 use crate::{Error, ErrorKind, Host, Result};
 
 #[derive(Debug, Clone, Copy, Default)]

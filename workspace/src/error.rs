@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::io;
 
+use base::text::printable;
+use base::versioned;
 use serde::{Deserialize, Serialize};
 
 /// A result whose error is an [`Error`].
@@ -120,24 +122,6 @@ impl Error {
 
 pub(crate) const RUN_DOCTOR: &str = "Run `microagent doctor` to check this host.";
 
-/// Escapes whatever a terminal would obey, apart from line breaks, and cuts very long text.
-pub(crate) fn printable(text: &str) -> String {
-    const MAX_CHARS: usize = 8000;
-    inert(&format!("{text:.MAX_CHARS$}"), "\n")
-}
-
-/// Text from a guest or a user, with whatever a terminal would obey escaped, apart from the `spared` characters.
-pub fn inert(text: &str, spared: &str) -> String {
-    let escape =
-        |c: char| if is_obeyed(c) && !spared.contains(c) { c.escape_default().to_string() } else { c.into() };
-    text.chars().map(escape).collect()
-}
-
-/// Controls, and the characters that reorder text.
-pub(crate) fn is_obeyed(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
 /// Says what could not be done when a system call fails.
 pub(crate) trait Cannot<T> {
     fn cannot(self, action: impl Display) -> Result<T>;
@@ -146,6 +130,28 @@ pub(crate) trait Cannot<T> {
 impl<T, E: Into<io::Error>> Cannot<T> for Result<T, E> {
     fn cannot(self, action: impl Display) -> Result<T> {
         self.map_err(|error| Error::io(format_args!("cannot {action}"), &error.into()))
+    }
+}
+
+#[doc(hidden)]
+impl From<&versioned::Error> for Error {
+    fn from(error: &versioned::Error) -> Self {
+        match error {
+            versioned::Error::Io(path, error) => Self::io(path.display(), error),
+            versioned::Error::Damaged(..) => {
+                Self::invalid(error, "Delete that file, then fetch or install it again.")
+            }
+            versioned::Error::NewerFormat(..) => {
+                Self::new(ErrorKind::Unsupported, error, "Upgrade microagent, or use another --state-dir.")
+            }
+        }
+    }
+}
+
+#[doc(hidden)]
+impl From<versioned::Error> for Error {
+    fn from(error: versioned::Error) -> Self {
+        Self::from(&error)
     }
 }
 
@@ -198,12 +204,11 @@ impl From<rootfs::Error> for Error {
             }
             Image::TooSmall(..) => (Permanent, "Raise --size-mib."),
             Image::Registry(_) => (Transient, "Check the network and the registry's name, then try again."),
-            Image::DamagedState(..) => (Permanent, "Delete that file, then fetch or install it again."),
+            Image::Record(error) => return error.into(),
             Image::DamagedBlob(_) => (
                 Permanent,
                 "Remove its image with `microagent images rm`, or all with `images prune --all`, and fetch it again.",
             ),
-            Image::NewerFormat(..) => (Unsupported, "Upgrade microagent, or use another --state-dir."),
         };
         Self::new(kind, &error, remedy)
     }

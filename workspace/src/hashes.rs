@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use rootfs::{Digest, versioned};
+use base::{Digest, versioned};
 use serde::{Deserialize, Serialize};
 
 /// Timestamps are coarse. A file that changed this recently could change again and keep its stamp.

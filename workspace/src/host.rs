@@ -8,13 +8,14 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::{Arc, Once};
 
-use rootfs::{LockedFolder, Mirror, RegistryOptions, Silent, Store};
+use base::{LockedFolder, Progress, Silent};
+use rootfs::{Mirror, RegistryOptions, Store};
 
 use crate::backend::Selected;
 use crate::bounds::Fence;
 use crate::capacity::Capacity;
 use crate::error::Cannot;
-use crate::{Backend, Cancel, Error, ErrorKind, Progress, Result};
+use crate::{Backend, Cancel, Error, ErrorKind, Result};
 
 /// The entry to the library: a state directory and a back end. Hosts in any number of processes
 /// can share one directory.

@@ -3,12 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use base::text::{printable, timestamp};
 use rootfs::{Image, ImageRef, Listed, Platform, Pull};
 use serde::Serialize;
 
 use crate::bounds::Access;
-use crate::error::printable;
-use crate::output::timestamp;
 use crate::state::{Base, Definition};
 use crate::{Error, ErrorKind, Host, Result};
 
@@ -238,7 +237,7 @@ impl Host {
         let scratch = [self.runs_dir(), self.state_dir().join("slots")]
             .into_iter()
             .chain(crate::host::cache_dir().map(|cache| cache.join("builds")));
-        scratch.for_each(|parent| rootfs::LockedFolder::collect_abandoned(&parent));
+        scratch.for_each(|parent| base::LockedFolder::collect_abandoned(&parent));
         self.collect_half_installed_kernels();
         self.reclaim_workspace_space();
         self.prune_images(false)
@@ -275,7 +274,7 @@ impl Host {
     }
 
     /// The images that workspaces were created from. If one cannot be read, nothing is removed.
-    fn pinned_images(&self) -> Result<Vec<rootfs::Digest>, rootfs::Error> {
+    fn pinned_images(&self) -> Result<Vec<base::Digest>, rootfs::Error> {
         let mut pinned = Vec::new();
         let folders = self.folders().map_err(|error| rootfs::Error::Io(self.state_dir().into(), error))?;
         for folder in folders.iter().filter(|folder| !folder.is_temporary()) {

@@ -58,11 +58,10 @@ mod tools;
 mod workspace;
 
 pub use backend::{Backend, Isolation};
+pub use base::{Amount, Progress, Task};
 pub use bounds::Bounds;
 pub use cancel::Cancel;
 pub use doctor::{Diagnosis, Finding, HostFacts, Verdict};
-#[doc(hidden)]
-pub use error::inert;
 pub use error::{Error, ErrorKind, Result};
 pub use exec::{Controller, Exec, Exit, ExitStatus, FullDisk, Process, Signal, Stdin, Stream, TerminalSize};
 #[doc(hidden)]
@@ -75,7 +74,6 @@ pub use output::{Captured, ExecOutput, Output};
 #[doc(hidden)]
 pub use perf::{Benchmark, BenchmarkReport, Measurement, StartKind, Subject};
 pub use process::serve_if_helper;
-pub use rootfs::{Amount, Progress, Task};
 pub use run::{Run, Summary};
 pub use setup::{Setup, SetupReport, StarterImage};
 #[doc(hidden)]

@@ -1,8 +1,8 @@
 //! Output that has been collected, and its JSON forms.
 
 use std::borrow::Cow;
-use std::time::SystemTime;
 
+use base::text::timestamp;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 
@@ -60,10 +60,6 @@ impl Captured {
         self.bytes.extend_from_slice(&bytes[..kept]);
         self.truncated |= kept < bytes.len();
     }
-}
-
-pub(crate) fn timestamp(time: SystemTime) -> String {
-    humantime::format_rfc3339_millis(time).to_string()
 }
 
 /// How a command ended.
@@ -143,7 +139,7 @@ impl Ending {
             signal,
             oom_killed: exit.oom_killed,
             full_disk: exit.full_disk.clone(),
-            error: exit.status.obstacle().map(Into::into),
+            error: exit.status.start_failure().map(Into::into),
             started_at: timestamp(exit.started_at),
             stdout_truncated: stdout.truncated,
             stderr_truncated: stderr.truncated,

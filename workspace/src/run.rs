@@ -13,7 +13,7 @@ use crate::error::Cannot;
 use crate::process::{BootTimes, Opening, Supervisor, Tenure, Verdict};
 use crate::spec::Plan;
 use crate::state::{Folder, Transcript};
-use crate::workspace::{Boot, Draft, Errands, Purpose, Resumption, Tenancy};
+use crate::workspace::{Agent, Boot, Draft, Purpose, Resumption, Tenancy};
 use crate::{Backend, Collected, Error, Exec, Exit, Host, ImageInfo, Isolation, Output, Process, Resources};
 use crate::{Decision, Diff, Event, Result, Spec, State, Workspace};
 
@@ -196,7 +196,7 @@ impl Run {
         let exit = process.finish();
         drop(process);
         clock.lap("command", &[]);
-        let collect = |Harvest { outputs, folder, rules }| Errands(&*vm).collect(&outputs, &folder, rules);
+        let collect = |Harvest { outputs, folder, rules }| Agent(&*vm).collect(&outputs, &folder, rules);
         let artifacts = harvest.filter(|_| exit.is_ok()).map_or(Ok(Vec::new()), collect);
         let settled = tenancy.as_ref().map(|tenancy| tenancy.settle(exit.is_ok().then_some(&*vm), &folder));
         let denials = folder.denials();

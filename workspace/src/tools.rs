@@ -6,9 +6,12 @@ use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use base::text::printable;
+use base::{Amount, Progress};
+
 use crate::distribution::Distribution;
-use crate::error::{Cannot, printable};
-use crate::{Amount, Error, ErrorKind, Progress, Result};
+use crate::error::Cannot;
+use crate::{Error, ErrorKind, Result};
 
 /// Something from a package, which goes by Debian's name. [`Distribution`] has other systems' names.
 #[derive(Debug, Clone, Copy)]

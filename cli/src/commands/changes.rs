@@ -3,13 +3,14 @@
 use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
+use base::text::escape_controls;
 use microagent::{
     Change, ChangeKind, Diff, Error, ErrorKind, FolderDiff, Host, Result, SkipReason, SyncOptions, some_of,
 };
 use serde_json::json;
 
 use crate::args::Target;
-use crate::render::{Format, inert, notice, success, table};
+use crate::render::{Format, notice, success, table};
 
 const MAX_PATCH_IN_JSON: usize = 64 << 20;
 
@@ -84,7 +85,8 @@ pub fn diff(host: &Host, args: DiffArgs, format: Format) -> Result<u8> {
 /// `+` lets a second bundle replace commits that the guest has amended since the first.
 fn fetch_command(bundle: &Path, name: &str) -> String {
     let path = std::path::absolute(bundle).unwrap_or(bundle.into());
-    let path = shlex::try_quote(&path.to_string_lossy()).map(|path| inert(&path, "")).unwrap_or_default();
+    let path =
+        shlex::try_quote(&path.to_string_lossy()).map(|path| escape_controls(&path, "")).unwrap_or_default();
     format!("git fetch {path} '+refs/heads/*:refs/remotes/{name}/*'")
 }
 
@@ -162,7 +164,8 @@ fn describe_folder(folder: &FolderDiff, name: &str) -> String {
             .map_or("binary".into(), |(more, fewer)| format!("+{more} -{fewer}"));
         [kind.into(), lines, change.path.to_string_lossy().into()]
     };
-    let mut lines = vec![inert(&format!("{}, from {}", folder.mountpoint, folder.source.display()), "")];
+    let mut lines =
+        vec![escape_controls(&format!("{}, from {}", folder.mountpoint, folder.source.display()), "")];
     lines.push(match folder.changes.is_empty() {
         true => "No changes".into(),
         false => table(["CHANGE", "LINES", "PATH"], folder.changes.iter().map(row)),

@@ -131,7 +131,7 @@ fn attend(mut process: Process, input: Input, raw: bool, format: Format) -> Resu
 
 /// Says what the exit status alone would not, and returns that status.
 pub fn explain(exit: &Exit) -> u8 {
-    exit.status.obstacle().inspect(|reason| notice(reason));
+    exit.status.start_failure().inspect(|reason| notice(reason));
     if exit.status == ExitStatus::TimedOut {
         notice("the command was killed at its --timeout");
     }

@@ -3,12 +3,13 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::time::Duration;
 
+use base::text::escape_controls;
 use indicatif::HumanBytes;
 use microagent::{Error, Event, Filter, Host, Listing, Measured, Resources, Result, Stats, Workspace};
 use serde_json::json;
 
 use crate::args::Target;
-use crate::render::{Format, finish, inert, notice, sheet, success, table};
+use crate::render::{Format, finish, notice, sheet, success, table};
 
 #[derive(clap::Args)]
 pub struct ListArgs {
@@ -216,7 +217,7 @@ pub fn events(host: &Host, args: &FollowArgs, format: Format) -> Result<u8> {
     let events = host.workspace(&args.name)?.events(args.follow)?;
     let line = |event: &Event| {
         let detail = event.detail.lines().next().unwrap_or_default();
-        inert(
+        escape_controls(
             &format!(
                 "{}  {:8}  {}: {detail}",
                 event.observed_at,

@@ -84,7 +84,9 @@ impl Disk {
     /// Frees the top's space. The range then reads as zeros, but for parts of clusters that only lower layers hold.
     pub(crate) fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
         let stack = &mut *self.0.lock();
-        let Some(top) = stack.layers.last() else { return os::files::punch_hole(&stack.base, offset, len) };
+        let Some(top) = stack.layers.last() else {
+            return base::os::files::punch_hole(&stack.base, offset, len);
+        };
         top.free(offset..offset + len)?;
 
         // The top takes over, as holes, whatever the files under it have there. Their space can then be freed too.

@@ -283,7 +283,7 @@ impl Layer {
     /// Frees the space of a part of the disk. What it holds there then reads as zeros.
     #[doc(hidden)]
     pub fn free(&self, range: Range<u64>) -> io::Result<()> {
-        os::files::punch_hole(&self.file, self.place_of(range.start), range.end - range.start)
+        base::os::files::punch_hole(&self.file, self.place_of(range.start), range.end - range.start)
     }
 
     /// The first table from `from` on that is not a hole.

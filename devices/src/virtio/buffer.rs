@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
 
+use base::os::memory::{Advice, advise};
 use libc::{c_int, iovec};
-use os::memory::{Advice, advise};
 use vm_memory::bitmap::MS;
 use vm_memory::{GuestAddress, GuestMemoryBackend, VolatileSlice};
 use zerocopy::{FromBytes, Immutable, IntoBytes};

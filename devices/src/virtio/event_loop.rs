@@ -5,8 +5,8 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 
-use os::Event;
-use os::events::Poller;
+use base::os::Event;
+use base::os::events::Poller;
 
 use super::{Engine, Watcher};
 use crate::{Readiness, Token};

@@ -1,11 +1,11 @@
 //! virtio-vsock: streams between guest sockets and host sockets (virtio 1.2, section 5.10).
 //!
-//! The device opens nothing. Every connection is a socket that the host gave to a [`Switchboard`],
+//! The device opens nothing. Every connection is a socket that the host gave to a [`Muxer`],
 //! so a guest can reach only what it was offered.
 
 mod connection;
+mod muxer;
 mod packet;
-mod switchboard;
 #[cfg(test)]
 mod tests;
 
@@ -18,10 +18,10 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
 use self::connection::{Bookmark, Connection};
+pub use self::muxer::Muxer;
+use self::muxer::Sockets;
 pub use self::packet::Ports;
 use self::packet::{GUEST_CID, Header, OP_REQUEST, OP_RST};
-use self::switchboard::Sockets;
-pub use self::switchboard::Switchboard;
 use crate::{Context, Description, Device, Fault, Readiness, Saved, Token, json};
 
 /// The most connections at once. Past it, new ones are refused.
@@ -70,7 +70,7 @@ pub struct Vsock {
 
 impl Vsock {
     /// A device with no connections, and the handle that gives it some.
-    pub fn new() -> io::Result<(Self, Switchboard)> {
+    pub fn new() -> io::Result<(Self, Muxer)> {
         let sockets = Arc::new(Sockets::new()?);
         let device = Self {
             sockets: sockets.clone(),
@@ -83,7 +83,7 @@ impl Vsock {
             unanswered: HashMap::new(),
             woken: Vec::new(),
         };
-        Ok((device, Switchboard(sockets)))
+        Ok((device, Muxer(sockets)))
     }
 
     /// Adds the connection that `make` builds for a fresh token, unless there are too many.
@@ -255,7 +255,7 @@ impl Device for Vsock {
         json!(Snapshot { next_token: self.next_token, connections: open.chain(others).collect() })
     }
 
-    /// A connection to a port that has been [offered](Switchboard::accept_once) goes on over that
+    /// A connection to a port that has been [offered](Muxer::accept_once) goes on over that
     /// socket. The rest are reset one by one, since a transport reset would end that one too.
     fn restore(&mut self, saved: Saved) -> io::Result<()> {
         let Snapshot { next_token, connections } = serde_json::from_value(saved)?;

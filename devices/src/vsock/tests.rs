@@ -15,7 +15,7 @@ const PORTS: Ports = Ports { host: 7, guest: 5000 };
 
 struct Guest {
     driver: MockDriver,
-    switchboard: Switchboard,
+    muxer: Muxer,
     buffer: u32,
     consumed: u32,
     offered: bool,
@@ -23,8 +23,8 @@ struct Guest {
 
 impl Guest {
     fn new() -> Self {
-        let (device, switchboard) = Vsock::new().unwrap();
-        Self { driver: MockDriver::new(device), switchboard, buffer: 1 << 20, consumed: 0, offered: false }
+        let (device, muxer) = Vsock::new().unwrap();
+        Self { driver: MockDriver::new(device), muxer, buffer: 1 << 20, consumed: 0, offered: false }
     }
 
     fn header(&self, ports: Ports, op: u16) -> Header {
@@ -66,7 +66,7 @@ impl Guest {
 
     fn connect(&mut self, ports: Ports) -> UnixStream {
         let (ours, theirs) = UnixStream::pair().unwrap();
-        self.switchboard.accept_once(ports.host, theirs).unwrap();
+        self.muxer.accept_once(ports.host, theirs).unwrap();
         self.send(ports, OP_REQUEST, 0, &[]);
         self.expect(OP_RESPONSE);
         ours
@@ -74,7 +74,7 @@ impl Guest {
 
     fn call(&mut self, port: u32) -> (UnixStream, Ports) {
         let (ours, theirs) = UnixStream::pair().unwrap();
-        self.switchboard.connect(port, theirs).unwrap();
+        self.muxer.connect(port, theirs).unwrap();
         let request = self.expect(OP_REQUEST);
         assert_eq!(request.dst_port, port);
         (ours, Ports { host: request.src_port.get(), guest: port })
@@ -107,7 +107,7 @@ fn an_offer_admits_one_connection() {
 #[test]
 fn only_the_host_can_be_called() {
     let mut guest = Guest::new();
-    guest.switchboard.accept_once(PORTS.host, UnixStream::pair().unwrap().0).unwrap();
+    guest.muxer.accept_once(PORTS.host, UnixStream::pair().unwrap().0).unwrap();
     let header = Header { dst_cid: 4.into(), ..guest.header(PORTS, OP_REQUEST) };
     guest.driver.request(TX_QUEUE, header.as_bytes(), 0);
     assert_eq!(guest.expect(OP_RST).src_cid, 4);
@@ -233,7 +233,7 @@ fn a_device_reset_closes_connections_and_keeps_offers() {
     let mut guest = Guest::new();
     let mut host = guest.connect(PORTS);
     let (_offered, theirs) = UnixStream::pair().unwrap();
-    guest.switchboard.accept_once(PORTS.host, theirs).unwrap();
+    guest.muxer.accept_once(PORTS.host, theirs).unwrap();
     guest.driver.start(u64::MAX);
     guest.driver.run().unwrap();
     assert_eq!(host.write(b"x").unwrap_err().kind(), ErrorKind::BrokenPipe);
@@ -244,15 +244,15 @@ fn a_device_reset_closes_connections_and_keeps_offers() {
 #[test]
 fn a_call_to_a_listener_waits_for_its_answer() {
     let (mut guest, (tell, calls)) = (Guest::new(), std::sync::mpsc::channel());
-    guest.switchboard.listen(PORTS.host, move |call| tell.send(call).unwrap());
+    guest.muxer.listen(PORTS.host, move |call| tell.send(call).unwrap());
     for (stream, op) in [(None, OP_RST), (Some(UnixStream::pair().unwrap()), OP_RESPONSE)] {
         guest.send(PORTS, OP_REQUEST, 0, &[]);
         assert!(guest.receive().is_none());
-        guest.switchboard.answer(calls.try_recv().unwrap(), stream.map(|(stream, _)| stream));
+        guest.muxer.answer(calls.try_recv().unwrap(), stream.map(|(stream, _)| stream));
         guest.expect(op);
     }
     let mut guest = Guest::new();
-    guest.switchboard.listen(PORTS.host, drop);
+    guest.muxer.listen(PORTS.host, drop);
     (0..=MAX_UNANSWERED as u32)
         .for_each(|port| guest.send(Ports { guest: port, ..PORTS }, OP_REQUEST, 0, &[]));
     assert_eq!(guest.expect(OP_RST).dst_port.get() as usize, MAX_UNANSWERED);
@@ -261,10 +261,10 @@ fn a_call_to_a_listener_waits_for_its_answer() {
 #[test]
 fn a_late_answer_does_not_join_a_second_socket_to_a_connection() {
     let mut guest = Guest::new();
-    guest.switchboard.listen(PORTS.host, drop);
+    guest.muxer.listen(PORTS.host, drop);
     guest.send(PORTS, OP_REQUEST, 0, &[]);
     let (_offered, (late, theirs)) = (guest.connect(PORTS), UnixStream::pair().unwrap());
-    guest.switchboard.answer(PORTS, Some(theirs));
+    guest.muxer.answer(PORTS, Some(theirs));
     assert!(guest.receive().is_none());
     assert_eq!(guest.read_to_end(&late), b"");
 }
@@ -273,9 +273,9 @@ fn a_late_answer_does_not_join_a_second_socket_to_a_connection() {
 fn after_a_restore_only_an_offered_connection_goes_on() {
     let (mut guest, other) = (Guest::new(), Ports { host: 8, guest: 5001 });
     let _old = [guest.connect(PORTS), guest.connect(other)];
-    let ((device, switchboard), (mut ours, theirs)) = (Vsock::new().unwrap(), UnixStream::pair().unwrap());
-    switchboard.accept_once(PORTS.host, theirs).unwrap();
-    guest = Guest { driver: guest.driver.moved_to(device).unwrap(), switchboard, ..guest };
+    let ((device, muxer), (mut ours, theirs)) = (Vsock::new().unwrap(), UnixStream::pair().unwrap());
+    muxer.accept_once(PORTS.host, theirs).unwrap();
+    guest = Guest { driver: guest.driver.moved_to(device).unwrap(), muxer, ..guest };
     assert_eq!(guest.expect(OP_RST).ports_to_guest(), other);
     ours.write_all(b"still").unwrap();
     assert_eq!(guest.receive().unwrap().1, b"still");

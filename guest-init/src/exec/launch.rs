@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Instant;
 
-use protocol::exec::{Attachment, Command, FullDisk, Obstacle};
+use protocol::exec::{Attachment, Command, FullDisk, StartFailure};
 use rustix::process::{Gid, Uid, chdir, ioctl_tiocsctty, setsid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
@@ -44,12 +44,12 @@ pub fn deadline_of(command: &Command) -> Option<Instant> {
     command.timeout.and_then(|timeout| Instant::now().checked_add(timeout))
 }
 
-pub fn launch(command: &Command) -> Result<Process, (Obstacle, String)> {
+pub fn launch(command: &Command) -> Result<Process, (StartFailure, String)> {
     let lacking =
-        |error: io::Error| (Obstacle::Resources, format!("the guest cannot start a process: {error}"));
-    let user = User::look_up(&command.user).map_err(|error| (Obstacle::User, format!("{error:#}")))?;
+        |error: io::Error| (StartFailure::Resources, format!("the guest cannot start a process: {error}"));
+    let user = User::look_up(&command.user).map_err(|error| (StartFailure::User, format!("{error:#}")))?;
     let workdir = check_workdir(command, &user)
-        .map_err(|error| (Obstacle::Workdir, format!("cannot work in {:?}: {error}", command.workdir)))?;
+        .map_err(|error| (StartFailure::Workdir, format!("cannot work in {:?}: {error}", command.workdir)))?;
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     let groups: Vec<_> = user.groups.iter().copied().map(Gid::from_raw).collect();
     let (streams, [stdin, stdout, stderr]) =
@@ -94,12 +94,12 @@ pub fn launch(command: &Command) -> Result<Process, (Obstacle, String)> {
     let program = Path::new(command.argv.first().map_or(OsStr::new(""), |word| OsStr::from_bytes(word)));
     Err(match error.kind() {
         ErrorKind::NotFound if program.is_absolute() && program.exists() => (
-            Obstacle::NotFound,
+            StartFailure::NotFound,
             format!("{program:?} needs an interpreter or loader that is not in the image"),
         ),
-        ErrorKind::NotFound => (Obstacle::NotFound, format!("{program:?} was not found in the image")),
+        ErrorKind::NotFound => (StartFailure::NotFound, format!("{program:?} was not found in the image")),
         ErrorKind::OutOfMemory | ErrorKind::WouldBlock => lacking(error),
-        _ => (Obstacle::NotExecutable, format!("{program:?} cannot be executed: {error}")),
+        _ => (StartFailure::NotExecutable, format!("{program:?} cannot be executed: {error}")),
     })
 }
 

@@ -45,7 +45,7 @@ fn serve(connection: &Socket) -> io::Result<()> {
     let resumed = (command.attachment == Attachment::Resumed).then(|| shells::resume(&command)).flatten();
     let mut own = (command.attachment == Attachment::Own).then(workload::claim);
     match resumed.or_else(|| own.as_mut()?.take()).map_or_else(|| launch::launch(&command), Ok) {
-        Err((obstacle, reason)) => report(Outcome::NotStarted(obstacle, reason), false, None),
+        Err((start_failure, reason)) => report(Outcome::NotStarted(start_failure, reason), false, None),
         Ok(process) if command.attachment == Attachment::Detached => {
             unattended::leave(process)?;
             report(Outcome::Detached, false, None)

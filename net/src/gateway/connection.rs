@@ -166,7 +166,7 @@ impl Connection {
         }
         if !self.has_shut_down && socket.peek(0) == Err(RecvError::Finished) {
             self.has_shut_down = true;
-            finish().and_then(|()| os::sockets::finish(&self.stream))?;
+            finish().and_then(|()| base::os::sockets::finish(&self.stream))?;
         }
         Ok(())
     }

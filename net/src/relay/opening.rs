@@ -15,7 +15,7 @@ use crate::rules::Claim;
 const MAX_READS: usize = 64;
 
 /// How long to wait for the rest of what is surely TLS or HTTP, and of what only might be.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -83,7 +83,7 @@ fn recognise(mut bytes: &[u8]) -> Result<Greeting, Duration> {
                 Err(_) => return Ok(UNKNOWN),
             }
         }
-        return Err(PATIENCE);
+        return Err(TIMEOUT);
     }
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
@@ -94,7 +94,7 @@ fn recognise(mut bytes: &[u8]) -> Result<Greeting, Duration> {
             let protocol = if request.method == Some("CONNECT") { Protocol::Connect } else { Protocol::Http };
             Ok((protocol, claim_of(host.as_ref().map(Authority::host))))
         }
-        Ok(httparse::Status::Partial) => Err(if request.version.is_some() { PATIENCE } else { PAUSE }),
+        Ok(httparse::Status::Partial) => Err(if request.version.is_some() { TIMEOUT } else { PAUSE }),
         Err(_) => Ok(UNKNOWN),
     }
 }

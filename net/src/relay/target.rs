@@ -117,7 +117,7 @@ async fn relay(guest: tokio::net::UnixStream, far: impl Stream) -> io::Result<()
             received = &mut down => return received?.and(up.await?),
         }
     }
-    while rustix::net::send(from_guest.as_ref(), &[], os::sockets::NO_SIGNAL).is_ok() {
+    while rustix::net::send(from_guest.as_ref(), &[], base::os::sockets::NO_SIGNAL).is_ok() {
         if let Ok(received) = tokio::time::timeout(PROBE_EVERY, &mut down).await {
             return received?;
         }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 pub use self::receive::{Rules, receive};
 pub use self::send::{Source, send, send_file};
 pub use self::single::{send_empty_folder, send_symlink};
-use crate::errand::Trouble;
+use crate::agent::Failure;
 
 /// Folders within folders.
 pub const MAX_DEPTH: usize = 256;
@@ -34,7 +34,7 @@ enum Item {
     Special,
     End,
     /// The sender cannot go on.
-    Failed(Trouble),
+    Failed(Failure),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -59,10 +59,10 @@ pub struct Totals {
 /// Why a copy stopped.
 #[derive(Debug)]
 pub enum Fault {
-    /// Trouble with a file at this end.
-    Here(Trouble),
-    /// Trouble that the other end reported.
-    There(Trouble),
+    /// Failure with a file at this end.
+    Here(Failure),
+    /// Failure that the other end reported.
+    There(Failure),
     /// The connection broke, or the other end broke the protocol.
     Link(io::Error),
 }

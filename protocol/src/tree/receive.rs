@@ -16,7 +16,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 
 use super::{Entry, Fault, Item, MAX_DEPTH, MAX_ENTRIES, Totals};
-use crate::errand::Trouble;
+use crate::agent::Failure;
 use crate::frame::{Frame, Receiver};
 
 #[cfg(target_os = "linux")]
@@ -128,7 +128,7 @@ fn violation(what: impl Into<String>) -> Fault {
 
 impl<R: Read> Writer<'_, R> {
     fn here(&self, error: impl Into<io::Error>) -> Fault {
-        Fault::Here(Trouble::with(self.path.display(), error))
+        Fault::Here(Failure::with(self.path.display(), error))
     }
 
     fn item(&mut self) -> Result<Item, Fault> {

@@ -9,7 +9,7 @@ use std::path::Path;
 use rustix::fs::{Mode, OFlags};
 
 use super::{Entry, Fault, Item, MAX_DEPTH, Totals};
-use crate::errand::Trouble;
+use crate::agent::Failure;
 use crate::frame::{self, CHUNK, Stream};
 
 /// Folders that hold the kernel's state, not files. They are sent empty.
@@ -58,7 +58,7 @@ impl<W: Write> Sender<W> {
 
     fn entry(&mut self, source: Source<'_>, depth: usize) -> Result<(), Fault> {
         let Source { path, follow, mode } = source;
-        let here = |error: io::Error| Fault::Here(Trouble::with(path.display(), error));
+        let here = |error: io::Error| Fault::Here(Failure::with(path.display(), error));
         let found = if follow { fs::metadata(path) } else { fs::symlink_metadata(path) }.map_err(here)?;
         let entry = describe(path, &found, mode);
         if found.is_symlink() {
@@ -91,7 +91,7 @@ impl<W: Write> Sender<W> {
     }
 
     fn file(&mut self, entry: Entry, mut contents: impl Read, path: &Path) -> Result<(), Fault> {
-        let here = |error| Fault::Here(Trouble::with(path.display(), error));
+        let here = |error| Fault::Here(Failure::with(path.display(), error));
         self.item(&Item::File(entry))?;
         while let len @ 1.. = contents.read(&mut self.buffer).map_err(here)? {
             frame::send_data(&mut self.sink, Stream::Stdout, &self.buffer[..len])?;

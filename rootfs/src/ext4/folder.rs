@@ -4,12 +4,13 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
+use base::{Amount, Progress};
 use mkext4::{FsBuilder, InodeHandle, Meta, ROOT};
 
 use super::image::BUNDLE_FOLDER;
 use super::{BLOCK, Sparse, explain, writable};
+use crate::Error;
 use crate::error::At;
-use crate::{Amount, Error, Progress};
 
 /// One name in a folder. The first of a list is the folder itself.
 #[derive(Debug)]

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::path::Path;
 
+use base::{Amount, Digest, Progress};
 use mkext4::{FsBuilder, InodeCount, InodeHandle, Options, ROOT};
 
 use super::{BLOCK, LOST_AND_FOUND, Sparse, explain, writable};
+use crate::Error;
 use crate::error::{At, Result};
 use crate::layers::{self, Kind, Layer, Node, NodeId, Origin, Shape, Tree};
-use crate::{Amount, Digest, Error, Progress};
 
 /// Names this conversion. Change it whenever the same image would give other bytes.
 pub const BUILDER: &str = "1-mkext4-0.0.3";

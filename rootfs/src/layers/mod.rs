@@ -11,16 +11,19 @@ use std::io::{self, BufReader, Read};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub use self::archive::Archive;
+use base::{Digest, Task, Tracked};
+
 use self::archive::Entry;
 use self::entry::Change;
-pub use self::sparse::{Shape, whole_blocks};
-pub use self::stream::{Compression, Limited, check_expanded, decompress};
-pub use self::tree::{Kind, Node, NodeId, Origin, Tree};
+use crate::Error;
 use crate::error::{At, Result};
 use crate::limits::MAX_TRAILING_BYTES;
 use crate::oci::Manifest;
-use crate::{Digest, Error, Task, Tracked};
+
+pub use self::archive::Archive;
+pub use self::sparse::{Shape, whole_blocks};
+pub use self::stream::{Compression, Limited, check_expanded, decompress};
+pub use self::tree::{Kind, Node, NodeId, Origin, Tree};
 
 /// A layer whose blob has been checked against its digest.
 pub struct Layer {

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use base::Progress;
 use parking_lot::Mutex;
 use reqwest::blocking::{RequestBuilder, Response};
 use reqwest::header::WWW_AUTHENTICATE;
@@ -16,7 +17,7 @@ use super::credentials::{self, Credential};
 use super::refusal::{is_from_a_registry, refusal};
 use super::session::Failure;
 use super::transport::{SILENCE_TIMEOUT, Transport};
-use crate::{Error, Progress};
+use crate::Error;
 
 /// What goes in the `Authorization` header.
 #[derive(Clone, PartialEq)]

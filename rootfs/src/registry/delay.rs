@@ -4,9 +4,8 @@ use std::collections::HashSet;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
+use base::Progress;
 use parking_lot::Mutex;
-
-use crate::Progress;
 
 const NOTICE_AFTER: Duration = Duration::from_secs(5);
 

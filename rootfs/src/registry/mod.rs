@@ -20,20 +20,22 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use base::{Digest, Progress, Task, Tracked};
 use reqwest::blocking::{Body, RequestBuilder, Response};
 use reqwest::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
 use reqwest::{Method, StatusCode, Url};
 
 use self::download::Download;
-pub use self::guard::Guard;
-pub use self::mirror::Mirror;
 use self::refusal::content_type;
 use self::session::{Failure, Session, location};
 use crate::error::{At, Result};
 use crate::oci::{DOCKER_INDEX_TYPE, DOCKER_MANIFEST_TYPE, Descriptor, INDEX_TYPE, MANIFEST_TYPE};
 use crate::reference::Version;
 use crate::source::{Source, read_bounded};
-use crate::{Digest, Error, ImageName, Progress, Task, Tracked};
+use crate::{Error, ImageName};
+
+pub use self::guard::Guard;
+pub use self::mirror::Mirror;
 
 /// How far registries are trusted.
 #[derive(Clone, Default)]

@@ -6,6 +6,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use base::Progress;
 use parking_lot::Mutex;
 use reqwest::blocking::{RequestBuilder, Response};
 use reqwest::header::LOCATION;
@@ -19,7 +20,7 @@ use super::transport::{Transport, host_of};
 use super::{Access, Guard, Mirror, RegistryOptions};
 use crate::error::Result;
 use crate::reference::DOCKER_HUB;
-use crate::{Error, ImageName, Progress};
+use crate::{Error, ImageName};
 
 const DOCKER_HUB_HOST: &str = "registry-1.docker.io";
 

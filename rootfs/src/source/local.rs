@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io::{self, Read};
 use std::path::Path;
 
+use base::Digest;
 use serde::Deserialize;
 
 use super::files::Files;
@@ -14,7 +15,7 @@ use crate::oci::{
     self, CONFIG_TYPE, CONTAINERD_NAME, Config, Descriptor, Index, LAYER_TYPE, Manifest, Platform, REF_NAME,
 };
 use crate::reference::Version;
-use crate::{Digest, Error, ImageName};
+use crate::{Error, ImageName};
 
 pub struct Local {
     files: Files,

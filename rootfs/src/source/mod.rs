@@ -5,11 +5,14 @@ mod local;
 
 use std::io::{self, Read};
 
-pub use self::local::Local;
+use base::Digest;
+
+use crate::Error;
 use crate::error::{At, Result};
 use crate::limits::{MAX_DOCUMENT_BYTES, MAX_INDEX_DEPTH};
 use crate::oci::{self, Descriptor, Index, Outline, Platform};
-use crate::{Digest, Error};
+
+pub use self::local::Local;
 
 /// Serves blobs by digest. Nothing it returns has been checked.
 pub trait Source: Sync {

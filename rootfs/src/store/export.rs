@@ -7,6 +7,7 @@ use std::path::Path;
 use std::thread;
 
 use atomic_write_file::AtomicWriteFile;
+use base::{Amount, Digest, Tracked};
 use serde_json::json;
 
 use super::{Image, Store, open_blob};
@@ -15,7 +16,7 @@ use crate::layers::Layer;
 use crate::oci::{CONTAINERD_NAME, Descriptor, INDEX_TYPE, MANIFEST_TYPE, REF_NAME};
 use crate::reference::Version;
 use crate::registry::{Access, Registry};
-use crate::{Amount, Digest, Error, ImageName, Tracked, ext4};
+use crate::{Error, ImageName, ext4};
 
 /// Writes the file at `path` whole, or leaves what was there.
 fn replace<T>(path: &Path, write: impl FnOnce(&mut File) -> Result<T>) -> Result<T> {
@@ -145,6 +146,11 @@ fn copy_checked(image: &Image, copy: &mut File, path: &Path) -> Result<(Digest, 
         io::copy(&mut &image.disk, copy).and_then(|_| copy.sync_all()).at(path)?;
         hashing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).at(source)
     })?;
-    let changed = || Error::DamagedState(source.clone(), "it has changed since it was built".into());
+    let changed = || {
+        Error::from(base::versioned::Error::Damaged(
+            source.clone(),
+            "it has changed since it was built".into(),
+        ))
+    };
     Some(found).filter(|(sha256, _)| *sha256 == image.listed.disk_sha256).ok_or_else(changed)
 }

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use base::Digest;
 use flate2::write::GzEncoder;
 use serde_json::{Map, Value, json};
 
@@ -11,7 +12,7 @@ use super::{Image, Listed, Store, open_blob};
 use crate::error::{At, Result};
 use crate::oci::{self, CONFIG_TYPE, Config, Descriptor, LAYER_TYPE, Manifest, RootFs};
 use crate::source::{Local, Source, choose_manifest};
-use crate::{Digest, Error, ImageName, RunConfig};
+use crate::{Error, ImageName, RunConfig};
 
 impl Store<'_> {
     /// Adds the images in a folder or an archive: one under `tag`, or all under their own names.

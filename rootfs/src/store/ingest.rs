@@ -5,14 +5,15 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::thread;
 
+use base::{Amount, Digest, LockedFolder, Tracked, versioned};
 use parking_lot::Mutex;
 
 use super::{DiskRecord, Store};
 use crate::error::{At, Result};
+use crate::ext4;
 use crate::layers::{Layer, check_expanded};
 use crate::oci::{self, Config, Descriptor, Manifest};
 use crate::source::{Source, read_document};
-use crate::{Amount, Digest, LockedFolder, Tracked, ext4, versioned};
 
 const PARALLEL_DOWNLOADS: usize = 4;
 

@@ -26,14 +26,16 @@ use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use base::{Digest, Progress, versioned};
 use serde::{Deserialize, Serialize};
 
 use self::pull::Pulled;
-pub use self::removal::{Pinned, Reclaimed};
 use crate::error::{At, Result};
 use crate::oci::{self, Config, Descriptor, Manifest, Platform};
 use crate::source::{Local, Source, choose_manifest};
-use crate::{Digest, Error, ImageName, ImageRef, Progress, RegistryOptions, RunConfig, ext4, versioned};
+use crate::{Error, ImageName, ImageRef, RegistryOptions, RunConfig, ext4};
+
+pub use self::removal::{Pinned, Reclaimed};
 
 /// A folder of images. Any number of processes can share one.
 #[derive(Clone)]
@@ -236,7 +238,7 @@ impl<'a> Store<'a> {
         {
             return Ok(());
         }
-        versioned::write(&path, &Tag { name: name.to_string(), digest, root })
+        Ok(versioned::write(&path, &Tag { name: name.to_string(), digest, root })?)
     }
 
     fn tags(&self) -> Result<Vec<(ImageName, Digest)>> {

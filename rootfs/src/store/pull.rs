@@ -1,11 +1,13 @@
 //! Asks a registry, or first its mirrors, for an image's manifest.
 
+use base::{Digest, versioned};
+
 use super::{Store, Tag};
 use crate::error::Result;
 use crate::oci::Platform;
 use crate::registry::{Access, Registry};
 use crate::source::{Source, choose_manifest};
-use crate::{Digest, Error, ImageName, versioned};
+use crate::{Error, ImageName};
 
 /// A name, and the digest of the index or manifest that its registry gave for it.
 #[derive(Clone, Copy)]

@@ -6,10 +6,12 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use base::{Digest, LockedFolder, versioned};
+
 use super::Store;
 use crate::error::{At, Result};
 use crate::oci::Manifest;
-use crate::{Digest, Error, ImageName, LockedFolder, versioned};
+use crate::{Error, ImageName};
 
 /// Lists the images that must stay although nothing has them open.
 pub type Pinned<'a> = &'a dyn Fn() -> Result<Vec<Digest>>;

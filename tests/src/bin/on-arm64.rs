@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use base::Silent;
 use microagent_tests::EXAMPLES;
 use microagent_tests::nested::NestedHost;
 use microagent_tests::packages::cached;
-use rootfs::{Platform, RegistryOptions, RunConfig, Silent, Store};
+use rootfs::{Platform, RegistryOptions, RunConfig, Store};
 
 /// No arm64 program can run here, so the packages are only unpacked, and this does what the tests need of their
 /// scripts. Python's bytecode is the same on every processor.

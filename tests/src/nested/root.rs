@@ -112,7 +112,7 @@ pub fn fetch(arch: &str, linux: Linux) -> Result<PathBuf> {
     };
     let settings = format!("arch={arch} linux={version} source={source} debian='{DEBIAN}'");
     // A change to the script must not find what the old one kept.
-    let revision = rootfs::Digest::of(FETCH).hex();
+    let revision = base::Digest::of(FETCH).hex();
     cached(&format!("nested-{arch}-{version}-{revision:.8}"), &format!("{settings}{FETCH}"))
 }
 

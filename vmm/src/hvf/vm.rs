@@ -24,7 +24,7 @@ pub struct Hvf(Option<Machine>);
 impl Hvf {
     /// Checks that this Mac has it. This makes no machine, and so takes no entitlement.
     pub fn open() -> Result<Self, Error> {
-        (os::host::number(c"kern.hv_support") != 0).then_some(Self(None)).ok_or(Error::HvfUnavailable)
+        (base::os::host::number(c"kern.hv_support") != 0).then_some(Self(None)).ok_or(Error::HvfUnavailable)
     }
 
     /// Creates the machine now, with room for this much memory, so that the process can then enter its sandbox.

@@ -63,7 +63,9 @@ pub fn save(memory: &Memory, kept: &[Extents], folded: &[Extents], mut file: &Fi
     let (mut all, zeros) = (Extents::new(), vec![0; HUGE_PAGE as usize]);
     for region in memory.iter() {
         let (start, mut pages) = (region.start_addr().0, Vec::new());
-        os::memory::written_pages(region.as_ptr() as u64, region.len(), |offset| pages.push(start + offset))?;
+        base::os::memory::written_pages(region.as_ptr() as u64, region.len(), |offset| {
+            pages.push(start + offset)
+        })?;
         let within =
             folded.iter().flatten().filter(|(from, _)| region.to_region_addr(GuestAddress(*from)).is_some());
         pages.extend(within.flat_map(|(from, to)| (*from..*to).step_by(page_len() as usize)));

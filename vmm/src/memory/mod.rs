@@ -5,8 +5,8 @@ pub mod layers;
 use std::io;
 use std::ops::Range;
 
+use base::os::memory::Advice;
 use devices::Memory;
-use os::memory::Advice;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
 use crate::error::During;
@@ -58,7 +58,7 @@ fn advise(memory: &Memory, range: Range<u64>, advice: Advice) {
         #[expect(unsafe_code, reason = "madvise")]
         // SAFETY: the range is mapped, and none of the advice given in this file changes its contents.
         unsafe {
-            os::memory::advise(slice.ptr_guard_mut().as_ptr(), slice.len(), advice)
+            base::os::memory::advise(slice.ptr_guard_mut().as_ptr(), slice.len(), advice)
         };
     }
 }

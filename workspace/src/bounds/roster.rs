@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
 
-use rootfs::LockedFolder;
+use base::LockedFolder;
 
 use crate::error::Cannot;
 use crate::state::Folder;

@@ -172,6 +172,6 @@ impl Drop for Connection {
     /// Releases any thread that is still writing.
     fn drop(&mut self) {
         self.change_window(|_| None);
-        os::sockets::cut(&self.frames.source().stream);
+        base::os::sockets::cut(&self.frames.source().stream);
     }
 }

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::time::SystemTime;
 
-use protocol::exec::{DiskKind, Obstacle, Outcome};
+use base::text::printable;
+use protocol::exec::{DiskKind, Outcome, StartFailure};
 use serde::{Deserialize, Serialize};
 
-use crate::error::printable;
 use crate::{Decision, Error, ErrorKind, Result};
 
 /// How and when a command ended.
@@ -49,7 +49,7 @@ impl FullDisk {
             DiskKind::Tmpfs => "Raise the size in its --tmpfs.",
             DiskKind::SharedMemory => "Raise --shm-size.",
         };
-        let mountpoint = crate::inert(&format!("{:.4096}", reported.mountpoint), "");
+        let mountpoint = base::text::escape_controls(&format!("{:.4096}", reported.mountpoint), "");
         Self { mountpoint, remediation: remediation.into() }
     }
 }
@@ -94,7 +94,7 @@ impl ExitStatus {
     }
 
     /// Why the command never ran, if it did not.
-    pub fn obstacle(&self) -> Option<&str> {
+    pub fn start_failure(&self) -> Option<&str> {
         match self {
             Self::NotFound(reason) | Self::NotExecutable(reason) => Some(reason),
             _ => None,
@@ -108,14 +108,14 @@ impl ExitStatus {
             Outcome::Signaled(signal) => Ok(Self::Signaled(signal)),
             Outcome::TimedOut => Ok(Self::TimedOut),
             Outcome::Detached => Ok(Self::Detached),
-            Outcome::NotStarted(obstacle, reason) => match obstacle {
-                Obstacle::NotFound => Ok(Self::NotFound(printable(&reason))),
-                Obstacle::NotExecutable => Ok(Self::NotExecutable(printable(&reason))),
-                Obstacle::User => {
+            Outcome::NotStarted(start_failure, reason) => match start_failure {
+                StartFailure::NotFound => Ok(Self::NotFound(printable(&reason))),
+                StartFailure::NotExecutable => Ok(Self::NotExecutable(printable(&reason))),
+                StartFailure::User => {
                     Err(Error::invalid(reason, "Give --user a name that the image has, or a number."))
                 }
-                Obstacle::Workdir => Err(Error::invalid(reason, "Give --workdir or --cwd a folder.")),
-                Obstacle::Resources => {
+                StartFailure::Workdir => Err(Error::invalid(reason, "Give --workdir or --cwd a folder.")),
+                StartFailure::Resources => {
                     Err(Error::new(ErrorKind::ResourceExhausted, reason, "Raise --memory or --size-mib."))
                 }
             },

@@ -17,8 +17,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use atomic_write_file::AtomicWriteFile;
+use base::versioned;
 use protocol::folder::Mark;
-use rootfs::versioned;
 use serde::{Deserialize, Serialize};
 
 use super::item::{Content, Edit, Item, Place};

@@ -6,16 +6,18 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
+use base::Progress;
+use base::text::printable;
 use rootfs::{FolderEntry, FolderEntryKind};
 
 use super::baseline::Original;
 use super::item::{Content, Item};
 use super::report::some_of;
 use super::walk::{Bytes, Mount, Selection, select, unreadable};
-use crate::error::{Cannot, printable};
+use crate::error::Cannot;
 use crate::spec::MAX_DISK_MIB;
 use crate::state::{Folder, Text, Volume};
-use crate::{Error, ErrorKind, Progress, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Writes the disk of the volume at `index`, with `spare_mib` free if it is writable. Whatever is at the
 /// `withheld` paths is left out, under any name that it has.

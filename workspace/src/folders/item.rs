@@ -101,7 +101,7 @@ impl Content {
     }
 
     fn is_same(&self, other: &Self) -> io::Result<bool> {
-        let digest = |content: &Self| rootfs::Digest::copy(content.reader(), io::sink());
+        let digest = |content: &Self| base::Digest::copy(content.reader(), io::sink());
         Ok(self.len() == other.len() && digest(self)? == digest(other)?)
     }
 }

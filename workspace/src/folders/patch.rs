@@ -4,13 +4,13 @@ use std::io::{self, Cursor, Read, Write};
 use std::path::Path;
 use std::time::Instant;
 
+use base::text::is_terminal_control;
 use flate2::Compression;
 use flate2::read::ZlibEncoder;
 use sha1::{Digest, Sha1};
 use similar::TextDiff;
 
 use super::item::{Edit, Item, as_path};
-use crate::error::is_obeyed;
 
 /// A larger file is given as binary, which is written as it is read.
 const MAX_TEXT_LEN: u64 = 16 << 20;
@@ -63,7 +63,8 @@ impl Hunks {
         let hunks = lines.unified_diff().to_string();
         let ends_in_return =
             [&old, &new].iter().any(|lines| lines.last().is_some_and(|line| line.ends_with('\r')));
-        let is_safe = !hunks.replace("\r\n", "").contains(|c| is_obeyed(c) && !"\n\t\x0c".contains(c));
+        let is_safe =
+            !hunks.replace("\r\n", "").contains(|c| is_terminal_control(c) && !"\n\t\x0c".contains(c));
         Ok((is_safe && !ends_in_return).then_some(Self(hunks)))
     }
 

@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use rootfs::Digest;
+use base::Digest;
+use base::text::escape_controls;
 use serde::{Serialize, Serializer};
 
 use super::baseline::Baseline;
@@ -13,7 +14,7 @@ use super::git::working_tree;
 use super::item::{Edit, Item, Place, as_path};
 use super::patch::{self, Hunks};
 use super::survey::Findings;
-use crate::error::{Cannot, inert};
+use crate::error::Cannot;
 use crate::{Error, Result};
 
 /// After this long, lines are matched roughly. A patch is then longer, but still right.
@@ -118,7 +119,8 @@ pub enum SkipReason {
 /// The first few of `paths`, and how many more there are, as text that is safe to print. Nothing, if there are none.
 pub fn some_of<'a>(mut paths: impl Iterator<Item = &'a Path>) -> Option<String> {
     const NAMED: usize = 5;
-    let named: Vec<_> = paths.by_ref().take(NAMED).map(|path| inert(&path.to_string_lossy(), "")).collect();
+    let named: Vec<_> =
+        paths.by_ref().take(NAMED).map(|path| escape_controls(&path.to_string_lossy(), "")).collect();
     let more = match paths.count() {
         0 => String::new(),
         count => format!(" and {count} more"),

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use rootfs::{Digest, LockedFolder, versioned};
+use base::{Amount, Digest, LockedFolder, Progress, versioned};
 use serde::{Deserialize, Serialize};
 
 use super::architecture::Architecture;
@@ -13,7 +13,7 @@ use super::{config, expect_hash, fetch, parse_sha256};
 use crate::error::Cannot;
 use crate::host::cache_dir;
 use crate::tools::{Packages, Tool, run_step};
-use crate::{Amount, Error, ErrorKind, Progress, Result, hashes};
+use crate::{Error, ErrorKind, Result, hashes};
 
 const PACKAGE: &str = "linux-source-6.12";
 const UPSTREAM: &str = "https://cdn.kernel.org/pub/linux/kernel/v6.x/linux-6.12.112.tar.xz";

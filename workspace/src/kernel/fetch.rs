@@ -3,10 +3,10 @@
 use std::io::{self, Read};
 use std::time::Duration;
 
+use base::{Amount, Progress, Task, Tracked};
 use reqwest::blocking::Response;
-use rootfs::Tracked;
 
-use crate::{Amount, Error, ErrorKind, Progress, Result, Task};
+use crate::{Error, ErrorKind, Result};
 
 pub struct Download {
     /// The address, without any password or token that it carried.

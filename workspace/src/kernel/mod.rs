@@ -18,15 +18,16 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use atomic_write_file::AtomicWriteFile;
-use rootfs::{Digest, versioned};
+use base::{Digest, versioned};
 use serde::{Deserialize, Serialize};
 
 use self::architecture::{Architecture, OWN};
-pub(crate) use self::build::Built;
 use crate::bounds::Access;
 use crate::error::Cannot;
 use crate::tools::Packages;
 use crate::{Error, ErrorKind, Host, Result, embedded, hashes};
+
+pub(crate) use self::build::Built;
 
 const DEFAULT_RECORD: &str = "default.json";
 
@@ -263,12 +264,8 @@ impl Host {
             file.commit()
         };
         keep().cannot(&action)?;
-        let record = Record {
-            sha256,
-            source,
-            installed_at: crate::output::timestamp(SystemTime::now()),
-            configuration,
-        };
+        let record =
+            Record { sha256, source, installed_at: base::text::timestamp(SystemTime::now()), configuration };
         versioned::write(&self.kernel_file(sha256, "json"), &record)?;
         versioned::write(&folder.join(DEFAULT_RECORD), &record)?;
         Ok(record)
@@ -286,7 +283,7 @@ impl Host {
     }
 
     fn describe(&self, record: &Record, default: bool) -> KernelInfo {
-        let (source, installed_at) = (crate::error::printable(&record.source), record.installed_at.clone());
+        let (source, installed_at) = (base::text::printable(&record.source), record.installed_at.clone());
         KernelInfo {
             path: self.kernel_file(record.sha256, "vmlinux"),
             sha256: record.sha256.hex(),

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
+use base::Progress;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{BenchmarkReport, Subject};
-use crate::{Error, Progress, Result};
+use crate::{Error, Result};
 
 #[derive(Deserialize)]
 pub struct Baseline {

@@ -7,12 +7,14 @@ mod trials;
 
 use std::path::PathBuf;
 
+use base::Amount;
 use serde::Serialize;
+
+use crate::setters::setters;
+use crate::{Error, Host, HostFacts, NetworkMode, Profile, Result, Spec, StarterImage};
 
 pub use self::ready::StartKind;
 pub use self::report::{BenchmarkReport, Measurement};
-use crate::setters::setters;
-use crate::{Amount, Error, Host, HostFacts, NetworkMode, Profile, Result, Spec, StarterImage};
 
 /// What to measure.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]

@@ -4,13 +4,13 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
+use base::text::random_id;
 use serde::{Deserialize, Serialize};
 
 use super::report::Sample;
 use super::trials::{ms, succeeded};
 use crate::backend::Selected;
 use crate::process::Tenure;
-use crate::spec::random_id;
 use crate::{Error, Exec, Fork, Host, NewSnapshot, Result, Spec, Start, Status, Workspace};
 
 const TAG: &str = "ready";

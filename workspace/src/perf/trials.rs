@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use protocol::errand::{Answer, DiskDrill, Errand};
+use protocol::agent::{AgentRequest, Answer, DiskBench};
 use protocol::frame::{self, CHUNK, Frame, Stream};
 
 use super::ready::Readier;
 use super::report::Sample;
 use super::{StartKind, Subject};
 use crate::process::{Supervisor, Verdict};
-use crate::workspace::Errands;
+use crate::workspace::Agent;
 use crate::{Backend, Error, Exec, Exit, Host, Result, Spec, State, Workspace};
 
 const MIB: u32 = 1 << 20;
@@ -17,7 +17,7 @@ const PAGE: u32 = 4096;
 const DISK_SPAN: u32 = 32 * MIB;
 const STREAM_LEN: u32 = 8 * MIB;
 const ROUND_TRIPS: u32 = 50;
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Trial<'a> {
     host: &'a Host,
@@ -72,8 +72,8 @@ impl<'a> Trial<'a> {
             Subject::Exec => exec(&self.workspace()?),
             Subject::Footprint => self.footprint(),
             Subject::Steady => steady(&self.workspace()?),
-            Subject::Disk => disk(&Errands(&*self.workspace()?.remote("measure")?)),
-            Subject::Vsock => vsock(&Errands(&*self.workspace()?.remote("measure")?)),
+            Subject::Disk => disk(&Agent(&*self.workspace()?.remote("measure")?)),
+            Subject::Vsock => vsock(&Agent(&*self.workspace()?.remote("measure")?)),
         }?;
         self.any_booted_cold |= sample.iter().any(|(phase, _, time)| *phase == "kernel" && *time > 0.0);
         Ok(sample)
@@ -132,11 +132,11 @@ fn steady(workspace: &Workspace) -> Result<Sample> {
     Ok(vec![("cpu", "%", busy * 100.0), ("resident", "MiB", mib(after.memory_bytes))])
 }
 
-fn disk(errands: &Errands<'_>) -> Result<Sample> {
+fn disk(errands: &Agent<'_>) -> Result<Sample> {
     let per_second = |block, count, write, flush_every| {
-        let drill = DiskDrill { span: DISK_SPAN, block, count, write, flush_every };
+        let drill = DiskBench { span: DISK_SPAN, block, count, write, flush_every };
         errands
-            .ask::<Duration>(&Errand::DiskDrill(drill), PATIENCE)
+            .ask::<Duration>(&AgentRequest::DiskBench(drill), TIMEOUT)
             .map(|time| f64::from(count) / time.as_secs_f64())
     };
     let whole = DISK_SPAN / MIB;
@@ -149,11 +149,11 @@ fn disk(errands: &Errands<'_>) -> Result<Sample> {
     ])
 }
 
-fn vsock(errands: &Errands<'_>) -> Result<Sample> {
+fn vsock(errands: &Agent<'_>) -> Result<Sample> {
     let data = vec![0x5a; CHUNK];
     let time = |take: u32, give: u32, rounds: u32| {
         let started = Instant::now();
-        let mut frames = errands.begin(&Errand::StreamDrill { take, give }, PATIENCE)?;
+        let mut frames = errands.begin(&AgentRequest::StreamBench { take, give }, TIMEOUT)?;
         let mut round = || {
             for start in (0..take as usize).step_by(CHUNK) {
                 frame::send_data(

@@ -63,7 +63,7 @@ impl Channel {
         let (fds, json) = (IN_TRANSIT.take(), json?);
         let bytes = [&(json.len() as u32).to_le_bytes()[..], &json].concat();
         let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
-        let sent = os::sockets::send(&*self.0, &[IoSlice::new(&bytes)], &fds)?;
+        let sent = base::os::sockets::send(&*self.0, &[IoSlice::new(&bytes)], &fds)?;
         (&*self.0).write_all(&bytes[sent..])
     }
 
@@ -75,7 +75,7 @@ impl Channel {
     /// The same, for a message that may be longer, from a process that is trusted.
     pub fn receive_up_to<M: DeserializeOwned>(&self, max_len: usize) -> io::Result<M> {
         let mut len = [0; 4];
-        let start = os::sockets::receive(&*self.0, &mut len, RecvFlags::empty())?;
+        let start = base::os::sockets::receive(&*self.0, &mut len, RecvFlags::empty())?;
         (&*self.0).read_exact(&mut len[start.len..])?;
         let len = Some(u32::from_le_bytes(len) as usize)
             .filter(|len| *len <= max_len)

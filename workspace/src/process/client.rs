@@ -5,6 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 
+use base::Progress;
 use parking_lot::Mutex;
 
 use super::channel::Channel;
@@ -13,7 +14,7 @@ use super::supervisor::{CONSOLE_HEADING, warm};
 use super::{Guest, SUPERVISOR, helper};
 use crate::error::Cannot;
 use crate::state::Folder;
-use crate::{Error, ErrorKind, Progress, Result, State};
+use crate::{Error, ErrorKind, Result, State};
 
 /// Dropping this ends an attached VM.
 pub struct Supervisor {
@@ -152,7 +153,7 @@ impl Supervisor {
             let _ = stderr.take(4096).read_to_string(&mut said);
         }
         match self.tenure {
-            Tenure::Throwaway => drop(rootfs::LockedFolder::try_acquire(&self.folder)),
+            Tenure::Throwaway => drop(base::LockedFolder::try_acquire(&self.folder)),
             _ => drop(Folder::at(&self.folder).observe()),
         }
         if let Some(error) =

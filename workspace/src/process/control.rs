@@ -17,7 +17,7 @@ use crate::{Error, ErrorKind, Event, Result, State};
 /// A connection breaks as soon as a VM dies. This is how long its supervisor gets to record why.
 const POSTMORTEM: Duration = Duration::from_secs(3);
 
-const RELOAD_PATIENCE: Duration = Duration::from_secs(30);
+const RELOAD_TIMEOUT: Duration = Duration::from_secs(30);
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_millis(10);
@@ -42,7 +42,7 @@ impl Remote {
         patience: Option<Duration>,
     ) -> io::Result<Result<T>> {
         let socket = self.request(request)?;
-        os::sockets::limit_reads(&socket, patience)?;
+        base::os::sockets::limit_reads(&socket, patience)?;
         Channel::new(socket).receive()
     }
 
@@ -80,7 +80,7 @@ impl Remote {
             let left = patience.map(|patience| patience.saturating_sub(started.elapsed()));
             // A closed connection is only a hint. The supervisor may have had no room for it.
             let _ = self.request(&request).and_then(|mut socket| {
-                os::sockets::limit_reads(&socket, left.map(|left| left.max(RETRY)))?;
+                base::os::sockets::limit_reads(&socket, left.map(|left| left.max(RETRY)))?;
                 socket.read_exact(&mut [0])
             });
             if live_boot()? != Some(boot) {
@@ -95,7 +95,7 @@ impl Remote {
 
     /// Returns once no VM runs under rules older than the stored ones.
     pub fn reload_rules(&self) -> Result<()> {
-        self.ask(&Request::ReloadRules, Some(RELOAD_PATIENCE)).unwrap_or_else(|error| {
+        self.ask(&Request::ReloadRules, Some(RELOAD_TIMEOUT)).unwrap_or_else(|error| {
             // A supervisor reads the rules after it has begun to listen.
             if error.kind() == io::ErrorKind::NotFound || !self.folder.observe()?.0.state().is_live() {
                 return Ok(());

@@ -13,8 +13,8 @@ use crate::state::{ROOT_DISK, Stack, lock_within};
 use crate::{Error, ErrorKind, Result};
 
 /// A machine holds its disks until it is quite dead, which can be a little after its supervisor.
-const OWN_DISK_PATIENCE: Duration = Duration::from_secs(60);
-const SHARED_DISK_PATIENCE: Duration = Duration::from_secs(2);
+const OWN_DISK_TIMEOUT: Duration = Duration::from_secs(60);
+const SHARED_DISK_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Disk {
     /// One of the host's files, which other workspaces may want too.
@@ -23,7 +23,7 @@ impl Disk {
         Ok(Self {
             serial,
             location: path.display().to_string(),
-            file: locked(path, read_only, SHARED_DISK_PATIENCE)?.into(),
+            file: locked(path, read_only, SHARED_DISK_TIMEOUT)?.into(),
             layers: Vec::new(),
             access,
         })
@@ -32,7 +32,7 @@ impl Disk {
     /// One of a workspace's own, in `folder`. All but its top are opened only for reading.
     pub fn of_stack(stack: &Stack, folder: &Path) -> Result<Self> {
         let open = |name: &str| match folder.join(name) {
-            path if name == stack.top() => locked(&path, stack.read_only, OWN_DISK_PATIENCE),
+            path if name == stack.top() => locked(&path, stack.read_only, OWN_DISK_TIMEOUT),
             path => File::open(&path).cannot(format_args!("open the disk {}", path.display())),
         };
         let layers = stack.layers.iter().map(|layer| Ok((open(&layer.name)?.into(), layer.len)));
@@ -65,5 +65,5 @@ fn locked(path: &Path, read_only: bool, patience: Duration) -> Result<File> {
 
 /// Waits until no machine can be writing to the disk at `path`, and opens it for reading.
 pub fn open_quiet_disk(path: &Path) -> Result<File> {
-    locked(path, true, OWN_DISK_PATIENCE)
+    locked(path, true, OWN_DISK_TIMEOUT)
 }

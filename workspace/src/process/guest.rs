@@ -5,9 +5,9 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::time::SystemTime;
 
+use base::Digest;
 use protocol::control::{Configuration, Hello, Network, Reply, Request};
 use protocol::frame::{self, Receiver};
-use rootfs::Digest;
 
 use crate::{Error, ErrorKind, Resources, Result};
 

@@ -13,7 +13,7 @@ use devices::block::{Access, Block};
 use devices::disk::{self, Layer};
 use devices::entropy::Entropy;
 use devices::net::Net;
-use devices::vsock::{Switchboard, Vsock};
+use devices::vsock::{Muxer, Vsock};
 use net::gateway::Gateway;
 use vmm::{Controls, Machine, MachineBuilder, Native, Snapshot, confinement};
 
@@ -25,7 +25,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// What the supervisor's orders act on.
 struct Handles {
-    switchboard: Switchboard,
+    muxer: Muxer,
     /// Those that are written to, by serial number.
     disks: HashMap<String, disk::Disk>,
 }
@@ -33,7 +33,7 @@ struct Handles {
 type Started = (Machine, Controls, Handles);
 
 pub fn serve(supervisor: Channel) -> io::Result<()> {
-    os::process::die_with_parent()?;
+    base::os::process::die_with_parent()?;
     let parts: Parts = supervisor.receive()?;
     let is_restored = parts.saved.is_some();
     let locations: Vec<_> =
@@ -64,7 +64,7 @@ fn explain(error: vmm::Error, locations: &[(String, String)]) -> Error {
 
 /// The hypervisor's device and the kernel's file are closed when this returns, before the guest runs.
 fn confine_and_start(supervisor: &Channel, mut parts: Parts) -> Result<(Started, Confined)> {
-    if os::process::has_threads() {
+    if base::os::process::has_threads() {
         let remedy = "Call serve_if_helper before any runtime or thread starts.";
         return Err(Error::invalid(
             "the machine cannot be confined, since its program has started threads",
@@ -112,11 +112,11 @@ fn start(
     hypervisor: Option<(Native, File)>,
     snapshot: Option<Snapshot>,
 ) -> Result<Started> {
-    let (vsock, switchboard) = Vsock::new().cannot("make the socket device")?;
-    switchboard.accept_once(protocol::CONTROL_PORT, copy(&parts.control)?).cannot("listen for init")?;
+    let (vsock, muxer) = Vsock::new().cannot("make the socket device")?;
+    muxer.accept_once(protocol::CONTROL_PORT, copy(&parts.control)?).cannot("listen for init")?;
     for port in &parts.listening {
         let supervisor = supervisor.clone();
-        switchboard.listen(*port, move |call| _ = supervisor.send(&FromMachine::Call(call)));
+        muxer.listen(*port, move |call| _ = supervisor.send(&FromMachine::Call(call)));
     }
 
     let tracer =
@@ -152,7 +152,7 @@ fn start(
             builder.serve(ask_for_emulator(supervisor, ids).cannot("reach the supervisor")?)
         }
     }?;
-    Ok((machine, controls, Handles { switchboard, disks }))
+    Ok((machine, controls, Handles { muxer, disks }))
 }
 
 #[cfg(target_os = "linux")]
@@ -168,9 +168,9 @@ fn obey(supervisor: &Channel, mut controls: Controls, handles: &Handles) {
     loop {
         // If this process or the device has no room, the socket closes, and that tells its other end.
         match supervisor.receive() {
-            Ok(ToMachine::Connect(port, socket)) => _ = handles.switchboard.connect(port, socket.0.into()),
+            Ok(ToMachine::Connect(port, socket)) => _ = handles.muxer.connect(port, socket.0.into()),
             Ok(ToMachine::Answer(call, socket)) => {
-                handles.switchboard.answer(call, socket.map(|socket| socket.0.into()))
+                handles.muxer.answer(call, socket.map(|socket| socket.0.into()))
             }
             Ok(ToMachine::Order) => {
                 let order = supervisor.receive().cannot("take an order");

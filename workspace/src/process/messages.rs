@@ -3,12 +3,12 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
+use base::Digest;
 use devices::block::Access;
 use devices::vsock::Ports;
 use net::relay::{Forward, Settings};
 use net::rules::Rules;
 use protocol::control::Configuration;
-use rootfs::Digest;
 use serde::{Deserialize, Serialize};
 
 use super::Hypervisor;

@@ -59,9 +59,9 @@ pub fn serve_if_helper() -> Option<ExitCode> {
     #[expect(unsafe_code, reason = "closes descriptors that nothing owns")]
     // SAFETY: this runs first in `main`, before anything has opened a file.
     unsafe {
-        os::process::close_inherited_descriptors()
+        base::os::process::close_inherited_descriptors()
     };
-    os::signals::reset_inherited();
+    base::os::signals::reset_inherited();
     match io::stdin().as_fd().try_clone_to_owned().and_then(|fd| role(Channel::new(fd.into()))) {
         Ok(()) => Some(ExitCode::SUCCESS),
         Err(error) => {

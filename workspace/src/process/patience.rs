@@ -34,7 +34,7 @@ impl Read for Patient {
         if left.is_zero() {
             return Err(io::ErrorKind::WouldBlock.into());
         }
-        os::sockets::limit_reads(&self.stream, Some(*left))?;
+        base::os::sockets::limit_reads(&self.stream, Some(*left))?;
         let started = Instant::now();
         let read = self.stream.read(buffer);
         *left = left.saturating_sub(started.elapsed());

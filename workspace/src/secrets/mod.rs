@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind, Result};
 const MAX_KIB: u64 = 16;
 
 /// Long enough for a person to unlock a vault.
-const HELPER_PATIENCE: Duration = Duration::from_secs(120);
+const HELPER_TIMEOUT: Duration = Duration::from_secs(120);
 
 impl Secret {
     /// The value to deliver. A file's is exactly as it is there.
@@ -78,9 +78,9 @@ fn from_helper(line: &str, folder: &Path) -> Result<Vec<u8>> {
         .stderr(Stdio::null());
     let mut helper = command.spawn().cannot(format_args!("run its helper in {}", folder.display()))?;
     let (stdout, (sender, printed)) = (helper.stdout.take(), mpsc::channel());
-    let deadline = Instant::now() + HELPER_PATIENCE;
+    let deadline = Instant::now() + HELPER_TIMEOUT;
     let reader = std::thread::Builder::new().spawn(move || stdout.map(|stdout| sender.send(bounded(stdout))));
-    let printed = reader.ok().and_then(|_| printed.recv_timeout(HELPER_PATIENCE).ok()?.ok());
+    let printed = reader.ok().and_then(|_| printed.recv_timeout(HELPER_TIMEOUT).ok()?.ok());
     let is_whole = printed.as_ref().is_some_and(|printed| printed.len() as u64 <= MAX_KIB << 10);
     // It may have closed its output and gone on running.
     while is_whole && matches!(helper.try_wait(), Ok(None)) && Instant::now() < deadline {
@@ -94,7 +94,7 @@ fn from_helper(line: &str, folder: &Path) -> Result<Vec<u8>> {
         (Some(status), Some(printed)) if status.success() => Ok(printed.trim_ascii_end().into()),
         (Some(status), Some(_)) => Err(Error::invalid(format!("its helper failed ({status})"), remedy)),
         _ => Err(Error::invalid(
-            format!("its helper gave no answer in {} s", HELPER_PATIENCE.as_secs()),
+            format!("its helper gave no answer in {} s", HELPER_TIMEOUT.as_secs()),
             remedy,
         )),
     }

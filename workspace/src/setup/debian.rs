@@ -4,12 +4,13 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use rootfs::{Digest, Image, LockedFolder, RunConfig};
+use base::{Amount, Digest, LockedFolder, Progress};
+use rootfs::{Image, RunConfig};
 
+use crate::Result;
 use crate::error::Cannot;
 use crate::host::cache_dir;
 use crate::tools::{Packages, Tool, run_step};
-use crate::{Amount, Progress, Result};
 
 const OPTIONS: [&str; 5] = [
     "--variant=apt",

@@ -5,14 +5,13 @@ mod debian;
 
 use std::str::FromStr;
 
-use rootfs::{ImageRef, LockedFolder, Pull};
+use base::{Amount, LockedFolder};
+use rootfs::{ImageRef, Pull};
 use serde::Serialize;
 
 use crate::error::{Cannot, RUN_DOCTOR};
 use crate::tools::Packages;
-use crate::{
-    Amount, Backend, Error, Exec, Host, ImageInfo, Isolation, KernelInfo, Profile, Result, Spec, Summary,
-};
+use crate::{Backend, Error, Exec, Host, ImageInfo, Isolation, KernelInfo, Profile, Result, Spec, Summary};
 
 /// An image made from the distribution's packages.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

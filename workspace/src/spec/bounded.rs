@@ -1,10 +1,11 @@
 //! Holds a spec to an operator's limits, before anything that it names is opened.
 
+use base::Progress;
 use rootfs::ImageRef;
 
 use super::{Environment, Spec};
 use crate::bounds::{Access, Fence};
-use crate::{Error, ErrorKind, Progress, Result};
+use crate::{Error, ErrorKind, Result};
 
 impl Environment {
     /// Its files are read now and never again, since a caller may be able to change them.

@@ -1,8 +1,8 @@
 //! Who is asking. It is recorded as given, and never judged.
 
+use base::text::random_id;
 use serde::{Deserialize, Serialize};
 
-use super::random_id;
 use crate::setters::setters;
 use crate::{Backend, Error, Identity, Result};
 

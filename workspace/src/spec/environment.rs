@@ -5,8 +5,10 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use base::Progress;
+
 use super::check_count;
-use crate::{Error, Progress, Result};
+use crate::{Error, Result};
 
 const MAX_FILES: usize = 16;
 
@@ -133,7 +135,7 @@ mod tests {
     fn read(bytes: impl AsRef<[u8]>) -> Result<Vec<Variable>> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
-        read_file(file.path(), &rootfs::Silent)
+        read_file(file.path(), &base::Silent)
     }
 
     #[test]

@@ -29,7 +29,7 @@ pub use self::egress::{Egress, rule as egress_rule};
 pub use self::environment::Environment;
 pub use self::extras::Extras;
 pub use self::heir::Fork;
-pub use self::name::{checked_name, guest_path, is_reserved, random_id};
+pub use self::name::{checked_name, guest_path, is_reserved};
 use self::network::Networking;
 pub use self::network::{NetworkMode, parsed};
 pub use self::plan::{MAX_VOLUMES, Plan};

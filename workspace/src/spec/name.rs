@@ -33,11 +33,6 @@ pub fn is_reserved(path: &Path) -> bool {
     ["/dev", "/proc", "/sys"].iter().any(|reserved| path.starts_with(reserved))
 }
 
-/// Sixteen hex digits that will not come again.
-pub fn random_id() -> String {
-    format!("{:016x}", getrandom::u64().expect("every supported system has a source of random numbers"))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

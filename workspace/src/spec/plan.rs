@@ -5,12 +5,14 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::path::PathBuf;
 
-use rootfs::{Digest, ImageRef, RunConfig};
+use base::Digest;
+use base::text::random_id;
+use rootfs::{ImageRef, RunConfig};
 
 use super::environment::Variables;
 use super::network::repeated;
 use super::volume::regular_file;
-use super::{check_count, check_ext4, checked_name, command, guest_path, random_id, resize};
+use super::{check_count, check_ext4, checked_name, command, guest_path, resize};
 use crate::error::Cannot;
 use crate::state::{Base, Connectivity, Definition, Source, Volume};
 use crate::{Error, Host, Resources, Result, Safeguards, Spec};

@@ -84,7 +84,7 @@ impl FromStr for Profile {
 
 /// The host's memory, or the limit of our memory cgroup if that is lower.
 pub fn host_memory_mib() -> u64 {
-    os::host::memory_bytes() >> 20
+    base::os::host::memory_bytes() >> 20
 }
 
 pub(super) fn within(flag: &str, value: u32, range: RangeInclusive<u32>, unit: &str) -> Result<u32> {

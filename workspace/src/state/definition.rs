@@ -6,8 +6,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use base::Digest;
 use protocol::exec::Command;
-use rootfs::Digest;
 use serde::{Deserialize, Serialize};
 
 use super::Connectivity;
@@ -184,7 +184,7 @@ impl Definition {
         name: &str,
         argv: &[Text],
         exec: &Exec,
-        progress: &dyn crate::Progress,
+        progress: &dyn base::Progress,
     ) -> Result<Command> {
         let terminal = exec.terminal.map(|_| ("TERM", "xterm"));
         let defaults =

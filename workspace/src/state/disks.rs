@@ -8,6 +8,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use base::text::random_id;
 use devices::disk::{Backing, Layer};
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +16,7 @@ use super::memory::seal;
 use super::{Definition, Folder};
 use crate::Result;
 use crate::error::Cannot;
-use crate::spec::{VolumeKind, random_id};
+use crate::spec::VolumeKind;
 
 pub const ROOT_DISK: &str = "disk.ext4";
 const STACKS: &str = "layers.json";

@@ -2,11 +2,9 @@
 
 use std::time::SystemTime;
 
+use base::text::{printable, random_id, timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::error::printable;
-use crate::output::timestamp;
-use crate::spec::random_id;
 use crate::{Backend, State};
 
 /// Who an [`Event`] was for. It holds what the [`Caller`](crate::Caller) gave, unjudged.

@@ -1,13 +1,13 @@
 //! Where a workspace's files are.
 
-use std::fs::{self};
+use std::fs;
 use std::io;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
+use base::versioned;
 use net::rules::{Name, Rules};
 use net::secrets::Authority;
-use rootfs::versioned;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -106,8 +106,8 @@ impl Folder {
         super::link(names.filter(|name| parent.0.join(name).exists()), &parent.0, &self.0)
     }
 
-    pub fn definition_sha256(&self) -> Result<rootfs::Digest> {
-        fs::read(self.0.join(DEFINITION)).map(rootfs::Digest::of).map_err(|_| self.absent())
+    pub fn definition_sha256(&self) -> Result<base::Digest> {
+        fs::read(self.0.join(DEFINITION)).map(base::Digest::of).map_err(|_| self.absent())
     }
 
     /// The file never changes, so it can serve as a lock.
@@ -127,7 +127,7 @@ impl Folder {
     }
 
     /// The definition as the image store needs it: absent if the workspace has just gone.
-    pub fn definition_if_any(&self) -> Result<Option<Definition>, rootfs::Error> {
+    pub fn definition_if_any(&self) -> Result<Option<Definition>, versioned::Error> {
         versioned::read(&self.0.join(DEFINITION))
     }
 
@@ -171,7 +171,7 @@ impl Folder {
 
     pub(super) fn read<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
         versioned::read(&self.0.join(file)).map_err(|error| match error {
-            rootfs::Error::DamagedState(..) => self.damaged(error),
+            versioned::Error::Damaged(..) => self.damaged(error),
             error => error.into(),
         })
     }
@@ -204,13 +204,13 @@ impl Folder {
 
     pub fn listen(&self) -> Result<UnixListener> {
         self.remove_socket();
-        os::sockets::with_short_path(&self.0, SOCKET, UnixListener::bind)
+        base::os::sockets::with_short_path(&self.0, SOCKET, UnixListener::bind)
             .cannot(format_args!("listen in {}", self.0.display()))
     }
 
     /// A supervisor that has stopped accepting gives `WouldBlock`, and does not hold the caller.
     pub fn connect(&self) -> io::Result<UnixStream> {
-        os::sockets::with_short_path(&self.0, SOCKET, os::sockets::connect_at_once)
+        base::os::sockets::with_short_path(&self.0, SOCKET, base::os::sockets::connect_at_once)
     }
 
     pub fn remove_socket(&self) {

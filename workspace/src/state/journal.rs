@@ -1,6 +1,6 @@
 //! A workspace's state, and the journal that records each change.
 
-use rootfs::Digest;
+use base::Digest;
 use serde::{Deserialize, Serialize};
 
 use super::{Event, Folder, Identity, State};

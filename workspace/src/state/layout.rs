@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use rootfs::LockedFolder;
+use base::LockedFolder;
 
 use super::Folder;
 use crate::error::Cannot;
@@ -21,7 +21,7 @@ impl Host {
 
     /// A path under `runs/` that is no workspace's name, and is collected like a run's.
     pub(crate) fn scratch_path(&self) -> PathBuf {
-        self.runs_dir().join(format!(".{}", crate::spec::random_id()))
+        self.runs_dir().join(format!(".{}", base::text::random_id()))
     }
 
     /// A folder at such a path, for what other users must not read.

@@ -108,7 +108,7 @@ impl Folder {
     /// Kills a supervisor that does not answer. Its children die with it.
     pub fn kill_supervisor(&self) -> Result<()> {
         let Some(Some(pid)) = self.supervisor()? else { return Ok(()) };
-        let process = os::process::Handle::open(pid);
+        let process = base::os::process::Handle::open(pid);
         // If that ID still holds the lock now, the handle is the supervisor and no successor.
         if self.supervisor()? != Some(Some(pid)) {
             return Ok(());

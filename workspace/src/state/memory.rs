@@ -14,12 +14,12 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use rootfs::{Digest, versioned};
+use base::text::random_id;
+use base::{Digest, versioned};
 use serde::{Deserialize, Serialize};
 
 use super::disks::link;
 use crate::error::Cannot;
-use crate::spec::random_id;
 use crate::{Error, ErrorKind, Result};
 
 const MACHINE: &str = "machine.json";
@@ -154,7 +154,7 @@ impl SavedMachine {
     fn index(folder: &Path) -> Result<Index> {
         match versioned::read(&folder.join(INDEX)) {
             Ok(Some(index)) => Ok(index),
-            Ok(None) | Err(rootfs::Error::DamagedState(..)) => {
+            Ok(None) | Err(versioned::Error::Damaged(..)) => {
                 Err(refusal(folder, INDEX, "is missing or damaged"))
             }
             Err(error) => Err(error.into()),

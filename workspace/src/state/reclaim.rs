@@ -71,8 +71,9 @@ fn free_covered(stack: &Stack, folder: &Path, keeps_base: bool) -> io::Result<()
                 let layer = Layer::open(file.try_clone()?, stack.layers[index].len)?;
                 covered.try_for_each(|range| layer.free(range))
             }
-            None => covered
-                .try_for_each(|range| os::files::punch_hole(&file, range.start, range.end - range.start)),
+            None => covered.try_for_each(|range| {
+                base::os::files::punch_hole(&file, range.start, range.end - range.start)
+            }),
         };
         // Saved memory knows its disks by their times.
         file.set_modified(before.modified()?).and(freed)?;

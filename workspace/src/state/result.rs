@@ -2,10 +2,10 @@
 
 use std::time::SystemTime;
 
+use base::text::timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Folder, Identity, Log};
-use crate::output::timestamp;
 use crate::{Captured, Exit, FullDisk, Result, Stream};
 
 /// The most that a result keeps of each stream. The log keeps the end.
@@ -92,9 +92,10 @@ impl Transcript {
             stderr: stderr.text().into(),
             stdout_truncated: stdout.truncated,
             stderr_truncated: stderr.truncated,
-            error: exit
-                .as_ref()
-                .map_or_else(|error| Some(error.to_string()), |exit| exit.status.obstacle().map(Into::into)),
+            error: exit.as_ref().map_or_else(
+                |error| Some(error.to_string()),
+                |exit| exit.status.start_failure().map(Into::into),
+            ),
         })
     }
 }

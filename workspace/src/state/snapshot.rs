@@ -4,12 +4,12 @@
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use rootfs::{Digest, versioned};
+use base::text::timestamp;
+use base::{Digest, versioned};
 use serde::{Deserialize, Serialize};
 
 use super::{Folder, Record, Stack, Stamped};
 use crate::error::Cannot;
-use crate::output::timestamp;
 use crate::{Error, ErrorKind, Resources, Result};
 
 const MANIFEST: &str = "snapshot.json";
@@ -78,7 +78,7 @@ impl Manifest {
                 let remedy = format!("`microagent snapshot list {name}` shows the tags.");
                 Err(Error::new(ErrorKind::NotFound, format!("{name} has no snapshot tagged {tag}"), remedy))
             }
-            Ok(None) | Err(rootfs::Error::DamagedState(..)) => {
+            Ok(None) | Err(versioned::Error::Damaged(..)) => {
                 unusable(&format!("has a missing or damaged {MANIFEST}"))
             }
             Ok(Some(found)) if found.definition_sha256 != folder.definition_sha256()? => {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use protocol::tree::Rules;
 use serde::Serialize;
 
-use super::Errands;
+use super::Agent;
 use crate::spec::VolumeKind;
 use crate::state::Volume;
 use crate::{Copied, Error, ErrorKind, Result, Workspace};
@@ -98,7 +98,7 @@ impl Workspace {
     }
 }
 
-impl Errands<'_> {
+impl Agent<'_> {
     /// Copies each output into `folder`, under its name. One that is missing does not stop the rest.
     pub fn collect(
         &self,

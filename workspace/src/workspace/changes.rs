@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use rootfs::Digest;
+use base::Digest;
 
-use super::Errands;
+use super::Agent;
 use crate::bounds::Access;
 use crate::folders::{self, Baseline, Diff, Findings, FolderDiff, GuestGit, Survey};
 use crate::setters::setters;
@@ -89,7 +89,7 @@ impl Workspace {
             (!options.dry_run).then(|| self.host.check_path(&volume.source, Access::Sync)).transpose()?;
         }
         let diff = self.with_guest((verb, false), |guest, folder, definition| {
-            Errands(&*guest).sync(folder, definition, options)
+            Agent(&*guest).sync(folder, definition, options)
         })?;
         let (all, left) =
             (diff.folders.iter().map(|folder| folder.changes.len()).sum::<usize>(), diff.conflicts().count());
@@ -171,7 +171,7 @@ impl Examined {
     }
 }
 
-impl Errands<'_> {
+impl Agent<'_> {
     fn examine(&self, folder: &Folder, definition: &Definition, options: &SyncOptions) -> Result<Examined> {
         let (mut examined, choices) =
             (Examined(Vec::new(), Vec::new()), chosen(folder, definition, &options.paths)?);

@@ -34,7 +34,7 @@ impl Workspace {
         for volume in definition.volumes.iter().filter(|volume| volume.is_written_disk()) {
             let notice =
                 format!("{name} shares the writable disk {} with {}", volume.source.display(), self.name);
-            self.host.progress.notice(&crate::error::printable(&notice));
+            self.host.progress.notice(&base::text::printable(&notice));
         }
         target.write_definition(&definition)?;
         let event = Event::new(

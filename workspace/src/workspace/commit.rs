@@ -4,14 +4,15 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
-use protocol::errand::{Answer, Errand};
+use base::Amount;
+use protocol::agent::{AgentRequest, Answer};
 use protocol::frame::Frame;
 use rootfs::{ImageName, RunConfig};
 
-use super::errands::{Errands, PATIENCE, in_guest};
+use super::agent::{Agent, TIMEOUT, in_guest};
 use crate::error::Cannot;
 use crate::state::Base;
-use crate::{Amount, Error, ImageInfo, Result, Workspace};
+use crate::{Error, ImageInfo, Result, Workspace};
 
 impl Workspace {
     /// Stores an image called `image`: the workspace's own, with one more layer that holds its changes.
@@ -28,7 +29,7 @@ impl Workspace {
         let scratch = self.host.private_scratch()?;
         let (layer, store) = (scratch.path().join("layer.tar"), self.host.store());
         let base = self.with_maintenance_vm(("commit", false), |guest, folder, definition| {
-            let errands = super::Errands(&*guest);
+            let errands = super::Agent(&*guest);
             // A layer of differences means nothing over any other filesystem.
             self.host.verified_base(folder, definition)?;
             let base = match definition.base {
@@ -47,11 +48,11 @@ impl Workspace {
     }
 }
 
-impl Errands<'_> {
+impl Agent<'_> {
     /// The store then checks the layer as it would any stranger's.
     fn save_layer(&self, whole: bool, path: &Path, mut limit: u64) -> Result<()> {
         // Comparing a large image with little changed in it sends nothing for a long time.
-        let mut frames = self.begin(&Errand::Layer { whole }, 10 * PATIENCE)?;
+        let mut frames = self.begin(&AgentRequest::Layer { whole }, 10 * TIMEOUT)?;
         let mut file = File::create_new(path).cannot("write the layer")?;
         loop {
             match frames

@@ -5,13 +5,13 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use protocol::errand::{Answer, Errand};
+use protocol::agent::{AgentRequest, Answer};
 use protocol::folder::{Entry, Kind};
 use protocol::frame::Frame;
 use protocol::tree;
 use serde::Serialize;
 
-use super::errands::{Errands, PATIENCE, in_guest};
+use super::agent::{Agent, TIMEOUT, in_guest};
 use crate::error::Cannot;
 use crate::spec::guest_path;
 use crate::{Copied, Error, Result, Workspace};
@@ -75,12 +75,12 @@ impl Workspace {
     /// running. Symlinks are followed. Here and below, a relative path starts from the working directory.
     pub fn read_file(&self, path: impl AsRef<Path>, range: Range<u64>, mut sink: impl Write) -> Result<u64> {
         let path = self.resolve_guest_path("the path", path.as_ref())?;
-        let errand = Errand::ReadFile { path: bytes_of(&path), range: range.clone() };
+        let errand = AgentRequest::ReadFile { path: bytes_of(&path), range: range.clone() };
         self.with_guest(("read from", false), |guest, folder, definition| {
-            let errands = Errands(&*guest);
+            let errands = Agent(&*guest);
             let mut left =
                 range.end.saturating_sub(range.start).min(self.host.copy_limit(folder, definition));
-            let mut frames = errands.begin(&errand, PATIENCE)?;
+            let mut frames = errands.begin(&errand, TIMEOUT)?;
             loop {
                 match frames.receive::<Answer<u64>>().map_err(|error| errands.broke(&error))? {
                     Some(Frame::Message(answer)) => return answer.map_err(in_guest),
@@ -112,8 +112,9 @@ impl Workspace {
         let path = self.resolve_guest_path("the path", path.as_ref())?;
         self.check_will_last(&path)?;
         self.with_guest(("write to", true), |guest, _, definition| {
-            let errand = Errand::WriteFile { path: bytes_of(&path), mode, user: definition.user.clone() };
-            Errands(&*guest).upload(&errand, |sink| tree::send_file(contents, sink))
+            let errand =
+                AgentRequest::WriteFile { path: bytes_of(&path), mode, user: definition.user.clone() };
+            Agent(&*guest).upload(&errand, |sink| tree::send_file(contents, sink))
         })
     }
 
@@ -122,8 +123,9 @@ impl Workspace {
         let path = self.resolve_guest_path("the path", path.as_ref())?;
         self.check_will_last(&path)?;
         self.with_guest(("write to", true), |guest, _, definition| {
-            let errand = Errand::CopyIn { path: bytes_of(&path), name: None, user: definition.user.clone() };
-            Errands(&*guest).upload(&errand, |sink| tree::send_empty_folder(mode, sink))
+            let errand =
+                AgentRequest::CopyIn { path: bytes_of(&path), name: None, user: definition.user.clone() };
+            Agent(&*guest).upload(&errand, |sink| tree::send_empty_folder(mode, sink))
         })
     }
 
@@ -137,17 +139,17 @@ impl Workspace {
         // With a final slash, a parent that is missing is made.
         let (parent, name) = (bytes_of(&parent.join("")), Some(name.as_bytes().into()));
         self.with_guest(("write to", true), |guest, _, definition| {
-            let errand = Errand::CopyIn { path: parent, name, user: definition.user.clone() };
-            Errands(&*guest).upload(&errand, |sink| tree::send_symlink(&bytes_of(target.as_ref()), sink))
+            let errand = AgentRequest::CopyIn { path: parent, name, user: definition.user.clone() };
+            Agent(&*guest).upload(&errand, |sink| tree::send_symlink(&bytes_of(target.as_ref()), sink))
         })
     }
 
     /// This range of a folder's entries, up to 900 at a time. It need not be running.
     pub fn list_files(&self, path: impl AsRef<Path>, range: Range<u64>) -> Result<Files> {
         let path = self.resolve_guest_path("the path", path.as_ref())?;
-        let errand = Errand::ListFiles { path: bytes_of(&path), range };
+        let errand = AgentRequest::ListFiles { path: bytes_of(&path), range };
         self.with_guest(("list the files of", false), |guest, _, _| {
-            let (entries, total): (Vec<Entry>, u64) = Errands(&*guest).ask(&errand, PATIENCE)?;
+            let (entries, total): (Vec<Entry>, u64) = Agent(&*guest).ask(&errand, TIMEOUT)?;
             Ok(Files { entries: entries.into_iter().map(FileEntry::of).collect(), total })
         })
     }

@@ -5,7 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rootfs::{Digest, LockedFolder, RunConfig};
+use base::{Digest, LockedFolder};
+use rootfs::RunConfig;
 
 use crate::backend::Selected;
 use crate::error::Cannot;

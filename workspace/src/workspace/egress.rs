@@ -5,12 +5,12 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
+use base::text::timestamp;
 use net::rules::Rules;
 use serde::{Deserialize, Serialize};
 
 use super::history::json_lines;
 use crate::error::Cannot;
-use crate::output::timestamp;
 use crate::state::{Folder, LogReader};
 use crate::{Egress, Error, ErrorKind, Event, NetworkMode, Result, Status, Workspace};
 
@@ -61,7 +61,7 @@ impl Decision {
             Ok(rule) => (Action::Allow, rule, None),
             Err(denial) => (Action::Deny, denial.rule, Some(denial.remedy)),
         };
-        let (at, rule) = (timestamp(SystemTime::now()), crate::error::printable(&rule).replace('\n', " "));
+        let (at, rule) = (timestamp(SystemTime::now()), base::text::printable(&rule).replace('\n', " "));
         Self { at, action, protocol: protocol.into(), host, address, port, rule, remediation }
     }
 }

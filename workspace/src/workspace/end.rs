@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use rootfs::LockedFolder;
+use base::LockedFolder;
 
 use crate::process::{Remote, Verdict};
 use crate::state::{Folder, Record, Warrant};
 use crate::{Error, ErrorKind, Event, Result, State, Status, Workspace};
 
 /// More than a supervisor gives its guest to shut down.
-const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(120);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// After this, a supervisor that has not obeyed a kill is killed itself.
-const KILL_PATIENCE: Duration = Duration::from_secs(5);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Workspace {
     /// Sends every process the image's StopSignal, kills what is left after 10 s, writes out the
@@ -110,7 +110,7 @@ impl Workspace {
 
     /// Returns once the VM that is live now has ended.
     pub(super) fn end(&self, remote: &Remote, verdict: &Verdict) -> Result<()> {
-        let patience = if verdict.grace.is_none() { KILL_PATIENCE } else { SHUTDOWN_PATIENCE };
+        let patience = if verdict.grace.is_none() { KILL_TIMEOUT } else { SHUTDOWN_TIMEOUT };
         if !remote.await_end(Some(verdict), Some(patience))? {
             self.overrule(&remote.folder, verdict)?;
         }

@@ -6,12 +6,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use protocol::errand::Errand;
+use protocol::agent::AgentRequest;
 use protocol::tree::{self, Fault, Rules, Source, Totals};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 
-use super::errands::{Errands, PATIENCE, in_guest, on_host};
+use super::agent::{Agent, TIMEOUT, in_guest, on_host};
 use crate::bounds::Access;
 use crate::error::Cannot;
 use crate::spec::{PlacedFile, is_reserved};
@@ -69,7 +69,7 @@ impl Workspace {
         self.check_will_last(target)?;
         let (name, source) = (own_name(source), Source { path: source, follow: false, mode: None });
         self.with_guest(("copy into", true), |guest, _, definition| {
-            Errands(&*guest).copy_in(source, target, name, &definition.user)
+            Agent(&*guest).copy_in(source, target, name, &definition.user)
         })
     }
 
@@ -100,7 +100,7 @@ impl Workspace {
         self.host.check_path(target, Access::Write)?;
         check_target(target)?;
         self.with_guest(("copy from", false), |guest, folder, definition| {
-            Errands(&*guest).copy_out(
+            Agent(&*guest).copy_out(
                 source,
                 follow,
                 (target, own_name(source)),
@@ -146,7 +146,7 @@ impl Write for UntilAnswered<'_> {
     }
 }
 
-impl Errands<'_> {
+impl Agent<'_> {
     /// Copies in one of a spec's files. A folder's contents go to its target, even if that exists.
     pub fn place(&self, file: &PlacedFile, user: &str) -> Result<Copied> {
         let name = file.source.file_name().filter(|_| !file.source.is_dir());
@@ -160,16 +160,16 @@ impl Errands<'_> {
 
     fn copy_in(&self, source: Source<'_>, target: &Path, name: Option<&OsStr>, user: &str) -> Result<Copied> {
         let (path, name) = (target.as_os_str().as_bytes().into(), name.map(|name| name.as_bytes().into()));
-        self.upload(&Errand::CopyIn { path, name, user: user.into() }, |sink| tree::send(source, sink))
+        self.upload(&AgentRequest::CopyIn { path, name, user: user.into() }, |sink| tree::send(source, sink))
     }
 
     /// Runs an errand for which the host sends a tree.
     pub fn upload(
         &self,
-        errand: &Errand,
+        errand: &AgentRequest,
         send: impl FnOnce(&mut dyn Write) -> Result<Totals, Fault>,
     ) -> Result<Copied> {
-        let mut frames = self.begin(errand, PATIENCE)?;
+        let mut frames = self.begin(errand, TIMEOUT)?;
         let sent = send(&mut UntilAnswered(&frames.source().stream));
         match &sent {
             Err(Fault::Link(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
@@ -187,8 +187,8 @@ impl Errands<'_> {
         target: (&Path, Option<&OsStr>),
         rules: Rules,
     ) -> Result<Copied> {
-        let mut frames =
-            self.begin(&Errand::CopyOut { path: source.as_os_str().as_bytes().into(), follow }, PATIENCE)?;
+        let mut frames = self
+            .begin(&AgentRequest::CopyOut { path: source.as_os_str().as_bytes().into(), follow }, TIMEOUT)?;
         self.conclude(tree::receive(&mut frames, target.0, target.1, rules.following(follow)))
     }
 

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use rootfs::{LockedFolder, RunConfig};
+use base::LockedFolder;
+use rootfs::RunConfig;
 
 use super::draft::Draft;
 use crate::process::open_quiet_disk;

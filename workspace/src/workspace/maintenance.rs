@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::sync::Arc;
 
-use rootfs::LockedFolder;
+use base::LockedFolder;
 
 use super::boot::{Boot, Purpose};
 use crate::error::Cannot;

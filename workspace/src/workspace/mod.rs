@@ -1,5 +1,6 @@
 //! A workspace that outlasts its commands, and the verbs that apply to it.
 
+mod agent;
 mod artifacts;
 mod boot;
 mod changes;
@@ -11,7 +12,6 @@ mod create;
 mod draft;
 mod egress;
 mod end;
-mod errands;
 mod files;
 mod fork;
 mod heir;
@@ -34,6 +34,7 @@ mod wiring;
 
 use std::sync::Arc;
 
+pub(crate) use self::agent::{Agent, TIMEOUT, in_guest};
 pub use self::artifacts::{Artifact, Artifacts, Collected};
 pub(crate) use self::boot::{Boot, Purpose};
 pub use self::changes::SyncOptions;
@@ -42,7 +43,6 @@ pub use self::contents::{FileEntry, Files};
 pub use self::create::DryRun;
 pub(crate) use self::draft::Draft;
 pub use self::egress::{Action, Decision};
-pub(crate) use self::errands::{Errands, PATIENCE, in_guest};
 pub use self::files::Copied;
 pub use self::fork::Forked;
 pub use self::list::{Filter, Listing};

@@ -6,7 +6,7 @@ use crate::process::Request;
 use crate::{Event, Result, State, Status, Workspace};
 
 /// After this, a supervisor that has not frozen its guest is killed.
-const QUARANTINE_PATIENCE: Duration = Duration::from_secs(10);
+const QUARANTINE_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Workspace {
     /// Stops its vCPUs and devices. It keeps its memory, and its connections wait.
@@ -24,7 +24,7 @@ impl Workspace {
     pub fn quarantine(&self) -> Result<Status> {
         let remote = self.remote("quarantine")?;
         let event = self.event(&remote, State::Quarantined, "it was quarantined")?;
-        let tell = || remote.ask::<()>(&Request::Quarantine(event.clone()), Some(QUARANTINE_PATIENCE));
+        let tell = || remote.ask::<()>(&Request::Quarantine(event.clone()), Some(QUARANTINE_TIMEOUT));
         // The guest is frozen before anything is written. One that starts after the mark refuses to, and
         // one that started just before is told again.
         if !matches!(tell(), Ok(Ok(()))) {

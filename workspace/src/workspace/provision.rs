@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use base::Amount;
+use base::text::printable;
 use vmm::console::Tail;
 
-use super::Errands;
-use crate::error::printable;
+use super::Agent;
 use crate::process::Guest;
 use crate::spec::Plan;
 use crate::state::{Definition, Folder};
-use crate::{Amount, Error, Exec, Host, Process, Result};
+use crate::{Error, Exec, Host, Process, Result};
 
 /// Enough to show why a setup line failed.
 const SETUP_LINES: usize = 20;
@@ -26,7 +27,7 @@ impl Host {
         timeout: Option<Duration>,
     ) -> Result<()> {
         for file in &plan.spec.files {
-            Errands(&*guest).place(file, &definition.user)?;
+            Agent(&*guest).place(file, &definition.user)?;
         }
         let (exec, mut log) = (Exec::default().timeout(timeout.unwrap_or_default()), folder.output());
         for line in &plan.spec.setup {
@@ -47,7 +48,7 @@ impl Host {
             if exit.status.code() != 0 {
                 let said = exit
                     .status
-                    .obstacle()
+                    .start_failure()
                     .map_or_else(|| tail.lines(SETUP_LINES), |reason| vec![reason.into()]);
                 let denials = folder.denials().into_iter().map(|denial| format!("microagent: {denial}"));
                 let said: String =

@@ -6,13 +6,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use rootfs::LockedFolder;
+use base::LockedFolder;
+use base::text::timestamp;
 use serde::Serialize;
 
 use super::draft::sync_folder;
 use crate::backend::Selected;
 use crate::error::Cannot;
-use crate::output::timestamp;
 use crate::process::{Remote, Request, Saving, SecretValues, open_quiet_disk};
 use crate::setters::setters;
 use crate::spec::checked_name;

@@ -3,15 +3,15 @@
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
 
-use protocol::errand::{Errand, Usage};
+use base::text::timestamp;
+use protocol::agent::{AgentRequest, Usage};
 use serde::Serialize;
 
-use super::Errands;
-use crate::output::timestamp;
+use super::Agent;
 use crate::{Resources, Result, State, Workspace};
 
 /// A guest that is too busy to answer in this time is left out.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a workspace is using. For one that is not live, only its disks count.
 #[derive(Debug, Clone, Serialize)]
@@ -62,7 +62,7 @@ impl Workspace {
     pub fn stats(&self) -> Result<Stats> {
         let mut stats = self.host_stats()?;
         if stats.state == State::Running
-            && let Ok(usage) = Errands(&*self.remote("measure")?).ask::<Usage>(&Errand::Usage, PATIENCE)
+            && let Ok(usage) = Agent(&*self.remote("measure")?).ask::<Usage>(&AgentRequest::Usage, TIMEOUT)
         {
             stats.guest = Some(GuestUsage {
                 memory_total_bytes: usage.memory_total,
@@ -95,7 +95,7 @@ impl Workspace {
         let ids =
             supervisor.into_iter().flat_map(|id| [id].into_iter().chain(record.helpers.iter().copied()));
         // A process that has just ended has nothing to add.
-        for usage in ids.filter_map(os::process::usage) {
+        for usage in ids.filter_map(base::os::process::usage) {
             stats.cpu_seconds += usage.cpu.as_secs_f64();
             stats.memory_bytes += usage.resident_bytes;
             stats.proportional_memory_bytes += usage.proportional_bytes;

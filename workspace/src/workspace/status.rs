@@ -3,16 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
+use base::text::timestamp;
 use serde::Serialize;
 
-use crate::output::timestamp;
 use crate::process::Verdict;
 use crate::state::Listener;
 use crate::{
-    Artifacts, Backend, Error, ErrorKind, Event, Isolation, Profile, Resources, Restart, Result, State,
-};
-use crate::{
-    Confinement, Mediation, Network, Safeguards, SecretInfo, Verification, WorkloadResult, Workspace,
+    Artifacts, Backend, Confinement, Error, ErrorKind, Event, Isolation, Mediation, Network, Profile,
+    Resources, Restart, Result, Safeguards, SecretInfo, State, Verification, WorkloadResult, Workspace,
 };
 
 /// All that is known of a workspace. It serialises as `microagent status --json` prints it.
@@ -178,7 +176,7 @@ impl Workspace {
         // The IDs mean nothing here if the supervisor is in another PID namespace, which gives it the ID 0.
         let supervisor = pid.filter(|pid| *pid != 0);
         let mut processes = supervisor.iter().flat_map(|pid| [pid].into_iter().chain(&record.helpers));
-        let suspended = processes.find(|pid| os::process::is_stopped(**pid)).copied();
+        let suspended = processes.find(|pid| base::os::process::is_stopped(**pid)).copied();
         Ok(Status {
             ok: true,
             name: self.name.clone(),

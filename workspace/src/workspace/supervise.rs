@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use protocol::errand::Errand;
+use protocol::agent::AgentRequest;
 
-use super::Errands;
+use super::Agent;
 use crate::process::{Remote, Tenure, Verdict};
 use crate::setters::setters;
 use crate::spec::Probe;
@@ -165,8 +165,8 @@ impl Workspace {
             Probe::Line(line) => unrecorded.spawn_line(line, &exec),
             Probe::Words(words) => unrecorded.spawn(&exec.args(words)),
             Probe::HttpGet { port, path } => {
-                return match Errands(remote)
-                    .ask(&Errand::HttpGet { port: *port, path: path.clone() }, health.timeout)?
+                return match Agent(remote)
+                    .ask(&AgentRequest::HttpGet { port: *port, path: path.clone() }, health.timeout)?
                 {
                     200..400u16 => Ok(()),
                     status => Err(Error::invalid(format!("{path} answered with status {status}"), "")),

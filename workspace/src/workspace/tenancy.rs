@@ -4,9 +4,9 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use protocol::errand::Errand;
+use protocol::agent::AgentRequest;
 
-use super::{Errands, PATIENCE};
+use super::{Agent, TIMEOUT};
 use crate::bounds::Access;
 use crate::process::{BootTimes, Supervisor, Tenure};
 use crate::spec::Plan;
@@ -73,10 +73,10 @@ impl Tenancy {
         let Some(guest) = guest.filter(|_| self.sync || self.keep.is_none()) else {
             return Settled { holds_work: true, synced: Ok(None) };
         };
-        let errands = Errands(guest);
+        let errands = Agent(guest);
         // What the command left running must not edit a file after it has been looked at.
         let definition = errands
-            .ask::<()>(&Errand::Freeze { turn: u64::MAX, sync: false }, PATIENCE)
+            .ask::<()>(&AgentRequest::Freeze { turn: u64::MAX, sync: false }, TIMEOUT)
             .and(folder.definition());
         if !self.sync {
             let holds_work = definition.and_then(|definition| errands.has_changes(folder, &definition));

@@ -5,9 +5,9 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use rootfs::Digest;
+use base::Digest;
 
-use super::Errands;
+use super::Agent;
 use super::maintenance::Disks;
 use crate::folders::{self, Baseline, GuestGit, HostFolder, Survey, as_path, some_of};
 use crate::process::{Guest, Remote};
@@ -123,7 +123,7 @@ fn find_unsynced(guest: Arc<dyn Guest>, folder: &Folder, definition: &Definition
     let (mut unsynced, everything) = (Unsynced::default(), [Vec::new()]);
     for (index, volume) in definition.writable_folders() {
         let baseline = Baseline::read(folder, index, volume)?;
-        let findings = Survey::take(&Errands(&*guest), &baseline, &everything)?.finish(folder, false)?;
+        let findings = Survey::take(&Agent(&*guest), &baseline, &everything)?.finish(folder, false)?;
         let in_guest = |place: &[u8]| volume.in_guest(as_path(place));
 
         // A folder's path says less than those of the files in it, so it comes after them.

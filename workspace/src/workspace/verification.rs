@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use rootfs::Digest;
+use base::Digest;
 use serde::Serialize;
 
 use crate::error::Cannot;

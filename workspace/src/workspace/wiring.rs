@@ -1,5 +1,6 @@
 //! Gets a boot's connections ready: reads its secrets, and looks for its mediator.
 
+use base::Progress;
 use net::relay::Settings;
 use net::secrets::{self, Interception};
 use protocol::control::{self, Configuration};
@@ -7,7 +8,7 @@ use protocol::control::{self, Configuration};
 use crate::error::Cannot;
 use crate::process::{SecretValues, Wiring};
 use crate::state::{Connectivity, Folder, Listener, Source};
-use crate::{Error, ErrorKind, NetworkMode, Progress, Result};
+use crate::{Error, ErrorKind, NetworkMode, Result};
 
 const NETWORK: control::Network =
     control::Network { address: net::GUEST, netmask: net::NETMASK, gateway: net::GATEWAY, mtu: net::MTU };

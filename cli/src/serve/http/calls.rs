@@ -17,7 +17,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use super::READ_PATIENCE;
+use super::READ_TIMEOUT;
 use super::refusal::Refusal;
 use super::routes::{Carries, Route};
 use crate::render::success;
@@ -119,14 +119,14 @@ fn download(steps: impl Stream<Item = Step> + Send + 'static) -> Response {
 }
 
 fn too_slow() -> Refusal {
-    let message = format!("the body did not arrive within {} s", READ_PATIENCE.as_secs());
+    let message = format!("the body did not arrive within {} s", READ_TIMEOUT.as_secs());
     Refusal::new(StatusCode::REQUEST_TIMEOUT, Error::new(ErrorKind::Transient, message, "Send it again."))
 }
 
 fn reader(body: Body, has_stalled: Arc<AtomicBool>) -> Box<dyn io::Read + Send> {
     let pieces = body.into_data_stream().map_err(io::Error::other);
     let pieces = stream::unfold((pieces, has_stalled), async |(mut pieces, has_stalled)| {
-        let piece = timeout(READ_PATIENCE, pieces.next()).await;
+        let piece = timeout(READ_TIMEOUT, pieces.next()).await;
         has_stalled.fetch_or(piece.is_err(), Ordering::SeqCst);
         Some((piece.unwrap_or(Some(Err(io::ErrorKind::TimedOut.into())))?, (pieces, has_stalled)))
     });
@@ -146,7 +146,7 @@ async fn read_json(body: Body) -> Result<Object, Refusal> {
         }
         Ok::<_, axum::Error>(())
     };
-    let read = timeout(READ_PATIENCE, read).await.map_err(|_| too_slow())?;
+    let read = timeout(READ_TIMEOUT, read).await.map_err(|_| too_slow())?;
     read.map_err(|error| invalid(format!("the body cannot be read: {error}"), "Send it again."))?;
     if is_too_large(claimed) {
         return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, too_large()));

@@ -28,10 +28,10 @@ use super::service::Service;
 use crate::render::Format;
 
 /// For a request's head, for all of a JSON body, and for each piece of a file. An idle connection ends then too.
-const READ_PATIENCE: Duration = Duration::from_secs(10);
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// For a client that has stopped reading.
-const WRITE_PATIENCE: Duration = Duration::from_secs(60);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How long calls may go on once the server has been told to end.
 const GRACE: Duration = Duration::from_secs(10);
@@ -97,10 +97,10 @@ pub async fn serve(
 
 async fn accept(listener: &mut Listener, router: &Router, connections: &GracefulShutdown, most: usize) {
     let (places, mut http) = (Arc::new(Semaphore::new(most)), hyper::server::conn::http1::Builder::new());
-    http.timer(TokioTimer::new()).header_read_timeout(READ_PATIENCE).max_buf_size(MAX_HEAD_LEN);
+    http.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT).max_buf_size(MAX_HEAD_LEN);
     while let Ok(place) = places.clone().acquire_owned().await {
         let mut stream = TimeoutStream::new(listener.accept().await);
-        stream.set_write_timeout(Some(WRITE_PATIENCE));
+        stream.set_write_timeout(Some(WRITE_TIMEOUT));
         let connection =
             http.serve_connection(TokioIo::new(Box::pin(stream)), TowerToHyperService::new(router.clone()));
         let connection = connections.watch(connection);

@@ -35,7 +35,7 @@ const TTL_SECONDS: u32 = 30;
 const IDLE: Duration = Duration::from_secs(30);
 
 /// Behind a proxy there may be no name server, and the guest gives up after 5 s.
-pub const PATIENCE_BEHIND_PROXY: Duration = Duration::from_secs(3);
+pub const TIMEOUT_BEHIND_PROXY: Duration = Duration::from_secs(3);
 
 pub struct Resolver {
     upstream: Upstream,
@@ -177,7 +177,7 @@ async fn addresses_for_guest(hub: &Hub, name: &Name) -> Answer<Ipv4Addr> {
     // Nobody can check where a proxy goes, so it is not asked for what is surely private.
     let proxy_may_resolve = proxy::could_resolve(&hub.proxies, name)
         && (!name.is_local() || hub.rules.borrow().name_exactly(name));
-    let patience = if proxy_may_resolve { PATIENCE_BEHIND_PROXY } else { Duration::MAX };
+    let patience = if proxy_may_resolve { TIMEOUT_BEHIND_PROXY } else { Duration::MAX };
     let mut real = match real_addresses(hub, name, patience).await {
         Err(_) if proxy_may_resolve && may_leave_to_proxy(hub, name) => vec![None],
         found => found?.into_iter().map(Some).collect(),

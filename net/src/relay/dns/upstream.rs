@@ -19,7 +19,7 @@ use crate::rules::Name;
 /// The most questions that are out at once.
 const MAX_ASKING: usize = 32;
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const ROUNDS: usize = 2;
 
 pub type Answer<T> = Result<Vec<T>, ResponseCode>;
@@ -79,7 +79,7 @@ impl Upstream {
         ));
         let servers = if self.servers.is_empty() { hosts_servers() } else { self.servers.clone() };
         for server in servers.repeat(ROUNDS) {
-            let Ok(Ok(reply)) = tokio::time::timeout(PATIENCE, ask(server, &question)).await else {
+            let Ok(Ok(reply)) = tokio::time::timeout(TIMEOUT, ask(server, &question)).await else {
                 continue;
             };
             match reply.metadata.response_code {

@@ -122,7 +122,7 @@ impl Flow<'_> {
         let name =
             self.name().filter(|name| !name.is_local() || self.hub.rules.borrow().name_exactly(name))?;
         self.hub.rules.borrow().judge_lookup(name).ok()?;
-        let addresses = dns::real_addresses(self.hub, name, dns::PATIENCE_BEHIND_PROXY).await.ok()?;
+        let addresses = dns::real_addresses(self.hub, name, dns::TIMEOUT_BEHIND_PROXY).await.ok()?;
 
         let claim = match self.seen.lock().claim.clone() {
             Claim::Pending => Claim::Nameless,

@@ -22,8 +22,8 @@ use crate::rules::{Claim, Denial, Destination, Verdict, WEB_PORTS};
 const CONNECT_WITHIN: Duration = Duration::from_secs(30);
 
 /// How long a guest has to name its server on a web port, on another, and where it need name none.
-const WEB_PATIENCE: Duration = Duration::from_secs(30);
-const OTHER_PATIENCE: Duration = Duration::from_secs(3);
+const WEB_TIMEOUT: Duration = Duration::from_secs(30);
+const OTHER_TIMEOUT: Duration = Duration::from_secs(3);
 const SILENCE: Duration = Duration::from_millis(250);
 
 struct Flow<'a> {
@@ -71,7 +71,7 @@ impl Flow<'_> {
         // the connection is seen to.
         let patience = match verdict {
             Verdict::Wait { if_silent: true } => Some(SILENCE),
-            Verdict::Wait { .. } => Some(if is_web { WEB_PATIENCE } else { OTHER_PATIENCE }),
+            Verdict::Wait { .. } => Some(if is_web { WEB_TIMEOUT } else { OTHER_TIMEOUT }),
             _ => self.dial(&mut sockets.far).await.map(|_| None)?,
         };
         let guest = sockets.guest.insert(self.ticket.open(ToGateway::Connected(self.ticket.id)).await?);

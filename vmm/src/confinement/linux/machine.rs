@@ -1,7 +1,7 @@
 //! The system calls that a machine may make. A device that needs another adds it here.
 
+use base::os::memory::Advice;
 use libc::*;
-use os::memory::Advice;
 
 use super::filter::Test::{IsNot, Masked, OneOf};
 use super::filter::{Filter, OWN_PID, always};
@@ -96,9 +96,9 @@ pub fn filter() -> Filter {
 
 /// Each of these would otherwise open a file, in some builds, when it is first used.
 pub fn open_what_will_be_needed() {
-    os::memory::prepare();
+    base::os::memory::prepare();
     #[cfg(target_arch = "x86_64")]
-    os::host::has_stable_tsc();
+    base::os::host::has_stable_tsc();
     let _ = getrandom::u32();
     #[cfg(target_env = "gnu")]
     #[expect(unsafe_code, reason = "mallopt")]

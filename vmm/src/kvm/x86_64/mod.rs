@@ -110,7 +110,7 @@ impl Platform {
             unapplied = Some((state, self.restored_counter.clone()));
         } else {
             // Saved guests keep the features that they have seen, so only new ones are denied any.
-            cpuid::hide_unsupported(&mut cpuid, os::host::has_stable_tsc());
+            cpuid::hide_unsupported(&mut cpuid, base::os::host::has_stable_tsc());
             let enter =
                 || if let Origin::Entry(entry) = origin { enter_long_mode(vcpu, entry) } else { Ok(()) };
             let reset =

@@ -108,7 +108,7 @@ impl GuestGit<'_> {
         words.extend(arguments.iter().map(Text::from));
 
         let exec = Exec::default().timeout(timeout);
-        let command = self.definition.command(self.workspace, &words, &exec, &rootfs::Silent)?;
+        let command = self.definition.command(self.workspace, &words, &exec, &base::Silent)?;
         drain(Process::start(self.guest.clone(), &command, &exec, None)?, sink, limit)
     }
 }

@@ -10,7 +10,7 @@ use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::sync::Arc;
 
-use protocol::errand::Errand;
+use protocol::agent::AgentRequest;
 use protocol::folder::{Entry, Kind, Look, Seen};
 use protocol::frame::{self, Frame, Receiver};
 use protocol::tree::MAX_DEPTH;
@@ -24,7 +24,7 @@ use super::rules::{Ignores, Patterns};
 use crate::error::Cannot;
 use crate::process::Patient;
 use crate::state::{Folder, Text, volume_serial};
-use crate::workspace::{Errands, PATIENCE, in_guest};
+use crate::workspace::{Agent, TIMEOUT, in_guest};
 use crate::{Error, ErrorKind, Result};
 
 /// The most that a guest may list.
@@ -86,7 +86,7 @@ impl Ahead {
 }
 
 pub struct Survey<'a> {
-    errands: &'a Errands<'a>,
+    errands: &'a Agent<'a>,
     frames: Receiver<Patient>,
     baseline: &'a Baseline,
     patterns: Patterns,
@@ -112,7 +112,7 @@ fn refusal(why: impl std::fmt::Display) -> Error {
 
 impl<'a> Survey<'a> {
     /// Lists the folder, and reads no file.
-    pub fn take(errands: &'a Errands<'a>, baseline: &'a Baseline, wanted: &'a [Place]) -> Result<Self> {
+    pub fn take(errands: &'a Agent<'a>, baseline: &'a Baseline, wanted: &'a [Place]) -> Result<Self> {
         let path = baseline.volume.top();
         let top = Ahead {
             place: Place::new(),
@@ -128,12 +128,12 @@ impl<'a> Survey<'a> {
         let unknown = wanted.iter().filter(|place| !baseline.known.contains_key(*place)).cloned().collect();
         let mut survey = Self {
             errands,
-            frames: errands.begin(&Errand::Browse { disk: volume_serial(baseline.index) }, PATIENCE)?,
+            frames: errands.begin(&AgentRequest::Browse { disk: volume_serial(baseline.index) }, TIMEOUT)?,
             baseline,
             patterns: Patterns::of(&baseline.volume)?,
             wanted,
             ahead: vec![top],
-            umask: os::files::umask().unwrap_or(0o022),
+            umask: base::os::files::umask().unwrap_or(0o022),
             listed: 0,
             held: 0,
             guest_ignores_len: 0,

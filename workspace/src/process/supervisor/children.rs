@@ -52,8 +52,9 @@ impl Children {
         self.log = Arc::new(Mutex::new(log));
         let log = self.log.clone();
         self.console = Some((writer, spawn(move || read_console(reader, &log, &news))?));
-        let (mut command, channel) =
-            os::process::own_program().and_then(|own| helper(&own, MACHINE)).cannot("start the machine")?;
+        let (mut command, channel) = base::os::process::own_program()
+            .and_then(|own| helper(&own, MACHINE))
+            .cannot("start the machine")?;
         self.start(command.env_clear()).cannot("start the machine")?;
         Ok(channel)
     }
@@ -72,7 +73,7 @@ impl Children {
         let (mut command, sockets) = vmm::emulated::command(boot, device_ids)?;
         let supervisor = getpid();
         let die_with_us = move || {
-            os::process::die_with_parent()?;
+            base::os::process::die_with_parent()?;
             if getppid() == Some(supervisor) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
         };
         #[expect(unsafe_code, reason = "code between fork and exec")]

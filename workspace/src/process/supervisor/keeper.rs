@@ -6,7 +6,7 @@ use std::sync::mpsc::SyncSender;
 use std::time::{Duration, SystemTime};
 
 use parking_lot::{Mutex, MutexGuard};
-use protocol::errand::Errand;
+use protocol::agent::AgentRequest;
 use rustix::process::Signal;
 
 use super::books::Books;
@@ -16,12 +16,12 @@ use super::network::Network;
 use super::news::News;
 use crate::process::messages::{Disk, Order, Saving, SecretValues, Verdict};
 use crate::state::{Folder, Freeze, Manifest, SavedMachine, Stack, Stamped, link};
-use crate::workspace::Errands;
+use crate::workspace::Agent;
 use crate::{Error, ErrorKind, Event, Result, State};
 
 /// A pause does not depend on the guest's goodwill, so it waits only so long for its commands to freeze.
 const COURTESY: Duration = Duration::from_secs(5);
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Memory that was restored from this many layers is saved over only the lowest.
 const MAX_MEMORY_LAYERS: usize = 8;
@@ -131,7 +131,7 @@ impl Keeper {
     }
 
     fn set_clock(&self) -> Result<()> {
-        Errands(&*self.gate).ask(&Errand::SetClock(SystemTime::now()), PATIENCE)
+        Agent(&*self.gate).ask(&AgentRequest::SetClock(SystemTime::now()), TIMEOUT)
     }
 
     /// Writes a snapshot into a folder of the client's. However that goes, the guest is left as it was.
@@ -142,7 +142,7 @@ impl Keeper {
         let sync = saving.sync || self.memory.lock().is_none();
         self.lift_quarantine(false)?;
         let running = if was_paused { self.run_machine() } else { Ok(()) };
-        let frozen = running.and_then(|()| self.freeze(turn, sync, PATIENCE));
+        let frozen = running.and_then(|()| self.freeze(turn, sync, TIMEOUT));
         let saved =
             self.stop_machine().and(frozen).and_then(|()| self.save_stopped(&freeze, saving.into.as_ref()));
         if self.books.lock().state() != State::Paused {
@@ -219,12 +219,12 @@ impl Keeper {
 
     fn freeze(&self, turn: &mut u64, sync: bool, patience: Duration) -> Result<()> {
         *turn += 1;
-        Errands(&*self.gate).ask(&Errand::Freeze { turn: *turn, sync }, patience)
+        Agent(&*self.gate).ask(&AgentRequest::Freeze { turn: *turn, sync }, patience)
     }
 
     fn thaw(&self, turn: &mut u64) -> Result<()> {
         *turn += 1;
-        Errands(&*self.gate).ask(&Errand::Thaw { turn: *turn }, PATIENCE)
+        Agent(&*self.gate).ask(&AgentRequest::Thaw { turn: *turn }, TIMEOUT)
     }
 
     /// QEMU is the second child, if there is one.

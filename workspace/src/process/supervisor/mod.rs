@@ -20,16 +20,17 @@ pub mod warm;
 use std::fs::File;
 use std::io;
 
-use rootfs::LockedFolder;
+use base::LockedFolder;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::assembly::Possessions;
-pub use self::postmortem::CONSOLE_HEADING;
 use self::vigil::Stop;
 use super::channel::Channel;
 use super::messages::*;
 use crate::state::Folder;
 use crate::{Error, ErrorKind, State};
+
+pub use self::postmortem::CONSOLE_HEADING;
 
 pub fn serve(caller: Channel) -> io::Result<()> {
     // In a session of its own it is spared the terminal's Ctrl-C and hang-up.

@@ -124,5 +124,5 @@ pub fn from_signals(news: SyncSender<News>) -> Result<()> {
 }
 
 pub fn from_clock(news: SyncSender<News>) -> Result<()> {
-    spawn(move || os::host::watch_clock(|| _ = news.send(News::ClockJumped))).map(drop)
+    spawn(move || base::os::host::watch_clock(|| _ = news.send(News::ClockJumped))).map(drop)
 }

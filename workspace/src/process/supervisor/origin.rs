@@ -3,9 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use base::text::printable;
+
 use super::warm;
 use crate::Result;
-use crate::error::printable;
 use crate::process::messages::{Launch, Origin, SavedParts};
 use crate::state::{Folder, SavedMachine, Stamped, link};
 

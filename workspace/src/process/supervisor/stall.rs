@@ -25,7 +25,7 @@ impl StallDetector {
     /// Looks at the process if a check is due.
     pub fn has_stalled(&mut self, now: Instant) -> bool {
         if now >= self.next_check {
-            let cpu_time = os::process::usage(self.process).map(|usage| usage.cpu);
+            let cpu_time = base::os::process::usage(self.process).map(|usage| usage.cpu);
             let is_idle = cpu_time.is_some() && cpu_time == self.cpu_time;
             self.idle_checks = if is_idle { self.idle_checks + 1 } else { 0 };
             (self.cpu_time, self.next_check) = (cpu_time, now + INTERVAL);

@@ -236,7 +236,7 @@ impl Vigil<'_> {
         let (definition, exec) =
             (self.folder.definition()?, Exec { attachment: Attachment::Own, ..Exec::default() });
         let Some(argv) = &definition.workload else { return Ok(()) };
-        let command = definition.command(self.folder.name(), argv, &exec, &rootfs::Silent)?;
+        let command = definition.command(self.folder.name(), argv, &exec, &base::Silent)?;
         let (gate, news) = (self.gate.clone(), self.news.clone());
         let transcript = Transcript::new(self.folder, books.starter.clone());
         self.held.workload = Some(news::spawn(move || {

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::{Duration, Instant, SystemTime};
 
+use base::{Digest, LockedFolder};
 use devices::block::Access;
-use rootfs::{Digest, LockedFolder};
 
 use super::children::Children;
 use super::news::{self, News};
@@ -32,11 +32,11 @@ fn entry(cache: &Path, launch: &Launch) -> io::Result<PathBuf> {
         launch.disks.iter().map(|disk| (&disk.serial, disk.access == Access::ReadOnly)).collect();
     let key = (
         // A restart may bring new microcode or another hypervisor, and may have lost what was never synced.
-        os::host::boot_id()?,
+        base::os::host::boot_id()?,
         // A host can lose trust in its clock while it runs.
         #[cfg(target_arch = "x86_64")]
-        os::host::has_stable_tsc(),
-        Stamp::of(&fs::metadata(os::process::own_program()?)?),
+        base::os::host::has_stable_tsc(),
+        Stamp::of(&fs::metadata(base::os::process::own_program()?)?),
         Stamp::of(&File::from(launch.kernel.0.try_clone()?).metadata()?),
         (launch.resources.cpus, launch.resources.memory_mib, launch.configuration.network, disks),
     );

@@ -8,7 +8,7 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, recvmsg};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
-use crate::system::sockets::{CLOSE_ON_EXEC, admit, escort, wait_for_room};
+use crate::os::system::sockets::{CLOSE_ON_EXEC, admit, escort, wait_for_room};
 
 /// Has a closed peer be only an error, even in a program that does not ignore `SIGPIPE`.
 pub const NO_SIGNAL: SendFlags = SendFlags::from_bits_retain(libc::MSG_NOSIGNAL as u32);

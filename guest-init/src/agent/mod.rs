@@ -1,7 +1,7 @@
 //! Jobs that init does for the host itself, so that they work with any image.
 
+mod bench;
 mod browse;
-mod drills;
 mod files;
 mod layer;
 mod probes;
@@ -11,7 +11,7 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use protocol::errand::{Answer, Errand, Trouble};
+use protocol::agent::{AgentRequest, Answer, Failure};
 use protocol::frame::{self, Receiver};
 use protocol::tree::{self, Fault, Rules, Source};
 use socket2::Socket;
@@ -23,18 +23,18 @@ pub fn run(connection: Socket) -> io::Result<()> {
     let (connection, mut frames) = (&connection, Receiver::new(&connection));
     match frames.message()? {
         // A file that cannot be read is reported within the tree.
-        Errand::CopyOut { path, follow } => {
+        AgentRequest::CopyOut { path, follow } => {
             _ = tree::send(Source { path: as_path(&path), follow, mode: None }, connection)
         }
-        Errand::CopyIn { path, name, user } => {
+        AgentRequest::CopyIn { path, name, user } => {
             let ((uid, gid), name) = (owner(&user), name.as_deref().map(OsStr::from_bytes));
             frame::send(connection, &take(&mut frames, as_path(&path), name, Rules::in_guest(uid, gid))?)?
         }
-        Errand::ReadFile { path, range } => {
+        AgentRequest::ReadFile { path, range } => {
             let path = as_path(&path);
             frame::send(connection, &answer(path.display(), files::read(path, range, connection)))?
         }
-        Errand::WriteFile { path, mode, user } => {
+        AgentRequest::WriteFile { path, mode, user } => {
             let path = as_path(&path);
             let written = match answer(path.display(), files::destination(path, mode, owner(&user))) {
                 Ok((path, rules)) => take(&mut frames, &path, None, rules)?,
@@ -42,23 +42,23 @@ pub fn run(connection: Socket) -> io::Result<()> {
             };
             frame::send(connection, &written)?
         }
-        Errand::ListFiles { path, range } => {
+        AgentRequest::ListFiles { path, range } => {
             frame::send(connection, &answer(as_path(&path).display(), files::list(as_path(&path), range)))?
         }
-        Errand::Layer { whole } => frame::send(connection, &layer::send(whole, connection))?,
-        Errand::Usage => frame::send(connection, &answer("the guest's usage", probes::usage()))?,
-        Errand::HttpGet { port, path } => {
+        AgentRequest::Layer { whole } => frame::send(connection, &layer::send(whole, connection))?,
+        AgentRequest::Usage => frame::send(connection, &answer("the guest's usage", probes::usage()))?,
+        AgentRequest::HttpGet { port, path } => {
             frame::send(connection, &answer(format_args!("port {port}"), probes::http_status(port, &path)))?
         }
-        Errand::DiskDrill(drill) => frame::send(connection, &answer("the disk", drills::disk(drill)))?,
-        Errand::StreamDrill { take, give } => drills::stream(&mut frames, take, give)?,
-        Errand::Freeze { turn, sync } => {
+        AgentRequest::DiskBench(drill) => frame::send(connection, &answer("the disk", bench::disk(drill)))?,
+        AgentRequest::StreamBench { take, give } => bench::stream(&mut frames, take, give)?,
+        AgentRequest::Freeze { turn, sync } => {
             frame::send(connection, &answer("freezing", hold::freeze(turn, sync)))?
         }
-        Errand::Thaw { turn } => frame::send(connection, &answer("thawing", hold::thaw(turn)))?,
-        Errand::Sync => frame::send(connection, &answer("the disks", root::sync_disks()))?,
-        Errand::Browse { disk } => browse::serve(&mut frames, &disk)?,
-        Errand::SetClock(now) => frame::send(connection, &answer("the clock", system::set_clock(now)))?,
+        AgentRequest::Thaw { turn } => frame::send(connection, &answer("thawing", hold::thaw(turn)))?,
+        AgentRequest::Sync => frame::send(connection, &answer("the disks", root::sync_disks()))?,
+        AgentRequest::Browse { disk } => browse::serve(&mut frames, &disk)?,
+        AgentRequest::SetClock(now) => frame::send(connection, &answer("the clock", system::set_clock(now)))?,
     }
     // Closing with input unread would reset the connection, perhaps before the host has it all.
     frames.drain()
@@ -69,7 +69,7 @@ fn as_path(bytes: &[u8]) -> &Path {
 }
 
 fn answer<T>(subject: impl std::fmt::Display, result: io::Result<T>) -> Answer<T> {
-    result.map_err(|error| Trouble::with(subject, error))
+    result.map_err(|error| Failure::with(subject, error))
 }
 
 /// Copying in a `passwd` file is how a workspace whose user is missing gets mended.

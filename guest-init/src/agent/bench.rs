@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::time::{Duration, Instant};
 
-use protocol::errand::{Answer, DiskDrill};
+use protocol::agent::{Answer, DiskBench};
 use protocol::frame::{self, CHUNK, Receiver, Stream};
 use socket2::Socket;
 
@@ -14,8 +14,8 @@ const PAGE: usize = 4096;
 /// A prime, so that stepping by it visits every block of a span before any comes again.
 const STRIDE: u64 = 7919;
 
-pub fn disk(drill: DiskDrill) -> io::Result<Duration> {
-    let DiskDrill { span, block, count, write, flush_every } = drill;
+pub fn disk(drill: DiskBench) -> io::Result<Duration> {
+    let DiskBench { span, block, count, write, flush_every } = drill;
     let mut options = File::options();
     let file = options.read(true).write(true).create(true).custom_flags(libc::O_DIRECT).open("/drill")?;
     let mut memory = vec![0x5a; block as usize + PAGE];

@@ -1,4 +1,4 @@
-//! An errand connection: one [`Errand`] from the host, and then what that errand says.
+//! An errand connection: one [`AgentRequest`] from the host, and then what that errand says.
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 /// A job that init does itself, so that it needs no program from the image.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Errand {
+pub enum AgentRequest {
     /// Init sends the [tree](crate::tree) at a path.
     CopyOut {
         /// Where it is.
@@ -40,9 +40,9 @@ pub enum Errand {
         path: String,
     },
     /// Init times a pattern of work on the root disk, and gives an `Answer<Duration>`.
-    DiskDrill(DiskDrill),
+    DiskBench(DiskBench),
     /// Init takes `take` bytes of data, sends `give`, and then an `Answer<()>`, again and again.
-    StreamDrill {
+    StreamBench {
         /// Bytes from the host.
         take: u32,
         /// Bytes to the host.
@@ -100,7 +100,7 @@ pub const MAX_LISTED: usize = 900;
 
 /// Direct reads or writes of one file, one at a time.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct DiskDrill {
+pub struct DiskBench {
     /// The length of the file.
     pub span: u32,
     /// The length of each transfer. If the transfers do not cover the span, they are scattered in it.
@@ -131,18 +131,18 @@ pub struct Usage {
 }
 
 /// How an errand went.
-pub type Answer<T> = Result<T, Trouble>;
+pub type Answer<T> = Result<T, Failure>;
 
 /// Why an errand failed.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Trouble {
+pub struct Failure {
     /// Its class.
     pub cause: Cause,
     /// The details, for people.
     pub text: String,
 }
 
-/// The classes of [`Trouble`]. Error numbers differ between the host's system and the guest's.
+/// The classes of [`Failure`]. Error numbers differ between the host's system and the guest's.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cause {
     /// A file does not exist.
@@ -155,7 +155,7 @@ pub enum Cause {
     Other,
 }
 
-impl Trouble {
+impl Failure {
     /// The trouble that `error` made for `subject`.
     pub fn with(subject: impl std::fmt::Display, error: impl Into<io::Error>) -> Self {
         let error = error.into();

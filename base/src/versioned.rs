@@ -9,10 +9,25 @@ use atomic_write_file::AtomicWriteFile;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
-use crate::error::At;
-
 const FORMAT: u32 = 1;
+
+/// Why a stored record cannot be read or written.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// It is not the JSON that it should be.
+    #[error("{} is damaged: {}", .0.display(), .1)]
+    Damaged(PathBuf, String),
+    /// It was written by a later release.
+    #[error("{} has format {}, which is newer than this release reads", .0.display(), .1)]
+    NewerFormat(PathBuf, u32),
+    /// A system call failed.
+    #[error("{}: {}", .0.display(), .1)]
+    Io(PathBuf, io::Error),
+}
+
+fn io_error(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |error| Error::Io(path.into(), error)
+}
 
 #[derive(Deserialize)]
 struct Heading {
@@ -26,13 +41,13 @@ struct Envelope<T> {
     content: T,
 }
 
-/// Reads the file at `path`, if there is one.
+/// Reads the file at `path`, if there is one. Every stored record is decoded here.
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
     let bytes = match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        result => result.at(path)?,
+        result => result.map_err(io_error(path))?,
     };
-    let damaged = |error: serde_json::Error| Error::DamagedState(path.to_owned(), error.to_string());
+    let damaged = |error: serde_json::Error| Error::Damaged(path.to_owned(), error.to_string());
     let Heading { format } = serde_json::from_slice(&bytes).map_err(damaged)?;
     if format > FORMAT {
         return Err(Error::NewerFormat(path.to_owned(), format));
@@ -42,7 +57,7 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
 
 /// Replaces the file at `path` durably, creating its folder if need be.
 pub fn write(path: &Path, content: &impl Serialize) -> Result<(), Error> {
-    path.parent().map_or(Ok(()), fs::create_dir_all).at(path)?;
+    path.parent().map_or(Ok(()), fs::create_dir_all).map_err(io_error(path))?;
     replace(path, content)
 }
 
@@ -53,13 +68,16 @@ pub fn replace(path: &Path, content: &impl Serialize) -> Result<(), Error> {
         file.write_all(&encode(content)?)?;
         file.commit()
     };
-    replace().at(path)
+    replace().map_err(io_error(path))
 }
 
 /// Replaces a file that has one writer and need not survive a power cut.
 pub fn write_lightly(path: &Path, content: &impl Serialize) -> Result<(), Error> {
     let draft = path.with_extension("new");
-    encode(content).and_then(|json| fs::write(&draft, json)).and_then(|()| fs::rename(&draft, path)).at(path)
+    encode(content)
+        .and_then(|json| fs::write(&draft, json))
+        .and_then(|()| fs::rename(&draft, path))
+        .map_err(io_error(path))
 }
 
 fn encode(content: &impl Serialize) -> io::Result<Vec<u8>> {

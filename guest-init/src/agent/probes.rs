@@ -4,10 +4,10 @@ use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use std::time::Duration;
 
-use protocol::errand::Usage;
+use protocol::agent::Usage;
 
 /// The host gives up sooner. This only frees the thread.
-const HTTP_PATIENCE: Duration = Duration::from_secs(300);
+const HTTP_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub fn usage() -> io::Result<Usage> {
     let (memory, disk) = (std::fs::read_to_string("/proc/meminfo")?, rustix::fs::statvfs("/")?);
@@ -30,7 +30,7 @@ pub fn usage() -> io::Result<Usage> {
 pub fn http_status(port: u16, path: &str) -> io::Result<u16> {
     let loopback: [SocketAddr; 2] = [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
     let mut server = TcpStream::connect(&loopback[..])?;
-    server.set_read_timeout(Some(HTTP_PATIENCE))?;
+    server.set_read_timeout(Some(HTTP_TIMEOUT))?;
     server.write_all(
         format!("GET {path} HTTP/1.1\r\nHost: localhost:{port}\r\nConnection: close\r\n\r\n").as_bytes(),
     )?;

@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use protocol::errand::{Answer, Trouble};
+use protocol::agent::{Answer, Failure};
 use protocol::frame::{self, CHUNK, Stream};
 use rustix::fs::{lgetxattr, llistxattr, major, minor};
 use socket2::Socket;
@@ -51,7 +51,7 @@ struct Layer<'a> {
 }
 
 pub fn send(whole: bool, connection: &Socket) -> Answer<()> {
-    let at = |path: &Path, error| Trouble::with(Path::new("/").join(path).display(), error);
+    let at = |path: &Path, error| Failure::with(Path::new("/").join(path).display(), error);
     let root = root::detached_copy("/").map_err(|error| at("".as_ref(), error))?;
     let mut layer = Layer {
         tar: tar::Builder::new(BufWriter::with_capacity(CHUNK, Framed(connection))),

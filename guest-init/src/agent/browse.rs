@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::os::fd::OwnedFd;
 
-use protocol::errand::Trouble;
+use protocol::agent::Failure;
 use protocol::folder::{Entry, Kind, Look, Seen};
 use protocol::frame::{self, CHUNK, Frame, Receiver, Stream};
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags};
@@ -33,7 +33,7 @@ pub fn serve(frames: &mut Receiver<&Socket>, disk: &str) -> io::Result<()> {
             let end = match done {
                 Ok(()) => Seen::End,
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Seen::Gone,
-                Err(error) => Seen::Failed(Trouble::with(as_path(path).display(), error)),
+                Err(error) => Seen::Failed(Failure::with(as_path(path).display(), error)),
             };
             frame::send(&mut sink, &end)?;
         }

@@ -1,7 +1,5 @@
 //! What Linux and macOS do in different ways, under one set of names. Hypervisors and confinement differ too
 //! much for that, and are in the VMM.
-//!
-//! This crate serves the others, and is no part of the public interface.
 
 mod closing;
 mod rights;
@@ -24,9 +22,9 @@ pub use self::system::{events, files, host, memory, process};
 
 /// Unix sockets.
 pub mod sockets {
-    pub use crate::closing::{cut, finish, limit_reads};
-    pub use crate::rights::{NO_SIGNAL, Received, receive, send};
-    pub use crate::system::sockets::{connect_at_once, message_pair, with_short_path};
+    pub use crate::os::closing::{cut, finish, limit_reads};
+    pub use crate::os::rights::{NO_SIGNAL, Received, receive, send};
+    pub use crate::os::system::sockets::{connect_at_once, message_pair, with_short_path};
 }
 
 /// A watched descriptor has become ready.

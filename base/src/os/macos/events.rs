@@ -11,7 +11,7 @@ use rustix::buffer::spare_capacity;
 use rustix::event::kqueue::{self, EventFilter, EventFlags, kevent, kqueue};
 use rustix::io::{Errno, retry_on_intr};
 
-use crate::Event;
+use crate::os::Event;
 
 /// Changes what `queue` waits for.
 #[expect(unsafe_code, reason = "kevent")]

@@ -11,7 +11,7 @@ use rustix::io::retry_on_intr;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use rustix::time::{timerfd_create, timerfd_settime};
 
-use crate::Event;
+use crate::os::Event;
 
 /// Reports each change in the readiness of the descriptors that it watches.
 pub struct Poller {

@@ -5,9 +5,8 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use base::os::events::Doorbell;
 use parking_lot::Mutex;
-
-use os::events::Doorbell;
 
 use super::{MAX_CONNECTIONS, Ports};
 
@@ -16,9 +15,9 @@ type Operator = Box<dyn Fn(Ports) + Send>;
 
 /// Joins host sockets to a guest's ports. A connection that the guest refuses reads as closed.
 #[derive(Clone)]
-pub struct Switchboard(pub(super) Arc<Sockets>);
+pub struct Muxer(pub(super) Arc<Sockets>);
 
-impl Switchboard {
+impl Muxer {
     /// Connects `stream` to whatever listens on `port` in the guest.
     pub fn connect(&self, port: u32, stream: UnixStream) -> io::Result<()> {
         add(&self.0.calls, port, stream)?;

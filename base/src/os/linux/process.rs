@@ -10,7 +10,7 @@ use rustix::process::{
     Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal, set_parent_process_death_signal,
 };
 
-use crate::Usage;
+use crate::os::Usage;
 
 /// A path to this program, which works even after its file has been replaced.
 pub fn own_program() -> io::Result<PathBuf> {

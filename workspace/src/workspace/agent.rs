@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use protocol::errand::{Answer, Cause, Errand, Trouble};
+use protocol::agent::{AgentRequest, Answer, Cause, Failure};
 use protocol::frame::{self, Receiver};
 use serde::de::DeserializeOwned;
 
@@ -12,26 +12,26 @@ use crate::process::{Guest, Patient};
 use crate::{Error, ErrorKind, Result, State, Workspace};
 
 /// The longest that a guest may leave a connection idle.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 const SYNC_BEFORE_KILL: Duration = Duration::from_secs(3);
 
-pub struct Errands<'a>(pub &'a dyn Guest);
+pub struct Agent<'a>(pub &'a dyn Guest);
 
-impl Errands<'_> {
+impl Agent<'_> {
     /// Starts an errand that moves data. `patience` is for a guest that falls silent.
-    pub fn begin(&self, errand: &Errand, patience: Duration) -> Result<Receiver<Patient>> {
+    pub fn begin(&self, errand: &AgentRequest, patience: Duration) -> Result<Receiver<Patient>> {
         Ok(Receiver::new(Patient::while_flowing(self.send(errand)?, patience)))
     }
 
     /// Runs an errand that has one answer.
-    pub fn ask<T: DeserializeOwned>(&self, errand: &Errand, patience: Duration) -> Result<T> {
+    pub fn ask<T: DeserializeOwned>(&self, errand: &AgentRequest, patience: Duration) -> Result<T> {
         self.answer(&mut Receiver::new(Patient::in_all(self.send(errand)?, Some(patience))))
     }
 
-    fn send(&self, errand: &Errand) -> Result<UnixStream> {
-        let socket = self.0.open(protocol::ERRAND_PORT)?;
-        let sent = socket.set_write_timeout(Some(PATIENCE)).and_then(|()| frame::send(&socket, errand));
+    fn send(&self, errand: &AgentRequest) -> Result<UnixStream> {
+        let socket = self.0.open(protocol::AGENT_PORT)?;
+        let sent = socket.set_write_timeout(Some(TIMEOUT)).and_then(|()| frame::send(&socket, errand));
         sent.map(|()| socket).map_err(|error| self.broke(&error))
     }
 
@@ -61,24 +61,24 @@ impl Workspace {
     pub(super) fn try_to_write_out_disks(&self) {
         if let Ok(remote) = self.remote("kill")
             && remote.folder.observe().is_ok_and(|(record, _)| record.state() == State::Running)
-            && let Ok(socket) = remote.open(protocol::ERRAND_PORT)
-            && frame::send(&socket, &Errand::Sync).is_ok()
+            && let Ok(socket) = remote.open(protocol::AGENT_PORT)
+            && frame::send(&socket, &AgentRequest::Sync).is_ok()
         {
             let _ = Receiver::new(Patient::in_all(socket, Some(SYNC_BEFORE_KILL))).message::<Answer<()>>();
         }
     }
 }
 
-pub fn in_guest(trouble: Trouble) -> Error {
+pub fn in_guest(trouble: Failure) -> Error {
     explain(trouble, "Free some space in it, or grow its disk with `microagent start --size-mib`.")
         .about("in the guest")
 }
 
-pub fn on_host(trouble: Trouble) -> Error {
+pub fn on_host(trouble: Failure) -> Error {
     explain(trouble, "Free some disk space.")
 }
 
-fn explain(trouble: Trouble, when_full: &str) -> Error {
+fn explain(trouble: Failure, when_full: &str) -> Error {
     let (kind, remedy) = match trouble.cause {
         Cause::NotFound => (ErrorKind::NotFound, "Check the path."),
         Cause::Full => (ErrorKind::ResourceExhausted, when_full),

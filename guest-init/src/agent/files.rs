@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use protocol::errand::MAX_LISTED;
+use protocol::agent::MAX_LISTED;
 use protocol::folder::Entry;
 use protocol::frame::{self, CHUNK, Stream};
 use protocol::tree::Rules;

@@ -10,7 +10,7 @@ use rustix::event::kqueue::{EventFilter, EventFlags, ProcessEvents, kqueue};
 use rustix::process::{Pid, Signal, getpid, getppid, kill_process};
 
 use super::events::{change, wait};
-use crate::Usage;
+use crate::os::Usage;
 
 /// A path to this program.
 pub fn own_program() -> io::Result<PathBuf> {

@@ -1,0 +1,15 @@
+//! What every host crate needs and none owns: the differences between operating systems, locks, stored records,
+//! digests, progress reports and text that is safe to print.
+//!
+//! This crate serves the others, and is no part of the public interface.
+
+mod digest;
+mod lock;
+pub mod os;
+mod progress;
+pub mod text;
+pub mod versioned;
+
+pub use digest::Digest;
+pub use lock::LockedFolder;
+pub use progress::{Amount, Progress, Silent, Task, Tracked};
