@@ -9,6 +9,7 @@ mod folders;
 mod images;
 mod kernel;
 mod layers;
+mod layout;
 mod manual;
 mod mirrors;
 mod network;

@@ -120,10 +120,12 @@ impl Error {
     }
 }
 
-pub(crate) const RUN_DOCTOR: &str = "Run `microagent doctor` to check this host.";
+pub const DISKS_STILL_OPEN: &str = "Add --cold to boot from its disks alone.";
+
+pub const RUN_DOCTOR: &str = "Run `microagent doctor` to check this host.";
 
 /// Says what could not be done when a system call fails.
-pub(crate) trait Cannot<T> {
+pub trait Cannot<T> {
     fn cannot(self, action: impl Display) -> Result<T>;
 }
 
@@ -239,11 +241,24 @@ impl From<vmm::Error> for Error {
             Vmm::Kernel(_) => {
                 (Permanent, "Give an uncompressed kernel for this host, or run `microagent kernel build`.")
             }
-            Vmm::Snapshot(_) => (Unsupported, crate::state::DISKS_STILL_OPEN),
+            Vmm::Snapshot(_) => (Unsupported, DISKS_STILL_OPEN),
             Vmm::Unsupported(_) => (Unsupported, "Ask for a different machine, or use another back end."),
             _ => (Permanent, RUN_DOCTOR),
         };
         Self::new(kind, error, remedy)
+    }
+}
+
+#[doc(hidden)]
+impl From<&outbound::ProxyError> for Error {
+    fn from(error: &outbound::ProxyError) -> Self {
+        use outbound::ProxyFault::{Forbidden, LoginNeeded, LoginRefused, LoginUnsupported};
+        let kind = match error.fault {
+            _ if error.may_pass() => ErrorKind::Transient,
+            Forbidden(..) | LoginNeeded | LoginRefused | LoginUnsupported => ErrorKind::PolicyDenied,
+            _ => ErrorKind::Permanent,
+        };
+        Self::new(kind, error, error.remedy())
     }
 }
 

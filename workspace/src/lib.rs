@@ -31,67 +31,47 @@
 //! Every call blocks, and needs no async runtime. Each VM runs in processes of its own, which are the
 //! `microagent` program from `PATH` unless the [`HostBuilder`] says otherwise.
 
-mod backend;
-mod bounds;
-mod cancel;
-mod capacity;
-mod distribution;
-mod doctor;
-mod embedded;
+mod api;
+mod assets;
+mod config;
 mod error;
-mod exec;
-mod folders;
-mod hashes;
-mod host;
-mod images;
-mod kernel;
-mod output;
-mod perf;
-mod process;
-mod run;
-mod secrets;
-mod setters;
-mod setup;
+mod guest;
+mod launch;
+mod policy;
 mod spec;
 mod state;
-mod tools;
-mod workspace;
+mod sync;
+mod vm;
 
-pub use backend::{Backend, Isolation};
+pub use api::{
+    Artifact, Artifacts, Diagnosis, DryRun, FileEntry, Files, Filter, Finding, Forked, GuestUsage, Host,
+    HostBuilder, HostFacts, Listing, Mediation, Network, Output, PortForward, Readiness, Ready, Removal,
+    RootfsBuild, Run, SecretInfo, Setup, SetupReport, Snapshot, Stats, Status, Summary, Supervision, Verdict,
+    VsockListener, Workspace,
+};
+#[doc(hidden)]
+pub use api::{Benchmark, BenchmarkReport, Measurement, StartKind, Subject};
+pub use assets::{ImageInfo, KernelInfo, KernelSource, StarterImage, VerifiedKernel};
 pub use base::{Amount, Progress, Task};
-pub use bounds::Bounds;
-pub use cancel::Cancel;
-pub use doctor::{Diagnosis, Finding, HostFacts, Verdict};
+#[doc(hidden)]
+pub use config::parse_duration;
+pub use config::{
+    Backend, Caller, Egress, Exec, Health, Identity, Isolation, NetworkMode, Profile, PullPolicy, Resources,
+    Restart, Safeguards, Secret, Security, Signal, Stream, TerminalSize, Volume,
+};
 pub use error::{Error, ErrorKind, Result};
-pub use exec::{Controller, Exec, Exit, ExitStatus, FullDisk, Process, Signal, Stdin, Stream, TerminalSize};
-#[doc(hidden)]
-pub use folders::some_of;
-pub use folders::{Change, ChangeKind, Diff, FolderDiff, SkipReason, Skipped};
-pub use host::{Host, HostBuilder};
-pub use images::{ImageInfo, PullPolicy, Removal, RootfsBuild};
-pub use kernel::{KernelInfo, KernelSource, VerifiedKernel};
-pub use output::{Captured, ExecOutput, Output};
-#[doc(hidden)]
-pub use perf::{Benchmark, BenchmarkReport, Measurement, StartKind, Subject};
-pub use process::serve_if_helper;
-pub use run::{Run, Summary};
-pub use setup::{Setup, SetupReport, StarterImage};
-#[doc(hidden)]
-pub use spec::units::parse_duration;
-pub use spec::{
-    Caller, Egress, Fork, Health, NetworkMode, Profile, Resources, Restart, Safeguards, Secret, Security,
-    Spec, Volume,
+pub use guest::{
+    Cancel, Captured, Collected, Controller, Copied, ExecOutput, Exit, ExitStatus, Process, Stdin,
 };
-pub use state::{Event, Identity, State, WorkloadResult};
+pub use launch::{Divergence, Measured, Verification};
+pub use policy::Bounds;
+pub use spec::{Fork, NewSnapshot, Spec, Start};
+pub use state::{Action, Decision, Event, FullDisk, State, WorkloadResult};
+#[doc(hidden)]
+pub use sync::some_of;
+pub use sync::{Change, ChangeKind, Diff, FolderDiff, SkipReason, Skipped, SyncOptions};
+pub use vm::serve_if_helper;
 pub use vmm::confinement::Layer as Confinement;
-pub use workspace::{
-    Action, Artifact, Artifacts, Collected, Copied, Decision, Divergence, DryRun, FileEntry, Files, Filter,
-    Forked, GuestUsage, Listing, Mediation, PortForward, SecretInfo, VsockListener,
-};
-pub use workspace::{
-    Measured, Network, NewSnapshot, Readiness, Ready, Snapshot, Start, Stats, Status, Supervision,
-    SyncOptions, Verification, Workspace,
-};
 
 /// This library's version.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -4,8 +4,9 @@ use std::ffi::OsString;
 
 use rootfs::RunConfig;
 
-use crate::state::Text;
-use crate::{Error, Result, Spec};
+use super::Spec;
+use crate::config::Text;
+use crate::{Error, Result};
 
 const DEFAULT_SHELL: &str = "/bin/sh";
 
@@ -16,12 +17,12 @@ const SIGTERM: i32 = 15;
 const SIGRTMIN: i32 = 34;
 
 impl Spec {
-    pub(super) fn shell_or_default(&self) -> &str {
+    pub(crate) fn shell_or_default(&self) -> &str {
         self.shell.as_deref().unwrap_or(DEFAULT_SHELL)
     }
 
     /// The ways in which a command has been given, besides the entrypoint.
-    pub(super) fn commands_given(&self, words: &[OsString]) -> Vec<&'static str> {
+    pub(crate) fn commands_given(&self, words: &[OsString]) -> Vec<&'static str> {
         let ways = [
             ("--exec", self.exec.is_some()),
             ("--service", self.service.is_some()),
@@ -32,7 +33,7 @@ impl Spec {
     }
 
     /// What a start runs, if anything.
-    pub(super) fn workload(&self, image: &RunConfig) -> Result<Option<Vec<Text>>> {
+    pub(crate) fn workload(&self, image: &RunConfig) -> Result<Option<Vec<Text>>> {
         let has_entrypoint = self.entrypoint.as_ref().is_some_and(|program| !program.is_empty());
         (has_entrypoint || !self.commands_given(&[]).is_empty())
             .then(|| self.argv(image, &[], self.shell_or_default()))
@@ -65,7 +66,7 @@ impl Spec {
 }
 
 /// The number of an image's StopSignal in the guest. One that means nothing is SIGTERM.
-pub(super) fn stop_signal(text: &str) -> i32 {
+pub fn stop_signal(text: &str) -> i32 {
     let text = text.trim().to_ascii_uppercase();
     let name = text.strip_prefix("SIG").unwrap_or(&text);
     let by_name =

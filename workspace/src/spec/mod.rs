@@ -1,47 +1,27 @@
 //! What a workspace is made of. Each option is defined here once, for the library and the CLI.
 
-mod bounded;
-mod caller;
 mod command;
-mod egress;
-mod environment;
-mod extras;
 mod file;
-mod heir;
-mod name;
-mod network;
+mod inherit;
+mod limits;
 mod plan;
-mod resources;
-mod secret;
 mod security;
-mod supervision;
-pub mod units;
-mod volume;
-mod yaml;
+mod snapshot;
+mod start;
 
 use std::ffi::OsString;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-pub use self::caller::Caller;
-pub use self::egress::{Egress, rule as egress_rule};
-pub use self::environment::Environment;
-pub use self::extras::Extras;
-pub use self::heir::Fork;
-pub use self::name::{checked_name, guest_path, is_reserved};
-use self::network::Networking;
-pub use self::network::{NetworkMode, parsed};
-pub use self::plan::{MAX_VOLUMES, Plan};
-pub use self::resources::{MAX_DISK_MIB, Profile, Resources, checked_disk_mib, host_memory_mib, resize};
-pub use self::secret::{Secret, source};
-use self::security::Restraints;
-pub use self::security::{Safeguards, Security, current_project};
-pub use self::supervision::{Health, Probe, Restart};
-pub use self::volume::{Volume, VolumeKind, check_ext4};
-use crate::error::Cannot;
-use crate::setters::setters;
-use crate::{Error, PullPolicy, Result};
+pub use self::file::name_in_file;
+pub use self::inherit::Fork;
+pub use self::plan::{Plan, PlanContext};
+pub use self::snapshot::NewSnapshot;
+pub use self::start::Start;
+use crate::config::{
+    Caller, Egress, Environment, Extras, Health, NetworkMode, Networking, PlacedFile, Profile, PullPolicy,
+    Restart, Secret, SecurityOptions, Volume, VolumeKind, parse_pair, setters,
+};
 
 /// A workspace's image, size and settings. They are checked before anything is created.
 #[derive(Debug, Clone, Default)]
@@ -72,7 +52,7 @@ pub struct Spec {
     file: Option<PathBuf>,
 
     /// Attach a label, for `list --filter` and `delete --filter`
-    #[cfg_attr(feature = "clap", arg(short, long, value_name = "KEY[=VALUE]", value_parser = units::parse_pair))]
+    #[cfg_attr(feature = "clap", arg(short, long, value_name = "KEY[=VALUE]", value_parser = parse_pair))]
     label: Vec<(String, String)>,
 
     /// Run this line once, before anything else
@@ -122,7 +102,7 @@ pub struct Spec {
     restart: Option<Restart>,
 
     /// Halt it this long after each start
-    #[cfg_attr(feature = "clap", arg(long, value_name = "TIME", value_parser = units::parse_duration))]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "TIME", value_parser = crate::config::parse_duration))]
     ttl: Option<Duration>,
 
     /// Mount a copy of a folder or a file, a tar (.tar .tar.gz .tgz .tar.zst) or a disk (.ext4 .img)
@@ -146,14 +126,14 @@ pub struct Spec {
     bundle: Vec<Volume>,
 
     /// Declare an output, for `artifacts get` and --artifacts-dir
-    #[cfg_attr(feature = "clap", arg(long, alias = "output", value_name = "NAME=PATH", value_parser = units::parse_pair))]
+    #[cfg_attr(feature = "clap", arg(long, alias = "output", value_name = "NAME=PATH", value_parser = parse_pair))]
     artifact: Vec<(String, String)>,
 
     #[cfg_attr(feature = "clap", command(flatten))]
     networking: Networking,
 
     #[cfg_attr(feature = "clap", command(flatten))]
-    restraints: Restraints,
+    security_options: SecurityOptions,
 
     #[cfg_attr(feature = "clap", command(flatten))]
     extras: Extras,
@@ -163,15 +143,15 @@ pub struct Spec {
     profile: Option<Profile>,
 
     /// Memory, as 512 (MiB), 512M or 2g
-    #[cfg_attr(feature = "clap", arg(short, long, value_name = "SIZE", value_parser = units::parse_mib))]
+    #[cfg_attr(feature = "clap", arg(short, long, value_name = "SIZE", value_parser = crate::config::parse_mib))]
     memory: Option<u32>,
 
     /// The number of vCPUs; a fraction is rounded up
-    #[cfg_attr(feature = "clap", arg(long, value_name = "COUNT", value_parser = units::parse_cpus))]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "COUNT", value_parser = crate::config::parse_cpus))]
     cpus: Option<u32>,
 
     /// The size of the writable disk, and the free space in each copy of a folder or a tar
-    #[cfg_attr(feature = "clap", arg(long, value_name = "SIZE", value_parser = units::parse_mib))]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "SIZE", value_parser = crate::config::parse_mib))]
     size_mib: Option<u32>,
 
     /// Boot this uncompressed kernel instead of the installed one
@@ -203,31 +183,6 @@ pub struct Spec {
     pub(crate) sync: bool,
     #[cfg_attr(feature = "clap", arg(skip))]
     pub(crate) artifacts_dir: Option<PathBuf>,
-}
-
-/// A file or folder to copy into a new workspace.
-#[derive(Debug, Clone)]
-pub struct PlacedFile {
-    pub source: PathBuf,
-    pub target: String,
-    pub mode: Option<u32>,
-}
-
-/// Reads a file that a user wrote, of at most `max_kib`, however their editor encoded it.
-pub fn read_text(what: &str, path: &Path, max_kib: u64) -> Result<String> {
-    let (mut bytes, shown) = (Vec::new(), path.display());
-    let read =
-        std::fs::File::open(path).and_then(|file| file.take((max_kib << 10) + 1).read_to_end(&mut bytes));
-    if read.cannot(format_args!("read {what} {shown}"))? as u64 > max_kib << 10 {
-        return Err(Error::invalid(
-            format!("{what} {shown} is over {max_kib} KiB"),
-            "Check that it is the right file.",
-        ));
-    }
-    match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
-        _ => Err(Error::invalid(format!("{what} {shown} is not UTF-8 text"), "Save it as UTF-8.")),
-    }
 }
 
 impl Spec {
@@ -415,6 +370,24 @@ impl Spec {
         Self { cold, ..self }
     }
 
+    /// Adds a name to the guest's `/etc/hosts`. The address `host-gateway` is the host. Egress rules still apply.
+    pub fn add_host(mut self, name: &str, address: &str) -> Self {
+        self.extras.add_host.push(format!("{name}={address}"));
+        self
+    }
+
+    /// Mounts a filesystem in the guest's memory, given as `PATH[:OPTIONS]`, such as `/cache:size=64m,exec`.
+    pub fn tmpfs(mut self, mount: impl Into<String>) -> Self {
+        self.extras.tmpfs.push(mount.into());
+        self
+    }
+
+    /// The size of `/dev/shm` in bytes. The default is half the guest's memory.
+    pub fn shm_size(mut self, bytes: u64) -> Self {
+        self.extras.shm_size = Some(bytes.to_string());
+        self
+    }
+
     /// Says who is creating it.
     pub fn caller(self, caller: Caller) -> Self {
         Self { caller, ..self }
@@ -431,9 +404,4 @@ impl Spec {
     pub fn has_image(&self) -> bool {
         self.image.is_some() || self.rootfs.is_some() || self.file.is_some() || self.from_snapshot.is_some()
     }
-}
-
-fn check_count(what: &str, count: usize, most: usize) -> Result<()> {
-    let too_many = || Error::invalid(format!("{count} {what} were given"), format!("Give at most {most}."));
-    (count <= most).then_some(()).ok_or_else(too_many)
 }

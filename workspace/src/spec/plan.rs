@@ -5,22 +5,32 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::path::PathBuf;
 
-use base::Digest;
 use base::text::random_id;
+use base::{Digest, Progress};
 use rootfs::{ImageRef, RunConfig};
 
-use super::environment::Variables;
-use super::network::repeated;
-use super::volume::regular_file;
-use super::{check_count, check_ext4, checked_name, command, guest_path, resize};
+use super::Spec;
+use super::command::stop_signal;
+use crate::config::{
+    Connectivity, MAX_VOLUMES, Resources, Safeguards, SecretSource, StoredVolume, Variables, Volume,
+    check_count, check_ext4, checked_name, guest_path, regular_file, repeated, resize,
+};
 use crate::error::Cannot;
-use crate::state::{Base, Connectivity, Definition, Source, Volume};
-use crate::{Error, Host, Resources, Result, Safeguards, Spec};
+use crate::policy::Policy;
+use crate::state::{Base, Definition, StateDir};
+use crate::sync::Patterns;
+use crate::{Error, Result};
 
-/// This leaves slots for devices that are not disks.
-pub const MAX_VOLUMES: usize = 12;
 const MAX_LABELS: usize = 256;
 const MAX_LABEL_LEN: usize = 4096;
+
+/// What a plan depends on besides its spec.
+#[derive(Clone, Copy)]
+pub struct PlanContext<'a> {
+    pub state: &'a StateDir,
+    pub policy: &'a Policy,
+    pub progress: &'a dyn Progress,
+}
 
 pub struct Plan {
     /// With its file's settings merged in.
@@ -31,23 +41,23 @@ pub struct Plan {
     /// The workspace and the tag that it goes on from.
     pub snapshot: Option<(String, String)>,
     pub resources: Resources,
-    pub volumes: Vec<Volume>,
+    pub volumes: Vec<StoredVolume>,
     pub artifacts: BTreeMap<String, String>,
     pub connectivity: Connectivity,
-    pub(super) variables: Variables,
+    pub(crate) variables: Variables,
     safeguards: Safeguards,
 }
 
 impl Plan {
     /// `words` are a run's command. `kind` starts a name that has to be made up.
-    pub fn new(host: &Host, spec: &Spec, words: &[OsString], kind: &str) -> Result<Self> {
+    pub fn new(context: PlanContext<'_>, spec: &Spec, words: &[OsString], kind: &str) -> Result<Self> {
         let snapshot = spec.source(kind == "run")?;
-        let mut spec = spec.clone().with_file(words, kind == "run", host)?;
-        if let Some(fence) = &host.fence {
-            spec = spec.within(fence, snapshot.is_some(), &*host.progress)?;
+        let mut spec = spec.clone().with_file(words, kind == "run", context)?;
+        if let Some(limits) = context.policy.limits() {
+            spec = spec.within(limits, snapshot.is_some(), context.progress)?;
         }
-        spec.volume.iter_mut().try_for_each(super::Volume::infer)?;
-        let safeguards = spec.restraints.checked()?;
+        spec.volume.iter_mut().try_for_each(Volume::infer)?;
+        let safeguards = spec.security_options.checked()?;
         safeguards.check_spec(&spec)?;
         spec = spec.with_profile()?;
         let image = match (&spec.image, &mut spec.rootfs) {
@@ -94,11 +104,11 @@ impl Plan {
             Ok((checked_name("--artifact", name)?, guest_path("--artifact", path)?))
         };
         let (mut connectivity, variables) =
-            (spec.networking.checked()?, spec.environment.resolve(&*host.progress)?);
-        if let Some(fence) = &host.fence {
-            fence.reach.check_rules(&connectivity.rules)?;
-            fence.reach.cap(&mut connectivity.rules);
-            fence.check_connectivity(&connectivity)?;
+            (spec.networking.checked()?, spec.environment.resolve(context.progress)?);
+        if let Some(limits) = context.policy.limits() {
+            limits.network.check_rules(&connectivity.rules)?;
+            limits.network.cap(&mut connectivity.rules);
+            limits.check_connectivity(&connectivity)?;
         }
         safeguards.check_variables(&variables)?;
         check_not_secret(&variables.values, &connectivity)?;
@@ -165,7 +175,7 @@ impl Plan {
                 "/{}",
                 spec.workdir.as_ref().unwrap_or(&image.working_dir).trim_start_matches('/')
             ),
-            stop_signal: command::stop_signal(&image.stop_signal),
+            stop_signal: stop_signal(&image.stop_signal),
             workload: if is_run { None } else { spec.workload(image)? },
             restart: spec.restart.unwrap_or_default(),
             health: spec.health.clone(),
@@ -180,13 +190,11 @@ impl Plan {
     }
 }
 
-pub(super) fn check_not_secret(
-    variables: &[(OsString, OsString)],
-    connectivity: &Connectivity,
-) -> Result<()> {
+pub fn check_not_secret(variables: &[(OsString, OsString)], connectivity: &Connectivity) -> Result<()> {
     let is_secret = |name: &OsString| {
         connectivity.secrets.iter().any(|secret| {
-            *name == *secret.name || matches!(&secret.source, Source::Env(variable) if *name == **variable)
+            *name == *secret.name
+                || matches!(&secret.source, SecretSource::Env(variable) if *name == **variable)
         })
     };
     variables.iter().find(|(name, _)| is_secret(name)).map_or(Ok(()), |(name, _)| {
@@ -230,26 +238,27 @@ fn check_labels(labels: &[(String, String)]) -> Result<()> {
 }
 
 /// In the order to mount them, so that none hides another.
-fn volumes(spec: &Spec) -> Result<Vec<Volume>> {
+fn volumes(spec: &Spec) -> Result<Vec<StoredVolume>> {
     let given = spec.volume.iter().chain(&spec.disk).chain(&spec.bundle).zip(1..);
-    let check = |(volume, number): (&super::Volume, usize)| {
+    let check = |(volume, number): (&Volume, usize)| {
         let mut volume = volume.clone();
         if volume.is_folder() {
             volume.exclude.extend_from_slice(&spec.exclude);
             volume.include.extend_from_slice(&spec.include);
         }
-        volume.checked(number)
+        let volume = volume.checked(number)?;
+        Patterns::of(&volume).map(|_| volume)
     };
     check_count("volumes", given.clone().count(), MAX_VOLUMES)?;
     let mut volumes = given.map(check).collect::<Result<Vec<_>>>()?;
     for (flag, patterns) in [("--exclude", &spec.exclude), ("--include", &spec.include)] {
-        if !patterns.is_empty() && !spec.volume.iter().any(super::Volume::is_folder) {
+        if !patterns.is_empty() && !spec.volume.iter().any(Volume::is_folder) {
             return Err(Error::invalid(format!("{flag} was given, but no folder"), "Add -v FOLDER:/path."));
         }
     }
     for (index, one) in volumes.iter().enumerate() {
         for other in &volumes[..index] {
-            let is_written_disk = |volume: &Volume| volume.is_written_disk();
+            let is_written_disk = |volume: &StoredVolume| volume.is_written_disk();
             let clash = if other.name == one.name {
                 format!("are named {}", one.name)
             } else if other.mountpoint == one.mountpoint {

@@ -1,23 +1,12 @@
-//! Security profiles, and the powers that commands have inside the guest.
+//! What a spec's security profile adds to it, and what the profile forbids.
 
-use std::fmt;
-use std::path::{Path, PathBuf};
-use std::str::FromStr;
+use std::path::Path;
 
-use protocol::exec::Limits;
-use serde::{Deserialize, Serialize};
-
-use super::environment::{Variable, Variables};
-use super::{NetworkMode, Spec, Volume, VolumeKind};
-use crate::error::Cannot;
-use crate::{Error, ErrorKind, Result};
-
-/// Linux's capabilities, in the order of their numbers.
-const CAPABILITIES: &str = "CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KILL SETGID SETUID SETPCAP \
-    LINUX_IMMUTABLE NET_BIND_SERVICE NET_BROADCAST NET_ADMIN NET_RAW IPC_LOCK IPC_OWNER SYS_MODULE SYS_RAWIO \
-    SYS_CHROOT SYS_PTRACE SYS_PACCT SYS_ADMIN SYS_BOOT SYS_NICE SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG MKNOD LEASE \
-    AUDIT_WRITE AUDIT_CONTROL SETFCAP MAC_OVERRIDE MAC_ADMIN SYSLOG WAKE_ALARM BLOCK_SUSPEND AUDIT_READ PERFMON BPF \
-    CHECKPOINT_RESTORE";
+use super::Spec;
+use crate::Result;
+use crate::config::{
+    NetworkMode, PROJECT, Safeguards, Security, Variable, Volume, VolumeKind, current_folder, current_project,
+};
 
 /// What `permissive` takes from the caller's environment. None is a credential or names a path on the host.
 const PASSED_ON: [&str; 10] = [
@@ -33,235 +22,40 @@ const PASSED_ON: [&str; 10] = [
     "TZ",
 ];
 
-/// Where `permissive` puts the current folder.
-const PROJECT: &str = "/workspace";
-
-/// A preset of what a workspace gets from the host, and may do inside its guest.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Security {
-    /// No network, folder or variable from the host. A read-only root, no capabilities and no new privileges.
-    /// A setting that contradicts this is an error.
-    Restrictive,
-    /// A network. Only `CHOWN`, `SETUID` and `SETGID`, and no new privileges.
-    Moderate,
-    /// A network, a copy of the current folder in `/workspace`, and a few of the caller's variables.
-    Permissive,
-}
-
-impl FromStr for Security {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let all = [Self::Restrictive, Self::Moderate, Self::Permissive];
-        all.into_iter().find(|profile| profile.to_string().eq_ignore_ascii_case(name.trim())).ok_or_else(
-            || {
-                Error::invalid(
-                    "the security profiles are restrictive, moderate and permissive",
-                    "Name one of them.",
-                )
-            },
-        )
-    }
-}
-
-impl fmt::Display for Security {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
-
-#[derive(Debug, Clone, Default, PartialEq)]
-#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
-pub struct Restraints {
-    /// restrictive, moderate or permissive [default: nothing from the host, and root keeps its powers]
-    #[cfg_attr(feature = "clap", arg(long, value_name = "PROFILE"))]
-    pub(super) security: Option<Security>,
-
-    /// Let commands write only to /tmp, /dev/shm and the volumes
-    #[cfg_attr(feature = "clap", arg(long))]
-    pub(super) read_only: bool,
-
-    /// Take a capability, or ALL, from commands
-    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME", value_delimiter = ','))]
-    pub(super) cap_drop: Vec<String>,
-
-    /// Leave commands a capability that would be taken
-    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME", value_delimiter = ','))]
-    pub(super) cap_add: Vec<String>,
-
-    /// Keep setuid programs and file capabilities from raising a command's powers
-    #[cfg_attr(feature = "clap", arg(long))]
-    pub(super) no_new_privileges: bool,
-}
-
-/// What a workspace's commands may do inside its guest.
-// This is a stored format too. A new field needs a default that keeps older workspaces as they were.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(rename_all = "camelCase", default)]
-#[non_exhaustive]
-pub struct Safeguards {
-    /// The profile that it was created with.
-    pub profile: Option<Security>,
-    /// Whether its root is read-only.
-    pub read_only: bool,
-    /// The capabilities that root keeps, unless it keeps them all.
-    pub capabilities: Option<Vec<String>>,
-    /// Whether setuid programs and file capabilities have no effect.
-    pub no_new_privileges: bool,
-}
-
-fn capability(flag: &str, typed: &str) -> Result<&'static str> {
-    let name = typed.trim().to_ascii_uppercase();
-    let found =
-        CAPABILITIES.split(' ').chain(["ALL"]).find(|known| *known == name.trim_start_matches("CAP_"));
-    found.ok_or_else(|| {
-        Error::invalid(format!("{flag} {typed:?} is no capability"), "Give one such as NET_RAW, or ALL.")
-    })
-}
-
-impl Restraints {
-    pub(super) fn checked(&self) -> Result<Safeguards> {
-        let read = |flag, typed: &[String]| {
-            typed.iter().map(|name| capability(flag, name)).collect::<Result<Vec<_>>>()
-        };
-        let (mut dropped, added) = (read("--cap-drop", &self.cap_drop)?, read("--cap-add", &self.cap_add)?);
-        if let Some(name) = added.iter().find(|name| dropped.contains(name)) {
-            return Err(Error::invalid(
-                format!("{name} is in both --cap-add and --cap-drop"),
-                "Give one or the other.",
-            ));
-        }
-        // With it, root could mount its root for writing again.
-        if self.read_only && !added.contains(&"ALL") {
-            dropped.push("SYS_ADMIN");
-        }
-        let (is_restrictive, is_moderate) =
-            (self.security == Some(Security::Restrictive), self.security == Some(Security::Moderate));
-        let by_default = |name| match (added.contains(&"ALL"), dropped.contains(&"ALL") || is_restrictive) {
-            (false, false) => !is_moderate || ["CHOWN", "SETUID", "SETGID"].contains(name),
-            (all, _) => all,
-        };
-        let all: Vec<_> = CAPABILITIES.split(' ').collect();
-        let kept: Vec<_> = all
-            .iter()
-            .filter(|name| added.contains(name) || by_default(name) && !dropped.contains(name))
-            .collect();
-        Ok(Safeguards {
-            profile: self.security,
-            read_only: self.read_only || is_restrictive,
-            capabilities: (kept.len() < all.len()).then(|| kept.iter().map(ToString::to_string).collect()),
-            no_new_privileges: self.no_new_privileges || is_restrictive || is_moderate,
-        })
-    }
-}
-
-impl Safeguards {
-    pub(crate) fn limits(&self) -> Limits {
-        let bits = |kept: &Vec<String>| {
-            CAPABILITIES
-                .split(' ')
-                .zip(0..)
-                .filter(|(name, _)| kept.iter().any(|kept| kept == name))
-                .map(|(_, bit)| 1 << bit)
-                .sum()
-        };
-        Limits {
-            capabilities: self.capabilities.as_ref().map(bits),
-            no_new_privileges: self.no_new_privileges,
-            read_only_root: self.read_only,
-        }
-    }
-
-    pub(super) fn check_spec(&self, spec: &Spec) -> Result<()> {
-        let is_written_disk = |volume: &Volume| volume.kind == VolumeKind::Disk && !volume.read_only;
-        let has_folder =
-            spec.volume.iter().any(Volume::is_folder) || spec.files.iter().any(|file| file.source.is_dir());
-        self.check([
-            ("--cap-add", !spec.restraints.cap_add.is_empty()),
-            ("a network", spec.networking.needs_network()),
-            (
-                "--vsock or --mediation",
-                !spec.networking.vsock.is_empty() || spec.networking.mediation.is_some(),
-            ),
-            ("a folder of the host", has_folder),
-            ("a disk that it can write to", spec.volume.iter().chain(&spec.disk).any(is_written_disk)),
-        ])
-    }
-
-    /// It is an error if these leave a command anything that the operator's profile would not.
-    pub(crate) fn check_no_looser(&self, floor: Option<Security>) -> Result<()> {
-        let least = Restraints { security: floor, ..Restraints::default() }.checked()?.limits();
-        let ours = self.limits();
-        let [kept, most] = [ours.capabilities, least.capabilities].map(|bits| bits.unwrap_or(u64::MAX));
-        // These two mean more than their limits say: one takes from the host, and one has no network.
-        let is = |profile| (self.profile == Some(profile), floor == Some(profile));
-        let is_looser = kept & !most != 0
-            || least.no_new_privileges && !ours.no_new_privileges
-            || is(Security::Permissive) == (true, false)
-            || is(Security::Restrictive) == (false, true);
-        let what =
-            floor.map_or("--security permissive".into(), |floor| format!("less security than {floor}"));
-        if is_looser { Err(crate::bounds::denied(what, "another --security")) } else { Ok(()) }
-    }
-
-    pub(crate) fn check_variables(&self, variables: &Variables) -> Result<()> {
-        self.check([("a variable that takes its value from the host", variables.inherits)])
-    }
-
-    /// It is an error if `restrictive` forbids any of the things that are marked as given.
-    fn check<const N: usize>(&self, things: [(&str, bool); N]) -> Result<()> {
-        let forbidden =
-            things.iter().find(|(_, is_given)| *is_given && self.profile == Some(Security::Restrictive));
-        forbidden.map_or(Ok(()), |(what, _)| {
-            let remedy =
-                "Leave it out, or give --security moderate with --read-only, --no-network or --cap-drop ALL.";
-            Err(Error::new(
-                ErrorKind::PolicyDenied,
-                format!("--security restrictive does not allow {what}"),
-                remedy,
-            ))
-        })
-    }
-}
-
 impl Spec {
     /// Applies a security profile. With none, nothing comes from the host, and root in the guest keeps its powers.
     pub fn security(mut self, profile: Security) -> Self {
-        self.restraints.security = Some(profile);
+        self.security_options.security = Some(profile);
         self
     }
 
     /// Lets commands write only to `/tmp`, `/dev/shm` and the volumes. Setup lines can still write anywhere.
     pub fn read_only(mut self, read_only: bool) -> Self {
-        self.restraints.read_only = read_only;
+        self.security_options.read_only = read_only;
         self
     }
 
     /// Takes a capability, such as `NET_RAW`, or `ALL`, from commands.
     pub fn cap_drop(mut self, name: impl Into<String>) -> Self {
-        self.restraints.cap_drop.push(name.into());
+        self.security_options.cap_drop.push(name.into());
         self
     }
 
     /// Leaves commands a capability that would be taken.
     pub fn cap_add(mut self, name: impl Into<String>) -> Self {
-        self.restraints.cap_add.push(name.into());
+        self.security_options.cap_add.push(name.into());
         self
     }
 
     /// Keeps setuid programs and file capabilities from raising a command's powers.
     pub fn no_new_privileges(mut self, no_new_privileges: bool) -> Self {
-        self.restraints.no_new_privileges = no_new_privileges;
+        self.security_options.no_new_privileges = no_new_privileges;
         self
     }
 
     /// This spec with what its profile implies.
-    pub(super) fn with_profile(mut self) -> Result<Self> {
-        match self.restraints.security {
+    pub(crate) fn with_profile(mut self) -> Result<Self> {
+        match self.security_options.security {
             Some(Security::Restrictive) => self.networking.network = Some(NetworkMode::Isolated),
             Some(Security::Permissive) => {
                 self.environment.declared.splice(..0, PASSED_ON.map(|name| Variable::parse(name.as_ref())));
@@ -288,42 +82,20 @@ impl Spec {
     }
 }
 
-fn current_folder() -> Result<PathBuf> {
-    std::env::current_dir().and_then(|here| here.canonicalize()).cannot("find the current folder")
-}
-
-/// The folder that `permissive` copies.
-pub fn current_project() -> Result<PathBuf> {
-    let (here, home) = (current_folder()?, std::env::home_dir().and_then(|home| home.canonicalize().ok()));
-    if here.parent().is_none() || home.is_some_and(|home| home.starts_with(&here)) {
-        let message =
-            format!("--security permissive would copy {}, which holds your home folder", here.display());
-        let remedy = format!("Run it in a project's folder. If you do mean this one, add -v .:{PROJECT}.");
-        return Err(Error::new(ErrorKind::PolicyDenied, message, remedy));
-    }
-    Ok(here)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn flags_change_a_profiles_capabilities_by_name() {
-        let bits = |security, drop: &[&str], add: &[&str]| {
-            let [cap_drop, cap_add] =
-                [drop, add].map(|names| names.iter().map(ToString::to_string).collect());
-            Restraints { security, cap_drop, cap_add, ..Restraints::default() }
-                .checked()
-                .map(|kept| kept.limits().capabilities)
-                .ok()
-        };
-        let (all, moderate) = ((1 << 41) - 1, Some(Security::Moderate));
-        assert_eq!(bits(None, &[], &["net_raw"]), Some(None));
-        assert_eq!(bits(None, &["cap_net_raw"], &[]), Some(Some(all - (1 << 13))));
-        assert_eq!(bits(None, &["all"], &["SYS_ADMIN"]), Some(Some(1 << 21)));
-        assert_eq!(bits(moderate, &["CHOWN"], &["KILL"]), Some(Some(0xe0)));
-        assert_eq!(bits(moderate, &["CHECKPOINT_RESTORE"], &["ALL"]), Some(Some(all >> 1)));
-        assert_eq!([bits(None, &["KILL"], &["kill"]), bits(None, &["NETRAW"], &[])], [None, None]);
+impl Safeguards {
+    pub(crate) fn check_spec(&self, spec: &Spec) -> Result<()> {
+        let is_written_disk = |volume: &Volume| volume.kind == VolumeKind::Disk && !volume.read_only;
+        let has_folder =
+            spec.volume.iter().any(Volume::is_folder) || spec.files.iter().any(|file| file.source.is_dir());
+        self.check([
+            ("--cap-add", !spec.security_options.cap_add.is_empty()),
+            ("a network", spec.networking.needs_network()),
+            (
+                "--vsock or --mediation",
+                !spec.networking.vsock.is_empty() || spec.networking.mediation.is_some(),
+            ),
+            ("a folder of the host", has_folder),
+            ("a disk that it can write to", spec.volume.iter().chain(&spec.disk).any(is_written_disk)),
+        ])
     }
 }

@@ -9,15 +9,17 @@ use std::time::{Duration, UNIX_EPOCH};
 use protocol::control::{UPPER_DIR, WORK_DIR};
 use rustix::fs::{SeekFrom, seek};
 
+use super::state_dir::StateDir;
+use crate::Result;
+use crate::config::Profile;
 use crate::error::Cannot;
-use crate::{Host, Profile, Result};
 
 /// A blank is dated this long after the epoch, so any write to it shows.
 const SEALED_AT: Duration = Duration::from_secs(1 << 30);
 
-impl Host {
-    pub(crate) fn format_disk(&self, path: &Path, size_mib: u32) -> Result<()> {
-        let blank = self.state_dir().join(format!("blanks/{size_mib}.ext4"));
+impl StateDir {
+    pub fn format_disk(&self, path: &Path, size_mib: u32) -> Result<()> {
+        let blank = self.path().join(format!("blanks/{size_mib}.ext4"));
         let is_sealed = |file: &File| {
             file.metadata().and_then(|file| file.modified()).ok() == Some(UNIX_EPOCH + SEALED_AT)
         };
@@ -66,13 +68,14 @@ mod tests {
     #[test]
     fn a_copy_is_the_same_disk_and_a_damaged_blank_is_replaced() {
         let folder = tempfile::tempdir().unwrap();
-        let host = Host::builder().state_dir(folder.path()).build().unwrap();
+        let state = StateDir::open(folder.path().into()).unwrap();
         let start = |path: &Path| {
             let mut bytes = Vec::new();
             File::open(path).unwrap().take(64 << 20).read_to_end(&mut bytes).map(|_| bytes).unwrap()
         };
         let format = |name: &str| {
-            host.format_disk(&folder.path().join(name), 512)
+            state
+                .format_disk(&folder.path().join(name), 512)
                 .map(|()| start(&folder.path().join(name)))
                 .unwrap()
         };

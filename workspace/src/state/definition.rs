@@ -1,7 +1,6 @@
 //! A workspace as it was created: its spec, checked and joined with its image's configuration.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -10,9 +9,11 @@ use base::Digest;
 use protocol::exec::Command;
 use serde::{Deserialize, Serialize};
 
-use super::Connectivity;
-use crate::spec::{Extras, VolumeKind};
-use crate::{Caller, Exec, Health, Profile, Resources, Restart, Result, Safeguards};
+use crate::Result;
+use crate::config::{
+    Caller, Connectivity, Exec, Extras, Health, Profile, Resources, Restart, Safeguards, StoredVolume, Text,
+    VolumeKind, guest_path,
+};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -43,7 +44,7 @@ pub struct Definition {
     pub restart: Restart,
     pub health: Option<Health>,
     pub ttl: Option<Duration>,
-    pub volumes: Vec<Volume>,
+    pub volumes: Vec<StoredVolume>,
     /// Guest paths, by name.
     pub artifacts: BTreeMap<String, String>,
     pub trace_devices: Option<PathBuf>,
@@ -67,79 +68,6 @@ pub enum Base {
         disk: String,
     },
     File(PathBuf),
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Volume {
-    pub name: String,
-    pub kind: VolumeKind,
-    /// The disk itself, or the archive or folder that it was made from.
-    pub source: PathBuf,
-    pub mountpoint: String,
-    pub read_only: bool,
-    /// Patterns for what a folder was copied without.
-    #[serde(default)]
-    pub exclude: Vec<String>,
-    /// Patterns for what it was copied with, although git ignores that.
-    #[serde(default)]
-    pub include: Vec<String>,
-    /// Whether `source` is one file. Its copy is then that of a folder which holds nothing else.
-    #[serde(default)]
-    pub is_file: bool,
-}
-
-impl Volume {
-    /// The host's folder that the paths of a copy start from.
-    pub fn top(&self) -> &Path {
-        self.source.parent().filter(|_| self.is_file).unwrap_or(&self.source)
-    }
-
-    /// Where the guest has what is at `place` in a copy.
-    pub fn in_guest(&self, place: &Path) -> PathBuf {
-        let mountpoint = PathBuf::from(&self.mountpoint);
-        if self.is_file { mountpoint } else { mountpoint.join(place) }
-    }
-
-    /// The path on its disk that is mounted.
-    pub fn mounted_part(&self) -> String {
-        match (self.kind, self.source.file_name()) {
-            (VolumeKind::Disk, _) => String::new(),
-            (_, Some(name)) if self.is_file => format!("{}/{}", rootfs::BUNDLE_FOLDER, name.display()),
-            _ => rootfs::BUNDLE_FOLDER.into(),
-        }
-    }
-
-    /// Whether the guest writes to a file of the user's own.
-    pub fn is_written_disk(&self) -> bool {
-        self.kind == VolumeKind::Disk && !self.read_only
-    }
-}
-
-/// Bytes, which are stored as a string if they are UTF-8.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(untagged)]
-pub enum Text {
-    Plain(String),
-    Bytes(Vec<u8>),
-}
-
-impl<T: Into<OsString>> From<T> for Text {
-    fn from(text: T) -> Self {
-        text.into().into_string().map_or_else(|bytes| Self::Bytes(bytes.into_vec()), Self::Plain)
-    }
-}
-
-impl Text {
-    pub fn of(bytes: Vec<u8>) -> Self {
-        OsString::from_vec(bytes).into()
-    }
-
-    pub fn bytes(&self) -> Vec<u8> {
-        match self {
-            Self::Plain(text) => text.clone().into(),
-            Self::Bytes(bytes) => bytes.clone(),
-        }
-    }
 }
 
 impl Base {
@@ -166,7 +94,7 @@ impl Definition {
     }
 
     /// The copies of folders whose changes can go back to the host, and their places among the volumes.
-    pub fn writable_folders(&self) -> impl Iterator<Item = (usize, &Volume)> {
+    pub fn writable_folders(&self) -> impl Iterator<Item = (usize, &StoredVolume)> {
         self.volumes
             .iter()
             .enumerate()
@@ -195,8 +123,7 @@ impl Definition {
         let given = exec.environment.resolve(progress)?;
         self.safeguards.check_variables(&given)?;
         let from_workdir = |cwd: &String| Path::new(&self.workdir).join(cwd).display().to_string();
-        let cwd =
-            exec.cwd.as_ref().map(|cwd| crate::spec::guest_path("--cwd", &*from_workdir(cwd))).transpose()?;
+        let cwd = exec.cwd.as_ref().map(|cwd| guest_path("--cwd", &*from_workdir(cwd))).transpose()?;
         Ok(Command {
             argv: argv.iter().map(Text::bytes).collect(),
             env: defaults

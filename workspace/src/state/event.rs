@@ -5,29 +5,8 @@ use std::time::SystemTime;
 use base::text::{printable, random_id, timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::{Backend, State};
-
-/// Who an [`Event`] was for. It holds what the [`Caller`](crate::Caller) gave, unjudged.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[non_exhaustive]
-pub struct Identity {
-    /// The caller's ID for the request, or else one made up for it.
-    #[serde(rename = "requestID")]
-    pub request_id: String,
-    /// The workspace's name.
-    #[serde(rename = "runtimeID")]
-    pub runtime_id: String,
-    /// The caller's role, or else `workload`.
-    pub role: String,
-    /// The back end that ran the workspace, or would have.
-    pub backend: Backend,
-    /// What the request was for.
-    pub purpose: Option<String>,
-    /// What ties it to other requests.
-    #[serde(rename = "correlationID")]
-    pub correlation_id: Option<String>,
-}
+use super::transitions::State;
+use crate::config::Identity;
 
 /// A change of state, or something else worth recording.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,10 +2,12 @@
 
 use base::Digest;
 use serde::{Deserialize, Serialize};
+use vmm::confinement::Layer as Confinement;
 
-use super::{Event, Folder, Identity, State};
+use super::{Event, State, WorkspaceDir};
+use crate::config::{Identity, Resources};
 use crate::error::Cannot;
-use crate::{Confinement, Error, ErrorKind, Resources, Result};
+use crate::{Error, ErrorKind, Result};
 
 const ORPHANED: &str = "its supervisor died, and the VM with it";
 
@@ -45,14 +47,19 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn prepared(event: Event, resources: Resources, kernel_sha256: Option<Digest>) -> Self {
+    pub fn prepared(
+        event: Event,
+        resources: Resources,
+        kernel_sha256: Option<Digest>,
+        init_sha256: Digest,
+    ) -> Self {
         Self {
             event,
             boot: 0,
             resources,
             formatted_mib: resources.disk_mib,
             kernel_sha256,
-            init_sha256: crate::process::init_sha256(),
+            init_sha256,
             ended_on_request: false,
             protocol: protocol::VERSION,
             helpers: Vec::new(),
@@ -73,9 +80,9 @@ impl Record {
     }
 
     /// What a live record means once its supervisor is gone: a failure, unless a caller killed it.
-    pub fn orphaned(self, folder: &Folder) -> Self {
-        match folder.warrant().filter(|warrant| warrant.boot == self.boot) {
-            Some(Warrant { event, .. }) => Self { event, ended_on_request: true, ..self },
+    pub fn orphaned(self, folder: &WorkspaceDir) -> Self {
+        match folder.kill_note().filter(|kill_note| kill_note.boot == self.boot) {
+            Some(KillNote { event, .. }) => Self { event, ended_on_request: true, ..self },
             None => Self { event: Event::new(&self.event.identity, State::Failed, ORPHANED), ..self },
         }
     }
@@ -83,24 +90,24 @@ impl Record {
 
 /// Left by a caller that is about to kill a supervisor, for whoever first finds it dead.
 #[derive(Serialize, Deserialize)]
-pub struct Warrant {
+pub struct KillNote {
     pub boot: u64,
     pub event: Event,
 }
 
 /// The owner's pen. See [`locks`](super::locks).
 pub struct Journal {
-    pub folder: Folder,
+    pub folder: WorkspaceDir,
     pub record: Record,
 }
 
 impl Journal {
     /// For a new owner. If the record is still live, the last owner was a supervisor that died. A rollback
     /// that did not finish is undone.
-    pub fn open(folder: &Folder) -> Result<Self> {
+    pub fn open(folder: &WorkspaceDir) -> Result<Self> {
         let mut journal = Self { folder: folder.clone(), record: folder.record()? };
         if journal.record.state().is_live() {
-            folder.remove_socket();
+            folder.socket().remove();
             journal.record = journal.record.orphaned(folder);
             journal.commit()?;
         }
@@ -126,7 +133,7 @@ impl Journal {
     }
 }
 
-impl Folder {
+impl WorkspaceDir {
     /// Anyone may add an event that changes no state.
     pub fn log_event(&self, event: &Event) -> Result<()> {
         let line = serde_json::to_vec(event).map_err(std::io::Error::from);

@@ -14,7 +14,8 @@ use std::time::{Duration, Instant};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::process::{Flock, FlockType, Pid, fcntl_getlk};
 
-use super::{Folder, Journal, Record};
+use super::transitions::State;
+use super::{Journal, Record, WorkspaceDir};
 use crate::error::Cannot;
 use crate::{Error, ErrorKind, Result};
 
@@ -25,32 +26,64 @@ const TURN: Duration = Duration::from_secs(60);
 
 const RETRY: Duration = Duration::from_millis(5);
 
-/// Locks `file`, unless another holder keeps it for all of `patience`.
-pub fn lock_within(file: &File, shared: bool, patience: Duration) -> io::Result<bool> {
+/// Locks `file`, unless another holder keeps it for all of `timeout`.
+pub fn lock_within(file: &File, shared: bool, timeout: Duration) -> io::Result<bool> {
     let started = Instant::now();
     loop {
         match if shared { file.try_lock_shared() } else { file.try_lock() } {
-            Err(TryLockError::WouldBlock) if started.elapsed() < patience => std::thread::sleep(RETRY),
+            Err(TryLockError::WouldBlock) if started.elapsed() < timeout => std::thread::sleep(RETRY),
             Err(TryLockError::WouldBlock) => return Ok(false),
             locked => return Ok(locked.map(|()| true)?),
         }
     }
 }
 
-impl Folder {
+/// The locks on a workspace.
+pub struct Locks<'a>(pub(super) &'a WorkspaceDir);
+
+impl WorkspaceDir {
+    pub fn locks(&self) -> Locks<'_> {
+        Locks(self)
+    }
+
+    /// The true record, and the supervisor's process ID if the workspace is live.
+    pub fn observe(&self) -> Result<(Record, Option<u32>)> {
+        let mut record = self.record()?;
+        while record.state().is_live() {
+            if let Some(pid) = self.locks().supervisor()? {
+                return Ok((record, Some(pid.map_or(0, |pid| pid.as_raw_pid() as u32))));
+            }
+            // A supervisor writes its last state before it lets go, so this tells an end from a death.
+            let again = self.record()?;
+            if again.event == record.event {
+                let recorded = self.locks().try_own()?.and_then(|_owner| Journal::open(self).ok());
+                return Ok((recorded.map_or_else(|| record.orphaned(self), |journal| journal.record), None));
+            }
+            record = again;
+        }
+        Ok((record, None))
+    }
+
+    /// The true state.
+    pub fn state(&self) -> Result<State> {
+        Ok(self.observe()?.0.state())
+    }
+}
+
+impl Locks<'_> {
     /// Becomes the owner, in order to `verb` the workspace. A live one is a conflict.
     pub fn own(&self, verb: &str) -> Result<File> {
         let started = Instant::now();
         loop {
             if let Some(lock) = self.try_own()? {
                 // A run's folder with no owner is only waiting to be collected.
-                return if self.is_temporary() { Err(self.absent()) } else { Ok(lock) };
+                return if self.0.is_temporary() { Err(self.0.absent()) } else { Ok(lock) };
             }
-            if let Ok((record, Some(_))) = self.observe() {
-                return Err(self.standing(&record).state.refuses(verb, self.name()));
+            if let Ok((record, Some(_))) = self.0.observe() {
+                return Err(self.0.quarantine().visible_event(&record).state.refuses(verb, self.0.name()));
             }
             if started.elapsed() > TURN {
-                let message = format!("cannot {verb} {}, because another command is using it", self.name());
+                let message = format!("cannot {verb} {}, because another command is using it", self.0.name());
                 return Err(Error::new(ErrorKind::Conflict, message, "Wait for that command to end."));
             }
             std::thread::sleep(RETRY);
@@ -59,46 +92,28 @@ impl Folder {
 
     fn try_own(&self) -> Result<Option<File>> {
         let attempt = || {
-            let folder = File::open(self.path())?;
+            let folder = File::open(self.0.path())?;
             // The last owner may have deleted it, and another may have taken its name.
             let held = lock_within(&folder, false, Duration::ZERO)?
-                && folder.metadata()?.ino() == self.path().metadata()?.ino();
+                && folder.metadata()?.ino() == self.0.path().metadata()?.ino();
             Ok(held.then_some(folder))
         };
         match attempt() {
-            Err(error) if io::Error::kind(&error) == io::ErrorKind::NotFound => Err(self.absent()),
-            result => result.cannot(format_args!("lock {}", self.path().display())),
+            Err(error) if io::Error::kind(&error) == io::ErrorKind::NotFound => Err(self.0.absent()),
+            result => result.cannot(format_args!("lock {}", self.0.path().display())),
         }
-    }
-
-    /// The true record, and the supervisor's process ID if the workspace is live.
-    pub fn observe(&self) -> Result<(Record, Option<u32>)> {
-        let mut record = self.record()?;
-        while record.state().is_live() {
-            if let Some(pid) = self.supervisor()? {
-                return Ok((record, Some(pid.map_or(0, |pid| pid.as_raw_pid() as u32))));
-            }
-            // A supervisor writes its last state before it lets go, so this tells an end from a death.
-            let again = self.record()?;
-            if again.event == record.event {
-                let recorded = self.try_own()?.and_then(|_owner| Journal::open(self).ok());
-                return Ok((recorded.map_or_else(|| record.orphaned(self), |journal| journal.record), None));
-            }
-            record = again;
-        }
-        Ok((record, None))
     }
 
     /// Marks this process as the supervisor, until it ends or closes any descriptor of the lock.
     pub fn become_supervisor(&self) -> Result<File> {
         let lock = |file: File| Ok(fcntl_lock(&file, FlockOperation::LockExclusive).map(|()| file)?);
-        let file = File::options().append(true).create(true).open(self.path().join(SUPERVISOR_LOCK));
-        file.and_then(lock).cannot(format_args!("lock {}", self.path().display()))
+        let file = File::options().append(true).create(true).open(self.0.path().join(SUPERVISOR_LOCK));
+        file.and_then(lock).cannot(format_args!("lock {}", self.0.path().display()))
     }
 
     /// The live supervisor, which has no ID if it is in another PID namespace.
     fn supervisor(&self) -> Result<Option<Option<Pid>>> {
-        let holder = match File::open(self.path().join(SUPERVISOR_LOCK)) {
+        let holder = match File::open(self.0.path().join(SUPERVISOR_LOCK)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             file => file.and_then(|file| Ok(fcntl_getlk(&file, &Flock::from(FlockType::WriteLock))?)),
         };

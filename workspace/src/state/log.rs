@@ -6,10 +6,15 @@
 mod bookmark;
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+
+use crate::Result;
+use crate::error::Cannot;
 
 pub use self::bookmark::Bookmark;
 
@@ -106,6 +111,14 @@ impl Read for LogReader {
             }
         }
     }
+}
+
+/// A line that a kill tore is passed over.
+pub fn json_lines<T: DeserializeOwned>(log: LogReader) -> impl Iterator<Item = Result<T>> + Send {
+    let lines = BufReader::new(log).split(b'\n');
+    lines.filter_map(|line| {
+        line.map(|line| serde_json::from_slice(&line).ok()).cannot("read the log").transpose()
+    })
 }
 
 #[cfg(test)]

@@ -19,13 +19,11 @@ use base::{Digest, versioned};
 use serde::{Deserialize, Serialize};
 
 use super::disks::link;
-use crate::error::Cannot;
+use crate::error::{Cannot, DISKS_STILL_OPEN};
 use crate::{Error, ErrorKind, Result};
 
 const MACHINE: &str = "machine.json";
 const INDEX: &str = "memory.json";
-
-pub const DISKS_STILL_OPEN: &str = "Add --cold to boot from its disks alone.";
 
 /// How a file looked. Its inode and its time of change are left out, since a link or a backup moves them.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -32,14 +32,15 @@
 //! it is renamed back. Whatever is under `runs/` with no owner is collected, so a kill at any point
 //! leaves either a whole workspace or none.
 
+mod baselines;
 mod blanks;
-mod connectivity;
+mod capacity;
+mod decisions;
 mod definition;
 mod disks;
 mod event;
-mod folder;
+mod hashes;
 mod journal;
-mod layout;
 mod locks;
 mod log;
 mod memory;
@@ -47,19 +48,26 @@ mod quarantine;
 mod reclaim;
 mod result;
 mod snapshot;
+mod socket;
+mod state_dir;
 mod transitions;
 mod undo;
+mod workspace_dir;
 
+pub use self::baselines::{baseline_names, share_baselines};
 pub use self::blanks::copy_sparse;
-pub use self::connectivity::{Connectivity, Listener, Secret, Source};
-pub use self::definition::{Base, Definition, Text, Volume};
-pub use self::disks::{Freeze, ROOT_DISK, Stack, bundle_name, link, volume_serial};
-pub use self::event::{Event, Identity};
-pub use self::folder::Folder;
-pub use self::journal::{Journal, Record, Warrant};
+pub use self::capacity::Capacity;
+pub use self::decisions::{Action, Decision, DenialWatch};
+pub use self::definition::{Base, Definition};
+pub use self::disks::{DiskStack, Freeze, ROOT_DISK, bundle_name, link, volume_serial};
+pub use self::event::Event;
+pub use self::hashes::{Stamp, hash_file, hash_if_changed};
+pub use self::journal::{Journal, KillNote, Record};
 pub use self::locks::lock_within;
-pub use self::log::{Bookmark, Log, LogReader};
-pub use self::memory::{DISKS_STILL_OPEN, SavedMachine, Stamped};
-pub use self::result::{Transcript, WorkloadResult};
+pub use self::log::{Log, LogReader, json_lines};
+pub use self::memory::{SavedMachine, Stamped};
+pub use self::result::{FullDisk, WorkloadResult};
 pub use self::snapshot::Manifest;
+pub use self::state_dir::StateDir;
 pub use self::transitions::State;
+pub use self::workspace_dir::WorkspaceDir;

@@ -8,54 +8,56 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use base::Progress;
 use devices::disk::Layer;
 
-use super::disks::Tier;
-use super::{Folder, Stack, bundle_name};
+use super::disks::{Disks, LayerFile};
+use super::state_dir::StateDir;
+use super::{DiskStack, bundle_name};
 use crate::Result;
 use crate::error::Cannot;
 
-impl crate::Host {
+impl StateDir {
     /// A workspace that cannot be read does not keep the others' space from coming back.
-    pub(crate) fn reclaim_workspace_space(&self) {
+    pub fn reclaim_workspace_space(&self, progress: &dyn Progress) {
         for folder in self.folders().unwrap_or_default().iter().filter(|folder| !folder.is_temporary()) {
-            if let Err(error) = folder.reclaim_space() {
-                self.progress.notice(&error.to_string());
+            if let Err(error) = folder.disks().reclaim_space() {
+                progress.notice(&error.to_string());
             }
         }
     }
 }
 
-impl Folder {
+impl Disks<'_> {
     /// Keeps [`reclaim_space`](Self::reclaim_space) away from its frozen files, until this is dropped. It is
     /// for whoever records how they look, or changes which layers are over them.
     pub fn hold_frozen_files(&self) -> Result<File> {
-        let lock = self.open_definition()?;
-        lock.lock_shared().cannot(format_args!("lock {}", self.path().display()))?;
+        let lock = self.0.open_definition()?;
+        lock.lock_shared().cannot(format_args!("lock {}", self.0.path().display()))?;
         Ok(lock)
     }
 
     /// Does nothing while a snapshot is being made or gone back to.
     pub fn reclaim_space(&self) -> Result<()> {
-        let lock = self.open_definition()?;
+        let lock = self.0.open_definition()?;
         if lock.try_lock().is_err() {
             return Ok(());
         }
-        let definition = self.definition()?;
-        for stack in self.disks(&definition)? {
+        let definition = self.0.definition()?;
+        for stack in self.list(&definition)? {
             // A folder's changes are measured from its base.
             let is_baseline =
                 definition.writable_folders().any(|(index, _)| bundle_name(index) == stack.base);
-            free_covered(&stack, self.path(), is_baseline)
-                .cannot(format_args!("free space in {}", self.path().display()))?;
+            free_covered(&stack, self.0.path(), is_baseline)
+                .cannot(format_args!("free space in {}", self.0.path().display()))?;
         }
         Ok(())
     }
 }
 
-fn free_covered(stack: &Stack, folder: &Path, keeps_base: bool) -> io::Result<()> {
+fn free_covered(stack: &DiskStack, folder: &Path, keeps_base: bool) -> io::Result<()> {
     // What each layer holds, as its file says: the top's unflushed writes could still be lost.
-    let held = |tier: &Tier| Layer::open(File::open(folder.join(&tier.name))?, tier.len)?.held_ranges();
+    let held = |tier: &LayerFile| Layer::open(File::open(folder.join(&tier.name))?, tier.len)?.held_ranges();
     let held = stack.layers.iter().map(held).collect::<io::Result<Vec<_>>>()?;
 
     let frozen = stack.names().take(stack.layers.len()).enumerate().skip(keeps_base.into());

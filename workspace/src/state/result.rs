@@ -1,15 +1,11 @@
 //! How a workspace's own command ended, and what it printed.
 
-use std::time::SystemTime;
+use std::fmt;
 
-use base::text::timestamp;
+use protocol::exec::DiskKind;
 use serde::{Deserialize, Serialize};
 
-use super::{Folder, Identity, Log};
-use crate::{Captured, Exit, FullDisk, Result, Stream};
-
-/// The most that a result keeps of each stream. The log keeps the end.
-const LIMIT: usize = 1 << 20;
+use crate::config::Identity;
 
 /// The end of the command that a start ran.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,60 +38,35 @@ pub struct WorkloadResult {
     pub error: Option<String>,
 }
 
-/// Takes down that command's output as it comes.
-pub struct Transcript {
-    folder: Folder,
-    identity: Identity,
-    boot: Option<u64>,
-    started_at: SystemTime,
-    log: Log,
-    streams: [Captured; 2],
+/// A filesystem in a guest that had no room for more data, or for more files.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct FullDisk {
+    /// Where it is mounted.
+    pub mountpoint: String,
+    /// How to make it larger.
+    pub remediation: String,
 }
 
-fn boot_of(folder: &Folder) -> Option<u64> {
-    folder.record().ok().map(|record| record.boot)
+impl FullDisk {
+    pub(crate) fn of(reported: protocol::exec::FullDisk) -> Self {
+        let remediation = match reported.kind {
+            DiskKind::Managed => "Raise --size-mib, which `start` takes too.",
+            DiskKind::Attached => {
+                "Free some space on it, or grow its file with resize2fs while nothing uses it."
+            }
+            DiskKind::Tmpfs => "Raise the size in its --tmpfs.",
+            DiskKind::SharedMemory => "Raise --shm-size.",
+        };
+        let mountpoint = base::text::escape_controls(&format!("{:.4096}", reported.mountpoint), "");
+        Self { mountpoint, remediation: remediation.into() }
+    }
 }
 
-impl Transcript {
-    pub fn new(folder: &Folder, identity: Identity) -> Self {
-        let (log, started_at) = (folder.output(), SystemTime::now());
-        Self {
-            folder: folder.clone(),
-            identity,
-            boot: boot_of(folder),
-            started_at,
-            log,
-            streams: Default::default(),
-        }
-    }
-
-    pub fn add(&mut self, stream: Stream, bytes: &[u8]) {
-        self.streams[stream as usize].add(bytes, LIMIT);
-        // A full disk costs the log, not the command.
-        let _ = self.log.append(bytes);
-    }
-
-    /// A run's caller can be so slow that the workspace has been deleted, or started again.
-    pub fn conclude(self, exit: &Result<Exit>) -> Result<()> {
-        if boot_of(&self.folder) != self.boot {
-            return Ok(());
-        }
-        let [stdout, stderr] = &self.streams;
-        self.folder.write_result(&WorkloadResult {
-            identity: self.identity,
-            started_at: timestamp(self.started_at),
-            completed_at: timestamp(SystemTime::now()),
-            exit_code: exit.as_ref().ok().map(|exit| exit.status.code()),
-            oom_killed: exit.as_ref().is_ok_and(|exit| exit.oom_killed),
-            full_disk: exit.as_ref().ok().and_then(|exit| exit.full_disk.clone()),
-            stdout: stdout.text().into(),
-            stderr: stderr.text().into(),
-            stdout_truncated: stdout.truncated,
-            stderr_truncated: stderr.truncated,
-            error: exit.as_ref().map_or_else(
-                |error| Some(error.to_string()),
-                |exit| exit.status.start_failure().map(Into::into),
-            ),
-        })
+/// One line, which is safe to print.
+impl fmt::Display for FullDisk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the guest's disk at {} is full. {}", self.mountpoint, self.remediation)
     }
 }

@@ -8,9 +8,11 @@ use base::text::timestamp;
 use base::{Digest, versioned};
 use serde::{Deserialize, Serialize};
 
-use super::{Folder, Record, Stack, Stamped};
+use super::baselines::share_baselines;
+use super::{DiskStack, Record, Stamped, WorkspaceDir};
+use crate::config::{Resources, checked_name};
 use crate::error::Cannot;
-use crate::{Error, ErrorKind, Resources, Result};
+use crate::{Error, ErrorKind, Result};
 
 const MANIFEST: &str = "snapshot.json";
 
@@ -24,7 +26,7 @@ pub struct Manifest {
     pub formatted_mib: u32,
     pub kernel_sha256: Option<Digest>,
     pub init_sha256: Digest,
-    pub disks: Vec<Stack>,
+    pub disks: Vec<DiskStack>,
     /// How the files of those looked.
     files: Vec<Stamped>,
     pub has_memory: bool,
@@ -36,18 +38,18 @@ impl Manifest {
     /// Completes the snapshot in `into`, of the workspace in `folder`.
     pub fn write(
         into: &Path,
-        folder: &Folder,
+        folder: &WorkspaceDir,
         record: &Record,
-        disks: &[Stack],
+        disks: &[DiskStack],
         has_memory: bool,
     ) -> Result<()> {
         let Record { resources, formatted_mib, kernel_sha256, init_sha256, .. } = *record;
         let (created_at, definition_sha256) = (timestamp(SystemTime::now()), folder.definition_sha256()?);
-        let files = disks.iter().flat_map(Stack::names).map(|name| Stamped::of(into, name));
+        let files = disks.iter().flat_map(DiskStack::names).map(|name| Stamped::of(into, name));
         let (files, disks) =
             (files.collect::<Result<_, _>>().cannot("read the snapshot's disks")?, disks.to_vec());
         let definition = folder.definition()?;
-        crate::folders::share_baselines(&definition, folder.path(), into)?;
+        share_baselines(&definition, folder.path(), into)?;
         let holds_secrets =
             has_memory && (record.holds_secrets || definition.connectivity.delivers_secrets());
         let manifest = Self {
@@ -66,7 +68,7 @@ impl Manifest {
     }
 
     /// The snapshot at `path`, which must be of the workspace in `folder`.
-    pub fn read(path: &Path, folder: &Folder) -> Result<Self> {
+    pub fn read(path: &Path, folder: &WorkspaceDir) -> Result<Self> {
         let (tag, name) = (path.file_name().unwrap_or_default().display(), folder.name());
         let unusable = |fault: &str| {
             let remedy =
@@ -106,12 +108,16 @@ impl Manifest {
     fn is_coherent(&self) -> bool {
         let names = || self.files.iter().map(|file| &*file.name);
         !self.disks.is_empty()
-            && names().eq(self.disks.iter().flat_map(Stack::names))
+            && names().eq(self.disks.iter().flat_map(DiskStack::names))
             && names().all(|name| !name.contains('/'))
     }
 }
 
-impl Folder {
+impl WorkspaceDir {
+    pub fn snapshot(&self, tag: &str) -> Result<PathBuf> {
+        Ok(self.snapshots().join(checked_name("the tag", tag)?))
+    }
+
     /// Each folder in this is a snapshot, named by its tag.
     pub fn snapshots(&self) -> PathBuf {
         self.path().join("snapshots")

@@ -5,12 +5,12 @@
 
 use std::fs::{self, File};
 
-use super::{Definition, Folder, Record};
+use super::baselines::share_baselines;
+use super::{Definition, Record, WorkspaceDir};
 use crate::Result;
 use crate::error::Cannot;
-use crate::folders::share_baselines;
 
-impl Folder {
+impl WorkspaceDir {
     /// Holds links to the earlier disks, baselines and record.
     fn undo(&self) -> Self {
         Self::at(self.path().join("undo"))
@@ -21,7 +21,7 @@ impl Folder {
         let undo = self.undo();
         self.forget_undo();
         fs::create_dir(undo.path()).cannot(format_args!("create {}", undo.path().display()))?;
-        self.set_disks_aside(&self.disks(definition)?, undo.path())?;
+        self.disks().set_aside(&self.disks().list(definition)?, undo.path())?;
         share_baselines(definition, self.path(), undo.path())?;
         undo.write_record(record)?;
         File::open(self.path()).and_then(|folder| folder.sync_all()).cannot("sync a disk")?;
@@ -31,12 +31,12 @@ impl Folder {
     }
 
     /// Puts the earlier disks back, and returns the record that goes with them. That keeps the last event.
-    pub(super) fn undo_rollback(&self, interrupted: Record) -> Result<Record> {
+    pub(crate) fn undo_rollback(&self, interrupted: Record) -> Result<Record> {
         let (undo, definition) = (self.undo(), self.definition()?);
         let Record { event, boot, ended_on_request, .. } = interrupted;
         let record = Record { event, boot, ended_on_request, ..undo.record()? };
 
-        self.restore_disks(&undo.disks(&definition)?, undo.path())?;
+        self.disks().restore(&undo.disks().list(&definition)?, undo.path())?;
         share_baselines(&definition, undo.path(), self.path())?;
         self.write_record(&record)?;
         self.forget_undo();

@@ -1,35 +1,47 @@
 //! `microagent.yaml`. Whatever a caller sets directly wins over it.
 
 mod network;
+mod yaml;
 
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use super::environment::Variable;
-use super::resources::{CPUS, DISK_MIB, MEMORY_MIB, within};
-use super::yaml::{Document, Field};
-use super::{PlacedFile, Probe, VolumeKind, checked_name, guest_path, units};
-use crate::bounds::Access;
+use self::yaml::{Document, Field};
+use super::Spec;
+use super::plan::PlanContext;
+use crate::config::{
+    CPUS, DISK_MIB, Health, MEMORY_MIB, PlacedFile, Probe, Variable, Volume, VolumeKind, checked_name,
+    guest_path, read_text, within,
+};
 use crate::error::Cannot;
-use crate::{Error, Health, Host, Result, Spec, Volume, Workspace};
+use crate::policy::{Access, Policy};
+use crate::sync::Patterns;
+use crate::{Error, Result};
 
 /// A script is passed to the shell as one argument, and Linux limits those to 128 KiB.
 const MAX_SCRIPT_KIB: u64 = 127;
 
 impl Spec {
     /// This spec over its file, if it has one. `words` are a run's command.
-    pub(super) fn with_file(self, words: &[OsString], is_run: bool, host: &Host) -> Result<Self> {
+    pub(crate) fn with_file(
+        self,
+        words: &[OsString],
+        is_run: bool,
+        context: PlanContext<'_>,
+    ) -> Result<Self> {
         let Some(path) = &self.file else { return Ok(self) };
-        let mut file = read(path, host)?;
+        let mut file = read(path, context.policy)?;
         // A run leaves the file's name to the workspace that has it, and its ports too while that is live.
-        if let Some(namesake) = file.name.as_ref().filter(|_| is_run).and_then(|name| host.locate(name).ok())
+        if let Some(namesake) =
+            file.name.as_ref().filter(|_| is_run).and_then(|name| context.state.locate(name).ok())
         {
             file.name = None;
             let is_live = namesake.observe().is_ok_and(|(record, _)| record.state().is_live());
             if is_live && !std::mem::take(&mut file.networking.publish).is_empty() {
                 let name = namesake.name();
-                host.progress
+                context
+                    .progress
                     .notice(&format!("{name} has the file's ports, so this run does not publish them"));
             }
         }
@@ -71,29 +83,20 @@ impl Spec {
             networking: self.networking.over(file.networking),
             ..self
         };
-        merged.restraints.security = merged.restraints.security.or(file.restraints.security);
+        merged.security_options.security =
+            merged.security_options.security.or(file.security_options.security);
         merged.environment.declared = file.environment.declared;
         Ok(merged)
     }
 }
 
-impl Host {
-    /// The workspace that a `microagent.yaml` names. It is created if there is none.
-    pub fn workspace_of_file(&self, path: impl AsRef<Path>) -> Result<Workspace> {
-        let path = path.as_ref();
-        let Some(name) = read(path, self)?.name else {
-            let remedy = "Add a line such as `name: app` to it, or give the workspace's name.";
-            return Err(Error::invalid(format!("{} has no name", path.display()), remedy));
-        };
-        match self.locate(&name) {
-            Ok(_) => self.workspace(&name),
-            Err(_) => self.create(&Spec::default().file(path)),
-        }
-    }
+/// The name that a `microagent.yaml` gives its workspace.
+pub fn name_in_file(path: &Path, policy: &Policy) -> Result<Option<String>> {
+    Ok(read(path, policy)?.name)
 }
 
-fn read(path: &Path, host: &Host) -> Result<Spec> {
-    let document = Document::read(path, host)?;
+fn read(path: &Path, policy: &Policy) -> Result<Spec> {
+    let document = Document::read(path, policy)?;
     let mut top = document.root().section()?;
     let entrypoint = top.read("entrypoint", |field| field.text())?;
     let has_entrypoint = entrypoint.is_some();
@@ -127,7 +130,7 @@ fn read(path: &Path, host: &Host) -> Result<Spec> {
         networking: network::read(&mut top)?,
         ..Spec::default()
     };
-    spec.restraints.security = top.read("security", |field| field.with(|_, text| text.parse()))?;
+    spec.security_options.security = top.read("security", |field| field.with(|_, text| text.parse()))?;
     spec.environment.declared = top.read("env", variables)?.unwrap_or_default();
     [spec.memory, spec.cpus, spec.size_mib] = top.read("resources", resources)?.unwrap_or_default();
     top.finish().map(|_| spec)
@@ -163,7 +166,7 @@ fn setup_step(field: Field<'_>) -> Result<OsString> {
 
 fn script(field: &Field<'_>) -> Result<OsString> {
     let path = field.path(Access::Read)?;
-    field.with(|_, _| super::read_text("the script", &path, MAX_SCRIPT_KIB)).map(Into::into)
+    field.with(|_, _| read_text("the script", &path, MAX_SCRIPT_KIB)).map(Into::into)
 }
 
 /// A map, or a list of `NAME=VALUE`. A name with no value takes the caller's.
@@ -211,7 +214,9 @@ fn resources(field: Field<'_>) -> Result<[Option<u32>; 3]> {
     let ([memory, cpus, disk], _) = field.section()?.exactly(["memoryMiB", "cpuCount", "sizeMiB"])?;
     let mib = |field: Option<Field<'_>>, range: RangeInclusive<u32>| {
         field
-            .map(|field| field.with(|name, text| within(name, units::parse_mib(text)?, range, " MiB")))
+            .map(|field| {
+                field.with(|name, text| within(name, crate::config::parse_mib(text)?, range, " MiB"))
+            })
             .transpose()
     };
     let count = |field: Field<'_>| {
@@ -240,7 +245,7 @@ fn health(field: Field<'_>) -> Result<Health> {
         (timeout, &mut health.timeout),
         (start_period, &mut health.start_period),
     ] {
-        *time = field.map_or(Ok(*time), |field| field.with(|_, text| units::parse_duration(text)))?;
+        *time = field.map_or(Ok(*time), |field| field.with(|_, text| crate::config::parse_duration(text)))?;
     }
     health.retries = retries.map_or(Ok(health.retries), |field| field.number())?;
     health.check().map(|()| health).map_err(|error| whole.blame(error))
@@ -280,7 +285,8 @@ fn with_mode(mut volume: Volume, mode: Option<Field<'_>>, entry: &Field<'_>) -> 
     if let Some(mode) = mode {
         volume = mode.with(|_, text| volume.mode(text))?;
     }
-    volume.infer().and_then(|()| volume.checked(0)).map(|_| volume).map_err(|error| entry.blame(error))
+    let checked = volume.infer().and_then(|()| volume.checked(0));
+    checked.and_then(|checked| Patterns::of(&checked)).map(|_| volume).map_err(|error| entry.blame(error))
 }
 
 fn output(field: Field<'_>) -> Result<(String, String)> {

@@ -1,8 +1,7 @@
 //! The keys `network`, `mediation` and `secrets`.
 
-use super::super::network::{Networking, forward, listener, name_server};
-use super::super::yaml::{Field, Section};
-use super::super::{Egress, Secret, egress};
+use super::yaml::{Field, Section};
+use crate::config::{Egress, Networking, Secret, egress_rule, forward, listener, name_server};
 use crate::{Error, Result};
 
 pub fn read(top: &mut Section<'_>) -> Result<Networking> {
@@ -28,8 +27,7 @@ fn network(field: Field<'_>) -> Result<Networking> {
     networking.network = section.read("mode", mode)?;
     networking.dns = section.read_all("dns", |field| valid(field, name_server))?;
     networking.publish = section.read_all("forwards", published)?;
-    let [allow, deny] =
-        ["allow", "deny"].map(|key| section.read_all(key, |field| valid(field, egress::rule)));
+    let [allow, deny] = ["allow", "deny"].map(|key| section.read_all(key, |field| valid(field, egress_rule)));
     let rules = Egress::default()
         .lock_allowlist(section.read("lockAllowlist", |field| field.flag())?.unwrap_or(false));
     networking.egress = deny?.into_iter().fold(allow?.into_iter().fold(rules, Egress::allow), Egress::deny);

@@ -1,0 +1,157 @@
+//! Single files in a workspace, as streams that touch no file of the host's.
+
+use std::io::{self, Read, Write};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use protocol::agent::{AgentRequest, Answer};
+use protocol::folder::{Entry, Kind};
+use protocol::frame::Frame;
+use protocol::tree;
+use serde::Serialize;
+
+use super::workspace::Workspace;
+use crate::config::guest_path;
+use crate::error::Cannot;
+use crate::guest::{AGENT_TIMEOUT, Agent, Copied, guest_error};
+use crate::{Error, Result};
+
+/// Some of what is in a guest's folder.
+#[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Files {
+    /// In order of name.
+    pub entries: Vec<FileEntry>,
+    /// How many the folder has in all.
+    pub total: u64,
+}
+
+/// One name in a folder. Its texts are the guest's: escape them for display.
+#[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct FileEntry {
+    /// Its name.
+    pub name: String,
+    /// `file`, `folder`, `symlink` or `special`.
+    pub kind: &'static str,
+    /// A file's length.
+    pub size: Option<u64>,
+    /// Where a symlink leads.
+    pub target: Option<String>,
+    /// Its permissions, in octal.
+    pub mode: String,
+}
+
+impl FileEntry {
+    fn of(entry: Entry) -> Self {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let (kind, size, target) = match &entry.kind {
+            Kind::File(size) => ("file", Some(*size), None),
+            Kind::Folder => ("folder", None, None),
+            Kind::Symlink(target) => ("symlink", None, Some(text(target))),
+            Kind::Special => ("special", None, None),
+        };
+        Self { name: text(&entry.name), kind, size, target, mode: format!("{:04o}", entry.mode) }
+    }
+}
+
+fn bytes_of(path: &Path) -> Vec<u8> {
+    path.as_os_str().as_bytes().into()
+}
+
+impl Workspace {
+    /// Checks a guest path. A relative one starts from the working directory.
+    pub(crate) fn resolve_guest_path(&self, field: &str, path: &Path) -> Result<PathBuf> {
+        if path.is_absolute() || path.as_os_str().is_empty() {
+            return guest_path(field, path);
+        }
+        let workdir = self.folder()?.definition()?.workdir;
+        guest_path(field, Path::new(&workdir).join(path).as_path())
+    }
+
+    /// Writes this range of a file's bytes to `sink`, and returns the whole file's length. It need not be
+    /// running. Symlinks are followed. Here and below, a relative path starts from the working directory.
+    pub fn read_file(&self, path: impl AsRef<Path>, range: Range<u64>, mut sink: impl Write) -> Result<u64> {
+        let path = self.resolve_guest_path("the path", path.as_ref())?;
+        let request = AgentRequest::ReadFile { path: bytes_of(&path), range: range.clone() };
+        self.with_guest(("read from", false), |guest, folder, definition| {
+            let agent = Agent(&*guest);
+            let mut left =
+                range.end.saturating_sub(range.start).min(self.context.copy_limit(folder, definition));
+            let mut frames = agent.begin(&request, AGENT_TIMEOUT)?;
+            loop {
+                match frames.receive::<Answer<u64>>().map_err(|error| agent.broke(&error))? {
+                    Some(Frame::Message(answer)) => return answer.map_err(guest_error),
+                    Some(Frame::Data(_)) if (1..=left).contains(&(frames.data().len() as u64)) => {
+                        left -= frames.data().len() as u64;
+                        sink.write_all(frames.data()).cannot("pass the file on")?;
+                    }
+                    Some(Frame::Data(_)) => {
+                        return Err(
+                            agent.broke(&io::Error::new(io::ErrorKind::InvalidData, "it is too long"))
+                        );
+                    }
+                    None => return Err(agent.broke(&io::ErrorKind::UnexpectedEof.into())),
+                }
+            }
+        })
+    }
+
+    /// Makes or replaces a file, whole or not at all, and any missing parents. It need not be running.
+    ///
+    /// Symlinks are followed. A file that is there keeps its owner, and its mode unless one is given. A new one
+    /// belongs to the workspace's user, and its mode is 0644 by default.
+    pub fn write_file(
+        &self,
+        path: impl AsRef<Path>,
+        contents: impl Read,
+        mode: Option<u32>,
+    ) -> Result<Copied> {
+        let path = self.resolve_guest_path("the path", path.as_ref())?;
+        self.check_will_last(&path)?;
+        self.with_guest(("write to", true), |guest, _, definition| {
+            let request =
+                AgentRequest::WriteFile { path: bytes_of(&path), mode, user: definition.user.clone() };
+            Agent(&*guest).upload(&request, |sink| tree::send_file(contents, sink))
+        })
+    }
+
+    /// Makes a folder with this mode, and any missing parents. One that is there is left as it is.
+    pub fn make_folder(&self, path: impl AsRef<Path>, mode: u32) -> Result<Copied> {
+        let path = self.resolve_guest_path("the path", path.as_ref())?;
+        self.check_will_last(&path)?;
+        self.with_guest(("write to", true), |guest, _, definition| {
+            let request =
+                AgentRequest::CopyIn { path: bytes_of(&path), name: None, user: definition.user.clone() };
+            Agent(&*guest).upload(&request, |sink| tree::send_empty_folder(mode, sink))
+        })
+    }
+
+    /// Makes a symlink to `target`, in place of any file or symlink that is there, and any missing parents.
+    pub fn make_symlink(&self, path: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<Copied> {
+        let path = self.resolve_guest_path("the path", path.as_ref())?;
+        self.check_will_last(&path)?;
+        let Some((parent, name)) = path.parent().zip(path.file_name()) else {
+            return Err(Error::invalid("/ cannot be a symlink", "Give another path."));
+        };
+        // With a final slash, a parent that is missing is made.
+        let (parent, name) = (bytes_of(&parent.join("")), Some(name.as_bytes().into()));
+        self.with_guest(("write to", true), |guest, _, definition| {
+            let request = AgentRequest::CopyIn { path: parent, name, user: definition.user.clone() };
+            Agent(&*guest).upload(&request, |sink| tree::send_symlink(&bytes_of(target.as_ref()), sink))
+        })
+    }
+
+    /// This range of a folder's entries, up to 900 at a time. It need not be running.
+    pub fn list_files(&self, path: impl AsRef<Path>, range: Range<u64>) -> Result<Files> {
+        let path = self.resolve_guest_path("the path", path.as_ref())?;
+        let request = AgentRequest::ListFiles { path: bytes_of(&path), range };
+        self.with_guest(("list the files of", false), |guest, _, _| {
+            let (entries, total): (Vec<Entry>, u64) = Agent(&*guest).ask(&request, AGENT_TIMEOUT)?;
+            Ok(Files { entries: entries.into_iter().map(FileEntry::of).collect(), total })
+        })
+    }
+}

@@ -1,0 +1,106 @@
+//! Making a workspace, whole or not at all.
+
+use std::path::Path;
+
+use rootfs::{ImageRef, Pull};
+use serde::Serialize;
+
+use super::artifacts::Artifacts;
+use super::host::Host;
+use super::network::{Mediation, Network, SecretInfo};
+use super::workspace::Workspace;
+use crate::config::Resources;
+use crate::launch::name_taken;
+use crate::spec::{Plan, Spec, name_in_file};
+use crate::state::Manifest;
+use crate::vm::SelectedBackend;
+use crate::{Error, Result};
+
+/// What [`Host::create`] would make.
+#[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct DryRun {
+    /// Its name.
+    pub name: String,
+    /// Its image, or its root filesystem.
+    pub image: String,
+    /// Its size.
+    pub resources: Resources,
+    /// The lines that would run once.
+    pub setup: Vec<String>,
+    /// Its volumes and outputs.
+    pub artifacts: Artifacts,
+    /// Its network.
+    pub network: Network,
+    /// Its channel to a mediator, if it has one.
+    pub mediation: Option<Mediation>,
+    /// The secrets that it may use.
+    pub secrets: Vec<SecretInfo>,
+}
+
+impl Host {
+    /// Makes a workspace, without starting it. On first use this fetches the image and provides the
+    /// kernel. If the spec has files or setup lines, a guest boots to apply them.
+    pub fn create(&self, spec: &Spec) -> Result<Workspace> {
+        let plan = Plan::new(self.context.for_plans(), spec, &[], "workspace")?;
+        self.context.create(&plan)?;
+        self.workspace(&plan.name)
+    }
+
+    /// Makes the checks that [`create`](Self::create) makes first. It creates nothing, and asks no registry.
+    pub fn dry_run(&self, spec: &Spec) -> Result<DryRun> {
+        let (mut plan, mut inherited_image) =
+            (Plan::new(self.context.for_plans(), spec, &[], "workspace")?, None);
+        SelectedBackend::select(self.context.backend)?.check_volumes(plan.volumes.len())?;
+        if self.context.state.locate(&plan.name).is_ok() {
+            return Err(name_taken(&plan.name));
+        }
+        if let Some(snapshot) = &plan.snapshot {
+            let (parent, path) = self.context.find_snapshot(snapshot)?;
+            let (resources, inherited) = (Manifest::read(&path, &parent)?.resources, parent.definition()?);
+            let rules = parent.rules(&inherited.connectivity.rules)?;
+            let child = self.context.policy.bound_definition(plan.inherit(inherited, rules, false)?)?;
+            (plan.volumes, plan.artifacts, plan.connectivity) =
+                (child.volumes, child.artifacts, child.connectivity);
+            (plan.resources, inherited_image) = (resources, Some(child.base.describe()));
+        }
+        plan.image.iter().try_for_each(|image| self.context.starter_images().unpack_embedded(image))?;
+        let is_local = |image: &&ImageRef| !matches!(image, ImageRef::Named(name) if !name.is_local());
+        plan.image
+            .as_ref()
+            .filter(is_local)
+            .map(|image| self.context.store().resolve(image, Pull::Never))
+            .transpose()?;
+        let rootfs = plan.spec.rootfs.as_ref().map(|path| path.display().to_string());
+        Ok(DryRun {
+            image: plan
+                .image
+                .as_ref()
+                .map(ToString::to_string)
+                .or(rootfs)
+                .or(inherited_image)
+                .unwrap_or_default(),
+            resources: plan.resources,
+            setup: plan.spec.setup.iter().map(|line| line.to_string_lossy().into()).collect(),
+            artifacts: Artifacts::of(&plan.volumes, &plan.artifacts),
+            network: plan.connectivity.describe(&plan.connectivity.rules),
+            mediation: plan.connectivity.describe_mediation(),
+            secrets: plan.connectivity.describe_secrets(),
+            name: plan.name,
+        })
+    }
+
+    /// The workspace that a `microagent.yaml` names. It is created if there is none.
+    pub fn workspace_of_file(&self, path: impl AsRef<Path>) -> Result<Workspace> {
+        let path = path.as_ref();
+        let Some(name) = name_in_file(path, &self.context.policy)? else {
+            let remedy = "Add a line such as `name: app` to it, or give the workspace's name.";
+            return Err(Error::invalid(format!("{} has no name", path.display()), remedy));
+        };
+        match self.context.state.locate(&name) {
+            Ok(_) => self.workspace(&name),
+            Err(_) => self.create(&Spec::default().file(path)),
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! This machine, as a place to run workspaces.
+
+use std::env;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::{Arc, Once};
+
+use base::{Progress, Silent};
+use rootfs::{Mirror, RegistryOptions};
+
+use crate::assets::home;
+use crate::config::Backend;
+use crate::error::Cannot;
+use crate::guest::Cancel;
+use crate::launch::Context;
+use crate::policy::{Bounds, Policy};
+use crate::state::{Capacity, StateDir};
+use crate::{Error, Result};
+
+/// The entry to the library: a state directory and a back end. Hosts in any number of processes
+/// can share one directory.
+#[derive(Clone)]
+pub struct Host {
+    pub(crate) context: Context,
+}
+
+/// Settings for a [`Host`].
+#[derive(Default)]
+pub struct HostBuilder {
+    state_dir: Option<PathBuf>,
+    backend: Option<Backend>,
+    supervisor: Option<PathBuf>,
+    supervises_itself: bool,
+    capacity: Capacity,
+    registries: RegistryOptions,
+    mirrors: Vec<String>,
+    progress: Option<Arc<dyn Progress>>,
+}
+
+impl HostBuilder {
+    /// Where kernels, images and workspaces are kept. The default is `MICROAGENT_STATE_DIR`, or
+    /// else `~/.microagent`.
+    pub fn state_dir(self, path: impl Into<PathBuf>) -> Self {
+        Self { state_dir: Some(path.into()), ..self }
+    }
+
+    /// What runs guests. The default is `MICROAGENT_BACKEND`, or else [`Backend::Auto`].
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { backend: Some(backend), ..self }
+    }
+
+    /// The `microagent` program that supervises each VM. The default is `MICROAGENT_SUPERVISOR`, or
+    /// else `microagent` from `PATH`.
+    pub fn supervisor(self, program: impl Into<PathBuf>) -> Self {
+        Self { supervisor: Some(program.into()), ..self }
+    }
+
+    /// Makes this program the supervisor when no other is named, so that no `microagent` need be
+    /// installed. Its `main` must start with [`serve_if_helper`](crate::serve_if_helper).
+    pub fn supervise_with_this_program(self) -> Self {
+        Self { supervises_itself: true, ..self }
+    }
+
+    /// Refuses to start a VM while this many are live in the state directory. The default is
+    /// `MICROAGENT_MAX_WORKSPACES`, or else no limit.
+    pub fn max_workspaces(mut self, count: u64) -> Self {
+        self.capacity.workspaces = Some(count);
+        self
+    }
+
+    /// Refuses to start a VM that would bring the live ones' memory past this. The default is
+    /// `MICROAGENT_MAX_MEMORY_MIB`, or else the host's memory.
+    pub fn max_memory_mib(mut self, mib: u64) -> Self {
+        self.capacity.memory_mib = Some(mib);
+        self
+    }
+
+    /// Allows plain HTTP to a registry, given as `HOST` or `HOST:PORT`. Loopback always may use it.
+    pub fn insecure_registry(mut self, registry: impl Into<String>) -> Self {
+        self.registries.insecure.push(registry.into());
+        self
+    }
+
+    /// Trusts the certificate authorities in a PEM file for registries, besides the system's.
+    pub fn registry_ca(mut self, path: impl Into<PathBuf>) -> Self {
+        self.registries.authorities.push(path.into());
+        self
+    }
+
+    /// Pulls from a mirror, given as `[REGISTRY=]URL`, before that registry. The default is Docker Hub.
+    pub fn registry_mirror(mut self, mirror: impl Into<String>) -> Self {
+        self.mirrors.push(mirror.into());
+        self
+    }
+
+    /// Receives notices and the progress of slow work. By default nothing does.
+    pub fn progress(self, progress: impl Progress + 'static) -> Self {
+        Self { progress: Some(Arc::new(progress)), ..self }
+    }
+
+    /// Opens the state directory, and removes the files of runs whose owners were killed.
+    pub fn build(self) -> Result<Host> {
+        let state_dir = match self.state_dir.or_else(|| setting("MICROAGENT_STATE_DIR").map(PathBuf::from)) {
+            Some(path) => std::path::absolute(path).cannot("find the state directory")?,
+            None => home()?.join(".microagent"),
+        };
+        let named = ["SUPERVISOR", "FIRECRACKER_SUPERVISOR", "APPLEVF_SUPERVISOR"].into_iter();
+        let named = named.filter_map(|name| setting(&format!("MICROAGENT_{name}"))).map(PathBuf::from);
+        let supervisor = match self.supervisor.into_iter().chain(named).next() {
+            None if self.supervises_itself => env::current_exe().cannot("find this program")?,
+            program => program.unwrap_or_else(|| "microagent".into()),
+        };
+        let context = Context {
+            backend: or_setting(self.backend, "MICROAGENT_BACKEND")?.unwrap_or_default(),
+            supervisor,
+            capacity: Capacity {
+                workspaces: or_setting(self.capacity.workspaces, "MICROAGENT_MAX_WORKSPACES")?,
+                memory_mib: or_setting(self.capacity.memory_mib, "MICROAGENT_MAX_MEMORY_MIB")?,
+            },
+            progress: self.progress.unwrap_or_else(|| Arc::new(Silent)),
+            registries: RegistryOptions { mirrors: mirrors(&self.mirrors)?, ..self.registries },
+            policy: Policy::default(),
+            cancel: None,
+            is_cold: setting("MICROAGENT_COLD").is_some_and(|value| value != "0"),
+            emulation_noticed: Arc::new(Once::new()),
+            state: StateDir::open(state_dir)?,
+        };
+        Ok(Host { context })
+    }
+}
+
+fn mirrors(texts: &[String]) -> Result<Vec<Mirror>> {
+    let invalid = |fault| {
+        Error::invalid(
+            format!("a --registry-mirror is not valid: {fault}"),
+            "Give one such as https://mirror.example or quay.io=https://mirror.example/quay.",
+        )
+    };
+    texts.iter().filter(|text| !text.trim().is_empty()).map(|text| text.parse().map_err(invalid)).collect()
+}
+
+fn setting(name: &str) -> Option<std::ffi::OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn or_setting<T: FromStr<Err: Display>>(given: Option<T>, name: &str) -> Result<Option<T>> {
+    let invalid = |error| Error::invalid(format!("{name} is not valid: {error}"), "Correct or unset it.");
+    let from_environment =
+        || setting(name).map(|text| text.to_string_lossy().trim().parse().map_err(invalid));
+    given.map(Ok).or_else(from_environment).transpose()
+}
+
+impl Host {
+    /// Starts from the defaults.
+    pub fn builder() -> HostBuilder {
+        HostBuilder::default()
+    }
+
+    /// Where kernels, images and workspaces are kept.
+    pub fn state_dir(&self) -> &Path {
+        self.context.state.path()
+    }
+
+    /// This host, with its notices and progress going elsewhere.
+    pub fn with_progress(self, progress: impl Progress + 'static) -> Self {
+        Self { context: Context { progress: Arc::new(progress), ..self.context } }
+    }
+
+    /// This host, with all that it runs ending when `cancel` says so.
+    pub fn with_cancel(self, cancel: Cancel) -> Self {
+        Self { context: Context { cancel: Some(cancel), ..self.context } }
+    }
+
+    /// This host, for callers who are not trusted. It sees only the workspaces that bounded hosts have made,
+    /// and refuses whatever would use more of this machine than `bounds` allow. It does not set up, benchmark or
+    /// supervise, manage kernels, replace egress rules or release a quarantine. It only lists, pulls and removes images.
+    pub fn within(&self, bounds: &Bounds) -> Result<Self> {
+        self.context.policy.check_trusted("changing its limits")?;
+        let policy = Policy::bounded(bounds, &self.context.state)?;
+        let mut context = self.context.clone();
+        context.registries.guard = policy.limits().map(|limits| limits.network.clone() as _);
+        Ok(Self { context: Context { policy, ..context } })
+    }
+
+    /// What its callers may use, as sentences for them. It is empty unless this host is [bounded](Self::within).
+    #[doc(hidden)]
+    pub fn allowances(&self) -> String {
+        self.context.policy.limits().map_or(String::new(), ToString::to_string)
+    }
+}

@@ -1,0 +1,165 @@
+//! Measures real guests.
+
+mod baseline;
+mod ready;
+mod report;
+mod trials;
+
+use std::path::PathBuf;
+
+use base::Amount;
+use serde::Serialize;
+
+pub use self::ready::StartKind;
+pub use self::report::{BenchmarkReport, Measurement};
+use super::doctor::HostFacts;
+use super::host::Host;
+use crate::assets::StarterImage;
+use crate::config::{NetworkMode, Profile, setters};
+use crate::spec::Spec;
+use crate::{Error, Result};
+
+/// What to measure.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Subject {
+    /// Whole runs of `true`, each in a new guest, phase by phase.
+    Boot,
+    /// A workspace, from being asked for until it has run `true`. See [`Benchmark::start`].
+    Ready,
+    /// `true` in a running workspace.
+    Exec,
+    /// The host's memory and disk that a newly started workspace takes.
+    Footprint,
+    /// The host's processor time and memory that an idle workspace takes, second by second.
+    Steady,
+    /// Throughput, operations per second and flush latency, on a durable disk.
+    Disk,
+    /// Throughput each way, and the time for a round trip.
+    Vsock,
+}
+
+/// How to measure.
+#[derive(Debug, Clone, Default)]
+#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+pub struct Benchmark {
+    /// How many samples to take [default: 10]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "COUNT"))]
+    iterations: Option<u32>,
+
+    /// How many to take first and leave out [default: 1]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "COUNT"))]
+    warmups: Option<u32>,
+
+    /// The image to boot, which must have `true` [default: local/busybox]
+    #[cfg_attr(feature = "clap", arg(long))]
+    image: Option<String>,
+
+    /// The size of the guest [default: small]
+    #[cfg_attr(feature = "clap", arg(long))]
+    profile: Option<Profile>,
+
+    /// user, or isolated for no network device [default: user]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "MODE"))]
+    network: Option<NetworkMode>,
+
+    /// Trace devices to this file, which keeps the last guest's
+    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    trace_devices: Option<PathBuf>,
+
+    /// Compare with the JSON that an earlier run printed
+    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    baseline: Option<PathBuf>,
+
+    /// Boot each guest's kernel afresh
+    #[cfg_attr(feature = "clap", arg(long))]
+    cold: bool,
+
+    #[cfg_attr(feature = "clap", arg(skip))]
+    start: Option<StartKind>,
+}
+
+impl Benchmark {
+    setters! {
+        /// Takes this many samples. The default is 10.
+        iterations => iterations: u32;
+        /// Takes this many first, and leaves them out. The default is 1.
+        warmups => warmups: u32;
+        /// Boots this image, which must have `true`, instead of `local/busybox`.
+        image => image: impl Into<String>;
+        /// The size of the guest.
+        profile => profile: Profile;
+        /// Whether the guest has a network. By default it does.
+        network => network: NetworkMode;
+        /// Traces devices to this file, which keeps the last guest's.
+        trace_devices => trace_devices: impl Into<PathBuf>;
+        /// Compares with the JSON of an earlier report.
+        baseline => baseline: impl Into<PathBuf>;
+        /// How guests start. The default is warm, and all but that and cold are only for [`Subject::Ready`].
+        start => start: StartKind;
+    }
+}
+
+impl Host {
+    /// Measures this host. A sample that fails is listed, and it is an error only if all do.
+    #[doc(hidden)]
+    pub fn benchmark(&self, subject: Subject, benchmark: &Benchmark) -> Result<BenchmarkReport> {
+        self.context.policy.check_trusted("benchmarks")?;
+        let (iterations, warmups) = (benchmark.iterations.unwrap_or(10), benchmark.warmups.unwrap_or(1));
+        if iterations == 0 {
+            return Err(Error::invalid("--iterations is 0", "Give 1 or more."));
+        }
+        let start = benchmark
+            .start
+            .unwrap_or_default()
+            .here(self, benchmark.cold || benchmark.trace_devices.is_some());
+        if subject != Subject::Ready && !matches!(start, StartKind::Cold | StartKind::Warm) {
+            return Err(Error::invalid(
+                format!("only `ready` measures a {start} start"),
+                "Measure that instead.",
+            ));
+        }
+        let baseline = benchmark.baseline.as_ref().map(|path| baseline::read(path, subject)).transpose()?;
+        let (profile, network) =
+            (benchmark.profile.unwrap_or_default(), benchmark.network.unwrap_or_default());
+        let spec =
+            Spec::new(benchmark.image.as_deref().unwrap_or(StarterImage::Busybox.name())).profile(profile);
+        let spec = benchmark
+            .trace_devices
+            .iter()
+            .fold(spec.network(network).cold(start == StartKind::Cold), Spec::trace_devices);
+
+        let task = self
+            .context
+            .progress
+            .begin("Measuring", Amount::Items(u64::from(warmups) + u64::from(iterations)));
+        let mut trial = trials::Trial::new(self, subject, spec, start);
+        let mut sample = |_| (trial.sample(), task.advance(1)).0;
+        (0..warmups).for_each(|number| drop(sample(number)));
+        let (mut samples, mut failures) = (Vec::new(), Vec::new());
+        (0..iterations)
+            .map(sample)
+            .for_each(|taken| taken.map_or_else(|error| failures.push(error), |sample| samples.push(sample)));
+        let (Some((backend, image)), false) = (trial.booted.take(), samples.is_empty()) else {
+            return Err(failures.swap_remove(0));
+        };
+
+        let mut report = BenchmarkReport {
+            ok: failures.is_empty(),
+            benchmark: subject,
+            backend,
+            isolation: backend.isolation(),
+            host: HostFacts::gather(),
+            image,
+            profile,
+            network,
+            start: if start == StartKind::Warm && trial.any_booted_cold { StartKind::Cold } else { start },
+            iterations,
+            failures: failures.iter().map(Error::to_string).collect(),
+            measurements: Measurement::summarise(&samples),
+        };
+        baseline.inspect(|baseline| baseline.compare(&mut report, &*self.context.progress));
+        Ok(report)
+    }
+}

@@ -1,0 +1,122 @@
+//! The workspace of a run that may outlast it. One with a folder is made durable before its command starts,
+//! and is deleted only once it is known to hold no edit, so that no crash can lose one.
+
+use protocol::agent::AgentRequest;
+
+use super::host::Host;
+use super::workspace::Workspace;
+use crate::config::Identity;
+use crate::guest::{AGENT_TIMEOUT, Agent};
+use crate::policy::Access;
+use crate::spec::Plan;
+use crate::state::{Definition, WorkspaceDir};
+use crate::sync::{ChangeKind, Diff, FolderDiff, SyncOptions};
+use crate::vm::Supervisor;
+use crate::{Error, Result};
+
+pub struct Retention {
+    workspace: Workspace,
+    /// What the caller asked for, if anything.
+    keep: Option<bool>,
+    sync: bool,
+}
+
+/// How a run's folders stand when its command has ended.
+pub struct Settled {
+    /// Whether an edit or a commit may be in the workspace alone.
+    holds_work: bool,
+    synced: Result<Option<Diff>>,
+}
+
+impl Retention {
+    /// Nothing, for a run whose files are thrown away.
+    pub fn of(
+        host: &Host,
+        plan: &Plan,
+        definition: &Definition,
+        identity: &Identity,
+    ) -> Result<Option<Self>> {
+        if plan.spec.sync && definition.writable_folders().next().is_none() {
+            return Err(Error::invalid("--sync was given, but no writable folder", "Add -v FOLDER:/path."));
+        }
+        for (_, volume) in definition.writable_folders().filter(|_| plan.spec.sync) {
+            host.context.policy.check_path(&volume.source, Access::Sync)?;
+        }
+        // What could not be synced is kept, even so.
+        let keep = plan.spec.keep.filter(|keep| *keep || !plan.spec.sync);
+        let workspace = host.workspace(&plan.name)?.caller(plan.spec.caller.clone().id(&identity.request_id));
+        Ok(plan.may_keep(definition).then_some(Self { workspace, keep, sync: plan.spec.sync }))
+    }
+
+    /// For a run whose guest did not boot.
+    pub fn discard_unless_asked_to_keep(&self) {
+        if self.keep != Some(true) {
+            self.discard();
+        }
+    }
+
+    /// Removes the workspace of a run whose command never started.
+    pub fn discard(&self) {
+        let _ = self.remove();
+    }
+
+    /// Without looking for work in it. One that has been quarantined meanwhile stays.
+    fn remove(&self) -> Result<bool> {
+        self.workspace.remove(false, true)
+    }
+
+    /// `guest` is absent if it has been lost.
+    pub fn settle(&self, guest: Option<&Supervisor>, folder: &WorkspaceDir) -> Settled {
+        let Some(guest) = guest.filter(|_| self.sync || self.keep.is_none()) else {
+            return Settled { holds_work: true, synced: Ok(None) };
+        };
+        let agent = Agent(guest);
+        // What the command left running must not edit a file after it has been looked at.
+        let definition = agent
+            .ask::<()>(&AgentRequest::Freeze { turn: u64::MAX, sync: false }, AGENT_TIMEOUT)
+            .and(folder.definition());
+        if !self.sync {
+            let holds_work = definition.and_then(|definition| agent.has_changes(folder, &definition));
+            return Settled { holds_work: holds_work.unwrap_or(true), synced: Ok(None) };
+        }
+        let synced = definition
+            .clone()
+            .and_then(|definition| agent.sync(folder, &definition, &SyncOptions::default()));
+        // What was skipped by the host's old rules may count by those that it has now.
+        let has_new_rules = |diff: &Diff| {
+            diff.folders
+                .iter()
+                .flat_map(|folder| &folder.changes)
+                .any(|change| change.path.ends_with(".gitignore"))
+        };
+        let has_more = || {
+            definition
+                .as_ref()
+                .map_or(true, |definition| agent.has_changes(folder, definition).unwrap_or(true))
+        };
+        // A file may have been deleted only by being moved to where it is skipped.
+        let may_hold_more = |folder: &FolderDiff| {
+            folder.commits
+                || !folder.skipped.is_empty()
+                    && folder.changes.iter().any(|change| change.kind == ChangeKind::Deleted)
+        };
+        let is_whole = |diff: &Diff| {
+            diff.conflicts().next().is_none()
+                && !diff.folders.iter().any(may_hold_more)
+                && !(has_new_rules(diff) && has_more())
+        };
+        Settled { holds_work: !synced.as_ref().is_ok_and(is_whole), synced: synced.map(Some) }
+    }
+
+    /// Once the VM has ended. Returns whether the workspace is kept, and what was synced.
+    pub fn conclude(self, Settled { holds_work, synced }: Settled) -> Result<(bool, Option<Diff>)> {
+        let Workspace { context, name, .. } = &self.workspace;
+        let kept = self.keep.unwrap_or(holds_work) || self.remove().is_err();
+        if kept && self.keep.is_none() {
+            context
+                .progress
+                .notice(&format!("kept the workspace {name} for its changes; see `microagent diff {name}`"));
+        }
+        synced.map(|synced| (kept, synced))
+    }
+}

@@ -1,0 +1,86 @@
+//! A finished run, and its JSON form.
+
+use base::text::timestamp;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Serialize;
+
+use super::run::Summary;
+use crate::assets::ImageInfo;
+use crate::config::{Backend, Isolation, Resources};
+use crate::guest::{Captured, Collected, ExitDocument};
+use crate::state::{Decision, State};
+use crate::sync::Diff;
+
+/// A finished run with what it printed. It serialises as `microagent run --json` prints it.
+#[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(with = "RunDocument"))]
+#[serde(into = "RunDocument")]
+#[non_exhaustive]
+pub struct Output {
+    /// What ran, and how it ended.
+    pub summary: Summary,
+    /// Its standard output.
+    pub stdout: Captured,
+    /// Its standard error.
+    pub stderr: Captured,
+}
+
+#[derive(Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+struct RunResult {
+    #[serde(flatten)]
+    ending: ExitDocument,
+    exited_at: String,
+    stdout: String,
+    stderr: String,
+    /// Its bytes, if they are not UTF-8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stdout_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stderr_base64: Option<String>,
+}
+
+#[derive(Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+struct RunDocument {
+    workspace: String,
+    backend: Backend,
+    isolation: Isolation,
+    final_state: State,
+    image: ImageInfo,
+    resources: Resources,
+    result: RunResult,
+    artifacts: Vec<Collected>,
+    denials: Vec<Decision>,
+    kept: bool,
+    synced: Option<Diff>,
+}
+
+impl From<Output> for RunDocument {
+    fn from(Output { summary: run, stdout, stderr }: Output) -> Self {
+        let exact = |bytes: &[u8]| str::from_utf8(bytes).is_err().then(|| BASE64_STANDARD.encode(bytes));
+        let result = RunResult {
+            ending: ExitDocument::of(&run.exit, &stdout, &stderr),
+            exited_at: timestamp(run.exit.completed_at),
+            stdout: stdout.text().into(),
+            stderr: stderr.text().into(),
+            stdout_base64: exact(&stdout.bytes),
+            stderr_base64: exact(&stderr.bytes),
+        };
+        let Summary { workspace, backend, isolation, final_state, image, resources, .. } = run;
+        let Summary { artifacts, denials, kept, synced, .. } = run;
+        Self {
+            workspace,
+            backend,
+            isolation,
+            final_state,
+            image,
+            resources,
+            result,
+            artifacts,
+            denials,
+            kept,
+            synced,
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! SaveRequest a workspace as it is now.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use base::LockedFolder;
+use base::text::timestamp;
+use serde::Serialize;
+
+use super::workspace::Workspace;
+use crate::config::{Backend, Resources};
+use crate::error::Cannot;
+use crate::launch::sync_folder;
+use crate::spec::NewSnapshot;
+use crate::state::{Freeze, Journal, Manifest, WorkspaceDir};
+use crate::vm::{ControlClient, Request, SaveRequest, SecretValues, SelectedBackend, open_quiet_disk};
+use crate::{Error, ErrorKind, Result};
+
+/// A workspace as it once was.
+#[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// The workspace's name.
+    pub workspace: String,
+    /// Its own name.
+    pub tag: String,
+    /// When it was taken, in RFC 3339 form.
+    pub created_at: String,
+    /// Whether it holds the guest's memory. If not, whatever starts from it boots afresh.
+    pub memory: bool,
+    /// The size of the workspace then.
+    pub resources: Resources,
+    /// The space that its files take, much of which they share with the workspace and others.
+    pub size_bytes: u64,
+}
+
+impl Workspace {
+    /// Saves its disks, and its memory too if it is live under a hypervisor. It goes on as it was.
+    pub fn snapshot(&self, new: &NewSnapshot) -> Result<Snapshot> {
+        let now = || timestamp(SystemTime::now()).replace(['-', ':'], "");
+        let (remote, tag) = (self.remote("snapshot")?, new.tag.clone().unwrap_or_else(now));
+        let (name, folder) = (&self.name, &remote.folder);
+        let path = folder.snapshot(&tag)?;
+        let taken = || {
+            let remedy = format!("Choose another, or run `microagent snapshot delete {name} --tag {tag}`.");
+            Error::new(ErrorKind::Conflict, format!("{name} already has a snapshot tagged {tag}"), remedy)
+        };
+        if path.exists() {
+            return Err(taken());
+        }
+        self.caller.check()?;
+        let (scratch, _) = self.capture(&remote, true, new.include_secrets)?;
+        let place = || {
+            sync_folder(&scratch)?;
+            fs::create_dir(folder.snapshots())
+                .or_else(|error| if folder.snapshots().is_dir() { Ok(()) } else { Err(error) })?;
+            fs::rename(scratch.path(), &path)?;
+            [folder.snapshots().as_path(), folder.path()]
+                .iter()
+                .try_for_each(|path| File::open(path)?.sync_all())
+        };
+        match place() {
+            Err(error) if io::Error::kind(&error) == io::ErrorKind::DirectoryNotEmpty => return Err(taken()),
+            placed => placed.cannot("store the snapshot")?,
+        }
+        drop(scratch.give_away());
+        self.note_event(&remote, &format!("the snapshot {tag} was taken"))?;
+        describe(folder, &path)
+    }
+
+    /// Its snapshots, oldest first. One that cannot be read is left out, with a notice.
+    pub fn snapshots(&self) -> Result<Vec<Snapshot>> {
+        let folder = self.folder()?;
+        let paths =
+            fs::read_dir(folder.snapshots()).into_iter().flatten().flatten().map(|entry| entry.path());
+        let read = |path: PathBuf| {
+            describe(&folder, &path)
+                .inspect_err(|error| self.context.progress.notice(&error.to_string()))
+                .ok()
+        };
+        let mut snapshots: Vec<_> = paths.filter_map(read).collect();
+        snapshots.sort_by(|one, other| one.created_at.cmp(&other.created_at));
+        Ok(snapshots)
+    }
+
+    /// Removes a snapshot. What was made from it is unharmed. Returns false if there was none.
+    pub fn delete_snapshot(&self, tag: &str) -> Result<bool> {
+        let remote = self.remote("delete a snapshot of")?;
+        remote.folder.quarantine().check_allows(remote.verb)?;
+        self.caller.check()?;
+        match self.context.state.remove_whole(&remote.folder.snapshot(tag)?, None) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+            removed => removed?,
+        }
+        // The snapshot is gone, whether or not its space comes back now. `gc` tries again.
+        let _ = remote.folder.disks().reclaim_space();
+        self.note_event(&remote, &format!("the snapshot {tag} was deleted")).map(|()| true)
+    }
+
+    /// Writes a snapshot into a scratch folder. With `sync`, its disks are whole without its memory.
+    pub(crate) fn capture(
+        &self,
+        remote: &ControlClient,
+        sync: bool,
+        include_secrets: bool,
+    ) -> Result<(LockedFolder, SecretValues)> {
+        let (folder, verb) = (&remote.folder, remote.verb);
+        folder.quarantine().check_allows(verb)?;
+        let (definition, (record, _)) = (folder.definition()?, folder.observe()?);
+        let refuse = |why: String, remedy: &str| {
+            Err(Error::new(
+                ErrorKind::Conflict,
+                format!("cannot {verb} {}, because {why}", self.name),
+                remedy,
+            ))
+        };
+        if folder.is_temporary() {
+            return refuse("it is a run that ends with its command".into(), "Run it with --keep.");
+        }
+        if let Some(shared) = definition.volumes.iter().find(|volume| volume.is_written_disk()) {
+            let why = format!("it writes to the host's disk {}", shared.source.display());
+            return refuse(why, "Attach that disk read-only, or give its files as a bundle.");
+        }
+        let saves_memory = record.state().is_live() && record.event.identity.backend != Backend::Emulated;
+        if saves_memory
+            && !include_secrets
+            && (record.holds_secrets || definition.connectivity.delivers_secrets())
+        {
+            let why = "secrets were delivered into its memory".into();
+            return refuse(why, "Add --include-secrets to write them to the host's disk, or halt it first.");
+        }
+
+        // Only a fork leaves writes in memory alone, and its children must be able to restore that.
+        if saves_memory
+            && !sync
+            && SelectedBackend::select(self.context.backend)?.backend() == Backend::Emulated
+        {
+            return refuse(
+                "the emulated back end cannot go on from its memory".into(),
+                "Use the back end that runs it, or halt it first.",
+            );
+        }
+
+        let _frozen = folder.disks().hold_frozen_files()?;
+        let scratch = self.context.state.private_scratch()?;
+        if record.state().is_live() {
+            let saving = SaveRequest { into: scratch.path().into(), sync };
+            return remote.command(&Request::Save(saving)).map(|secrets| (scratch, secrets));
+        }
+        let _owner = folder.locks().own(verb)?;
+        let record = Journal::open(folder)?.record;
+        record.check_not_resuming(verb, &self.name)?;
+        for stack in folder.disks().list(&definition)? {
+            open_quiet_disk(&folder.path().join(stack.top()))?.sync_all().cannot("write out a disk")?;
+        }
+        let freeze = Freeze::prepare(folder, &definition)?;
+        freeze.commit().and_then(|()| freeze.share(scratch.path()))?;
+        Manifest::write(scratch.path(), folder, &record, &freeze.frozen, false)
+            .map(|()| (scratch, Vec::new()))
+    }
+}
+
+fn describe(folder: &WorkspaceDir, path: &Path) -> Result<Snapshot> {
+    let Manifest { created_at, has_memory: memory, resources, .. } = Manifest::read(path, folder)?;
+    let files = fs::read_dir(path).into_iter().flatten().flatten();
+    Ok(Snapshot {
+        workspace: folder.name().into(),
+        tag: path.file_name().unwrap_or_default().to_string_lossy().into(),
+        created_at,
+        memory,
+        resources,
+        size_bytes: files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum(),
+    })
+}

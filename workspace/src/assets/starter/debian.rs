@@ -1,0 +1,69 @@
+//! `local/debian`, bootstrapped from Debian's packages.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use base::{Amount, Digest, LockedFolder, Progress};
+use rootfs::{Image, RunConfig};
+
+use crate::Result;
+use crate::assets::cache::cache_dir;
+use crate::assets::packages::{Packages, Tool, run_step};
+use crate::error::Cannot;
+
+const OPTIONS: [&str; 5] = [
+    "--variant=apt",
+    "--include=python3,python3-venv,python3-pip,python-is-python3,git,ca-certificates",
+    "--include=curl,wget,procps,iproute2,less,nano,vim-tiny",
+    "--include=patch,unzip,xz-utils,file,jq,netbase",
+    "--format=tar",
+];
+
+/// Debian's pip otherwise installs only into a virtual environment, to protect a system that here is disposable.
+const ENV: [&str; 3] = ["LANG=C.UTF-8", "PIP_BREAK_SYSTEM_PACKAGES=1", "PIP_ROOT_USER_ACTION=ignore"];
+
+const TOOLS: [Tool; 3] = [
+    Tool { sign: "mmdebstrap", package: "mmdebstrap" },
+    Tool { sign: "/usr/share/keyrings/debian-archive-keyring.gpg", package: "debian-archive-keyring" },
+    // Lets mmdebstrap work without root.
+    Tool { sign: "newuidmap", package: "uidmap" },
+];
+
+/// The image's one layer, from the cache if it was made before.
+pub fn make(packages: &Packages<'_>, progress: &dyn Progress) -> Result<(PathBuf, RunConfig)> {
+    let (suite, cache) = (suite(), cache_dir()?);
+    let name = format!("debian-{suite}-{}.tar", Digest::of(OPTIONS.concat()).short());
+    let layer = cache.join(&name);
+    let scratch = LockedFolder::acquire(&cache.join("builds").join(&name)).cannot("make a scratch folder")?;
+    if !layer.exists() {
+        packages.provide(&TOOLS, "local/debian")?;
+        progress
+            .notice(&format!("making local/debian from Debian {suite}; this takes a minute or two, once"));
+        let (mut bootstrap, partial) = (Command::new("mmdebstrap"), scratch.path().join(name));
+        // mmdebstrap copies these two from the host, and the guest should know nothing of it.
+        let forget_host = r#"--customize-hook=rm -f "$1/etc/hostname" "$1/etc/resolv.conf""#;
+        bootstrap.args(OPTIONS).args([forget_host, &suite]).arg(&partial);
+        run_step(progress, "Bootstrapping Debian", Amount::Unknown, bootstrap)?;
+        fs::File::open(&partial).and_then(|file| file.sync_all()).cannot("keep the Debian layer")?;
+        fs::rename(&partial, &layer).cannot("keep the Debian layer")?;
+    }
+    Ok((
+        layer,
+        RunConfig { cmd: vec!["bash".into()], env: ENV.map(Into::into).into(), ..RunConfig::default() },
+    ))
+}
+
+/// Whether this is the image as the first release made it, with no pip, curl, ps or editor. One that a user has
+/// committed over it has more layers.
+pub fn is_outdated(image: &Image) -> bool {
+    image.layer_count() == 1 && image.config.cmd == ["bash"] && image.config.env == ["LANG=C.UTF-8"]
+}
+
+/// A Debian host is sure to have the keys for its own release.
+fn suite() -> String {
+    let release = fs::read_to_string("/etc/os-release").unwrap_or_default();
+    let field =
+        |name| release.lines().find_map(|line| line.strip_prefix(name)).map(|value| value.trim_matches('"'));
+    field("VERSION_CODENAME=").filter(|_| field("ID=") == Some("debian")).unwrap_or("stable").into()
+}

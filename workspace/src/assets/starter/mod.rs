@@ -1,0 +1,88 @@
+//! Starter images, which are made from the distribution's packages and need no registry.
+
+mod busybox;
+mod debian;
+
+use std::str::FromStr;
+
+use base::{LockedFolder, Progress};
+use rootfs::{ImageRef, Pull, Store};
+
+use super::embedded::embedded_busybox;
+use super::image_info::ImageInfo;
+use super::packages::Packages;
+use crate::error::Cannot;
+use crate::state::StateDir;
+use crate::{Error, Result};
+
+/// An image made from the distribution's packages.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum StarterImage {
+    /// A shell and the common tools, in 2 MiB.
+    Busybox,
+    /// Debian with apt, Python and git.
+    Debian,
+}
+
+impl StarterImage {
+    /// The name to run it by.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Busybox => "local/busybox",
+            Self::Debian => "local/debian",
+        }
+    }
+}
+
+impl FromStr for StarterImage {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name.to_ascii_lowercase().trim_start_matches("local/") {
+            "busybox" => Ok(Self::Busybox),
+            "debian" => Ok(Self::Debian),
+            _ => Err(Error::invalid("the starter images are busybox and debian", "Name one of them.")),
+        }
+    }
+}
+
+/// Puts starter images in the store of one state directory.
+pub struct StarterImages<'a> {
+    pub state: &'a StateDir,
+    pub store: Store<'a>,
+    pub progress: &'a dyn Progress,
+}
+
+impl StarterImages<'_> {
+    /// If `image` is the one that this program carries, makes sure that it is in the store.
+    pub fn unpack_embedded(&self, image: &ImageRef) -> Result<()> {
+        let busybox = StarterImage::Busybox;
+        if let ImageRef::Named(name) = image
+            && embedded_busybox().is_some()
+            && *name == busybox.name().parse()?
+            && !self.store.has(name)?
+        {
+            self.provide(busybox, &Packages::new(self.progress, false))?;
+        }
+        Ok(())
+    }
+
+    pub fn provide(&self, image: StarterImage, packages: &Packages<'_>) -> Result<ImageInfo> {
+        let (name, progress) = (image.name().parse()?, self.progress);
+        let scratch =
+            LockedFolder::acquire(&self.state.path().join("setup")).cannot("make a scratch folder")?;
+        if self.store.has(&name)? {
+            let stored = self.store.get(&ImageRef::Named(name.clone()), Pull::Never)?;
+            if !(image == StarterImage::Debian && debian::is_outdated(&stored)) {
+                return Ok(ImageInfo::of(stored.listed));
+            }
+            progress.notice("renewing local/debian; workspaces that were made from the old one keep it");
+        }
+        let (layer, config) = match image {
+            StarterImage::Busybox => busybox::make(scratch.path(), packages)?,
+            StarterImage::Debian => debian::make(packages, progress)?,
+        };
+        Ok(ImageInfo::of(self.store.import(&layer, config, &name)?))
+    }
+}

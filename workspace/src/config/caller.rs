@@ -1,0 +1,119 @@
+//! Who is asking. It is recorded as given, and never judged.
+
+use base::text::random_id;
+use serde::{Deserialize, Serialize};
+
+use super::backend::Backend;
+use super::macros::setters;
+use crate::{Error, Result};
+
+const MAX_LEN: usize = 1024;
+
+/// Who is asking, and why. It goes on each [`Event`](crate::Event) that the request causes. A role,
+/// purpose or correlation ID that is not given is the one that the workspace was created with.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+pub struct Caller {
+    /// Your ID for this request, to record in its events
+    #[cfg_attr(feature = "clap", arg(long, alias = "request-id", help_heading = "Identity"))]
+    id: Option<String>,
+
+    /// Your role
+    #[cfg_attr(feature = "clap", arg(long, help_heading = "Identity"))]
+    role: Option<String>,
+
+    /// What the request is for
+    #[cfg_attr(feature = "clap", arg(long, value_name = "TEXT", help_heading = "Identity"))]
+    purpose: Option<String>,
+
+    /// What ties it to other requests; errors carry it too
+    #[cfg_attr(feature = "clap", arg(long, value_name = "ID", help_heading = "Identity"))]
+    correlation_id: Option<String>,
+
+    /// Words to add to its events
+    #[cfg_attr(feature = "clap", arg(long, value_name = "TEXT", help_heading = "Identity"))]
+    reason: Option<String>,
+}
+
+/// Who an [`Event`](crate::Event) was for. It holds what the [`Caller`](crate::Caller) gave, unjudged.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Identity {
+    /// The caller's ID for the request, or else one made up for it.
+    #[serde(rename = "requestID")]
+    pub request_id: String,
+    /// The workspace's name.
+    #[serde(rename = "runtimeID")]
+    pub runtime_id: String,
+    /// The caller's role, or else `workload`.
+    pub role: String,
+    /// The back end that ran the workspace, or would have.
+    pub backend: Backend,
+    /// What the request was for.
+    pub purpose: Option<String>,
+    /// What ties it to other requests.
+    #[serde(rename = "correlationID")]
+    pub correlation_id: Option<String>,
+}
+
+impl Caller {
+    setters! {
+        /// The caller's ID for the request.
+        id => id: impl Into<String>;
+        /// The caller's role.
+        role => role: impl Into<String>;
+        /// What the request is for.
+        purpose => purpose: impl Into<String>;
+        /// What ties it to other requests.
+        correlation_id => correlation_id: impl Into<String>;
+        /// Words to add to the details of its events.
+        reason => reason: impl Into<String>;
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let Self { id, role, purpose, correlation_id, reason } = self;
+        let fields = [
+            ("id", id),
+            ("role", role),
+            ("purpose", purpose),
+            ("correlation-id", correlation_id),
+            ("reason", reason),
+        ];
+        match fields.iter().find(|(_, text)| text.as_ref().is_some_and(|text| text.len() > MAX_LEN)) {
+            Some((flag, _)) => {
+                Err(Error::invalid(format!("--{flag} is over {MAX_LEN} bytes"), "Shorten it."))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The identity of one request, about the workspace `name` that `creator` made.
+    pub(crate) fn identify(&self, name: &str, creator: &Self, backend: Backend) -> Result<Identity> {
+        self.check()?;
+        Ok(Identity {
+            request_id: self.id.clone().unwrap_or_else(random_id),
+            runtime_id: name.into(),
+            role: self.role.as_deref().or(creator.role.as_deref()).unwrap_or("workload").into(),
+            backend,
+            purpose: self.purpose.clone().or(creator.purpose.clone()),
+            correlation_id: self.correlation_id.clone().or(creator.correlation_id.clone()),
+        })
+    }
+
+    /// This, with whatever it does not say of itself taken from `parent`.
+    pub(crate) fn over(self, parent: &Self) -> Self {
+        let Self { role, purpose, correlation_id, .. } = parent.clone();
+        Self {
+            role: self.role.or(role),
+            purpose: self.purpose.or(purpose),
+            correlation_id: self.correlation_id.or(correlation_id),
+            ..self
+        }
+    }
+
+    /// What happened, and the reason if one was given.
+    pub(crate) fn detail(&self, what: &str) -> String {
+        self.reason.as_ref().map_or(what.into(), |reason| format!("{what}: {reason}"))
+    }
+}

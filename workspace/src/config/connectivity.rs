@@ -1,0 +1,115 @@
+//! A workspace's ways to other machines, as they are stored.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use net::relay::{Forward, Target};
+use net::rules::{Name, Rules};
+use protocol::control::{ALL_AUTHORITIES, EXTRA_AUTHORITIES};
+use serde::{Deserialize, Serialize};
+
+use super::network::NetworkMode;
+
+/// Where OpenSSL, curl, git, Python's requests and pip, AWS's tools, httplib2, Node and Deno look for authorities.
+const TRUST_VARIABLES: [(&str, &str); 8] = [
+    ("SSL_CERT_FILE", ALL_AUTHORITIES),
+    ("CURL_CA_BUNDLE", ALL_AUTHORITIES),
+    ("GIT_SSL_CAINFO", ALL_AUTHORITIES),
+    ("REQUESTS_CA_BUNDLE", ALL_AUTHORITIES),
+    ("AWS_CA_BUNDLE", ALL_AUTHORITIES),
+    ("HTTPLIB2_CA_CERTS", ALL_AUTHORITIES),
+    ("NODE_EXTRA_CA_CERTS", EXTRA_AUTHORITIES),
+    ("DENO_CERT", EXTRA_AUTHORITIES),
+];
+
+/// This is a stored format. A new field needs a default that keeps older workspaces as they were.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Connectivity {
+    pub mode: NetworkMode,
+    pub forwards: Vec<Forward>,
+    pub dns: Vec<SocketAddr>,
+    /// As it was created with. [`WorkspaceDir::rules`](super::WorkspaceDir::rules) gives those in force.
+    pub rules: Rules,
+    /// Extra certificate authorities, as PEM.
+    pub authorities: String,
+    pub listeners: Vec<Listener>,
+    pub mediator: Option<Listener>,
+    pub mediator_is_optional: bool,
+    pub secrets: Vec<StoredSecret>,
+    /// Whether a start has given its guest authorities from `egress add`.
+    #[serde(skip)]
+    pub guest_has_added_authorities: bool,
+}
+
+/// A vsock port of the host, and where it leads.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Listener {
+    pub port: u32,
+    pub target: Target,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StoredSecret {
+    pub name: String,
+    pub source: SecretSource,
+    pub hosts: Vec<Name>,
+    /// Without this, it is delivered.
+    pub placeholder: Option<String>,
+}
+
+/// Where a secret's value is read from.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SecretSource {
+    Env(String),
+    File(PathBuf),
+    Dotenv { path: PathBuf, key: String },
+    Helper { command: String, folder: PathBuf },
+}
+
+impl SecretSource {
+    pub fn file(&self) -> Option<&Path> {
+        match self {
+            Self::File(path) | Self::Dotenv { path, .. } => Some(path),
+            Self::Env(_) | Self::Helper { .. } => None,
+        }
+    }
+}
+
+impl Connectivity {
+    pub fn none() -> Self {
+        Self { mode: NetworkMode::Isolated, ..Self::default() }
+    }
+
+    pub fn delivers_secrets(&self) -> bool {
+        self.secrets.iter().any(|secret| secret.placeholder.is_none())
+    }
+
+    /// The files that secrets are read from.
+    pub fn source_files(&self) -> impl Iterator<Item = &Path> {
+        self.secrets.iter().filter_map(|secret| secret.source.file())
+    }
+
+    pub fn vsock_ports(&self) -> impl Iterator<Item = &Listener> {
+        self.listeners.iter().chain(&self.mediator)
+    }
+
+    /// The placeholders, and what makes programs trust the authorities that it is created with.
+    pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
+        let placeholders =
+            self.secrets.iter().filter_map(|secret| Some((&*secret.name, secret.placeholder.as_deref()?)));
+        TRUST_VARIABLES.into_iter().filter(|_| self.has_own_authorities()).chain(placeholders)
+    }
+
+    /// Defaults for each command, since the stored variables may be older than an authority, or than this list.
+    /// There are none until the guest has the files, because some programs fail if those are missing.
+    pub fn trust_variables(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
+        let has_inherited = !self.rules.authorities.is_empty();
+        let has_files = self.has_own_authorities() || has_inherited || self.guest_has_added_authorities;
+        TRUST_VARIABLES.into_iter().filter(move |_| has_files)
+    }
+
+    fn has_own_authorities(&self) -> bool {
+        !self.authorities.is_empty() || self.secrets.iter().any(|secret| secret.placeholder.is_some())
+    }
+}

@@ -1,0 +1,50 @@
+//! Validated values: names, sizes, network rules, security, commands and references to secrets.
+
+mod backend;
+mod caller;
+mod connectivity;
+mod egress;
+mod environment;
+mod exec;
+mod extras;
+mod macros;
+mod name;
+mod network;
+mod placed_file;
+mod pull_policy;
+mod resources;
+mod secret;
+mod secret_value;
+mod security;
+mod supervision;
+mod text;
+mod text_file;
+mod units;
+mod volume;
+
+pub use self::backend::{Backend, Isolation};
+pub use self::caller::{Caller, Identity};
+pub use self::connectivity::{Connectivity, Listener, SecretSource, StoredSecret};
+pub use self::egress::{Egress, egress_rule};
+pub use self::environment::{Environment, Variable, Variables};
+pub use self::exec::{Exec, Signal, Stream, TerminalSize};
+pub use self::extras::Extras;
+pub use self::name::{checked_name, guest_path, is_reserved};
+pub use self::network::{
+    NetworkMode, Networking, check_connectivity, forward, listener, name_server, parsed, repeated,
+};
+pub use self::placed_file::PlacedFile;
+pub use self::pull_policy::PullPolicy;
+pub use self::resources::{
+    CPUS, DISK_MIB, MAX_DISK_MIB, MEMORY_MIB, Profile, Resources, checked_disk_mib, host_memory_mib, resize,
+    within,
+};
+pub use self::secret::{MAX_SECRETS, Secret, Secrets, parse_secret_source};
+pub use self::security::{PROJECT, Safeguards, Security, SecurityOptions, current_folder, current_project};
+pub use self::supervision::{Health, Probe, Restart};
+pub use self::text::Text;
+pub use self::text_file::read_text;
+pub use self::units::{check_count, parse_cpus, parse_duration, parse_mib, parse_pair};
+pub use self::volume::{MAX_VOLUMES, StoredVolume, Volume, VolumeKind, check_ext4, regular_file};
+
+pub(crate) use self::macros::setters;

@@ -1,0 +1,260 @@
+//! A workspace's ways to other machines, as a caller gives them.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use net::Malformed;
+use net::relay::{Forward, Target};
+use net::rules::split_port;
+use serde::{Deserialize, Serialize};
+
+use super::Egress;
+use super::connectivity::{Connectivity, Listener};
+use super::secret::Secrets;
+use crate::error::Cannot;
+use crate::{Error, Result};
+
+const MAX_FORWARDS: usize = 128;
+const MAX_LISTENERS: usize = 64;
+const MAX_AUTHORITY_FILES: usize = 16;
+pub const MAX_AUTHORITIES_KIB: u64 = 512;
+
+/// Whether a guest has a network.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum NetworkMode {
+    /// It reaches what its [`Egress`] rules allow, through its supervisor.
+    #[default]
+    User,
+    /// It has no network device.
+    Isolated,
+}
+
+impl FromStr for NetworkMode {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name.trim().to_ascii_lowercase().as_str() {
+            "user" => Ok(Self::User),
+            "isolated" | "none" => Ok(Self::Isolated),
+            _ => Err(Error::invalid("the network modes are user and isolated", "Name one of them.")),
+        }
+    }
+}
+
+impl fmt::Display for NetworkMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+pub struct Networking {
+    /// user, or isolated for no network device [default: user]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "MODE"))]
+    pub(crate) network: Option<NetworkMode>,
+
+    /// The same as --network isolated
+    #[cfg_attr(feature = "clap", arg(long, conflicts_with = "network"))]
+    no_network: bool,
+
+    /// Publish a port of the guest, on loopback unless HOST is given
+    #[cfg_attr(feature = "clap", arg(short, long, value_name = "[HOST:]HOSTPORT:GUESTPORT[/udp]"))]
+    pub(crate) publish: Vec<String>,
+
+    /// Ask this name server instead of the host's resolver
+    #[cfg_attr(feature = "clap", arg(long, value_name = "ADDR[:PORT]"))]
+    pub(crate) dns: Vec<String>,
+
+    #[cfg_attr(feature = "clap", command(flatten))]
+    pub(crate) egress: Egress,
+
+    /// Have the guest and its supervisor trust the authorities in this PEM file too
+    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    pub(crate) ca_cert: Vec<PathBuf>,
+
+    /// Lead the guest's connections to this vsock port of the host to HOST:PORT or unix:PATH
+    #[cfg_attr(feature = "clap", arg(long, value_name = "PORT=TARGET"))]
+    pub(crate) vsock: Vec<String>,
+
+    /// The same, for a mediator without which the workspace does not start
+    #[cfg_attr(feature = "clap", arg(long, value_name = "PORT=TARGET"))]
+    pub(crate) mediation: Option<String>,
+
+    /// Start even if the mediator does not answer
+    #[cfg_attr(feature = "clap", arg(long))]
+    pub(crate) mediation_optional: bool,
+
+    #[cfg_attr(feature = "clap", command(flatten))]
+    pub(crate) secrets: Secrets,
+}
+
+impl Networking {
+    pub(crate) fn mode(&self) -> Option<NetworkMode> {
+        self.network.or(self.no_network.then_some(NetworkMode::Isolated))
+    }
+
+    /// Whether it asks for a network, or for something that needs one.
+    pub(crate) fn needs_network(&self) -> bool {
+        self.network == Some(NetworkMode::User)
+            || !(self.publish.is_empty() && self.dns.is_empty() && self.egress == Egress::default())
+    }
+
+    /// These settings over a spec file's. Rules add up, and a port or a secret replaces its twin.
+    pub(crate) fn over(self, mut file: Self) -> Self {
+        if self.mode() == Some(NetworkMode::Isolated) {
+            (file.publish, file.dns, file.egress) = Default::default();
+        }
+        let taken =
+            |text: &String| text.parse::<Forward>().ok().map(|forward| (forward.host.port(), forward.is_udp));
+        file.publish.retain(|theirs| self.publish.iter().all(|ours| taken(ours) != taken(theirs)));
+        Self {
+            network: self.mode().or(file.network),
+            publish: [file.publish, self.publish].concat(),
+            dns: if self.dns.is_empty() { file.dns } else { self.dns },
+            egress: file.egress.and(self.egress),
+            mediation_optional: self.mediation_optional
+                || self.mediation.is_none() && file.mediation_optional,
+            mediation: self.mediation.or(file.mediation),
+            secrets: self.secrets.over(file.secrets),
+            ..self
+        }
+    }
+
+    pub(crate) fn checked(&self) -> Result<Connectivity> {
+        super::check_count("--ca-cert files", self.ca_cert.len(), MAX_AUTHORITY_FILES)?;
+        let listeners = self.vsock.iter().map(|text| listener("--vsock", text, Path::new("")));
+        let checked = Connectivity {
+            mode: self.mode().unwrap_or_default(),
+            forwards: self.publish.iter().map(|text| forward("--publish", text)).collect::<Result<_>>()?,
+            dns: self.dns.iter().map(|text| name_server("--dns", text)).collect::<Result<_>>()?,
+            rules: self.egress.checked()?,
+            guest_has_added_authorities: false,
+            authorities: self.ca_cert.iter().map(|path| authorities(path)).collect::<Result<_>>()?,
+            listeners: listeners.collect::<Result<_>>()?,
+            mediator: self
+                .mediation
+                .as_ref()
+                .map(|text| listener("--mediation", text, Path::new("")))
+                .transpose()?,
+            mediator_is_optional: self.mediation_optional,
+            secrets: self.secrets.checked()?,
+        };
+        check_connectivity(&checked).map(|()| checked)
+    }
+}
+
+pub fn check_connectivity(given: &Connectivity) -> Result<()> {
+    conflict_in(given).map_or(Ok(()), |(fault, remedy)| Err(Error::invalid(fault, remedy)))
+}
+
+fn conflict_in(given: &Connectivity) -> Option<(String, &'static str)> {
+    let needs_network = [
+        ("--publish", !given.forwards.is_empty()),
+        ("--dns", !given.dns.is_empty()),
+        ("an egress rule", !(given.rules.allow.is_empty() && given.rules.deny.is_empty())),
+        ("--secret-host", given.secrets.iter().any(|secret| !secret.hosts.is_empty())),
+    ];
+    let needless =
+        needs_network.iter().find(|(_, is_given)| *is_given && given.mode == NetworkMode::Isolated);
+    if let Some((what, _)) = needless {
+        return Some((
+            format!("{what} needs a network, and the workspace is isolated"),
+            "Give one or the other.",
+        ));
+    }
+    if given.mediator_is_optional && given.mediator.is_none() {
+        return Some((
+            "--mediation-optional was given without --mediation".into(),
+            "Add --mediation PORT=HOST:PORT.",
+        ));
+    }
+    let is_too_much = given.forwards.len() > MAX_FORWARDS
+        || given.listeners.len().max(given.dns.len()) > MAX_LISTENERS
+        || given.authorities.len() as u64 > MAX_AUTHORITIES_KIB << 10;
+    if is_too_much {
+        let limits = format!(
+            "{MAX_FORWARDS} of --publish, {MAX_LISTENERS} of --vsock or --dns, and {MAX_AUTHORITIES_KIB} KiB of --ca-cert"
+        );
+        return Some((format!("the limits are {limits}"), "Give fewer."));
+    }
+    let covers = |wide: &Forward, other: &Forward| {
+        let (address, others) = (wide.host.ip(), other.host.ip());
+        (wide.host.port(), wide.is_udp) == (other.host.port(), other.is_udp)
+            && address != others
+            && address.is_unspecified()
+            && (address.is_ipv6() || others.is_ipv4())
+    };
+    if let Some(wide) =
+        given.forwards.iter().find(|wide| given.forwards.iter().any(|other| covers(wide, other)))
+    {
+        let fault = format!("the {} port {} covers another that is published", wide.protocol(), wide.host);
+        return Some((fault, "Remove one of them."));
+    }
+    let ports =
+        given.forwards.iter().map(|forward| format!("the {} port {}", forward.protocol(), forward.host));
+    let ports = ports.chain(given.vsock_ports().map(|listener| format!("the vsock port {}", listener.port)));
+    repeated(ports).map(|port| (format!("{port} is given twice"), "Change one of them."))
+}
+
+pub fn repeated<T: Ord + Clone>(mut items: impl Iterator<Item = T>) -> Option<T> {
+    let mut seen = std::collections::BTreeSet::new();
+    items.find(|item| !seen.insert(item.clone()))
+}
+
+fn refusal(field: &str, text: &str, fault: impl fmt::Display, remedy: &str) -> Error {
+    Error::invalid(format!("{field} \"{text:.300}\" is not valid: {fault}"), remedy)
+}
+
+pub fn parsed<T: FromStr<Err = Malformed>>(field: &str, text: &str, remedy: &str) -> Result<T> {
+    text.parse().map_err(|fault| refusal(field, text, fault, remedy))
+}
+
+pub fn forward(field: &str, text: &str) -> Result<Forward> {
+    parsed(field, text, "Give one such as 8080:80, 0.0.0.0:8080:80 or 5353:53/udp.")
+}
+
+pub fn name_server(field: &str, text: &str) -> Result<SocketAddr> {
+    let server = split_port(text.trim())
+        .ok()
+        .and_then(|(host, port)| Some((host.parse::<IpAddr>().ok()?, port.unwrap_or(53))));
+    server.map(Into::into).ok_or_else(|| {
+        refusal(field, text, "it is not an address", "Give one such as 9.9.9.9 or 127.0.0.1:5353.")
+    })
+}
+
+/// A socket's relative path starts at `folder`.
+pub fn listener(field: &str, text: &str, folder: &Path) -> Result<Listener> {
+    let remedy = "Give one such as 2048=127.0.0.1:9900 or 2048=unix:/run/mediator.sock.";
+    let (port, target) = text
+        .split_once('=')
+        .ok_or_else(|| refusal(field, text, "it has no PORT= before its target", remedy))?;
+    let ports = protocol::CONTROL_PORT + 1..=devices::vsock::MAX_PORT;
+    let fault = format!("its port is not from {} to {}", ports.start(), ports.end());
+    let port = port
+        .trim()
+        .parse()
+        .ok()
+        .filter(|port| ports.contains(port))
+        .ok_or_else(|| refusal(field, text, fault, remedy))?;
+    let target = match target.parse().map_err(|fault| refusal(field, text, fault, remedy))? {
+        Target::Unix(path) => Target::Unix(std::path::absolute(folder.join(path)).cannot("find the socket")?),
+        target => target,
+    };
+    if matches!(&target, Target::Unix(path) if std::os::unix::net::SocketAddr::from_pathname(path).is_err()) {
+        return Err(refusal(field, text, "its full path is too long for a socket", "Move the socket."));
+    }
+    Ok(Listener { port, target })
+}
+
+pub fn authorities(path: &Path) -> Result<String> {
+    let text = super::read_text("--ca-cert", path, MAX_AUTHORITIES_KIB)?;
+    let remedy = "Give a file with a -----BEGIN CERTIFICATE----- line.";
+    net::secrets::certificates_in(&text)
+        .map_err(|fault| refusal("--ca-cert", &path.to_string_lossy(), format_args!("it {fault}"), remedy))
+}

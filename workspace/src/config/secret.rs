@@ -1,0 +1,243 @@
+//! Secrets, as a caller refers to them. No error here quotes what may be a value typed by mistake.
+
+use std::path::{Path, PathBuf};
+
+use super::check_count;
+use super::connectivity::{SecretSource, StoredSecret};
+use super::network::{parsed, repeated};
+use crate::error::Cannot;
+use crate::{Error, ErrorKind, Result};
+
+pub const MAX_SECRETS: usize = 32;
+const MAX_HOSTS: usize = 64;
+
+/// Long enough for any key's prefix, and too short for a whole key that was typed by mistake.
+const MAX_PREFIX_LEN: usize = 20;
+
+const SOURCES: &str = "Give NAME=env:VAR, NAME=file:PATH, NAME=dotenv:PATH#KEY or NAME=helper:COMMAND.";
+
+/// A reference to a secret. Its value is read at each start, and is never stored.
+///
+/// It needs either [hosts](Self::host), or to be [delivered](Self::deliver).
+#[derive(Debug, Clone)]
+pub struct Secret {
+    name: String,
+    source: String,
+    hosts: Vec<String>,
+    deliver: bool,
+    prefix: String,
+    /// Where a relative path starts, and a helper runs.
+    pub(crate) folder: PathBuf,
+}
+
+impl Secret {
+    /// `source` is `env:VAR`, `file:PATH`, `dotenv:PATH#KEY` or `helper:COMMAND`.
+    pub fn new(name: impl Into<String>, source: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            source: source.into(),
+            hosts: Vec::new(),
+            deliver: false,
+            prefix: String::new(),
+            folder: PathBuf::new(),
+        }
+    }
+
+    /// Puts it into the headers of HTTPS requests to this host. The guest's variable of its name holds
+    /// only a placeholder.
+    pub fn host(mut self, host: impl Into<String>) -> Self {
+        self.hosts.push(host.into());
+        self
+    }
+
+    /// Starts its placeholder with this text, for a program that checks a key's prefix, such as `sk-ant-`.
+    pub fn prefix(self, prefix: impl Into<String>) -> Self {
+        Self { prefix: prefix.into(), ..self }
+    }
+
+    /// Gives the guest the value itself, at `/run/secrets/NAME`.
+    pub fn deliver(self, deliver: bool) -> Self {
+        Self { deliver, ..self }
+    }
+
+    pub(crate) fn checked(&self) -> Result<StoredSecret> {
+        let name = &self.name;
+        if !(is_variable(name) || self.deliver && super::checked_name("", name).is_ok()) {
+            return Err(Error::invalid(
+                "a secret's name is not valid",
+                "Name it as a variable, such as API_KEY.",
+            ));
+        }
+        let source = parse_secret_source(&self.source, &self.folder)
+            .map_err(|error| error.about(format_args!("the secret {name}")))?;
+        let fault = match (self.hosts.len(), self.deliver) {
+            (0, false) => Some("has no use".into()),
+            (1.., true) => Some("cannot both have hosts and be delivered".into()),
+            (hosts, _) => (hosts > MAX_HOSTS).then(|| format!("has over {MAX_HOSTS} hosts")),
+        };
+        if let Some(fault) = fault {
+            return Err(Error::invalid(
+                format!("the secret {name} {fault}"),
+                format!(
+                    "Give --secret-host {name}=HOST to keep it out of the guest, or --secret-deliver {name} to put it in."
+                ),
+            ));
+        }
+        let host = |host: &String| {
+            parsed(
+                "the secret's host",
+                host.trim(),
+                "Give an exact name, with no port, such as api.example.com.",
+            )
+        };
+        let hosts = self.hosts.iter().map(host).collect::<Result<_>>()?;
+        Ok(StoredSecret { name: name.clone(), source, hosts, placeholder: self.placeholder()? })
+    }
+
+    fn placeholder(&self) -> Result<Option<String>> {
+        let prefix = self.prefix.trim();
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        if prefix.len() > MAX_PREFIX_LEN || !prefix.chars().all(is_plain) {
+            return Err(Error::invalid(
+                format!("the prefix of the secret {} is not valid", self.name),
+                format!(
+                    "Give up to {MAX_PREFIX_LEN} letters, digits, dots, hyphens and underscores, such as sk-ant-."
+                ),
+            ));
+        }
+        (!self.deliver).then(|| net::secrets::placeholder(prefix)).transpose().cannot("make a placeholder")
+    }
+
+    /// A spec file may be a stranger's, so it runs nothing on the host unless the caller agrees.
+    fn check_runs_nothing(&self) -> Result<()> {
+        let SecretSource::Helper { command, .. } = parse_secret_source(&self.source, &self.folder)? else {
+            return Ok(());
+        };
+        let name = &self.name;
+        Err(Error::new(
+            ErrorKind::PolicyDenied,
+            format!("the spec file's secret {name} would run this on the host: {command:?}"),
+            format!("If you trust that command, add --secret {name}."),
+        ))
+    }
+}
+
+fn is_variable(name: &str) -> bool {
+    name.len() <= 63
+        && name.starts_with(|c: char| !c.is_ascii_digit())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}
+
+pub fn parse_secret_source(text: &str, folder: &Path) -> Result<SecretSource> {
+    let from_folder = |path: &str| std::path::absolute(folder.join(path)).cannot("find its file");
+    let (kind, rest) = text.split_once(':').filter(|(_, rest)| !rest.trim().is_empty()).unwrap_or_default();
+    match (kind.trim().to_ascii_lowercase().as_str(), rest.rsplit_once('#')) {
+        ("env", _) if is_variable(rest.trim()) => Ok(SecretSource::Env(rest.trim().into())),
+        ("env", _) => {
+            Err(Error::invalid("what follows env: is not a variable's name", "Give the name, with no $."))
+        }
+        ("file", _) => Ok(SecretSource::File(from_folder(rest)?)),
+        ("dotenv", Some((path, key))) if !key.is_empty() => {
+            Ok(SecretSource::Dotenv { path: from_folder(path)?, key: key.into() })
+        }
+        ("dotenv", _) => Err(Error::invalid("its dotenv: source has no #KEY", "Give dotenv:PATH#KEY.")),
+        ("helper", _) => Ok(SecretSource::Helper { command: rest.into(), folder: from_folder(".")? }),
+        _ => Err(Error::invalid("it does not refer to a source, and a value is never taken", SOURCES)),
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+pub struct Secrets {
+    /// Refer to a secret in env:VAR, file:PATH, dotenv:PATH#KEY or helper:COMMAND. NAME alone lets a spec file's helper run
+    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME=SOURCE"))]
+    pub(crate) secret: Vec<String>,
+
+    /// Put it into HTTPS requests to these hosts; the guest's $NAME holds a placeholder
+    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME=HOST[,HOST]"))]
+    pub(crate) secret_host: Vec<String>,
+
+    /// Start its placeholder with this, for a program that checks a key's prefix
+    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME=PREFIX"))]
+    pub(crate) secret_prefix: Vec<String>,
+
+    /// Give the guest the secret itself, at /run/secrets/NAME
+    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME"))]
+    pub(crate) secret_deliver: Vec<String>,
+
+    #[cfg_attr(feature = "clap", arg(skip))]
+    pub(crate) whole: Vec<Secret>,
+    /// From a spec file, and so under the others.
+    #[cfg_attr(feature = "clap", arg(skip))]
+    pub(crate) declared: Vec<Secret>,
+    /// Whether an operator's grants decide which sources may be read.
+    #[cfg_attr(feature = "clap", arg(skip))]
+    pub(crate) is_bounded: bool,
+}
+
+impl Secrets {
+    pub(crate) fn over(self, file: Self) -> Self {
+        Self { declared: file.declared, ..self }
+    }
+
+    pub(crate) fn checked(&self) -> Result<Vec<StoredSecret>> {
+        let mut all = self.whole.clone();
+        let is_agreed = |declared: &Secret| self.secret.iter().any(|text| text.trim() == declared.name);
+        let names_declared =
+            |text: &&String| self.declared.iter().any(|declared| declared.name == text.trim());
+        for text in self.secret.iter().filter(|text| !names_declared(text)) {
+            let (name, source) = text
+                .split_once('=')
+                .ok_or_else(|| Error::invalid("a --secret has no NAME= before its source", SOURCES))?;
+            all.push(Secret::new(name.trim(), source));
+        }
+        let hosts = self
+            .secret_host
+            .iter()
+            .map(|text| text.split_once('=').unwrap_or((text, "")))
+            .map(|(name, hosts)| (name.trim(), Some(hosts)));
+        let uses: Vec<_> = hosts.chain(self.secret_deliver.iter().map(|name| (name.trim(), None))).collect();
+        for declared in &self.declared {
+            match all.iter_mut().find(|given| given.name == declared.name) {
+                Some(given) if given.prefix.is_empty() => given.prefix.clone_from(&declared.prefix),
+                None if !(self.is_bounded || is_agreed(declared)) => declared.check_runs_nothing()?,
+                _ => {}
+            }
+            // A flag can replace a file's source or its use, and leave the other.
+            match (
+                all.iter_mut().find(|given| given.name == declared.name),
+                uses.iter().any(|(name, _)| *name == declared.name),
+            ) {
+                (Some(given), false) if given.hosts.is_empty() && !given.deliver => {
+                    (given.hosts, given.deliver) = (declared.hosts.clone(), declared.deliver)
+                }
+                (Some(_), _) => {}
+                (None, true) => all.push(Secret { hosts: Vec::new(), deliver: false, ..declared.clone() }),
+                (None, false) => all.push(declared.clone()),
+            }
+        }
+        check_count("secrets", all.len(), MAX_SECRETS)?;
+        if let Some(name) = repeated(all.iter().map(|secret| &secret.name)) {
+            let name = if is_variable(name) { name } else { "alike" };
+            return Err(Error::invalid(format!("two secrets are named {name}"), "Change one of them."));
+        }
+        for (name, hosts) in uses {
+            let flag = if hosts.is_some() { "--secret-host" } else { "--secret-deliver" };
+            let unknown =
+                || Error::invalid(format!("a {flag} does not start with the NAME of any --secret"), SOURCES);
+            let secret = all.iter_mut().find(|secret| secret.name == name).ok_or_else(unknown)?;
+            secret.deliver |= hosts.is_none();
+            secret.hosts.extend(hosts.into_iter().flat_map(|hosts| hosts.split(',')).map(Into::into));
+        }
+        for text in &self.secret_prefix {
+            let unknown = || {
+                let remedy = "Give one such as API_KEY=sk-ant-.";
+                Error::invalid("a --secret-prefix does not start with the NAME= of any --secret", remedy)
+            };
+            let (name, prefix) = text.split_once('=').ok_or_else(unknown)?;
+            all.iter_mut().find(|secret| secret.name == name.trim()).ok_or_else(unknown)?.prefix =
+                prefix.into();
+        }
+        all.iter().map(Secret::checked).collect()
+    }
+}

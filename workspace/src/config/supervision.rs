@@ -1,0 +1,118 @@
+//! What `supervise` does for a workspace.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+/// When a workspace that has ended by itself is started again.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Restart {
+    /// It is left as it ended.
+    #[default]
+    Never,
+    /// If it failed, or is unhealthy.
+    OnFailure,
+    /// However it ended.
+    Always,
+}
+
+impl FromStr for Restart {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name.to_ascii_lowercase().as_str() {
+            "never" | "no" => Ok(Self::Never),
+            "on-failure" => Ok(Self::OnFailure),
+            "always" => Ok(Self::Always),
+            _ => {
+                Err(Error::invalid("the restart rules are never, on-failure and always", "Name one of them."))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Restart {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A check that a running workspace is well. By default it is made every 30 s, may take 5 s, and must
+/// fail 3 times in a row to count.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Health {
+    pub(crate) probe: Probe,
+    pub(crate) interval: Duration,
+    pub(crate) timeout: Duration,
+    pub(crate) retries: u32,
+    pub(crate) start_period: Duration,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Probe {
+    Line(String),
+    Words(Vec<String>),
+    HttpGet { port: u16, path: String },
+}
+
+impl Health {
+    /// Passes if these words exit with 0.
+    pub fn exec(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self::new(Probe::Words(argv.into_iter().map(Into::into).collect()))
+    }
+
+    /// Passes if the guest's own loopback answers with a status from 200 to 399.
+    pub fn http_get(port: u16, path: impl Into<String>) -> Self {
+        Self::new(Probe::HttpGet { port, path: path.into() })
+    }
+
+    pub(crate) fn new(probe: Probe) -> Self {
+        let [interval, timeout, start_period] = [30, 5, 0].map(Duration::from_secs);
+        Self { probe, interval, timeout, retries: 3, start_period }
+    }
+
+    /// Waits this long before each check.
+    pub fn interval(self, interval: Duration) -> Self {
+        Self { interval, ..self }
+    }
+
+    /// Fails a check that takes this long.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Counts the workspace as unhealthy after this many failures in a row.
+    pub fn retries(self, retries: u32) -> Self {
+        Self { retries, ..self }
+    }
+
+    /// Ignores failures for this long after a start, until a check has passed.
+    pub fn start_period(self, start_period: Duration) -> Self {
+        Self { start_period, ..self }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let fault = match &self.probe {
+            Probe::Words(words) if words.is_empty() => "health.exec is empty",
+            Probe::HttpGet { port: 0, .. } => "health.port is 0",
+            Probe::HttpGet { path, .. }
+                if !path.starts_with('/') || !path.bytes().all(|byte| byte.is_ascii_graphic()) =>
+            {
+                "health.httpGet is not a path such as /healthz"
+            }
+            _ if self.interval.is_zero() || self.timeout.is_zero() || self.retries == 0 => {
+                "health.intervalSeconds, timeoutSeconds and retries must be above 0"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::invalid(fault, "Correct it."))
+    }
+}

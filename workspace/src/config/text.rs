@@ -1,0 +1,33 @@
+//! Arguments and variables, which need not be UTF-8.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+
+use serde::{Deserialize, Serialize};
+
+/// Bytes, which are stored as a string if they are UTF-8.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Text {
+    Plain(String),
+    Bytes(Vec<u8>),
+}
+
+impl<T: Into<OsString>> From<T> for Text {
+    fn from(text: T) -> Self {
+        text.into().into_string().map_or_else(|bytes| Self::Bytes(bytes.into_vec()), Self::Plain)
+    }
+}
+
+impl Text {
+    pub fn of(bytes: Vec<u8>) -> Self {
+        OsString::from_vec(bytes).into()
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
+        match self {
+            Self::Plain(text) => text.clone().into(),
+            Self::Bytes(bytes) => bytes.clone(),
+        }
+    }
+}

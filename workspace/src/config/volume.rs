@@ -1,0 +1,273 @@
+//! Disks that a workspace mounts besides its root.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::name::is_reserved;
+use super::{checked_name, guest_path};
+use crate::error::Cannot;
+use crate::{Error, ErrorKind, Result};
+
+/// This leaves slots for devices that are not disks.
+pub const MAX_VOLUMES: usize = 12;
+
+/// A disk for a workspace to mount. It is writable unless it is made [`read_only`](Self::read_only).
+#[derive(Debug, Clone)]
+pub struct Volume {
+    pub(crate) name: Option<String>,
+    pub(crate) kind: VolumeKind,
+    pub(crate) source: PathBuf,
+    pub(crate) mountpoint: String,
+    pub(crate) read_only: bool,
+    pub(crate) exclude: Vec<String>,
+    pub(crate) include: Vec<String>,
+    /// Whether its kind is yet to be [inferred](Self::infer).
+    is_vague: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum VolumeKind {
+    Disk,
+    Bundle,
+    Folder,
+}
+
+/// A volume that has been checked. This is a stored format.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StoredVolume {
+    pub name: String,
+    pub kind: VolumeKind,
+    /// The disk itself, or the archive or folder that it was made from.
+    pub source: PathBuf,
+    pub mountpoint: String,
+    pub read_only: bool,
+    /// Patterns for what a folder was copied without.
+    #[serde(default)]
+    pub exclude: Vec<String>,
+    /// Patterns for what it was copied with, although git ignores that.
+    #[serde(default)]
+    pub include: Vec<String>,
+    /// Whether `source` is one file. Its copy is then that of a folder which holds nothing else.
+    #[serde(default)]
+    pub is_file: bool,
+}
+
+impl StoredVolume {
+    /// The host's folder that the paths of a copy start from.
+    pub fn top(&self) -> &Path {
+        self.source.parent().filter(|_| self.is_file).unwrap_or(&self.source)
+    }
+
+    /// Where the guest has what is at `place` in a copy.
+    pub fn in_guest(&self, place: &Path) -> PathBuf {
+        let mountpoint = PathBuf::from(&self.mountpoint);
+        if self.is_file { mountpoint } else { mountpoint.join(place) }
+    }
+
+    /// The path on its disk that is mounted.
+    pub fn mounted_part(&self) -> String {
+        match (self.kind, self.source.file_name()) {
+            (VolumeKind::Disk, _) => String::new(),
+            (_, Some(name)) if self.is_file => format!("{}/{}", rootfs::BUNDLE_FOLDER, name.display()),
+            _ => rootfs::BUNDLE_FOLDER.into(),
+        }
+    }
+
+    /// Whether the guest writes to a file of the user's own.
+    pub fn is_written_disk(&self) -> bool {
+        self.kind == VolumeKind::Disk && !self.read_only
+    }
+}
+
+impl Volume {
+    /// An ext4 file. The guest's writes go to the file itself, and one workspace at a time may make them.
+    pub fn disk(path: impl Into<PathBuf>, mountpoint: impl Into<String>) -> Self {
+        Self::new(VolumeKind::Disk, path.into(), mountpoint.into())
+    }
+
+    /// A tar file, which may be compressed. Its files are copied to a disk of the workspace's own.
+    pub fn bundle(path: impl Into<PathBuf>, mountpoint: impl Into<String>) -> Self {
+        Self::new(VolumeKind::Bundle, path.into(), mountpoint.into())
+    }
+
+    /// A folder, or one file. It is copied to a disk of the workspace's own, and changes only by [`sync`](crate::Workspace::sync).
+    pub fn folder(path: impl Into<PathBuf>, mountpoint: impl Into<String>) -> Self {
+        Self::new(VolumeKind::Folder, path.into(), mountpoint.into())
+    }
+
+    pub(crate) fn new(kind: VolumeKind, source: PathBuf, mountpoint: String) -> Self {
+        let (exclude, include) = Default::default();
+        Self { name: None, kind, source, mountpoint, read_only: false, exclude, include, is_vague: false }
+    }
+
+    /// Copies a folder without what matches this line of a `.gitignore`.
+    pub fn exclude(mut self, pattern: impl Into<String>) -> Self {
+        self.exclude.push(pattern.into());
+        self
+    }
+
+    /// Copies what matches this line of a `.gitignore` even if git ignores it, or it is a `.env` file.
+    pub fn include(mut self, pattern: impl Into<String>) -> Self {
+        self.include.push(pattern.into());
+        self
+    }
+
+    pub(crate) fn is_folder(&self) -> bool {
+        self.kind == VolumeKind::Folder
+    }
+
+    /// Names it, for listings.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// Keeps even the guest's root from writing to it.
+    pub fn read_only(self, read_only: bool) -> Self {
+        Self { read_only, ..self }
+    }
+
+    /// Sets the mode from `ro` or `rw`.
+    #[doc(hidden)]
+    pub fn mode(self, mode: &str) -> Result<Self> {
+        match mode.to_ascii_lowercase().as_str() {
+            "ro" => Ok(self.read_only(true)),
+            "rw" => Ok(self.read_only(false)),
+            _ => Err(Error::invalid(format!("the mode {mode:?} is not ro or rw"), "Give one of those.")),
+        }
+    }
+
+    /// Reads `SRC:DST[:ro|rw]`, and looks at nothing.
+    pub(crate) fn parse(text: &str) -> Result<Self> {
+        Self::split(text, VolumeKind::Disk).map(Self::vague)
+    }
+
+    pub(crate) fn vague(self) -> Self {
+        Self { is_vague: true, ..self }
+    }
+
+    /// Tells a folder by looking, and a tar or a disk by its name. Any other file is copied as a folder is.
+    pub(crate) fn infer(&mut self) -> Result<()> {
+        if !std::mem::take(&mut self.is_vague) {
+            return Ok(());
+        }
+        let name = self.source.to_string_lossy().to_ascii_lowercase();
+        let ends_in = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
+        self.kind = if self.source.is_dir() {
+            VolumeKind::Folder
+        } else if ends_in(&[".tar", ".tar.gz", ".tgz", ".tar.zst"]) {
+            VolumeKind::Bundle
+        } else if ends_in(&[".ext4", ".img"]) {
+            VolumeKind::Disk
+        } else {
+            self.source.metadata().cannot(format_args!("open {}", self.source.display()))?;
+            VolumeKind::Folder
+        };
+        Ok(())
+    }
+
+    /// Reads `NAME=PATH:DST[:ro|rw]`.
+    #[cfg(feature = "clap")]
+    pub(crate) fn parse_named(text: &str, kind: VolumeKind) -> Result<Self> {
+        let (name, rest) =
+            text.split_once('=').ok_or_else(|| Error::invalid("it does not start with NAME=", "Name it."))?;
+        Ok(Self::split(rest, kind)?.name(name))
+    }
+
+    /// The source may hold colons, so this reads from the end.
+    fn split(text: &str, kind: VolumeKind) -> Result<Self> {
+        let malformed =
+            || Error::invalid("it has no `:` and absolute guest path after its source", "Add them.");
+        let (source, rest) = text.rsplit_once(":/").ok_or_else(malformed)?;
+        let (mountpoint, mode) = rest.rsplit_once(':').unwrap_or((rest, "rw"));
+        Self::new(kind, source.into(), format!("/{mountpoint}")).mode(mode)
+    }
+
+    /// As it is stored. `number` names it if nobody has.
+    pub(crate) fn checked(&self, number: usize) -> Result<StoredVolume> {
+        let mountpoint =
+            PathBuf::from_iter(guest_path("the mount point", Path::new(&self.mountpoint))?.components());
+        if mountpoint.parent().is_none() || is_reserved(&mountpoint) {
+            let message = format!("a volume cannot be mounted on {}", mountpoint.display());
+            return Err(Error::invalid(
+                message,
+                "Choose a folder other than /, and outside /dev, /proc and /sys.",
+            ));
+        }
+        let source = match self.kind {
+            VolumeKind::Disk => check_ext4("the disk", &self.source)?,
+            VolumeKind::Bundle => regular_file("the bundle", &self.source)?,
+            VolumeKind::Folder => folder(&self.source)?,
+        };
+        let has_patterns = !(self.exclude.is_empty() && self.include.is_empty());
+        if has_patterns && !self.is_folder() {
+            return Err(Error::invalid(
+                "only a folder can have things excluded or included",
+                "Remove the patterns.",
+            ));
+        }
+        let name = self
+            .name
+            .as_ref()
+            .map_or(Ok(format!("volume{number}")), |name| checked_name("the volume's name", name))?;
+        let mountpoint = mountpoint.display().to_string();
+        // A path to one of its files from here, as a shell completes it, stands for that file too.
+        let as_path = |pattern: &String| {
+            let path = Some(Path::new(pattern))
+                .filter(|path| pattern.contains('/') && path.symlink_metadata().is_ok())?;
+            let real = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
+            let escape = |c| ["\\*?[ ".contains(c).then_some('\\'), Some(c)].into_iter().flatten();
+            Some(format!(
+                "/{}",
+                real.strip_prefix(&source).ok()?.to_str()?.chars().flat_map(escape).collect::<String>()
+            ))
+        };
+        let with_paths = |patterns: &[String]| {
+            patterns.iter().flat_map(|pattern| [Some(pattern.clone()), as_path(pattern)]).flatten().collect()
+        };
+        let (exclude, include) = (with_paths(&self.exclude), with_paths(&self.include));
+        let (kind, read_only, is_file) = (self.kind, self.read_only, self.is_folder() && source.is_file());
+        Ok(StoredVolume { name, kind, source, mountpoint, read_only, exclude, include, is_file })
+    }
+}
+
+/// Its path with no symlink in it, since a sync follows none.
+fn folder(path: &Path) -> Result<PathBuf> {
+    let real = path.canonicalize().cannot(format_args!("open the folder {}", path.display()))?;
+    let unfit = || {
+        let message = format!("{} is not a folder or a regular file with a UTF-8 path", path.display());
+        Error::invalid(message, "Check the path. A guest cannot share the host's sockets or devices.")
+    };
+    ((real.is_dir() || real.is_file()) && real.to_str().is_some()).then_some(real).ok_or_else(unfit)
+}
+
+/// The absolute path of a file that a workspace will refer to.
+pub fn regular_file(what: &str, path: &Path) -> Result<PathBuf> {
+    let found = path.metadata().and_then(|file| Ok((file, std::path::absolute(path)?)));
+    match found.cannot(format_args!("open {what} {}", path.display()))? {
+        (file, path) if file.is_file() && path.to_str().is_some() => Ok(path),
+        _ => Err(Error::invalid(
+            format!("{what} {} is not a regular file with a UTF-8 path", path.display()),
+            "Check the path.",
+        )),
+    }
+}
+
+/// Catches the wrong file early. Only the guest ever reads more of it than this signature.
+pub fn check_ext4(what: &str, path: &Path) -> Result<PathBuf> {
+    let (path, mut magic) = (regular_file(what, path)?, [0; 2]);
+    let file = File::open(&path).cannot(format_args!("open {what} {}", path.display()))?;
+    if file.read_exact_at(&mut magic, 1080).is_err() || magic != [0x53, 0xef] {
+        let remedy =
+            "Make one with `mkfs.ext4` or `microagent rootfs build`. It must have no partition table.";
+        return Err(Error::new(
+            ErrorKind::Permanent,
+            format!("{what} {} is not an ext4 filesystem", path.display()),
+            remedy,
+        ));
+    }
+    Ok(path)
+}

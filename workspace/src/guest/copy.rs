@@ -1,0 +1,110 @@
+//! Copies files and folders into and out of a guest.
+
+use std::ffi::OsStr;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use protocol::agent::AgentRequest;
+use protocol::tree::{self, Fault, Rules, Source, Totals};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde::Serialize;
+
+use super::agent::{AGENT_TIMEOUT, Agent, guest_error, host_error};
+use crate::Result;
+use crate::config::PlacedFile;
+
+/// What a copy moved.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Copied {
+    /// Files, folders and symlinks.
+    pub entries: u64,
+    /// The files' contents.
+    pub bytes: u64,
+    /// What was left out: devices, pipes and sockets, from a server's workspace, symlinks, and for a server's
+    /// caller, git's own folders.
+    pub skipped: u64,
+}
+
+/// Stops writing once the guest has answered, which it does early only to report failure.
+struct UntilAnswered<'a>(&'a UnixStream);
+
+impl Write for UntilAnswered<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match poll(&mut [PollFd::new(self.0, PollFlags::IN)], Some(&Timespec::default()))? {
+            0 => self.0.write(bytes),
+            _ => Err(io::ErrorKind::BrokenPipe.into()),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Agent<'_> {
+    /// Copies in one of a spec's files. A folder's contents go to its target, even if that exists.
+    pub fn place(&self, file: &PlacedFile, user: &str) -> Result<Copied> {
+        let name = file.source.file_name().filter(|_| !file.source.is_dir());
+        self.copy_in(
+            Source { path: &file.source, follow: true, mode: file.mode },
+            file.target.as_ref(),
+            name,
+            user,
+        )
+    }
+
+    pub fn copy_in(
+        &self,
+        source: Source<'_>,
+        target: &Path,
+        name: Option<&OsStr>,
+        user: &str,
+    ) -> Result<Copied> {
+        let (path, name) = (target.as_os_str().as_bytes().into(), name.map(|name| name.as_bytes().into()));
+        self.upload(&AgentRequest::CopyIn { path, name, user: user.into() }, |sink| tree::send(source, sink))
+    }
+
+    /// Runs an request for which the host sends a tree.
+    pub fn upload(
+        &self,
+        request: &AgentRequest,
+        send: impl FnOnce(&mut dyn Write) -> Result<Totals, Fault>,
+    ) -> Result<Copied> {
+        let mut frames = self.begin(request, AGENT_TIMEOUT)?;
+        let sent = send(&mut UntilAnswered(&frames.source().stream));
+        match &sent {
+            Err(Fault::Link(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(Fault::Here(_)) => drop(self.answer::<()>(&mut frames)),
+            _ => self.answer(&mut frames)?,
+        }
+        self.conclude(sent)
+    }
+
+    /// `target` is a path, and the name to take if that is a folder.
+    pub fn copy_out(
+        &self,
+        source: &Path,
+        follow: bool,
+        target: (&Path, Option<&OsStr>),
+        rules: Rules,
+    ) -> Result<Copied> {
+        let mut frames = self.begin(
+            &AgentRequest::CopyOut { path: source.as_os_str().as_bytes().into(), follow },
+            AGENT_TIMEOUT,
+        )?;
+        self.conclude(tree::receive(&mut frames, target.0, target.1, rules.following(follow)))
+    }
+
+    fn conclude(&self, copy: Result<Totals, Fault>) -> Result<Copied> {
+        match copy {
+            Ok(Totals { entries, bytes, skipped }) => Ok(Copied { entries, bytes, skipped }),
+            Err(Fault::Here(failure)) => Err(host_error(failure)),
+            Err(Fault::There(failure)) => Err(guest_error(failure)),
+            Err(Fault::Link(error)) => Err(self.broke(&error)),
+        }
+    }
+}

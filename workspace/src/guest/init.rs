@@ -1,0 +1,91 @@
+//! How the host boots our init, and what it says to it.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::time::SystemTime;
+
+use base::Digest;
+use protocol::control::{Configuration, Hello, Network, Reply, Request};
+use protocol::frame::{self, Receiver};
+
+use crate::config::Resources;
+use crate::{Error, ErrorKind, Result};
+
+pub const IMAGE_SERIAL: &str = "image";
+pub const WRITABLE_SERIAL: &str = "writable";
+
+const INITRAMFS: &[u8] = include_bytes!(concat!(env!("EMBEDDED"), "/initramfs.cpio"));
+
+/// Each byte on the console costs VM exits, and each ordinary RCU grace period costs timer ticks.
+const KERNEL_ARGUMENTS: &str = "quiet rcupdate.rcu_expedited=1";
+
+/// A way to reach a running guest's ports.
+pub trait Guest: Send + Sync {
+    /// A connection that the guest refuses reads as closed.
+    fn open(&self, port: u32) -> Result<UnixStream>;
+
+    /// Says why a connection failed with `error`.
+    fn explain(&self, error: &io::Error) -> Error;
+}
+
+/// The hash of the init that this program boots.
+pub fn init_sha256() -> Digest {
+    env!("INIT_SHA256").parse().expect("the build script prints a hash")
+}
+
+pub fn boot_config(kernel: File, resources: Resources) -> vmm::Boot {
+    let boot = vmm::Boot::new(kernel).initramfs(INITRAMFS).arguments(KERNEL_ARGUMENTS);
+    boot.cpus(resources.cpus.try_into().unwrap_or(u8::MAX)).memory_mib(resources.memory_mib)
+}
+
+/// The host's end of init's control connection. An I/O error from it means that the guest is
+/// ending, and the reason comes from elsewhere.
+pub struct Init(Receiver<UnixStream>);
+
+impl Init {
+    pub fn new(connection: UnixStream) -> Self {
+        Self(Receiver::new(connection))
+    }
+
+    pub fn await_greeting(&mut self) -> io::Result<Result<()>> {
+        let Hello { version } = self.0.message()?;
+        let message =
+            format!("the guest's init speaks protocol {version}, and this host speaks {}", protocol::VERSION);
+        let mismatch =
+            || Error::new(ErrorKind::Unsupported, message, "Use a kernel with no init of its own built in.");
+        Ok((version == protocol::VERSION).then_some(()).ok_or_else(mismatch))
+    }
+
+    pub fn prepare(&mut self, network: Option<Network>) -> io::Result<Result<()>> {
+        frame::send(self.0.source(), &Request::Prepare(network))?;
+        self.await_reply(
+            "the guest could not prepare itself",
+            "A kernel given with --kernel needs virtio-net and cgroups.",
+        )
+    }
+
+    pub fn configure(&mut self, mut configuration: Configuration) -> io::Result<Result<()>> {
+        getrandom::fill(&mut configuration.seed)?;
+        configuration.now = SystemTime::now();
+        frame::send(self.0.source(), &Request::Configure(configuration.into()))?;
+        self.await_reply(
+            "the guest could not set itself up",
+            "Check any disk that you attached. If the image's cached disk is damaged, remove the image and fetch it \
+             again. A kernel given with --kernel needs ext4 and overlayfs.",
+        )
+    }
+
+    /// Blocks until init says that it has shut down.
+    pub fn await_shutdown(&mut self) -> io::Result<Result<()>> {
+        self.await_reply(
+            "the guest could not shut down",
+            "Start it again. Writes that it had not synced may be lost.",
+        )
+    }
+
+    fn await_reply(&mut self, failure: &str, remedy: &str) -> io::Result<Result<()>> {
+        let reply: Reply = self.0.message()?;
+        Ok(reply.map_err(|reason| Error::invalid(format!("{failure}: {reason}"), remedy)))
+    }
+}

@@ -1,0 +1,26 @@
+//! The client of init: commands, file copies and other agent requests.
+
+mod agent;
+mod artifacts;
+mod cancel;
+mod connection;
+mod copy;
+mod exit;
+mod init;
+mod layer;
+mod output;
+mod process;
+mod timed_reader;
+mod transcript;
+
+pub use self::agent::{AGENT_TIMEOUT, Agent, guest_error};
+pub use self::artifacts::Collected;
+pub use self::cancel::Cancel;
+pub use self::connection::{Controller, Stdin};
+pub use self::copy::Copied;
+pub use self::exit::{Exit, ExitStatus};
+pub use self::init::{Guest, IMAGE_SERIAL, Init, WRITABLE_SERIAL, boot_config, init_sha256};
+pub use self::output::{Captured, ExecOutput, ExitDocument};
+pub use self::process::Process;
+pub use self::timed_reader::TimedReader;
+pub use self::transcript::Transcript;

@@ -1,0 +1,134 @@
+//! A command that is running.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use protocol::exec::Command;
+
+use super::cancel::Cancel;
+use super::connection::{Connection, Controller, Ending, Stdin, Step};
+use super::init::Guest;
+use super::output::{Captured, ExecOutput};
+use super::transcript::Transcript;
+use super::{Exit, ExitStatus};
+use crate::config::{Exec, Stream};
+use crate::error::Cannot;
+use crate::state::{DenialWatch, FullDisk};
+use crate::{Error, Result};
+
+/// A command that is running in a guest. If this is dropped, or its process dies, the command and
+/// its descendants are killed.
+pub struct Process {
+    connection: Connection,
+    guest: Arc<dyn Guest>,
+    started_at: SystemTime,
+    limits: [usize; 2],
+    ended: Option<io::Result<Ending>>,
+    cancel: Option<(Cancel, Arc<UnixStream>)>,
+    pub(crate) transcript: Option<Transcript>,
+    pub(crate) denials: Option<DenialWatch>,
+}
+
+impl Process {
+    pub(crate) fn start(
+        guest: Arc<dyn Guest>,
+        command: &Command,
+        exec: &Exec,
+        cancel: Option<&Cancel>,
+    ) -> Result<Self> {
+        let (stream, started_at) = (guest.open(protocol::EXEC_PORT)?, SystemTime::now());
+        let watch = |cancel: &Cancel| {
+            let twin = Arc::new(stream.try_clone().cannot("connect to the guest")?);
+            cancel.watch(&twin).map(|()| (cancel.clone(), twin))
+        };
+        let cancel = cancel.map(watch).transpose()?;
+        let connection = Connection::start(stream, command).map_err(|error| match error.kind() {
+            io::ErrorKind::InvalidData => {
+                Error::invalid("the command and its environment are over 4 MiB", "Shorten them.")
+            }
+            _ => guest.explain(&error),
+        })?;
+        Ok(Self {
+            connection,
+            guest,
+            started_at,
+            limits: exec.limits(),
+            ended: None,
+            cancel,
+            transcript: None,
+            denials: None,
+        })
+    }
+
+    /// A handle for signals and the like.
+    pub fn controller(&self) -> Controller {
+        self.connection.controller.clone()
+    }
+
+    /// The command's stdin, once, if [`Exec::stdin`] kept it open.
+    pub fn take_stdin(&mut self) -> Option<Stdin> {
+        self.connection.stdin.take()
+    }
+
+    /// Blocks for the next piece of output. After `None`, [`wait`](Self::wait) says why there is no
+    /// more. A command whose output is not read waits, so nothing piles up.
+    pub fn read(&mut self) -> Option<(Stream, &[u8])> {
+        if self.ended.is_none() {
+            self.ended = Some(match self.connection.step() {
+                Ok(Step::Wrote(stream)) => {
+                    self.transcript
+                        .iter_mut()
+                        .for_each(|transcript| transcript.add(stream, self.connection.data()));
+                    return Some((stream, self.connection.data()));
+                }
+                Ok(Step::Ended(ending)) => Ok(ending),
+                Err(error) => Err(error),
+            });
+        }
+        None
+    }
+
+    /// Waits for the command, discarding any output not yet read.
+    pub fn wait(mut self) -> Result<Exit> {
+        self.finish()
+    }
+
+    /// Waits for the command, and keeps its output.
+    pub fn collect(mut self) -> Result<ExecOutput> {
+        let [stdout, stderr] = self.capture();
+        Ok(ExecOutput { exit: self.wait()?, stdout, stderr })
+    }
+
+    pub(crate) fn capture(&mut self) -> [Captured; 2] {
+        drop(self.take_stdin());
+        let (mut streams, limits) = (<[Captured; 2]>::default(), self.limits);
+        while let Some((stream, bytes)) = self.read() {
+            streams[stream as usize].add(bytes, limits[stream as usize]);
+        }
+        streams
+    }
+
+    /// Waits, and stores the result if there is a transcript. The connection stays open.
+    pub(crate) fn finish(&mut self) -> Result<Exit> {
+        drop(self.take_stdin());
+        let ended = loop {
+            self.read();
+            if let Some(ended) = self.ended.take() {
+                break ended;
+            }
+        };
+        let (started_at, completed_at) = (self.started_at, SystemTime::now());
+        let cancelled = || self.cancel.as_ref().and_then(|(cancel, _)| cancel.check().err());
+        let exit = ended.map_err(|error| cancelled().unwrap_or_else(|| self.guest.explain(&error))).and_then(
+            |Ending { outcome, oom_killed, full_disk }| {
+                let (status, full_disk) = (ExitStatus::of(outcome)?, full_disk.map(FullDisk::of));
+                let denials = self.denials.take().map(DenialWatch::finish).unwrap_or_default();
+                Ok(Exit { status, oom_killed, full_disk, denials, started_at, completed_at })
+            },
+        );
+        let stored = self.transcript.take().map_or(Ok(()), |transcript| transcript.conclude(&exit));
+        exit.and_then(|exit| stored.map(|()| exit))
+    }
+}

@@ -1,0 +1,70 @@
+//! The settings of one host, which every step of a launch takes.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Once};
+
+use base::Progress;
+use rootfs::{RegistryOptions, Store};
+
+use crate::Result;
+use crate::assets::{Kernels, StarterImages, require_tools};
+use crate::config::Backend;
+use crate::guest::Cancel;
+use crate::policy::Policy;
+use crate::spec::PlanContext;
+use crate::state::{Capacity, StateDir, WorkspaceDir};
+use crate::vm::SelectedBackend;
+
+#[derive(Clone)]
+pub struct Context {
+    pub state: StateDir,
+    pub backend: Backend,
+    /// The program that supervises each VM.
+    pub supervisor: PathBuf,
+    pub progress: Arc<dyn Progress>,
+    pub registries: RegistryOptions,
+    pub policy: Policy,
+    pub cancel: Option<Cancel>,
+    pub capacity: Capacity,
+    /// Whether no guest starts warm.
+    pub is_cold: bool,
+    pub emulation_noticed: Arc<Once>,
+}
+
+impl Context {
+    pub fn store(&self) -> Store<'_> {
+        Store::new(self.state.path().join("images"), &self.registries, &*self.progress)
+    }
+
+    pub fn kernels(&self) -> Kernels<'_> {
+        Kernels { state: &self.state, progress: &*self.progress }
+    }
+
+    pub fn starter_images(&self) -> StarterImages<'_> {
+        StarterImages { state: &self.state, store: self.store(), progress: &*self.progress }
+    }
+
+    pub fn for_plans(&self) -> PlanContext<'_> {
+        PlanContext { state: &self.state, policy: &self.policy, progress: &*self.progress }
+    }
+
+    /// The folder of a workspace that this host may act on.
+    pub fn find(&self, name: &str) -> Result<WorkspaceDir> {
+        self.policy.find(&self.state, name)
+    }
+
+    pub fn check_not_cancelled(&self) -> Result<()> {
+        self.cancel.iter().try_for_each(Cancel::check)
+    }
+
+    /// The back end for a guest that is about to start. Emulation is never chosen in silence.
+    pub fn select_backend(&self) -> Result<SelectedBackend> {
+        let selected = SelectedBackend::select(self.backend)?;
+        require_tools(selected.needs(), "the emulated back end")?;
+        if let SelectedBackend::Emulated(Some(reason)) = &selected {
+            let notice = format!("using the emulated back end, a slower and weaker boundary ({reason})");
+            self.emulation_noticed.call_once(|| self.progress.notice(&notice));
+        }
+        Ok(selected)
+    }
+}

@@ -1,0 +1,31 @@
+//! Limits on what is copied out of a guest.
+
+use protocol::tree::Rules;
+
+use super::context::Context;
+use crate::state::{Definition, WorkspaceDir};
+
+/// Hard links and sparse files make a copy larger than the disk that it came from.
+const INFLATION: u64 = 4;
+
+impl Context {
+    /// The most bytes that are taken from a guest in one copy: a few times what it could hold.
+    pub fn copy_limit(&self, folder: &WorkspaceDir, definition: &Definition) -> u64 {
+        let volumes = definition
+            .volumes
+            .iter()
+            .enumerate()
+            .flat_map(|(index, volume)| [folder.bundle(index), volume.source.clone()]);
+        let root =
+            folder.disks().list(definition).map_or(folder.disk(), |disks| folder.path().join(disks[0].top()));
+        let disks = [self.base_path(definition), root].into_iter().chain(volumes);
+        let held = disks.filter_map(|path| path.metadata().ok()).map(|disk| disk.len()).sum::<u64>();
+        INFLATION * (held + (u64::from(definition.resources.memory_mib) << 20))
+    }
+
+    /// A caller who could leave a symlink on the host could swap it in after a path has been checked.
+    pub fn copy_rules(&self, folder: &WorkspaceDir, definition: &Definition) -> Rules {
+        let rules = Rules::on_host(self.copy_limit(folder, definition));
+        self.policy.bound_copy(rules.skipping_links(folder.is_served()))
+    }
+}

@@ -1,0 +1,203 @@
+//! A workspace's folder, from the reserving of its name until it is moved into place.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use base::{Digest, LockedFolder};
+use rootfs::RunConfig;
+
+use super::boot::{Boot, Purpose, RunningVm};
+use super::context::Context;
+use crate::assets::ImageInfo;
+use crate::config::VolumeKind;
+use crate::error::Cannot;
+use crate::guest::init_sha256;
+use crate::spec::Plan;
+use crate::state::{Base, Definition, Event, Journal, Record, State, WorkspaceDir, hash_if_changed};
+use crate::sync::{Mount, copy_to_disk};
+use crate::vm::SecretValues;
+use crate::{Error, ErrorKind, Result};
+
+/// A workspace that has been laid out under `runs/`. If it is dropped, it is removed.
+pub struct Draft {
+    pub scratch: LockedFolder,
+    /// Its image is open, and so stays until the workspace pins it.
+    pub boot: Boot,
+    pub config: RunConfig,
+    pub image: Option<ImageInfo>,
+}
+
+impl Draft {
+    /// Boots it where it is. Its supervisor removes it when the VM ends.
+    pub fn launch_throwaway(self, context: &Context, purpose: Purpose) -> Result<RunningVm> {
+        self.boot.launch(context, || Ok(self.scratch.give_away()), purpose)
+    }
+
+    /// Moves it into place. Returns it ready to boot there, and the lock that owns it.
+    pub fn keep(self, context: &Context) -> Result<(Boot, File)> {
+        let folder = context.state.kept_folder(self.boot.folder.name());
+        let owner = context.keep(self.scratch, self.boot.record.clone())?;
+        Ok((Boot { folder, ..self.boot }, owner))
+    }
+}
+
+impl Context {
+    /// Reserves a name, with an empty folder under `runs/`.
+    pub fn claim(&self, name: &str) -> Result<LockedFolder> {
+        let path = self.state.runs_dir().join(name);
+        let claim = || {
+            // A command that is collecting abandoned folders holds each for a moment.
+            for _ in 0..20 {
+                match LockedFolder::try_acquire(&path)? {
+                    Some(scratch) if fs::read_dir(&path)?.next().is_none() => {
+                        // The state directory may be one that others can read.
+                        return fs::set_permissions(&path, Permissions::from_mode(0o700))
+                            .map(|()| Some(scratch));
+                    }
+                    Some(abandoned) => drop(abandoned),
+                    None => std::thread::sleep(Duration::from_millis(10)),
+                }
+            }
+            Ok::<_, std::io::Error>(None)
+        };
+        let claimed = claim().cannot(format_args!("create {}", path.display()))?;
+        let scratch = claimed
+            .filter(|_| !self.state.kept_folder(name).path().exists())
+            .ok_or_else(|| name_taken(name))?;
+        self.policy.claim_for_caller(&self.state, &WorkspaceDir::at(scratch.path())).map(|()| scratch)
+    }
+
+    /// Fetches what the plan needs, and writes its disks and its definition.
+    pub fn draft(&self, plan: &Plan, is_run: bool) -> Result<Draft> {
+        if let Some(snapshot) = &plan.snapshot {
+            return self.draft_from_snapshot(plan, snapshot, is_run);
+        }
+        let selected = self.select_backend()?;
+        selected.check_volumes(plan.volumes.len())?;
+        let scratch = self.claim(&plan.name)?;
+        let folder = WorkspaceDir::at(scratch.path());
+        let (base, base_sha256, file, config, image) = match (&plan.image, &plan.spec.rootfs) {
+            (Some(reference), _) => {
+                self.starter_images().unpack_embedded(reference)?;
+                let image = self.store().get(reference, plan.spec.pull.unwrap_or_default().for_store())?;
+                let rootfs::Listed { image_ref, resolved_ref, digest, disk_path, disk_sha256, .. } =
+                    image.listed.clone();
+                let disk = disk_path.file_name().unwrap_or_default().to_string_lossy().into();
+                let base = Base::Image { image_ref, resolved_ref, digest, disk };
+                (base, disk_sha256, image.disk, image.config, Some(ImageInfo::of(image.listed)))
+            }
+            (None, path) => {
+                let path = path.clone().unwrap_or_default();
+                let file = File::open(&path).cannot(format_args!("open {}", path.display()))?;
+                let sha256 = hash_if_changed(&file, &folder.stamp("rootfs")).cannot("read --rootfs")?;
+                (Base::File(path), sha256, file, RunConfig::default(), None)
+            }
+        };
+        self.check_not_cancelled()?;
+        let definition = plan.define(base, base_sha256, &config, is_run)?;
+        let (kernel, mut kernel_sha256) = self.kernels().open_to_boot(definition.kernel.as_deref())?;
+        if kernel_sha256.is_none() && (!is_run || plan.may_keep(&definition)) {
+            let sha256: Digest = hash_if_changed(&kernel, &folder.stamp("kernel")).cannot("read --kernel")?;
+            kernel_sha256 = Some(sha256);
+        }
+
+        self.state.format_disk(&folder.disk(), plan.resources.disk_mib)?;
+        self.write_bundles(plan, &folder)?;
+        self.copy_folders(plan, &definition, &folder)?;
+        folder.disks().cover_folders(&definition)?;
+        folder.write_definition(&definition)?;
+        let identity = plan.spec.caller.identify(&plan.name, &plan.spec.caller, selected.backend())?;
+        let detail = plan.spec.caller.detail(&format!("created from {}", definition.base.describe()));
+        let event = Event::new(&identity, State::Prepared, &detail);
+        let boot = Boot {
+            folder,
+            definition,
+            record: Record::prepared(event, plan.resources, kernel_sha256, init_sha256()),
+            selected,
+            kernel,
+            kernel_sha256,
+            base: file,
+            resources: plan.resources,
+            memory: None,
+            secrets: SecretValues::new(),
+            is_cold: plan.spec.cold,
+        };
+        Ok(Draft { scratch, boot, config, image })
+    }
+
+    fn write_bundles(&self, plan: &Plan, folder: &WorkspaceDir) -> Result<()> {
+        for (index, volume) in
+            plan.volumes.iter().enumerate().filter(|(_, volume)| volume.kind == VolumeKind::Bundle)
+        {
+            let spare_mib = (!volume.read_only).then_some(plan.resources.disk_mib);
+            let written =
+                rootfs::write_bundle(&volume.source, &folder.bundle(index), spare_mib, &*self.progress);
+            written.map_err(|error| match error {
+                rootfs::Error::Corrupt(why)
+                | rootfs::Error::Unsupported(why)
+                | rootfs::Error::TooLarge(why) => Error::invalid(
+                    format!("cannot unpack {}: {why}", volume.source.display()),
+                    "Check it with `tar -tf`.",
+                ),
+                error => error.into(),
+            })?;
+        }
+        Ok(())
+    }
+
+    fn copy_folders(&self, plan: &Plan, definition: &Definition, folder: &WorkspaceDir) -> Result<()> {
+        let private =
+            self.policy.limits().into_iter().flat_map(|limits| &limits.paths.private).map(PathBuf::as_path);
+        let withheld: Vec<_> =
+            plan.connectivity.source_files().chain(private).chain([self.state.path()]).collect();
+
+        let in_memory = definition
+            .extras
+            .for_init(&plan.volumes)?
+            .tmpfs
+            .into_iter()
+            .map(|tmpfs| (tmpfs.mountpoint, false));
+        let on_disks = plan.volumes.iter().map(|volume| (volume.mountpoint.clone(), volume.is_file));
+        let mounts: Vec<_> = on_disks
+            .chain(in_memory)
+            .map(|(point, is_file)| Mount { point: point.into(), is_file })
+            .collect();
+        for volume in plan.volumes.iter().enumerate().filter(|(_, volume)| volume.kind == VolumeKind::Folder)
+        {
+            copy_to_disk(volume, &mounts, folder, plan.resources.disk_mib, &withheld, &*self.progress)?;
+        }
+        Ok(())
+    }
+
+    /// Makes a finished folder durable, and gives it its place. Returns the lock that owns it.
+    pub fn keep(&self, scratch: LockedFolder, record: Record) -> Result<File> {
+        let draft = WorkspaceDir::at(scratch.path());
+        let kept = self.state.kept_folder(draft.name());
+        let parent = kept.path().parent().unwrap_or(kept.path());
+        Journal { folder: draft, record }.commit()?;
+        let place = || {
+            sync_folder(&scratch)?;
+            fs::create_dir_all(parent)?;
+            fs::rename(scratch.path(), kept.path())
+        };
+        place().cannot(format_args!("create {}", kept.path().display()))?;
+        let owner = scratch.give_away();
+        File::open(parent)
+            .and_then(|parent| parent.sync_all())
+            .map(|()| owner)
+            .cannot("sync the state directory")
+    }
+}
+
+/// Makes a folder and the files in it durable, before it is moved into place.
+pub fn sync_folder(scratch: &LockedFolder) -> std::io::Result<()> {
+    fs::read_dir(scratch.path())?.try_for_each(|file| File::open(file?.path())?.sync_all())?;
+    scratch.share()?.sync_all()
+}
+
+pub fn name_taken(name: &str) -> Error {
+    let remedy = format!("Choose another name, or use that workspace: `microagent status {name}` shows it.");
+    Error::new(ErrorKind::Conflict, format!("there is already a workspace named {name}"), remedy)
+}

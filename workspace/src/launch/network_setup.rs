@@ -1,0 +1,96 @@
+//! Gets a boot's connections ready: reads its secrets, and looks for its mediator.
+
+use base::Progress;
+use net::relay::Settings;
+use net::secrets::{self, Interception};
+use protocol::control::{self, Configuration};
+
+use crate::config::{Connectivity, Listener, NetworkMode, SecretSource};
+use crate::error::Cannot;
+use crate::state::WorkspaceDir;
+use crate::vm::{NetworkSetup, SecretValues};
+use crate::{Error, ErrorKind, Result};
+
+const NETWORK: control::Network =
+    control::Network { address: net::GUEST, netmask: net::NETMASK, gateway: net::GATEWAY, mtu: net::MTU };
+
+impl Listener {
+    pub fn answers(&self) -> Result<()> {
+        self.target.probe().map_err(|error| {
+            let message = format!("the mediator at {} does not answer: {error}", self.target);
+            Error::new(
+                ErrorKind::Transient,
+                message,
+                "Start it, or create the workspace with --mediation-optional.",
+            )
+        })
+    }
+}
+
+impl Connectivity {
+    /// Returns the supervisor's part, and puts the guest's in `guest`. Secrets that are `known` are not read.
+    pub fn set_up(
+        &self,
+        folder: &WorkspaceDir,
+        guest: &mut Configuration,
+        known: &SecretValues,
+        progress: &dyn Progress,
+    ) -> Result<NetworkSetup> {
+        match self.mediator.as_ref().map_or(Ok(()), Listener::answers) {
+            Err(error) if self.mediator_is_optional => progress.notice(&error.to_string()),
+            answered => answered?,
+        }
+        let (mut kept_out, mut values) = (Vec::new(), Vec::new());
+        for secret in &self.secrets {
+            let known =
+                known.iter().find(|(name, _)| *name == secret.name).map(|(_, value)| Ok(value.clone()));
+            let read = || {
+                if secret.placeholder.is_some() { secret.read_line().map(Into::into) } else { secret.read() }
+            };
+            let value = known.unwrap_or_else(read)?;
+            match secret.placeholder.clone() {
+                Some(placeholder) => kept_out.push(secrets::Secret {
+                    placeholder,
+                    value: String::from_utf8_lossy(&value).into(),
+                    hosts: secret.hosts.clone(),
+                }),
+                None => guest.secrets.push((secret.name.clone(), value.clone())),
+            }
+            values.push((secret.name.clone(), value));
+        }
+        let hosts: Vec<_> = kept_out.iter().flat_map(|secret| secret.hosts.clone()).collect();
+        let authority = (!hosts.is_empty()).then(|| folder.authority(&hosts)).transpose()?;
+        let added = match self.mode {
+            NetworkMode::User => folder.rules(&self.rules)?.authorities,
+            _ => String::new(),
+        };
+        if !added.is_empty() {
+            std::fs::write(folder.added_authorities_mark(), "").cannot("record the guest's authorities")?;
+        }
+        let own = authority.as_ref().map_or("", |own| &own.certificate);
+        guest.authorities = [&self.authorities, &added, own].concat();
+        guest.network = (self.mode == NetworkMode::User).then_some(NETWORK);
+
+        let interception = authority.map(|authority| Interception {
+            secrets: kept_out,
+            authority,
+            roots: self.authorities.clone(),
+        });
+        Ok(NetworkSetup {
+            gateway: guest.network.map(|_| Settings { dns: self.dns.clone(), interception }),
+            rules: self.rules.clone(),
+            forwards: self.forwards.clone(),
+            listeners: self.vsock_ports().cloned().collect(),
+            secrets: values,
+            withheld: Vec::new(),
+        })
+    }
+
+    /// The variables that hold secrets, which no process that we start may inherit.
+    pub fn source_variables(&self) -> Vec<String> {
+        let variable = |source: &SecretSource| {
+            if let SecretSource::Env(name) = source { Some(name.clone()) } else { None }
+        };
+        self.secrets.iter().filter_map(|secret| variable(&secret.source)).collect()
+    }
+}

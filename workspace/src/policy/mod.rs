@@ -1,0 +1,133 @@
+//! What an operator lets callers use, when those are as little trusted as guests.
+//!
+//! [`Bounds`] is what the operator typed, and [`OperatorLimits`] is that once it has been checked. Whatever is about to
+//! touch something that a caller has named asks the [`Policy`] first.
+
+mod bounds;
+mod network;
+mod ownership;
+mod paths;
+mod secrets;
+mod security;
+
+use std::fmt::{self, Display};
+use std::path::Path;
+use std::sync::Arc;
+
+use protocol::tree::Rules;
+
+pub use self::bounds::Bounds;
+use self::network::NetworkLimits;
+pub use self::paths::Access;
+use self::paths::Paths;
+pub use self::secrets::Grant;
+use crate::config::{Connectivity, Security, VolumeKind, current_project};
+use crate::state::{Base, Definition, StateDir};
+use crate::sync::is_reserved_for_git;
+use crate::{Error, ErrorKind, Result};
+
+pub struct OperatorLimits {
+    pub paths: Paths,
+    pub secrets: Vec<Grant>,
+    pub network: Arc<NetworkLimits>,
+    pub security: Option<Security>,
+    max_workspaces: Option<u64>,
+}
+
+/// `flag` is what the operator could add.
+pub fn denied(what: impl Display, flag: impl Display) -> Error {
+    let remedy = format!("Do without it, or ask the server's operator for {flag}.");
+    Error::new(ErrorKind::PolicyDenied, format!("this server does not allow {what}"), remedy)
+}
+
+/// Whom a host works for. By default its caller is trusted, and every check passes.
+#[derive(Clone, Default)]
+pub struct Policy(Option<Arc<OperatorLimits>>);
+
+impl Policy {
+    pub fn bounded(bounds: &Bounds, state: &StateDir) -> Result<Self> {
+        let secrets = Grant::all(&bounds.allow_secret, &bounds.secret_host, &bounds.secret_deliver)?;
+        let project = (bounds.security == Some(Security::Permissive)).then(current_project).transpose()?;
+        let private = secrets.iter().filter_map(|grant| grant.source.file()).chain([state.path()]);
+        let limits = OperatorLimits {
+            paths: Paths::new(bounds.allow_path.iter().chain(&project), private)?,
+            secrets,
+            network: Arc::new(NetworkLimits::new(bounds)?),
+            security: bounds.security,
+            max_workspaces: bounds.max_workspaces,
+        };
+        Ok(Self(Some(Arc::new(limits))))
+    }
+
+    /// Absent for a caller who is trusted.
+    pub fn limits(&self) -> Option<&OperatorLimits> {
+        self.0.as_deref()
+    }
+
+    pub fn check_trusted(&self, what: &str) -> Result<()> {
+        let remedy = "The server's operator can do it with the microagent command.";
+        let denied =
+            || Error::new(ErrorKind::PolicyDenied, format!("this server does not allow {what}"), remedy);
+        self.0.is_none().then_some(()).ok_or_else(denied)
+    }
+
+    pub fn check_path(&self, path: &Path, access: Access) -> Result<()> {
+        self.0.iter().try_for_each(|limits| limits.paths.check(path, access))
+    }
+
+    /// Makes a copy out of a guest leave git's own folders alone, since git runs what their settings say.
+    pub fn bound_copy(&self, rules: Rules) -> Rules {
+        if self.0.is_some() { rules.skipping_names(is_reserved_for_git) } else { rules }
+    }
+
+    /// Makes a definition that was taken from another workspace keep to the limits.
+    pub fn bound_definition(&self, mut definition: Definition) -> Result<Definition> {
+        if let Some(limits) = &self.0 {
+            limits.network.cap(&mut definition.connectivity.rules);
+            limits.check_definition(&definition)?;
+        }
+        Ok(definition)
+    }
+}
+
+impl OperatorLimits {
+    pub fn check_connectivity(&self, connectivity: &Connectivity) -> Result<()> {
+        secrets::check(&self.secrets, connectivity)?;
+        self.network.check(connectivity, &self.paths)
+    }
+
+    /// Servers with different limits can share a state directory.
+    fn check_definition(&self, definition: &Definition) -> Result<()> {
+        let base = if let Base::File(path) = &definition.base { Some(path) } else { None };
+        base.into_iter()
+            .chain(&definition.kernel)
+            .try_for_each(|path| self.paths.check(path, Access::Read))?;
+        definition.trace_devices.iter().try_for_each(|path| self.paths.check(path, Access::Write))?;
+        for volume in &definition.volumes {
+            self.check_volume(&volume.source, volume.kind, volume.read_only)?;
+        }
+        definition.safeguards.check_no_looser(self.security)?;
+        self.check_connectivity(&definition.connectivity)
+    }
+
+    pub fn check_volume(&self, source: &Path, kind: VolumeKind, read_only: bool) -> Result<()> {
+        let access = match kind {
+            VolumeKind::Folder => Access::Copy,
+            VolumeKind::Disk if !read_only => Access::Write,
+            _ => Access::Read,
+        };
+        self.paths.check(source, access)
+    }
+}
+
+impl Display for OperatorLimits {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let list = |items: Vec<String>| if items.is_empty() { "none".into() } else { items.join(", ") };
+        write!(f, "Host paths that you may name: {}.", list(self.paths.describe()))?;
+        let secrets = self.secrets.iter().map(ToString::to_string).collect();
+        write!(f, " Secrets that you may name: {}.", list(secrets))?;
+        write!(f, " Private addresses that you may allow: {}.", list(self.network.describe()))?;
+        self.security.iter().try_for_each(|profile| write!(f, " Security is {profile} or tighter."))?;
+        self.max_workspaces.iter().try_for_each(|count| write!(f, " You may have {count} workspaces."))
+    }
+}

@@ -1,0 +1,130 @@
+//! The addresses that callers may use: for their guests, their published ports and their pulls.
+
+use std::net::IpAddr;
+
+use net::relay::{Target, is_own};
+use net::rules::{Claim, Destination, Name, Reserved, Rules, Verdict};
+
+use super::bounds::Bounds;
+use super::denied;
+use super::paths::Paths;
+use crate::Result;
+use crate::config::{Connectivity, egress_rule};
+
+pub struct NetworkLimits {
+    /// What may be reached besides the public internet.
+    ceiling: Rules,
+    publish: Rules,
+    logins: Vec<String>,
+}
+
+impl NetworkLimits {
+    pub fn new(bounds: &Bounds) -> Result<Self> {
+        let rules = |flag, texts: &[String]| {
+            let allow = texts.iter().map(|text| egress_rule(flag, text)).collect::<Result<_>>()?;
+            Ok::<_, crate::Error>(Rules { allow, ..Rules::default() })
+        };
+        Ok(Self {
+            ceiling: rules("--egress-allow", &bounds.egress_allow)?,
+            publish: Rules { locked: true, ..rules("--allow-publish", &bounds.allow_publish)? },
+            logins: bounds.allow_login.clone(),
+        })
+    }
+
+    /// Puts a workspace's rules under ours. What a name leads to is known only when its guest uses it.
+    pub fn cap(&self, rules: &mut Rules) {
+        rules.ceiling = Some(self.ceiling.clone().into());
+    }
+
+    /// Refuses now what the ceiling would only defeat later.
+    pub fn check_rules(&self, rules: &Rules) -> Result<()> {
+        let overruled = rules.allow.iter().find(|rule| self.ceiling.would_overrule(rule, is_own));
+        overruled.map_or(Ok(()), |rule| Err(private(rule)))
+    }
+
+    pub fn check(&self, connectivity: &Connectivity, paths: &Paths) -> Result<()> {
+        let theirs =
+            connectivity.rules.ceiling.as_ref().map_or(&connectivity.rules.allow, |rules| &rules.allow);
+        if let Some(rule) = theirs.iter().find(|rule| !self.ceiling.allow.contains(rule)) {
+            return Err(private(rule));
+        }
+        for host in connectivity.forwards.iter().map(|forward| forward.host) {
+            let (address, port) = (Some(host.ip()), host.port());
+            let to = Destination { address, port, reserved: None, names: vec![], is_unchecked: false };
+            if !allows(&self.publish, &to) {
+                return Err(denied(
+                    format_args!("publishing {host}"),
+                    format_args!("--allow-publish {host}"),
+                ));
+            }
+        }
+        if let Some(server) = connectivity.dns.iter().find(|at| !self.opens(None, at.ip(), at.port())) {
+            return Err(private(server));
+        }
+        connectivity.vsock_ports().try_for_each(|listener| match &listener.target {
+            Target::Unix(path) => paths.check_socket(path),
+            Target::Tcp(host, port) if self.opens_unresolved(host, *port) => Ok(()),
+            target => Err(private(target)),
+        })
+    }
+
+    fn opens(&self, name: Option<Name>, address: IpAddr, port: u16) -> bool {
+        let (reserved, names) = (Reserved::of(address, is_own), name.into_iter().collect());
+        allows(
+            &self.ceiling,
+            &Destination { address: Some(address), port, reserved, names, is_unchecked: false },
+        )
+    }
+
+    /// A name that is resolved out of our sight could lead anywhere, so the operator must have given it.
+    fn opens_unresolved(&self, host: &str, port: u16) -> bool {
+        match (host.parse(), host.parse::<Name>()) {
+            (Ok(address), _) => self.opens(None, address, port),
+            (_, Ok(name)) if self.ceiling.name_exactly(&name) => {
+                let to = Destination {
+                    address: None,
+                    port,
+                    reserved: None,
+                    names: vec![name],
+                    is_unchecked: true,
+                };
+                allows(&Rules { locked: true, ..self.ceiling.clone() }, &to)
+            }
+            _ => false,
+        }
+    }
+
+    pub fn describe(&self) -> Vec<String> {
+        self.ceiling.allow.iter().map(ToString::to_string).collect()
+    }
+}
+
+fn allows(rules: &Rules, to: &Destination) -> bool {
+    let claim = to.names.first().cloned().map_or(Claim::Nameless, Claim::Name);
+    matches!(rules.judge(to, &claim), Verdict::Allow { .. })
+}
+
+fn private(place: impl std::fmt::Display) -> crate::Error {
+    denied(format_args!("reaching {place}"), format_args!("--egress-allow {place}"))
+}
+
+impl rootfs::Guard for NetworkLimits {
+    fn lends_login(&self, registry: &str) -> bool {
+        self.logins.iter().any(|allowed| allowed.trim().eq_ignore_ascii_case(registry))
+    }
+
+    fn allows_unchecked(&self, host: &str, port: u16) -> bool {
+        let names = host.parse().into_iter().collect();
+        allows(&self.ceiling, &Destination { address: None, port, reserved: None, names, is_unchecked: true })
+    }
+
+    fn objection(&self, host: &str, address: Option<IpAddr>, port: u16) -> Option<String> {
+        let name = host.parse::<Name>().ok();
+        let Some(address) = address else {
+            let is_open = name.is_some_and(|name| !name.is_local()) || self.opens_unresolved(host, port);
+            return (!is_open).then(|| "its name is a local one".into());
+        };
+        let range = Reserved::of(address, is_own).filter(|_| !self.opens(name, address, port))?;
+        Some(format!("{} addresses are denied", range.what))
+    }
+}

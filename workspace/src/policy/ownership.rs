@@ -1,0 +1,62 @@
+//! Which workspaces are callers'. The rest are the operator's, and a bounded host does not see them.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io;
+
+use base::LockedFolder;
+
+use super::Policy;
+use crate::error::Cannot;
+use crate::state::{StateDir, WorkspaceDir};
+use crate::{Error, ErrorKind, Result};
+
+impl Policy {
+    /// Marks a new folder as a caller's, if there is room for one more.
+    pub fn claim_for_caller(&self, state: &StateDir, folder: &WorkspaceDir) -> Result<()> {
+        let Some(limits) = &self.0 else { return Ok(()) };
+        let counted = limits.max_workspaces.map(|_| Self::count_served(state)).transpose();
+        let counted = counted.cannot("count the workspaces")?;
+        if let Some(((_, count), limit)) = counted.as_ref().zip(limits.max_workspaces)
+            && *count >= limit
+        {
+            let message = format!("this server allows {limit} workspaces, and has {count}");
+            let remedy = "Delete one, or ask the server's operator to raise --max-workspaces.";
+            return Err(Error::new(ErrorKind::ResourceExhausted, message, remedy));
+        }
+        folder.mark_served()
+    }
+
+    /// The count holds for as long as the file is open.
+    fn count_served(state: &StateDir) -> io::Result<(File, u64)> {
+        let (lock, mut names) = (File::open(state.runs_dir())?, HashSet::new());
+        lock.lock()?;
+        LockedFolder::collect_abandoned(&state.runs_dir());
+        // In this order, one that is moved into place meanwhile is seen at least once.
+        for parent in [state.runs_dir(), state.kept_dir()] {
+            let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+            let served = entries.filter(|entry| WorkspaceDir::at(entry.path()).is_served());
+            names.extend(
+                served.map(|entry| entry.file_name()).filter(|name| name.as_encoded_bytes()[0] != b'.'),
+            );
+        }
+        Ok((lock, names.len() as u64))
+    }
+
+    pub fn sees(&self, folder: &WorkspaceDir) -> bool {
+        self.0.is_none() || folder.is_served()
+    }
+
+    /// The folder of a workspace that this host may act on.
+    pub fn find(&self, state: &StateDir, name: &str) -> Result<WorkspaceDir> {
+        let folder = state.locate(name)?;
+        match &self.0 {
+            Some(_) if !folder.is_served() => Err(folder.absent()),
+            Some(limits) => match limits.check_definition(&folder.definition()?) {
+                Ok(()) => Ok(folder),
+                Err(error) => Err(error.about(format_args!("{name} was made under wider limits"))),
+            },
+            None => Ok(folder),
+        }
+    }
+}

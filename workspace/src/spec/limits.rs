@@ -1,0 +1,86 @@
+//! Holds a spec to an operator's limits, before anything that it names is opened.
+
+use base::Progress;
+use rootfs::ImageRef;
+
+use super::Spec;
+use crate::config::{Environment, Exec, MAX_SECRETS, Secret, Secrets, check_count};
+use crate::policy::{Access, Grant, OperatorLimits, Policy, denied};
+use crate::{Error, ErrorKind, Result};
+
+impl Environment {
+    /// Its files are read now and never again, since a caller may be able to change them.
+    pub(crate) fn keep_within(&mut self, limits: &OperatorLimits, progress: &dyn Progress) -> Result<()> {
+        self.env_file.iter().try_for_each(|path| limits.paths.check(path, Access::Read))?;
+        let variables = self.resolve(progress)?;
+        if variables.inherits {
+            let message = "this server does not allow a variable that takes its value from the host";
+            return Err(Error::new(ErrorKind::PolicyDenied, message, "Give it as NAME=VALUE."));
+        }
+        *self = Self::default();
+        variables.values.into_iter().for_each(|(name, value)| self.set(name, value));
+        Ok(())
+    }
+}
+
+impl Exec {
+    /// This command, held to the operator's limits if there are any.
+    pub(crate) fn within(&self, policy: &Policy, progress: &dyn Progress) -> Result<Self> {
+        let mut exec = self.clone();
+        if let Some(limits) = policy.limits() {
+            exec.environment.keep_within(limits, progress)?;
+        }
+        Ok(exec)
+    }
+}
+
+impl Spec {
+    /// This spec with what the operator supplies. One that `has_parent` takes its security from that.
+    pub(crate) fn within(
+        mut self,
+        limits: &OperatorLimits,
+        has_parent: bool,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        if !has_parent {
+            self.security_options.security = self.security_options.security.or(limits.security);
+            self.security_options.checked()?.check_no_looser(limits.security)?;
+        }
+        self.environment.keep_within(limits, progress)?;
+        self.networking.secrets.borrow_from(&limits.secrets)?;
+
+        let image = self.image.as_ref().map(|image| image.parse::<ImageRef>()).transpose()?;
+        let placed = self.files.iter().map(|file| &file.source);
+        let read = self.rootfs.iter().chain(&self.kernel).chain(&self.networking.ca_cert).chain(placed);
+        for path in read.map(AsRef::as_ref).chain(image.as_ref().and_then(ImageRef::path)) {
+            limits.paths.check(path, Access::Read)?;
+        }
+        for path in self.trace_devices.iter().chain(&self.artifacts_dir) {
+            limits.paths.check(path, Access::Write)?;
+        }
+        for volume in self.volume.iter_mut().chain(&mut self.disk).chain(&mut self.bundle) {
+            limits.paths.check(&volume.source, Access::Copy)?;
+            volume.infer()?;
+            limits.check_volume(&volume.source, volume.kind, volume.read_only)?;
+        }
+        Ok(self)
+    }
+}
+
+impl Secrets {
+    /// Gives each secret that is only a name the operator's source for it, and hosts if it has no use yet.
+    pub(crate) fn borrow_from(&mut self, grants: &[Grant]) -> Result<()> {
+        check_count("secrets", self.secret.len(), MAX_SECRETS)?;
+        self.is_bounded = true;
+        for text in self.secret.extract_if(.., |text| !text.contains('=')) {
+            let name = text.trim();
+            let grant = grants.iter().find(|grant| grant.name.as_deref() == Some(name));
+            let grant = grant.ok_or_else(|| denied("a secret of that name", "--allow-secret"))?;
+            let mut uses = self.secret_host.iter().chain(&self.secret_deliver);
+            let has_use = uses.any(|text| text.split('=').next().map(str::trim) == Some(name));
+            let hosts = grant.hosts.iter().filter(|_| !has_use).map(ToString::to_string);
+            self.whole.push(hosts.fold(Secret::new(name, &grant.typed), Secret::host));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,23 @@
+//! The files that a copied folder's changes are measured from. `sync` reads and writes them.
+
+use std::fs;
+use std::path::Path;
+
+use super::definition::Definition;
+use super::disks::{link, volume_serial};
+use crate::Result;
+
+pub fn baseline_names(index: usize) -> [String; 3] {
+    ["json", "synced", "bundled"].map(|kind| format!("{}.{kind}", volume_serial(index)))
+}
+
+/// Gives `to` the baselines of `from`. They go wherever its disks do.
+pub fn share_baselines(definition: &Definition, from: &Path, to: &Path) -> Result<()> {
+    for name in definition.writable_folders().flat_map(|(index, _)| baseline_names(index)) {
+        match from.join(&name).exists() {
+            true => link([&*name], from, to)?,
+            false => _ = fs::remove_file(to.join(name)),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! Admission: a VM starts only if the host has room for it beside those that are live.
+//!
+//! Each live VM holds a folder under `slots/`, with its memory in the name. The lock on it lapses
+//! when its supervisor dies, so the count cannot drift.
+
+use std::fs::{self, File};
+
+use base::LockedFolder;
+use base::text::random_id;
+
+use super::state_dir::StateDir;
+use crate::config::host_memory_mib;
+use crate::error::Cannot;
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Capacity {
+    pub workspaces: Option<u64>,
+    pub memory_mib: Option<u64>,
+}
+
+impl StateDir {
+    /// A place for a VM of this size, for as long as the folder is held.
+    pub fn admit(&self, capacity: Capacity, memory_mib: u32) -> Result<LockedFolder> {
+        let slots = self.path().join("slots");
+        let count = || {
+            let lock = fs::create_dir_all(&slots).and_then(|()| File::open(&slots))?;
+            lock.lock()?;
+            LockedFolder::collect_abandoned(&slots);
+            let size = |slot: fs::DirEntry| slot.path().extension()?.to_str()?.parse::<u64>().ok();
+            Ok::<_, std::io::Error>((
+                lock,
+                fs::read_dir(&slots)?.flatten().filter_map(size).collect::<Vec<_>>(),
+            ))
+        };
+        let (_lock, live) = count().cannot("count the live workspaces")?;
+        let full = |message: String, variable: &str| {
+            let remedy = format!("Wait for a workspace to end, halt one, or raise {variable}.");
+            Err(Error::new(ErrorKind::ResourceExhausted, message, remedy))
+        };
+        if let Some(limit) = capacity.workspaces.filter(|limit| live.len() as u64 >= *limit) {
+            return full(
+                format!("{} workspaces are live, and the limit is {limit}", live.len()),
+                "MICROAGENT_MAX_WORKSPACES",
+            );
+        }
+        let (taken, limit) = (live.iter().sum::<u64>(), capacity.memory_mib.unwrap_or_else(host_memory_mib));
+        if taken + u64::from(memory_mib) > limit {
+            let message = format!(
+                "live workspaces have {taken} MiB of memory, and {memory_mib} more would pass {limit} MiB"
+            );
+            return full(message, "MICROAGENT_MAX_MEMORY_MIB");
+        }
+        LockedFolder::acquire(&slots.join(format!("{}.{memory_mib}", random_id())))
+            .cannot("count this workspace")
+    }
+}

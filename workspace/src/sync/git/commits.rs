@@ -1,0 +1,145 @@
+//! Which of a guest's commits the host lacks. The guest's git is asked, since the host's must never run in a
+//! repository that a guest has written.
+
+use std::collections::BTreeSet;
+use std::io::{Read, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use vmm::console::Tail;
+
+use super::reserved::repository_of_reference;
+use crate::config::{Exec, Stream, Text};
+use crate::error::Cannot;
+use crate::guest::{ExitStatus, Guest, Process};
+use crate::state::Definition;
+use crate::sync::baseline::Baseline;
+use crate::sync::item::Item;
+use crate::{Error, ErrorKind, Result};
+
+const MAX_STDERR: u64 = 1 << 20;
+const MAX_LISTED_BYTES: u64 = 64 << 20;
+
+/// Commits are named on git's command line, of which Linux allows 2 MiB. So many digits never stand for two.
+const SHORT_ID_LEN: usize = 16;
+const MAX_TIPS: usize = 64_000;
+
+const LIST_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The guest's git, in one repository of a copied folder.
+pub struct GuestGit<'a> {
+    pub guest: Arc<dyn Guest>,
+    pub workspace: &'a str,
+    pub definition: &'a Definition,
+    pub baseline: &'a Baseline,
+    /// The repository, from the top of the folder.
+    pub place: &'a [u8],
+}
+
+/// The commits that were neither copied in, nor bundled, nor pushed. Nothing, if the guest's git cannot say.
+pub fn unsaved_commits(git: &GuestGit<'_>) -> Result<Option<BTreeSet<String>>> {
+    let mut saved = copied_tips(git.baseline)?;
+    saved.extend(git.baseline.bundled()?);
+    let list = || {
+        let stashes = git.stashes()?;
+        let mut range = range_beyond(&stashes, &saved)?;
+        range.push("--remotes");
+        git.list_commits(&range)
+    };
+    Ok(list().ok())
+}
+
+/// The words with which git names what its references and `stashes` reach, and `tips` do not.
+pub fn range_beyond<'a>(stashes: &'a BTreeSet<String>, tips: &'a BTreeSet<String>) -> Result<Vec<&'a str>> {
+    if stashes.len() + tips.len() > MAX_TIPS {
+        let message = format!("the repository's branches and tags are at more than {MAX_TIPS} commits");
+        return Err(Error::new(
+            ErrorKind::Unsupported,
+            message,
+            "Run `git bundle` in the guest, and get its file with `microagent cp`.",
+        ));
+    }
+    let short = |ids: &'a BTreeSet<String>| ids.iter().filter_map(|id| id.get(..SHORT_ID_LEN));
+    Ok(["--ignore-missing", "--all"]
+        .into_iter()
+        .chain(short(stashes))
+        .chain(["--not"])
+        .chain(short(tips))
+        .collect())
+}
+
+pub fn is_object_id(word: &str) -> bool {
+    matches!(word.len(), 40 | 64) && word.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// The commits that the host's branches, tags, stashes and `HEAD` were at when it was copied, in any repository.
+pub fn copied_tips(baseline: &Baseline) -> Result<BTreeSet<String>> {
+    let mut tips = BTreeSet::new();
+    for (place, known) in &baseline.known {
+        let holds_tips = repository_of_reference(place).is_some() || place.ends_with(b".git/logs/refs/stash");
+        if let (true, Item::File { content, .. }) = (holds_tips, &known.item) {
+            let mut bytes = Vec::new();
+            content.reader().read_to_end(&mut bytes).cannot("read the folder's disk")?;
+            let text = String::from_utf8_lossy(&bytes);
+            tips.extend(text.split_whitespace().filter(|word| is_object_id(word)).map(String::from));
+        }
+    }
+    Ok(tips)
+}
+
+impl GuestGit<'_> {
+    /// Only the latest of these has a reference.
+    pub fn stashes(&self) -> Result<BTreeSet<String>> {
+        self.list_commits(&["--walk-reflogs", "--ignore-missing", "refs/stash", "--"])
+    }
+
+    pub fn list_commits(&self, range: &[&str]) -> Result<BTreeSet<String>> {
+        let mut listed = Vec::new();
+        self.run(&[&["rev-list"], range].concat(), LIST_TIMEOUT, &mut listed, MAX_LISTED_BYTES)?;
+        let not_git = || Error::invalid("the guest's git gave no list of commits", "Check that it is git.");
+        let listed = String::from_utf8_lossy(&listed);
+        listed.lines().map(|id| is_object_id(id).then(|| id.into()).ok_or_else(not_git)).collect()
+    }
+
+    /// Takes at most `limit` bytes of its output.
+    pub fn run(&self, arguments: &[&str], timeout: Duration, sink: &mut dyn Write, limit: u64) -> Result<()> {
+        let repository = [self.baseline.volume.mountpoint.as_bytes(), self.place].join(&b'/');
+        let mut words = Vec::from(["git", "-c", "safe.directory=*", "-C"].map(Text::from));
+        words.push(Text::of(repository));
+        words.extend(arguments.iter().map(Text::from));
+
+        let exec = Exec::default().timeout(timeout);
+        let command = self.definition.command(self.workspace, &words, &exec, &base::Silent)?;
+        drain(Process::start(self.guest.clone(), &command, &exec, None)?, sink, limit)
+    }
+}
+
+fn drain(mut git: Process, sink: &mut dyn Write, mut stdout_room: u64) -> Result<()> {
+    let too_long =
+        || Error::new(ErrorKind::PolicyDenied, "the guest's git printed too much", "Check that it is git.");
+    let (mut complaints, mut stderr_room) = (Tail::default(), MAX_STDERR);
+    while let Some((stream, bytes)) = git.read() {
+        let room = if stream == Stream::Stdout { &mut stdout_room } else { &mut stderr_room };
+        *room = room.checked_sub(bytes.len() as u64).ok_or_else(too_long)?;
+        match stream {
+            Stream::Stdout => sink.write_all(bytes).cannot("keep what git printed")?,
+            Stream::Stderr => complaints.push(bytes),
+        }
+    }
+    match git.wait()?.status {
+        ExitStatus::Exited(0) => Ok(()),
+        ExitStatus::NotFound(_) => Err(Error::new(
+            ErrorKind::Unsupported,
+            "the image has no git",
+            "Install it in the workspace, or use --patch.",
+        )),
+        status => Err(Error::invalid(
+            format!(
+                "git ended with status {} in the guest: {}",
+                status.code(),
+                complaints.lines(5).join("; ")
+            ),
+            "Check that the folder was copied with its .git.",
+        )),
+    }
+}

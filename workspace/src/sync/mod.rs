@@ -1,0 +1,32 @@
+//! Folders of the host that a workspace has a copy of, and the way back for what it changes.
+//!
+//! [`walk`] chooses what to copy, and [`intake`] writes that to a disk. The disk is then frozen under a layer,
+//! and so is also the [`baseline`] that changes are measured from. The [`survey`] asks the guest what is there
+//! now, and believes none of it beyond the names and bytes. [`patch`] shows the result, and [`apply`] puts it on
+//! the host, which it reaches only through [`host_tree`].
+
+mod apply;
+mod baseline;
+mod changes;
+mod git;
+mod host_tree;
+mod intake;
+mod item;
+mod links;
+mod options;
+mod patch;
+mod report;
+mod rules;
+mod survey;
+mod unsynced;
+mod walk;
+
+pub use self::baseline::Baseline;
+pub use self::changes::choose_folders;
+pub use self::git::{GuestGit, is_reserved_for_git, write_bundle};
+pub use self::intake::copy_to_disk;
+pub use self::options::SyncOptions;
+pub use self::report::{Change, ChangeKind, Diff, FolderDiff, SkipReason, Skipped, some_of};
+pub use self::rules::Patterns;
+pub use self::unsynced::{find_unsynced, has_writable_folder, refuse_if_unsynced};
+pub use self::walk::Mount;

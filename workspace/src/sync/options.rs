@@ -1,0 +1,55 @@
+//! What a caller asks of a sync.
+
+use std::path::PathBuf;
+
+use crate::config::setters;
+
+/// Settings for [`Workspace::sync`](crate::Workspace::sync). The default takes every change.
+#[derive(Debug, Clone, Default)]
+#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+pub struct SyncOptions {
+    /// Take only these, even if they are ignored; each from the top of its folder, or absolute
+    #[cfg_attr(feature = "clap", arg(value_name = "PATH"))]
+    pub(crate) paths: Vec<PathBuf>,
+
+    /// Say what would be done, and change nothing
+    #[cfg_attr(feature = "clap", arg(long))]
+    pub(crate) dry_run: bool,
+
+    /// Refuse unless the changes are still those for which `diff` printed this
+    #[cfg_attr(feature = "clap", arg(long, value_name = "DIGEST"))]
+    pub(crate) expect: Option<String>,
+
+    /// Make the changes even if the host has switched branch since the copy
+    #[cfg_attr(feature = "clap", arg(long))]
+    pub(crate) allow_branch_change: bool,
+}
+
+impl SyncOptions {
+    setters! {
+        /// Refuses unless the changes are those that had this [digest](Diff::digest), or some of them.
+        expect => expect: impl Into<String>;
+    }
+
+    /// Takes only the paths that are given, as [`Workspace::diff`](crate::Workspace::diff) reads them.
+    pub fn path(mut self, path: impl Into<PathBuf>) -> Self {
+        self.paths.push(path.into());
+        self
+    }
+
+    /// Changes nothing.
+    pub fn dry_run(self, dry_run: bool) -> Self {
+        Self { dry_run, ..self }
+    }
+
+    /// Makes the changes even if the host has switched branch since the copy.
+    pub fn allow_branch_change(self, allow_branch_change: bool) -> Self {
+        Self { allow_branch_change, ..self }
+    }
+
+    /// Whether it changes nothing.
+    #[doc(hidden)]
+    pub fn is_dry_run(&self) -> bool {
+        self.dry_run
+    }
+}

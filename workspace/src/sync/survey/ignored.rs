@@ -1,0 +1,96 @@
+//! The part of a survey that finds which new files are ignored, by the host's rules or the guest's.
+
+use std::io;
+
+use protocol::folder::Seen;
+use protocol::frame::Frame;
+
+use super::{Ahead, Findings, HELD_FOR_EACH, Survey, refusal};
+use crate::Result;
+use crate::sync::git::Repository;
+use crate::sync::item::{Item, Place, as_path};
+use crate::sync::report::SkipReason;
+use crate::sync::rules::Ignores;
+
+/// The most of one `.gitignore` of the guest's that is obeyed, and of all of them together.
+const MAX_GUEST_IGNORE_FILE: usize = 64 << 10;
+const MAX_GUEST_IGNORES: usize = 1 << 20;
+
+impl Survey<'_> {
+    /// Takes in the host's `.gitignore` of a folder, and the guest's, which has been asked for.
+    pub(super) fn add_ignores(&mut self, folder: &mut Ahead) -> Result<()> {
+        let path = self.baseline.volume.top().join(as_path(&folder.place));
+        if folder.depth > 0 {
+            let is_repository = self.baseline.known.contains_key(&folder.place_of(b".git"));
+            if let Some(repository) = is_repository.then(|| Repository::at(&path).ok()).flatten() {
+                folder.ignores = Ignores::of_repository(&repository);
+                folder.guests_ignores = Ignores::default();
+            }
+            folder.ignores = folder.ignores.inside(&path);
+        }
+
+        let Some(bytes) = self.hear_ignore_file()? else { return Ok(()) };
+        self.guest_ignores_len += bytes.len() + HELD_FOR_EACH;
+        if self.guest_ignores_len <= MAX_GUEST_IGNORES {
+            let ignores = folder.guests_ignores.with_text(&path, &encoding_rs::UTF_8.decode(&bytes).0);
+            if folder.depth > 0 || !ignores.matches_all_in(&path) {
+                folder.guests_ignores = ignores;
+            }
+        }
+        Ok(())
+    }
+
+    /// Nothing, if it is absent, too long or no regular file.
+    fn hear_ignore_file(&mut self) -> Result<Option<Vec<u8>>> {
+        let mut bytes = Vec::new();
+        loop {
+            match self.frames.receive::<Seen>().map_err(|error| self.agent.broke(&error))? {
+                Some(Frame::Data(_)) if !self.frames.data().is_empty() => {
+                    self.ignore_bytes_heard += self.frames.data().len() as u64;
+                    self.check_size(self.ignore_bytes_heard)?;
+                    if bytes.len() <= MAX_GUEST_IGNORE_FILE {
+                        bytes.extend(self.frames.data());
+                    }
+                }
+                Some(Frame::Message(Seen::End)) => {
+                    return Ok((bytes.len() <= MAX_GUEST_IGNORE_FILE).then_some(bytes));
+                }
+                Some(Frame::Message(Seen::Gone | Seen::Failed(_))) => return Ok(None),
+                Some(_) => return Err(refusal("a file's data was due")),
+                None => return Err(self.agent.broke(&io::ErrorKind::UnexpectedEof.into())),
+            }
+        }
+    }
+
+    /// Adds `entry`, and in time all that is in it, to the files that are hidden at `skipped`.
+    pub(super) fn count(&mut self, skipped: &Place, entry: Ahead, is_folder: bool) -> Result<()> {
+        *self.findings.hidden_files.entry(skipped.clone()).or_default() += u64::from(!is_folder);
+        if is_folder { self.visit(entry) } else { Ok(()) }
+    }
+
+    /// A new folder that holds only ignored files, such as a cache that ignores itself, is skipped as a whole.
+    pub(super) fn skip_folders_of_ignored_files(&mut self) {
+        let is_new_folder = |(place, new): &(&Place, &Option<Item>)| {
+            matches!(new, Some(Item::Folder)) && !self.baseline.known.contains_key(*place)
+        };
+        let folders: Vec<_> =
+            self.edits.iter().filter(is_new_folder).map(|(place, _)| place.clone()).collect();
+        for folder in folders.into_iter().rev() {
+            // `0` is the byte after `/`.
+            let inside = [&folder[..], b"/"].concat()..[&folder[..], b"0"].concat();
+            let Findings { skipped, hidden_files, .. } = &mut self.findings;
+            let reasons = || skipped.range(inside.clone()).map(|(_, reason)| *reason);
+            let is_all_ignored =
+                reasons().next().is_some() && reasons().all(|reason| reason == SkipReason::Ignored);
+            if !is_all_ignored || self.edits.range(inside.clone()).next().is_some() {
+                continue;
+            }
+            skipped.extract_if(inside.clone(), |_, _| true).for_each(drop);
+            let files =
+                hidden_files.extract_if(inside, |_, _| true).map(|(_, files)| files).reduce(|a, b| a + b);
+            hidden_files.extend(files.map(|files| (folder.clone(), files)));
+            self.edits.remove(&folder);
+            skipped.insert(folder, SkipReason::Ignored);
+        }
+    }
+}

@@ -1,0 +1,357 @@
+//! Choosing what goes into a guest's copy of a folder.
+
+mod repositories;
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, Metadata};
+use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::UNIX_EPOCH;
+
+use protocol::tree::MAX_DEPTH;
+use rootfs::{FolderEntry, FolderEntryKind};
+
+use self::repositories::Checkout;
+use super::git;
+use super::rules::{Ignores, Patterns, is_dotenv};
+use super::survey::MAX_ENTRIES;
+use crate::config::StoredVolume;
+use crate::{Error, ErrorKind, Result};
+
+/// Where an entry of the copy comes from.
+pub enum Source {
+    /// What is at this path.
+    Host(PathBuf, Box<Metadata>),
+    /// A file of the host, with these bytes.
+    Changed(Vec<u8>, Box<Metadata>),
+    /// A file that the host does not have.
+    Bytes(Vec<u8>),
+    NewFolder,
+}
+
+/// Something that the guest mounts, perhaps inside the copy.
+pub struct Mount {
+    pub point: PathBuf,
+    pub is_file: bool,
+}
+
+/// Where a file's bytes are.
+pub enum Bytes {
+    File(PathBuf),
+    Memory(Vec<u8>),
+}
+
+/// A copy that has yet to be written. Its paths are from the top of the folder.
+#[derive(Default)]
+pub struct Selection {
+    /// Each folder comes before what is in it.
+    pub entries: Vec<FolderEntry>,
+    /// The path and the bytes of each of those.
+    pub origins: Vec<(PathBuf, Bytes)>,
+    /// What a sync must never write: secrets' sources, `.env` files and the state directory.
+    pub withheld: Vec<PathBuf>,
+    /// What `--include` would have brought in.
+    pub left_out: Vec<PathBuf>,
+    /// Sockets, pipes and devices.
+    pub special: Vec<PathBuf>,
+    /// Files that the host's git stores through a filter, which the guest's lacks.
+    pub filtered: Vec<PathBuf>,
+    /// What each repository has checked out.
+    pub heads: Vec<(PathBuf, String)>,
+    /// Why a repository will not work in the guest, with the remedy.
+    pub repository_faults: Vec<String>,
+}
+
+/// What holds for everything in one folder.
+#[derive(Clone, Default)]
+struct Scope {
+    checkout: Option<Rc<Checkout>>,
+    ignores: Ignores,
+    /// The patterns of the files that have a filter.
+    filters: Ignores,
+    is_ignored: bool,
+    is_included: bool,
+}
+
+impl Scope {
+    fn tracks(&self, path: &Path) -> bool {
+        self.checkout.as_ref().is_some_and(|checkout| checkout.index.tracks(path))
+    }
+
+    fn hide_from_git(&self, path: &Path) {
+        if let Some(checkout) = self.checkout.as_ref().filter(|_| self.tracks(path)) {
+            checkout.hidden.borrow_mut().push(path.into());
+        }
+    }
+}
+
+struct Walk<'a> {
+    top: &'a Path,
+    patterns: Patterns,
+    /// The device and inode of each thing that must be left out, under any name.
+    withheld: Vec<(u64, u64)>,
+    now: i64,
+    selection: Selection,
+}
+
+/// Whatever is at the `withheld` paths is left out, under any name that it has.
+pub fn select(volume: &StoredVolume, withheld: &[&Path], mounts: &[Mount]) -> Result<Selection> {
+    let top = volume.top();
+    let mut walk = Walk {
+        top,
+        patterns: Patterns::of(volume)?,
+        withheld: withheld.iter().flat_map(|path| ways_to(path)).collect(),
+        now: UNIX_EPOCH.elapsed().map_or(0, |now| now.as_secs() as i64),
+        selection: Selection::default(),
+    };
+    let found = volume.source.metadata().map_err(|error| unreadable(&volume.source, &error))?;
+    if walk.withheld.contains(&identity(&found)) {
+        let message = format!("{:?} is the state directory or a secret's source", volume.source);
+        return Err(Error::invalid(message, "Give another. --secret-deliver puts a secret in the guest."));
+    }
+
+    let source = Source::Host(volume.source.clone(), found.into());
+    if volume.is_file {
+        walk.push(None, top, Source::NewFolder)?;
+        walk.push(Some(0), &volume.source, source)?;
+    } else {
+        walk.push(None, top, source)?;
+        walk.add_top()?;
+        for mount in mounts {
+            if let Ok(place) = mount.point.strip_prefix(&volume.mountpoint) {
+                walk.add_mount_point(place, mount.is_file)?;
+            }
+        }
+    }
+    Ok(walk.selection)
+}
+
+impl Walk<'_> {
+    fn inside_top(&self, path: &Path) -> PathBuf {
+        path.strip_prefix(self.top).unwrap_or(path).into()
+    }
+
+    fn add_top(&mut self) -> Result<()> {
+        let top = self.top;
+        if git::is_git_dir_at(top) {
+            return self.add_bare_repository(0, top);
+        }
+        let checkout = git::working_tree(top).and_then(|root| self.open_checkout(root));
+        let repository = checkout.as_ref().map(|checkout| &checkout.repository);
+        let ignores = Ignores::of_source(top, repository);
+        let filters = checkout.as_ref().map(|checkout| checkout.own_filters()).unwrap_or_default();
+        self.add_children(0, top, Scope { checkout, ignores, filters, ..Scope::default() }, None)
+    }
+
+    /// `outer` is the repository around this folder's own.
+    fn add_children(
+        &mut self,
+        parent: usize,
+        folder: &Path,
+        mut scope: Scope,
+        outer: Option<&Checkout>,
+    ) -> Result<()> {
+        let list = || -> io::Result<Vec<OsString>> {
+            fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect()
+        };
+        let mut names = list().map_err(|error| unreadable(folder, &error))?;
+        names.sort_unstable();
+        if let (Some(checkout), true) = (&scope.checkout, names.iter().any(|name| name == ".gitattributes")) {
+            scope.filters = checkout.add_filters(&scope.filters, folder, &folder.join(".gitattributes"));
+        }
+
+        for name in names.iter().filter(|name| *name != ".git") {
+            self.add_child(parent, &folder.join(name), &scope)?;
+        }
+        match &scope.checkout {
+            Some(checkout) if checkout.repository.root == folder && !scope.is_ignored => {
+                self.add_dot_git(parent, checkout, outer)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn add_child(&mut self, parent: usize, path: &Path, outer: &Scope) -> Result<()> {
+        let found = match path.symlink_metadata() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            found => found.map_err(|error| unreadable(path, &error))?,
+        };
+        let (is_folder, is_tracked) = (found.is_dir(), outer.tracks(path));
+        let is_withheld = self.withheld.contains(&identity(&found));
+        if is_withheld && is_tracked && found.is_file() && self.copies_history(outer) {
+            let message = format!(
+                "{path:?} is a secret's source, and git tracks it, so its history would give it to the guest"
+            );
+            return Err(Error::invalid(
+                message,
+                "Keep the secret in a file that git does not track, or add --exclude .git.",
+            ));
+        }
+        if self.patterns.excludes(path, is_folder) {
+            outer.hide_from_git(path);
+            return Ok(());
+        }
+        if is_withheld {
+            outer.hide_from_git(path);
+            self.selection.withheld.push(self.inside_top(path));
+            return Ok(());
+        }
+
+        let is_named = self.patterns.includes(path, is_folder);
+        let mut scope = outer.clone();
+        scope.is_included = is_named.unwrap_or(outer.is_included);
+        scope.is_ignored = !scope.is_included && (outer.is_ignored || outer.ignores.matches(path, is_folder));
+        let is_secret = is_dotenv(path.file_name().unwrap_or_default().as_bytes()) && is_named != Some(true);
+        let is_unwanted = !is_tracked && (is_secret || scope.is_ignored);
+        let is_on_the_way = is_folder && self.patterns.may_include_inside(path);
+        if is_unwanted && !is_on_the_way {
+            self.selection.withheld.extend(is_secret.then(|| self.inside_top(path)));
+            self.selection.left_out.push(self.inside_top(path));
+            return Ok(());
+        }
+        scope.is_ignored |= is_unwanted;
+
+        if found.is_file() && is_tracked && outer.filters.matches(path, false) {
+            outer.hide_from_git(path);
+            self.selection.filtered.push(self.inside_top(path));
+        }
+        let left_out_before = self.selection.left_out.len();
+        let Some(index) = self.push(Some(parent), path, Source::Host(path.into(), found.into()))? else {
+            return Ok(());
+        };
+        if is_folder {
+            self.add_folder(index, path, scope, is_tracked)?;
+        }
+
+        // A folder of which nothing is copied, such as a cache that ignores itself, is named as a whole.
+        let is_all_left_out = self.selection.entries.len() == index + 1
+            && (is_unwanted || self.selection.left_out.len() > left_out_before);
+        if is_all_left_out {
+            self.selection.entries.pop();
+            self.selection.origins.pop();
+            self.selection.left_out.truncate(left_out_before);
+            self.selection.left_out.push(self.inside_top(path));
+        }
+        Ok(())
+    }
+
+    fn add_folder(&mut self, index: usize, folder: &Path, mut scope: Scope, is_tracked: bool) -> Result<()> {
+        // A repository that another tracks as plain files, such as a test's, is copied as it is.
+        if !is_tracked && git::is_git_dir_at(folder) {
+            return self.add_bare_repository(index, folder);
+        }
+        let outer = scope.checkout.clone();
+        if folder.join(".git").symlink_metadata().is_ok() {
+            scope.checkout = self.open_checkout(folder);
+            if let Some(checkout) = &scope.checkout {
+                scope.ignores = Ignores::of_repository(&checkout.repository);
+                scope.filters = checkout.own_filters();
+                scope.is_ignored &= !is_tracked;
+            }
+        }
+        scope.ignores = scope.ignores.inside(folder);
+        self.add_children(index, folder, scope, outer.as_deref())
+    }
+
+    /// Makes whatever is missing for something else to be mounted at `place`. If the guest made it, that would be a
+    /// change to the folder, and it could not in a read-only one.
+    fn add_mount_point(&mut self, place: &Path, is_file: bool) -> Result<()> {
+        let (mut parent, mut reached) = (0, PathBuf::new());
+        for name in place {
+            if !matches!(self.selection.entries[parent].kind, FolderEntryKind::Folder) {
+                return Ok(());
+            }
+            reached.push(name);
+            let source =
+                if is_file && reached == place { Source::Bytes(Vec::new()) } else { Source::NewFolder };
+            parent = match self.selection.origins.iter().position(|(place, _)| *place == reached) {
+                Some(index) => index,
+                None => self.push(Some(parent), &self.top.join(&reached), source)?.unwrap_or(parent),
+            };
+        }
+        Ok(())
+    }
+
+    /// Adds one entry, which will be where `path` is in the folder. Returns its index, unless it is special.
+    fn push(&mut self, parent: Option<usize>, path: &Path, source: Source) -> Result<Option<usize>> {
+        let place = self.inside_top(path);
+        let Selection { entries, origins, special, .. } = &mut self.selection;
+        if place.components().count() > MAX_DEPTH || entries.len() >= MAX_ENTRIES / 2 {
+            let message = format!(
+                "cannot copy {path:?}: a folder may have {} entries, {MAX_DEPTH} deep",
+                MAX_ENTRIES / 2
+            );
+            return Err(Error::invalid(message, "Leave it out with --exclude."));
+        }
+
+        let (mode, modified) = match &source {
+            Source::Host(_, found) | Source::Changed(_, found) => {
+                ((found.mode() & 0o777) as u16, (found.mtime(), found.mtime_nsec() as u32))
+            }
+            Source::Bytes(_) => (0o644, (self.now, 0)),
+            Source::NewFolder => (0o755, (self.now, 0)),
+        };
+        let nothing = Bytes::Memory(Vec::new());
+        let (kind, bytes) = match source {
+            Source::Changed(bytes, _) | Source::Bytes(bytes) => {
+                (FolderEntryKind::File(bytes.len() as u64), Bytes::Memory(bytes))
+            }
+            Source::NewFolder => (FolderEntryKind::Folder, nothing),
+            Source::Host(_, found) if found.is_dir() => (FolderEntryKind::Folder, nothing),
+            Source::Host(path, found) if found.is_file() => {
+                (FolderEntryKind::File(found.len()), Bytes::File(path))
+            }
+            Source::Host(path, found) if found.is_symlink() => {
+                let target = fs::read_link(&path).map_err(|error| unreadable(&path, &error))?;
+                (FolderEntryKind::Symlink(target.into_os_string().into_vec()), nothing)
+            }
+            Source::Host(..) => {
+                special.push(place);
+                return Ok(None);
+            }
+        };
+        let name = path.file_name().map_or(&b""[..], OsStr::as_bytes).into();
+        entries.push(FolderEntry { parent, name, kind, mode, modified, changed: (0, 0) });
+        origins.push((place, bytes));
+        Ok(Some(entries.len() - 1))
+    }
+}
+
+fn identity(found: &Metadata) -> (u64, u64) {
+    (found.dev(), found.ino())
+}
+
+/// What is at `path`, and each symlink on the way there. A guest that could change one of those would choose
+/// which of the host's files is the secret.
+fn ways_to(path: &Path) -> Vec<(u64, u64)> {
+    let (mut found, mut ahead) =
+        (Vec::from_iter(path.metadata().as_ref().map(identity)), vec![path.to_owned()]);
+    while let Some(path) = ahead.pop() {
+        for part in path.ancestors() {
+            if let (Ok(link), Ok(target)) = (part.symlink_metadata(), part.read_link())
+                && !found.contains(&identity(&link))
+            {
+                found.push(identity(&link));
+                ahead.push(part.with_file_name("").join(target));
+            }
+        }
+    }
+    found
+}
+
+pub fn unreadable(path: &Path, error: &io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound => Error::new(
+            ErrorKind::Transient,
+            format!("{path:?} changed while it was being copied"),
+            "Try again, or leave it out with --exclude.",
+        ),
+        _ => {
+            let error = Error::io(format_args!("cannot copy {path:?}"), error);
+            Error::new(error.kind(), error, "Make it readable, or leave it out with --exclude.")
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! A live workspace, as any caller reaches it: through its supervisor's socket.
+
+use std::io::{self, Read};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use serde::de::DeserializeOwned;
+
+use super::channel::Channel;
+use super::messages::{Request, StopRequest};
+use crate::error::Cannot;
+use crate::guest::Guest;
+use crate::state::{Event, Record, State, WorkspaceDir};
+use crate::{Error, ErrorKind, Result};
+
+/// A connection breaks as soon as a VM dies. This is how long its supervisor gets to record why.
+const CRASH_REPORT_TIMEOUT: Duration = Duration::from_secs(3);
+
+const RELOAD_TIMEOUT: Duration = Duration::from_secs(30);
+
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+const RETRY: Duration = Duration::from_millis(10);
+
+pub struct ControlClient {
+    pub folder: WorkspaceDir,
+    /// What the caller is trying to do, as in "cannot VERB NAME".
+    pub verb: &'static str,
+}
+
+impl ControlClient {
+    fn request(&self, request: &Request) -> io::Result<UnixStream> {
+        let channel = Channel::new(self.folder.socket().connect()?);
+        channel.send(request)?;
+        channel.socket().try_clone()
+    }
+
+    /// The outer error means that the supervisor did not answer.
+    pub fn ask<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+        timeout: Option<Duration>,
+    ) -> io::Result<Result<T>> {
+        let socket = self.request(request)?;
+        base::os::sockets::limit_reads(&socket, timeout)?;
+        Channel::new(socket).receive()
+    }
+
+    /// The same, for what cannot be done without a supervisor. It waits for as long as that takes, unless
+    /// a quarantine has stopped the work.
+    pub fn command<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        let answered = self.request(request).and_then(|socket| {
+            let look =
+                || poll(&mut [PollFd::new(&socket, PollFlags::IN)], LOOK_EVERY.try_into().ok().as_ref());
+            while rustix::io::retry_on_intr(look)? == 0 {
+                if let Err(refusal) = self.folder.quarantine().check_allows(self.verb) {
+                    return Ok(Err(refusal));
+                }
+            }
+            Channel::new(socket).receive()
+        });
+        answered.unwrap_or_else(|error| match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+                self.objection().and(Err(error).cannot("reach the supervisor"))
+            }
+            _ => Err(self.explain(&error)),
+        })
+    }
+
+    /// Waits for the supervisor to end, after giving it `stop_request` if there is one. Returns false if
+    /// `timeout` ran out first.
+    pub fn await_end(&self, stop_request: Option<&StopRequest>, timeout: Option<Duration>) -> Result<bool> {
+        let request =
+            stop_request.map_or(Request::Watch, |stop_request| Request::End(stop_request.clone().into()));
+        let live_boot = || match self.folder.observe() {
+            Err(error) if error.is_retryable() => Err(error),
+            observed => Ok(observed.ok().and_then(|(record, pid)| pid.map(|_| record.boot))),
+        };
+        let (started, Some(boot)) = (Instant::now(), live_boot()?) else { return Ok(true) };
+        loop {
+            let left = timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
+            // A closed connection is only a hint. The supervisor may have had no room for it.
+            let _ = self.request(&request).and_then(|mut socket| {
+                base::os::sockets::limit_reads(&socket, left.map(|left| left.max(RETRY)))?;
+                socket.read_exact(&mut [0])
+            });
+            if live_boot()? != Some(boot) {
+                return Ok(true);
+            }
+            if timeout.is_some_and(|timeout| started.elapsed() >= timeout) {
+                return Ok(false);
+            }
+            std::thread::sleep(RETRY);
+        }
+    }
+
+    /// Returns once no VM runs under rules older than the stored ones.
+    pub fn reload_rules(&self) -> Result<()> {
+        self.ask(&Request::ReloadRules, Some(RELOAD_TIMEOUT)).unwrap_or_else(|error| {
+            // A supervisor reads the rules after it has begun to listen.
+            if error.kind() == io::ErrorKind::NotFound || !self.folder.state()?.is_live() {
+                return Ok(());
+            }
+            let message = format!(
+                "the rules are stored, but the supervisor of {} has not taken them: {error}",
+                self.folder.name()
+            );
+            Err(Error::new(
+                ErrorKind::Transient,
+                message,
+                "Try again, or kill it. The old rules may still be in force.",
+            ))
+        })
+    }
+
+    /// The reason that the workspace itself gives for a failure, if it gives one.
+    fn objection(&self) -> Result<()> {
+        let ((record, _), name) = (self.folder.observe()?, self.folder.name());
+        self.folder.quarantine().check_allows(self.verb)?;
+        match record.state() {
+            State::Running if record.protocol == protocol::VERSION => Ok(()),
+            State::Running => Err(Error::new(
+                ErrorKind::Conflict,
+                format!("cannot {} {name}, because another release of microagent started it", self.verb),
+                "Halt it and start it again.",
+            )),
+            state => {
+                let (refusal, remedy) =
+                    (state.refuses(self.verb, name), self.remedy_for_own_command(&record));
+                let message = if state == State::Failed || remedy.is_some() {
+                    format!("{refusal}: {}", record.event.detail)
+                } else {
+                    refusal.to_string()
+                };
+                Err(Error::new(refusal.kind(), message, remedy.as_deref().unwrap_or(refusal.remediation())))
+            }
+        }
+    }
+
+    /// The way in to a workspace that ended with its own command, and so may do that again at the next start.
+    fn remedy_for_own_command(&self, record: &Record) -> Option<String> {
+        let has_ended = matches!(record.state(), State::Stopping | State::Stopped | State::Failed);
+        let has_command = || self.folder.definition().is_ok_and(|definition| definition.workload.is_some());
+        let has_result = || self.folder.result().is_ok_and(|result| result.is_some());
+        let name = self.folder.name();
+        (has_ended && !record.ended_on_request && has_command() && has_result()).then(|| {
+            format!(
+                "It ends when its own command does, whose output is in `microagent logs {name}`. To get in \
+                 without that command, use `microagent start {name} --no-command`."
+            )
+        })
+    }
+}
+
+impl Guest for ControlClient {
+    /// The supervisor passes this very socket to the machine, so there is no answer to wait for.
+    fn open(&self, port: u32) -> Result<UnixStream> {
+        let opened = self.request(&Request::Open { port, protocol: protocol::VERSION });
+        opened.or_else(|error| self.objection().and(Err(error).cannot("reach the supervisor")))
+    }
+
+    /// The request may have reached the guest, so this must not read as a refusal unless it was one.
+    fn explain(&self, error: &io::Error) -> Error {
+        let observe = || self.folder.observe().map(|(record, _)| record);
+        let settled = observe().and_then(|record| match record.state() {
+            State::Running if record.protocol == protocol::VERSION => {
+                self.await_end(None, Some(CRASH_REPORT_TIMEOUT)).and_then(|_| observe())
+            }
+            state if state.is_live() => self.objection().map(|()| record),
+            _ => Ok(record),
+        });
+        let name = self.folder.name();
+        let remedy = settled.as_ref().ok().and_then(|record| self.remedy_for_own_command(record));
+        match settled.map(|record| record.event) {
+            Ok(Event { state: State::Running, .. }) => Error::new(
+                ErrorKind::Transient,
+                format!("the connection to {name} broke: {error}"),
+                "Try again. It may be out of memory, or have over 1,000 commands running.",
+            ),
+            Ok(Event { state, detail, .. }) => Error::new(
+                ErrorKind::Conflict,
+                format!("{name} ended while it was in use, and is {state}: {detail}"),
+                format!(
+                    "{} What you asked for may have been done, in whole or in part.",
+                    remedy.as_deref().unwrap_or("Start it again.")
+                ),
+            ),
+            Err(error) => error,
+        }
+    }
+}

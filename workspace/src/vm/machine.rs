@@ -1,0 +1,202 @@
+//! The machine process: vCPUs and devices. Its stdout is the guest's console. It confines itself before it
+//! reads a snapshot or a disk.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::time::Instant;
+use std::{io, process, thread};
+
+use devices::Tracer;
+use devices::balloon::Balloon;
+use devices::block::{Access, Block};
+use devices::disk::{self, Layer};
+use devices::entropy::Entropy;
+use devices::net::Net;
+use devices::vsock::{Muxer, Vsock};
+use net::gateway::Gateway;
+use vmm::{Controls, Machine, MachineBuilder, Native, Snapshot, confinement};
+
+use super::channel::{Channel, Fd};
+use super::messages::{Confined, Disk, FromMachine, MachineCommand, MachineConfig, SavedState, ToMachine};
+use crate::error::Cannot;
+use crate::guest::boot_config;
+use crate::{Error, ErrorKind, Result};
+
+/// What the supervisor's orders act on.
+struct Handles {
+    muxer: Muxer,
+    /// Those that are written to, by serial number.
+    disks: HashMap<String, disk::Disk>,
+}
+
+type Started = (Machine, Controls, Handles);
+
+pub fn serve(supervisor: Channel) -> io::Result<()> {
+    base::os::process::die_with_parent()?;
+    let parts: MachineConfig = supervisor.receive()?;
+    let is_restored = parts.saved.is_some();
+    let locations: Vec<_> =
+        parts.disks.iter().map(|disk| (disk.serial.clone(), disk.location.clone())).collect();
+    let ((mut machine, mut controls, handles), confinement) = match confine_and_start(&supervisor, parts) {
+        Ok(started) => started,
+        Err(error) => return supervisor.send(&FromMachine::Ended(Err(error))),
+    };
+    controls.resume();
+    supervisor.send(&FromMachine::Started { is_restored, confinement })?;
+    let orders = supervisor.clone();
+    thread::Builder::new().spawn(move || obey(&orders, controls, &handles))?;
+    // The reason goes before the machine is dropped, which closes its connections and takes time.
+    supervisor.send(&FromMachine::Ended(machine.wait().map_err(|error| explain(error, &locations))))
+}
+
+/// Names the place on the host that is full. `locations` has each disk's serial number and location.
+fn explain(error: vmm::Error, locations: &[(String, String)]) -> Error {
+    let vmm::Error::StorageFull { device, source, .. } = &error else { return error.into() };
+    let disk = locations.iter().find(|(serial, _)| device.strip_prefix("block:") == Some(serial));
+    let location = disk.map_or(device, |(_, location)| location);
+    Error::new(
+        ErrorKind::ResourceExhausted,
+        format!("the host's disk that holds {location} is full, so the guest was stopped: {source}"),
+        "Free some disk space there, and try again. `microagent gc` frees what the state directory no longer needs.",
+    )
+}
+
+/// The hypervisor's device and the kernel's file are closed when this returns, before the guest runs.
+fn confine_and_start(supervisor: &Channel, mut parts: MachineConfig) -> Result<(Started, Confined)> {
+    if base::os::process::has_threads() {
+        let remedy = "Call serve_if_helper before any runtime or thread starts.";
+        return Err(Error::invalid(
+            "the machine cannot be confined, since its program has started threads",
+            remedy,
+        ));
+    }
+    let hypervisor = match parts.hypervisor.take() {
+        Some((hypervisor, kernel)) => Some((hypervisor.open(parts.resources.memory_mib)?, kernel.0.into())),
+        None => None,
+    };
+
+    let began = Instant::now();
+    let confined = (confine(&parts)?, began.elapsed());
+
+    let open_snapshot = |saved: SavedState| {
+        Snapshot::new(&saved.state, saved.layers.into_iter().map(|fd| fd.0.into()).collect())
+    };
+    let snapshot = parts.saved.take().map(open_snapshot).transpose()?;
+    Ok((start(supervisor, &parts, hypervisor, snapshot)?, confined))
+}
+
+fn confine(parts: &MachineConfig) -> Result<Vec<confinement::Layer>> {
+    let len = |disk: &Disk| match disk.layers.last() {
+        Some((_, len)) => Ok(*len),
+        None => rustix::fs::fstat(&disk.file.0).map(|file| file.st_size.unsigned_abs()),
+    };
+    let lens = parts.disks.iter().map(len).collect::<Result<Vec<_>, _>>().cannot("measure a disk")?;
+    Ok(confinement::confine(parts.resources.memory_mib, lens.into_iter().max().unwrap_or(0))?)
+}
+
+fn copy<T: From<OwnedFd>>(fd: &Fd) -> Result<T> {
+    fd.0.try_clone().map(T::from).cannot("copy a descriptor")
+}
+
+fn open(given: &Disk) -> Result<disk::Disk> {
+    let layer = |(file, len): &(Fd, u64)| Layer::open(copy(file)?, *len).cannot("open a disk");
+    disk::Disk::new(copy(&given.file)?, given.layers.iter().map(layer).collect::<Result<_>>()?)
+        .cannot("open a disk")
+}
+
+/// The order of the devices is a part of every snapshot.
+fn start(
+    supervisor: &Channel,
+    parts: &MachineConfig,
+    hypervisor: Option<(Native, File)>,
+    snapshot: Option<Snapshot>,
+) -> Result<Started> {
+    let (vsock, muxer) = Vsock::new().cannot("make the socket device")?;
+    muxer.accept_once(protocol::CONTROL_PORT, copy(&parts.control)?).cannot("listen for init")?;
+    for port in &parts.listening {
+        let supervisor = supervisor.clone();
+        muxer.listen(*port, move |call| _ = supervisor.send(&FromMachine::Call(call)));
+    }
+
+    let tracer =
+        parts.trace.as_ref().map(copy::<File>).transpose()?.map_or_else(Tracer::default, Tracer::new);
+    let (mut builder, mut disks) = (
+        MachineBuilder::new().paused(true).tracer(tracer).device(vsock).device(Entropy::default()),
+        HashMap::new(),
+    );
+    for given in &parts.disks {
+        let disk = open(given)?;
+        builder =
+            builder.device(Block::new(disk.clone(), &given.serial, given.access).cannot("open a disk")?);
+        disks.extend((given.access != Access::ReadOnly).then(|| (given.serial.clone(), disk)));
+    }
+    if let Some(link) = &parts.link {
+        builder = builder.device(Net::new(Gateway::new(copy(link)?).cannot("make the gateway")?));
+    }
+
+    let (machine, controls) = match (hypervisor, snapshot) {
+        (Some((hypervisor, _)), Some(snapshot)) => {
+            builder.device(Balloon::default()).restore(hypervisor, snapshot, io::stdout())
+        }
+        (Some((hypervisor, kernel)), None) => builder.device(Balloon::default()).boot(
+            hypervisor,
+            boot_config(kernel, parts.resources),
+            io::stdout(),
+        ),
+        #[cfg(target_os = "macos")]
+        (None, _) => return Err(Backend::Emulated.wrong_system()),
+        #[cfg(target_os = "linux")]
+        (None, _) => {
+            let ids = builder.descriptions().iter().map(|device| device.id).collect();
+            builder.serve(ask_for_emulator(supervisor, ids).cannot("reach the supervisor")?)
+        }
+    }?;
+    Ok((machine, controls, Handles { muxer, disks }))
+}
+
+#[cfg(target_os = "linux")]
+fn ask_for_emulator(supervisor: &Channel, ids: Vec<u32>) -> io::Result<Vec<std::os::unix::net::UnixStream>> {
+    supervisor.send(&FromMachine::NeedsEmulator(ids))?;
+    let ToMachine::Emulator(sockets) = supervisor.receive()? else {
+        return Err(io::ErrorKind::InvalidData.into());
+    };
+    Ok(sockets.into_iter().map(|socket| socket.0.into()).collect())
+}
+
+fn obey(supervisor: &Channel, mut controls: Controls, handles: &Handles) {
+    loop {
+        // If this process or the device has no room, the socket closes, and that tells its other end.
+        match supervisor.receive() {
+            Ok(ToMachine::Connect(port, socket)) => _ = handles.muxer.connect(port, socket.0.into()),
+            Ok(ToMachine::Answer(call, socket)) => {
+                handles.muxer.answer(call, socket.map(|socket| socket.0.into()))
+            }
+            Ok(ToMachine::MachineCommand) => {
+                let order = supervisor.receive().cannot("take an order");
+                let outcome = order.and_then(|order| carry_out(order, &mut controls, handles));
+                _ = supervisor.send(&FromMachine::Done(outcome))
+            }
+            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {}
+            _ => process::exit(0),
+        }
+    }
+}
+
+fn carry_out(order: MachineCommand, controls: &mut Controls, handles: &Handles) -> Result<String> {
+    match order {
+        MachineCommand::Pause => controls.pause(),
+        MachineCommand::Resume => controls.resume(),
+        MachineCommand::Flush => {
+            handles.disks.values().try_for_each(disk::Disk::flush).cannot("write out a disk")?
+        }
+        MachineCommand::Restack(stacks) => {
+            for given in stacks {
+                let opened = open(&given)?;
+                handles.disks.get(&given.serial).inspect(|disk| disk.replace(opened));
+            }
+        }
+        MachineCommand::Save { kept, layer } => return Ok(controls.save(kept, &layer.0.into())?),
+    }
+    Ok(String::new())
+}

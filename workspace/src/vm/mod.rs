@@ -1,0 +1,79 @@
+//! The two processes behind a running workspace.
+//!
+//! ```text
+//! caller ── supervisor ── machine ── guest
+//!               └──────── QEMU, when emulated
+//! ```
+//!
+//! The [`supervisor`] owns the workspace's files and its children. The [`machine`] runs the vCPUs
+//! and devices, and so faces the guest; it opens nothing, and is handed descriptors. Each is
+//! started with a [`channel`] to its parent as stdin, and ends when that channel closes. Only the
+//! supervisor of a started workspace outlives its parent. Other callers reach any supervisor through
+//! its [`control`] socket.
+
+mod backend;
+mod channel;
+mod control_client;
+mod disks;
+mod hypervisor;
+mod machine;
+mod messages;
+mod supervisor;
+mod supervisor_handle;
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+pub use self::backend::SelectedBackend;
+use self::channel::Channel;
+pub use self::control_client::ControlClient;
+pub use self::disks::open_quiet_disk;
+pub use self::hypervisor::Hypervisor;
+pub use self::messages::{
+    BootRecord, BootTimes, Disk, Launch, Lifetime, NetworkSetup, Origin, Request, SaveRequest, SecretValues,
+    StopRequest,
+};
+pub use self::supervisor_handle::Supervisor;
+
+const SUPERVISOR: &str = "__supervisor";
+const MACHINE: &str = "__machine";
+
+/// If this process was started to supervise or run a VM, does that and returns its exit code.
+///
+/// Call it first in `main`, before any thread or async runtime starts, and your program can be its own
+/// [supervisor](crate::HostBuilder::supervisor), with no `microagent` installed.
+pub fn serve_if_helper() -> Option<ExitCode> {
+    // A wrapper that stands in for `microagent-supervisor` puts that verb first.
+    let word = std::env::args_os().skip(1).find(|word| word != "supervisor")?;
+    let role: fn(Channel) -> io::Result<()> = match word.to_str()? {
+        SUPERVISOR => supervisor::serve,
+        MACHINE => machine::serve,
+        _ => return None,
+    };
+    // A pipe or lock that the caller's own parent left open would be held for the workspace's life.
+    #[expect(unsafe_code, reason = "closes descriptors that nothing owns")]
+    // SAFETY: this runs first in `main`, before anything has opened a file.
+    unsafe {
+        base::os::process::close_inherited_descriptors()
+    };
+    base::os::signals::reset_inherited();
+    match io::stdin().as_fd().try_clone_to_owned().and_then(|fd| role(Channel::new(fd.into()))) {
+        Ok(()) => Some(ExitCode::SUCCESS),
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "{error}");
+            Some(ExitCode::FAILURE)
+        }
+    }
+}
+
+/// The command that starts `program` in `role`, and our end of its channel.
+fn helper(program: &Path, role: &str) -> io::Result<(Command, Channel)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut command = Command::new(program);
+    command.arg0("microagent").arg(role).stdin(OwnedFd::from(theirs));
+    Ok((command, Channel::new(ours)))
+}

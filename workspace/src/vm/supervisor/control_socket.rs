@@ -1,0 +1,61 @@
+//! The control socket: each client has a thread, and makes one request.
+
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{io, thread};
+
+use serde::Serialize;
+
+use super::events::{SupervisorEvent, spawn};
+use super::machine_client::MachineClient;
+use super::vm_control::VmControl;
+use crate::Result;
+use crate::vm::channel::Channel;
+use crate::vm::messages::Request;
+
+pub fn serve(listener: UnixListener, control: Arc<VmControl>) -> Result<()> {
+    let accept = move || {
+        for client in listener.incoming() {
+            let control = control.clone();
+            match client {
+                Ok(client) => _ = spawn(move || serve_client(&Channel::new(client), &control)),
+                // There are no descriptors to spare until a client leaves.
+                Err(_) => thread::sleep(Duration::from_millis(50)),
+            }
+        }
+    };
+    spawn(accept).map(drop)
+}
+
+fn serve_client(client: &Channel, control: &VmControl) -> io::Result<()> {
+    let VmControl { machine_client, network, events, .. } = control;
+    match client.receive()? {
+        Request::Open { port, protocol: protocol::VERSION } => {
+            if port == protocol::EXEC_PORT {
+                network.forget_recent_denials();
+            }
+            return machine_client.pass(port, client.socket().try_clone()?);
+        }
+        Request::Open { .. } => return Ok(()),
+        Request::End(stop_request) => _ = events.send(SupervisorEvent::End(*stop_request)),
+        Request::ReloadRules => return client.send(&network.reload_rules()),
+        Request::Pause(event) => return answer(client, machine_client, control.pause(event)),
+        Request::Resume(event) => return answer(client, machine_client, control.resume(event)),
+        Request::Quarantine(event) => return client.send(&control.quarantine(event)),
+        Request::Save(saving) => return answer(client, machine_client, control.save(&saving)),
+        Request::Watch => {}
+    }
+    // The client learns of our end when this closes, so it stays open unless the client leaves first.
+    client.receive()
+}
+
+/// Work that the VM's end cut short gets no answer. The connection closes once that end is recorded, and the
+/// client then reports it as a conflict, with the recorded reason.
+fn answer<T: Serialize>(
+    client: &Channel,
+    machine_client: &MachineClient,
+    outcome: Result<T>,
+) -> io::Result<()> {
+    if outcome.is_err() && machine_client.is_ending() { client.receive() } else { client.send(&outcome) }
+}

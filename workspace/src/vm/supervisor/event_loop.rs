@@ -1,0 +1,261 @@
+//! Feeds what happens to the [`StateMachine`], and carries out the actions that it returns.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::time::{Duration, Instant};
+
+use protocol::control::Request as ToInit;
+use protocol::exec::Attachment;
+
+use super::assembly::{Assembly, BootResources, assemble};
+use super::diagnosis::Symptom;
+use super::events;
+use super::events::SupervisorEvent;
+use super::recorder::Recorder;
+use super::stall::{STALL_TIME, StallDetector};
+use super::state_machine::{Input, Outcome, StateMachine, Step};
+use super::vm_control::VmControl;
+use crate::config::{Exec, Identity, Resources};
+use crate::error::Cannot;
+use crate::guest::{Process, Transcript, boot_config};
+use crate::state::{State, WorkspaceDir};
+use crate::vm::channel::{Channel, Fd};
+use crate::vm::messages::{
+    BootTimes, FromMachine, FromSupervisor, Launch, Lifetime, StopRequest, ToMachine, ToSupervisor,
+};
+use crate::{ErrorKind, Result};
+
+struct EventLoop<'a> {
+    caller: &'a Channel,
+    folder: &'a WorkspaceDir,
+    held: &'a mut BootResources,
+    state: &'a mut StateMachine,
+    assembly: Assembly,
+    sender: SyncSender<SupervisorEvent>,
+    resources: Resources,
+    stop_signal: i32,
+    /// Whether to start the workspace's own command.
+    attends_workload: bool,
+    /// Watches QEMU, until the guest is ready.
+    stall: Option<StallDetector>,
+    times: BootTimes,
+    phase_began: Instant,
+}
+
+/// Boots the VM and watches it. Returns only with the reason that it must end.
+pub fn run(
+    caller: &Channel,
+    folder: &WorkspaceDir,
+    launch: Launch,
+    held: &mut BootResources,
+    state: &mut StateMachine,
+) -> Result<Infallible, Outcome> {
+    let phase_began = Instant::now();
+    let Launch { lifetime, resources, stop_signal, .. } = launch;
+    let (attends_workload, grows_disk) =
+        (launch.configuration.attends_workload, launch.configuration.grow_to.is_some());
+
+    let (sender, receiver) = mpsc::sync_channel(0);
+    let mut assembly = assemble(folder, launch, &sender, held)?;
+    if let Some(notice) = assembly.notice.take() {
+        let _ = caller.send(&FromSupervisor::Notice(notice));
+    }
+    match lifetime {
+        Lifetime::Detached => events::from_signals(sender.clone())?,
+        _ => events::from_caller(caller.clone(), sender.clone())?,
+    }
+    state.begin_boot(Instant::now(), held.warm_snapshot.is_some() && !grows_disk);
+
+    let mut event_loop = EventLoop {
+        caller,
+        folder,
+        held,
+        state,
+        assembly,
+        sender,
+        resources,
+        stop_signal,
+        attends_workload,
+        stall: None,
+        times: BootTimes::default(),
+        phase_began,
+    };
+    loop {
+        let input = event_loop.next_input(&receiver)?;
+        let is_quarantined = event_loop.is_quarantined();
+        for action in event_loop.state.handle(input, Instant::now(), is_quarantined) {
+            event_loop.perform(action)?;
+        }
+    }
+}
+
+impl EventLoop<'_> {
+    /// Timers are looked at first, so a flood of events cannot put one off.
+    fn next_input(&mut self, receiver: &Receiver<SupervisorEvent>) -> Result<Input> {
+        loop {
+            let (now, timer) = (Instant::now(), self.state.next_timer());
+            if timer.is_some_and(|at| at <= now) {
+                return Ok(Input::Timer);
+            }
+            if self.stall.as_mut().is_some_and(|stall| stall.has_stalled(now)) {
+                return Ok(Input::Crashed(Symptom::EmulatorStalled(STALL_TIME)));
+            }
+
+            let next_check = self.stall.as_ref().map(|stall| stall.next_check);
+            let wait = timer.into_iter().chain(next_check).min().map_or(Duration::MAX, |at| at - now);
+            if let Ok(event) = receiver.recv_timeout(wait)
+                && let Some(input) = self.translate(event)?
+            {
+                return Ok(input);
+            }
+        }
+    }
+
+    /// Deals with an event that needs no decision, and turns any other into an input.
+    fn translate(&mut self, event: SupervisorEvent) -> Result<Option<Input>> {
+        use SupervisorEvent::*;
+        Ok(match event {
+            Caller(Some(ToSupervisor::Open(port, socket))) => {
+                let _ = self.assembly.machine_client.pass(port, socket.0.into());
+                None
+            }
+            Caller(Some(ToSupervisor::Explain(reason))) => Some(Input::ConnectionBroke(reason)),
+            Caller(Some(ToSupervisor::Finish(request))) => Some(Input::CallerFinished(*request)),
+            Caller(None) => Some(Input::Stop(StopRequest::at_once(State::Stopped, "its caller died"))),
+            End(request) => Some(Input::Stop(request)),
+
+            Machine(Some(message)) => self.translate_from_machine(message)?,
+            Machine(None) => Some(Input::Crashed(Symptom::MachineLost)),
+            LastWords(vmm::console::LastWords::Halt) => Some(Input::GuestStopped),
+            // A panicking kernel resets itself once it has printed the details.
+            LastWords(_) => None,
+
+            ClockJumped => self.in_background(|control| _ = control.correct_clock()).map(|()| None)?,
+            Prepared => {
+                self.times.kernel = self.end_phase();
+                None
+            }
+            Configured => {
+                self.times.root = self.end_phase();
+                Some(Input::GuestReady)
+            }
+            ShutDown => Some(Input::GuestShutDown),
+            InitFailed(error) => Some(Input::InitFailed(error)),
+            InitLost(error) => Some(Input::ConnectionBroke(error.to_string())),
+        })
+    }
+
+    /// The machine is not trusted, so a message that comes twice ends it.
+    fn translate_from_machine(&mut self, message: FromMachine) -> Result<Option<Input>> {
+        let lost = Ok(Some(Input::Crashed(Symptom::MachineLost)));
+        match message {
+            FromMachine::NeedsEmulator(device_ids) => {
+                let Some(kernel) = self.assembly.kernel_for_qemu.take() else { return lost };
+                let boot = boot_config(kernel.0.into(), self.resources);
+                let sockets = self.held.children.start_emulator(boot, &device_ids)?;
+                self.stall = self.held.children.ids().pop().map(StallDetector::new);
+                let _ = self
+                    .assembly
+                    .machine
+                    .send(&ToMachine::Emulator(sockets.into_iter().map(Fd::from).collect()));
+            }
+            FromMachine::Started { is_restored, confinement: (layers, spent) } => {
+                let Some(configuration) = self.assembly.configuration.take() else { return lost };
+                let init = self.assembly.init.try_clone().cannot("copy a socket")?;
+                events::from_init(init, is_restored, configuration, self.sender.clone())?;
+                self.times.machine = self.end_phase().saturating_sub(spent);
+                self.times.confinement = spent;
+                self.record(|recorder| recorder.confined_by(&layers));
+            }
+            FromMachine::Ended(Ok(())) => return Ok(Some(Input::GuestStopped)),
+            FromMachine::Ended(Err(error)) => return Err(error.distrusted()),
+            FromMachine::Call(_) | FromMachine::Done(_) => {}
+        }
+        Ok(None)
+    }
+
+    fn perform(&mut self, action: Step) -> Result<(), Outcome> {
+        match action {
+            Step::BecomeReady => {
+                self.become_ready()?;
+                let _ = self.caller.send(&FromSupervisor::Ready(self.times));
+            }
+            Step::RefuseConnections => self.assembly.machine_client.set_open(false),
+            Step::RecordStopping(request) => self.record(|recorder| recorder.stopping(&request)),
+            Step::ShutDownGuest { grace } => {
+                self.in_background(VmControl::wake)?;
+                // If init is gone, its thread will say so.
+                let request = ToInit::Shutdown { signal: self.stop_signal, grace };
+                let _ = protocol::frame::send(&self.assembly.init, &request);
+            }
+            Step::GiveUpGrowingDisk => self.record(Recorder::give_up_growing),
+            Step::Exit(outcome) => return Err(outcome),
+        }
+        Ok(())
+    }
+
+    fn become_ready(&mut self) -> Result<()> {
+        self.held.warm_snapshot = None;
+        self.stall = None;
+        self.assembly.machine_client.set_open(true);
+
+        let Some(recorder) = self.held.recorder.clone() else { return Ok(()) };
+        let mut recorder = recorder.lock();
+        recorder.running(self.held.children.ids())?;
+        if self.attends_workload {
+            self.start_workload(recorder.starter.clone())?;
+        }
+        Ok(())
+    }
+
+    /// Runs the workspace's own command on a thread, which asks for the VM's end when the command has ended.
+    fn start_workload(&mut self, starter: Identity) -> Result<()> {
+        let definition = self.folder.definition()?;
+        let Some(argv) = &definition.workload else { return Ok(()) };
+        let exec = Exec { attachment: Attachment::Own, ..Exec::default() };
+        let command = definition.command(self.folder.name(), argv, &exec, &base::Silent)?;
+        let transcript = Transcript::new(self.folder, starter);
+        let (guest, sender) = (self.assembly.machine_client.clone(), self.sender.clone());
+
+        let run = move || {
+            let mut process = Process::start(guest, &command, &exec, None)?;
+            process.transcript = Some(transcript);
+            // Init waits for the connection to close, so the result is stored before the VM ends.
+            process.finish()
+        };
+        self.held.workload = Some(events::spawn(move || {
+            let _ = sender.send(match run() {
+                // A broken connection is a dying VM, and the loop will hear a better reason.
+                Err(error) if error.kind() == ErrorKind::Transient => {
+                    SupervisorEvent::InitLost(io::Error::other(error))
+                }
+                exit => SupervisorEvent::End(StopRequest::after_command(exit.map(|exit| exit.status.code()))),
+            });
+        })?);
+        Ok(())
+    }
+
+    fn is_quarantined(&self) -> bool {
+        let is_frozen = self.held.control.as_ref().is_some_and(|control| *control.is_quarantined.lock());
+        is_frozen && self.folder.quarantine().is_set()
+    }
+
+    /// Does nothing for a VM that no state shows.
+    fn record(&self, change: impl FnOnce(&mut Recorder)) {
+        if let Some(recorder) = &self.held.recorder {
+            change(&mut recorder.lock());
+        }
+    }
+
+    fn in_background(&self, work: fn(&VmControl)) -> Result<()> {
+        match self.held.control.clone() {
+            Some(control) => events::spawn(move || work(&control)).map(drop),
+            None => Ok(()),
+        }
+    }
+
+    fn end_phase(&mut self) -> Duration {
+        std::mem::replace(&mut self.phase_began, Instant::now()).elapsed()
+    }
+}

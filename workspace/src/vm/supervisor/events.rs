@@ -1,0 +1,134 @@
+//! What a supervisor hears. Each source has a thread that blocks on it, and decides nothing.
+
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
+use std::{io, thread};
+
+use protocol::control::{self, Configuration};
+use serde::de::DeserializeOwned;
+use signal_hook::consts::{SIGCONT, SIGINT, SIGTERM};
+
+use super::machine_client::MachineClient;
+use super::network::Network;
+use crate::error::Cannot;
+use crate::guest::Init;
+use crate::vm::channel::Channel;
+use crate::vm::messages::{FromMachine, StopRequest, ToSupervisor};
+use crate::{Error, Result};
+
+pub enum SupervisorEvent {
+    /// `None` when the channel has closed.
+    Caller(Option<ToSupervisor>),
+    Machine(Option<FromMachine>),
+    /// Someone wants the VM to end.
+    End(StopRequest),
+    ClockJumped,
+    Prepared,
+    Configured,
+    ShutDown,
+    InitFailed(Error),
+    InitLost(io::Error),
+    /// The guest's kernel has said that it is stopping.
+    LastWords(vmm::console::LastWords),
+}
+
+pub fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<thread::JoinHandle<T>> {
+    thread::Builder::new().spawn(work).cannot("start a thread")
+}
+
+pub fn from_caller(channel: Channel, events: SyncSender<SupervisorEvent>) -> Result<()> {
+    from_channel(channel, move |message| _ = events.send(SupervisorEvent::Caller(message)))
+}
+
+/// The guest's calls are dealt with here, since answering can block on the machine.
+pub fn from_machine(
+    channel: Channel,
+    machine_client: Arc<MachineClient>,
+    network: Arc<Network>,
+    answers: SyncSender<Result<String>>,
+    events: SyncSender<SupervisorEvent>,
+) -> Result<()> {
+    from_channel(channel, move |message| match message {
+        Some(FromMachine::Done(answer)) => _ = answers.try_send(answer),
+        Some(FromMachine::Call(call)) => {
+            let machine_client = machine_client.clone();
+            network.call(call.host, move |socket| machine_client.answer(call, socket));
+        }
+        message => _ = events.send(SupervisorEvent::Machine(message)),
+    })
+}
+
+pub fn from_channel<M: DeserializeOwned>(
+    channel: Channel,
+    hear: impl Fn(Option<M>) + Send + 'static,
+) -> Result<()> {
+    spawn(move || {
+        while let Ok(message) = channel.receive() {
+            hear(Some(message));
+        }
+        hear(None);
+    })
+    .map(drop)
+}
+
+/// Returns whether init did as it was asked.
+fn report(
+    events: &SyncSender<SupervisorEvent>,
+    result: io::Result<Result<()>>,
+    success: SupervisorEvent,
+) -> bool {
+    let succeeded = matches!(result, Ok(Ok(())));
+    let _ = events.send(result.map_or_else(SupervisorEvent::InitLost, |reply| {
+        reply.map_or_else(SupervisorEvent::InitFailed, |()| success)
+    }));
+    succeeded
+}
+
+fn greet(init: &mut Init, network: Option<control::Network>, events: &SyncSender<SupervisorEvent>) -> bool {
+    let prepared = init
+        .await_greeting()
+        .and_then(|greeted| greeted.map_or_else(|error| Ok(Err(error)), |()| init.prepare(network)));
+    report(events, prepared, SupervisorEvent::Prepared)
+}
+
+/// Takes init as far as it can go without a workspace.
+pub fn from_blank_init(
+    connection: UnixStream,
+    network: Option<control::Network>,
+    events: SyncSender<SupervisorEvent>,
+) -> Result<()> {
+    spawn(move || greet(&mut Init::new(connection), network, &events)).map(drop)
+}
+
+/// Takes init to a mounted root, and then waits for its last reply.
+pub fn from_init(
+    connection: UnixStream,
+    is_restored: bool,
+    configuration: Configuration,
+    events: SyncSender<SupervisorEvent>,
+) -> Result<()> {
+    spawn(move || {
+        let mut init = Init::new(connection);
+        let _ = (is_restored || greet(&mut init, configuration.network, &events))
+            && report(&events, init.configure(configuration), SupervisorEvent::Configured)
+            && report(&events, init.await_shutdown(), SupervisorEvent::ShutDown);
+    })
+    .map(drop)
+}
+
+/// A host that is shutting down sends SIGTERM, and the workspace's disk should be left whole. SIGCONT
+/// means that time has passed unseen.
+pub fn from_signals(events: SyncSender<SupervisorEvent>) -> Result<()> {
+    let mut signals =
+        signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGCONT]).cannot("catch signals")?;
+    let halt = StopRequest::halt("its supervisor was told to end");
+    let meaning = move |signal| {
+        if signal == SIGCONT { SupervisorEvent::ClockJumped } else { SupervisorEvent::End(halt.clone()) }
+    };
+    spawn(move || signals.forever().for_each(|signal| _ = events.send(meaning(signal)))).map(drop)
+}
+
+pub fn from_clock(events: SyncSender<SupervisorEvent>) -> Result<()> {
+    spawn(move || base::os::host::watch_clock(|| _ = events.send(SupervisorEvent::ClockJumped))).map(drop)
+}

@@ -1,0 +1,101 @@
+//! The supervisor's part in the guest's network: its ports, its rules and the record of its decisions.
+
+use std::io;
+use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::sync::Arc;
+
+use net::relay::{Forward, Published, Relay};
+use net::rules::Rules;
+use outbound::Proxies;
+use parking_lot::Mutex;
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use crate::config::Listener;
+use crate::error::Cannot;
+use crate::state::{Decision, Log, WorkspaceDir};
+use crate::vm::messages::NetworkSetup;
+use crate::{Error, ErrorKind, Result};
+
+pub struct Network {
+    relay: Arc<Relay>,
+    folder: WorkspaceDir,
+    /// Locked while the rules are read, so that an earlier reading never replaces a later one.
+    created_with: Mutex<Rules>,
+    listeners: Vec<Listener>,
+    log: Arc<Mutex<Option<Log>>>,
+}
+
+impl Network {
+    /// Takes the published ports. Returns the gateway's link too, if the guest has a network.
+    pub fn open(
+        folder: &WorkspaceDir,
+        network_setup: NetworkSetup,
+    ) -> Result<(Arc<Self>, Option<UnixDatagram>)> {
+        let ports = network_setup.forwards.iter().map(bind).collect::<Result<Vec<_>>>()?;
+        let (relay, log) = (Relay::new(), Arc::new(Mutex::new(Some(folder.decisions()))));
+        let pen = log.clone();
+        // A full disk must not stop the traffic.
+        let record = move |decision: &_| {
+            let line = serde_json::to_vec(&Decision::of(decision)).unwrap_or_default();
+            pen.lock().iter_mut().for_each(|log| _ = log.append_line(&line, false));
+        };
+        let serve = |settings| {
+            let proxies = Proxies::from_env().map_err(|error| Error::from(&error))?;
+            relay.serve_gateway(settings, proxies, ports, record).cannot("start the network")
+        };
+        let link = network_setup.gateway.map(serve).transpose()?;
+        let (created_with, listeners) = (Mutex::new(network_setup.rules), network_setup.listeners);
+        let network = Self { relay, folder: folder.clone(), created_with, listeners, log };
+        // This process may hold secrets, which a core dump would put on a disk.
+        let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
+        Ok((Arc::new(network), link))
+    }
+
+    pub fn reload_rules(&self) -> Result<()> {
+        let created_with = self.created_with.lock();
+        self.folder.rules(&created_with).map(|rules| self.relay.set_rules(rules))
+    }
+
+    pub fn set_cut(&self, is_cut: bool) {
+        self.relay.set_cut(is_cut);
+    }
+
+    /// A new command reports the denials that are logged while it runs, so none of its own may count as a repeat.
+    pub fn forget_recent_denials(&self) {
+        self.relay.forget_recent_denials();
+    }
+
+    pub fn vsock_ports(&self) -> Vec<u32> {
+        self.listeners.iter().map(|listener| listener.port).collect()
+    }
+
+    pub fn call(&self, port: u32, answer: impl FnOnce(Option<UnixStream>) + Send + 'static) {
+        match self.listeners.iter().find(|listener| listener.port == port) {
+            Some(listener) => self.relay.call(listener.target.clone(), answer),
+            None => answer(None),
+        }
+    }
+
+    /// Frees the ports. Nothing is written in the workspace's folder after this.
+    pub fn close(&self) {
+        self.relay.stop();
+        self.log.lock().take();
+    }
+}
+
+fn bind(forward: &Forward) -> Result<Published> {
+    forward.bind().map_err(|error| {
+        let action = format!("cannot publish the {} port {}", forward.protocol(), forward.host);
+        let (kind, remedy) = match error.kind() {
+            io::ErrorKind::AddrInUse => {
+                (ErrorKind::Conflict, "Stop whatever has that port, or publish another.")
+            }
+            io::ErrorKind::PermissionDenied => (ErrorKind::PolicyDenied, "Publish a host port above 1023."),
+            io::ErrorKind::AddrNotAvailable => {
+                (ErrorKind::Permanent, "Give one of this host's own addresses.")
+            }
+            _ => return Error::io(action, &error),
+        };
+        Error::new(kind, format!("{action}: {error}"), remedy)
+    })
+}

@@ -1,0 +1,128 @@
+//! The state that a supervisor keeps for its workspace.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+
+use vmm::confinement::Layer as Confinement;
+
+use crate::Result;
+use crate::config::{Identity, Resources};
+use crate::state::{Event, Journal, Record, State, WorkspaceDir};
+use crate::vm::messages::{BootRecord, StopRequest};
+
+/// Space that is set aside, so that the end can be recorded on a full disk.
+const RESERVE: usize = 64 << 10;
+
+pub struct Recorder {
+    journal: Journal,
+    /// Whoever started this boot.
+    pub starter: Identity,
+    _alive: File,
+}
+
+impl Recorder {
+    /// Records that the workspace is starting. From here on, callers can see it.
+    pub fn open(folder: &WorkspaceDir, boot_record: BootRecord, resources: Resources) -> Result<Self> {
+        let BootRecord { record, identity, detail, kernel_sha256, init_sha256, .. } = boot_record;
+        let alive = folder.locks().become_supervisor()?;
+        let mut recorder =
+            Self { journal: Journal { folder: folder.clone(), record }, starter: identity, _alive: alive };
+        if !folder.is_temporary() {
+            folder.clear_for_boot();
+            if !recorder.record().is_rolling_back {
+                folder.forget_undo();
+            }
+            let _ = fs::write(recorder.reserve(), vec![0; RESERVE]);
+        }
+        let record = &mut recorder.journal.record;
+        let changes = [
+            ("kernel", std::mem::replace(&mut record.kernel_sha256, kernel_sha256), kernel_sha256),
+            ("init", Some(std::mem::replace(&mut record.init_sha256, init_sha256)), Some(init_sha256)),
+        ];
+        (record.resources, record.protocol, record.ended_on_request) = (resources, protocol::VERSION, false);
+        (record.boot, record.resumes) = (record.boot + 1, false);
+        for (part, old, new) in changes {
+            if let Some((old, new)) = old.zip(new).filter(|(old, new)| old != new) {
+                let detail = format!("its {part} is now {}, in place of {}", new.hex(), old.hex());
+                folder.log_event(&Event::new(&recorder.starter, record.state(), &detail))?;
+            }
+        }
+        recorder.journal.advance(State::Starting, &recorder.starter, &detail).map(|()| recorder)
+    }
+
+    pub fn confined_by(&mut self, layers: &[Confinement]) {
+        self.journal.record.confinement = layers.into();
+    }
+
+    pub fn running(&mut self, helpers: Vec<u32>) -> Result<()> {
+        let record = &mut self.journal.record;
+        (record.helpers, record.formatted_mib) = (helpers, record.resources.disk_mib);
+        let was_rolling_back = std::mem::take(&mut record.is_rolling_back);
+        let recorded = self.journal.advance(State::Running, &self.starter, "it can run commands");
+        match recorded {
+            Err(_) => self.journal.record.is_rolling_back = was_rolling_back,
+            Ok(()) if was_rolling_back => self.journal.folder.forget_undo(),
+            Ok(()) => {}
+        }
+        recorded
+    }
+
+    pub fn record(&self) -> &Record {
+        &self.journal.record
+    }
+
+    pub fn state(&self) -> State {
+        self.record().state()
+    }
+
+    pub fn enter(&mut self, event: &Event) -> Result<()> {
+        self.journal.advance(event.state, &event.identity, &event.detail)
+    }
+
+    /// Writes the record as it is in memory.
+    pub fn store(&self) -> Result<()> {
+        self.journal.folder.write_record(&self.journal.record)
+    }
+
+    /// A quarantine has an event of its own.
+    pub fn pause_quietly(&mut self, event: Event) -> Result<()> {
+        self.journal.record.event = Event { state: State::Paused, ..event };
+        self.store()
+    }
+
+    /// If the guest could not grow its filesystem, trying at every boot would keep it from starting.
+    pub fn give_up_growing(&mut self) {
+        self.journal.record.formatted_mib = self.journal.record.resources.disk_mib;
+    }
+
+    /// A disk too full to record this must not keep the VM from ending.
+    pub fn stopping(&mut self, stop_request: &StopRequest) {
+        let _ = self.obey(stop_request, State::Stopping);
+    }
+
+    /// Leaves the workspace starting, for another supervisor to boot it cold.
+    pub fn hand_over(&self) {
+        self.journal.folder.socket().remove();
+        let _ = fs::remove_dir_all(self.journal.folder.origin());
+    }
+
+    pub fn close(&mut self, stop_request: &StopRequest) -> Result<()> {
+        self.journal.folder.socket().remove();
+        let _ = (fs::remove_file(self.reserve()), fs::remove_dir_all(self.journal.folder.origin()));
+        let record = &mut self.journal.record;
+        (record.helpers, record.ended_on_request) = (Vec::new(), stop_request.is_final);
+        self.obey(stop_request, stop_request.state)
+    }
+
+    fn obey(&mut self, stop_request: &StopRequest, state: State) -> Result<()> {
+        self.journal.advance(
+            state,
+            stop_request.identity.as_ref().unwrap_or(&self.starter),
+            &stop_request.detail,
+        )
+    }
+
+    fn reserve(&self) -> PathBuf {
+        self.journal.folder.path().join("reserve")
+    }
+}

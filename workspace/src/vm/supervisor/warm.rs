@@ -1,0 +1,154 @@
+//! Warm starts. A guest is booted once with empty disks, and saved just before it would learn its
+//! workspace. Later guests of that shape go on from there.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::time::{Duration, Instant, SystemTime};
+
+use base::{Digest, LockedFolder};
+use devices::block::Access;
+
+use super::children::Children;
+use super::events::{self, SupervisorEvent};
+use crate::error::Cannot;
+use crate::state::{SavedMachine, Stamp};
+use crate::vm::channel::Fd;
+use crate::vm::hypervisor::Hypervisor;
+use crate::vm::messages::{Disk, FromMachine, Launch, MachineCommand, MachineConfig};
+use crate::{Error, Result};
+
+/// The snapshots that were used longest ago make way past either of these.
+const MAX_ENTRIES: usize = 8;
+const MAX_BYTES: u64 = 2 << 30;
+
+const DEADLINE: Duration = Duration::from_secs(90);
+
+/// Where the snapshot for guests like this one is, or would be.
+fn entry(cache: &Path, launch: &Launch) -> io::Result<PathBuf> {
+    let disks: Vec<_> =
+        launch.disks.iter().map(|disk| (&disk.serial, disk.access == Access::ReadOnly)).collect();
+    let key = (
+        // A restart may bring new microcode or another hypervisor, and may have lost what was never synced.
+        base::os::host::boot_id()?,
+        // A host can lose trust in its clock while it runs.
+        #[cfg(target_arch = "x86_64")]
+        base::os::host::has_stable_tsc(),
+        Stamp::of(&fs::metadata(base::os::process::own_program()?)?),
+        Stamp::of(&File::from(launch.kernel.0.try_clone()?).metadata()?),
+        (launch.resources.cpus, launch.resources.memory_mib, launch.configuration.network, disks),
+    );
+    Ok(cache.join(&Digest::of(serde_json::to_vec(&key)?).hex()[..32]))
+}
+
+/// The snapshot for this guest and its place in `cache`. It is made if it is missing or damaged. There is
+/// none while another supervisor is making it.
+pub fn obtain(cache: &Path, launch: &Launch) -> Result<(Option<SavedMachine>, PathBuf)> {
+    let entry = entry(cache, launch).cannot("name its snapshot")?;
+    if let Ok(saved) = SavedMachine::open(&entry, &entry) {
+        let _ = File::open(&entry).and_then(|entry| entry.set_modified(SystemTime::now()));
+        return Ok((Some(saved), entry));
+    }
+
+    let draft = LockedFolder::try_acquire(&entry.with_extension("new")).cannot("create a folder")?;
+    let Some(draft) = draft else { return Ok((None, entry)) };
+    for left in fs::read_dir(draft.path()).cannot("list a folder")?.flatten() {
+        let _ = fs::remove_file(left.path());
+    }
+    build(draft.path(), launch)?;
+
+    discard(&entry);
+    fs::rename(draft.path(), &entry).cannot("move the snapshot into place")?;
+    drop(draft.give_away());
+    let saved = SavedMachine::open(&entry, &entry)?;
+    trim(cache);
+    Ok((Some(saved), entry))
+}
+
+/// Guests that are running from it keep what they have mapped.
+pub fn discard(entry: &Path) {
+    let _ = fs::remove_dir_all(entry);
+}
+
+fn trim(cache: &Path) {
+    let paths = fs::read_dir(cache).into_iter().flatten().flatten().map(|entry| entry.path());
+    let (drafts, mut entries): (Vec<_>, Vec<_>) = paths.partition(|path| path.extension().is_some());
+    drafts.iter().for_each(|abandoned| drop(LockedFolder::try_acquire(abandoned)));
+    entries.sort_by_cached_key(|entry| {
+        std::cmp::Reverse(entry.metadata().and_then(|entry| entry.modified()).ok())
+    });
+    let mut bytes = 0;
+    for (rank, entry) in entries.iter().enumerate() {
+        let files = fs::read_dir(entry).into_iter().flatten().flatten();
+        bytes += files.filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum::<u64>();
+        if rank >= MAX_ENTRIES || rank > 0 && bytes > MAX_BYTES {
+            discard(entry);
+        }
+    }
+}
+
+/// The guest is given nothing of the workspace but its shape.
+fn build(folder: &Path, launch: &Launch) -> Result<()> {
+    let copy = |fd: &Fd| fd.0.try_clone().map(Fd);
+    let parts = || {
+        let empty = |disk: &Disk| {
+            Ok(Disk {
+                serial: disk.serial.clone(),
+                location: String::new(),
+                file: File::open("/dev/null")?.into(),
+                layers: Vec::new(),
+                access: disk.access,
+            })
+        };
+        let ((init, control), (nowhere, link)) = (UnixStream::pair()?, UnixStream::pair()?);
+        let parts = MachineConfig {
+            resources: launch.resources,
+            hypervisor: launch
+                .hypervisor
+                .as_ref()
+                .map(Hypervisor::try_clone)
+                .transpose()?
+                .zip(Some(copy(&launch.kernel)?)),
+            saved: None,
+            disks: launch.disks.iter().map(empty).collect::<io::Result<_>>()?,
+            control: control.into(),
+            link: launch.configuration.network.map(|_| link.into()),
+            listening: Vec::new(),
+            trace: None,
+        };
+        Ok::<_, io::Error>((parts, init.try_clone()?, (init, nowhere)))
+    };
+    let (parts, init, _kept_open) = parts().cannot("gather the machine's parts")?;
+    let (mut children, deadline) = (Children::default(), Instant::now() + DEADLINE);
+    let built = (|| {
+        let (sender, events) = mpsc::sync_channel(0);
+        let machine = children.start_machine(None, sender.clone())?;
+        let tell = |order: MachineCommand| order.give(&machine).cannot("reach the machine");
+        let hear = || loop {
+            match events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                Ok(SupervisorEvent::Machine(Some(FromMachine::Started { .. }))) => {}
+                Ok(SupervisorEvent::Prepared) => return Ok(String::new()),
+                Ok(SupervisorEvent::Machine(Some(FromMachine::Done(outcome)))) => return outcome,
+                Ok(SupervisorEvent::Machine(Some(FromMachine::Ended(Err(error))))) => {
+                    return Err(error.distrusted());
+                }
+                _ => return Err(Error::invalid("the blank guest did not boot", "")),
+            }
+        };
+        machine.send(&parts).cannot("brief the machine")?;
+        let relay = sender.clone();
+        events::from_channel(machine.clone(), move |message| {
+            _ = relay.send(SupervisorEvent::Machine(message))
+        })?;
+        events::from_blank_init(init, launch.configuration.network, sender)?;
+        hear()?;
+        tell(MachineCommand::Pause).and_then(|()| hear())?;
+        SavedMachine::write(folder, &[], [], |layer| {
+            tell(MachineCommand::Save { kept: 0, layer: layer.into() }).and_then(|()| hear())
+        })
+    })();
+    children.last_words();
+    built
+}
