@@ -3,9 +3,10 @@
 mod args;
 mod attach;
 mod commands;
+mod compat;
 mod progress;
 mod render;
-mod serve;
+mod verbs;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -39,7 +40,7 @@ fn main() -> ExitCode {
     let status = match parse(&words()).and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches))) {
         Ok((Cli { globals, verb }, matches)) => {
             let reporter = Reporter::new(&globals, &matches);
-            commands::dispatch(verb, &globals, reporter.format)
+            verbs::dispatch(verb, &globals, reporter.format)
                 .unwrap_or_else(|error| reporter.report(&error, status_for(&error)))
         }
         Err(error) => report_usage(&error),

@@ -4,9 +4,10 @@ use std::io::{self, Write};
 
 use base::text::escape_controls;
 use console::{measure_text_width, style};
+use microagent::frontend::failure;
 use microagent::{Error, ErrorKind, Result, Stream};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -64,22 +65,9 @@ pub fn write_error(stream: Stream, error: &io::Error) -> Error {
     }
 }
 
-/// An error as JSON. With no ID from the caller, it gets one of its own.
-pub fn failure(error: &Error, correlation_id: Option<&str>) -> Value {
-    let mut error = json!(error);
-    error["correlation_id"] = correlation_id.map_or_else(base::text::random_id, Into::into).into();
-    json!({ "ok": false, "error": error })
-}
-
 /// What is wrong with some flags, without the usage that follows it.
 pub fn usage_fault(error: &clap::Error) -> String {
     error.to_string().trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().into()
-}
-
-/// `value`, which is an object, with `ok` first.
-pub fn success(value: &impl Serialize) -> Value {
-    let fields = if let Value::Object(fields) = json!(value) { fields } else { Default::default() };
-    [("ok".to_owned(), true.into())].into_iter().chain(fields).collect::<serde_json::Map<_, _>>().into()
 }
 
 pub fn to_stderr(line: &impl std::fmt::Display) {

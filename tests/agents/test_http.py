@@ -82,7 +82,7 @@ def test_it_listens_only_on_loopback_or_a_private_socket_with_a_sound_token(sand
         ("POST", "/v1/run", b"\xff", 400, "UTF-8"),
         ("POST", "/v1/run", '{"argv":' + "[" * 100_000, 400, "recursion"),
         ("POST", "/v1/run", {"imge": "x"}, 400, "imge"),
-        ("POST", "/v1/run", {"image": "x", "cpus": "two"}, 400, "cpus should be a whole number"),
+        ("POST", "/v1/run", {"image": "x", "cpus": "two"}, 400, "cpus: it is not a number"),
         ("POST", "/v1/run", {"image": "x", "argv": ["a"] * 10_001}, 400, "10000"),
         ("POST", "/v1/run?image=x", None, 400, "no query"),
         ("POST", "/v1/workspaces/w/exec", {"name": "other", "command": "true"}, 400, "given twice"),

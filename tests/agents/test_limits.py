@@ -21,7 +21,8 @@ def test_no_host_path_can_be_named_by_default(sandbox, serve):
     spec_fields = [
         *({"image": f"{form}:{folder}"} for form in ("oci", "oci-archive", "docker-archive")),
         *({field: file} for field in ("file", "kernel", "trace_devices")),
-        *({field: [file]} for field in ("env_file", "ca_cert")),
+        *({field: [file]} for field in ("env_file", "ca_cert", "setup_file")),
+        {"copy": [f"{file}:/file"]},
         {"volume": [f"{folder}:/work:ro"]},
         {"volume": [f"{folder}/missing:/work"]},
         {"disk": [f"d={file}:/d"]},

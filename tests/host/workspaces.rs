@@ -96,11 +96,7 @@ fn a_fault_in_a_spec_file_is_named_with_its_field_and_line() {
         ("restart", "restrat", "line 4: restrat: there is no such field"),
         ("profile: tiny", "profile: tiny\nPROFILE: small", "line 4: PROFILE: it is given twice"),
         ("restart: on-failure", "entrypoint: a\nservice: b", "line 5: service: there is an entrypoint too"),
-        (
-            "restart: on-failure",
-            "files: {src: ., dst: /a, mode: 644}",
-            "line 4: files.mode: a folder's files",
-        ),
+        ("restart: on-failure", "files: {src: ., dst: /a, mode: 644}", "line 4: files: a folder's files"),
         ("1.10", "[hunter2]", "line 6: env.A: it should be one value"),
         ("128", "lots", "line 9: resources.memoryMiB: it is not a size"),
         ("cpuCount: 2", "cpuCount: 0", "line 10: resources.cpuCount 0 is out of range"),
@@ -270,4 +266,31 @@ fn a_bad_snapshot_request_is_refused_by_name_and_changes_nothing() {
     disk.set_len(1 << 20).unwrap();
     sandbox.cli("start w --from-snapshot a --cold").failed(1, &["is cut short"]);
     assert_eq!(sandbox.files("workspaces"), before);
+}
+
+#[test]
+fn a_spec_file_cannot_undo_the_callers_limits_or_write_outside_its_folder() {
+    let sandbox = Sandbox::ready();
+    let with_keys = |keys: &str| {
+        sandbox.write("project/microagent.yaml", format!("name: w\nimage: local/busybox\n{keys}"))
+    };
+    let create = "create -f project/microagent.yaml";
+
+    sandbox.write("victim", "whole");
+    with_keys("");
+    std::os::unix::fs::symlink("../victim", sandbox.path("project/link")).unwrap();
+    for path in ["../victim", "link", ".git/config", sandbox.path("victim").to_str().unwrap()] {
+        with_keys(&format!("traceDevices: {path}"));
+        sandbox.cli(create).failed(1, &["policy_denied", "line 3", "cannot write to"]);
+    }
+
+    with_keys("secret: ['KEY=helper:echo value', KEY]\nsecretDeliver: KEY");
+    sandbox.cli(create).failed(1, &["would run this on the host"]);
+
+    with_keys("capAdd: ALL\nsecretHost: KEY=other.example\ntrace_devices: trace");
+    let flags = "--security moderate --secret KEY=env:KEY --secret-host KEY=api.example";
+    let stored = definition(&sandbox, &format!("{create} {flags}"));
+    assert_eq!(stored["safeguards"]["capabilities"], json!(["CHOWN", "SETGID", "SETUID"]));
+    assert_eq!(stored["connectivity"]["secrets"][0]["hosts"], json!(["api.example"]));
+    assert!(stored["trace_devices"].as_str().unwrap().ends_with("/project/trace"));
 }

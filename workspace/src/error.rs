@@ -5,6 +5,7 @@ use std::io;
 
 use base::text::printable;
 use base::versioned;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// A result whose error is an [`Error`].
@@ -23,8 +24,7 @@ pub struct Error {
 }
 
 /// The class of an [`Error`], for programs to act on.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorKind {

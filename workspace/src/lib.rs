@@ -53,8 +53,6 @@ pub use api::{
 pub use api::{Benchmark, BenchmarkReport, Measurement, StartKind, Subject};
 pub use assets::{ImageInfo, KernelInfo, KernelSource, StarterImage, VerifiedKernel};
 pub use base::{Amount, Progress, Task};
-#[doc(hidden)]
-pub use config::parse_duration;
 pub use config::{
     Backend, Caller, Egress, Exec, Health, Identity, Isolation, NetworkMode, Profile, PullPolicy, Resources,
     Restart, Safeguards, Secret, Security, Signal, Stream, TerminalSize, Volume,
@@ -75,3 +73,12 @@ pub use vmm::confinement::Layer as Confinement;
 
 /// This library's version.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// What the CLI and the servers share. It is no part of the public interface.
+#[doc(hidden)]
+pub mod frontend {
+    pub use crate::api::requests::*;
+    pub use crate::api::responses::*;
+    pub use crate::config::parse_mode;
+    pub use crate::spec::fields::*;
+}

@@ -4,13 +4,11 @@ use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
 use base::text::escape_controls;
-use microagent::{
-    Change, ChangeKind, Diff, Error, ErrorKind, FolderDiff, Host, Result, SkipReason, SyncOptions, some_of,
-};
+use microagent::frontend::{SyncRequest, Target, success};
+use microagent::{Change, ChangeKind, Diff, Error, ErrorKind, FolderDiff, Host, Result, SkipReason, some_of};
 use serde_json::json;
 
-use crate::args::Target;
-use crate::render::{Format, notice, success, table};
+use crate::render::{Format, notice, table};
 
 const MAX_PATCH_IN_JSON: usize = 64 << 20;
 
@@ -30,14 +28,6 @@ pub struct DiffArgs {
     /// Write the new commits to a file for `git fetch`
     #[arg(long, group = "form", value_name = "FILE")]
     bundle: Option<PathBuf>,
-}
-
-#[derive(clap::Args)]
-pub struct SyncArgs {
-    #[command(flatten)]
-    pub target: Target,
-    #[command(flatten)]
-    pub options: SyncOptions,
 }
 
 pub fn diff(host: &Host, args: DiffArgs, format: Format) -> Result<u8> {
@@ -92,21 +82,13 @@ fn fetch_command(bundle: &Path, name: &str) -> String {
 
 fn patch_in_memory(diff: &Diff) -> Result<String> {
     let message = format!("the patch is over {} MiB, which is too long for JSON", MAX_PATCH_IN_JSON >> 20);
-    match start_of_patch(diff, MAX_PATCH_IN_JSON)? {
+    match diff.start_of_patch(MAX_PATCH_IN_JSON)? {
         (_, true) => Err(Error::new(ErrorKind::Permanent, message, "Name fewer paths, or ask for text.")),
         (patch, false) => Ok(patch),
     }
 }
 
-/// At most `limit` bytes of it, and whether there is more.
-pub fn start_of_patch(diff: &Diff, limit: usize) -> Result<(String, bool)> {
-    let mut patch = io::Cursor::new(vec![0; limit].into_boxed_slice());
-    let (written, len) = (diff.write_patch(&mut patch), patch.position() as usize);
-    let is_cut = written.map(|()| false).or_else(|error| if len == limit { Ok(true) } else { Err(error) })?;
-    Ok((String::from_utf8_lossy(&patch.get_ref()[..len]).into(), is_cut))
-}
-
-pub fn sync(host: &Host, args: SyncArgs, format: Format) -> Result<u8> {
+pub fn sync(host: &Host, args: SyncRequest, format: Format) -> Result<u8> {
     let (workspace, is_dry_run) = (args.target.open(host)?, args.options.is_dry_run());
     let diff = workspace.sync(&args.options)?;
     let (mut document, verdict) = (success(&diff), check_conflicts(&diff, workspace.name()));

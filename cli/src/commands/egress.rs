@@ -3,10 +3,10 @@
 use std::cell::Cell;
 use std::path::PathBuf;
 
+use microagent::frontend::Target;
 use microagent::{Action, Decision, Egress, Host, Network, NetworkMode, Result, SecretInfo};
 
 use super::inspect::print_series;
-use crate::args::Target;
 use crate::render::{Format, notice, sheet};
 
 #[derive(clap::Args)]

@@ -5,9 +5,9 @@ use std::fs::File;
 use std::io::IsTerminal;
 use std::path::PathBuf;
 
+use microagent::frontend::Target;
 use microagent::{Error, Exec, Exit, ExitStatus, Host, Process, Result};
 
-use crate::args::Target;
 use crate::attach::{self, Input};
 use crate::render::{Format, notice};
 

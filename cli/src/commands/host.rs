@@ -1,15 +1,17 @@
-//! `setup`, `doctor`, `profiles`, `completions`, `man-pages` and `version`.
+//! `setup`, `doctor`, `serve`, `profiles`, `completions`, `man-pages` and `version`.
 
 use std::io::Write;
+use std::sync::Arc;
 
 use clap::CommandFactory;
 use console::style;
-use microagent::{Finding, Host, Profile, Resources, Result, Setup, VERSION, Verdict};
-use schemars::JsonSchema;
-use serde::Serialize;
+use microagent::frontend::{Profiles, success};
+use microagent::{Finding, Host, Profile, Result, Setup, VERSION, Verdict};
 use serde_json::json;
 
-use crate::render::{Format, finish, success, table};
+use crate::args::Globals;
+use crate::progress::Bars;
+use crate::render::{Format, finish, table};
 
 pub fn setup(host: &Host, setup: &Setup, format: Format) -> Result<u8> {
     let report = host.setup(setup)?;
@@ -37,26 +39,13 @@ pub fn doctor(host: &Host, format: Format) -> Result<u8> {
     Ok(if diagnosis.ok { 0 } else { crate::FAILED })
 }
 
-/// The preset sizes.
-#[derive(Serialize, JsonSchema)]
-pub struct Profiles {
-    profiles: Vec<Preset>,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct Preset {
-    #[serde(flatten)]
-    size: Resources,
-    name: Profile,
-    default: bool,
-}
-
-impl Profiles {
-    pub fn all() -> Self {
-        let preset =
-            |&name: &Profile| Preset { size: name.resources(), name, default: name == Profile::default() };
-        Self { profiles: Profile::all().iter().map(preset).collect() }
-    }
+pub fn serve(globals: &Globals, protocol: server::Protocol, format: Format) -> Result<u8> {
+    let announce = |server: &server::Listening| {
+        let text = || format!("Listening on {}, with the token in {}", server.url, server.token_file);
+        format.print_next(&success(server), text).map(drop)
+    };
+    server::serve(globals.host()?, protocol, Arc::new(Bars::new(globals.is_for_programs())), announce)
+        .map(|()| 0)
 }
 
 pub fn profiles(format: Format) -> Result<u8> {

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use base::text::escape_controls;
 use indicatif::HumanBytes;
+use microagent::frontend::{WaitRequest, success};
 use microagent::{Error, Event, Filter, Host, Listing, Measured, Resources, Result, Stats, Workspace};
 use serde_json::json;
 
-use crate::args::Target;
-use crate::render::{Format, finish, notice, sheet, success, table};
+use crate::render::{Format, finish, notice, sheet, table};
 
 #[derive(clap::Args)]
 pub struct ListArgs {
@@ -24,16 +24,6 @@ pub struct ListArgs {
     /// Print only the names, one on each line, in any format
     #[arg(short, long)]
     quiet: bool,
-}
-
-#[derive(clap::Args)]
-pub struct WaitArgs {
-    #[command(flatten)]
-    target: Target,
-
-    /// Give up after this long, with status 124
-    #[arg(long, value_name = "TIME", value_parser = microagent::parse_duration)]
-    timeout: Option<Duration>,
 }
 
 #[derive(clap::Args)]
@@ -148,9 +138,10 @@ pub fn list(host: &Host, mut args: ListArgs, only_live: bool, format: Format) ->
     format.print(&json!({ "workspaces": workspaces }), text).map(|()| 0)
 }
 
-pub fn wait(host: &Host, args: WaitArgs, format: Format) -> Result<u8> {
+pub fn wait(host: &Host, args: WaitRequest, format: Format) -> Result<u8> {
+    let timeout = args.timeout();
     let workspace = args.target.open(host)?;
-    match workspace.wait(args.timeout.filter(|timeout| !timeout.is_zero()))? {
+    match workspace.wait(timeout)? {
         Some(status) => super::lifecycle::report(&status, format).map(|_| status.exit_code()),
         None if format == Format::Json => {
             super::lifecycle::report(&workspace.status()?, format).map(|_| crate::TIMED_OUT)

@@ -1,9 +1,10 @@
 //! The verbs that make, start, end and remove workspaces.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use microagent::frontend::{CreateRequest, Target, success};
 use microagent::{
     Caller, Error, ErrorKind, Filter, Host, Result, Spec, Start, Status, Supervision, Workspace,
 };
@@ -11,8 +12,7 @@ use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::docker_flags::DockerFlags;
-use crate::args::Target;
-use crate::render::{Format, sheet, success};
+use crate::render::{Format, sheet};
 
 const DEFAULT_FILE: &str = "microagent.yaml";
 
@@ -26,16 +26,8 @@ pub struct CreateArgs {
     #[arg(hide = true)]
     command: Vec<String>,
 
-    /// Boot this ext4 file instead of an image
-    #[arg(long, value_name = "FILE", conflicts_with = "image")]
-    rootfs: Option<PathBuf>,
-
-    /// Check everything, and create nothing
-    #[arg(long)]
-    dry_run: bool,
-
     #[command(flatten)]
-    spec: Spec,
+    request: CreateRequest,
 
     #[command(flatten)]
     docker: DockerFlags,
@@ -43,14 +35,6 @@ pub struct CreateArgs {
 
 #[derive(clap::Args)]
 pub struct StartArgs {
-    #[command(flatten)]
-    pub target: Target,
-    #[command(flatten)]
-    pub start: Start,
-}
-
-#[derive(clap::Args)]
-pub struct StartCommand {
     /// The workspace [default: the one in ./microagent.yaml, which is created if need be]
     name: Option<String>,
     #[command(flatten)]
@@ -60,7 +44,7 @@ pub struct StartCommand {
 }
 
 #[derive(clap::Args)]
-pub struct EndArgs {
+pub struct NamesArgs {
     /// The workspaces
     #[arg(value_name = "NAME", required = true)]
     names: Vec<String>,
@@ -151,12 +135,12 @@ pub fn create(host: &Host, args: CreateArgs, format: Format) -> Result<u8> {
             "Use `create NAME --image IMAGE`, and give the command for each start as --service 'LINE'.";
         return Err(Error::new(ErrorKind::Permanent, message, remedy));
     }
-    let spec = args.rootfs.into_iter().fold(args.spec, Spec::rootfs);
+    let CreateRequest { spec, dry_run } = args.request;
     let mut spec = args.workspace.into_iter().try_fold(spec, with_first_word)?;
     if !spec.has_image() && Path::new(DEFAULT_FILE).exists() {
         spec = spec.file(DEFAULT_FILE);
     }
-    if !args.dry_run {
+    if !dry_run {
         return report(&host.create(&spec)?.status()?, format);
     }
     let plan = host.dry_run(&spec)?;
@@ -173,7 +157,7 @@ pub fn create(host: &Host, args: CreateArgs, format: Format) -> Result<u8> {
     format.print(&document, || sheet(rows)).map(|()| 0)
 }
 
-pub fn start(host: &Host, args: StartCommand, format: Format) -> Result<u8> {
+pub fn start(host: &Host, args: StartArgs, format: Format) -> Result<u8> {
     let workspace = match &args.name {
         Some(name) => host.workspace(name)?,
         None if Path::new(DEFAULT_FILE).exists() => host.workspace_of_file(DEFAULT_FILE)?,
@@ -186,10 +170,24 @@ pub fn start(host: &Host, args: StartCommand, format: Format) -> Result<u8> {
 }
 
 /// A failure with one workspace does not spare the rest.
-pub fn end(host: &Host, args: EndArgs, how: fn(&Workspace) -> Result<Status>, format: Format) -> Result<u8> {
-    let workspaces = args.names.iter().map(|name| host.workspace(name)).collect::<Result<Vec<_>>>()?;
-    let outcomes: Vec<_> = workspaces.into_iter().map(|one| how(&one.caller(args.caller.clone()))).collect();
-    let statuses = outcomes.into_iter().collect::<Result<Vec<_>>>()?;
+fn for_each<T>(
+    host: &Host,
+    names: &[String],
+    caller: &Caller,
+    verb: impl Fn(&Workspace) -> Result<T>,
+) -> Result<Vec<T>> {
+    let workspaces = names.iter().map(|name| host.workspace(name)).collect::<Result<Vec<_>>>()?;
+    let outcomes: Vec<_> = workspaces.into_iter().map(|one| verb(&one.caller(caller.clone()))).collect();
+    outcomes.into_iter().collect()
+}
+
+pub fn change_state(
+    host: &Host,
+    args: NamesArgs,
+    verb: fn(&Workspace) -> Result<Status>,
+    format: Format,
+) -> Result<u8> {
+    let statuses = for_each(host, &args.names, &args.caller, verb)?;
     if let [only] = &statuses[..] {
         return report(only, format);
     }
@@ -197,15 +195,11 @@ pub fn end(host: &Host, args: EndArgs, how: fn(&Workspace) -> Result<Status>, fo
     format.print(&json!({ "ok": true, "workspaces": statuses }), text).map(|()| 0)
 }
 
-/// One that cannot be deleted does not spare the rest.
 pub fn delete(host: &Host, mut args: DeleteArgs, format: Format) -> Result<u8> {
     if !args.filter.is_empty() {
         args.names = host.workspaces(&args.filter)?.into_iter().map(|listing| listing.name).collect();
     }
-    let workspaces = args.names.iter().map(|name| host.workspace(name)).collect::<Result<Vec<_>>>()?;
-    let outcomes: Vec<_> =
-        workspaces.into_iter().map(|one| one.caller(args.caller.clone()).delete(args.force)).collect();
-    let deleted = outcomes.into_iter().collect::<Result<Vec<_>>>()?;
+    let deleted = for_each(host, &args.names, &args.caller, |one| one.delete(args.force))?;
     let each = || args.names.iter().zip(&deleted);
     let entries: Vec<_> = each().map(|(name, deleted)| json!({ "name": name, "deleted": deleted })).collect();
     let line = |(name, deleted): (&String, &bool)| {

@@ -1,10 +1,9 @@
 //! `run`.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
-use std::time::Duration;
 
-use microagent::{Exec, Host, Result, Spec, Summary};
+use microagent::frontend::RunRequest;
+use microagent::{Host, Result, Summary};
 
 use super::changes;
 use super::docker_flags::DockerFlags;
@@ -24,28 +23,8 @@ pub struct RunArgs {
     #[command(flatten)]
     streams: Streams,
 
-    /// Kill the command after this long, as 30 (seconds), 500ms or 5m; 0 is no limit
-    #[arg(long, value_name = "TIME", value_parser = microagent::parse_duration)]
-    timeout: Option<Duration>,
-
-    /// Remove the workspace afterwards, even if it has changed a folder
-    #[arg(long)]
-    rm: bool,
-
-    /// Leave the workspace afterwards, with its disk and the result
-    #[arg(long, conflicts_with = "rm")]
-    keep: bool,
-
-    /// Make its changes to folders on the host, whatever the command's status
-    #[arg(long)]
-    sync: bool,
-
-    /// Copy the declared outputs here, even after a failure or a timeout
-    #[arg(long, value_name = "DIR")]
-    artifacts_dir: Option<PathBuf>,
-
     #[command(flatten)]
-    spec: Spec,
+    request: RunRequest,
 
     #[command(flatten)]
     docker: DockerFlags,
@@ -53,14 +32,14 @@ pub struct RunArgs {
 
 pub fn run(host: &Host, args: RunArgs, format: Format) -> Result<u8> {
     args.docker.check()?;
-    let (spec, mut words) = (args.spec.sync(args.sync), args.words.into_iter().peekable());
-    let spec = if args.keep || args.rm { spec.keep(args.keep) } else { spec };
-    let mut spec = args.artifacts_dir.into_iter().fold(spec, Spec::artifacts_dir);
+    let is_kept = args.request.keep;
+    let (mut spec, exec) = args.request.into_parts()?;
+    let mut words = args.words.into_iter().peekable();
     if let Some(image) = words.next_if(|_| !spec.has_image()) {
         spec = spec.image(image.to_string_lossy());
         words.next_if(|word| word == "--");
     }
-    let exec = args.streams.apply(Exec::new(words)).timeout(args.timeout.unwrap_or_default());
+    let exec = args.streams.apply(exec.args(words));
 
     let mut run = host.spawn(&spec, &exec)?;
     let raw_mode = attach::forward_input(&mut run, Input::Stdin, args.streams.is_raw())?;
@@ -79,7 +58,7 @@ pub fn run(host: &Host, args: RunArgs, format: Format) -> Result<u8> {
     if summary.exit.status.code() != 0 {
         summary.denials.iter().for_each(|denial| notice(&denial.to_string()));
     }
-    if args.keep {
+    if is_kept {
         notice(&format!("kept the workspace {}", summary.workspace));
     }
     summary.synced.iter().for_each(changes::announce);

@@ -1,34 +1,23 @@
 //! The verbs that pause, save, branch and quarantine workspaces.
 
-use microagent::{Fork, Host, NewSnapshot, Result, Snapshot};
+use microagent::frontend::{DeleteSnapshotRequest, QuarantineRequest, SnapshotRequest, Target, success};
+use microagent::{Fork, Host, Result, Snapshot};
 use serde_json::json;
 
 use super::lifecycle::report;
-use crate::args::Target;
-use crate::render::{Format, success, table};
+use crate::render::{Format, table};
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
 pub enum Verb {
     /// Save a workspace's disks, and its memory if it is live
-    Create {
-        #[command(flatten)]
-        target: Target,
-        #[command(flatten)]
-        new: NewSnapshot,
-    },
+    Create(SnapshotRequest),
     /// List a workspace's snapshots
     #[command(visible_alias = "ls")]
     List(Target),
     /// Remove a snapshot
     #[command(visible_alias = "rm")]
-    Delete {
-        #[command(flatten)]
-        target: Target,
-        /// Its name
-        #[arg(long)]
-        tag: String,
-    },
+    Delete(DeleteSnapshotRequest),
 }
 
 #[derive(clap::Args)]
@@ -45,10 +34,7 @@ pub struct ForkArgs {
 #[derive(clap::Args)]
 pub struct QuarantineArgs {
     #[command(flatten)]
-    target: Target,
-    /// Lift the quarantine instead
-    #[arg(long)]
-    release: bool,
+    request: QuarantineRequest,
     /// Nothing is ever asked
     #[arg(short, long, hide = true)]
     yes: bool,
@@ -60,8 +46,8 @@ fn contents(memory: bool) -> &'static str {
 
 pub fn run(host: &Host, verb: Verb, format: Format) -> Result<u8> {
     match verb {
-        Verb::Create { target, new } => {
-            let made = target.open(host)?.snapshot(&new)?;
+        Verb::Create(request) => {
+            let made = request.run(host)?;
             format.print(&success(&made), || {
                 format!("Saved {}:{} ({})", made.workspace, made.tag, contents(made.memory))
             })
@@ -79,7 +65,7 @@ pub fn run(host: &Host, verb: Verb, format: Format) -> Result<u8> {
             let text = || table(["TAG", "TAKEN", "HOLDS", "SIZE"], snapshots.iter().map(row));
             format.print(&json!({ "ok": true, "snapshots": snapshots }), text)
         }
-        Verb::Delete { target, tag } => {
+        Verb::Delete(DeleteSnapshotRequest { target, tag }) => {
             let deleted = target.open(host)?.delete_snapshot(&tag)?;
             let text = || if deleted { format!("Deleted {tag}") } else { format!("There is no {tag}") };
             format.print(&json!({ "ok": true, "deleted": deleted }), text)
@@ -98,6 +84,5 @@ pub fn fork(host: &Host, args: ForkArgs, format: Format) -> Result<u8> {
 }
 
 pub fn quarantine(host: &Host, args: QuarantineArgs, format: Format) -> Result<u8> {
-    let workspace = args.target.open(host)?;
-    report(&if args.release { workspace.release() } else { workspace.quarantine() }?, format)
+    report(&args.request.run(host)?, format)
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::workspace::Workspace;
@@ -11,8 +12,7 @@ use crate::guest::Copied;
 use crate::{Error, ErrorKind, Result};
 
 /// A workspace's volumes and declared outputs.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Artifacts {
     /// Its volumes.
@@ -22,8 +22,7 @@ pub struct Artifacts {
 }
 
 /// A volume or an output.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Artifact {
     /// Its name.

@@ -9,6 +9,7 @@ use protocol::agent::{AgentRequest, Answer};
 use protocol::folder::{Entry, Kind};
 use protocol::frame::Frame;
 use protocol::tree;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::workspace::Workspace;
@@ -18,8 +19,7 @@ use crate::guest::{AGENT_TIMEOUT, Agent, Copied, guest_error};
 use crate::{Error, Result};
 
 /// Some of what is in a guest's folder.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Files {
     /// In order of name.
@@ -29,8 +29,7 @@ pub struct Files {
 }
 
 /// One name in a folder. Its texts are the guest's: escape them for display.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct FileEntry {
     /// Its name.

@@ -3,13 +3,14 @@
 use std::path::Path;
 
 use rootfs::{ImageRef, Pull};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::artifacts::Artifacts;
 use super::host::Host;
 use super::network::{Mediation, Network, SecretInfo};
 use super::workspace::Workspace;
-use crate::config::Resources;
+use crate::config::{PullPolicy, Resources, Text};
 use crate::launch::name_taken;
 use crate::spec::{Plan, Spec, name_in_file};
 use crate::state::Manifest;
@@ -17,8 +18,7 @@ use crate::vm::SelectedBackend;
 use crate::{Error, Result};
 
 /// What [`Host::create`] would make.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct DryRun {
     /// Its name.
@@ -27,6 +27,12 @@ pub struct DryRun {
     pub image: String,
     /// Its size.
     pub resources: Resources,
+    /// When the registry would be asked for the image.
+    pub pull: PullPolicy,
+    /// Whether a guest that sets it up would boot its kernel afresh.
+    pub cold: bool,
+    /// What would be copied in, each as `SRC:DST`.
+    pub copy: Vec<String>,
     /// The lines that would run once.
     pub setup: Vec<String>,
     /// Its volumes and outputs.
@@ -82,7 +88,15 @@ impl Host {
                 .or(inherited_image)
                 .unwrap_or_default(),
             resources: plan.resources,
-            setup: plan.spec.setup.iter().map(|line| line.to_string_lossy().into()).collect(),
+            pull: plan.spec.pull.unwrap_or_default(),
+            cold: plan.spec.cold,
+            copy: plan
+                .spec
+                .copy
+                .iter()
+                .map(|file| format!("{}:{}", file.source.display(), file.target))
+                .collect(),
+            setup: plan.spec.setup.iter().map(Text::lossy).collect(),
             artifacts: Artifacts::of(&plan.volumes, &plan.artifacts),
             network: plan.connectivity.describe(&plan.connectivity.rules),
             mediation: plan.connectivity.describe_mediation(),
@@ -94,7 +108,7 @@ impl Host {
     /// The workspace that a `microagent.yaml` names. It is created if there is none.
     pub fn workspace_of_file(&self, path: impl AsRef<Path>) -> Result<Workspace> {
         let path = path.as_ref();
-        let Some(name) = name_in_file(path, &self.context.policy)? else {
+        let Some(name) = name_in_file(path, self.context.for_plans())? else {
             let remedy = "Add a line such as `name: app` to it, or give the workspace's name.";
             return Err(Error::invalid(format!("{} has no name", path.display()), remedy));
         };

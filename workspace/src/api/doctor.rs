@@ -1,5 +1,6 @@
 //! Checks whether this host can run workspaces.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 use vmm::confinement::Layer as Confinement;
 
@@ -11,8 +12,7 @@ use crate::vm::SelectedBackend;
 use crate::{Error, ErrorKind, Result};
 
 /// How well something works, from best to worst.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Verdict {
@@ -25,8 +25,7 @@ pub enum Verdict {
 }
 
 /// The result of one check.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Finding {
     /// What was checked: `backend`, `kernel`, `image`, `boot` or `confinement`.
@@ -40,8 +39,7 @@ pub struct Finding {
 }
 
 /// What kind of machine this is.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct HostFacts {
     /// Its operating system.
@@ -69,8 +67,7 @@ impl HostFacts {
 }
 
 /// The state of a host.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Diagnosis {
     /// Whether workspaces can run.
@@ -82,7 +79,7 @@ pub struct Diagnosis {
     /// What would keep them in.
     pub isolation: Option<Isolation>,
     /// What would keep in the processes that face them.
-    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
+    #[schemars(with = "Vec<String>")]
     pub confinement: Vec<Confinement>,
     /// The machine.
     pub host: HostFacts,

@@ -2,6 +2,7 @@
 
 use std::num::NonZero;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::status::Status;
@@ -16,8 +17,7 @@ use crate::{Error, Result};
 const MAX_CHILDREN: usize = 256;
 
 /// What [`Workspace::fork`] made.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Forked {
     /// Whether they go on with their parent's memory. If not, they have booted afresh on its disks.

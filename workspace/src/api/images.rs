@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use clap::Args;
 use rootfs::{Image, ImageRef, Platform, Pull};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::host::Host;
@@ -13,8 +15,7 @@ use crate::state::{Base, Definition};
 use crate::{Error, ErrorKind, Result};
 
 /// What a removal removed.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Removal {
     /// The names that are gone.
@@ -33,31 +34,31 @@ impl Removal {
 }
 
 /// An ext4 file to make from an image.
-#[derive(Debug, Clone, Default)]
-#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+#[derive(Debug, Clone, Default, Args)]
+#[command(about = None, long_about = None)]
 pub struct RootfsBuild {
     /// The image, pinned by its digest
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     image: String,
 
     /// The file to write
-    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    #[arg(long, value_name = "FILE")]
     out: PathBuf,
 
     /// Accept a tag, which may give another image tomorrow
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     allow_mutable: bool,
 
     /// The architecture, such as amd64 or arm64 [default: this host's]
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     arch: Option<String>,
 
     /// The size of the filesystem [default: just large enough]
-    #[cfg_attr(feature = "clap", arg(long, value_name = "SIZE", value_parser = crate::config::parse_mib))]
+    #[arg(long, value_name = "SIZE", value_parser = crate::config::parse_mib )]
     size_mib: Option<u32>,
 
     /// When to ask the registry: missing, always or never
-    #[cfg_attr(feature = "clap", arg(long, value_name = "WHEN", default_value = "missing"))]
+    #[arg(long, value_name = "WHEN", default_value = "missing")]
     pull: PullPolicy,
 }
 

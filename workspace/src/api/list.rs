@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::host::Host;
-use crate::config::{Backend, NetworkMode, Profile, Restart};
+use crate::config::{Backend, NetworkMode, Profile, Restart, from_string};
 use crate::error::Cannot;
 use crate::state::{State, WorkspaceDir};
 use crate::{Error, ErrorKind, Result};
 
 /// One workspace in a list.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Listing {
     /// Its name.
@@ -39,7 +39,8 @@ pub struct Listing {
 }
 
 /// A condition on workspaces. It parses from `label=KEY` and `label=KEY=VALUE`.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
 #[non_exhaustive]
 pub enum Filter {
     /// It has this label, with this value if one is given.
@@ -47,6 +48,8 @@ pub enum Filter {
     /// It has a VM.
     Live,
 }
+
+from_string!(Filter);
 
 impl FromStr for Filter {
     type Err = Error;

@@ -20,6 +20,8 @@ mod list;
 mod network;
 mod pause;
 mod perf;
+pub mod requests;
+pub mod responses;
 mod retention;
 mod run;
 mod run_output;

@@ -3,13 +3,13 @@
 use std::net::{IpAddr, SocketAddr};
 
 use net::rules::Rules;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::config::{Connectivity, NetworkMode, StoredSecret};
 
 /// How a guest reaches other machines.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Network {
@@ -30,8 +30,7 @@ pub struct Network {
 }
 
 /// A published port.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct PortForward {
@@ -46,8 +45,7 @@ pub struct PortForward {
 }
 
 /// A vsock port of the host.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct VsockListener {
     /// Its number.
@@ -57,8 +55,7 @@ pub struct VsockListener {
 }
 
 /// A guest's channel to its mediator.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Mediation {
@@ -73,8 +70,7 @@ pub struct Mediation {
 }
 
 /// A secret that a guest may use. Its value is never known here.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct SecretInfo {
     /// Its name.

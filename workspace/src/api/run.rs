@@ -135,7 +135,9 @@ impl Host {
             draft.launch_throwaway(&self.context, work(Lifetime::Throwaway))?
         };
         // Setup runs in the command's own boot, so what it leaves running or in memory is there for the command.
-        if let Err(error) = self.context.provision(&plan, &folder, &definition, vm.clone(), exec.timeout) {
+        if let Err(error) =
+            self.context.provision(&plan, &folder, &definition, vm.clone(), exec.timeout.map(|time| time.0))
+        {
             drop(vm);
             retention.inspect(Retention::discard);
             return Err(error);

@@ -2,6 +2,7 @@
 
 use base::text::timestamp;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::run::Summary;
@@ -12,8 +13,8 @@ use crate::state::{Decision, State};
 use crate::sync::Diff;
 
 /// A finished run with what it printed. It serialises as `microagent run --json` prints it.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(with = "RunDocument"))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+#[schemars(with = "RunDocument")]
 #[serde(into = "RunDocument")]
 #[non_exhaustive]
 pub struct Output {
@@ -25,8 +26,7 @@ pub struct Output {
     pub stderr: Captured,
 }
 
-#[derive(Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Serialize, JsonSchema)]
 struct RunResult {
     #[serde(flatten)]
     ending: ExitDocument,
@@ -40,8 +40,7 @@ struct RunResult {
     stderr_base64: Option<String>,
 }
 
-#[derive(Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Serialize, JsonSchema)]
 struct RunDocument {
     workspace: String,
     backend: Backend,

@@ -1,6 +1,7 @@
 //! Gets a new host ready: system packages, the kernel, and starter images. It needs no registry.
 
 use base::Amount;
+use clap::Args;
 use serde::Serialize;
 
 use super::host::Host;
@@ -13,15 +14,15 @@ use crate::vm::SelectedBackend;
 use crate::{Error, Result};
 
 /// What [`Host::setup`] may do, and should make.
-#[derive(Debug, Clone, Default)]
-#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+#[derive(Debug, Clone, Default, Args)]
+#[command(about = None, long_about = None)]
 pub struct Setup {
     /// Install missing system packages with apt, through sudo if need be
-    #[cfg_attr(feature = "clap", arg(short, long))]
+    #[arg(short, long)]
     yes: bool,
 
     /// Also make this starter image: debian has Python and git
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     image: Vec<StarterImage>,
 }
 

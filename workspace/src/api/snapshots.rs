@@ -8,6 +8,7 @@ use std::time::SystemTime;
 
 use base::LockedFolder;
 use base::text::timestamp;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::workspace::Workspace;
@@ -20,8 +21,7 @@ use crate::vm::{ControlClient, Request, SaveRequest, SecretValues, SelectedBacke
 use crate::{Error, ErrorKind, Result};
 
 /// A workspace as it once was.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Snapshot {

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use base::text::timestamp;
 use protocol::agent::{AgentRequest, Usage};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::workspace::Workspace;
@@ -17,8 +18,7 @@ use crate::state::State;
 const USAGE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a workspace is using. For one that is not live, only its disks count.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Stats {
     /// Its name.
@@ -42,8 +42,7 @@ pub struct Stats {
 }
 
 /// What a guest says that it is using.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct GuestUsage {
     /// The memory that its kernel manages.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use base::text::timestamp;
+use schemars::JsonSchema;
 use serde::Serialize;
 use vmm::confinement::Layer as Confinement;
 
@@ -17,8 +18,7 @@ use crate::vm::StopRequest;
 use crate::{Error, ErrorKind, Result};
 
 /// All that is known of a workspace. It serialises as `microagent status --json` prints it.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Status {
@@ -32,7 +32,7 @@ pub struct Status {
     /// What keeps its guest in.
     pub isolation: Isolation,
     /// What keeps in the processes that face its guest, while it is live.
-    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
+    #[schemars(with = "Vec<String>")]
     pub confinement: Vec<Confinement>,
     /// What its commands may do inside its guest.
     pub security: Safeguards,
@@ -65,8 +65,7 @@ pub struct Status {
 }
 
 /// What a workspace is ready for.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Readiness {
@@ -83,8 +82,7 @@ pub struct Readiness {
 }
 
 /// One kind of readiness.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Ready {

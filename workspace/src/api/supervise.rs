@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use clap::Args;
 use protocol::agent::AgentRequest;
 
 use super::status::Status;
@@ -25,18 +26,18 @@ const STABLE: Duration = Duration::from_secs(60);
 const TICK: Duration = Duration::from_millis(200);
 
 /// Settings for [`Workspace::supervise`].
-#[derive(Debug, Clone, Default)]
-#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+#[derive(Debug, Clone, Default, Args)]
+#[command(about = None, long_about = None)]
 pub struct Supervision {
     /// Give up after this many restarts [default: never]
-    #[cfg_attr(feature = "clap", arg(long, value_name = "COUNT"))]
+    #[arg(long, value_name = "COUNT")]
     max_restarts: Option<u32>,
 
     /// never, on-failure or always [default: the workspace's]
-    #[cfg_attr(feature = "clap", arg(long, value_name = "WHEN"))]
+    #[arg(long, value_name = "WHEN")]
     restart: Option<Restart>,
 
-    #[cfg_attr(feature = "clap", arg(skip))]
+    #[arg(skip)]
     interrupt: Option<Arc<AtomicBool>>,
 }
 

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use base::text::{printable, timestamp};
 use rootfs::Listed;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 /// An image, under one of its names.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct ImageInfo {
     /// The name in full, or the digest of an image that has none.

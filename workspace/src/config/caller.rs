@@ -1,43 +1,48 @@
 //! Who is asking. It is recorded as given, and never judged.
 
 use base::text::random_id;
+use clap::Args;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::backend::Backend;
 use super::macros::setters;
+use super::overlay;
 use crate::{Error, Result};
 
 const MAX_LEN: usize = 1024;
 
 /// Who is asking, and why. It goes on each [`Event`](crate::Event) that the request causes. A role,
 /// purpose or correlation ID that is not given is the one that the workspace was created with.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Args, Deserialize, JsonSchema)]
+#[command(about = None, long_about = None)]
+#[serde(default)]
 pub struct Caller {
     /// Your ID for this request, to record in its events
-    #[cfg_attr(feature = "clap", arg(long, alias = "request-id", help_heading = "Identity"))]
-    id: Option<String>,
+    #[arg(long, alias = "request-id", help_heading = "Identity")]
+    pub(crate) id: Option<String>,
 
     /// Your role
-    #[cfg_attr(feature = "clap", arg(long, help_heading = "Identity"))]
-    role: Option<String>,
+    #[arg(long, help_heading = "Identity")]
+    pub(crate) role: Option<String>,
 
     /// What the request is for
-    #[cfg_attr(feature = "clap", arg(long, value_name = "TEXT", help_heading = "Identity"))]
-    purpose: Option<String>,
+    #[arg(long, value_name = "TEXT", help_heading = "Identity")]
+    pub(crate) purpose: Option<String>,
 
     /// What ties it to other requests; errors carry it too
-    #[cfg_attr(feature = "clap", arg(long, value_name = "ID", help_heading = "Identity"))]
-    correlation_id: Option<String>,
+    #[arg(long, value_name = "ID", help_heading = "Identity")]
+    pub(crate) correlation_id: Option<String>,
 
     /// Words to add to its events
-    #[cfg_attr(feature = "clap", arg(long, value_name = "TEXT", help_heading = "Identity"))]
-    reason: Option<String>,
+    #[arg(long, value_name = "TEXT", help_heading = "Identity")]
+    pub(crate) reason: Option<String>,
 }
 
+overlay!(Caller { id, role, purpose, correlation_id, reason });
+
 /// Who an [`Event`](crate::Event) was for. It holds what the [`Caller`](crate::Caller) gave, unjudged.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Identity {
     /// The caller's ID for the request, or else one made up for it.
@@ -102,7 +107,7 @@ impl Caller {
     }
 
     /// This, with whatever it does not say of itself taken from `parent`.
-    pub(crate) fn over(self, parent: &Self) -> Self {
+    pub(crate) fn inheriting_from(self, parent: &Self) -> Self {
         let Self { role, purpose, correlation_id, .. } = parent.clone();
         Self {
             role: self.role.or(role),

@@ -2,9 +2,14 @@
 
 use std::path::PathBuf;
 
+use clap::Args;
 use net::rules::{Rule, Rules};
+use schemars::JsonSchema;
+use serde::Deserialize;
 
 use super::network::{MAX_AUTHORITIES_KIB, authorities, parsed};
+use super::overlay;
+use super::values::split_commas;
 use crate::{Error, Result};
 
 const MAX_RULES: usize = 1000;
@@ -12,25 +17,32 @@ const MAX_RULES: usize = 1000;
 /// Where a guest may connect. By default that is the public internet, and nothing else.
 ///
 /// A rule is `HOST`, `.SUFFIX` or `CIDR`, with an optional `:PORT`.
-#[derive(Debug, Clone, Default, PartialEq)]
-#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+#[derive(Debug, Clone, Default, PartialEq, Args, Deserialize, JsonSchema)]
+#[command(about = None, long_about = None)]
+#[serde(default)]
 pub struct Egress {
     /// Also allow HOST, .SUFFIX or CIDR, with an optional :PORT
-    #[cfg_attr(feature = "clap", arg(long = "egress-allow", value_name = "RULE", value_delimiter = ','))]
-    allow: Vec<String>,
+    #[arg(long = "egress-allow", value_name = "RULE")]
+    #[serde(rename = "egress_allow")]
+    pub(crate) allow: Vec<String>,
 
-    /// Deny the same, whatever allows it
-    #[cfg_attr(feature = "clap", arg(long = "egress-deny", value_name = "RULE", value_delimiter = ','))]
-    deny: Vec<String>,
+    /// Deny HOST, .SUFFIX or CIDR, even if another rule allows it
+    #[arg(long = "egress-deny", value_name = "RULE")]
+    #[serde(rename = "egress_deny")]
+    pub(crate) deny: Vec<String>,
 
     /// Deny whatever is not allowed, public addresses too
-    #[cfg_attr(feature = "clap", arg(long = "egress-lock-allowlist"))]
-    locked: bool,
+    #[arg(long = "egress-lock-allowlist")]
+    #[serde(rename = "egress_lock_allowlist")]
+    pub(crate) locked: bool,
 
-    /// Allow this, and lock the allow list
-    #[cfg_attr(feature = "clap", arg(long = "egress-only", value_name = "RULE", value_delimiter = ','))]
-    only: Vec<String>,
+    /// Allow HOST, .SUFFIX or CIDR, and deny whatever else is not allowed
+    #[arg(long = "egress-only", value_name = "RULE")]
+    #[serde(rename = "egress_only")]
+    pub(crate) only: Vec<String>,
 }
+
+overlay!(Egress { allow, deny, locked, only });
 
 impl Egress {
     /// Also allows this. An address or an exact name can be a private one.
@@ -48,16 +60,6 @@ impl Egress {
     /// Denies whatever is not allowed, public addresses too.
     pub fn lock_allowlist(self, locked: bool) -> Self {
         Self { locked, ..self }
-    }
-
-    /// These rules and those.
-    pub(crate) fn and(self, other: Self) -> Self {
-        Self {
-            allow: [self.allow, other.allow].concat(),
-            deny: [self.deny, other.deny].concat(),
-            locked: self.locked || other.locked,
-            only: [self.only, other.only].concat(),
-        }
     }
 
     /// `rules` with these, and with the certificate authorities in these PEM files. A lock stays.
@@ -89,9 +91,11 @@ impl Egress {
     }
 
     pub(crate) fn checked(&self) -> Result<Rules> {
-        check_rule_count(self.allow.len() + self.deny.len() + self.only.len())?;
+        check_rule_count(
+            [&self.allow, &self.deny, &self.only].into_iter().flat_map(|texts| split_commas(texts)).count(),
+        )?;
         let all = |flag, texts: &[String]| {
-            texts.iter().map(|text| egress_rule(flag, text)).collect::<Result<Vec<_>>>()
+            split_commas(texts).map(|text| egress_rule(flag, text)).collect::<Result<Vec<_>>>()
         };
         Ok(Rules {
             allow: [all("--egress-allow", &self.allow)?, all("--egress-only", &self.only)?].concat(),

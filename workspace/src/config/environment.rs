@@ -6,27 +6,38 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use base::Progress;
+use clap::Args;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde::de::Deserializer;
 
-use super::check_count;
+use super::values::Pairs;
+use super::{check_count, overlay};
 use crate::{Error, Result};
 
 const MAX_FILES: usize = 16;
 
-#[derive(Debug, Clone, Default)]
-#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+#[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
+#[command(about = None, long_about = None)]
+#[serde(default)]
 pub struct Environment {
     /// Set a variable; a name alone takes this shell's value
-    #[cfg_attr(feature = "clap", arg(short, long, value_name = "NAME[=VALUE]", value_parser = Variable::parser()))]
-    env: Vec<Variable>,
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = Variable::parser())]
+    #[serde(deserialize_with = "Variable::deserialize_all")]
+    #[schemars(with = "Pairs")]
+    pub(crate) env: Vec<Variable>,
 
     /// Read variables from a file, one NAME=VALUE on each line
-    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    #[arg(long, value_name = "FILE")]
     pub(crate) env_file: Vec<PathBuf>,
 
     /// From a spec file, and so under all the others.
-    #[cfg_attr(feature = "clap", arg(skip))]
+    #[arg(skip)]
+    #[serde(skip)]
     pub(crate) declared: Vec<Variable>,
 }
+
+overlay!(Environment { env, env_file, declared });
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Variable {
@@ -54,7 +65,10 @@ impl Variable {
         Self { inherits: value.is_none(), value: value.or_else(|| std::env::var_os(&name)), name }
     }
 
-    #[cfg(feature = "clap")]
+    fn deserialize_all<'de, D: Deserializer<'de>>(source: D) -> Result<Vec<Self>, D::Error> {
+        Ok(Pairs::deserialize_texts(source)?.iter().map(|text| Self::parse(text.as_ref())).collect())
+    }
+
     pub fn parser() -> impl clap::builder::TypedValueParser<Value = Self> {
         clap::builder::TypedValueParser::map(clap::builder::OsStringValueParser::new(), |text| {
             Self::parse(&text)
@@ -112,14 +126,19 @@ impl Environment {
         self.env.push(Variable::new(name, Some(value)));
     }
 
-    pub fn resolve(&self, progress: &dyn Progress) -> Result<Variables> {
+    /// Every variable, with those that win last.
+    pub fn read(&self, progress: &dyn Progress) -> Result<Vec<Variable>> {
         if let Some(fault) = self.env.iter().find_map(Variable::fault) {
             return Err(Error::invalid(format!("a variable given with --env {fault}"), REMEDY));
         }
         check_count("files of variables", self.env_file.len(), MAX_FILES)?;
         let from_files =
             self.env_file.iter().map(|path| read_file(path, progress)).collect::<Result<Vec<_>>>()?;
-        let all = [self.declared.clone(), from_files.concat(), self.env.clone()].concat();
+        Ok([self.declared.clone(), from_files.concat(), self.env.clone()].concat())
+    }
+
+    pub fn resolve(&self, progress: &dyn Progress) -> Result<Variables> {
+        let all = self.read(progress)?;
         let inherits = all.iter().any(|variable| variable.inherits);
         Ok(Variables {
             values: all.into_iter().filter_map(|variable| Some((variable.name, variable.value?))).collect(),

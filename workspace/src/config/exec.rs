@@ -3,46 +3,58 @@
 use std::ffi::{OsStr, OsString};
 use std::time::Duration;
 
+use clap::Args;
 use protocol::exec::{Attachment, WindowSize};
+use schemars::JsonSchema;
+use serde::Deserialize;
 
 use super::environment::Environment;
 use super::units::parse_bytes;
+use super::values::Time;
 
 /// A command to run, and how it is attached to its caller.
-#[derive(Debug, Clone, Default)]
-#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+#[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
+#[command(about = None, long_about = None)]
+#[serde(default)]
 pub struct Exec {
-    #[cfg_attr(feature = "clap", arg(skip))]
+    #[arg(skip)]
+    #[serde(skip)]
     pub(crate) argv: Vec<OsString>,
 
-    #[cfg_attr(feature = "clap", command(flatten))]
+    #[command(flatten)]
+    #[serde(flatten)]
     pub(crate) environment: Environment,
 
     /// Run in this folder [default: the workspace's]
-    #[cfg_attr(feature = "clap", arg(short = 'w', long, alias = "workdir", value_name = "PATH"))]
+    #[arg(short = 'w', long, alias = "workdir", value_name = "PATH")]
     pub(crate) cwd: Option<String>,
 
     /// Run as this user, by name or number [default: the workspace's]
-    #[cfg_attr(feature = "clap", arg(short, long, value_name = "USER[:GROUP]"))]
+    #[arg(short, long, value_name = "USER[:GROUP]")]
     pub(crate) user: Option<String>,
 
     /// Kill the command and its descendants after this long, as 30 (seconds), 500ms or 5m
-    #[cfg_attr(feature = "clap", arg(long, value_name = "TIME", value_parser = crate::config::parse_duration))]
-    pub(crate) timeout: Option<Duration>,
+    #[arg(long, value_name = "TIME")]
+    pub(crate) timeout: Option<Time>,
 
     /// The most standard output to keep in JSON, as 4096 (bytes) or 1M [default: 10M]
-    #[cfg_attr(feature = "clap", arg(long, value_name = "SIZE", value_parser = parse_bytes))]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    #[serde(skip)]
     pub(crate) stdout_limit: Option<usize>,
 
     /// The most standard error to keep in JSON [default: 10M]
-    #[cfg_attr(feature = "clap", arg(long, value_name = "SIZE", value_parser = parse_bytes))]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    #[serde(skip)]
     pub(crate) stderr_limit: Option<usize>,
 
-    #[cfg_attr(feature = "clap", arg(skip))]
+    #[arg(skip)]
+    #[serde(skip)]
     pub(crate) stdin: bool,
-    #[cfg_attr(feature = "clap", arg(skip))]
+    #[arg(skip)]
+    #[serde(skip)]
     pub(crate) terminal: Option<TerminalSize>,
-    #[cfg_attr(feature = "clap", arg(skip))]
+    #[arg(skip)]
+    #[serde(skip)]
     pub(crate) attachment: Attachment,
 }
 
@@ -86,7 +98,7 @@ impl Exec {
 
     /// Kills the command and all its descendants after this long. Zero is no limit.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: Some(timeout), ..self }
+        Self { timeout: Some(timeout.into()), ..self }
     }
 
     /// Starts the command in a workspace and leaves it to run. Its output is discarded.

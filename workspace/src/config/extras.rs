@@ -3,13 +3,16 @@
 use std::net::IpAddr;
 use std::path::Path;
 
+use clap::Args;
 use protocol::control::{self, Tmpfs};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::name::is_reserved;
 use super::network::repeated;
+use super::values::QuantityText;
 use super::volume::StoredVolume;
-use super::{check_count, guest_path};
+use super::{check_count, guest_path, overlay};
 use crate::{Error, Result};
 
 const MAX_HOSTS: usize = 256;
@@ -22,22 +25,24 @@ const MIN_SIZE: u64 = 4096;
 
 /// The options as they were typed.
 // This is a stored format too. A new field needs a default that keeps older workspaces as they were.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Args, Deserialize, JsonSchema)]
+#[command(about = None, long_about = None)]
 #[serde(default)]
 pub struct Extras {
-    /// Add a name to the guest's /etc/hosts; the address host-gateway is the host
-    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME:ADDRESS"))]
+    /// Add NAME:ADDRESS to the guest's /etc/hosts; the address host-gateway is the host
+    #[arg(long, value_name = "NAME:ADDRESS")]
     pub(crate) add_host: Vec<String>,
 
     /// Mount a filesystem in the guest's memory, as /cache or /cache:size=64m,exec
-    #[cfg_attr(feature = "clap", arg(long, value_name = "PATH[:OPTIONS]"))]
+    #[arg(long, value_name = "PATH[:OPTIONS]")]
     pub(crate) tmpfs: Vec<String>,
 
     /// The size of /dev/shm, as 64m or 2g [default: half the memory]
-    #[cfg_attr(feature = "clap", arg(long, value_name = "SIZE"))]
-    pub(crate) shm_size: Option<String>,
+    #[arg(long, value_name = "SIZE")]
+    pub(crate) shm_size: Option<QuantityText>,
 }
+
+overlay!(Extras { add_host, tmpfs, shm_size });
 
 impl Extras {
     /// What init is told, for a guest that has these volumes.
@@ -46,7 +51,7 @@ impl Extras {
         check_count("--tmpfs mounts", self.tmpfs.len(), MAX_TMPFS)?;
         let hosts = self.add_host.iter().map(|text| parse_host(text)).collect::<Result<_>>()?;
         let tmpfs: Vec<_> = self.tmpfs.iter().map(|text| parse_tmpfs(text)).collect::<Result<_>>()?;
-        let shm_size = self.shm_size.as_ref().map(|text| parse_size("--shm-size", text)).transpose()?;
+        let shm_size = self.shm_size.as_ref().map(|text| parse_size("--shm-size", &text.0)).transpose()?;
 
         let in_memory = tmpfs.iter().map(|tmpfs| &tmpfs.mountpoint);
         let mountpoints = in_memory.chain(volumes.iter().map(|volume| &volume.mountpoint));

@@ -8,6 +8,7 @@ mod environment;
 mod exec;
 mod extras;
 mod macros;
+mod merge;
 mod name;
 mod network;
 mod placed_file;
@@ -20,7 +21,9 @@ mod supervision;
 mod text;
 mod text_file;
 mod units;
+mod values;
 mod volume;
+mod volume_options;
 
 pub use self::backend::{Backend, Isolation};
 pub use self::caller::{Caller, Identity};
@@ -29,22 +32,24 @@ pub use self::egress::{Egress, egress_rule};
 pub use self::environment::{Environment, Variable, Variables};
 pub use self::exec::{Exec, Signal, Stream, TerminalSize};
 pub use self::extras::Extras;
+pub(crate) use self::macros::{from_string, setters};
+pub(crate) use self::merge::{Overlay, overlay};
 pub use self::name::{checked_name, guest_path, is_reserved};
 pub use self::network::{
     NetworkMode, Networking, check_connectivity, forward, listener, name_server, parsed, repeated,
 };
-pub use self::placed_file::PlacedFile;
+pub use self::placed_file::{PlacedFile, parse_mode};
 pub use self::pull_policy::PullPolicy;
 pub use self::resources::{
-    CPUS, DISK_MIB, MAX_DISK_MIB, MEMORY_MIB, Profile, Resources, checked_disk_mib, host_memory_mib, resize,
-    within,
+    CPUS, DISK_MIB, MAX_DISK_MIB, MEMORY_MIB, Profile, Resources, check_sizes, checked_disk_mib,
+    host_memory_mib, resize, within,
 };
 pub use self::secret::{MAX_SECRETS, Secret, Secrets, parse_secret_source};
 pub use self::security::{PROJECT, Safeguards, Security, SecurityOptions, current_folder, current_project};
-pub use self::supervision::{Health, Probe, Restart};
+pub use self::supervision::{Health, HealthOption, Probe, Restart};
 pub use self::text::Text;
 pub use self::text_file::read_text;
-pub use self::units::{check_count, parse_cpus, parse_duration, parse_mib, parse_pair};
+pub use self::units::{check_count, parse_cpus, parse_mib, parse_pair};
+pub use self::values::{Cpus, Mib, Pairs, Time, deserialize_pairs};
 pub use self::volume::{MAX_VOLUMES, StoredVolume, Volume, VolumeKind, check_ext4, regular_file};
-
-pub(crate) use self::macros::setters;
+pub use self::volume_options::NamedVolume;

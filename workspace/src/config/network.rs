@@ -5,14 +5,17 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use clap::Args;
 use net::Malformed;
 use net::relay::{Forward, Target};
 use net::rules::split_port;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Egress;
 use super::connectivity::{Connectivity, Listener};
+use super::macros::from_string;
 use super::secret::Secrets;
+use super::{Egress, overlay};
 use crate::error::Cannot;
 use crate::{Error, Result};
 
@@ -22,9 +25,9 @@ const MAX_AUTHORITY_FILES: usize = 16;
 pub const MAX_AUTHORITIES_KIB: u64 = 512;
 
 /// Whether a guest has a network.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[serde(try_from = "String")]
 #[non_exhaustive]
 pub enum NetworkMode {
     /// It reaches what its [`Egress`] rules allow, through its supervisor.
@@ -33,6 +36,8 @@ pub enum NetworkMode {
     /// It has no network device.
     Isolated,
 }
+
+from_string!(NetworkMode);
 
 impl FromStr for NetworkMode {
     type Err = Error;
@@ -52,47 +57,63 @@ impl fmt::Display for NetworkMode {
     }
 }
 
-#[derive(Debug, Clone, Default)]
-#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+#[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
+#[command(about = None, long_about = None)]
+#[serde(default)]
 pub struct Networking {
     /// user, or isolated for no network device [default: user]
-    #[cfg_attr(feature = "clap", arg(long, value_name = "MODE"))]
+    #[arg(long, value_name = "MODE")]
     pub(crate) network: Option<NetworkMode>,
 
-    /// The same as --network isolated
-    #[cfg_attr(feature = "clap", arg(long, conflicts_with = "network"))]
-    no_network: bool,
+    /// Give the guest no network device
+    #[arg(long)]
+    pub(crate) no_network: bool,
 
-    /// Publish a port of the guest, on loopback unless HOST is given
-    #[cfg_attr(feature = "clap", arg(short, long, value_name = "[HOST:]HOSTPORT:GUESTPORT[/udp]"))]
+    /// Publish a port, as 8080:80 (on loopback), 0.0.0.0:8080:80 or 5353:53/udp
+    #[arg(short, long, value_name = "[HOST:]HOSTPORT:GUESTPORT[/udp]")]
     pub(crate) publish: Vec<String>,
 
     /// Ask this name server instead of the host's resolver
-    #[cfg_attr(feature = "clap", arg(long, value_name = "ADDR[:PORT]"))]
+    #[arg(long, value_name = "ADDR[:PORT]")]
     pub(crate) dns: Vec<String>,
 
-    #[cfg_attr(feature = "clap", command(flatten))]
+    #[command(flatten)]
+    #[serde(flatten)]
     pub(crate) egress: Egress,
 
     /// Have the guest and its supervisor trust the authorities in this PEM file too
-    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    #[arg(long, value_name = "FILE")]
     pub(crate) ca_cert: Vec<PathBuf>,
 
-    /// Lead the guest's connections to this vsock port of the host to HOST:PORT or unix:PATH
-    #[cfg_attr(feature = "clap", arg(long, value_name = "PORT=TARGET"))]
+    /// Forward a vsock port that the guest calls, as 2048=HOST:PORT or 2048=unix:PATH
+    #[arg(long, value_name = "PORT=TARGET")]
     pub(crate) vsock: Vec<String>,
 
-    /// The same, for a mediator without which the workspace does not start
-    #[cfg_attr(feature = "clap", arg(long, value_name = "PORT=TARGET"))]
+    /// Forward a vsock port to a mediator, as 2048=HOST:PORT; the workspace does not start without it
+    #[arg(long, value_name = "PORT=TARGET")]
     pub(crate) mediation: Option<String>,
 
     /// Start even if the mediator does not answer
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     pub(crate) mediation_optional: bool,
 
-    #[cfg_attr(feature = "clap", command(flatten))]
+    #[command(flatten)]
+    #[serde(flatten)]
     pub(crate) secrets: Secrets,
 }
+
+overlay!(Networking {
+    network,
+    no_network,
+    publish,
+    dns,
+    egress,
+    ca_cert,
+    vsock,
+    mediation,
+    mediation_optional,
+    secrets,
+});
 
 impl Networking {
     pub(crate) fn mode(&self) -> Option<NetworkMode> {
@@ -105,29 +126,43 @@ impl Networking {
             || !(self.publish.is_empty() && self.dns.is_empty() && self.egress == Egress::default())
     }
 
-    /// These settings over a spec file's. Rules add up, and a port or a secret replaces its twin.
-    pub(crate) fn over(self, mut file: Self) -> Self {
+    /// Takes out of a spec file's settings whatever these replace. Rules add up.
+    pub(crate) fn displace(&self, file: &mut Self) {
+        if self.mode().is_some() {
+            file.network = None;
+            file.no_network = false;
+        }
         if self.mode() == Some(NetworkMode::Isolated) {
             (file.publish, file.dns, file.egress) = Default::default();
         }
-        let taken =
-            |text: &String| text.parse::<Forward>().ok().map(|forward| (forward.host.port(), forward.is_udp));
-        file.publish.retain(|theirs| self.publish.iter().all(|ours| taken(ours) != taken(theirs)));
-        Self {
-            network: self.mode().or(file.network),
-            publish: [file.publish, self.publish].concat(),
-            dns: if self.dns.is_empty() { file.dns } else { self.dns },
-            egress: file.egress.and(self.egress),
-            mediation_optional: self.mediation_optional
-                || self.mediation.is_none() && file.mediation_optional,
-            mediation: self.mediation.or(file.mediation),
-            secrets: self.secrets.over(file.secrets),
-            ..self
+        if !self.dns.is_empty() {
+            file.dns.clear();
         }
+        if self.mediation.is_some() {
+            file.mediation_optional = false;
+        }
+
+        let host_port =
+            |text: &String| text.parse::<Forward>().ok().map(|port| (port.host.port(), port.is_udp));
+        file.publish.retain(|theirs| self.publish.iter().all(|ours| host_port(ours) != host_port(theirs)));
+        self.secrets.displace(&mut file.secrets);
+    }
+
+    /// Checks each value that names no file, apart from the others.
+    pub(crate) fn check_values(&self) -> Result<()> {
+        self.publish.iter().try_for_each(|text| forward("--publish", text).map(drop))?;
+        self.dns.iter().try_for_each(|text| name_server("--dns", text).map(drop))?;
+        self.egress.checked().map(drop)
     }
 
     pub(crate) fn checked(&self) -> Result<Connectivity> {
         super::check_count("--ca-cert files", self.ca_cert.len(), MAX_AUTHORITY_FILES)?;
+        if self.no_network && self.network.is_some() {
+            return Err(Error::invalid(
+                "both --network and --no-network were given",
+                "Give one or the other.",
+            ));
+        }
         let listeners = self.vsock.iter().map(|text| listener("--vsock", text, Path::new("")));
         let checked = Connectivity {
             mode: self.mode().unwrap_or_default(),

@@ -3,11 +3,15 @@
 use std::str::FromStr;
 
 use rootfs::Pull;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
+use super::macros::from_string;
 use crate::{Error, Result};
 
 /// When to ask a registry for an image.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case", try_from = "String")]
 #[non_exhaustive]
 pub enum PullPolicy {
     /// Only if the store does not have it.
@@ -18,6 +22,8 @@ pub enum PullPolicy {
     /// Never.
     Never,
 }
+
+from_string!(PullPolicy);
 
 impl FromStr for PullPolicy {
     type Err = Error;

@@ -4,8 +4,10 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::macros::from_string;
 use crate::{Error, ErrorKind, Result};
 
 pub const MEMORY_MIB: RangeInclusive<u32> = 64..=1 << 20;
@@ -14,9 +16,9 @@ pub const DISK_MIB: RangeInclusive<u32> = 16..=MAX_DISK_MIB;
 pub const MAX_DISK_MIB: u32 = 1 << 20;
 
 /// A preset size.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[serde(try_from = "String")]
 #[non_exhaustive]
 pub enum Profile {
     /// For one small command.
@@ -31,8 +33,7 @@ pub enum Profile {
 }
 
 /// The size of a workspace.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Resources {
     /// Memory.
@@ -70,6 +71,8 @@ impl fmt::Display for Profile {
     }
 }
 
+from_string!(Profile);
+
 impl FromStr for Profile {
     type Err = Error;
 
@@ -99,12 +102,20 @@ pub fn checked_disk_mib(mib: u32) -> Result<u32> {
     within("--size-mib", mib, DISK_MIB, " MiB")
 }
 
+/// Checks that each of a memory, a number of vCPUs and a disk is in range.
+pub fn check_sizes([memory, cpus, disk]: [Option<u32>; 3]) -> Result<()> {
+    memory.map(|mib| within("--memory", mib, MEMORY_MIB, " MiB")).transpose()?;
+    cpus.map(|count| within("--cpus", count, CPUS, "")).transpose()?;
+    disk.map(checked_disk_mib).transpose().map(drop)
+}
+
 /// `preset` with these changes to its memory, vCPUs and disk, if this host can run that.
-pub fn resize(preset: Resources, [memory, cpus, disk]: [Option<u32>; 3]) -> Result<Resources> {
+pub fn resize(preset: Resources, sizes @ [memory, cpus, disk]: [Option<u32>; 3]) -> Result<Resources> {
+    check_sizes(sizes)?;
     let resources = Resources {
-        memory_mib: within("--memory", memory.unwrap_or(preset.memory_mib), MEMORY_MIB, " MiB")?,
-        cpus: within("--cpus", cpus.unwrap_or(preset.cpus), CPUS, "")?,
-        disk_mib: checked_disk_mib(disk.unwrap_or(preset.disk_mib))?,
+        memory_mib: memory.unwrap_or(preset.memory_mib),
+        cpus: cpus.unwrap_or(preset.cpus),
+        disk_mib: disk.unwrap_or(preset.disk_mib),
     };
     let host_mib = host_memory_mib();
     if u64::from(resources.memory_mib) > host_mib {

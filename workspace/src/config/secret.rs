@@ -1,10 +1,15 @@
 //! Secrets, as a caller refers to them. No error here quotes what may be a value typed by mistake.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use super::check_count;
+use clap::Args;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
 use super::connectivity::{SecretSource, StoredSecret};
 use super::network::{parsed, repeated};
+use super::{check_count, overlay};
 use crate::error::Cannot;
 use crate::{Error, ErrorKind, Result};
 
@@ -146,38 +151,60 @@ pub fn parse_secret_source(text: &str, folder: &Path) -> Result<SecretSource> {
     }
 }
 
-#[derive(Debug, Clone, Default)]
-#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+#[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
+#[command(about = None, long_about = None)]
+#[serde(default)]
 pub struct Secrets {
-    /// Refer to a secret in env:VAR, file:PATH, dotenv:PATH#KEY or helper:COMMAND. NAME alone lets a spec file's helper run
-    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME=SOURCE"))]
+    /// Use a secret, as NAME=env:VAR, NAME=file:PATH, NAME=dotenv:PATH#KEY or NAME=helper:COMMAND. NAME alone lets a spec file's helper run
+    #[arg(long, value_name = "NAME=SOURCE")]
     pub(crate) secret: Vec<String>,
 
-    /// Put it into HTTPS requests to these hosts; the guest's $NAME holds a placeholder
-    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME=HOST[,HOST]"))]
+    /// Put a secret into HTTPS requests to some hosts, as NAME=HOST[,HOST]; the guest's $NAME holds a placeholder
+    #[arg(long, value_name = "NAME=HOST[,HOST]")]
     pub(crate) secret_host: Vec<String>,
 
-    /// Start its placeholder with this, for a program that checks a key's prefix
-    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME=PREFIX"))]
+    /// Start a secret's placeholder with some text, as NAME=PREFIX, for a program that checks a key's prefix
+    #[arg(long, value_name = "NAME=PREFIX")]
     pub(crate) secret_prefix: Vec<String>,
 
-    /// Give the guest the secret itself, at /run/secrets/NAME
-    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME"))]
+    /// Give the guest the value of the secret NAME, at /run/secrets/NAME
+    #[arg(long, value_name = "NAME")]
     pub(crate) secret_deliver: Vec<String>,
 
-    #[cfg_attr(feature = "clap", arg(skip))]
+    #[arg(skip)]
+    #[serde(skip)]
     pub(crate) whole: Vec<Secret>,
     /// From a spec file, and so under the others.
-    #[cfg_attr(feature = "clap", arg(skip))]
+    #[arg(skip)]
+    #[serde(skip)]
     pub(crate) declared: Vec<Secret>,
     /// Whether an operator's grants decide which sources may be read.
-    #[cfg_attr(feature = "clap", arg(skip))]
+    #[arg(skip)]
+    #[serde(skip)]
     pub(crate) is_bounded: bool,
 }
 
+overlay!(Secrets { secret, secret_host, secret_prefix, secret_deliver, whole, declared, is_bounded });
+
 impl Secrets {
-    pub(crate) fn over(self, file: Self) -> Self {
-        Self { declared: file.declared, ..self }
+    /// Makes these a spec file's, whose folder is `folder`. A file cannot agree to its own helpers.
+    pub(crate) fn declare_in(&mut self, folder: &Path) {
+        for text in self.secret.extract_if(.., |text| text.contains('=')) {
+            let (name, source) = text.split_once('=').unwrap_or_default();
+            self.declared.push(Secret { folder: folder.into(), ..Secret::new(name.trim(), source) });
+        }
+        let declared: HashSet<_> = self.declared.iter().map(|secret| &*secret.name).collect();
+        self.secret.retain(|name| !declared.contains(name.trim()));
+    }
+
+    /// A spec file cannot add a use to a secret whose use these give.
+    pub(crate) fn displace(&self, file: &mut Self) {
+        let name = |text: &str| text.split('=').next().unwrap_or_default().trim().to_owned();
+        let flags = self.secret_host.iter().chain(&self.secret_deliver).map(|text| name(text));
+        let whole = self.whole.iter().filter(|secret| secret.deliver || !secret.hosts.is_empty());
+        let has_use: HashSet<_> = flags.chain(whole.map(|secret| secret.name.clone())).collect();
+        file.secret_host.retain(|text| !has_use.contains(&name(text)));
+        file.secret_deliver.retain(|text| !has_use.contains(&name(text)));
     }
 
     pub(crate) fn checked(&self) -> Result<Vec<StoredSecret>> {
@@ -227,7 +254,9 @@ impl Secrets {
                 || Error::invalid(format!("a {flag} does not start with the NAME of any --secret"), SOURCES);
             let secret = all.iter_mut().find(|secret| secret.name == name).ok_or_else(unknown)?;
             secret.deliver |= hosts.is_none();
-            secret.hosts.extend(hosts.into_iter().flat_map(|hosts| hosts.split(',')).map(Into::into));
+            secret.hosts.extend(
+                hosts.into_iter().flat_map(|hosts| hosts.split(',').take(MAX_HOSTS + 1)).map(Into::into),
+            );
         }
         for text in &self.secret_prefix {
             let unknown = || {

@@ -4,10 +4,16 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use clap::Args;
 use protocol::exec::Limits;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::environment::Variables;
+use super::macros::from_string;
+use super::overlay;
+use super::units::check_count;
+use super::values::split_commas;
 use crate::error::Cannot;
 use crate::{Error, ErrorKind, Result};
 
@@ -18,13 +24,16 @@ const CAPABILITIES: &str = "CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KIL
     AUDIT_WRITE AUDIT_CONTROL SETFCAP MAC_OVERRIDE MAC_ADMIN SYSLOG WAKE_ALARM BLOCK_SUSPEND AUDIT_READ PERFMON BPF \
     CHECKPOINT_RESTORE";
 
+/// The most names in one flag.
+const MAX_NAMED: usize = 256;
+
 /// Where `permissive` puts the current folder.
 pub const PROJECT: &str = "/workspace";
 
 /// A preset of what a workspace gets from the host, and may do inside its guest.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[serde(try_from = "String")]
 #[non_exhaustive]
 pub enum Security {
     /// No network, folder or variable from the host. A read-only root, no capabilities and no new privileges.
@@ -35,6 +44,8 @@ pub enum Security {
     /// A network, a copy of the current folder in `/workspace`, and a few of the caller's variables.
     Permissive,
 }
+
+from_string!(Security);
 
 impl FromStr for Security {
     type Err = Error;
@@ -58,34 +69,36 @@ impl fmt::Display for Security {
     }
 }
 
-#[derive(Debug, Clone, Default, PartialEq)]
-#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+#[derive(Debug, Clone, Default, PartialEq, Args, Deserialize, JsonSchema)]
+#[command(about = None, long_about = None)]
+#[serde(default)]
 pub struct SecurityOptions {
     /// restrictive, moderate or permissive [default: nothing from the host, and root keeps its powers]
-    #[cfg_attr(feature = "clap", arg(long, value_name = "PROFILE"))]
+    #[arg(long, value_name = "PROFILE")]
     pub(crate) security: Option<Security>,
 
     /// Let commands write only to /tmp, /dev/shm and the volumes
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     pub(crate) read_only: bool,
 
     /// Take a capability, or ALL, from commands
-    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME", value_delimiter = ','))]
+    #[arg(long, value_name = "NAME")]
     pub(crate) cap_drop: Vec<String>,
 
     /// Leave commands a capability that would be taken
-    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME", value_delimiter = ','))]
+    #[arg(long, value_name = "NAME")]
     pub(crate) cap_add: Vec<String>,
 
     /// Keep setuid programs and file capabilities from raising a command's powers
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     pub(crate) no_new_privileges: bool,
 }
 
+overlay!(SecurityOptions { security, read_only, cap_drop, cap_add, no_new_privileges });
+
 /// What a workspace's commands may do inside its guest.
 // This is a stored format too. A new field needs a default that keeps older workspaces as they were.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 #[non_exhaustive]
 pub struct Safeguards {
@@ -111,7 +124,8 @@ fn capability(flag: &str, typed: &str) -> Result<&'static str> {
 impl SecurityOptions {
     pub(crate) fn checked(&self) -> Result<Safeguards> {
         let read = |flag, typed: &[String]| {
-            typed.iter().map(|name| capability(flag, name)).collect::<Result<Vec<_>>>()
+            check_count("capabilities", split_commas(typed).count(), MAX_NAMED)?;
+            split_commas(typed).map(|name| capability(flag, name)).collect::<Result<Vec<_>>>()
         };
         let (mut dropped, added) = (read("--cap-drop", &self.cap_drop)?, read("--cap-add", &self.cap_add)?);
         if let Some(name) = added.iter().find(|name| dropped.contains(name)) {

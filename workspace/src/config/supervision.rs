@@ -4,14 +4,17 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::macros::{from_string, from_text_or_parts};
+use super::values::{TextOrList, TextOrParts, Time};
 use crate::{Error, Result};
 
 /// When a workspace that has ended by itself is started again.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
+#[serde(try_from = "String")]
 #[non_exhaustive]
 pub enum Restart {
     /// It is left as it ended.
@@ -22,6 +25,8 @@ pub enum Restart {
     /// However it ended.
     Always,
 }
+
+from_string!(Restart);
 
 impl FromStr for Restart {
     type Err = Error;
@@ -113,6 +118,62 @@ impl Health {
             }
             _ => return Ok(()),
         };
-        Err(Error::invalid(fault, "Correct it."))
+        Err(Error::invalid(fault, "Give one such as {httpGet: /healthz, port: 8080, intervalSeconds: 10}."))
+    }
+}
+
+/// A health check as a flag, a field or a key gives it.
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
+#[serde(try_from = "TextOrParts<HealthParts>")]
+#[schemars(with = "TextOrParts<HealthParts>")]
+pub struct HealthOption(pub Health);
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct HealthParts {
+    exec: Option<TextOrList>,
+    http_get: Option<String>,
+    port: Option<u16>,
+    interval_seconds: Option<Time>,
+    timeout_seconds: Option<Time>,
+    retries: Option<u32>,
+    start_period_seconds: Option<Time>,
+}
+
+from_text_or_parts!(HealthOption);
+
+impl From<Health> for HealthOption {
+    fn from(health: Health) -> Self {
+        Self(health)
+    }
+}
+
+impl TryFrom<TextOrParts<HealthParts>> for HealthOption {
+    type Error = Error;
+
+    fn try_from(given: TextOrParts<HealthParts>) -> Result<Self> {
+        let parts = match given.parsed()? {
+            TextOrParts::Text(line) => return Ok(Self(Health::new(Probe::Line(line)))),
+            TextOrParts::Parts(parts) => parts,
+        };
+        let remedy = "Give one such as {exec: test -e /ready} or {httpGet: /healthz, port: 8080}.";
+        let probe = match (parts.exec, parts.http_get, parts.port) {
+            (Some(TextOrList::Text(line)), None, _) => Probe::Line(line),
+            (Some(TextOrList::List(words)), None, _) => Probe::Words(words),
+            (None, Some(path), Some(port)) => Probe::HttpGet { port, path },
+            (None, Some(_), None) => {
+                return Err(Error::invalid("it has no `port` for its `httpGet`", remedy));
+            }
+            _ => return Err(Error::invalid("it needs either `exec` or `httpGet`", remedy)),
+        };
+
+        let usual = Health::new(probe);
+        Ok(Self(Health {
+            interval: parts.interval_seconds.map_or(usual.interval, |time| time.0),
+            timeout: parts.timeout_seconds.map_or(usual.timeout, |time| time.0),
+            retries: parts.retries.unwrap_or(usual.retries),
+            start_period: parts.start_period_seconds.map_or(usual.start_period, |time| time.0),
+            probe: usual.probe,
+        }))
     }
 }

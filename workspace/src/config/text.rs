@@ -3,11 +3,13 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Bytes, which are stored as a string if they are UTF-8.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged)]
+#[schemars(with = "String")]
 pub enum Text {
     Plain(String),
     Bytes(Vec<u8>),
@@ -22,6 +24,14 @@ impl<T: Into<OsString>> From<T> for Text {
 impl Text {
     pub fn of(bytes: Vec<u8>) -> Self {
         OsString::from_vec(bytes).into()
+    }
+
+    pub fn lossy(&self) -> String {
+        String::from_utf8_lossy(&self.bytes()).into()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        matches!(self, Self::Plain(text) if text.is_empty())
     }
 
     pub fn bytes(&self) -> Vec<u8> {

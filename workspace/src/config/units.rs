@@ -17,7 +17,6 @@ pub fn parse_mib(text: &str) -> Result<u32> {
 }
 
 /// Reads `4096` as bytes, and `64k` or `1M` in binary units.
-#[cfg(feature = "clap")]
 pub fn parse_bytes(text: &str) -> Result<usize> {
     let bytes = parse_size::Config::new()
         .with_binary()
@@ -28,7 +27,6 @@ pub fn parse_bytes(text: &str) -> Result<usize> {
 }
 
 /// Reads `2`, or `1.5` as Docker takes it. A guest has whole vCPUs, so that is rounded up.
-#[cfg(feature = "clap")]
 pub fn parse_cpus(text: &str) -> Result<u32> {
     let count = text.trim().parse::<f64>().ok().filter(|count| (0.0..=f64::from(u32::MAX)).contains(count));
     let count = count.ok_or_else(|| Error::invalid("it is not a number such as 2", "Give such a number."))?;
@@ -36,7 +34,6 @@ pub fn parse_cpus(text: &str) -> Result<u32> {
 }
 
 /// Reads `KEY=VALUE`, or `KEY` with an empty value.
-#[cfg(feature = "clap")]
 pub fn parse_pair(text: &str) -> Result<(String, String)> {
     let (key, value) = text.split_once('=').unwrap_or((text, ""));
     Ok((key.into(), value.into()))

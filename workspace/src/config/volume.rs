@@ -4,9 +4,12 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::name::is_reserved;
+use super::values::TextOrParts;
+use super::volume_options::VolumeParts;
 use super::{checked_name, guest_path};
 use crate::error::Cannot;
 use crate::{Error, ErrorKind, Result};
@@ -15,7 +18,9 @@ use crate::{Error, ErrorKind, Result};
 pub const MAX_VOLUMES: usize = 12;
 
 /// A disk for a workspace to mount. It is writable unless it is made [`read_only`](Self::read_only).
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
+#[serde(try_from = "TextOrParts<VolumeParts>")]
+#[schemars(with = "TextOrParts<VolumeParts>")]
 pub struct Volume {
     pub(crate) name: Option<String>,
     pub(crate) kind: VolumeKind,
@@ -25,7 +30,7 @@ pub struct Volume {
     pub(crate) exclude: Vec<String>,
     pub(crate) include: Vec<String>,
     /// Whether its kind is yet to be [inferred](Self::infer).
-    is_vague: bool,
+    pub(crate) is_kind_unknown: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,7 +106,16 @@ impl Volume {
 
     pub(crate) fn new(kind: VolumeKind, source: PathBuf, mountpoint: String) -> Self {
         let (exclude, include) = Default::default();
-        Self { name: None, kind, source, mountpoint, read_only: false, exclude, include, is_vague: false }
+        Self {
+            name: None,
+            kind,
+            source,
+            mountpoint,
+            read_only: false,
+            exclude,
+            include,
+            is_kind_unknown: false,
+        }
     }
 
     /// Copies a folder without what matches this line of a `.gitignore`.
@@ -140,18 +154,9 @@ impl Volume {
         }
     }
 
-    /// Reads `SRC:DST[:ro|rw]`, and looks at nothing.
-    pub(crate) fn parse(text: &str) -> Result<Self> {
-        Self::split(text, VolumeKind::Disk).map(Self::vague)
-    }
-
-    pub(crate) fn vague(self) -> Self {
-        Self { is_vague: true, ..self }
-    }
-
     /// Tells a folder by looking, and a tar or a disk by its name. Any other file is copied as a folder is.
     pub(crate) fn infer(&mut self) -> Result<()> {
-        if !std::mem::take(&mut self.is_vague) {
+        if !std::mem::take(&mut self.is_kind_unknown) {
             return Ok(());
         }
         let name = self.source.to_string_lossy().to_ascii_lowercase();
@@ -169,16 +174,8 @@ impl Volume {
         Ok(())
     }
 
-    /// Reads `NAME=PATH:DST[:ro|rw]`.
-    #[cfg(feature = "clap")]
-    pub(crate) fn parse_named(text: &str, kind: VolumeKind) -> Result<Self> {
-        let (name, rest) =
-            text.split_once('=').ok_or_else(|| Error::invalid("it does not start with NAME=", "Name it."))?;
-        Ok(Self::split(rest, kind)?.name(name))
-    }
-
     /// The source may hold colons, so this reads from the end.
-    fn split(text: &str, kind: VolumeKind) -> Result<Self> {
+    pub(crate) fn split(text: &str, kind: VolumeKind) -> Result<Self> {
         let malformed =
             || Error::invalid("it has no `:` and absolute guest path after its source", "Add them.");
         let (source, rest) = text.rsplit_once(":/").ok_or_else(malformed)?;

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use protocol::tree::Rules;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::agent::Agent;
 use crate::{ErrorKind, Result};
 
 /// An output that a run was asked to collect.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Collected {
     /// Its name.

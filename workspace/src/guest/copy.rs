@@ -9,6 +9,7 @@ use std::path::Path;
 use protocol::agent::AgentRequest;
 use protocol::tree::{self, Fault, Rules, Source, Totals};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::agent::{AGENT_TIMEOUT, Agent, guest_error, host_error};
@@ -16,8 +17,7 @@ use crate::Result;
 use crate::config::PlacedFile;
 
 /// What a copy moved.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Copied {
     /// Files, folders and symlinks.

@@ -4,14 +4,15 @@ use std::borrow::Cow;
 
 use base::text::timestamp;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::exit::{Exit, ExitStatus};
 use crate::state::{Decision, FullDisk};
 
 /// A finished command with what it printed. It serialises as `microagent exec --json` prints it.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(with = "ExecDocument"))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+#[schemars(with = "ExecDocument")]
 #[serde(into = "ExecDocument")]
 #[non_exhaustive]
 pub struct ExecOutput {
@@ -47,8 +48,7 @@ impl Captured {
 }
 
 /// How a command ended.
-#[derive(Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Serialize, JsonSchema)]
 pub struct ExitDocument {
     /// `exited`, `signaled`, `timed_out`, `detached` or `failed_to_start`.
     status: &'static str,
@@ -65,8 +65,7 @@ pub struct ExitDocument {
     stderr_truncated: bool,
 }
 
-#[derive(Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Serialize, JsonSchema)]
 struct ExecDocument {
     #[serde(flatten)]
     ending: ExitDocument,

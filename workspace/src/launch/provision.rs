@@ -48,16 +48,19 @@ impl Context {
         guest: Arc<dyn Guest>,
         timeout: Option<Duration>,
     ) -> Result<()> {
-        for file in &plan.spec.files {
+        for file in &plan.spec.copy {
             Agent(&*guest).place(file, &definition.user)?;
         }
         let (exec, mut log) = (Exec::default().timeout(timeout.unwrap_or_default()), folder.output());
         for line in &plan.spec.setup {
-            let shown =
-                format!("`{:.60}`", printable(line.to_string_lossy().lines().next().unwrap_or_default()));
+            let shown = format!("`{:.60}`", printable(line.lossy().lines().next().unwrap_or_default()));
             let _task = self.progress.begin(&format!("Running {shown}"), Amount::Unknown);
-            let mut command =
-                definition.command(&plan.name, &definition.shell_words(line), &exec, &*self.progress)?;
+            let mut command = definition.command(
+                &plan.name,
+                &definition.shell_words(line.clone()),
+                &exec,
+                &*self.progress,
+            )?;
             // Setup is how a root that will be read-only gets what it needs.
             command.limits.read_only_root = false;
             let mut process = Process::start(guest.clone(), &command, &exec, self.cancel.as_ref())?;

@@ -25,7 +25,7 @@ impl Context {
         let mut record = Journal::open(folder)?.record;
         let mut definition = folder.definition()?;
         definition.workload.take_if(|_| start.no_command);
-        definition.ttl = start.ttl.or(definition.ttl);
+        definition.ttl = start.ttl.map(|time| time.0).or(definition.ttl);
 
         let selected = self.select_backend()?;
         let identity = caller.identify(folder.name(), &definition.creator, selected.backend())?;

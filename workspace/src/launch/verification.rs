@@ -7,6 +7,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use base::Digest;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::context::Context;
@@ -16,8 +17,7 @@ use crate::state::{Base, Definition, Record, WorkspaceDir, hash_if_changed};
 use crate::{Error, ErrorKind, Result};
 
 /// What a workspace boots, beside what was recorded for it.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Verification {
@@ -40,8 +40,7 @@ pub struct Verification {
 }
 
 /// One part's hashes. They may differ without a [`Divergence`], after an upgrade.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Measured {
     /// Its file, or `embedded`.
@@ -54,8 +53,7 @@ pub struct Measured {
 }
 
 /// A part that is not what it should be.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Divergence {
     /// `kernel` or `rootfs`.

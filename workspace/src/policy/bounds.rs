@@ -2,51 +2,49 @@
 
 use std::path::PathBuf;
 
+use clap::Args;
+
 use crate::config::{Security, setters};
 
 /// What the callers of a [bounded](crate::Host::within) host may use. By default that is the images in the store,
 /// public registries and the public internet, and nothing else of this machine.
-#[derive(Debug, Clone, Default, PartialEq)]
-#[cfg_attr(
-    feature = "clap",
-    derive(clap::Args),
-    command(about = None, long_about = None, next_help_heading = "What callers may use")
-)]
+#[derive(Debug, Clone, Default, PartialEq, Args)]
+#[command(about = None, long_about = None, next_help_heading = "What callers may use")]
 pub struct Bounds {
     /// This file or folder of the host, and all that is in it; with :ro, only to read
-    #[cfg_attr(feature = "clap", arg(long, value_name = "PATH[:ro]"))]
+    #[arg(long, value_name = "PATH[:ro]")]
     pub(crate) allow_path: Vec<PathBuf>,
 
     /// This secret, with --secret-host or --secret-deliver; a NAME alone is env:NAME
-    #[cfg_attr(feature = "clap", arg(long, value_name = "[NAME=]SOURCE"))]
+    #[arg(long, value_name = "[NAME=]SOURCE")]
     pub(crate) allow_secret: Vec<String>,
 
     /// Let that secret go only to these hosts, and never into a guest
-    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME=HOST[,HOST]"))]
+    #[arg(long, value_name = "NAME=HOST[,HOST]")]
     pub(crate) secret_host: Vec<String>,
 
     /// Let that secret go into a guest, where callers can read it, or to any host
-    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME"))]
+    #[arg(long, value_name = "NAME")]
     pub(crate) secret_deliver: Vec<String>,
 
     /// This private HOST or CIDR, with an optional :PORT, for guests and for pulls
-    #[cfg_attr(feature = "clap", arg(long, value_name = "RULE", value_delimiter = ','))]
+    #[arg(long, value_name = "RULE", value_delimiter = ',')]
     pub(crate) egress_allow: Vec<String>,
 
     /// This ADDRESS[:PORT] of the host, to publish ports on
-    #[cfg_attr(feature = "clap", arg(long, value_name = "ADDRESS[:PORT]", value_delimiter = ','))]
+    #[arg(long, value_name = "ADDRESS[:PORT]", value_delimiter = ',')]
     pub(crate) allow_publish: Vec<String>,
 
     /// The stored login for this registry, in pulls
-    #[cfg_attr(feature = "clap", arg(long, value_name = "REGISTRY", value_delimiter = ','))]
+    #[arg(long, value_name = "REGISTRY", value_delimiter = ',')]
     pub(crate) allow_login: Vec<String>,
 
     /// The profile that workspaces get, which callers can only tighten
-    #[cfg_attr(feature = "clap", arg(long, value_name = "PROFILE"))]
+    #[arg(long, value_name = "PROFILE")]
     pub(crate) security: Option<Security>,
 
     /// The most workspaces that callers may have, running or not
-    #[cfg_attr(feature = "clap", arg(long, value_name = "COUNT"))]
+    #[arg(long, value_name = "COUNT")]
     pub(crate) max_workspaces: Option<u64>,
 }
 

@@ -16,15 +16,15 @@ use std::sync::Arc;
 
 use protocol::tree::Rules;
 
-pub use self::bounds::Bounds;
 use self::network::NetworkLimits;
-pub use self::paths::Access;
-use self::paths::Paths;
-pub use self::secrets::Grant;
 use crate::config::{Connectivity, Security, VolumeKind, current_project};
 use crate::state::{Base, Definition, StateDir};
 use crate::sync::is_reserved_for_git;
 use crate::{Error, ErrorKind, Result};
+
+pub use self::bounds::Bounds;
+pub use self::paths::{Access, Paths};
+pub use self::secrets::Grant;
 
 pub struct OperatorLimits {
     pub paths: Paths,

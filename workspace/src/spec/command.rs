@@ -43,14 +43,14 @@ impl Spec {
     /// `shell` is the workspace's, which it may have inherited.
     pub(crate) fn argv(&self, image: &RunConfig, words: &[OsString], shell: &str) -> Result<Vec<Text>> {
         let texts = |words: &[String]| words.iter().map(Text::from).collect::<Vec<_>>();
-        let in_shell = |line: &OsString| vec![shell.into(), "-c".into(), line.into()];
+        let in_shell = |line: &Text| vec![shell.into(), "-c".into(), line.clone()];
         let line = self.exec.as_ref().or(self.service.as_ref());
         let (entrypoint, default) = match (&self.entrypoint, line) {
             (Some(line), _) if self.entrypoint_is_line => {
-                let line = OsString::from_iter([line.as_os_str(), r#" "$@""#.as_ref()]);
+                let line = Text::of([line.bytes(), br#" "$@""#.into()].concat());
                 ([in_shell(&line), vec!["sh".into()]].concat(), Vec::new())
             }
-            (Some(program), _) if !program.is_empty() => (vec![program.into()], Vec::new()),
+            (Some(program), _) if !program.is_empty() => (vec![program.clone()], Vec::new()),
             (None, None) => (texts(&image.entrypoint), texts(&image.cmd)),
             _ => (Vec::new(), Vec::new()),
         };

@@ -2,36 +2,46 @@
 
 use std::ffi::OsString;
 
+use clap::Args;
 use net::rules::Rules;
+use schemars::JsonSchema;
+use serde::Deserialize;
 
 use super::plan::check_not_secret;
 use super::{Plan, Spec};
 use crate::config::{
-    Caller, Egress, Environment, Networking, Secret, Secrets, Text, check_connectivity, checked_name,
+    Caller, Egress, Environment, Networking, Pairs, Secret, Secrets, Text, check_connectivity, checked_name,
+    deserialize_pairs, parse_pair,
 };
 use crate::state::Definition;
 use crate::{Error, Result};
 
 /// What the children of a [fork](crate::Workspace::fork) do not inherit. The default is nothing.
-#[derive(Debug, Clone, Default)]
-#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+#[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
+#[command(about = None, long_about = None)]
+#[serde(default)]
 pub struct Fork {
     /// Attach a label, besides the parent's
-    #[cfg_attr(feature = "clap", arg(short, long, value_name = "KEY[=VALUE]", value_parser = crate::config::parse_pair))]
-    label: Vec<(String, String)>,
+    #[arg(short, long, value_name = "KEY[=VALUE]", value_parser = parse_pair)]
+    #[serde(deserialize_with = "deserialize_pairs")]
+    #[schemars(with = "Pairs")]
+    pub(crate) label: Vec<(String, String)>,
 
-    #[cfg_attr(feature = "clap", command(flatten))]
-    environment: Environment,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub(crate) environment: Environment,
 
-    #[cfg_attr(feature = "clap", command(flatten))]
-    egress: Egress,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub(crate) egress: Egress,
 
-    #[cfg_attr(feature = "clap", command(flatten))]
-    secrets: Secrets,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub(crate) secrets: Secrets,
 
     /// Save the parent's memory even though secrets were delivered into that
-    #[cfg_attr(feature = "clap", arg(long))]
-    include_secrets: bool,
+    #[arg(long)]
+    pub(crate) include_secrets: bool,
 }
 
 impl Fork {
@@ -68,7 +78,7 @@ impl Fork {
     }
 
     pub(crate) fn spec(&self, parent: &str, name: String, caller: &Caller) -> Spec {
-        let Self { label, environment, egress, secrets, .. } = self.clone();
+        let Self { label, environment, egress, secrets, include_secrets: _ } = self.clone();
         let (mut networking, parent) = (Networking::default(), Some(parent.into()));
         (networking.egress, networking.secrets) = (egress, secrets);
         Spec { label, environment, networking, parent, ..Spec::default() }.name(name).caller(caller.clone())
@@ -90,14 +100,14 @@ impl Spec {
                 self.image.is_some() || self.rootfs.is_some() || self.pull.is_some() || self.image_command,
             ),
             ("a spec file", self.file.is_some()),
-            ("setup", !(self.setup.is_empty() && self.files.is_empty())),
+            ("setup", !(self.setup.is_empty() && self.setup_file.is_empty() && self.copy.is_empty())),
             (
                 "a command for each start",
                 !is_run && (self.entrypoint.is_some() || !self.commands_given(&[]).is_empty()),
             ),
-            ("volumes", !(self.volume.is_empty() && self.disk.is_empty() && self.bundle.is_empty())),
+            ("volumes", !self.volume.is_empty()),
             ("a network mode", self.networking.mode().is_some()),
-            ("a size", self.profile.is_some() || self.memory.or(self.cpus).or(self.size_mib).is_some()),
+            ("a size", self.profile.is_some() || self.sizes() != [None; 3]),
             ("security settings", self.security_options != Default::default()),
             ("--add-host, --tmpfs or --shm-size", self.extras != Default::default()),
             ("a kernel", self.kernel.is_some()),
@@ -148,7 +158,7 @@ impl Plan {
         child.labels.extend(spec.label.iter().cloned());
         child.artifacts.extend(self.artifacts.clone());
         Ok(Definition {
-            creator: spec.caller.clone().over(&child.creator),
+            creator: spec.caller.clone().inheriting_from(&child.creator),
             hostname: spec.hostname.clone(),
             shell: spec.shell.clone().unwrap_or(child.shell),
             shell_was_given: spec.shell.is_some() || child.shell_was_given,
@@ -156,8 +166,8 @@ impl Plan {
             workdir: spec.workdir.clone().unwrap_or(child.workdir),
             workload: child.workload.filter(|_| !is_run),
             restart: spec.restart.unwrap_or(child.restart),
-            health: spec.health.clone().or(child.health),
-            ttl: spec.ttl.or(child.ttl),
+            health: spec.health.clone().map(|health| health.0).or(child.health),
+            ttl: spec.ttl.map(|time| time.0).or(child.ttl),
             trace_devices: spec.trace_devices.clone(),
             ..child
         })

@@ -4,8 +4,11 @@ use base::Progress;
 use rootfs::ImageRef;
 
 use super::Spec;
+use super::snapshot::NewSnapshot;
+use super::start::Start;
 use crate::config::{Environment, Exec, MAX_SECRETS, Secret, Secrets, check_count};
 use crate::policy::{Access, Grant, OperatorLimits, Policy, denied};
+use crate::sync::SyncOptions;
 use crate::{Error, ErrorKind, Result};
 
 impl Environment {
@@ -27,14 +30,39 @@ impl Exec {
     /// This command, held to the operator's limits if there are any.
     pub(crate) fn within(&self, policy: &Policy, progress: &dyn Progress) -> Result<Self> {
         let mut exec = self.clone();
+        // The rest concern only the guest. A new field does not compile until it is classified here.
+        #[rustfmt::skip]
+        let Self {
+            environment,
+            argv: _, cwd: _, user: _, timeout: _, stdout_limit: _, stderr_limit: _, stdin: _, terminal: _, attachment: _,
+        } = &mut exec;
         if let Some(limits) = policy.limits() {
-            exec.environment.keep_within(limits, progress)?;
+            environment.keep_within(limits, progress)?;
         }
         Ok(exec)
     }
 }
 
+// These take nothing from the host that a spec does not, but for the paths of a sync, which are inside folders that
+// were checked. Every field is named, so a new one does not compile until someone has decided about it here.
+#[rustfmt::skip]
+const _: () = {
+    let _ = |Start {
+        profile: _, memory: _, cpus: _, size_mib: _, ttl: _, from_snapshot: _, cold: _, force: _, no_command: _,
+    }| {};
+    let _ = |NewSnapshot { tag: _, include_secrets: _ }| {};
+    let _ = |SyncOptions { paths: _, dry_run: _, expect: _, allow_branch_change: _ }| {};
+};
+
 impl Spec {
+    pub(crate) fn check_paths(&mut self, limits: &OperatorLimits) -> Result<()> {
+        let image = self.image.as_ref().map(|image| image.parse::<ImageRef>()).transpose()?;
+        if let Some(path) = image.as_ref().and_then(ImageRef::path) {
+            limits.paths.check(path, Access::Read)?;
+        }
+        self.host_paths().into_iter().try_for_each(|(path, access)| limits.paths.check(path, access))
+    }
+
     /// This spec with what the operator supplies. One that `has_parent` takes its security from that.
     pub(crate) fn within(
         mut self,
@@ -49,17 +77,8 @@ impl Spec {
         self.environment.keep_within(limits, progress)?;
         self.networking.secrets.borrow_from(&limits.secrets)?;
 
-        let image = self.image.as_ref().map(|image| image.parse::<ImageRef>()).transpose()?;
-        let placed = self.files.iter().map(|file| &file.source);
-        let read = self.rootfs.iter().chain(&self.kernel).chain(&self.networking.ca_cert).chain(placed);
-        for path in read.map(AsRef::as_ref).chain(image.as_ref().and_then(ImageRef::path)) {
-            limits.paths.check(path, Access::Read)?;
-        }
-        for path in self.trace_devices.iter().chain(&self.artifacts_dir) {
-            limits.paths.check(path, Access::Write)?;
-        }
-        for volume in self.volume.iter_mut().chain(&mut self.disk).chain(&mut self.bundle) {
-            limits.paths.check(&volume.source, Access::Copy)?;
+        self.check_paths(limits)?;
+        for volume in &mut self.volume {
             volume.infer()?;
             limits.check_volume(&volume.source, volume.kind, volume.read_only)?;
         }

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use base::text::random_id;
 use base::{Digest, Progress};
@@ -12,8 +11,8 @@ use rootfs::{ImageRef, RunConfig};
 use super::Spec;
 use super::command::stop_signal;
 use crate::config::{
-    Connectivity, MAX_VOLUMES, Resources, Safeguards, SecretSource, StoredVolume, Variables, Volume,
-    check_count, check_ext4, checked_name, guest_path, regular_file, repeated, resize,
+    Connectivity, MAX_VOLUMES, Resources, Safeguards, SecretSource, StoredVolume, Text, Variables, Volume,
+    check_count, check_ext4, read_text, repeated, resize,
 };
 use crate::error::Cannot;
 use crate::policy::Policy;
@@ -21,8 +20,10 @@ use crate::state::{Base, Definition, StateDir};
 use crate::sync::Patterns;
 use crate::{Error, Result};
 
-const MAX_LABELS: usize = 256;
-const MAX_LABEL_LEN: usize = 4096;
+const MAX_SCRIPTS: usize = 256;
+
+/// A script is passed to the shell as one argument, and Linux limits those to 128 KiB.
+const MAX_SCRIPT_KIB: u64 = 127;
 
 /// What a plan depends on besides its spec.
 #[derive(Clone, Copy)]
@@ -51,60 +52,40 @@ pub struct Plan {
 impl Plan {
     /// `words` are a run's command. `kind` starts a name that has to be made up.
     pub fn new(context: PlanContext<'_>, spec: &Spec, words: &[OsString], kind: &str) -> Result<Self> {
-        let snapshot = spec.source(kind == "run")?;
-        let mut spec = spec.clone().with_file(words, kind == "run", context)?;
+        let is_run = kind == "run";
+        let mut spec = spec.clone();
+        spec.gather_volumes();
+        // A snapshot goes with no spec file, but a spec file may name a snapshot.
+        spec.source(is_run)?;
+        spec = spec.with_file(words, is_run, context)?;
+        let snapshot = spec.source(is_run)?;
         if let Some(limits) = context.policy.limits() {
             spec = spec.within(limits, snapshot.is_some(), context.progress)?;
         }
+
         spec.volume.iter_mut().try_for_each(Volume::infer)?;
         let safeguards = spec.security_options.checked()?;
         safeguards.check_spec(&spec)?;
         spec = spec.with_profile()?;
-        let image = match (&spec.image, &mut spec.rootfs) {
-            (Some(image), None) => Some(image.parse()?),
-            (None, Some(path)) => {
-                check_ext4("--rootfs", path).map(|absolute| *path = absolute).map(|()| None)?
-            }
-            (Some(_), Some(_)) => return Err(both("--image", "--rootfs")),
-            (None, None) if snapshot.is_some() => None,
-            (None, None) => {
-                return Err(Error::invalid(
-                    "no image was given",
-                    "Give --image, or a microagent.yaml that has `image`.",
-                ));
-            }
-        };
+        let image = image(&mut spec, snapshot.is_some())?;
         if let [one, other, ..] = spec.commands_given(words)[..] {
             return Err(both(one, other));
         }
-        let name = spec
-            .name
-            .as_ref()
-            .map_or_else(|| Ok(format!("{kind}-{:.12}", random_id())), |name| checked_name("--name", name))?;
-        spec.hostname.as_ref().map(|name| checked_name("--hostname", name)).transpose()?;
-        spec.workdir.as_ref().map(|path| guest_path("--workdir", path)).transpose()?;
-        spec.health.as_ref().map(|health| health.check()).transpose()?;
-        spec.kernel = spec.kernel.map(|path| regular_file("the kernel", &path)).transpose()?;
-        spec.trace_devices =
-            spec.trace_devices.map(std::path::absolute).transpose().cannot("find --trace-devices")?;
-        spec.caller.check()?;
-        check_labels(&spec.label)?;
-        spec.kernel
-            .as_ref()
-            .map(|path| Ok::<_, Error>(vmm::check_kernel(&File::open(path).cannot("open the kernel")?)?))
-            .transpose()?;
+        spec.check_values()?;
         if let Some(name) = repeated(spec.artifact.iter().map(|(name, _)| name)) {
             return Err(Error::invalid(format!("two outputs are named {name}"), "Change one of them."));
         }
-        for file in &spec.files {
-            guest_path("the target", &file.target)?;
-            file.source.metadata().cannot(format_args!("open {}", file.source.display()))?;
+
+        for path in [&mut spec.kernel, &mut spec.trace_devices].into_iter().flatten() {
+            *path = std::path::absolute(&path).cannot(format_args!("find {}", path.display()))?;
         }
-        let artifact = |(name, path): &(String, String)| {
-            Ok((checked_name("--artifact", name)?, guest_path("--artifact", path)?))
-        };
-        let (mut connectivity, variables) =
-            (spec.networking.checked()?, spec.environment.resolve(context.progress)?);
+        check_count("setup files", spec.setup_file.len(), MAX_SCRIPTS)?;
+        for path in std::mem::take(&mut spec.setup_file) {
+            spec.setup.push(read_script(&path)?);
+        }
+
+        let mut connectivity = spec.networking.checked()?;
+        let variables = spec.environment.resolve(context.progress)?;
         if let Some(limits) = context.policy.limits() {
             limits.network.check_rules(&connectivity.rules)?;
             limits.network.cap(&mut connectivity.rules);
@@ -113,18 +94,16 @@ impl Plan {
         safeguards.check_variables(&variables)?;
         check_not_secret(&variables.values, &connectivity)?;
         check_no_secret_is_placed(&spec, &connectivity)?;
+
         let volumes = volumes(&spec)?;
         spec.extras.for_init(&volumes)?;
         Ok(Self {
-            name,
+            name: spec.name.clone().unwrap_or_else(|| format!("{kind}-{:.12}", random_id())),
             image,
             snapshot,
-            resources: resize(
-                spec.profile.unwrap_or_default().resources(),
-                [spec.memory, spec.cpus, spec.size_mib],
-            )?,
+            resources: resize(spec.profile.unwrap_or_default().resources(), spec.sizes())?,
             volumes,
-            artifacts: spec.artifact.iter().map(artifact).collect::<Result<_>>()?,
+            artifacts: spec.artifact.iter().cloned().collect(),
             connectivity,
             variables,
             safeguards,
@@ -134,7 +113,7 @@ impl Plan {
 
     /// Whether a guest must boot for the workspace to be made.
     pub fn needs_provisioning(&self) -> bool {
-        !(self.spec.setup.is_empty() && self.spec.files.is_empty())
+        !(self.spec.setup.is_empty() && self.spec.copy.is_empty())
     }
 
     /// Whether a run's workspace may outlast it, and so must be made as any other is.
@@ -178,8 +157,8 @@ impl Plan {
             stop_signal: stop_signal(&image.stop_signal),
             workload: if is_run { None } else { spec.workload(image)? },
             restart: spec.restart.unwrap_or_default(),
-            health: spec.health.clone(),
-            ttl: spec.ttl,
+            health: spec.health.clone().map(|health| health.0),
+            ttl: spec.ttl.map(|time| time.0),
             volumes: self.volumes.clone(),
             artifacts: self.artifacts.clone(),
             trace_devices: spec.trace_devices.clone(),
@@ -188,6 +167,26 @@ impl Plan {
             extras: spec.extras.clone(),
         })
     }
+}
+
+/// A root filesystem is made absolute.
+fn image(spec: &mut Spec, has_snapshot: bool) -> Result<Option<ImageRef>> {
+    match (&spec.image, &mut spec.rootfs) {
+        (Some(image), None) => Ok(Some(image.parse()?)),
+        (None, Some(path)) => {
+            *path = check_ext4("--rootfs", path)?;
+            Ok(None)
+        }
+        (Some(_), Some(_)) => Err(both("--image", "--rootfs")),
+        (None, None) if has_snapshot => Ok(None),
+        (None, None) => {
+            Err(Error::invalid("no image was given", "Give --image, or a microagent.yaml that has `image`."))
+        }
+    }
+}
+
+pub fn read_script(path: &Path) -> Result<Text> {
+    read_text("the script", path, MAX_SCRIPT_KIB).map(Text::from)
 }
 
 pub fn check_not_secret(variables: &[(OsString, OsString)], connectivity: &Connectivity) -> Result<()> {
@@ -205,7 +204,7 @@ pub fn check_not_secret(variables: &[(OsString, OsString)], connectivity: &Conne
 
 fn check_no_secret_is_placed(spec: &Spec, connectivity: &Connectivity) -> Result<()> {
     let folders: Vec<_> = spec
-        .files
+        .copy
         .iter()
         .filter_map(|file| file.source.canonicalize().ok())
         .filter(|path| path.is_dir())
@@ -214,32 +213,25 @@ fn check_no_secret_is_placed(spec: &Spec, connectivity: &Connectivity) -> Result
     connectivity.source_files().filter_map(|source| source.canonicalize().ok()).find(is_placed).map_or(
         Ok(()),
         |source| {
-            let message =
-                format!("{} holds a secret, and is in a folder that `files` would copy", source.display());
-            Err(Error::invalid(message, "Give that folder under `volumes`, which leaves the file out."))
+            let message = format!(
+                "{} holds a secret, and is in a folder that --copy or `files` would copy",
+                source.display()
+            );
+            Err(Error::invalid(
+                message,
+                "Give that folder with --volume or under `volumes`, which leaves the file out.",
+            ))
         },
     )
 }
 
-fn both(one: &str, other: &str) -> Error {
+pub fn both(one: &str, other: &str) -> Error {
     Error::invalid(format!("both {one} and {other} were given"), "Give one or the other.")
-}
-
-fn check_labels(labels: &[(String, String)]) -> Result<()> {
-    let is_bad = |(key, value): &(String, String)| {
-        key.is_empty() || key.contains('=') || key.len() + value.len() > MAX_LABEL_LEN
-    };
-    if labels.len() > MAX_LABELS || labels.iter().any(is_bad) {
-        let remedy =
-            format!("Give up to {MAX_LABELS} labels as KEY=VALUE, each of up to {MAX_LABEL_LEN} bytes.");
-        return Err(Error::invalid("a --label has no key or is too long, or there are too many", remedy));
-    }
-    Ok(())
 }
 
 /// In the order to mount them, so that none hides another.
 fn volumes(spec: &Spec) -> Result<Vec<StoredVolume>> {
-    let given = spec.volume.iter().chain(&spec.disk).chain(&spec.bundle).zip(1..);
+    let given = spec.volume.iter().zip(1..);
     let check = |(volume, number): (&Volume, usize)| {
         let mut volume = volume.clone();
         if volume.is_folder() {

@@ -72,7 +72,7 @@ impl Spec {
             Path::new(&volume.mountpoint) == Path::new(PROJECT)
                 || volume.source.canonicalize().is_ok_and(|source| source == here)
         };
-        if let Some(given) = self.volume.iter().chain(&self.disk).chain(&self.bundle).find(stands_in) {
+        if let Some(given) = self.volume.iter().find(stands_in) {
             self.workdir.get_or_insert(given.mountpoint.clone());
             return Ok(());
         }
@@ -86,7 +86,7 @@ impl Safeguards {
     pub(crate) fn check_spec(&self, spec: &Spec) -> Result<()> {
         let is_written_disk = |volume: &Volume| volume.kind == VolumeKind::Disk && !volume.read_only;
         let has_folder =
-            spec.volume.iter().any(Volume::is_folder) || spec.files.iter().any(|file| file.source.is_dir());
+            spec.volume.iter().any(Volume::is_folder) || spec.copy.iter().any(|file| file.source.is_dir());
         self.check([
             ("--cap-add", !spec.security_options.cap_add.is_empty()),
             ("a network", spec.networking.needs_network()),
@@ -95,7 +95,7 @@ impl Safeguards {
                 !spec.networking.vsock.is_empty() || spec.networking.mediation.is_some(),
             ),
             ("a folder of the host", has_folder),
-            ("a disk that it can write to", spec.volume.iter().chain(&spec.disk).any(is_written_disk)),
+            ("a disk that it can write to", spec.volume.iter().any(is_written_disk)),
         ])
     }
 }

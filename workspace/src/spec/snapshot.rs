@@ -1,17 +1,22 @@
 //! What a caller asks of a new snapshot.
 
+use clap::Args;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
 use crate::config::setters;
 
 /// Settings for [`Workspace::snapshot`](crate::Workspace::snapshot).
-#[derive(Debug, Clone, Default)]
-#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+#[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
+#[command(about = None, long_about = None)]
+#[serde(default)]
 pub struct NewSnapshot {
     /// Its name [default: the date and time]
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     pub(crate) tag: Option<String>,
 
     /// Save its memory even though secrets were delivered into that
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     pub(crate) include_secrets: bool,
 }
 

@@ -2,47 +2,52 @@
 
 use std::time::Duration;
 
-use crate::config::{Profile, Resources, parse_cpus, parse_duration, parse_mib, resize, setters};
+use clap::Args;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::config::{Cpus, Mib, Profile, Resources, Time, resize, setters};
 use crate::{Error, Result};
 
 /// Changes for one start. The default is none.
-#[derive(Debug, Clone, Default)]
-#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+#[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
+#[command(about = None, long_about = None)]
+#[serde(default)]
 pub struct Start {
     /// Take this preset's memory and vCPUs, for this boot
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     pub(crate) profile: Option<Profile>,
 
     /// Memory for this boot, as 512 (MiB), 512M or 2g
-    #[cfg_attr(feature = "clap", arg(short, long, value_name = "SIZE", value_parser = parse_mib))]
-    pub(crate) memory: Option<u32>,
+    #[arg(short, long, value_name = "SIZE")]
+    pub(crate) memory: Option<Mib>,
 
     /// The number of vCPUs for this boot
-    #[cfg_attr(feature = "clap", arg(long, value_name = "COUNT", value_parser = parse_cpus))]
-    pub(crate) cpus: Option<u32>,
+    #[arg(long, value_name = "COUNT")]
+    pub(crate) cpus: Option<Cpus>,
 
     /// Grow the writable disk to this size, and each copied folder's by as much, for good
-    #[cfg_attr(feature = "clap", arg(long, value_name = "SIZE", value_parser = parse_mib))]
-    pub(crate) size_mib: Option<u32>,
+    #[arg(long, value_name = "SIZE")]
+    pub(crate) size_mib: Option<Mib>,
 
     /// Halt it after this long; 0 is never [default: the workspace's]
-    #[cfg_attr(feature = "clap", arg(long, value_name = "TIME", value_parser = parse_duration))]
-    pub(crate) ttl: Option<Duration>,
+    #[arg(long, value_name = "TIME")]
+    pub(crate) ttl: Option<Time>,
 
     /// Go back to this snapshot, in place of what its disks hold now
-    #[cfg_attr(feature = "clap", arg(long, value_name = "TAG"))]
+    #[arg(long, value_name = "TAG")]
     pub(crate) from_snapshot: Option<String>,
 
     /// Boot the kernel afresh, and restore no saved memory
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     pub(crate) cold: bool,
 
     /// Go back to the snapshot even if that discards unsynced changes or unfetched commits
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     pub(crate) force: bool,
 
     /// Boot without the workspace's own command, so as to repair it
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     pub(crate) no_command: bool,
 }
 
@@ -78,8 +83,13 @@ impl Start {
         Self { no_command, ..self }
     }
 
+    /// Its memory, vCPUs and disk.
+    fn sizes(&self) -> [Option<u32>; 3] {
+        [self.memory.map(|size| size.0), self.cpus.map(|count| count.0), self.size_mib.map(|size| size.0)]
+    }
+
     pub(crate) fn check_keeps_size(&self) -> Result<()> {
-        if self.profile.is_some() || self.memory.or(self.cpus).or(self.size_mib).is_some() {
+        if self.profile.is_some() || self.sizes() != [None; 3] {
             return Err(Error::invalid(
                 "a guest that goes on from saved memory cannot change its size",
                 "Leave the size out, or add --cold.",
@@ -89,13 +99,13 @@ impl Start {
     }
 
     pub(crate) fn resources(&self, created: Resources, disk_mib: u32) -> Result<Resources> {
-        if let Some(smaller) = self.size_mib.filter(|size| *size < disk_mib) {
+        if let Some(smaller) = self.size_mib.map(|size| size.0).filter(|size| *size < disk_mib) {
             let message = format!(
                 "--size-mib {smaller} is less than the disk's {disk_mib} MiB, and a disk cannot shrink"
             );
             return Err(Error::invalid(message, "Give a larger size, or none."));
         }
         let preset = Resources { disk_mib, ..self.profile.map_or(created, Profile::resources) };
-        resize(preset, [self.memory, self.cpus, self.size_mib])
+        resize(preset, self.sizes())
     }
 }

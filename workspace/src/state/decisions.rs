@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::SystemTime;
 
 use base::text::timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::log::{Bookmark, LogReader, json_lines};
@@ -14,8 +15,7 @@ use crate::Result;
 const MAX_REPORTED: usize = 10;
 
 /// What was decided about a lookup, a connection or a flow of datagrams.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Decision {
     /// When, in RFC 3339 form.
@@ -37,8 +37,7 @@ pub struct Decision {
 }
 
 /// Which way a [`Decision`] went.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Action {

@@ -135,7 +135,7 @@ impl Definition {
             workdir: cwd.unwrap_or_else(|| self.workdir.clone()),
             stdin: exec.stdin,
             terminal: exec.terminal.map(|size| size.0),
-            timeout: exec.timeout.filter(|timeout| !timeout.is_zero()),
+            timeout: exec.timeout.map(|time| time.0).filter(|timeout| !timeout.is_zero()),
             attachment: exec.attachment,
             limits: self.safeguards.limits(),
         })

@@ -3,14 +3,14 @@
 use std::time::SystemTime;
 
 use base::text::{printable, random_id, timestamp};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::transitions::State;
 use crate::config::Identity;
 
 /// A change of state, or something else worth recording.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Event {

@@ -3,13 +3,13 @@
 use std::fmt;
 
 use protocol::exec::DiskKind;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Identity;
 
 /// The end of the command that a start ran.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct WorkloadResult {
@@ -39,8 +39,7 @@ pub struct WorkloadResult {
 }
 
 /// A filesystem in a guest that had no room for more data, or for more files.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct FullDisk {
     /// Where it is mounted.

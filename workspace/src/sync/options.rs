@@ -2,26 +2,31 @@
 
 use std::path::PathBuf;
 
+use clap::Args;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
 use crate::config::setters;
 
 /// Settings for [`Workspace::sync`](crate::Workspace::sync). The default takes every change.
-#[derive(Debug, Clone, Default)]
-#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+#[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
+#[command(about = None, long_about = None)]
+#[serde(default)]
 pub struct SyncOptions {
     /// Take only these, even if they are ignored; each from the top of its folder, or absolute
-    #[cfg_attr(feature = "clap", arg(value_name = "PATH"))]
+    #[arg(value_name = "PATH")]
     pub(crate) paths: Vec<PathBuf>,
 
     /// Say what would be done, and change nothing
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     pub(crate) dry_run: bool,
 
     /// Refuse unless the changes are still those for which `diff` printed this
-    #[cfg_attr(feature = "clap", arg(long, value_name = "DIGEST"))]
+    #[arg(long, value_name = "DIGEST")]
     pub(crate) expect: Option<String>,
 
     /// Make the changes even if the host has switched branch since the copy
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     pub(crate) allow_branch_change: bool,
 }
 

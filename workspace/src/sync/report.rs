@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use base::Digest;
 use base::text::escape_controls;
+use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
 use super::baseline::Baseline;
@@ -21,8 +22,7 @@ use crate::{Error, Result};
 const MATCHING_TIME: Duration = Duration::from_secs(10);
 
 /// What a workspace has changed in the folders that were copied into it, since that or the last sync.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Diff {
     /// Stands for exactly these changes. See [`SyncOptions::expect`](crate::SyncOptions::expect).
@@ -32,8 +32,7 @@ pub struct Diff {
 }
 
 /// The changes to one folder.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct FolderDiff {
     /// Where it is on the host.
@@ -54,8 +53,7 @@ pub struct FolderDiff {
 }
 
 /// One file, symlink or empty folder that has changed. Its path is the guest's text: escape it for display.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Change {
     /// From the top of its folder. A folder's own ends in `/`.
@@ -72,8 +70,7 @@ pub struct Change {
 }
 
 /// What happened at a path.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ChangeKind {
@@ -86,8 +83,7 @@ pub enum ChangeKind {
 }
 
 /// A path that a sync leaves alone, with all that is in it.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Skipped {
     /// From the top of its folder.
@@ -101,8 +97,7 @@ pub struct Skipped {
 }
 
 /// Why a path is not synced.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum SkipReason {
@@ -195,6 +190,16 @@ impl FolderDiff {
 }
 
 impl Diff {
+    /// At most `limit` bytes of its patch, and whether there is more.
+    #[doc(hidden)]
+    pub fn start_of_patch(&self, limit: usize) -> Result<(String, bool)> {
+        let mut patch = io::Cursor::new(vec![0; limit].into_boxed_slice());
+        let (written, len) = (self.write_patch(&mut patch), patch.position() as usize);
+        let is_cut =
+            written.map(|()| false).or_else(|error| if len == limit { Ok(true) } else { Err(error) })?;
+        Ok((String::from_utf8_lossy(&patch.get_ref()[..len]).into(), is_cut))
+    }
+
     /// The changes that a sync leaves, or left, because the host changed the same paths.
     pub fn conflicts(&self) -> impl Iterator<Item = &Change> {
         self.folders.iter().flat_map(|folder| &folder.changes).filter(|change| change.conflict)

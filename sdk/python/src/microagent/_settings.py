@@ -72,7 +72,10 @@ class Settings(_Inherited, total=False):
     file: Path
     pull: Literal["missing", "always", "never"]
     cold: bool
+    rootfs: Path
+    copy: Texts
     setup: Texts
+    setup_file: Paths
     exec: str
     service: str
     image_command: bool
@@ -82,6 +85,7 @@ class Settings(_Inherited, total=False):
     workdir: Path
     hostname: str
     restart: Literal["never", "on-failure", "always"]
+    health: str | Mapping[str, object]
     ttl: Quantity
     volume: Texts
     exclude: Texts
@@ -107,7 +111,7 @@ class Settings(_Inherited, total=False):
     no_new_privileges: bool
     profile: Literal["tiny", "small", "medium", "large"]
     memory: int | str
-    cpus: int
+    cpus: float
     size_mib: int | str
     kernel: Path
     trace_devices: Path

@@ -8,16 +8,18 @@ mod trials;
 use std::path::PathBuf;
 
 use base::Amount;
+use clap::Args;
 use serde::Serialize;
 
-pub use self::ready::StartKind;
-pub use self::report::{BenchmarkReport, Measurement};
 use super::doctor::HostFacts;
 use super::host::Host;
 use crate::assets::StarterImage;
 use crate::config::{NetworkMode, Profile, setters};
 use crate::spec::Spec;
 use crate::{Error, Result};
+
+pub use self::ready::StartKind;
+pub use self::report::{BenchmarkReport, Measurement};
 
 /// What to measure.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -41,42 +43,42 @@ pub enum Subject {
 }
 
 /// How to measure.
-#[derive(Debug, Clone, Default)]
-#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+#[derive(Debug, Clone, Default, Args)]
+#[command(about = None, long_about = None)]
 pub struct Benchmark {
     /// How many samples to take [default: 10]
-    #[cfg_attr(feature = "clap", arg(long, value_name = "COUNT"))]
+    #[arg(long, value_name = "COUNT")]
     iterations: Option<u32>,
 
     /// How many to take first and leave out [default: 1]
-    #[cfg_attr(feature = "clap", arg(long, value_name = "COUNT"))]
+    #[arg(long, value_name = "COUNT")]
     warmups: Option<u32>,
 
     /// The image to boot, which must have `true` [default: local/busybox]
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     image: Option<String>,
 
     /// The size of the guest [default: small]
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     profile: Option<Profile>,
 
     /// user, or isolated for no network device [default: user]
-    #[cfg_attr(feature = "clap", arg(long, value_name = "MODE"))]
+    #[arg(long, value_name = "MODE")]
     network: Option<NetworkMode>,
 
     /// Trace devices to this file, which keeps the last guest's
-    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    #[arg(long, value_name = "FILE")]
     trace_devices: Option<PathBuf>,
 
     /// Compare with the JSON that an earlier run printed
-    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    #[arg(long, value_name = "FILE")]
     baseline: Option<PathBuf>,
 
     /// Boot each guest's kernel afresh
-    #[cfg_attr(feature = "clap", arg(long))]
+    #[arg(long)]
     cold: bool,
 
-    #[cfg_attr(feature = "clap", arg(skip))]
+    #[arg(skip)]
     start: Option<StartKind>,
 }
 

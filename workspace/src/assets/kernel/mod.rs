@@ -19,6 +19,7 @@ use std::time::{Duration, SystemTime};
 
 use atomic_write_file::AtomicWriteFile;
 use base::{Digest, Progress, versioned};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::architecture::{Architecture, OWN};
@@ -37,8 +38,7 @@ const DEFAULT_RECORD: &str = "default.json";
 const MAX_LEN: u64 = 2 << 30;
 
 /// An installed kernel.
-#[derive(Debug, Clone, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct KernelInfo {
     /// Its file.

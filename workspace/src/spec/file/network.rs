@@ -1,6 +1,6 @@
 //! The keys `network`, `mediation` and `secrets`.
 
-use super::yaml::{Field, Section};
+use super::yaml::{Node, Section};
 use crate::config::{Egress, Networking, Secret, egress_rule, forward, listener, name_server};
 use crate::{Error, Result};
 
@@ -13,13 +13,13 @@ pub fn read(top: &mut Section<'_>) -> Result<Networking> {
 }
 
 /// A field's text, once `check` has passed it.
-fn valid<T>(field: Field<'_>, check: fn(&str, &str) -> Result<T>) -> Result<String> {
+fn valid<T>(field: Node<'_>, check: fn(&str, &str) -> Result<T>) -> Result<String> {
     field.with(check).and_then(|_| field.text())
 }
 
-fn network(field: Field<'_>) -> Result<Networking> {
+fn network(field: Node<'_>) -> Result<Networking> {
     let (mut networking, mode) =
-        (Networking::default(), |field: Field<'_>| field.with(|_, text| text.parse()));
+        (Networking::default(), |field: Node<'_>| field.with(|_, text| text.parse()));
     if !field.is_map() {
         return mode(field).map(|mode| networking.network = Some(mode)).map(|()| networking);
     }
@@ -35,13 +35,13 @@ fn network(field: Field<'_>) -> Result<Networking> {
     networking.checked().map(|_| networking).map_err(|error| whole.blame(error))
 }
 
-fn published(field: Field<'_>) -> Result<String> {
+fn published(field: Node<'_>) -> Result<String> {
     if !field.is_map() {
         return valid(field, forward);
     }
     let ([protocol, host, host_port, guest_port], entry) =
         field.section()?.exactly(["protocol", "host", "hostPort", "guestPort"])?;
-    let or = |field: Option<Field<'_>>, default: &str| field.map_or(Ok(default.into()), |field| field.text());
+    let or = |field: Option<Node<'_>>, default: &str| field.map_or(Ok(default.into()), |field| field.text());
     let (host_port, guest_port) =
         (entry.needs("hostPort", host_port)?.text()?, entry.needs("guestPort", guest_port)?.text()?);
     let text = format!(
@@ -52,7 +52,11 @@ fn published(field: Field<'_>) -> Result<String> {
     forward("the port", &text).map(|_| text).map_err(|error| entry.blame(error))
 }
 
-fn mediation(field: Field<'_>) -> Result<(Option<String>, bool)> {
+fn mediation(field: Node<'_>) -> Result<(Option<String>, bool)> {
+    if !field.is_map() {
+        let checked = field.with(|name, text| listener(name, text, &field.beside("")))?;
+        return Ok((Some(format!("{}={}", checked.port, checked.target)), false));
+    }
     let ([enabled, required, fail_closed, port, target], whole) =
         field.section()?.exactly(["enabled", "required", "failClosed", "port", "target"])?;
     let [enabled, required, fail_closed] =
@@ -72,12 +76,12 @@ fn mediation(field: Field<'_>) -> Result<(Option<String>, bool)> {
     Ok((Some(format!("{}={}", checked.port, checked.target)), required.or(fail_closed) == Some(false)))
 }
 
-fn secret(field: Field<'_>) -> Result<Secret> {
+fn secret(field: Node<'_>) -> Result<Secret> {
     let ([name, from, hosts, deliver, prefix], entry) =
         field.section()?.exactly(["name", "from", "hosts", "deliver", "prefix"])?;
     let mut secret = Secret::new(entry.needs("name", name)?.text()?, entry.needs("from", from)?.text()?);
     secret.folder = entry.beside("");
-    let hosts: Vec<_> = hosts.into_iter().flat_map(Field::list).collect();
+    let hosts: Vec<_> = hosts.into_iter().flat_map(Node::list).collect();
     let (has_hosts, is_delivered) = (!hosts.is_empty(), deliver.map_or(Ok(false), |field| field.flag())?);
     for host in hosts {
         secret = secret.host(host.text()?);

@@ -10,6 +10,7 @@ use serde_saphyr::Spanned;
 
 use crate::config::read_text;
 use crate::policy::{Access, Policy};
+use crate::spec::fields::{Object, Shape};
 use crate::{Error, Result};
 
 const MAX_DEPTH: usize = 32;
@@ -32,7 +33,8 @@ enum Value {
 }
 
 /// One value of a document.
-pub struct Field<'a> {
+#[derive(Clone)]
+pub struct Node<'a> {
     document: &'a Document<'a>,
     node: &'a Spanned<Value>,
     /// Such as `disks[0].mode`.
@@ -40,11 +42,11 @@ pub struct Field<'a> {
     line: u64,
 }
 
-/// A map whose keys are taken one by one, in any letter case.
+/// A map whose keys are taken one by one, in any letter case and with or without `_` and `-`.
 pub struct Section<'a> {
-    whole: Field<'a>,
-    entries: Vec<(&'a str, Field<'a>)>,
-    known: Vec<&'static str>,
+    whole: Node<'a>,
+    entries: Vec<(&'a str, Node<'a>)>,
+    known: Vec<String>,
 }
 
 impl<'a> Document<'a> {
@@ -67,12 +69,12 @@ impl<'a> Document<'a> {
         Ok(Self { path, policy, text, root })
     }
 
-    pub fn root(&'a self) -> Field<'a> {
-        Field { document: self, node: &self.root, name: String::new(), line: 1 }
+    pub fn root(&'a self) -> Node<'a> {
+        Node { document: self, node: &self.root, name: String::new(), line: 1 }
     }
 }
 
-impl<'a> Field<'a> {
+impl<'a> Node<'a> {
     /// `error`, with the place that it is about.
     pub fn blame(&self, error: Error) -> Error {
         let (file, name) =
@@ -82,7 +84,7 @@ impl<'a> Field<'a> {
     }
 
     fn expected(&self, shape: &str) -> Error {
-        self.blame(Error::invalid(format!("it should be {shape}"), "Correct it."))
+        self.blame(Error::invalid(format!("it should be {shape}"), "Give it in that form."))
     }
 
     /// One of this section's fields that it must have.
@@ -131,14 +133,47 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// A path that is about to be opened.
-    pub fn path(&self, access: Access) -> Result<PathBuf> {
-        self.with(|_, text| self.locate(text, access))
+    /// As the JSON that `shape` takes. Keys may be in any letter case, and a lone value counts as a list of one.
+    pub fn to_json(&self, shape: &Shape) -> Result<serde_json::Value> {
+        let fits = |shape: &&Shape| match shape {
+            Shape::Array(_) => self.is_list(),
+            Shape::Map | Shape::Object(_) => self.is_map(),
+            _ => !self.is_list() && !self.is_map(),
+        };
+        let choices = shape.choices();
+        Ok(match choices.iter().find(fits).unwrap_or(&choices[choices.len() - 1]) {
+            Shape::Boolean => self.flag()?.into(),
+            Shape::Integer(_) => self.number::<u64>()?.into(),
+            Shape::Array(item) => {
+                self.clone().list().iter().map(|node| node.to_json(item)).collect::<Result<_>>()?
+            }
+            Shape::Map => {
+                let pair = |(key, node): (&str, Self)| {
+                    Ok((key.to_owned(), if node.is_null() { String::new() } else { node.text()? }))
+                };
+                self.entries()?.into_iter().map(pair).collect::<Result<_>>()?
+            }
+            Shape::Object(fields) => {
+                let (mut section, mut object) = (self.clone().section()?, Object::new());
+                for field in &fields.0 {
+                    let node = section.take(&field.name);
+                    let node = if field.is_required { Some(self.needs(&field.name, node)?) } else { node };
+                    if let Some(node) = node {
+                        object.insert(field.name.clone(), node.to_json(&field.shape)?);
+                    }
+                }
+                section.finish().map(|_| object.into())?
+            }
+            Shape::Number | Shape::String | Shape::AnyOf(_) => self.text()?.into(),
+        })
     }
 
-    pub fn locate(&self, path: &str, access: Access) -> Result<PathBuf> {
-        let path = self.beside(path);
-        self.document.policy.check_path(&path, access).map(|()| path)
+    /// The path that it gives, which is about to be opened.
+    pub fn path(&self, access: Access) -> Result<PathBuf> {
+        self.with(|_, text| {
+            let path = self.beside(text);
+            self.document.policy.check_path(&path, access).map(|()| path)
+        })
     }
 
     /// A relative path starts at the document.
@@ -179,16 +214,20 @@ impl<'a> Field<'a> {
 
 impl<'a> Section<'a> {
     /// A key with no value counts as absent.
-    pub fn take(&mut self, key: &'static str) -> Option<Field<'a>> {
-        self.known.push(key);
-        let index = self.entries.iter().position(|(name, _)| name.eq_ignore_ascii_case(key))?;
+    pub fn take(&mut self, key: &str) -> Option<Node<'a>> {
+        self.known.push(key.into());
+        let index = self.entries.iter().position(|(name, _)| is_same_key(name, key))?;
         Some(self.entries.remove(index).1).filter(|field| !field.is_null())
+    }
+
+    pub fn has_taken(&self, key: &str) -> bool {
+        self.known.iter().any(|known| known == key)
     }
 
     pub fn read<T>(
         &mut self,
         key: &'static str,
-        read: impl FnOnce(Field<'a>) -> Result<T>,
+        read: impl FnOnce(Node<'a>) -> Result<T>,
     ) -> Result<Option<T>> {
         self.take(key).map(read).transpose()
     }
@@ -196,23 +235,23 @@ impl<'a> Section<'a> {
     pub fn read_all<T>(
         &mut self,
         key: &'static str,
-        read: impl FnMut(Field<'a>) -> Result<T>,
+        read: impl FnMut(Node<'a>) -> Result<T>,
     ) -> Result<Vec<T>> {
-        self.take(key).map(Field::list).unwrap_or_default().into_iter().map(read).collect()
+        self.take(key).map(Node::list).unwrap_or_default().into_iter().map(read).collect()
     }
 
     /// Takes all the keys that the section may have, and returns them with the section itself.
     pub fn exactly<const N: usize>(
         mut self,
         keys: [&'static str; N],
-    ) -> Result<([Option<Field<'a>>; N], Field<'a>)> {
+    ) -> Result<([Option<Node<'a>>; N], Node<'a>)> {
         Ok((keys.map(|key| self.take(key)), self.finish()?))
     }
 
     /// Refuses any key that was not taken.
-    pub fn finish(self) -> Result<Field<'a>> {
+    pub fn finish(self) -> Result<Node<'a>> {
         let Some((name, field)) = self.entries.first() else { return Ok(self.whole) };
-        let error = match self.known.iter().any(|key| key.eq_ignore_ascii_case(name)) {
+        let error = match self.known.iter().any(|key| is_same_key(name, key)) {
             true => Error::invalid("it is given twice", "Remove one."),
             false => Error::invalid(
                 "there is no such field",
@@ -221,6 +260,13 @@ impl<'a> Section<'a> {
         };
         Err(field.blame(error))
     }
+}
+
+fn is_same_key(one: &str, other: &str) -> bool {
+    fn letters(key: &str) -> impl Iterator<Item = u8> {
+        key.bytes().filter(|byte| !b"_-".contains(byte)).map(|byte| byte.to_ascii_lowercase())
+    }
+    letters(one).eq(letters(other))
 }
 
 struct AnyValue;

@@ -1,0 +1,177 @@
+//! The verbs, and the function that carries out each.
+
+use clap::Subcommand;
+use microagent::frontend::{CopyRequest, SyncRequest, Target, WaitRequest};
+use microagent::{Result, Setup, Workspace};
+
+use crate::args::Globals;
+use crate::commands::{
+    changes, egress, exec, files, host, images, inspect, kernel, lifecycle, perf, run, snapshots,
+};
+use crate::compat;
+use crate::render::Format;
+
+// Only the flags of the verb that was typed are built, which `exec` would otherwise wait for.
+#[derive(Subcommand)]
+#[command(defer = true)]
+pub enum Verb {
+    /// Get this host ready: build the kernel and a starter image, and boot them
+    Setup(Setup),
+    /// Check that this host can run workspaces
+    Doctor,
+    /// Run a command in a new microVM
+    Run(Box<run::RunArgs>),
+    /// Make a workspace, which keeps its disk between starts
+    Create(Box<lifecycle::CreateArgs>),
+    /// Boot a workspace, and leave it running
+    Start(lifecycle::StartArgs),
+    /// Halt workspaces, and start them again
+    Restart(lifecycle::NamesArgs),
+    /// Run a command in a running workspace
+    Exec(Box<exec::ExecArgs>),
+    /// Open a shell in a running workspace, or send it one line
+    Connect(exec::ConnectArgs),
+    /// Copy files and folders into or out of a workspace
+    Cp(CopyRequest),
+    /// Show what a workspace has changed in the folders that were copied into it
+    Diff(changes::DiffArgs),
+    /// Make those changes on the host
+    Sync(SyncRequest),
+    /// Shut a workspace down, keeping its disk
+    Halt(lifecycle::NamesArgs),
+    /// The same as halt, but record it as stopped
+    Stop(lifecycle::NamesArgs),
+    /// Cut a workspace's power, keeping its disk
+    Kill(lifecycle::NamesArgs),
+    /// Stop a workspace's vCPUs, keeping its memory
+    Pause(lifecycle::NamesArgs),
+    /// Let a paused workspace go on
+    Resume(lifecycle::NamesArgs),
+    /// Make running copies of a workspace as it is now
+    Fork(Box<snapshots::ForkArgs>),
+    /// Manage a workspace's snapshots
+    #[command(subcommand, alias = "snapshots")]
+    Snapshot(snapshots::Verb),
+    /// Freeze a workspace and cut it off, until it is released
+    Quarantine(snapshots::QuarantineArgs),
+    /// Remove workspaces and their disks
+    #[command(visible_alias = "rm")]
+    Delete(lifecycle::DeleteArgs),
+    /// Show a workspace's state
+    #[command(visible_alias = "inspect")]
+    Status(Target),
+    /// List workspaces
+    #[command(visible_alias = "ls")]
+    List(inspect::ListArgs),
+    /// List live workspaces
+    Ps(inspect::ListArgs),
+    /// Wait for a workspace to end, and exit with its command's status
+    Wait(WaitRequest),
+    /// Show how a workspace's command ended
+    Result(Target),
+    /// Print a workspace's console and its command's output
+    Logs(inspect::LogsArgs),
+    /// List what has happened to a workspace
+    Events(inspect::FollowArgs),
+    /// List what a workspace's egress rules have decided, or change them
+    Egress(Box<egress::EgressArgs>),
+    /// Show what a workspace is using
+    Stats(inspect::FollowArgs),
+    /// List a workspace's volumes and outputs, or get an output
+    #[command(alias = "artifact")]
+    Artifacts(files::ArtifactsArgs),
+    /// Copy a workspace that is not running
+    Clone(lifecycle::CloneArgs),
+    /// Turn a workspace's changes into an image
+    Commit(lifecycle::CommitArgs),
+    /// Keep a workspace running, by its restart rule and health check
+    Supervise(lifecycle::SuperviseArgs),
+    /// Fetch an image, as `images pull` does
+    Pull { image: String },
+    /// Remove images, as `images rm` does
+    #[command(hide = true)]
+    Rmi {
+        #[arg(required = true)]
+        images: Vec<String>,
+    },
+    /// Manage images
+    #[command(subcommand, alias = "image")]
+    Images(images::Verb),
+    /// Make filesystems from images
+    #[command(subcommand)]
+    Rootfs(images::RootfsVerb),
+    /// Free the space that nothing refers to
+    Gc,
+    /// Manage the guest kernel
+    #[command(subcommand)]
+    Kernel(kernel::Verb),
+    /// Measure this host; alone, it runs boot and footprint
+    Perf(Box<perf::PerfArgs>),
+    /// Serve agents over MCP or HTTP
+    #[command(subcommand)]
+    Serve(Box<server::Protocol>),
+    /// Answer one JSON request on stdin
+    Supervisor,
+    /// List the preset sizes
+    Profiles,
+    /// Print a script that completes commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command into a folder
+    #[command(hide = true)]
+    ManPages { folder: std::path::PathBuf },
+    /// Print the version
+    Version,
+}
+
+/// Returns the exit status.
+pub fn dispatch(verb: Verb, globals: &Globals, format: Format) -> Result<u8> {
+    let host = || globals.host();
+    match verb {
+        Verb::Setup(setup) => host::setup(&host()?, &setup, format),
+        Verb::Doctor => host::doctor(&host()?, format),
+        Verb::Run(args) => run::run(&host()?, *args, format),
+        Verb::Create(args) => lifecycle::create(&host()?, *args, format),
+        Verb::Start(args) => lifecycle::start(&host()?, args, format),
+        Verb::Restart(args) => lifecycle::change_state(&host()?, args, Workspace::restart, format),
+        Verb::Exec(args) => exec::exec(&host()?, *args, format),
+        Verb::Connect(args) => exec::connect(&host()?, args, format),
+        Verb::Cp(args) => files::copy(&host()?, args, format),
+        Verb::Diff(args) => changes::diff(&host()?, args, format),
+        Verb::Sync(args) => changes::sync(&host()?, args, format),
+        Verb::Halt(args) => lifecycle::change_state(&host()?, args, Workspace::halt, format),
+        Verb::Stop(args) => lifecycle::change_state(&host()?, args, Workspace::stop, format),
+        Verb::Kill(args) => lifecycle::change_state(&host()?, args, Workspace::kill, format),
+        Verb::Pause(args) => lifecycle::change_state(&host()?, args, Workspace::pause, format),
+        Verb::Resume(args) => lifecycle::change_state(&host()?, args, Workspace::resume, format),
+        Verb::Fork(args) => snapshots::fork(&host()?, *args, format),
+        Verb::Snapshot(verb) => snapshots::run(&host()?, verb, format),
+        Verb::Quarantine(args) => snapshots::quarantine(&host()?, args, format),
+        Verb::Delete(args) => lifecycle::delete(&host()?, args, format),
+        Verb::Status(target) => inspect::status(&target.open(&host()?)?, format),
+        Verb::List(args) => inspect::list(&host()?, args, false, format),
+        Verb::Ps(args) => inspect::list(&host()?, args, true, format),
+        Verb::Wait(args) => inspect::wait(&host()?, args, format),
+        Verb::Result(target) => inspect::result(&target.open(&host()?)?, format),
+        Verb::Logs(args) => inspect::logs(&host()?, &args, format),
+        Verb::Events(args) => inspect::events(&host()?, &args, format),
+        Verb::Egress(args) => egress::run(&host()?, *args, format),
+        Verb::Stats(args) => inspect::stats(&host()?, &args, format),
+        Verb::Artifacts(args) => files::artifacts(&host()?, args, format),
+        Verb::Clone(args) => lifecycle::clone(&host()?, args, format),
+        Verb::Commit(args) => lifecycle::commit(&host()?, args, format),
+        Verb::Supervise(args) => lifecycle::supervise(&host()?, args, format),
+        Verb::Pull { image } => images::run(&host()?, images::Verb::Pull { image }, format),
+        Verb::Rmi { images } => images::run(&host()?, images::Verb::Rm { images }, format),
+        Verb::Images(verb) => images::run(&host()?, verb, format),
+        Verb::Rootfs(verb) => images::rootfs(&host()?, verb, format),
+        Verb::Gc => images::report(&host()?.collect_garbage()?, format),
+        Verb::Kernel(verb) => kernel::run(&host()?, verb, format),
+        Verb::Perf(args) => perf::run(&host()?, *args, format),
+        Verb::Serve(verb) => host::serve(globals, *verb, format),
+        Verb::Supervisor => compat::answer(globals),
+        Verb::Profiles => host::profiles(format),
+        Verb::Completions { shell } => host::completions(shell),
+        Verb::ManPages { folder } => host::man_pages(&folder),
+        Verb::Version => host::version(format),
+    }
+}

@@ -1,0 +1,76 @@
+//! What one call is busy with, and what it has had to say.
+
+use std::sync::Arc;
+
+use microagent::{Amount, Progress, Task};
+use parking_lot::Mutex;
+
+const MAX_NOTICES: usize = 20;
+
+#[derive(Clone)]
+pub struct CallProgress {
+    shared: Arc<Mutex<Shared>>,
+    /// The operator hears notices too.
+    log: Arc<dyn Progress>,
+}
+
+#[derive(Default)]
+struct Shared {
+    notices: Vec<String>,
+    /// The latest step: what it is, how much is done, and how much there is.
+    step: Option<(String, u64, Option<u64>)>,
+    steps_begun: u64,
+}
+
+struct Step(Arc<Mutex<Shared>>, u64);
+
+impl CallProgress {
+    pub fn new(log: Arc<dyn Progress>) -> Self {
+        Self { shared: Arc::default(), log }
+    }
+
+    pub fn activity(&self) -> Option<String> {
+        self.shared.lock().step.as_ref().map(|(label, done, total)| match total {
+            Some(total @ 1..) => format!("{label}: {}%", (done.saturating_mul(100) / total).min(100)),
+            _ => label.clone(),
+        })
+    }
+
+    pub fn notices(&self) -> Vec<String> {
+        self.shared.lock().notices.clone()
+    }
+}
+
+impl Progress for CallProgress {
+    fn notice(&self, message: &str) {
+        self.log.notice(message);
+        let notices = &mut self.shared.lock().notices;
+        notices.extend((notices.len() < MAX_NOTICES).then(|| message.into()));
+    }
+
+    fn begin(&self, label: &str, amount: Amount) -> Box<dyn Task> {
+        let total = if let Amount::Bytes(total) | Amount::Items(total) = amount { Some(total) } else { None };
+        let mut shared = self.shared.lock();
+        (shared.step, shared.steps_begun) = (Some((label.into(), 0, total)), shared.steps_begun + 1);
+        Box::new(Step(self.shared.clone(), shared.steps_begun))
+    }
+}
+
+impl Task for Step {
+    fn advance(&self, by: u64) {
+        if let Shared { step: Some((_, done, _)), steps_begun, .. } = &mut *self.0.lock()
+            && *steps_begun == self.1
+        {
+            *done += by;
+        }
+    }
+}
+
+impl Drop for Step {
+    fn drop(&mut self) {
+        let mut shared = self.0.lock();
+        if shared.steps_begun == self.1 {
+            shared.step = None;
+        }
+    }
+}

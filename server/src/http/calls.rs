@@ -1,0 +1,244 @@
+//! From a request to a call, and from its output to a response.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use axum::body::{Body, Bytes};
+use axum::extract::{FromRequestParts, Query, RawPathParams, Request};
+use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use microagent::frontend::{Field, Object, Shape, success};
+use microagent::{Error, ErrorKind, Result};
+use serde_json::Value;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tokio_util::io::{StreamReader, SyncIoBridge};
+
+use super::READ_TIMEOUT;
+use super::error_response::ErrorResponse;
+use super::routes::Route;
+use crate::invalid;
+use crate::operations::{Encoding, Payload, Piece, Transport};
+use crate::request_size::{MAX_REQUEST_LEN, check_value_count, too_large};
+use crate::service::{CallError, Service};
+
+const OUTPUT_LIMIT: u64 = 10 << 20;
+
+/// What a call that streams gives, in order.
+enum Step {
+    Piece(Piece),
+    Ended(Result<Value, CallError>),
+}
+
+pub async fn answer(
+    service: Arc<Service>,
+    route: Arc<Route>,
+    request: Request,
+) -> Result<Response, ErrorResponse> {
+    let ((mut head, body), permit) = (request.into_parts(), service.admit()?);
+    let has_stalled = Arc::new(AtomicBool::new(false));
+    let (given, upload) = match route.payload {
+        Payload::Upload => (Object::new(), Some(reader(body, has_stalled.clone()))),
+        _ if route.takes_json() => (read_json(body).await?, None),
+        _ => (Object::new(), None),
+    };
+    let arguments = with_url(&route, &mut head, given).await?;
+    let id = arguments.get("correlation_id").and_then(Value::as_str).map(|id| format!("{id:.1024}"));
+    let refuse = move |error: CallError| {
+        let refusal = if has_stalled.load(Ordering::SeqCst) { too_slow() } else { error.into() };
+        refusal.correlated(id.clone())
+    };
+
+    let accepted = head.headers.get(header::ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    let wants_events =
+        route.payload == Payload::Events && accepted.to_ascii_lowercase().contains("text/event-stream");
+    let (live, pieces) =
+        (wants_events || route.payload == Payload::Download).then(|| mpsc::channel(4)).unzip();
+    let transport = Transport {
+        default_limit: OUTPUT_LIMIT,
+        max_limit: OUTPUT_LIMIT,
+        encoding: Encoding::Base64,
+        live,
+        upload,
+    };
+    let call = service.clone().call(permit, route.operation, arguments, (transport, service.progress()));
+    let Some(pieces) = pieces else {
+        return call.await.map(|result| axum::Json(success(&result)).into_response()).map_err(refuse);
+    };
+
+    // The status is sent only once the call has got going.
+    let mut steps = Box::pin(steps(call, pieces));
+    let steps = match steps.next().await {
+        Some(Step::Ended(Err(error))) => return Err(refuse(error)),
+        first => stream::iter(first).chain(steps),
+    };
+    Ok(if wants_events { events(steps, refuse) } else { download(steps) })
+}
+
+/// Dropping the stream cancels the call.
+fn steps(
+    call: impl Future<Output = Result<Value, CallError>>,
+    pieces: mpsc::Receiver<Piece>,
+) -> impl Stream<Item = Step> {
+    stream::unfold(Some((Box::pin(call), None, pieces)), |state| async {
+        let (mut call, mut ending, mut pieces) = state?;
+        loop {
+            tokio::select! {
+                ended = &mut call, if ending.is_none() => ending = Some(ended),
+                piece = pieces.recv() => return Some(match (piece, ending) {
+                    (Some(piece), ending) => (Step::Piece(piece), Some((call, ending, pieces))),
+                    (None, Some(ended)) => (Step::Ended(ended), None),
+                    (None, None) => (Step::Ended(call.await), None),
+                }),
+            }
+        }
+    })
+}
+
+fn events(
+    steps: impl Stream<Item = Step> + Send + 'static,
+    refuse: impl Fn(CallError) -> ErrorResponse + Send + 'static,
+) -> Response {
+    let named = |name, data: String| Event::default().event(name).data(data);
+    let event = move |step| match step {
+        Step::Piece(Piece::Begun) => Event::default().comment("started"),
+        Step::Piece(Piece::Output(stream, bytes)) => named(
+            if stream == microagent::Stream::Stdout { "stdout" } else { "stderr" },
+            Encoding::Base64.encode(&bytes),
+        ),
+        Step::Ended(Ok(result)) => named("result", success(&result).to_string()),
+        Step::Ended(Err(error)) => named("error", refuse(error).document().to_string()),
+    };
+    Sse::new(steps.map(event).map(Ok::<_, io::Error>)).keep_alive(KeepAlive::default()).into_response()
+}
+
+/// A failure part of the way through breaks the connection, so that half a file is not taken for all of it.
+fn download(steps: impl Stream<Item = Step> + Send + 'static) -> Response {
+    let bytes = steps.map(|step| match step {
+        Step::Piece(Piece::Output(_, bytes)) => Ok(Bytes::from(bytes)),
+        Step::Ended(Err(error)) => Err(Error::from(error)),
+        _ => Ok(Bytes::new()),
+    });
+    let headers =
+        [(header::CONTENT_TYPE, "application/octet-stream"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    (headers, Body::from_stream(bytes)).into_response()
+}
+
+fn too_slow() -> ErrorResponse {
+    let message = format!("the body did not arrive within {} s", READ_TIMEOUT.as_secs());
+    ErrorResponse::new(
+        StatusCode::REQUEST_TIMEOUT,
+        Error::new(ErrorKind::Transient, message, "Send it again."),
+    )
+}
+
+fn reader(body: Body, has_stalled: Arc<AtomicBool>) -> Box<dyn io::Read + Send> {
+    let pieces = body.into_data_stream().map_err(io::Error::other);
+    let pieces = stream::unfold((pieces, has_stalled), async |(mut pieces, has_stalled)| {
+        let piece = timeout(READ_TIMEOUT, pieces.next()).await;
+        has_stalled.fetch_or(piece.is_err(), Ordering::SeqCst);
+        Some((piece.unwrap_or(Some(Err(io::ErrorKind::TimedOut.into())))?, (pieces, has_stalled)))
+    });
+    Box::new(SyncIoBridge::new(StreamReader::new(Box::pin(pieces.fuse()))))
+}
+
+async fn read_json(body: Body) -> Result<Object, ErrorResponse> {
+    let is_too_large = |len: u64| len > MAX_REQUEST_LEN as u64;
+    let (mut bytes, mut claimed) = (Vec::new(), axum::body::HttpBody::size_hint(&body).lower());
+    let read = async {
+        let mut pieces = body.into_data_stream();
+        while !is_too_large(claimed)
+            && let Some(piece) = pieces.try_next().await?
+        {
+            bytes.extend_from_slice(&piece);
+            claimed = bytes.len() as u64;
+        }
+        Ok::<_, axum::Error>(())
+    };
+    let read = timeout(READ_TIMEOUT, read).await.map_err(|_| too_slow())?;
+    read.map_err(|error| invalid(format!("the body cannot be read: {error}"), "Send it again."))?;
+    if is_too_large(claimed) {
+        return Err(ErrorResponse::new(StatusCode::PAYLOAD_TOO_LARGE, too_large()));
+    }
+    let refused = |fault: &dyn std::fmt::Display| {
+        invalid(format!("the body is not a JSON object: {fault:.300}"), "Correct it.")
+    };
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (_, _, true) => Err(refused(&"it is not UTF-8").into()),
+        (text, ..) if text.trim().is_empty() => Ok(Object::new()),
+        (text, ..) => {
+            check_value_count(text.as_bytes())?;
+            Ok(serde_json::from_str(&text).map_err(|fault| refused(&fault))?)
+        }
+    }
+}
+
+/// Adds the arguments that are in the path and the query.
+async fn with_url(route: &Route, head: &mut Parts, mut arguments: Object) -> Result<Object> {
+    let malformed =
+        |fault: &dyn std::fmt::Display| invalid(format!("the URL is not valid: {fault}"), "Correct it.");
+    let Query(query) =
+        Query::<Vec<(String, String)>>::try_from_uri(&head.uri).map_err(|fault| malformed(&fault))?;
+    if route.takes_json() && !query.is_empty() {
+        return Err(invalid("a POST takes no query", "Put its fields in the JSON body."));
+    }
+    let parts = RawPathParams::from_request_parts(head, &()).await.map_err(|fault| malformed(&fault))?;
+    let parts = parts.iter().map(|(part, text)| (route.field_for(part).to_owned(), text.to_owned()));
+    for (name, text) in parts.chain(query) {
+        let value = from_url(route.operation.fields().get(&name)?, text, arguments.remove(&name))?;
+        arguments.insert(name, value);
+    }
+    Ok(arguments)
+}
+
+/// What a field would be in JSON, given that a URL has it as `text`, after `earlier`.
+fn from_url(field: &Field, text: String, earlier: Option<Value>) -> Result<Value> {
+    let mismatch = || field.shape.mismatch(&field.name);
+    match (&field.shape, earlier) {
+        (Shape::Array(_), Some(Value::Array(mut items))) => {
+            items.push(text.into());
+            Ok(items.into())
+        }
+        (Shape::Array(_), _) => Ok(vec![text].into()),
+        (_, Some(_)) => Err(invalid(format!("{} is given twice", field.name), "Remove one.")),
+        (Shape::Boolean, None) => {
+            text.to_ascii_lowercase().parse::<bool>().map(Into::into).map_err(|_| mismatch())
+        }
+        (Shape::Integer(_), None) => text.parse::<u64>().map(Into::into).map_err(|_| mismatch()),
+        (_, None) => Ok(text.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::Router;
+    use axum::http::Method;
+    use axum::routing::post;
+    use hyper::service::Service as _;
+    use hyper_util::service::TowerToHyperService;
+
+    use super::*;
+    use crate::operations::{Effect, Nothing, operation};
+
+    #[tokio::test]
+    async fn a_panic_is_a_500_and_gives_up_its_place() {
+        let state = tempfile::tempdir().unwrap();
+        let host = microagent::Host::builder().state_dir(state.path()).build().unwrap();
+        let service = Arc::new(Service::new(host, 1, Arc::new(base::Silent)));
+        let panics = operation::<Nothing, ()>("panics", Effect::Reads, "", |_, _| panic!("planted"));
+        let operation = Box::leak(Box::new(panics));
+        let route =
+            Arc::new(Route { method: Method::POST, path: "/".into(), operation, payload: Payload::Json });
+        let handler = move |request: Request| answer(service, route, request);
+        let router = TowerToHyperService::new(Router::new().route("/", post(handler)));
+
+        for _ in 0..2 {
+            let response = router.call(Request::post("/").body(Body::empty()).unwrap()).await.unwrap();
+            assert_eq!(response.status(), StatusCode::INTERNAL_SERVER_ERROR);
+        }
+    }
+}

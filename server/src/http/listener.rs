@@ -1,0 +1,99 @@
+//! The socket.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use microagent::{Error, ErrorKind, Result};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tokio_util::either::Either;
+
+use super::Options;
+use crate::invalid;
+
+pub enum Listener {
+    Tcp(TcpListener, SocketAddr),
+    Unix(UnixListener, PathBuf),
+}
+
+/// The address that `host` stands for, if that is loopback.
+pub fn loopback(host: &str) -> Option<IpAddr> {
+    let named = host.eq_ignore_ascii_case("localhost").then_some(Ipv4Addr::LOCALHOST.into());
+    named.or(host.trim_matches(['[', ']']).parse().ok()).filter(IpAddr::is_loopback)
+}
+
+fn cannot_listen(place: impl std::fmt::Display, error: io::Error) -> Error {
+    let action = format!("cannot listen on {place}");
+    match error.kind() {
+        io::ErrorKind::AddrInUse => Error::new(
+            ErrorKind::Conflict,
+            format!("{action}: it is in use"),
+            "Give another --port or --socket.",
+        ),
+        io::ErrorKind::InvalidInput => invalid(format!("{action}: {error}"), "Give a shorter path."),
+        _ => Error::io(action, &error),
+    }
+}
+
+/// One that a killed server left is replaced.
+fn bind_socket(path: &Path) -> io::Result<UnixListener> {
+    let is_socket = path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket());
+    let refuses = || {
+        std::os::unix::net::UnixStream::connect(path)
+            .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+    };
+    if is_socket && refuses() {
+        fs::remove_file(path)?;
+    }
+    let listener = UnixListener::bind(path)?;
+    fs::set_permissions(path, PermissionsExt::from_mode(0o600)).map(|()| listener)
+}
+
+impl Listener {
+    pub async fn bind(options: &Options) -> Result<Self> {
+        if let Some(path) = &options.socket {
+            let bound =
+                bind_socket(path).and_then(|listener| Ok(Self::Unix(listener, std::path::absolute(path)?)));
+            return bound.map_err(|error| cannot_listen(path.display(), error));
+        }
+        let address = loopback(options.host.trim()).ok_or_else(|| {
+            let remedy =
+                "Give 127.0.0.1 or ::1. Reach it from elsewhere through SSH, or a proxy that adds TLS.";
+            invalid(format!("--host {:.100} is not a loopback address", options.host), remedy)
+        })?;
+        let address = SocketAddr::new(address, options.port);
+        let bound =
+            TcpListener::bind(address).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
+        bound
+            .map(|(address, listener)| Self::Tcp(listener, address))
+            .map_err(|error| cannot_listen(address, error))
+    }
+
+    pub fn url(&self) -> String {
+        match self {
+            Self::Tcp(_, address) => format!("http://{address}"),
+            Self::Unix(_, path) => format!("unix:{}", path.display()),
+        }
+    }
+
+    /// axum's listeners wait out a failure, such as a want of descriptors.
+    pub async fn accept(&mut self) -> Either<TcpStream, UnixStream> {
+        match self {
+            Self::Tcp(listener, _) => {
+                let (stream, _) = axum::serve::Listener::accept(listener).await;
+                let _ = stream.set_nodelay(true);
+                Either::Left(stream)
+            }
+            Self::Unix(listener, _) => Either::Right(axum::serve::Listener::accept(listener).await.0),
+        }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if let Self::Unix(_, path) = self {
+            let _ = fs::remove_file(path);
+        }
+    }
+}

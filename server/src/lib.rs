@@ -1,0 +1,125 @@
+//! The library's verbs for agents, over MCP and HTTP.
+//!
+//! ```text
+//! mcp/, http/    the two protocols
+//! service        admits a call, runs it on a thread, and cancels it if its caller goes
+//! operations/    one table of typed requests and their routes, which both protocols share
+//! ```
+//!
+//! What a caller may use is decided in the library, by [`Bounds`].
+
+mod call_progress;
+mod cleanup;
+mod http;
+mod idempotency;
+mod mcp;
+mod operations;
+mod request_size;
+mod service;
+
+use std::sync::Arc;
+
+use microagent::{Bounds, Error, ErrorKind, Host, Progress, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::service::Service;
+
+/// What to speak.
+#[derive(clap::Subcommand)]
+#[command(defer = true)]
+#[expect(missing_docs, reason = "clap would show a comment on a flattened field")]
+pub enum Protocol {
+    /// Speak the Model Context Protocol on stdin and stdout
+    Mcp(Options),
+    /// Speak HTTP, on loopback or a Unix socket
+    Http {
+        #[command(flatten)]
+        http: http::Options,
+        #[command(flatten)]
+        options: Options,
+    },
+}
+
+/// The options of both protocols.
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct Options {
+    /// The most calls to work on at once; more are refused, to be tried again
+    #[arg(long, value_name = "COUNT", default_value = "128", value_parser = clap::value_parser!(u16).range(1..))]
+    max_requests: u16,
+
+    #[command(flatten)]
+    cleanup: cleanup::Options,
+
+    /// Give callers all your own rights, with none of the limits below
+    #[arg(long)]
+    trust_callers: bool,
+
+    #[command(flatten)]
+    bounds: Bounds,
+}
+
+/// Where the HTTP server is, once it takes connections.
+#[derive(serde::Serialize)]
+pub struct Listening {
+    /// Its address.
+    pub url: String,
+    /// The file that holds its token.
+    pub token_file: String,
+    /// Its process.
+    pub pid: u32,
+}
+
+fn invalid(message: impl std::fmt::Display, remedy: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Permanent, message, remedy)
+}
+
+/// Serves until a signal comes or the client leaves. Notices go to `log`.
+pub fn serve(
+    host: Host,
+    protocol: Protocol,
+    log: Arc<dyn Progress>,
+    on_listening: impl FnOnce(&Listening) -> Result<()>,
+) -> Result<()> {
+    let (Protocol::Mcp(options) | Protocol::Http { options, .. }) = &protocol;
+    let host = match (options.trust_callers, options.bounds == Bounds::default()) {
+        (false, _) => host.within(&options.bounds)?,
+        (true, true) => host,
+        (true, false) => {
+            let message = "--trust-callers was given with limits on callers";
+            return Err(Error::new(ErrorKind::Permanent, message, "Give one or the other."));
+        }
+    };
+    // Each call holds a few descriptors. If this fails, calls past the old limit are told to try again.
+    let files = getrlimit(Resource::Nofile);
+    let most = files.maximum.map_or(1 << 16, |most| most.min(1 << 16));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.current.map(|now| now.max(most)), ..files });
+
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_all().max_blocking_threads(usize::from(options.max_requests) + 4).build();
+    let runtime = runtime.map_err(|error| Error::io("cannot start the server", &error))?;
+    let service = Arc::new(Service::new(host.clone(), options.max_requests, log));
+    let served = runtime.block_on(async {
+        let interrupt = interruption().map_err(|error| Error::io("cannot catch signals", &error))?;
+        let served = match &protocol {
+            Protocol::Mcp(_) => mcp::serve(service.clone(), interrupt).await,
+            Protocol::Http { http, .. } => http::serve(service.clone(), http, on_listening, interrupt).await,
+        };
+        service.finish().await;
+        served
+    });
+    // A read of stdin cannot be interrupted.
+    runtime.shutdown_background();
+    served.and_then(|()| cleanup::run(&host, &options.cleanup, &service.progress()))
+}
+
+fn interruption() -> std::io::Result<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}

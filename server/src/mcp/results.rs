@@ -1,0 +1,87 @@
+//! A tool's result, kept to a size that a model can read.
+
+use microagent::frontend::Object;
+use schemars::Schema;
+use schemars::generate::SchemaSettings;
+use schemars::transform::{RecursiveTransform, Transform};
+use serde_json::{Value, json};
+
+use crate::operations::Operation;
+
+const MAX_LEN: usize = 128 << 10;
+
+/// No name, digest or time is this long, so none is ever cut.
+const SHORTEST_CUT: usize = 256;
+
+pub fn envelope(operation: &Operation, mut result: Value, mut notices: Vec<String>) -> Value {
+    if !operation.bounds_itself && fit(&mut result) {
+        notices.push(format!(
+            "Long texts and lists in this result were cut to fit {} KiB. Ask for less.",
+            MAX_LEN >> 10
+        ));
+    }
+    let mut envelope = json!({ "ok": result.get("ok") != Some(&json!(false)), "result": result });
+    if !notices.is_empty() {
+        envelope["notices"] = notices.into();
+    }
+    envelope
+}
+
+/// Returns whether anything was cut.
+fn fit(value: &mut Value) -> bool {
+    let mut len = MAX_LEN;
+    while value.to_string().len() > MAX_LEN && len > 0 {
+        len /= 2;
+        cut(value, len.max(SHORTEST_CUT), len / 64);
+    }
+    len < MAX_LEN
+}
+
+fn cut(value: &mut Value, max_bytes: usize, max_items: usize) {
+    match value {
+        Value::String(text) if text.len() > max_bytes => {
+            text.truncate(text.floor_char_boundary(max_bytes));
+            text.push_str("[cut]");
+        }
+        Value::Array(items) => {
+            items.truncate(max_items);
+            items.iter_mut().for_each(|item| cut(item, max_bytes, max_items));
+        }
+        Value::Object(fields) => fields.values_mut().for_each(|field| cut(field, max_bytes, max_items)),
+        _ => {}
+    }
+}
+
+pub fn schema(operation: &Operation) -> Object {
+    let settings =
+        SchemaSettings::draft2020_12().for_serialize().with(|settings| settings.inline_subschemas = true);
+    let mut result = (operation.result_schema)(&mut settings.into_generator());
+    // Some clients complain of formats that they do not know.
+    RecursiveTransform(|schema: &mut Schema| _ = ["description", "format"].map(|key| schema.remove(key)))
+        .transform(&mut result);
+    let properties = json!({
+        "ok": { "type": "boolean" },
+        "result": result,
+        "notices": { "type": "array", "items": { "type": "string" } },
+        "error": { "type": "object" },
+    });
+    [("type", json!("object")), ("properties", properties), ("required", json!(["ok"]))]
+        .into_iter()
+        .map(|(key, value)| (key.into(), value))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_result_is_cut_and_keeps_its_shape() {
+        let (digest, mut small) = ("0".repeat(71), json!({ "items": vec![1; 5000] }));
+        let mut large = json!({ "digest": digest, "text": "é".repeat(1 << 20), "items": vec![json!({ "a": 1 }); 100_000] });
+        assert!(fit(&mut large) && !fit(&mut small));
+        assert!((MAX_LEN / 4..=MAX_LEN).contains(&large.to_string().len()));
+        assert!(large["digest"] == digest && large["items"][0]["a"] == 1);
+        assert!(large["text"].as_str().unwrap().ends_with("é[cut]"));
+    }
+}

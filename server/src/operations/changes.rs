@@ -1,0 +1,104 @@
+//! What a workspace has changed in the folders that were copied into it.
+
+use std::path::PathBuf;
+
+use microagent::frontend::{SyncRequest, Target};
+use microagent::{Diff, Result};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Effect::{Destroys, Reads};
+use super::{Call, Operation, operation};
+
+pub fn all() -> Vec<Operation> {
+    vec![
+        operation(
+            "workspace_diff",
+            Reads,
+            "Show what a workspace has changed in the host folders that were copied into it. The host is untouched \
+             until workspace_sync.",
+            diff,
+        ).get("~/diff"),
+        operation(
+            "workspace_sync",
+            Destroys,
+            "Make those changes on the host. Give the digest from workspace_diff as expect. A file that the host has \
+             changed too is a conflict: it is left alone, and ok is false.",
+            sync,
+        ).post("~/sync"),
+        operation(
+            "workspace_bundle",
+            Destroys,
+            "Write the git commits that were made in a copied folder to a bundle on the host. workspace_sync never \
+             touches .git.",
+            |call, args: BundleRequest| {
+                Ok(Bundled {
+                    commits: args.target.open(&call.host)?.bundle(args.folder.as_deref(), args.bundle)?,
+                })
+            },
+        ).post("~/bundle"),
+    ]
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct DiffRequest {
+    #[serde(flatten)]
+    target: Target,
+    /// Show only these, even if they are ignored; each from the top of its folder, or absolute
+    #[serde(default)]
+    paths: Vec<PathBuf>,
+    /// List the changed files, as is always done
+    #[serde(default)]
+    #[expect(dead_code, reason = "it asks for the default")]
+    stat: bool,
+    /// Give a patch for `git apply` too
+    #[serde(default)]
+    patch: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Compared {
+    #[serde(flatten)]
+    diff: Diff,
+    patch: Option<String>,
+    /// Whether the patch was too long to give whole. Name fewer paths.
+    patch_truncated: bool,
+}
+
+fn diff(call: &mut Call, args: DiffRequest) -> Result<Compared> {
+    let diff = args.target.open(&call.host)?.diff(&args.paths)?;
+    let (patch, is_cut) =
+        args.patch.then(|| diff.start_of_patch(call.transport.default_limit as usize)).transpose()?.unzip();
+    Ok(Compared { diff, patch, patch_truncated: is_cut == Some(true) })
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Synced {
+    /// Whether there was no conflict.
+    ok: bool,
+    dry_run: bool,
+    #[serde(flatten)]
+    diff: Diff,
+}
+
+fn sync(call: &mut Call, args: SyncRequest) -> Result<Synced> {
+    let diff = args.target.open(&call.host)?.sync(&args.options)?;
+    let ok = diff.conflicts().next().is_none();
+    Ok(Synced { ok, dry_run: args.options.is_dry_run(), diff })
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct BundleRequest {
+    #[serde(flatten)]
+    target: Target,
+    /// The file to write
+    bundle: PathBuf,
+    /// The repository's path in the guest, if there are several
+    folder: Option<PathBuf>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Bundled {
+    /// With none, no file is written.
+    commits: u64,
+}

@@ -1,0 +1,155 @@
+//! Running commands.
+
+use std::io::Write;
+use std::time::Duration;
+
+use axum::http::Method;
+use microagent::frontend::{RunRequest, Target};
+use microagent::{Error, Exec, ExecOutput, Output, Process, Result, Stream, TerminalSize};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::Effect::Destroys;
+use super::{Call, Encoding, Operation, Payload, Piece, Transport, operation};
+use crate::invalid;
+
+pub fn all() -> Vec<Operation> {
+    let run_once = "Run one command in a new microVM, which is then removed unless it has changed a copied folder. Give an image, such as \
+        local/busybox or python:3.13-slim, and either argv or exec (a shell line). To keep files between \
+        commands, use workspace_create.";
+    let exec_in = "Run a command in a running workspace, and return its exit code and output. Give either \
+        command (a shell line) or argv. Files last between calls; variables and the current folder do not.";
+    vec![
+        operation("workspace_run", Destroys, run_once, run)
+            .route(Method::POST, "/run", Payload::Events)
+            .conflicts(&[["stdin", "stdin_base64"]])
+            .bounding_itself(),
+        operation("workspace_exec", Destroys, exec_in, exec)
+            .route(Method::POST, "~/exec", Payload::Events)
+            .conflicts(&[
+                ["command", "argv"],
+                ["timeout", "timeout_ms"],
+                ["stdin", "stdin_base64"],
+                ["detach", "stdin"],
+                ["detach", "stdin_base64"],
+            ])
+            .bounding_itself(),
+    ]
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Streams {
+    /// The program and its arguments, with no shell
+    #[serde(default)]
+    argv: Vec<String>,
+    /// Text for its standard input
+    stdin: Option<String>,
+    /// Bytes for its standard input, in base64
+    stdin_base64: Option<String>,
+    /// Give it a terminal; all its output is then stdout
+    #[serde(default)]
+    tty: bool,
+    /// The most standard output to return; stdout_truncated says if there was more
+    output_limit_bytes_stdout: Option<u64>,
+    /// The most standard error to return
+    output_limit_bytes_stderr: Option<u64>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct RunWithStreams {
+    #[serde(flatten)]
+    streams: Streams,
+    #[serde(flatten)]
+    run: RunRequest,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct ExecRequest {
+    #[serde(flatten)]
+    target: Target,
+    /// A line for the workspace's shell
+    command: Option<String>,
+    #[serde(flatten)]
+    streams: Streams,
+    /// Kill the command and its descendants after this many milliseconds
+    timeout_ms: Option<u64>,
+    /// Start it and return, discarding its output; for servers
+    #[serde(default)]
+    detach: bool,
+    /// How stdout and stderr are given: utf-8 or base64 [default: utf-8 over MCP, base64 over HTTP]
+    encoding: Option<Encoding>,
+    #[serde(flatten)]
+    exec: Exec,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(with = "ExecOutput", inline)]
+struct Executed(Value);
+
+impl Streams {
+    /// Returns the command, and its input.
+    fn apply(self, exec: Exec, transport: &Transport) -> Result<(Exec, Option<Vec<u8>>)> {
+        let bytes =
+            self.stdin_base64.map(|text| Encoding::Base64.decode("stdin_base64", text)).transpose()?;
+        let input = bytes.or(self.stdin.map(Into::into));
+        let exec = exec
+            .args(self.argv)
+            .stdin(input.is_some())
+            .limit(
+                Stream::Stdout,
+                transport.limit("output_limit_bytes_stdout", self.output_limit_bytes_stdout)?,
+            )
+            .limit(
+                Stream::Stderr,
+                transport.limit("output_limit_bytes_stderr", self.output_limit_bytes_stderr)?,
+            );
+        Ok((if self.tty { exec.terminal(TerminalSize::new(24, 80)) } else { exec }, input))
+    }
+}
+
+/// Gives a command its input, and passes on its output if the caller wants that as it comes.
+fn pass_streams(process: &mut Process, input: Option<Vec<u8>>, transport: &Transport) -> Result<()> {
+    if let Some((mut stdin, input)) = process.take_stdin().zip(input) {
+        // The command need not read it all, and the thread ends when the command does.
+        let feeder = std::thread::Builder::new().spawn(move || stdin.write_all(&input));
+        feeder.map_err(|error| Error::io("cannot pass stdin on", &error))?;
+    }
+    if transport.live.is_none() {
+        return Ok(());
+    }
+    // If the caller has gone, the command is cancelled, or else goes on unheard for its idempotency key.
+    let _ = transport.send(Piece::Begun);
+    while let Some((stream, bytes)) = process.read() {
+        let _ = transport.send(Piece::Output(stream, bytes.into()));
+    }
+    Ok(())
+}
+
+fn run(call: &mut Call, args: RunWithStreams) -> Result<Output> {
+    let (spec, exec) = args.run.into_parts()?;
+    let (exec, input) = args.streams.apply(exec, &call.transport)?;
+    let mut run = call.host.spawn(&spec, &exec)?;
+    call.has_started_command = true;
+    pass_streams(&mut run, input, &call.transport)?;
+    run.collect()
+}
+
+fn exec(call: &mut Call, args: ExecRequest) -> Result<Executed> {
+    if args.command.is_none() && args.streams.argv.is_empty() {
+        return Err(invalid("there is no command to run", "Give command or argv."));
+    }
+    let exec = args.timeout_ms.map(Duration::from_millis).into_iter().fold(args.exec, Exec::timeout);
+    let ((exec, input), workspace) =
+        (args.streams.apply(exec.detach(args.detach), &call.transport)?, args.target.open(&call.host)?);
+    let mut process =
+        args.command.map_or_else(|| workspace.spawn(&exec), |line| workspace.spawn_line(line, &exec))?;
+    call.has_started_command = true;
+    pass_streams(&mut process, input, &call.transport)?;
+    let output = process.collect()?;
+    let mut document = json!(output);
+    if args.encoding.unwrap_or(call.transport.encoding) == Encoding::Utf8 {
+        (document["stdout"], document["stderr"]) = (output.stdout.text().into(), output.stderr.text().into());
+    }
+    Ok(Executed(document))
+}

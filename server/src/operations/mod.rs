@@ -1,0 +1,176 @@
+//! What can be called. Each operation is a typed request, a function, the type that it returns, and its routes.
+
+mod changes;
+mod commands;
+mod files;
+mod host;
+mod lifecycle;
+mod records;
+mod transport;
+
+use std::sync::{LazyLock, OnceLock};
+
+use axum::http::Method;
+use microagent::frontend::{Field, Fields, Object, Shape};
+use microagent::{Cancel, Host, Result};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::invalid;
+
+pub use self::transport::{Encoding, Piece, Transport};
+
+pub const IDEMPOTENCY_KEY: &str = "idempotency_key";
+
+pub static ALL: LazyLock<Vec<Operation>> = LazyLock::new(|| {
+    [commands::all, lifecycle::all, files::all, changes::all, records::all, host::all]
+        .iter()
+        .flat_map(|all| all())
+        .collect()
+});
+
+pub fn named(name: &str) -> Option<&'static Operation> {
+    ALL.iter().find(|operation| operation.name == name)
+}
+
+/// What an operation is given besides its arguments.
+pub struct Call {
+    pub host: Host,
+    pub cancel: Cancel,
+    pub transport: Transport,
+    /// Once this is set, a repeat with the same idempotency key never runs the command again.
+    pub has_started_command: bool,
+}
+
+/// The worst that an operation can do.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Effect {
+    Reads,
+    Adds,
+    Destroys,
+}
+
+type Work = dyn Fn(&mut Call, &Fields, &Object) -> Result<Value> + Send + Sync;
+
+pub struct Operation {
+    pub name: &'static str,
+    pub effect: Effect,
+    /// For a model to read.
+    pub description: &'static str,
+    /// Whether its result is no larger than its caller asked for.
+    pub bounds_itself: bool,
+    pub result_schema: fn(&mut SchemaGenerator) -> Schema,
+    /// Its method and path under `/v1`. `~` stands for `/workspaces/{name}`.
+    pub routes: Vec<(Method, &'static str, Payload)>,
+    /// Pairs of fields that cannot both be given.
+    conflicts: &'static [[&'static str; 2]],
+    fields_of_request: fn() -> Fields,
+    fields: OnceLock<Fields>,
+    work: Box<Work>,
+}
+
+/// What a route carries besides JSON.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Payload {
+    Json,
+    /// Server-sent events, if they are asked for.
+    Events,
+    Download,
+    Upload,
+}
+
+/// For an operation that takes nothing.
+#[derive(Deserialize, JsonSchema)]
+pub struct Nothing {}
+
+pub fn operation<Request, Response>(
+    name: &'static str,
+    effect: Effect,
+    description: &'static str,
+    work: fn(&mut Call, Request) -> Result<Response>,
+) -> Operation
+where
+    Request: DeserializeOwned + JsonSchema + 'static,
+    Response: Serialize + JsonSchema + 'static,
+{
+    Operation {
+        name,
+        effect,
+        description,
+        bounds_itself: false,
+        result_schema: SchemaGenerator::subschema_for::<Response>,
+        routes: Vec::new(),
+        conflicts: &[],
+        fields_of_request: Fields::of::<Request>,
+        fields: OnceLock::new(),
+        work: Box::new(move |call, fields, given| Ok(json!(work(call, fields.parse(given)?)?))),
+    }
+}
+
+impl Operation {
+    fn route(mut self, method: Method, path: &'static str, payload: Payload) -> Self {
+        self.routes.push((method, path, payload));
+        self
+    }
+
+    fn get(self, path: &'static str) -> Self {
+        self.route(Method::GET, path, Payload::Json)
+    }
+
+    fn post(self, path: &'static str) -> Self {
+        self.route(Method::POST, path, Payload::Json)
+    }
+
+    fn delete(self, path: &'static str) -> Self {
+        self.route(Method::DELETE, path, Payload::Json)
+    }
+
+    fn bounding_itself(self) -> Self {
+        Self { bounds_itself: true, ..self }
+    }
+
+    fn conflicts(self, conflicts: &'static [[&'static str; 2]]) -> Self {
+        Self { conflicts, ..self }
+    }
+
+    /// Whether it moves a file's bytes, and so is no MCP tool.
+    pub fn is_stream(&self) -> bool {
+        self.routes.iter().any(|(.., payload)| matches!(payload, Payload::Download | Payload::Upload))
+    }
+
+    pub fn fields(&self) -> &Fields {
+        self.fields.get_or_init(|| {
+            let mut fields = (self.fields_of_request)();
+            if self.effect != Effect::Reads && !self.is_stream() {
+                fields.0.push(Field {
+                    name: IDEMPOTENCY_KEY.into(),
+                    description: "A repeat with this key gives the first call's result".into(),
+                    is_required: false,
+                    shape: Shape::String,
+                });
+            }
+            fields
+        })
+    }
+
+    /// Checks the names and shapes of its arguments.
+    pub fn check(&self, given: &Object) -> Result<()> {
+        self.fields().check("", given)?;
+        let is_given = |name: &&str| {
+            given.get(*name).is_some_and(|value| ![json!(null), json!(false), json!([])].contains(value))
+        };
+        match self.conflicts.iter().find(|pair| pair.iter().all(is_given)) {
+            Some([one, other]) => {
+                Err(invalid(format!("both {one} and {other} were given"), "Give one or the other."))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The library names options as flags, and a caller knows them as fields.
+    pub fn run(&self, call: &mut Call, given: &Object) -> Result<Value> {
+        (self.work)(call, self.fields(), given).map_err(|error| self.fields().respell(&error, str::to_owned))
+    }
+}

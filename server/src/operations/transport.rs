@@ -1,0 +1,95 @@
+//! How bytes travel between a caller and an operation.
+
+use std::io::{self, Read, Write};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use microagent::{Result, Stream};
+use tokio::sync::mpsc;
+
+use crate::invalid;
+
+/// What a protocol can carry.
+pub struct Transport {
+    /// The bytes of output in a result, unless its caller asks for more.
+    pub default_limit: u64,
+    /// The most that a caller can ask for.
+    pub max_limit: u64,
+    /// How `exec` gives its output, unless its caller says.
+    pub encoding: Encoding,
+    /// Where output goes as it comes, if the caller wants it so.
+    pub live: Option<mpsc::Sender<Piece>>,
+    pub upload: Option<Box<dyn Read + Send>>,
+}
+
+pub enum Piece {
+    /// There will be no refusal now.
+    Begun,
+    Output(Stream, Vec<u8>),
+}
+
+#[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+#[serde(try_from = "String")]
+pub enum Encoding {
+    #[serde(rename = "utf-8")]
+    Utf8,
+    #[serde(rename = "base64")]
+    Base64,
+}
+
+impl TryFrom<String> for Encoding {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, &'static str> {
+        match name.to_ascii_lowercase().as_str() {
+            "utf-8" | "utf8" | "text" => Ok(Self::Utf8),
+            "base64" => Ok(Self::Base64),
+            _ => Err("the encodings are utf-8 and base64"),
+        }
+    }
+}
+
+impl Encoding {
+    pub fn encode(self, bytes: &[u8]) -> String {
+        match self {
+            Self::Utf8 => String::from_utf8_lossy(bytes).into(),
+            Self::Base64 => BASE64_STANDARD.encode(bytes),
+        }
+    }
+
+    pub fn decode(self, field: &str, mut text: String) -> Result<Vec<u8>> {
+        if self == Self::Utf8 {
+            return Ok(text.into());
+        }
+        text.retain(|c| !c.is_ascii_whitespace());
+        let refused = |error| {
+            invalid(format!("{field} is not base64: {error}"), "Use the standard alphabet, with padding.")
+        };
+        BASE64_STANDARD.decode(text).map_err(refused)
+    }
+}
+
+impl Transport {
+    /// The bytes to give a caller whose `field` asked for these.
+    pub fn limit(&self, field: &str, asked: Option<u64>) -> Result<usize> {
+        match asked.unwrap_or(self.default_limit) {
+            room if room <= self.max_limit => Ok(room as usize),
+            _ => Err(invalid(format!("{field} is over {} bytes", self.max_limit), "Ask for less at a time.")),
+        }
+    }
+
+    /// Waits for a caller who is slow. It fails once the caller has gone.
+    pub fn send(&self, piece: Piece) -> io::Result<()> {
+        let sent = self.live.as_ref().and_then(|live| live.blocking_send(piece).ok());
+        sent.ok_or(io::ErrorKind::BrokenPipe.into())
+    }
+}
+
+impl Write for &Transport {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.send(Piece::Output(Stream::Stdout, bytes.into())).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,136 @@
+//! Runs calls. The library blocks, so each has a thread of its own.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use microagent::frontend::Object;
+use microagent::{Cancel, Error, ErrorKind, Host, Progress, Result};
+use serde_json::Value;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::CancellationToken;
+
+use super::call_progress::CallProgress;
+use super::idempotency::{Attempt, IdempotencyKeys};
+use super::operations::{Call, IDEMPOTENCY_KEY, Operation, Transport};
+
+/// How long cancelled calls get to clear up when the server ends. A pull may take longer, and is abandoned.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(15);
+
+pub struct Service {
+    pub host: Host,
+    permits: Arc<Semaphore>,
+    pub max_requests: u16,
+    idempotency: IdempotencyKeys,
+    pub log: Arc<dyn Progress>,
+    ending: CancellationToken,
+}
+
+/// Room for one call.
+pub struct Permit(#[expect(dead_code, reason = "it is only held")] OwnedSemaphorePermit);
+
+struct CancelOnDrop(Cancel);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
+}
+
+/// Why a call has no result.
+pub enum CallError {
+    Failed(Error),
+    /// The server is at fault, whatever was asked.
+    Panicked,
+}
+
+impl From<CallError> for Error {
+    fn from(error: CallError) -> Self {
+        match error {
+            CallError::Failed(error) => error,
+            CallError::Panicked => Error::new(
+                ErrorKind::Permanent,
+                "the server panicked during this call",
+                "This is a bug in microagent: please report it, with what the server wrote to stderr.",
+            ),
+        }
+    }
+}
+
+impl Service {
+    pub fn new(host: Host, max_requests: u16, log: Arc<dyn Progress>) -> Self {
+        let permits = Arc::new(Semaphore::new(max_requests.into()));
+        Self {
+            host,
+            permits,
+            max_requests,
+            idempotency: IdempotencyKeys::default(),
+            log,
+            ending: CancellationToken::new(),
+        }
+    }
+
+    pub fn progress(&self) -> CallProgress {
+        CallProgress::new(self.log.clone())
+    }
+
+    pub fn admit(&self) -> Result<Permit> {
+        self.permits.clone().try_acquire_owned().map(Permit).map_err(|_| {
+            let message = format!("the server is already working on {} calls", self.max_requests);
+            Error::new(ErrorKind::ResourceExhausted, message, "Try again shortly.")
+        })
+    }
+
+    /// Dropping the future cancels the call, which keeps its place until it has cleared up. A call with an
+    /// idempotency key goes on instead, since its caller may come back for the answer.
+    pub async fn call(
+        self: Arc<Self>,
+        permit: Permit,
+        operation: &'static Operation,
+        arguments: Object,
+        (transport, progress): (Transport, CallProgress),
+    ) -> Result<Value, CallError> {
+        let key = arguments.get(IDEMPOTENCY_KEY).and_then(Value::as_str).map(str::to_owned);
+        let caller_left = Cancel::default();
+        let _guard = CancelOnDrop(caller_left.clone());
+        let cancel = if key.is_some() { Cancel::default() } else { caller_left.clone() };
+
+        let host = self.host.clone().with_progress(progress).with_cancel(cancel.clone());
+        let mut call = Call { host, cancel: cancel.clone(), transport, has_started_command: false };
+        let service = self.clone();
+        let mut worker = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            operation.check(&arguments)?;
+            let Some(key) = key else { return operation.run(&mut call, &arguments) };
+            service.idempotency.once(&key, (operation.name, &arguments), &caller_left, || {
+                let answer = operation.run(&mut call, &arguments);
+                Attempt { answer, has_started_command: call.has_started_command }
+            })
+        });
+
+        // This task outlives a dropped future, so that the server's end still cancels the call.
+        let watcher = tokio::spawn(async move {
+            match self.ending.run_until_cancelled(&mut worker).await {
+                Some(ended) => ended,
+                None => {
+                    cancel.cancel();
+                    worker.await
+                }
+            }
+        });
+        match watcher.await {
+            Ok(Ok(answer)) => answer.map_err(CallError::Failed),
+            _ => Err(CallError::Panicked),
+        }
+    }
+
+    pub fn cancel_all(&self) {
+        self.ending.cancel();
+    }
+
+    /// Cancels every call, and waits for them.
+    pub async fn finish(&self) {
+        self.cancel_all();
+        let _ =
+            tokio::time::timeout(CLEANUP_TIMEOUT, self.permits.acquire_many(self.max_requests.into())).await;
+    }
+}
