@@ -14,12 +14,12 @@ pub struct Alarm {
 }
 
 impl Alarm {
-    /// One that is not set.
+    /// Creates an alarm that is not set.
     pub fn new() -> io::Result<Self> {
         Ok(Self { timer: Timer::new()?, set_for: None })
     }
 
-    /// Makes it ring at `deadline`, unless it will ring sooner.
+    /// Makes the alarm fire at `deadline`, unless it is already set to fire sooner.
     pub fn ring_by(&mut self, deadline: Instant) -> io::Result<()> {
         if self.set_for.is_some_and(|sooner| sooner <= deadline) {
             return Ok(());
@@ -28,7 +28,7 @@ impl Alarm {
         self.timer.set(deadline.saturating_duration_since(Instant::now()))
     }
 
-    /// Whether its time has come. If so, it is no longer set.
+    /// Returns whether the deadline has passed, and if so clears it.
     pub fn take_due(&mut self, now: Instant) -> bool {
         self.set_for.take_if(|deadline| *deadline <= now).is_some()
     }

@@ -1,6 +1,6 @@
 //! virtio-balloon, for free page reporting alone (virtio 1.2, section 5.5.6.7).
 //!
-//! The guest lends the device the memory that it has freed, and the device gives that back to the host.
+//! The guest reports the pages that it has freed, and the device returns them to the host.
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 
@@ -8,7 +8,7 @@ use crate::{Context, Description, Device, Fault};
 
 const VIRTIO_BALLOON_F_PAGE_REPORTING: u32 = 5;
 
-/// It follows those for inflating and deflating, which stay idle since no pages are asked for.
+/// Queues 0 and 1 are the inflate and deflate queues, which stay idle since the device asks for no pages.
 const REPORTING_QUEUE: usize = 2;
 
 /// The balloon device.

@@ -15,10 +15,10 @@ const REQUEST_QUEUE: usize = 0;
 const SECTOR: u64 = 512;
 const SERIAL_LEN: usize = VIRTIO_BLK_ID_BYTES as usize;
 
-/// With its header and status, a request then fits a queue of 256 descriptors.
+/// A request with this many segments, a header and a status fits a queue of 256 descriptors.
 const MAX_SEGMENTS: u32 = 254;
 
-/// `virtio_blk_config`, as far as the features we offer reach.
+/// `virtio_blk_config`, up to the last field that the offered features use.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Config {
@@ -100,9 +100,12 @@ impl Block {
 
     /// The offset of `sector`, if `len` bytes from there are whole sectors of this disk.
     fn locate(&self, sector: u64, len: u64) -> io::Result<u64> {
-        let fits = |start: &u64| start.checked_add(len).is_some_and(|end| end <= self.len);
-        let start = sector.checked_mul(SECTOR).filter(fits).filter(|_| len.is_multiple_of(SECTOR));
-        start.ok_or(ErrorKind::InvalidInput.into())
+        let start = sector.checked_mul(SECTOR).ok_or(ErrorKind::InvalidInput)?;
+        let fits = start.checked_add(len).is_some_and(|end| end <= self.len);
+        if !fits || !len.is_multiple_of(SECTOR) {
+            return Err(ErrorKind::InvalidInput.into());
+        }
+        Ok(start)
     }
 
     fn flush(&self) -> io::Result<()> {
@@ -135,7 +138,7 @@ impl Device for Block {
             .feature(VIRTIO_BLK_F_SEG_MAX);
         match self.access {
             Access::ReadOnly => disk.feature(VIRTIO_BLK_F_RO),
-            // A guest that was saved with the one can then be restored with the other.
+            // Both offer the same features, so a guest saved with one can be restored with the other.
             Access::Durable | Access::Throwaway => {
                 disk.feature(VIRTIO_BLK_F_DISCARD).feature(VIRTIO_BLK_F_FLUSH)
             }
@@ -166,6 +169,7 @@ impl Device for Block {
                     _ => VIRTIO_BLK_S_IOERR,
                 },
             };
+
             let (kind, sector) = (header.kind.get(), header.sector.get());
             context.trace(name_of(kind), || json!({ "sector": sector, "bytes": bytes, "status": status }));
             request.reply.put(&status.to_le_bytes()[0])?;

@@ -56,15 +56,15 @@ impl<F: Fn() + Send + Sync> Interrupt for F {
     }
 }
 
-/// Something whose registers a vCPU reads and writes.
+/// A device whose registers a vCPU reads and writes.
 #[doc(hidden)]
 pub trait Registers: Send + Sync {
     /// Fills `data` from the register at `offset`.
     fn read(&self, offset: u64, data: &mut [u8]);
     /// Stores `data` to the register at `offset`.
     fn write(&self, offset: u64, data: &[u8]);
-    /// Its state. No vCPU or device may be running.
+    /// Returns the state for a snapshot. No vCPU or device may be running.
     fn save(&self) -> Saved;
-    /// Gives a new one that state. It may raise its interrupt.
+    /// Restores saved state into a newly created device. This may raise its interrupt.
     fn restore(&self, saved: Saved) -> std::io::Result<()>;
 }

@@ -91,9 +91,9 @@ impl MockDriver {
     /// Saves the device, and restores it into the new `device`, as a snapshot does.
     pub fn moved_to(self, device: impl Device + 'static) -> io::Result<Self> {
         self.engine.set_paused(true);
-        let successor = Self::in_memory(device, self.memory);
-        successor.transport.restore(self.transport.save())?;
-        Ok(Self { rings: self.rings, next_buffer: self.next_buffer, ..successor })
+        let restored = Self::in_memory(device, self.memory);
+        restored.transport.restore(self.transport.save())?;
+        Ok(Self { rings: self.rings, next_buffer: self.next_buffer, ..restored })
     }
 
     fn in_memory(device: impl Device + 'static, memory: Memory) -> Self {
@@ -148,7 +148,8 @@ impl MockDriver {
 
     /// Queues a request. A queue holds half of [`QUEUE_SIZE`] such requests at once.
     pub fn submit(&mut self, queue: usize, input: &[u8], reply_len: u32) {
-        let (input_at, reply_at) = (self.allocate(input.len() as u64), self.allocate(reply_len.into()));
+        let input_at = self.allocate(input.len() as u64);
+        let reply_at = self.allocate(reply_len.into());
         self.write_memory(input_at, input);
         let head = self.rings[queue].submitted % (QUEUE_SIZE / 2) * 2;
         let chain = [
@@ -179,7 +180,8 @@ impl MockDriver {
     /// Makes the chain at `head` available, and notifies the device.
     pub fn publish(&mut self, queue: usize, head: u16) {
         let ring = &mut self.rings[queue];
-        let (available, slot) = (ring.available, u64::from(ring.submitted % QUEUE_SIZE));
+        let available = ring.available;
+        let slot = u64::from(ring.submitted % QUEUE_SIZE);
         ring.submitted = ring.submitted.wrapping_add(1);
         self.write_memory(available + 4 + slot * 2, head.as_bytes());
         self.write_memory(available + 2, self.rings[queue].submitted.as_bytes());
@@ -207,11 +209,14 @@ impl MockDriver {
         if self.memory.read_obj::<u16>(GuestAddress(ring.used + 2)).unwrap() == ring.collected {
             return None;
         }
+
         let entry = GuestAddress(ring.used + 4 + u64::from(ring.collected % QUEUE_SIZE) * 8);
         let [head, len]: [u32; 2] = self.memory.read_obj(entry).unwrap();
         ring.collected = ring.collected.wrapping_add(1);
+
         let used_event = GuestAddress(ring.available + 4 + u64::from(QUEUE_SIZE) * 2);
         self.memory.write_obj(ring.collected, used_event).unwrap();
+
         let reply = ring.replies[&head];
         Some(self.read_memory(reply, len as usize))
     }

@@ -1,6 +1,6 @@
 //! virtio-net: Ethernet frames between the guest and a [`Peer`] (virtio 1.2, section 5.1).
 //!
-//! Frames of up to 64 KiB cross whole, and neither side need compute a checksum.
+//! Frames of up to 64 KiB pass unsegmented, and neither side has to compute a checksum.
 
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};
@@ -39,7 +39,7 @@ struct Header {
     buffers: U16,
 }
 
-/// Whatever is at the other end of the guest's cable. Frames pass on the device's thread.
+/// The back end of the guest's network link. Its methods run on the device's thread.
 pub trait Peer: Send {
     /// Takes a frame from the guest. Its TCP or UDP checksum may be unfinished.
     fn receive(&mut self, frame: &[u8], port: &mut Port<'_, '_>) -> io::Result<()>;
@@ -50,7 +50,7 @@ pub trait Peer: Send {
     /// See [`Device::ready`].
     fn ready(&mut self, _token: Token, _readiness: Readiness) {}
 
-    /// See [`Device::save`]. Frames that are on their way are lost, as on any network.
+    /// See [`Device::save`]. Frames in flight are lost, as on any network.
     fn save(&self) -> Saved {
         Saved::Null
     }
@@ -64,13 +64,13 @@ pub trait Peer: Send {
 /// Where a frame's checksum is left for the guest to finish, if it ever needs it (section 5.1.6.2).
 #[derive(Debug, Clone, Copy)]
 pub struct PartialChecksum {
-    /// Where the summed bytes start.
+    /// The offset in the frame at which checksumming starts.
     pub start: u16,
-    /// Where the sum goes, from there. It holds the pseudo-header's sum.
+    /// The offset of the checksum field from `start`. The field holds the pseudo-header's sum.
     pub offset: u16,
 }
 
-/// A [`Peer`]'s way to the guest.
+/// The handle through which a [`Peer`] sends frames to the guest.
 pub struct Port<'a, 'c> {
     /// For watching descriptors, and tracing.
     pub context: &'a mut Context<'c>,
@@ -95,19 +95,22 @@ impl Port<'_, '_> {
         self.context.negotiated(VIRTIO_NET_F_GUEST_CSUM)
     }
 
-    /// Sends a frame to the guest. While the port is congested only so many are kept.
+    /// Sends a frame to the guest. While the port is congested, frames queue up to a limit and are then dropped.
     pub fn send(&mut self, frame: &[u8], partial: Option<PartialChecksum>) {
         let mut header = Header::new_zeroed();
         if let Some(PartialChecksum { start, offset }) = partial {
             header.flags = VIRTIO_NET_HDR_F_NEEDS_CSUM.to_le_bytes()[0];
-            (header.checksum_start, header.checksum_offset) = (start.into(), offset.into());
+            header.checksum_start = start.into();
+            header.checksum_offset = offset.into();
         }
+
         if !self.is_congested() {
             match deliver(self.context, header, frame) {
                 Ok(true) => return,
                 outcome => self.fault = outcome.err(),
             }
         }
+
         if self.backlog.frames.len() < MAX_BACKLOG_FRAMES && self.backlog.bytes < MAX_BACKLOG_BYTES {
             self.backlog.bytes += frame.len();
             self.backlog.frames.push_back((header, frame.to_vec()));
@@ -119,10 +122,11 @@ impl Port<'_, '_> {
 
 /// Spreads a frame over the driver's buffers. Returns false if it has too few for now.
 fn deliver(context: &mut Context<'_>, mut header: Header, mut frame: &[u8]) -> Result<bool, Fault> {
-    let most = if context.negotiated(VIRTIO_NET_F_MRG_RXBUF) { MAX_BUFFERS } else { 1 };
-    let (mut buffers, mut room) = (Vec::<Request>::new(), 0);
+    let max_buffers = if context.negotiated(VIRTIO_NET_F_MRG_RXBUF) { MAX_BUFFERS } else { 1 };
+    let mut buffers = Vec::<Request>::new();
+    let mut room = 0;
     while room < size_of::<Header>() + frame.len() {
-        let never_fits = header.buffers.get() == most;
+        let never_fits = header.buffers.get() == max_buffers;
         let Some(buffer) = (if never_fits { None } else { context.take(RX_QUEUE)? }) else {
             buffers.into_iter().for_each(|buffer| context.put_back(buffer));
             return Ok(never_fits);
@@ -131,12 +135,17 @@ fn deliver(context: &mut Context<'_>, mut header: Header, mut frame: &[u8]) -> R
         header.buffers += 1;
         buffers.push(buffer);
     }
+
     context.trace("to_guest", || json!({ "bytes": frame.len() }));
-    buffers.first_mut().map(|first| first.reply.put(&header)).transpose()?;
-    for buffer in &mut buffers {
-        frame = frame.get(buffer.reply.write(frame)?..).unwrap_or_default();
+    if let Some(first) = buffers.first_mut() {
+        first.reply.put(&header)?;
     }
-    context.complete_together(buffers).map(|()| true)
+    for buffer in &mut buffers {
+        let written = buffer.reply.write(frame)?;
+        frame = frame.get(written..).unwrap_or_default();
+    }
+    context.complete_together(buffers)?;
+    Ok(true)
 }
 
 /// The network device.
@@ -147,7 +156,7 @@ pub struct Net<P> {
 }
 
 impl<P: Peer> Net<P> {
-    /// A device whose cable leads to `peer`.
+    /// Creates a device that exchanges frames with `peer`.
     pub fn new(peer: P) -> Self {
         Self { peer, backlog: Backlog::default(), frame: vec![0; MAX_FRAME] }
     }
@@ -167,14 +176,20 @@ impl<P: Peer> Device for Net<P> {
             self.backlog.bytes -= frame.len();
             self.backlog.frames.pop_front();
         }
+
         let mut port = Port { context, backlog: &mut self.backlog, fault: None };
         while let Some(mut request) = port.context.take(TX_QUEUE)? {
             let _: Header = request.input.get()?;
             let mut frame = self.frame.get_mut(..request.input.remaining());
-            frame.as_mut().map(|frame| request.input.read_exact(frame)).transpose()?;
+            if let Some(frame) = &mut frame {
+                request.input.read_exact(frame)?;
+            }
             port.context.complete(request)?;
-            frame.map(|frame| self.peer.receive(frame, &mut port)).transpose()?;
+            if let Some(frame) = frame {
+                self.peer.receive(frame, &mut port)?;
+            }
         }
+
         self.peer.serve(&mut port)?;
         port.fault.map_or(Ok(()), Err)
     }
@@ -183,7 +198,7 @@ impl<P: Peer> Device for Net<P> {
         self.peer.ready(token, readiness);
     }
 
-    /// As with a cable that is pulled, connections outlive this.
+    /// The peer's connections survive a reset, as they would an unplugged cable.
     fn reset(&mut self, _: &mut Context<'_>) {
         self.backlog = Backlog::default();
     }

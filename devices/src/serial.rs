@@ -14,9 +14,9 @@ use crate::{Interrupt, Registers, Saved, Tracer, json};
 pub const REGISTER_COUNT: u64 = 8;
 
 #[derive(Clone)]
-struct Line(Arc<dyn Interrupt>);
+struct InterruptLine(Arc<dyn Interrupt>);
 
-impl vm_superio::Trigger for Line {
+impl vm_superio::Trigger for InterruptLine {
     type E = Infallible;
 
     fn trigger(&self) -> Result<(), Infallible> {
@@ -25,7 +25,7 @@ impl vm_superio::Trigger for Line {
     }
 }
 
-/// This is a stored format.
+/// The UART's state. This is stored in snapshots, so it must stay compatible.
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "SerialState")]
 struct Snapshot {
@@ -43,14 +43,14 @@ struct Snapshot {
 
 /// The serial port.
 pub struct Serial {
-    uart: Mutex<vm_superio::Serial<Line, NoEvents, Box<dyn Write + Send>>>,
+    uart: Mutex<vm_superio::Serial<InterruptLine, NoEvents, Box<dyn Write + Send>>>,
     tracer: Tracer,
 }
 
 impl Serial {
     /// A port that writes what the guest transmits to `output`.
     pub fn new(output: Box<dyn Write + Send>, interrupt: impl Interrupt + 'static, tracer: &Tracer) -> Self {
-        let uart = vm_superio::Serial::new(Line(Arc::new(interrupt)), output);
+        let uart = vm_superio::Serial::new(InterruptLine(Arc::new(interrupt)), output);
         Self { uart: Mutex::new(uart), tracer: tracer.for_device("serial") }
     }
 }
@@ -77,11 +77,13 @@ impl Registers for Serial {
     }
 
     fn restore(&self, saved: Saved) -> io::Result<()> {
-        let (state, mut uart) = (Snapshot::deserialize(saved)?, self.uart.lock());
+        let state = Snapshot::deserialize(saved)?;
+        let mut uart = self.uart.lock();
         let line = uart.interrupt_evt().clone();
         let output = std::mem::replace(uart.writer_mut(), Box::new(io::sink()));
         let restored = vm_superio::Serial::from_state(&state, line, NoEvents, output);
-        restored.map(|restored| *uart = restored).map_err(|error| io::Error::other(error.to_string()))
+        *uart = restored.map_err(|error| io::Error::other(error.to_string()))?;
+        Ok(())
     }
 }
 

@@ -17,17 +17,17 @@ pub struct Tracer(Option<(Arc<Mutex<Log>>, Arc<str>)>);
 struct Log {
     sink: Box<dyn Write + Send>,
     started: Instant,
-    room: usize,
+    bytes_left: usize,
 }
 
 impl Tracer {
     /// Traces to `sink`, one write for each line, so that a killed machine leaves whole lines.
     pub fn new(sink: impl Write + Send + 'static) -> Self {
-        Self::with_room(sink, MAX_TRACE_BYTES)
+        Self::with_limit(sink, MAX_TRACE_BYTES)
     }
 
-    fn with_room(sink: impl Write + Send + 'static, room: usize) -> Self {
-        let log = Log { sink: Box::new(sink), started: Instant::now(), room };
+    fn with_limit(sink: impl Write + Send + 'static, bytes_left: usize) -> Self {
+        let log = Log { sink: Box::new(sink), started: Instant::now(), bytes_left };
         Self(Some((Arc::new(Mutex::new(log)), "machine".into())))
     }
 
@@ -55,21 +55,23 @@ impl Tracer {
 impl Log {
     #[cold]
     fn append(&mut self, device: &str, event: &str, details: Value) {
-        if self.room == 0 {
+        if self.bytes_left == 0 {
             return;
         }
+
         let ns = u64::try_from(self.started.elapsed().as_nanos()).unwrap_or(u64::MAX);
         let mut line = json!({ "ns": ns, "device": device, "event": event });
         if let (Value::Object(line), Value::Object(details)) = (&mut line, details) {
             line.extend(details);
         }
+
         let mut text = format!("{line}\n");
-        self.room = self.room.saturating_sub(text.len());
-        if self.room == 0 {
+        self.bytes_left = self.bytes_left.saturating_sub(text.len());
+        if self.bytes_left == 0 {
             text = format!("{}\n", json!({ "ns": ns, "device": device, "event": "trace_full" }));
         }
         if self.sink.write_all(text.as_bytes()).is_err() {
-            self.room = 0;
+            self.bytes_left = 0;
         }
     }
 }
@@ -91,7 +93,7 @@ mod tests {
     #[test]
     fn a_full_trace_says_so_and_stops() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let tracer = Tracer::with_room(file.reopen().unwrap(), 200).for_device("disk");
+        let tracer = Tracer::with_limit(file.reopen().unwrap(), 200).for_device("disk");
         (0..100).for_each(|n| tracer.record("read", || json!({ "sector": n })));
         let text = std::fs::read_to_string(file.path()).unwrap();
         let lines: Vec<Value> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();

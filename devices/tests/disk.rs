@@ -13,7 +13,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT};
 
-/// It ends inside a cluster, and each layer is longer still.
+/// The base file ends inside a cluster, and each layer is longer than the one below it.
 const BASE_LEN: u64 = (2 << 20) + 1024;
 const GROWTH: u64 = 1 << 20;
 
@@ -44,9 +44,9 @@ fn qemu_img(folder: &Path, arguments: &str) {
     assert!(output.status.success(), "{output:?}");
 }
 
-/// Each case runs `qemu-img`, so their number is not the soak's to raise.
+/// Each case runs `qemu-img`, so the number of cases is fixed, even in a soak run.
 #[test]
-fn a_stack_and_its_merger_read_as_was_written_here_and_in_qemu() {
+fn stacked_and_merged_layers_read_back_here_and_in_qemu() {
     let config = ProptestConfig {
         cases: 12,
         rng_seed: RngSeed::Fixed(1),

@@ -19,10 +19,10 @@ const INDIRECT: u16 = 4;
 const DATA: u64 = 2 << 20;
 const TABLE: u64 = 3 << 20;
 
-/// It has a frame for the guest at each turn, which makes the device look at its receive queue too.
-struct Chatter;
+/// Sends the guest a frame on every `serve`, which makes the device look at its receive queue too.
+struct FloodingPeer;
 
-impl Peer for Chatter {
+impl Peer for FloodingPeer {
     fn receive(&mut self, _: &[u8], _: &mut Port<'_, '_>) -> std::io::Result<()> {
         Ok(())
     }
@@ -50,7 +50,7 @@ fn devices() -> Vec<(MockDriver, usize)> {
         ),
         (MockDriver::new(Balloon::default()), 2),
         (MockDriver::new(vsock), 1),
-        (MockDriver::new(Net::new(Chatter)), 1),
+        (MockDriver::new(Net::new(FloodingPeer)), 1),
     ]
 }
 

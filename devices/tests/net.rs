@@ -10,9 +10,9 @@ const RX: usize = 0;
 const TX: usize = 1;
 const HEADER: [u8; 12] = [0; 12];
 
-struct Mirror;
+struct EchoPeer;
 
-impl Peer for Mirror {
+impl Peer for EchoPeer {
     fn receive(&mut self, frame: &[u8], port: &mut Port<'_, '_>) -> io::Result<()> {
         port.send(frame, None);
         Ok(())
@@ -35,7 +35,7 @@ fn offer(driver: &mut MockDriver, len: u32) -> Option<Vec<u8>> {
 
 #[test]
 fn a_frame_waits_until_it_has_all_its_buffers() {
-    let (mut driver, frame) = (MockDriver::new(Net::new(Mirror)), Vec::from_iter(0..=255));
+    let (mut driver, frame) = (MockDriver::new(Net::new(EchoPeer)), Vec::from_iter(0..=255));
     send(&mut driver, &frame);
     assert_eq!([offer(&mut driver, 100), offer(&mut driver, 100)], [None, None]);
     let parts = [offer(&mut driver, 100), driver.collect(RX), driver.collect(RX)];
@@ -45,15 +45,15 @@ fn a_frame_waits_until_it_has_all_its_buffers() {
 
 #[test]
 fn a_frame_that_can_never_fit_is_dropped() {
-    let mut driver = MockDriver::unstarted(Net::new(Mirror));
+    let mut driver = MockDriver::unstarted(Net::new(EchoPeer));
     driver.start(!(1 << VIRTIO_NET_F_MRG_RXBUF));
     [&[1; MAX_FRAME + 1][..], &[2; 200], &[3; 50]].into_iter().for_each(|frame| send(&mut driver, frame));
     assert_eq!(offer(&mut driver, 100).unwrap()[12..], [3; 50]);
 }
 
 #[test]
-fn a_guest_that_takes_nothing_is_kept_only_so_much() {
-    let mut driver = MockDriver::new(Net::new(Mirror));
+fn the_backlog_is_bounded_when_the_guest_gives_no_buffers() {
+    let mut driver = MockDriver::new(Net::new(EchoPeer));
     (0..100).for_each(|_| send(&mut driver, &[0; 1 << 16]));
     assert_eq!(std::iter::from_fn(|| offer(&mut driver, 1 << 17)).count(), 16);
 }

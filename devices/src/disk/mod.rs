@@ -12,10 +12,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 pub use self::qcow2::{Backing, Layer};
-use self::qcow2::{CLUSTER, index};
+use self::qcow2::{CLUSTER, to_usize};
 use crate::{Reader, Writer};
 
-/// A disk. Its clones are the same disk.
+/// A handle to a disk. Clones share the same files.
 #[derive(Debug, Clone)]
 pub struct Disk(Arc<Mutex<Stack>>);
 
@@ -33,7 +33,7 @@ impl Disk {
         Ok(Self(Arc::new(Mutex::new(Stack { base_len: base.metadata()?.len(), base, layers }))))
     }
 
-    /// Its length in bytes.
+    /// The disk's length in bytes.
     pub fn size(&self) -> u64 {
         let stack = self.0.lock();
         stack.layers.last().map_or(stack.base_len, |top| top.len)
@@ -45,7 +45,7 @@ impl Disk {
         stack.layers.last_mut().map_or_else(|| stack.base.sync_data(), Layer::flush)
     }
 
-    /// Takes over the files of `other`, which must hold the same bytes.
+    /// Switches this disk to the files of `other`, which must have the same contents.
     #[doc(hidden)]
     pub fn replace(&self, other: Self) {
         std::mem::swap(&mut *self.0.lock(), &mut *other.0.lock());
@@ -54,9 +54,9 @@ impl Disk {
     pub(crate) fn read(&self, mut offset: u64, output: &mut Writer) -> io::Result<()> {
         let stack = &mut *self.0.lock();
         while output.remaining() > 0 {
-            let (place, len) = stack.find(offset, output.remaining() as u64)?;
-            match place {
-                Some((file, at)) => output.copy_from_file(file, at, index(len))?,
+            let (location, len) = stack.find(offset, output.remaining() as u64)?;
+            match location {
+                Some((file, at)) => output.copy_from_file(file, at, to_usize(len))?,
                 None => _ = io::copy(&mut io::repeat(0).take(len), output)?,
             }
             offset += len;
@@ -65,23 +65,29 @@ impl Disk {
     }
 
     pub(crate) fn write(&self, offset: u64, input: &mut Reader) -> io::Result<()> {
-        let (stack, len) = (&mut *self.0.lock(), input.remaining());
+        let stack = &mut *self.0.lock();
+        let len = input.remaining();
         let end = offset + len as u64;
+
         if !stack.layers.is_empty() {
-            [offset, end]
-                .into_iter()
-                .filter(|edge| edge % CLUSTER != 0)
-                .try_for_each(|edge| stack.raise(edge))?;
+            for edge in [offset, end] {
+                if edge % CLUSTER != 0 {
+                    stack.copy_up(edge)?;
+                }
+            }
         }
+
         match stack.layers.last_mut() {
             Some(top) => {
-                input.copy_to_file(&top.file, top.place_of(offset), len).and_then(|()| top.hold(offset..end))
+                input.copy_to_file(&top.file, top.file_offset(offset), len)?;
+                top.mark_allocated(offset..end)
             }
             None => input.copy_to_file(&stack.base, offset, len),
         }
     }
 
-    /// Frees the top's space. The range then reads as zeros, but for parts of clusters that only lower layers hold.
+    /// Frees the range in the top layer. It then reads as zeros, except for partial clusters that only lower
+    /// layers have.
     pub(crate) fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
         let stack = &mut *self.0.lock();
         let Some(top) = stack.layers.last() else {
@@ -89,15 +95,19 @@ impl Disk {
         };
         top.free(offset..offset + len)?;
 
-        // The top takes over, as holes, whatever the files under it have there. Their space can then be freed too.
-        let (mut at, end) = (offset.next_multiple_of(CLUSTER), (offset + len) / CLUSTER * CLUSTER);
+        // Clusters that have data in lower files become allocated holes in the top layer, so that their space
+        // in the lower files can be freed too.
+        let mut at = offset.next_multiple_of(CLUSTER);
+        let end = (offset + len) / CLUSTER * CLUSTER;
         while at < end {
-            let (place, len) = stack.find(at, end - at)?;
+            let (location, len) = stack.find(at, end - at)?;
             let has_data = |(file, start): (&File, u64)| {
                 rustix::fs::seek(file, rustix::fs::SeekFrom::Data(start)).is_ok_and(|data| data < start + len)
             };
-            if place.is_some_and(has_data) {
-                stack.layers.last_mut().map_or(Ok(()), |top| top.hold(at..at + len))?;
+            if location.is_some_and(has_data)
+                && let Some(top) = stack.layers.last_mut()
+            {
+                top.mark_allocated(at..at + len)?;
             }
             at += len;
         }
@@ -106,13 +116,14 @@ impl Disk {
 }
 
 impl Stack {
-    /// Where the bytes from `offset` are, unless they are zeros, and how many of `len` are there.
+    /// Returns the file and file offset of the data at `offset` (`None` if it reads as zeros), and how many of
+    /// the `len` bytes are contiguous there.
     fn find(&mut self, offset: u64, mut len: u64) -> io::Result<(Option<(&File, u64)>, u64)> {
         for layer in self.layers.iter_mut().rev() {
-            let is_held;
-            (is_held, len) = layer.run(offset, len)?;
-            if is_held {
-                return Ok((Some((&layer.file, layer.place_of(offset))), len));
+            let is_allocated;
+            (is_allocated, len) = layer.allocation_at(offset, len)?;
+            if is_allocated {
+                return Ok((Some((&layer.file, layer.file_offset(offset))), len));
             }
         }
         Ok(match self.base_len.saturating_sub(offset) {
@@ -122,12 +133,15 @@ impl Stack {
     }
 
     /// Copies the cluster around `offset` to the top, before a part of it is written.
-    fn raise(&mut self, offset: u64) -> io::Result<()> {
-        let (start, mut cluster) = (offset / CLUSTER * CLUSTER, vec![0; index(CLUSTER)]);
+    fn copy_up(&mut self, offset: u64) -> io::Result<()> {
+        let start = offset / CLUSTER * CLUSTER;
+        let mut cluster = vec![0; to_usize(CLUSTER)];
         if let (Some((file, at)), len) = self.find(start, CLUSTER)? {
-            file.read_exact_at(cluster.get_mut(..index(len)).unwrap_or_default(), at)?;
+            file.read_exact_at(cluster.get_mut(..to_usize(len)).unwrap_or_default(), at)?;
         }
+
         let Some(top) = self.layers.last_mut() else { return Ok(()) };
-        top.file.write_all_at(&cluster, top.place_of(start)).and_then(|()| top.hold(start..start + CLUSTER))
+        top.file.write_all_at(&cluster, top.file_offset(start))?;
+        top.mark_allocated(start..start + CLUSTER)
     }
 }

@@ -6,7 +6,7 @@
 //! header | refcount table | refcounts | L1 table | L2 tables | data, at the disk's own offsets
 //! ```
 //!
-//! So nothing is ever allocated, and no offset is ever taken from the file. A cluster is one 4 KiB
+//! So there is no allocator, and no offset is ever taken from the file. A cluster is one 4 KiB
 //! block of the guest's, so a write copies nothing. Any qcow2 tool can read a layer, but one that
 //! another tool has written to is refused.
 
@@ -31,8 +31,9 @@ const COPIED: u64 = 1 << 63;
 const BACKING_FORMAT_EXTENSION: u32 = 0xe279_2aca;
 const BACKING_NAME_AT: u64 = 256;
 
-/// Which of an L2 table's clusters the layer holds. With one-bit refcounts, these are theirs too.
-type Held = [u8; 64];
+/// One bit for each cluster of an L2 table, set if the layer has it. Refcounts are one bit wide, so the
+/// bitmap is also those clusters' refcounts.
+type Bitmap = [u8; 64];
 
 #[derive(FromZeros, IntoBytes, Immutable)]
 #[repr(C)]
@@ -56,7 +57,7 @@ struct Header {
     backing_format: [u8; 8],
 }
 
-/// What a layer lies over, for other tools. It is never read back.
+/// The backing file named in a layer's header. It is for other qcow2 tools, and is never read back.
 #[derive(Debug, Clone, Copy)]
 #[doc(hidden)]
 pub enum Backing<'a> {
@@ -92,24 +93,26 @@ pub struct Layer {
     pub(super) file: File,
     pub(super) len: u64,
     layout: Layout,
-    tables: HashMap<u64, Held>,
-    /// Tables that differ from the file's.
-    unwritten: BTreeSet<u64>,
+    tables: HashMap<u64, Bitmap>,
+    /// The L2 tables that have changed since the last flush.
+    dirty_tables: BTreeSet<u64>,
 }
 
 fn entry(cluster: u64) -> U64 {
     ((cluster * CLUSTER) | COPIED).into()
 }
 
-fn bit(held: &Held, cluster: u64) -> bool {
-    held.get(index(cluster % ENTRIES / 8)).is_some_and(|byte| byte >> (cluster % 8) & 1 == 1)
+fn bit(bitmap: &Bitmap, cluster: u64) -> bool {
+    bitmap.get(to_usize(cluster % ENTRIES / 8)).is_some_and(|byte| byte >> (cluster % 8) & 1 == 1)
 }
 
-fn set_bit(held: &mut [u8], number: u64) {
-    held.get_mut(index(number / 8)).into_iter().for_each(|byte| *byte |= 1 << (number % 8));
+fn set_bit(bitmap: &mut [u8], number: u64) {
+    if let Some(byte) = bitmap.get_mut(to_usize(number / 8)) {
+        *byte |= 1 << (number % 8);
+    }
 }
 
-pub fn index(number: u64) -> usize {
+pub fn to_usize(number: u64) -> usize {
     number.try_into().unwrap_or(usize::MAX)
 }
 
@@ -118,98 +121,112 @@ impl Layer {
     pub fn create(file: File, len: u64, backing: Backing<'_>) -> io::Result<Self> {
         let layout = Layout::of(len);
         file.set_len(layout.data * CLUSTER + len.next_multiple_of(CLUSTER))?;
+
         let blocks: Vec<U64> = (layout.refcounts..layout.l1).map(|block| (block * CLUSTER).into()).collect();
-        let mut in_use = vec![u8::MAX; index(layout.l2.end / 8)];
+        let mut in_use = vec![u8::MAX; to_usize(layout.l2.end / 8)];
         in_use.push((1 << (layout.l2.end % 8)) - 1);
         file.write_all_at(blocks.as_bytes(), CLUSTER)?;
         file.write_all_at(&in_use, layout.refcounts * CLUSTER)?;
-        file.write_all_at(layout.l2.clone().map(entry).collect::<Vec<_>>().as_bytes(), layout.l1 * CLUSTER)?;
+        let l1_entries: Vec<U64> = layout.l2.clone().map(entry).collect();
+        file.write_all_at(l1_entries.as_bytes(), layout.l1 * CLUSTER)?;
+
         let layer = Self::open(file, len)?;
-        layer.set_backing(backing).map(|()| layer)
+        layer.set_backing(backing)?;
+        Ok(layer)
     }
 
-    /// A layer that was [created](Self::create) with this `len`.
+    /// Opens a layer that was [created](Self::create) with this `len`.
     pub fn open(file: File, len: u64) -> io::Result<Self> {
         let layout = Layout::of(len);
         if file.metadata()?.len() != layout.data * CLUSTER + len.next_multiple_of(CLUSTER) {
             return Err(damaged());
         }
-        Ok(Self { file, len, layout, tables: HashMap::new(), unwritten: BTreeSet::new() })
+        Ok(Self { file, len, layout, tables: HashMap::new(), dirty_tables: BTreeSet::new() })
     }
 
-    /// Gives back its file. Writes since the last flush are lost.
+    /// Returns the layer's file. Writes since the last flush are lost.
     pub fn into_file(self) -> File {
         self.file
     }
 
-    /// Writes its header.
+    /// Writes the layer's header, which names `backing`.
     #[doc(hidden)]
     pub fn set_backing(&self, backing: Backing<'_>) -> io::Result<()> {
         let (name, backing_format, format_len) = match backing {
             Backing::Raw(name) => (name, *b"raw\0\0\0\0\0", 3),
             Backing::Layer(name) => (name, *b"qcow2\0\0\0", 5),
         };
-        let small = |number: u64| u32::try_from(number).map(U32::new).map_err(io::Error::other);
+        let to_u32 = |number: u64| u32::try_from(number).map(U32::new).map_err(io::Error::other);
         let header = Header {
             magic: *b"QFI\xfb",
             version: 3.into(),
             backing_name_at: BACKING_NAME_AT.into(),
-            backing_name_len: small(name.len() as u64)?,
+            backing_name_len: to_u32(name.len() as u64)?,
             cluster_bits: CLUSTER.ilog2().into(),
             len: self.len.into(),
-            l1_entries: small(self.layout.l2.end - self.layout.l2.start)?,
+            l1_entries: to_u32(self.layout.l2.end - self.layout.l2.start)?,
             l1_at: (self.layout.l1 * CLUSTER).into(),
             refcount_table_at: CLUSTER.into(),
-            refcount_table_clusters: small(self.layout.refcounts - 1)?,
-            header_len: small(std::mem::offset_of!(Header, extension) as u64)?,
+            refcount_table_clusters: to_u32(self.layout.refcounts - 1)?,
+            header_len: to_u32(std::mem::offset_of!(Header, extension) as u64)?,
             extension: BACKING_FORMAT_EXTENSION.into(),
             extension_len: format_len.into(),
             backing_format,
             ..Header::new_zeroed()
         };
+
         let mut bytes = header.as_bytes().to_vec();
-        bytes.resize(index(BACKING_NAME_AT), 0);
+        bytes.resize(to_usize(BACKING_NAME_AT), 0);
         self.file.write_all_at(&[&bytes, name.as_bytes()].concat(), 0)
     }
 
     /// Where the disk's byte at `offset` is in the file, if the layer holds it.
-    pub(super) fn place_of(&self, offset: u64) -> u64 {
+    pub(super) fn file_offset(&self, offset: u64) -> u64 {
         self.layout.data * CLUSTER + offset
     }
 
-    /// Whether it holds the byte at `offset`, and for how many of `limit` bytes that stays so.
-    pub(super) fn run(&mut self, offset: u64, limit: u64) -> io::Result<(bool, u64)> {
+    /// Returns whether the byte at `offset` is allocated in this layer, and how many bytes from there, up to
+    /// `limit`, have the same status.
+    pub(super) fn allocation_at(&mut self, offset: u64, limit: u64) -> io::Result<(bool, u64)> {
         if offset >= self.len {
             return Ok((false, limit));
         }
-        let (first, held) = (offset / CLUSTER, *self.table(offset / CLUSTER / ENTRIES)?);
-        let last =
-            (offset + limit).min(self.len).div_ceil(CLUSTER).min((first + 1).next_multiple_of(ENTRIES));
-        let end = (first..last).find(|cluster| bit(&held, *cluster) != bit(&held, first)).unwrap_or(last);
-        Ok((bit(&held, first), limit.min(end * CLUSTER - offset)))
+
+        let first = offset / CLUSTER;
+        let bitmap = *self.table(first / ENTRIES)?;
+        let is_allocated = bit(&bitmap, first);
+
+        let table_end = (first + 1).next_multiple_of(ENTRIES);
+        let last = (offset + limit).min(self.len).div_ceil(CLUSTER).min(table_end);
+        let end = (first..last).find(|cluster| bit(&bitmap, *cluster) != is_allocated).unwrap_or(last);
+        Ok((is_allocated, limit.min(end * CLUSTER - offset)))
     }
 
-    /// Notes that every cluster which `range` touches has been written whole.
-    pub(super) fn hold(&mut self, range: Range<u64>) -> io::Result<()> {
+    /// Marks every cluster that `range` touches as allocated. Each must have been written in full.
+    pub(super) fn mark_allocated(&mut self, range: Range<u64>) -> io::Result<()> {
         for cluster in range.start / CLUSTER..range.end.div_ceil(CLUSTER) {
-            let held = self.table(cluster / ENTRIES)?;
-            if !bit(held, cluster) {
-                set_bit(held, cluster % ENTRIES);
-                self.unwritten.insert(cluster / ENTRIES);
+            let bitmap = self.table(cluster / ENTRIES)?;
+            if !bit(bitmap, cluster) {
+                set_bit(bitmap, cluster % ENTRIES);
+                self.dirty_tables.insert(cluster / ENTRIES);
             }
         }
         Ok(())
     }
 
-    fn table(&mut self, table: u64) -> io::Result<&mut Held> {
+    fn table(&mut self, table: u64) -> io::Result<&mut Bitmap> {
         if !self.tables.contains_key(&table) {
-            let (mut entries, mut held) = ([U64::ZERO; 512], [0; 64]);
+            let mut entries = [U64::ZERO; 512];
             self.file.read_exact_at(entries.as_mut_bytes(), (self.layout.l2.start + table) * CLUSTER)?;
+
+            let mut bitmap = [0; 64];
             for (found, number) in entries.into_iter().zip(0..).filter(|(found, _)| *found != U64::ZERO) {
-                let is_in_place = found == entry(self.layout.data + table * ENTRIES + number);
-                is_in_place.then(|| set_bit(&mut held, number)).ok_or_else(damaged)?;
+                if found != entry(self.layout.data + table * ENTRIES + number) {
+                    return Err(damaged());
+                }
+                set_bit(&mut bitmap, number);
             }
-            self.tables.insert(table, held);
+            self.tables.insert(table, bitmap);
         }
         Ok(self.tables.entry(table).or_insert([0; 64]))
     }
@@ -217,35 +234,38 @@ impl Layer {
     /// The data is made durable before the tables that point to it, so a crash leaves each cluster
     /// either old or new.
     pub(super) fn flush(&mut self) -> io::Result<()> {
-        let changed = || self.unwritten.iter().filter_map(|table| Some((*table, self.tables.get(table)?)));
+        let changed = || self.dirty_tables.iter().filter_map(|table| Some((*table, self.tables.get(table)?)));
         let first_of = |table| self.layout.data + table * ENTRIES;
-        for (table, held) in changed() {
-            self.file.write_all_at(held, self.layout.refcounts * CLUSTER + first_of(table) / 8)?;
+        for (table, bitmap) in changed() {
+            self.file.write_all_at(bitmap, self.layout.refcounts * CLUSTER + first_of(table) / 8)?;
         }
         self.file.sync_data()?;
-        if self.unwritten.is_empty() {
+        if self.dirty_tables.is_empty() {
             return Ok(());
         }
-        for (table, held) in changed() {
-            let entry = |number| if bit(held, number) { entry(first_of(table) + number) } else { U64::ZERO };
+        for (table, bitmap) in changed() {
+            let entry =
+                |number| if bit(bitmap, number) { entry(first_of(table) + number) } else { U64::ZERO };
             let entries: Vec<_> = (0..ENTRIES).map(entry).collect();
             self.file.write_all_at(entries.as_bytes(), (self.layout.l2.start + table) * CLUSTER)?;
         }
-        self.file.sync_data().map(|()| self.unwritten.clear())
+        self.file.sync_data()?;
+        self.dirty_tables.clear();
+        Ok(())
     }
 
-    /// Takes in whatever it lacks of `layers`, which are given lowest first, and syncs.
+    /// Merges `layers`, given lowest first, into this one, and syncs. Clusters that this layer has are kept.
     pub fn absorb(&mut self, layers: Vec<Self>) -> io::Result<()> {
         let mut buffer = Vec::new();
         for mut layer in layers.into_iter().rev() {
             for Range { start: mut at, end } in layer.held_ranges()? {
                 while at < end {
-                    let (is_ours, len) = self.run(at, end - at)?;
-                    if !is_ours {
-                        buffer.resize(index(len), 0);
-                        layer.file.read_exact_at(&mut buffer, layer.place_of(at))?;
+                    let (is_allocated, len) = self.allocation_at(at, end - at)?;
+                    if !is_allocated {
+                        buffer.resize(to_usize(len), 0);
+                        layer.file.read_exact_at(&mut buffer, layer.file_offset(at))?;
                         self.write_sparsely(&buffer, at)?;
-                        self.hold(at..at + len)?;
+                        self.mark_allocated(at..at + len)?;
                     }
                     at += len;
                 }
@@ -256,23 +276,27 @@ impl Layer {
 
     /// Writes where nothing has been written yet, and leaves clusters of zeros as holes.
     fn write_sparsely(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        for (cluster, at) in bytes.chunks(index(CLUSTER)).zip((offset..).step_by(index(CLUSTER))) {
+        for (cluster, at) in bytes.chunks(to_usize(CLUSTER)).zip((offset..).step_by(to_usize(CLUSTER))) {
             if cluster.iter().any(|byte| *byte != 0) {
-                self.file.write_all_at(cluster, self.place_of(at))?;
+                self.file.write_all_at(cluster, self.file_offset(at))?;
             }
         }
         Ok(())
     }
 
-    /// The parts of the disk that it holds, in order.
+    /// The byte ranges of the disk that are allocated in this layer, in order.
     #[doc(hidden)]
     pub fn held_ranges(&mut self) -> io::Result<Vec<Range<u64>>> {
-        let (mut ranges, mut next) = (Vec::new(), self.next_table(0)?);
+        let mut ranges = Vec::new();
+        let mut next = self.next_table(0)?;
         while let Some(table) = next {
-            let (mut at, end) = (table * ENTRIES * CLUSTER, self.len.min((table + 1) * ENTRIES * CLUSTER));
+            let mut at = table * ENTRIES * CLUSTER;
+            let end = self.len.min((table + 1) * ENTRIES * CLUSTER);
             while at < end {
-                let (is_held, len) = self.run(at, end - at)?;
-                ranges.extend(is_held.then_some(at..at + len));
+                let (is_allocated, len) = self.allocation_at(at, end - at)?;
+                if is_allocated {
+                    ranges.push(at..at + len);
+                }
                 at += len;
             }
             next = self.next_table(table + 1)?;
@@ -280,10 +304,10 @@ impl Layer {
         Ok(ranges)
     }
 
-    /// Frees the space of a part of the disk. What it holds there then reads as zeros.
+    /// Punches a hole over `range` of the disk. Allocated clusters there then read as zeros.
     #[doc(hidden)]
     pub fn free(&self, range: Range<u64>) -> io::Result<()> {
-        base::os::files::punch_hole(&self.file, self.place_of(range.start), range.end - range.start)
+        base::os::files::punch_hole(&self.file, self.file_offset(range.start), range.end - range.start)
     }
 
     /// The first table from `from` on that is not a hole.

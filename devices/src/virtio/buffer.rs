@@ -17,7 +17,7 @@ use crate::{Fault, Memory};
 
 type Slice<'a> = VolatileSlice<'a, MS<'a, Memory>>;
 
-/// Ranges of guest memory, each known to lie whole within it, consumed from the front.
+/// Bounds-checked ranges of guest memory, consumed from the front.
 #[derive(Debug)]
 pub(super) struct Ranges {
     memory: Memory,
@@ -42,7 +42,10 @@ impl Ranges {
     /// The memory behind the first `limit` bytes.
     fn slices(&self, mut limit: usize) -> impl Iterator<Item = Slice<'_>> {
         self.ranges.iter().map_while(move |&(address, len)| {
-            let len = Some(len.min(limit)).filter(|len| *len > 0)?;
+            let len = len.min(limit);
+            if len == 0 {
+                return None;
+            }
             limit -= len;
             self.memory.get_slice(GuestAddress(address), len).ok()
         })
@@ -50,7 +53,9 @@ impl Ranges {
 
     /// Drops up to `count` bytes from the front, passing each range to `taken`.
     fn consume(&mut self, mut count: usize, mut taken: impl FnMut(u64, usize)) {
-        while let (1.., Some((address, len))) = (count, self.ranges.front_mut()) {
+        while count > 0
+            && let Some((address, len)) = self.ranges.front_mut()
+        {
             let step = count.min(*len);
             taken(*address, step);
             *address += step as u64;
@@ -143,9 +148,10 @@ impl Reader {
 
 impl Read for Reader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let slices = self.0.slices(buffer.len());
-        let copy = |done, slice: Slice<'_>| done + slice.copy_to(buffer.get_mut(done..).unwrap_or_default());
-        let count = slices.fold(0, copy);
+        let mut count = 0;
+        for slice in self.0.slices(buffer.len()) {
+            count += slice.copy_to(buffer.get_mut(count..).unwrap_or_default());
+        }
         Ok(self.0.advance(count))
     }
 }
@@ -195,7 +201,7 @@ impl Writer {
         Ok(self.0.advance(count))
     }
 
-    /// Gives the host back every whole page of what is left, whose contents are then lost.
+    /// Returns every whole page of the remaining buffer to the host. The pages' contents are lost.
     pub fn release(&mut self) {
         let page = rustix::param::page_size();
         for slice in self.0.slices(self.0.len) {
@@ -210,10 +216,11 @@ impl Writer {
 
 impl Write for Writer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let count = self.0.slices(bytes.len()).fold(0, |done, slice| {
-            slice.copy_from(bytes.get(done..).unwrap_or_default());
-            done + slice.len()
-        });
+        let mut count = 0;
+        for slice in self.0.slices(bytes.len()) {
+            slice.copy_from(bytes.get(count..).unwrap_or_default());
+            count += slice.len();
+        }
         Ok(self.0.advance(count))
     }
 

@@ -14,7 +14,7 @@ pub trait Device: Send {
     fn describe(&self) -> Description;
 
     /// Does all the work that can be done now. Called when the driver adds requests to any queue,
-    /// after [`ready`](Self::ready), and sometimes for no reason.
+    /// after [`ready`](Self::ready), and sometimes spuriously.
     fn serve(&mut self, context: &mut Context<'_>) -> Result<(), Fault>;
 
     /// A descriptor given to [`Context::watch`] became ready. This is not repeated until a read or
@@ -24,12 +24,13 @@ pub trait Device: Send {
     /// The driver has reset the device, and has forgotten every request and connection.
     fn reset(&mut self, _context: &mut Context<'_>) {}
 
-    /// What a snapshot must keep, besides the queues and registers. It is called between turns.
+    /// Returns the state that a snapshot must keep, besides the queues and registers. It is never called while
+    /// the device is handling an event.
     fn save(&self) -> Saved {
         Saved::Null
     }
 
-    /// Gives a new device what [`save`](Self::save) returned, before its first turn.
+    /// Restores what [`save`](Self::save) returned into a new device, before it handles its first event.
     fn restore(&mut self, _saved: Saved) -> io::Result<()> {
         Ok(())
     }
@@ -80,14 +81,14 @@ impl Description {
     }
 }
 
-/// Why a device cannot go on.
+/// Why a device had to stop.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Fault {
     /// The driver broke the specification. The device serves nothing more until it is reset.
     #[error("the driver sent {0}")]
     Driver(&'static str),
-    /// The host failed the device. The machine stops.
+    /// An operation on the host failed. The machine stops.
     #[error(transparent)]
     Host(#[from] io::Error),
 }
@@ -97,7 +98,7 @@ pub enum Fault {
 pub struct Request {
     /// What the driver sent.
     pub input: Reader,
-    /// Room for the answer. The driver is told how much of it was consumed.
+    /// The buffers for the reply. The driver is told how many bytes of them were consumed.
     pub reply: Writer,
     pub(super) queue: usize,
     pub(super) head: u16,
@@ -105,7 +106,7 @@ pub struct Request {
     pub(super) reply_len: usize,
 }
 
-/// A device's own name for a descriptor it watches. `Token::MAX` is reserved.
+/// The ID that a device gives to a file descriptor that it watches. `Token::MAX` is reserved.
 pub type Token = u32;
 
 /// What a watched descriptor has become ready for.
@@ -159,7 +160,9 @@ impl Context<'_> {
                 "request",
                 || json!({ "queue": queue, "head": head, "input": input_len, "reply": written }),
             );
-            self.queue(queue).map_or(Ok(()), |ring| ring.push_used(head, written))?;
+            if let Some(ring) = self.queue(queue) {
+                ring.push_used(head, written)?;
+            }
             last = Some(queue);
         }
         last.and_then(|queue| self.queue(queue)).map_or(Ok(()), Queue::publish)

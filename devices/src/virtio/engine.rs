@@ -22,7 +22,7 @@ pub trait Watcher {
     fn unwatch(&mut self, fd: BorrowedFd<'_>);
 }
 
-/// How a transport gets the driver's attention.
+/// How a transport notifies the driver.
 pub trait Signals: Send + Sync {
     /// `queue` has completed requests.
     fn used(&self, queue: usize);
@@ -45,12 +45,13 @@ struct State {
     features: u64,
     /// Present from the first queue's start until a reset or a driver's fault.
     signals: Option<Arc<dyn Signals>>,
-    /// The device has yet to hear of a reset. Only the event loop can tell it, since a device that
-    /// resets stops watching descriptors.
-    reset_due: bool,
+    /// A reset has not been passed to the device yet. Only the event loop can do that, since a device
+    /// unwatches its descriptors when it resets.
+    reset_pending: bool,
     is_paused: bool,
-    /// The transport's own doorbells: those not yet watched, and those that are.
+    /// The transport's kick eventfds that the event loop does not watch yet.
     new_kicks: Vec<OwnedFd>,
+    /// The transport's kick eventfds that the event loop watches.
     kicks: Vec<OwnedFd>,
 }
 
@@ -64,7 +65,7 @@ impl Engine {
             queues: (0..description.queues).map(|_| None).collect(),
             features: 0,
             signals: None,
-            reset_due: false,
+            reset_pending: false,
             is_paused: false,
             new_kicks: Vec::new(),
             kicks: Vec::new(),
@@ -83,7 +84,7 @@ impl Engine {
         &self.tracer
     }
 
-    /// Asks the event loop for a turn.
+    /// Rings the doorbell, so that the event loop calls [`turn`](Self::turn).
     pub fn ring(&self) {
         self.doorbell.ring();
     }
@@ -93,7 +94,7 @@ impl Engine {
         self.doorbell.as_fd()
     }
 
-    /// Puts `queue` into service. Writes to the eventfd `kick` ask for a turn until the next reset.
+    /// Activates `queue`. Until the next reset, a write to the eventfd `kick` wakes the event loop.
     pub fn start(
         &self,
         index: usize,
@@ -113,7 +114,7 @@ impl Engine {
         }
     }
 
-    /// Takes a queue out of service. Its memory is not touched once this returns.
+    /// Deactivates a queue. Its memory is not touched once this returns.
     pub fn stop(&self, index: usize) -> Option<Queue> {
         self.state.lock().queues.get_mut(index)?.take()
     }
@@ -124,7 +125,7 @@ impl Engine {
         state.queues.fill_with(|| None);
         state.signals = None;
         state.new_kicks.clear();
-        state.reset_due = true;
+        state.reset_pending = true;
     }
 
     /// Once this returns, a paused device touches neither guest memory nor the host.
@@ -133,23 +134,24 @@ impl Engine {
         self.ring();
     }
 
-    /// The position of each queue that is in service, and the device's own state if it is running.
+    /// The position of each active queue, and the device's own state if it is running.
     pub(super) fn save(&self) -> (Vec<Option<u16>>, Option<Saved>) {
         let state = self.state.lock();
         let positions = state.queues.iter().map(|queue| queue.as_ref().map(Queue::position)).collect();
-        (positions, (state.signals.is_some() && !state.reset_due).then(|| state.device.save()))
+        let is_running = state.signals.is_some() && !state.reset_pending;
+        (positions, is_running.then(|| state.device.save()))
     }
 
     pub(super) fn restore(&self, device: Saved) -> io::Result<()> {
         self.state.lock().device.restore(device)
     }
 
-    /// Joins the event loop.
+    /// Registers the doorbell with the event loop.
     pub fn attach(&self, watcher: &mut dyn Watcher) -> io::Result<()> {
         watcher.watch(self.doorbell.as_fd(), DOORBELL)
     }
 
-    /// Handles one event. An error is the host's, and means that the machine should stop.
+    /// Handles one event. An error is a host failure, and means that the machine should stop.
     pub fn turn(&self, token: Token, readiness: Readiness, watcher: &mut dyn Watcher) -> io::Result<()> {
         let state = &mut *self.state.lock();
         if token != DOORBELL {
@@ -163,16 +165,18 @@ impl Engine {
             Err(Fault::Host(error)) => Err(error),
             Err(fault) => {
                 self.tracer.record("fault", || json!({ "reason": fault.to_string() }));
-                state.signals.take().inspect(|signals| signals.broken());
+                if let Some(signals) = state.signals.take() {
+                    signals.broken();
+                }
                 Ok(())
             }
         }
     }
 
     fn serve(&self, state: &mut State, watcher: &mut dyn Watcher) -> Result<(), Fault> {
-        let State { device, queues, features, signals, reset_due, new_kicks, kicks, .. } = state;
+        let State { device, queues, features, signals, reset_pending, new_kicks, kicks, .. } = state;
         let mut context = Context { queues, features: *features, watcher, tracer: &self.tracer };
-        if std::mem::take(reset_due) {
+        if std::mem::take(reset_pending) {
             kicks.drain(..).for_each(|kick| context.unwatch(kick.as_fd()));
             device.reset(&mut context);
         }
@@ -180,8 +184,10 @@ impl Engine {
             context.watch(&kick, DOORBELL)?;
             kicks.push(kick);
         }
+
         let Some(signals) = signals else { return Ok(()) };
         device.serve(&mut context)?;
+
         for (index, queue) in queues.iter_mut().enumerate() {
             let Some(queue) = queue else { continue };
             if queue.needs_signal()? {

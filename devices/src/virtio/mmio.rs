@@ -35,7 +35,7 @@ const RUNNING: u32 = NEGOTIATED | VIRTIO_CONFIG_S_DRIVER_OK;
 pub struct Transport {
     engine: Arc<Engine>,
     memory: Memory,
-    line: Arc<Line>,
+    irq: Arc<InterruptState>,
     setup: Mutex<Setup>,
 }
 
@@ -56,7 +56,7 @@ struct QueueSetup {
     ready: bool,
 }
 
-/// This is a stored format.
+/// The transport's state. This is stored in snapshots, so it must stay compatible.
 #[derive(Serialize, Deserialize)]
 struct Snapshot {
     id: u32,
@@ -69,13 +69,13 @@ struct Snapshot {
 
 /// State shared with the device's thread. It takes no lock, so a vCPU that acknowledges an
 /// interrupt never waits for a slow request.
-struct Line {
+struct InterruptState {
     interrupt: Box<dyn Interrupt>,
     causes: AtomicU32,
     needs_reset: AtomicBool,
 }
 
-impl Signals for Line {
+impl Signals for InterruptState {
     fn used(&self, _queue: usize) {
         self.causes.fetch_or(VIRTIO_MMIO_INT_VRING, SeqCst);
         self.interrupt.raise();
@@ -87,7 +87,7 @@ impl Signals for Line {
     }
 }
 
-impl Line {
+impl InterruptState {
     fn config_changed(&self) {
         self.causes.fetch_or(VIRTIO_MMIO_INT_CONFIG, SeqCst);
         self.interrupt.raise();
@@ -115,8 +115,9 @@ fn half(value: u64, page: u32) -> u32 {
 impl Transport {
     /// Exposes `engine` to a guest with this memory and interrupt line.
     pub fn new(engine: Arc<Engine>, memory: Memory, interrupt: impl Interrupt + 'static) -> Self {
-        let line = Line { interrupt: Box::new(interrupt), causes: 0.into(), needs_reset: false.into() };
-        Self { setup: Mutex::new(Setup::new(&engine)), engine, memory, line: Arc::new(line) }
+        let irq =
+            InterruptState { interrupt: Box::new(interrupt), causes: 0.into(), needs_reset: false.into() };
+        Self { setup: Mutex::new(Setup::new(&engine)), engine, memory, irq: Arc::new(irq) }
     }
 
     fn load(&self, register: u32) -> u32 {
@@ -131,8 +132,8 @@ impl Transport {
             VIRTIO_MMIO_DEVICE_FEATURES => half(device.features, setup.device_features_page),
             VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |_| QUEUE_SIZE),
             VIRTIO_MMIO_QUEUE_READY => queue.is_some_and(|queue| queue.ready).into(),
-            VIRTIO_MMIO_INTERRUPT_STATUS => self.line.causes.load(SeqCst),
-            VIRTIO_MMIO_STATUS if self.line.needs_reset.load(SeqCst) => {
+            VIRTIO_MMIO_INTERRUPT_STATUS => self.irq.causes.load(SeqCst),
+            VIRTIO_MMIO_STATUS if self.irq.needs_reset.load(SeqCst) => {
                 setup.status | VIRTIO_CONFIG_S_NEEDS_RESET
             }
             VIRTIO_MMIO_STATUS => setup.status,
@@ -146,7 +147,7 @@ impl Transport {
         let setup = &mut *self.setup.lock();
         match register {
             VIRTIO_MMIO_QUEUE_NOTIFY => self.engine.ring(),
-            VIRTIO_MMIO_INTERRUPT_ACK => _ = self.line.causes.fetch_and(!value, SeqCst),
+            VIRTIO_MMIO_INTERRUPT_ACK => _ = self.irq.causes.fetch_and(!value, SeqCst),
             VIRTIO_MMIO_STATUS => self.set_status(setup, value),
             VIRTIO_MMIO_DEVICE_FEATURES_SEL => setup.device_features_page = value,
             VIRTIO_MMIO_DRIVER_FEATURES_SEL => setup.driver_features_page = value,
@@ -186,8 +187,8 @@ impl Transport {
         match (setup.status, status) {
             (_, 0) => {
                 self.engine.reset();
-                self.line.causes.store(0, SeqCst);
-                self.line.needs_reset.store(false, SeqCst);
+                self.irq.causes.store(0, SeqCst);
+                self.irq.needs_reset.store(false, SeqCst);
                 *setup = Setup::new(&self.engine);
             }
             (0, ACKNOWLEDGED) | (ACKNOWLEDGED, NEGOTIATING) => setup.status = status,
@@ -196,7 +197,7 @@ impl Transport {
                 setup.status = status;
                 if let Err(fault) = self.start_queues(setup) {
                     self.engine.tracer().record("fault", || json!({ "reason": fault.to_string() }));
-                    self.line.broken();
+                    self.irq.broken();
                 }
             }
             _ => setup.status |= status & VIRTIO_CONFIG_S_FAILED,
@@ -205,11 +206,12 @@ impl Transport {
 
     /// Starts every ready queue, or none.
     fn start_queues(&self, setup: &Setup) -> Result<(), Fault> {
-        let ready = setup.queues.iter().enumerate().filter(|(_, queue)| queue.ready);
-        let checked =
-            ready.map(|(index, queue)| Ok((index, Queue::new(queue.layout, &self.memory, setup.features)?)));
-        for (index, queue) in checked.collect::<Result<Vec<_>, Fault>>()? {
-            self.engine.start(index, queue, setup.features, self.line.clone(), None);
+        let mut queues = Vec::new();
+        for (index, queue) in setup.queues.iter().enumerate().filter(|(_, queue)| queue.ready) {
+            queues.push((index, Queue::new(queue.layout, &self.memory, setup.features)?));
+        }
+        for (index, queue) in queues {
+            self.engine.start(index, queue, setup.features, self.irq.clone(), None);
         }
         Ok(())
     }
@@ -239,8 +241,10 @@ impl Registers for Transport {
         for (queue, position) in setup.queues.iter_mut().zip(positions) {
             queue.layout.position = position.unwrap_or(0);
         }
-        let (description, line) = (self.engine.description(), &self.line);
-        let (causes, needs_reset) = (line.causes.load(SeqCst), line.needs_reset.load(SeqCst));
+
+        let description = self.engine.description();
+        let causes = self.irq.causes.load(SeqCst);
+        let needs_reset = self.irq.needs_reset.load(SeqCst);
         json!(Snapshot {
             id: description.id,
             config: description.config.clone(),
@@ -257,18 +261,22 @@ impl Registers for Transport {
         let lacks_features = setup.status & NEGOTIATED == NEGOTIATED && setup.features & !ours.features != 0;
         if (id, setup.queues.len()) != (ours.id, ours.queues) || lacks_features {
             return Err(io::Error::other(format!(
-                "another kind of device was saved in the place of {}",
+                "the snapshot has a different kind of device in the slot of {}",
                 ours.name
             )));
         }
-        device.filter(|device| !device.is_null()).map_or(Ok(()), |device| self.engine.restore(device))?;
-        self.line.causes.store(causes, SeqCst);
-        self.line.needs_reset.store(needs_reset, SeqCst);
+
+        if let Some(device) = device.filter(|device| !device.is_null()) {
+            self.engine.restore(device)?;
+        }
+        self.irq.causes.store(causes, SeqCst);
+        self.irq.needs_reset.store(needs_reset, SeqCst);
+
         if setup.status & RUNNING == RUNNING && !needs_reset {
             self.start_queues(&setup).map_err(io::Error::other)?;
-            // That is how a guest learns that the disk which it saw as empty now has a size.
+            // This interrupt tells the guest that a disk which was empty in the snapshot now has a size.
             if config != ours.config {
-                self.line.config_changed();
+                self.irq.config_changed();
             }
         }
         *self.setup.lock() = setup;

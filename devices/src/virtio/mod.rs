@@ -1,8 +1,9 @@
 //! What all virtio devices share.
 //!
 //! A *transport* ([`mmio`], or vhost-user in the VMM) learns from the guest's driver where its
-//! [`Queue`]s are, and hands them to an [`Engine`]. An [`EventLoop`] turns the engine, which
-//! lets its [`Device`](crate::Device) serve requests and then signals the driver.
+//! [`Queue`]s are, and hands them to an [`Engine`]. An [`EventLoop`] calls the engine once for each
+//! event. In each such *turn*, the [`Device`](crate::Device) serves requests and the engine then
+//! signals the driver.
 
 pub(crate) mod buffer;
 pub(crate) mod device;

@@ -1,6 +1,6 @@
 //! A split virtqueue (virtio 1.2, section 2.7).
 //!
-//! virtio-queue walks the rings, but passes over some faults in silence: a looping chain, for one,
+//! virtio-queue walks the rings, but ignores some errors: a looping chain, for example,
 //! simply ends. This wrapper turns each into a [`Fault`]. It writes the used ring itself, since a
 //! driver must sometimes see several requests complete at once.
 
@@ -49,7 +49,7 @@ fn broken_ring<E>(_: E) -> Fault {
 }
 
 impl Queue {
-    /// Checks that `layout` is aligned and lies whole within `memory`.
+    /// Checks that `layout` is aligned and lies entirely within `memory`.
     pub fn new(layout: QueueLayout, memory: &Memory, features: u64) -> Result<Self, Fault> {
         let build = || -> Option<virtio_queue::Queue> {
             let mut ring = virtio_queue::Queue::new(MAX_SIZE).ok()?;
@@ -139,6 +139,7 @@ fn validate(chain: DescriptorChain<&Memory>, memory: &Memory, queue: usize) -> R
     if !ended {
         return Err(Fault::Driver("a descriptor chain that loops, is too long or leaves its table"));
     }
+
     let (input, reply) = (Reader(input), Writer(reply));
     Ok(Request { input_len: input.remaining(), reply_len: reply.remaining(), input, reply, queue, head })
 }

@@ -23,14 +23,14 @@ const MAX_UNREAD_PACKETS: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Phase {
-    /// The host is connecting, and the guest has yet to be asked.
+    /// The host is connecting, and `OP_REQUEST` has not been sent to the guest yet.
     Requesting,
-    /// The guest has yet to answer.
+    /// `OP_REQUEST` has been sent, and the guest has not answered yet.
     Requested,
-    /// The guest is connecting, and has yet to be answered.
+    /// The guest is connecting, and `OP_RESPONSE` has not been sent yet.
     Responding,
     Open,
-    /// The guest has yet to be sent a reset.
+    /// `OP_RST` must be sent to the guest.
     Resetting,
     /// The guest has forgotten the connection. Only the backlog is left to deliver.
     Closed,
@@ -39,24 +39,27 @@ enum Phase {
 #[derive(Debug)]
 pub struct Connection {
     pub ports: Ports,
-    /// Whether the device has this connection in line for receive buffers.
-    pub in_line: bool,
+    /// Whether this connection is in the device's queue for receive buffers.
+    pub is_queued: bool,
     stream: UnixStream,
     phase: Phase,
     readable: bool,
 
-    /// `SHUTDOWN_*` flags: the guest's, the host's, and those of the host's that the guest knows.
-    guest_shut: u32,
-    host_shut: u32,
-    host_shut_told: u32,
+    /// The `SHUTDOWN_*` flags that the guest has sent.
+    guest_shutdown: u32,
+    /// The `SHUTDOWN_*` flags of the host socket.
+    host_shutdown: u32,
+    /// The value of `host_shutdown` that was last sent to the guest.
+    host_shutdown_sent: u32,
 
     /// Guest data that the host socket had no room for.
     backlog: VecDeque<u8>,
-    end_forwarded: bool,
-    /// Free-running byte counts (section 5.10.6.3): passed to the host, and as last told to the guest.
+    eof_forwarded: bool,
+    /// The free-running count of bytes passed to the host (section 5.10.6.3).
     forwarded: u32,
+    /// The value of `forwarded` that was last sent to the guest.
     forwarded_told: u32,
-    credit_asked: bool,
+    credit_requested: bool,
 
     sent: u32,
     guest_forwarded: u32,
@@ -65,9 +68,10 @@ pub struct Connection {
     unread_packets: VecDeque<u32>,
 }
 
-/// What it takes to go on with an open connection over another host socket. This is a stored format.
+/// The state needed to restore an open connection over another host socket. This is stored in snapshots, so
+/// it must stay compatible.
 #[derive(Serialize, Deserialize)]
-pub struct Bookmark {
+pub struct SavedConnection {
     forwarded: u32,
     forwarded_told: u32,
     sent: u32,
@@ -75,7 +79,7 @@ pub struct Bookmark {
     guest_buffer: u32,
 }
 
-fn count(len: usize) -> u32 {
+fn to_u32(len: usize) -> u32 {
     u32::try_from(len).unwrap_or(u32::MAX)
 }
 
@@ -83,18 +87,18 @@ impl Connection {
     pub fn from_host(ports: Ports, stream: UnixStream) -> Self {
         Self {
             ports,
-            in_line: false,
+            is_queued: false,
             stream,
             phase: Phase::Requesting,
             readable: false,
-            guest_shut: 0,
-            host_shut: 0,
-            host_shut_told: 0,
+            guest_shutdown: 0,
+            host_shutdown: 0,
+            host_shutdown_sent: 0,
             backlog: VecDeque::new(),
-            end_forwarded: false,
+            eof_forwarded: false,
             forwarded: 0,
             forwarded_told: 0,
-            credit_asked: false,
+            credit_requested: false,
             sent: 0,
             guest_forwarded: 0,
             guest_buffer: 0,
@@ -104,22 +108,29 @@ impl Connection {
 
     pub fn from_guest(ports: Ports, stream: UnixStream, request: &Header) -> Self {
         let mut connection = Self { phase: Phase::Responding, ..Self::from_host(ports, stream) };
-        connection.note_credit(request);
+        connection.update_credit(request);
         connection
     }
 
-    /// Absent unless it is open both ways, with nothing held back.
-    pub fn bookmark(&self) -> Option<Bookmark> {
+    /// Returns `None` unless the connection is open in both directions and has no backlog.
+    pub fn save(&self) -> Option<SavedConnection> {
         let Self { forwarded, forwarded_told, sent, guest_forwarded, guest_buffer, .. } = *self;
-        let is_plain =
-            self.phase == Phase::Open && self.guest_shut | self.host_shut == 0 && self.backlog.is_empty();
-        is_plain.then_some(Bookmark { forwarded, forwarded_told, sent, guest_forwarded, guest_buffer })
+        let can_be_saved = self.phase == Phase::Open
+            && self.guest_shutdown | self.host_shutdown == 0
+            && self.backlog.is_empty();
+        can_be_saved.then_some(SavedConnection {
+            forwarded,
+            forwarded_told,
+            sent,
+            guest_forwarded,
+            guest_buffer,
+        })
     }
 
-    pub fn from_bookmark(ports: Ports, stream: UnixStream, bookmark: Bookmark) -> Self {
-        let Bookmark { forwarded, forwarded_told, sent, guest_forwarded, guest_buffer } = bookmark;
-        let (phase, fresh) = (Phase::Open, Self::from_host(ports, stream));
-        Self { phase, forwarded, forwarded_told, sent, guest_forwarded, guest_buffer, ..fresh }
+    pub fn restore(ports: Ports, stream: UnixStream, saved: SavedConnection) -> Self {
+        let SavedConnection { forwarded, forwarded_told, sent, guest_forwarded, guest_buffer } = saved;
+        let fresh = Self::from_host(ports, stream);
+        Self { phase: Phase::Open, forwarded, forwarded_told, sent, guest_forwarded, guest_buffer, ..fresh }
     }
 
     /// Whether the guest may use these ports for another connection.
@@ -142,19 +153,19 @@ impl Connection {
 
     /// Handles a packet from the guest.
     pub fn receive(&mut self, header: &Header, payload: &mut Reader) {
-        self.note_credit(header);
+        self.update_credit(header);
         match (self.phase, header.op.get()) {
             (_, OP_RST) => self.phase = Phase::Closed,
             (Phase::Requested, OP_RESPONSE) => self.phase = Phase::Open,
             (Phase::Open, OP_RW) => self.forward(payload, header.len.get() as usize),
-            (Phase::Open, OP_SHUTDOWN) => self.guest_shut_down(header.flags.get() & SHUTDOWN_BOTH),
-            (Phase::Open, OP_CREDIT_REQUEST) => self.credit_asked = true,
+            (Phase::Open, OP_SHUTDOWN) => self.handle_guest_shutdown(header.flags.get() & SHUTDOWN_BOTH),
+            (Phase::Open, OP_CREDIT_REQUEST) => self.credit_requested = true,
             (Phase::Open, OP_CREDIT_UPDATE) => {}
             _ => self.phase = Phase::Resetting,
         }
     }
 
-    fn note_credit(&mut self, header: &Header) {
+    fn update_credit(&mut self, header: &Header) {
         self.guest_buffer = header.buf_alloc.get();
         self.guest_forwarded = header.fwd_cnt.get();
         let unread = self.sent.wrapping_sub(self.guest_forwarded);
@@ -163,20 +174,21 @@ impl Connection {
 
     fn forward(&mut self, payload: &mut Reader, len: usize) {
         let within_credit = self.backlog.len() + len <= BUFFER_LEN as usize;
-        if !within_credit || len > payload.remaining() || self.guest_shut & SHUTDOWN_SEND != 0 {
+        if !within_credit || len > payload.remaining() || self.guest_shutdown & SHUTDOWN_SEND != 0 {
             self.phase = Phase::Resetting;
             return;
         }
-        if self.host_shut & SHUTDOWN_RECEIVE != 0 {
+        if self.host_shutdown & SHUTDOWN_RECEIVE != 0 {
             return;
         }
+
         let attempt = if self.backlog.is_empty() { payload.send_to(&self.stream, len) } else { Ok(0) };
         let sent = match attempt {
             Ok(sent) => sent,
             Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
             Err(_) => return self.host_stopped_reading(),
         };
-        self.forwarded = self.forwarded.wrapping_add(count(sent));
+        self.forwarded = self.forwarded.wrapping_add(to_u32(sent));
         if std::io::copy(&mut payload.take((len - sent) as u64), &mut self.backlog).is_err() {
             self.phase = Phase::Resetting;
         }
@@ -187,32 +199,32 @@ impl Connection {
             match (&self.stream).write(self.backlog.as_slices().0) {
                 Ok(sent) => {
                     self.backlog.drain(..sent);
-                    self.forwarded = self.forwarded.wrapping_add(count(sent));
+                    self.forwarded = self.forwarded.wrapping_add(to_u32(sent));
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Err(_) => return self.host_stopped_reading(),
             }
         }
         // Only once, because a shutdown makes the socket ready, which leads back here.
-        if self.guest_shut & SHUTDOWN_SEND != 0 && !std::mem::replace(&mut self.end_forwarded, true) {
+        if self.guest_shutdown & SHUTDOWN_SEND != 0 && !std::mem::replace(&mut self.eof_forwarded, true) {
             // This fails only if the host has closed its end, and then nobody needs telling.
             let _ = self.stream.shutdown(Shutdown::Write);
         }
     }
 
     fn host_stopped_reading(&mut self) {
-        self.host_shut |= SHUTDOWN_RECEIVE;
+        self.host_shutdown |= SHUTDOWN_RECEIVE;
         self.backlog = VecDeque::new();
     }
 
-    fn guest_shut_down(&mut self, flags: u32) {
-        self.guest_shut |= flags;
+    fn handle_guest_shutdown(&mut self, flags: u32) {
+        self.guest_shutdown |= flags;
         if flags & SHUTDOWN_RECEIVE != 0 {
             let _ = self.stream.shutdown(Shutdown::Read);
         }
         self.flush_backlog();
         // A clean close is a full shutdown answered by a reset (section 5.10.6.5).
-        if self.guest_shut == SHUTDOWN_BOTH {
+        if self.guest_shutdown == SHUTDOWN_BOTH {
             self.phase = Phase::Resetting;
         }
     }
@@ -225,36 +237,37 @@ impl Connection {
         self.guest_buffer.saturating_sub(self.sent.wrapping_sub(self.guest_forwarded))
     }
 
-    /// The kind of packet that the guest is due, if any.
-    pub fn due(&self) -> Option<u16> {
-        let may_send = self.host_shut & SHUTDOWN_SEND == 0 && self.guest_shut & SHUTDOWN_RECEIVE == 0;
+    /// The operation of the next packet to send to the guest, if there is one.
+    pub fn next_op(&self) -> Option<u16> {
+        let may_send = self.host_shutdown & SHUTDOWN_SEND == 0 && self.guest_shutdown & SHUTDOWN_RECEIVE == 0;
         // Linux sends no further ahead than its own buffer, if that is smaller than ours.
-        let worth_telling = (BUFFER_LEN.min(self.guest_buffer) / 4).max(1);
+        let update_threshold = (BUFFER_LEN.min(self.guest_buffer) / 4).max(1);
+        let unreported = self.forwarded.wrapping_sub(self.forwarded_told);
+
         match self.phase {
             Phase::Requesting => Some(OP_REQUEST),
             Phase::Responding => Some(OP_RESPONSE),
             Phase::Resetting => Some(OP_RST),
             Phase::Requested | Phase::Closed => None,
-            Phase::Open if self.host_shut != self.host_shut_told => Some(OP_SHUTDOWN),
+            Phase::Open if self.host_shutdown != self.host_shutdown_sent => Some(OP_SHUTDOWN),
             Phase::Open if self.readable && may_send && self.credit() > 0 => Some(OP_RW),
-            Phase::Open => (self.credit_asked
-                || self.forwarded.wrapping_sub(self.forwarded_told) >= worth_telling)
-                .then_some(OP_CREDIT_UPDATE),
+            Phase::Open if self.credit_requested || unreported >= update_threshold => Some(OP_CREDIT_UPDATE),
+            Phase::Open => None,
         }
     }
 
     /// Makes the next packet for the guest, writing any data to `payload`, which has room for some.
     pub fn send(&mut self, payload: &mut Writer) -> Option<Header> {
-        let op = self.due()?;
+        let op = self.next_op()?;
         let mut header = Header::to_guest(self.ports, op);
         match op {
             OP_REQUEST => self.phase = Phase::Requested,
             OP_RESPONSE => self.phase = Phase::Open,
             OP_RST => self.phase = Phase::Closed,
             OP_SHUTDOWN => {
-                header.flags = self.host_shut.into();
-                self.host_shut_told = self.host_shut;
-                if self.host_shut == SHUTDOWN_BOTH {
+                header.flags = self.host_shutdown.into();
+                self.host_shutdown_sent = self.host_shutdown;
+                if self.host_shutdown == SHUTDOWN_BOTH {
                     self.phase = Phase::Closed;
                 }
             }
@@ -264,23 +277,24 @@ impl Connection {
             },
             _ => {}
         }
+
         header.buf_alloc = BUFFER_LEN.into();
         header.fwd_cnt = self.forwarded.into();
         self.forwarded_told = self.forwarded;
-        self.credit_asked = false;
+        self.credit_requested = false;
         Some(header)
     }
 
-    /// After `None`, data is no longer [`due`](Self::due).
+    /// Reads from the host socket into `payload`. After `None`, [`next_op`](Self::next_op) no longer gives `OP_RW`.
     fn read_host(&mut self, payload: &mut Writer) -> Option<u32> {
         match payload.receive_from(&self.stream, self.credit().min(MAX_PAYLOAD) as usize) {
             Ok(len @ 1..) => {
-                self.sent = self.sent.wrapping_add(count(len));
+                self.sent = self.sent.wrapping_add(to_u32(len));
                 self.unread_packets.push_back(self.sent);
-                return Some(count(len));
+                return Some(to_u32(len));
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => self.readable = false,
-            Ok(0) | Err(_) => self.host_shut |= SHUTDOWN_SEND,
+            Ok(0) | Err(_) => self.host_shutdown |= SHUTDOWN_SEND,
         }
         None
     }

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
-use self::connection::{Bookmark, Connection};
+use self::connection::{Connection, SavedConnection};
 pub use self::muxer::Muxer;
 use self::muxer::Sockets;
 pub use self::packet::Ports;
@@ -32,10 +32,10 @@ const TX_QUEUE: usize = 1;
 /// Receive, transmit, and one for events, of which this device has none.
 const QUEUES: usize = 3;
 
-/// With this many refusals undelivered, the guest's packets wait in its own queue.
+/// With this many `OP_RST` replies unsent, the device stops taking packets from the transmit queue.
 const MAX_REFUSALS: usize = 256;
 
-/// The most connections that the guest may have asked for, and had no answer to.
+/// The most connection requests from the guest that may wait for an answer from the host.
 const MAX_UNANSWERED: usize = 256;
 
 /// The highest port that the host can accept on.
@@ -43,25 +43,25 @@ pub const MAX_PORT: u32 = FIRST_TOKEN - 1;
 
 /// Connections from the host take their token as their port.
 const FIRST_TOKEN: Token = 1 << 30;
-const SWITCHBOARD: Token = 0;
+const MUXER_TOKEN: Token = 0;
 
-/// This is a stored format.
+/// The device's state. This is stored in snapshots, so it must stay compatible.
 #[derive(Serialize, Deserialize)]
 struct Snapshot {
     next_token: Token,
-    /// Every connection that the guest may believe in.
-    connections: Vec<(Ports, Option<Bookmark>)>,
+    /// Every connection that the guest may still consider open or pending.
+    connections: Vec<(Ports, Option<SavedConnection>)>,
 }
 
 /// The socket device.
 pub struct Vsock {
     sockets: Arc<Sockets>,
-    watching_switchboard: bool,
+    is_watching_muxer: bool,
     connections: HashMap<Token, Connection>,
     tokens: HashMap<Ports, Token>,
     next_token: Token,
-    /// Connections that may have a packet for the guest. They take turns, one packet each.
-    line: VecDeque<Token>,
+    /// Connections that may have a packet for the guest. They are served round-robin, one packet each.
+    rx_waiters: VecDeque<Token>,
     refusals: VecDeque<Header>,
     unanswered: HashMap<Ports, Header>,
     /// Connections whose host sockets have become ready since the last turn.
@@ -69,16 +69,16 @@ pub struct Vsock {
 }
 
 impl Vsock {
-    /// A device with no connections, and the handle that gives it some.
+    /// Creates a device with no connections, and the [`Muxer`] through which the host adds them.
     pub fn new() -> io::Result<(Self, Muxer)> {
         let sockets = Arc::new(Sockets::new()?);
         let device = Self {
             sockets: sockets.clone(),
-            watching_switchboard: false,
+            is_watching_muxer: false,
             connections: HashMap::new(),
             tokens: HashMap::new(),
             next_token: FIRST_TOKEN,
-            line: VecDeque::new(),
+            rx_waiters: VecDeque::new(),
             refusals: VecDeque::new(),
             unanswered: HashMap::new(),
             woken: Vec::new(),
@@ -101,31 +101,32 @@ impl Vsock {
         let token = self.next_token;
         let connection = make(token);
         context.watch(&connection, token)?;
-        // A late answer to an earlier call would put a second connection on these ports.
+
+        // A late answer to an earlier request would put a second connection on these ports.
         self.unanswered.remove(&connection.ports);
         self.tokens.insert(connection.ports, token);
         self.connections.insert(token, connection);
         // Ports are not reused soon, since the guest may still have packets on the way to an old one.
         self.next_token = (token + 1) % FIRST_TOKEN + FIRST_TOKEN;
-        self.review(token, context);
+        self.update_connection(token, context);
         Ok(true)
     }
 
-    /// Acts on a change in a connection: puts it in line, frees its ports or drops it.
-    fn review(&mut self, token: Token, context: &mut Context<'_>) {
+    /// Acts on a change in a connection: queues it for a receive buffer, frees its ports or drops it.
+    fn update_connection(&mut self, token: Token, context: &mut Context<'_>) {
         let Some(connection) = self.connections.get_mut(&token) else { return };
         if connection.is_closed() && self.tokens.get(&connection.ports) == Some(&token) {
             self.tokens.remove(&connection.ports);
         }
         if connection.is_finished() {
             context.unwatch(connection.as_fd());
-            if connection.in_line {
-                self.line.retain(|waiting| *waiting != token);
+            if connection.is_queued {
+                self.rx_waiters.retain(|waiting| *waiting != token);
             }
             self.connections.remove(&token);
-        } else if !connection.in_line && connection.due().is_some() {
-            connection.in_line = true;
-            self.line.push_back(token);
+        } else if !connection.is_queued && connection.next_op().is_some() {
+            connection.is_queued = true;
+            self.rx_waiters.push_back(token);
         }
     }
 
@@ -135,13 +136,15 @@ impl Vsock {
             let header: Header = request.input.get()?;
             context.trace("from_guest", || header.to_json());
             let known = header.ports_from_guest().and_then(|ports| self.tokens.get(&ports)).copied();
-            if let Some((token, connection)) =
-                known.and_then(|token| Some((token, self.connections.get_mut(&token)?)))
+            if let Some(token) = known
+                && let Some(connection) = self.connections.get_mut(&token)
             {
                 connection.receive(&header, &mut request.input);
-                self.review(token, context);
+                self.update_connection(token, context);
             } else if header.op == OP_RST {
-                header.ports_from_guest().and_then(|ports| self.unanswered.remove(&ports));
+                if let Some(ports) = header.ports_from_guest() {
+                    self.unanswered.remove(&ports);
+                }
             } else if !self.accept(&header, context)? {
                 self.refusals.push_back(header.refusal());
             }
@@ -157,16 +160,22 @@ impl Vsock {
         if let Some(stream) = self.sockets.take_offer(ports.host) {
             return self.open(context, |_| Connection::from_guest(ports, stream, header));
         }
-        let is_announced = self.unanswered.len() < MAX_UNANSWERED && self.sockets.announce(ports);
-        self.unanswered.extend(is_announced.then_some((ports, *header)));
-        Ok(is_announced)
+
+        let is_pending = self.unanswered.len() < MAX_UNANSWERED && self.sockets.notify_listener(ports);
+        if is_pending {
+            self.unanswered.insert(ports, *header);
+        }
+        Ok(is_pending)
     }
 
     fn take_answers(&mut self, context: &mut Context<'_>) -> io::Result<()> {
         while let Some((ports, stream)) = self.sockets.take_answer() {
             let Some(header) = self.unanswered.remove(&ports) else { continue };
-            let open = |stream| self.open(context, |_| Connection::from_guest(ports, stream, &header));
-            if !stream.map_or(Ok(false), open)? {
+            let is_open = match stream {
+                Some(stream) => self.open(context, |_| Connection::from_guest(ports, stream, &header))?,
+                None => false,
+            };
+            if !is_open {
                 self.refusals.push_back(header.refusal());
             }
         }
@@ -174,26 +183,30 @@ impl Vsock {
     }
 
     fn send_to_guest(&mut self, context: &mut Context<'_>) -> Result<(), Fault> {
-        while !(self.refusals.is_empty() && self.line.is_empty()) {
+        while !(self.refusals.is_empty() && self.rx_waiters.is_empty()) {
             let Some(mut request) = context.take(RX_QUEUE)? else { break };
-            let mut header_room = request.reply.reserve(size_of::<Header>());
+            let mut header_buffer = request.reply.reserve(size_of::<Header>());
             if request.reply.remaining() == 0 {
                 return Err(Fault::Driver("a receive buffer with no room for data"));
             }
+
             let mut header = self.refusals.pop_front();
-            while let Some(token) = self.line.pop_front_if(|_| header.is_none()) {
+            while header.is_none()
+                && let Some(token) = self.rx_waiters.pop_front()
+            {
                 if let Some(connection) = self.connections.get_mut(&token) {
-                    connection.in_line = false;
+                    connection.is_queued = false;
                     header = connection.send(&mut request.reply);
                 }
-                self.review(token, context);
+                self.update_connection(token, context);
             }
             let Some(header) = header else {
                 context.put_back(request);
                 break;
             };
+
             context.trace("to_guest", || header.to_json());
-            header_room.put(&header)?;
+            header_buffer.put(&header)?;
             context.complete(request)?;
         }
         Ok(())
@@ -206,23 +219,27 @@ impl Device for Vsock {
     }
 
     fn serve(&mut self, context: &mut Context<'_>) -> Result<(), Fault> {
-        if !std::mem::replace(&mut self.watching_switchboard, true) {
-            context.watch(&self.sockets.doorbell, SWITCHBOARD)?;
-            self.connections.iter().try_for_each(|(token, restored)| context.watch(restored, *token))?;
+        if !std::mem::replace(&mut self.is_watching_muxer, true) {
+            context.watch(&self.sockets.doorbell, MUXER_TOKEN)?;
+            for (token, restored) in &self.connections {
+                context.watch(restored, *token)?;
+            }
         }
-        while let Some((guest, stream)) = self.sockets.take_call() {
+
+        while let Some((guest, stream)) = self.sockets.take_host_connection() {
             self.open(context, |host| Connection::from_host(Ports { host, guest }, stream))?;
         }
         self.take_answers(context)?;
         while let Some(token) = self.woken.pop() {
-            self.review(token, context);
+            self.update_connection(token, context);
         }
+
         loop {
             self.receive_from_guest(context)?;
-            let held_up = self.refusals.len() >= MAX_REFUSALS;
+            let was_blocked = self.refusals.len() >= MAX_REFUSALS;
             self.send_to_guest(context)?;
             // No notification will come for packets that were left waiting behind refusals.
-            if !held_up || self.refusals.len() >= MAX_REFUSALS {
+            if !was_blocked || self.refusals.len() >= MAX_REFUSALS {
                 return Ok(());
             }
         }
@@ -240,7 +257,7 @@ impl Device for Vsock {
     fn reset(&mut self, context: &mut Context<'_>) {
         self.connections.drain().for_each(|(_, connection)| context.unwatch(connection.as_fd()));
         self.tokens.clear();
-        self.line.clear();
+        self.rx_waiters.clear();
         self.refusals.clear();
         self.unanswered.clear();
     }
@@ -249,27 +266,28 @@ impl Device for Vsock {
         let open = self
             .tokens
             .iter()
-            .map(|(ports, token)| (*ports, self.connections.get(token).and_then(Connection::bookmark)));
+            .map(|(ports, token)| (*ports, self.connections.get(token).and_then(Connection::save)));
         let refused = self.refusals.iter().take(2 * MAX_CONNECTIONS).map(Header::ports_to_guest);
         let others = self.unanswered.keys().copied().chain(refused).map(|ports| (ports, None));
         json!(Snapshot { next_token: self.next_token, connections: open.chain(others).collect() })
     }
 
-    /// A connection to a port that has been [offered](Muxer::accept_once) goes on over that
-    /// socket. The rest are reset one by one, since a transport reset would end that one too.
+    /// A connection to a port that has been [offered](Muxer::accept_once) continues over that socket.
+    /// The others are reset one by one, since a transport reset would close every connection.
     fn restore(&mut self, saved: Saved) -> io::Result<()> {
         let Snapshot { next_token, connections } = serde_json::from_value(saved)?;
         self.next_token = next_token % FIRST_TOKEN + FIRST_TOKEN;
-        for ((ports, bookmark), token) in connections.into_iter().zip(SWITCHBOARD + 1..) {
-            match bookmark.and_then(|bookmark| Some((self.sockets.take_offer(ports.host)?, bookmark))) {
-                Some((stream, bookmark)) => {
+        for ((ports, state), token) in connections.into_iter().zip(MUXER_TOKEN + 1..) {
+            match state.and_then(|state| Some((self.sockets.take_offer(ports.host)?, state))) {
+                Some((stream, state)) => {
                     self.tokens.insert(ports, token);
-                    self.connections.insert(token, Connection::from_bookmark(ports, stream, bookmark));
+                    self.connections.insert(token, Connection::restore(ports, stream, state));
                 }
                 None => self.refusals.push_back(Header::to_guest(ports, OP_RST)),
             }
         }
-        // A restored guest has programs of its own, and none of them may take what was meant for init.
+
+        // A restored guest is already running programs, and none of them may take an offer meant for init.
         self.sockets.withdraw_offers();
         Ok(())
     }

@@ -10,17 +10,17 @@ use parking_lot::Mutex;
 
 use super::{MAX_CONNECTIONS, Ports};
 
-type Waiting = Mutex<VecDeque<(u32, UnixStream)>>;
-type Operator = Box<dyn Fn(Ports) + Send>;
+type PendingSockets = Mutex<VecDeque<(u32, UnixStream)>>;
+type Listener = Box<dyn Fn(Ports) + Send>;
 
-/// Joins host sockets to a guest's ports. A connection that the guest refuses reads as closed.
+/// Connects host sockets to a guest's ports. If the guest refuses a connection, the host socket reads EOF.
 #[derive(Clone)]
 pub struct Muxer(pub(super) Arc<Sockets>);
 
 impl Muxer {
     /// Connects `stream` to whatever listens on `port` in the guest.
     pub fn connect(&self, port: u32, stream: UnixStream) -> io::Result<()> {
-        add(&self.0.calls, port, stream)?;
+        add(&self.0.host_connections, port, stream)?;
         self.0.doorbell.ring();
         Ok(())
     }
@@ -30,20 +30,21 @@ impl Muxer {
         add(&self.0.offers, port, stream)
     }
 
-    /// Tells `operator` of each connection that the guest asks for on host `port`. The guest waits
+    /// Calls `listener` for each connection that the guest requests on host `port`. The guest waits
     /// for the [`answer`](Self::answer).
-    pub fn listen(&self, port: u32, operator: impl Fn(Ports) + Send + 'static) {
-        self.0.operators.lock().insert(port, Box::new(operator));
+    pub fn listen(&self, port: u32, listener: impl Fn(Ports) + Send + 'static) {
+        self.0.listeners.lock().insert(port, Box::new(listener));
     }
 
-    /// Joins a connection that the guest asked for to `stream`, or with none refuses it.
-    pub fn answer(&self, call: Ports, stream: Option<UnixStream>) {
-        self.0.answers.lock().push_back((call, stream.filter(|stream| stream.set_nonblocking(true).is_ok())));
+    /// Accepts a connection that the guest requested and joins it to `stream`, or refuses it if that is `None`.
+    pub fn answer(&self, ports: Ports, stream: Option<UnixStream>) {
+        let stream = stream.filter(|stream| stream.set_nonblocking(true).is_ok());
+        self.0.answers.lock().push_back((ports, stream));
         self.0.doorbell.ring();
     }
 }
 
-fn add(waiting: &Waiting, port: u32, stream: UnixStream) -> io::Result<()> {
+fn add(waiting: &PendingSockets, port: u32, stream: UnixStream) -> io::Result<()> {
     stream.set_nonblocking(true)?;
     let mut waiting = waiting.lock();
     if waiting.len() >= MAX_CONNECTIONS {
@@ -58,29 +59,29 @@ fn add(waiting: &Waiting, port: u32, stream: UnixStream) -> io::Result<()> {
 /// Sockets that are not yet connections.
 pub(super) struct Sockets {
     pub doorbell: Doorbell,
-    calls: Waiting,
-    offers: Waiting,
-    operators: Mutex<HashMap<u32, Operator>>,
+    host_connections: PendingSockets,
+    offers: PendingSockets,
+    listeners: Mutex<HashMap<u32, Listener>>,
     answers: Mutex<VecDeque<(Ports, Option<UnixStream>)>>,
 }
 
 impl Sockets {
     pub fn new() -> io::Result<Self> {
-        let (calls, offers, operators, answers) = Default::default();
-        Ok(Self { doorbell: Doorbell::new()?, calls, offers, operators, answers })
+        let (host_connections, offers, listeners, answers) = Default::default();
+        Ok(Self { doorbell: Doorbell::new()?, host_connections, offers, listeners, answers })
     }
 
-    /// Returns false if nobody listens there.
-    pub fn announce(&self, call: Ports) -> bool {
-        self.operators.lock().get(&call.host).map(|operator| operator(call)).is_some()
+    /// Passes a guest's connection request to the listener on its host port. Returns false if there is none.
+    pub fn notify_listener(&self, ports: Ports) -> bool {
+        self.listeners.lock().get(&ports.host).map(|listener| listener(ports)).is_some()
     }
 
     pub fn take_answer(&self) -> Option<(Ports, Option<UnixStream>)> {
         self.answers.lock().pop_front()
     }
 
-    pub fn take_call(&self) -> Option<(u32, UnixStream)> {
-        self.calls.lock().pop_front()
+    pub fn take_host_connection(&self) -> Option<(u32, UnixStream)> {
+        self.host_connections.lock().pop_front()
     }
 
     pub fn withdraw_offers(&self) {

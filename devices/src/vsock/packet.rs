@@ -26,9 +26,9 @@ pub const SHUTDOWN_BOTH: u32 = SHUTDOWN_RECEIVE | SHUTDOWN_SEND;
 /// The two ends of a connection.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Ports {
-    /// The host's.
+    /// The host's port.
     pub host: u32,
-    /// The guest's.
+    /// The guest's port.
     pub guest: u32,
 }
 
@@ -71,7 +71,7 @@ impl Header {
         Ports { host: self.src_port.get(), guest: self.dst_port.get() }
     }
 
-    /// The connection that a packet from the guest belongs to, if it is one we could have.
+    /// The connection that a packet from the guest belongs to, unless its addresses or type are not this device's.
     pub fn ports_from_guest(&self) -> Option<Ports> {
         (self.src_cid == GUEST_CID && self.dst_cid == HOST_CID && self.kind == TYPE_STREAM)
             .then(|| Ports { host: self.dst_port.get(), guest: self.src_port.get() })

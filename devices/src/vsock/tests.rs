@@ -145,9 +145,9 @@ fn each_side_can_close_its_half_and_still_read() {
 #[test]
 fn data_sent_before_the_host_closes_arrives() {
     let mut guest = Guest::new();
-    guest.connect(PORTS).write_all(b"last words").unwrap();
+    guest.connect(PORTS).write_all(b"final data").unwrap();
     let packets: Vec<_> = std::iter::from_fn(|| guest.receive()).collect();
-    assert!(packets.iter().any(|(_, data)| data == b"last words"));
+    assert!(packets.iter().any(|(_, data)| data == b"final data"));
     assert_eq!(packets.last().unwrap().0.flags, SHUTDOWN_BOTH);
 }
 
@@ -243,8 +243,9 @@ fn a_device_reset_closes_connections_and_keeps_offers() {
 
 #[test]
 fn a_call_to_a_listener_waits_for_its_answer() {
-    let (mut guest, (tell, calls)) = (Guest::new(), std::sync::mpsc::channel());
-    guest.muxer.listen(PORTS.host, move |call| tell.send(call).unwrap());
+    let mut guest = Guest::new();
+    let (sender, calls) = std::sync::mpsc::channel();
+    guest.muxer.listen(PORTS.host, move |call| sender.send(call).unwrap());
     for (stream, op) in [(None, OP_RST), (Some(UnixStream::pair().unwrap()), OP_RESPONSE)] {
         guest.send(PORTS, OP_REQUEST, 0, &[]);
         assert!(guest.receive().is_none());
@@ -263,7 +264,8 @@ fn a_late_answer_does_not_join_a_second_socket_to_a_connection() {
     let mut guest = Guest::new();
     guest.muxer.listen(PORTS.host, drop);
     guest.send(PORTS, OP_REQUEST, 0, &[]);
-    let (_offered, (late, theirs)) = (guest.connect(PORTS), UnixStream::pair().unwrap());
+    let _offered = guest.connect(PORTS);
+    let (late, theirs) = UnixStream::pair().unwrap();
     guest.muxer.answer(PORTS, Some(theirs));
     assert!(guest.receive().is_none());
     assert_eq!(guest.read_to_end(&late), b"");
@@ -271,9 +273,11 @@ fn a_late_answer_does_not_join_a_second_socket_to_a_connection() {
 
 #[test]
 fn after_a_restore_only_an_offered_connection_goes_on() {
-    let (mut guest, other) = (Guest::new(), Ports { host: 8, guest: 5001 });
+    let mut guest = Guest::new();
+    let other = Ports { host: 8, guest: 5001 };
     let _old = [guest.connect(PORTS), guest.connect(other)];
-    let ((device, muxer), (mut ours, theirs)) = (Vsock::new().unwrap(), UnixStream::pair().unwrap());
+    let (device, muxer) = Vsock::new().unwrap();
+    let (mut ours, theirs) = UnixStream::pair().unwrap();
     muxer.accept_once(PORTS.host, theirs).unwrap();
     guest = Guest { driver: guest.driver.moved_to(device).unwrap(), muxer, ..guest };
     assert_eq!(guest.expect(OP_RST).ports_to_guest(), other);
