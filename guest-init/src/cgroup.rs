@@ -1,7 +1,7 @@
 //! Each command has a cgroup under `/workload`, apart from init. That is how its descendants are
-//! found, and how a kill for want of memory is traced to it.
+//! found, and how an OOM kill is attributed to it.
 //!
-//! Empty cgroups are used again. Making one is slow, and the kernel keeps a removed one for as long
+//! Empty cgroups are reused. Creating one is slow, and the kernel keeps a removed one for as long
 //! as any page that it read stays cached.
 
 use std::fs::{self, File};
@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 const ROOT: &str = "/sys/fs/cgroup";
 pub const WORKLOAD: &str = "/sys/fs/cgroup/workload";
 
-/// Those whose commands have ended, though background children may live on in some.
+/// Cgroups whose commands have ended. Some may still contain background children.
 static RELEASED: Mutex<Vec<Cgroup>> = Mutex::new(Vec::new());
 
 pub fn prepare() -> Result<()> {
@@ -24,14 +24,15 @@ pub fn prepare() -> Result<()> {
         fs::write(format!("{parent}/cgroup.subtree_control"), "+memory +pids")
             .context("cannot enable cgroups")?;
     }
-    // A command that forks without end must leave init room for threads and new commands.
+
+    // A fork bomb must leave init enough PIDs for threads and new commands.
     let limit =
         |name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse::<u64>().ok();
     let tasks = limit("threads-max").min(limit("pid_max")).context("cannot read the limits on tasks")?;
     Ok(fs::write(format!("{WORKLOAD}/pids.max"), (tasks / 2).to_string())?)
 }
 
-/// The processes and threads of all commands.
+/// The number of processes and threads of all commands.
 pub fn tasks() -> io::Result<u64> {
     fs::read_to_string(format!("{WORKLOAD}/pids.current"))?.trim().parse().map_err(io::Error::other)
 }
@@ -53,7 +54,7 @@ pub fn count(file: &File, key: &str) -> Option<u64> {
 }
 
 impl Cgroup {
-    /// One with no process in it.
+    /// Returns an empty cgroup, reusing a released one if possible.
     pub fn take() -> io::Result<Self> {
         let mut released = RELEASED.lock().unwrap_or_else(PoisonError::into_inner);
         let empty = released.iter().rposition(|cgroup| count(&cgroup.events, "populated ") == Some(0));

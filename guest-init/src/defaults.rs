@@ -13,7 +13,7 @@ const SYSCTLS: [(&str, &str); 9] = [
     ("fs/inotify/max_user_watches", "1048576"),
     ("fs/inotify/max_user_instances", "8192"),
     ("fs/epoll/max_user_watches", "1048576"),
-    // These three are as current distributions with systemd have them.
+    // These three match current systemd distributions.
     ("fs/file-max", "9223372036854775807"),
     ("kernel/pid_max", "4194304"),
     ("vm/max_map_count", "1048576"),
@@ -24,11 +24,11 @@ const SYSCTLS: [(&str, &str); 9] = [
     ("net/ipv4/ping_group_range", "0 2147483647"),
 ];
 
-/// The kernel makes these for root alone, and udev opens them to all.
+/// The kernel creates these devices for root only, and udev normally opens them to every user.
 const PUBLIC_DEVICES: [&str; 2] = ["/dev/fuse", "/dev/net/tun"];
 
 pub fn apply() -> Result<()> {
-    // A kernel of the user's own may lack any of these.
+    // A custom kernel may lack any of these.
     for (name, value) in SYSCTLS {
         let _ = fs::write(format!("/proc/sys/{name}"), value);
     }

@@ -16,11 +16,11 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 /// The block size of every filesystem that the host makes.
 const BLOCK: u64 = 4096;
 
-/// For those filesystems. They are sparse, so unused inode tables read as zeros already, and freed blocks can go
-/// back to the host.
+/// Mount options for the filesystems that the host makes. They are sparse, so unused inode tables already read
+/// as zeros, and freed blocks can be returned to the host.
 pub const MANAGED_OPTIONS: &CStr = c"noinit_itable,no_prefetch_block_bitmaps,discard";
 
-/// For a disk of the user's own, whose file must keep the space that it has.
+/// Mount options for a disk that the user supplied. There is no `discard`, since its file must keep its space.
 pub const ATTACHED_OPTIONS: &CStr = c"noinit_itable,no_prefetch_block_bitmaps";
 
 #[derive(Default)]
@@ -35,8 +35,10 @@ impl Disks {
         Ok(Self(fs::read_dir("/sys/block")?.flatten().filter_map(named).collect()))
     }
 
-    /// After a warm start a disk is empty until the kernel has dealt with the interrupt that says
-    /// otherwise. That comes before the host's first word, so this seldom has to wait.
+    /// The device path of the disk with this serial number.
+    ///
+    /// After a warm start a disk has size 0 until the kernel handles its configuration interrupt. That interrupt
+    /// comes before the host's first message, so this seldom has to wait.
     pub fn path(&self, serial: &str) -> Result<&str> {
         let path = self.0.get(serial).with_context(|| format!("no disk has the serial number {serial}"))?;
         let started = Instant::now();
@@ -52,7 +54,8 @@ pub fn fill_device(folder: &File, device: &str) -> io::Result<()> {
     /// Where the superblock has `s_blocks_count_lo`. No filesystem that the host makes needs the upper half.
     const BLOCK_COUNT_OFFSET: u64 = 1024 + 4;
 
-    let (mut device, mut count) = (File::open(device)?, [0; 4]);
+    let mut device = File::open(device)?;
+    let mut count = [0; 4];
     device.read_exact_at(&mut count, BLOCK_COUNT_OFFSET)?;
     let len = device.seek(SeekFrom::End(0))?;
     if len / BLOCK > u32::from_le_bytes(count).into() { grow_filesystem(folder, len) } else { Ok(()) }

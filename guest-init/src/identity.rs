@@ -1,4 +1,4 @@
-//! The guest's name, in the kernel and in the files that programs read it from.
+//! The guest's host name, in the kernel and in the files that programs read it from.
 
 use std::fs;
 use std::net::IpAddr;
@@ -9,7 +9,7 @@ use crate::text_file::{self, replace};
 
 pub fn adopt(hostname: &str, extra_hosts: &[(String, IpAddr)]) -> Result<()> {
     rustix::system::sethostname(hostname.as_bytes()).context("cannot set the host name")?;
-    // An image may have anything at /etc, and its commands should run all the same.
+    // An image may have anything at /etc, and its commands should still run.
     let _ = fs::create_dir("/etc");
     replace("/etc/hostname", &format!("{hostname}\n"));
     let hosts = with_extra_hosts(extra_hosts, &text_file::read("/etc/hosts").unwrap_or_default());

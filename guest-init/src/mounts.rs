@@ -8,7 +8,7 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, mount};
 
-/// The mounts that hold all the others here.
+/// The top-level kernel mounts. Every other kernel filesystem is mounted under one of these.
 pub const TOP_LEVEL: [&str; 3] = ["/dev", "/proc", "/sys"];
 
 pub const SHARED_MEMORY: &str = "/dev/shm";

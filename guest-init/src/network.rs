@@ -35,7 +35,7 @@ pub fn use_name_server(network: &Network) {
 }
 
 fn address(address: Ipv4Addr) -> sockaddr {
-    // After the family come two bytes of port.
+    // In `sockaddr_in`, two bytes of port come between the family and the address.
     let mut sa_data = [0; 14];
     sa_data[2..6].copy_from_slice(&address.octets().map(|byte| byte as _));
     sockaddr { sa_family: libc::AF_INET as _, sa_data }

@@ -1,4 +1,4 @@
-//! Showing a copied folder as the workload's user's own.
+//! Makes a copied folder appear to belong to the workload's user, with an ID-mapped mount.
 //!
 //! The host writes each file as root's, since only the guest knows the image's users. The mount then swaps
 //! root with that user, which takes no time and changes nothing on the disk.
@@ -15,23 +15,23 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::mounts::set_attributes;
 use crate::user::User;
 
-/// `tree` is a mount that has not been placed yet.
-pub fn hand_over(tree: &OwnedFd, user: &User) -> io::Result<()> {
+/// Swaps root and `user` on `tree`, which must be a detached mount.
+pub fn idmap_to_user(tree: &OwnedFd, user: &User) -> io::Result<()> {
     if (user.uid, user.gid) == (0, 0) {
         return Ok(());
     }
-    let swap = namespace_that_swaps(user)?;
+    let namespace = create_user_namespace(user)?;
     let attributes = libc::mount_attr {
         attr_set: libc::MOUNT_ATTR_IDMAP,
         attr_clr: 0,
         propagation: 0,
-        userns_fd: swap.as_raw_fd() as u64,
+        userns_fd: namespace.as_raw_fd() as u64,
     };
     set_attributes(tree.as_fd(), c"", libc::AT_EMPTY_PATH, attributes)
 }
 
 /// A user namespace can be made only with a process in it, and its maps written only from outside.
-fn namespace_that_swaps(user: &User) -> io::Result<File> {
+fn create_user_namespace(user: &User) -> io::Result<File> {
     extern "C" fn idle(_: *mut c_void) -> c_int {
         loop {
             rustix::event::pause();
@@ -42,16 +42,16 @@ fn namespace_that_swaps(user: &User) -> io::Result<File> {
     // SAFETY: the child touches no memory but its stack, which is never freed.
     let pid = unsafe { libc::clone(idle, stack.cast(), flags, std::ptr::null_mut()) };
     let child = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)?;
+
     let maps = [("uid_map", user.uid), ("gid_map", user.gid)];
-    let written =
-        maps.iter().try_for_each(|(map, id)| fs::write(format!("/proc/{pid}/{map}"), swapping(*id)));
+    let written = maps.iter().try_for_each(|(map, id)| fs::write(format!("/proc/{pid}/{map}"), id_map(*id)));
     let namespace = written.and_then(|()| File::open(format!("/proc/{pid}/ns/user")));
     kill_process(child, Signal::KILL)?;
     namespace
 }
 
 /// A map that exchanges 0 with `id`, and leaves the rest.
-fn swapping(id: u32) -> String {
+fn id_map(id: u32) -> String {
     let ranges =
         [(0, id, 1), (id, 0, id.min(1)), (1, 1, id.saturating_sub(1)), (id + 1, id + 1, u32::MAX - id - 1)];
     ranges
@@ -67,9 +67,9 @@ mod tests {
 
     #[test]
     fn a_map_covers_every_id_once() {
-        assert_eq!(swapping(0), "0 0 1\n1 1 4294967294\n");
-        assert_eq!(swapping(1), "0 1 1\n1 0 1\n2 2 4294967293\n");
-        assert_eq!(swapping(1000), "0 1000 1\n1000 0 1\n1 1 999\n1001 1001 4294966294\n");
-        assert_eq!(swapping(u32::MAX - 1), "0 4294967294 1\n4294967294 0 1\n1 1 4294967293\n");
+        assert_eq!(id_map(0), "0 0 1\n1 1 4294967294\n");
+        assert_eq!(id_map(1), "0 1 1\n1 0 1\n2 2 4294967293\n");
+        assert_eq!(id_map(1000), "0 1000 1\n1000 0 1\n1 1 999\n1001 1001 4294966294\n");
+        assert_eq!(id_map(u32::MAX - 1), "0 4294967294 1\n4294967294 0 1\n1 1 4294967293\n");
     }
 }

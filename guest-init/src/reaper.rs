@@ -1,4 +1,4 @@
-//! Collects every process that ends, init's own children and orphans alike.
+//! Reaps every process that exits, init's own children and orphans alike.
 
 use std::collections::BTreeMap;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
@@ -11,16 +11,16 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions, kill_process_group, wait, waitid};
 
 /// Where to send the status of each command, by process ID. Nothing is reaped except under this
-/// lock, so a child cannot end before it is listed, and a listed ID is never another process's.
-static COMMANDS: Mutex<BTreeMap<i32, Listed>> = Mutex::new(BTreeMap::new());
+/// lock, so a child is always registered before it is reaped, and a registered ID is never another process's.
+static COMMANDS: Mutex<BTreeMap<i32, RunningCommand>> = Mutex::new(BTreeMap::new());
 static SPAWNED: Condvar = Condvar::new();
 
-struct Listed {
+struct RunningCommand {
     status: PipeWriter,
     has_terminal: bool,
 }
 
-fn commands() -> MutexGuard<'static, BTreeMap<i32, Listed>> {
+fn commands() -> MutexGuard<'static, BTreeMap<i32, RunningCommand>> {
     COMMANDS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -47,18 +47,22 @@ pub fn is_alone() -> bool {
 }
 
 #[expect(unsafe_code, reason = "no safe wrapper signals every process")]
-pub fn signal_everyone(signal: i32) {
+pub fn signal_all(signal: i32) {
     // SAFETY: this call touches no memory, and spares the caller.
     unsafe { libc::kill(-1, signal) };
 }
 
-/// An interactive shell ignores every other polite signal.
+/// Sends SIGHUP to every command that has a terminal. An interactive shell ignores the other catchable signals
+/// that would end it.
 pub fn hang_up_terminals() {
     let commands = commands();
-    let shells = commands.iter().filter(|(_, command)| command.has_terminal);
-    shells
-        .filter_map(|(pid, _)| Pid::from_raw(*pid))
-        .for_each(|pid| _ = kill_process_group(pid, Signal::HUP));
+    for (pid, command) in commands.iter() {
+        if command.has_terminal
+            && let Some(pid) = Pid::from_raw(*pid)
+        {
+            let _ = kill_process_group(pid, Signal::HUP);
+        }
+    }
 }
 
 /// A started command. Its descriptor becomes readable when it ends.
@@ -69,14 +73,14 @@ pub struct Child {
 }
 
 impl Child {
-    /// Lists the process that `start` makes.
-    pub fn adopt(start: impl FnOnce() -> io::Result<Pid>, has_terminal: bool) -> io::Result<Self> {
+    /// Calls `start`, and registers the process that it creates.
+    pub fn spawn(start: impl FnOnce() -> io::Result<Pid>, has_terminal: bool) -> io::Result<Self> {
         let (status, pipe) = io::pipe()?;
         let mut commands = commands();
-        // One that fails to start has still to be reaped.
+        // Wake the reaper first, since a child whose exec fails must be reaped too.
         SPAWNED.notify_one();
         let pid = start()?;
-        commands.insert(pid.as_raw_pid(), Listed { status: pipe, has_terminal });
+        commands.insert(pid.as_raw_pid(), RunningCommand { status: pipe, has_terminal });
         Ok(Self { pid, status, ended: None })
     }
 

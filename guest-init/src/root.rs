@@ -1,4 +1,4 @@
-//! The workspace's root: its writable disk laid over its image.
+//! The workspace's root: an overlay of its writable disk on its image.
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
@@ -22,7 +22,7 @@ const IMAGE: &str = "/image";
 const WRITABLE: &str = "/writable";
 const ROOT: &str = "/workspace";
 
-/// What the new root hides.
+/// Handles to the mounts that are out of reach once the new root is entered.
 struct Hidden {
     image: File,
     /// The root folder of each disk that is written to.
@@ -49,6 +49,7 @@ pub fn enter(configuration: &Configuration, disks: &Disks) -> Result<()> {
     if let Some(len) = configuration.grow_to {
         disks::grow_filesystem(&hidden.written[0], len).context("cannot grow the disk")?;
     }
+
     let mut volumes = Vec::new();
     for volume in &configuration.volumes {
         let staged = StagedVolume::mount(volume, disk(&volume.disk)?, configuration.grow_to.is_some())?;
@@ -68,7 +69,7 @@ pub fn enter(configuration: &Configuration, disks: &Disks) -> Result<()> {
     chown(&upper, Some(image_root.uid()), Some(image_root.gid()))?;
     fs::set_permissions(&upper, image_root.permissions())?;
 
-    // Without redirect_dir and index, renaming an image's folder fails and its hard links come apart.
+    // Without redirect_dir and index, renaming an image's folder fails and copy-up breaks its hard links.
     let layers =
         format!("lowerdir={IMAGE},upperdir={upper},workdir={WRITABLE}/{WORK_DIR},redirect_dir=on,index=on");
     mount_at("overlay", "overlay", ROOT, MountFlags::empty(), &CString::new(layers)?)?;
@@ -78,7 +79,8 @@ pub fn enter(configuration: &Configuration, disks: &Disks) -> Result<()> {
         make_mount_point(Path::new(&target)).with_context(|| format!("cannot make {point} in the image"))?;
         mount_move(point, &target)?;
     }
-    // An initramfs cannot be pivoted away from, only covered.
+
+    // `pivot_root` does not work on an initramfs, so the new root is mounted over it.
     std::env::set_current_dir(ROOT)?;
     mount_move(".", "/")?;
     chroot(".")?;
@@ -92,10 +94,10 @@ pub fn enter(configuration: &Configuration, disks: &Disks) -> Result<()> {
     let _ = symlink("/proc/mounts", "/etc/mtab");
 
     space::track("/", DiskKind::Managed);
-    volumes::place_all(volumes, configuration)
+    volumes::mount_all(volumes, configuration)
 }
 
-/// A mount of what is at `path`, without whatever is mounted inside it.
+/// A detached clone of the mount at `path`, without its submounts.
 pub fn detached_copy(path: &str) -> std::io::Result<OwnedFd> {
     Ok(open_tree(CWD, path, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?)
 }
@@ -106,7 +108,7 @@ pub fn path_of(fd: &impl AsRawFd) -> PathBuf {
 }
 
 /// The image as it was before the workspace changed it.
-pub fn pristine_image() -> Option<PathBuf> {
+pub fn original_image() -> Option<PathBuf> {
     HIDDEN.get().map(|hidden| path_of(&hidden.image))
 }
 
@@ -116,7 +118,7 @@ pub fn copied_folder(disk: &str) -> Option<&'static File> {
 }
 
 /// Writes everything out and stops all further writes, which leaves each disk as unmounting would.
-pub fn seal_disks() -> Result<()> {
+pub fn freeze_disks() -> Result<()> {
     let disks = HIDDEN.get().into_iter().flat_map(|hidden| &hidden.written);
     disks.map(disks::freeze_filesystem).fold(Ok(()), Result::and).context("cannot write out a disk")
 }

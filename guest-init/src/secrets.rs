@@ -12,7 +12,7 @@ use rustix::mount::{MountFlags, UnmountFlags, unmount};
 use crate::mounts::mount_at;
 use crate::user::User;
 
-/// Only `user` and root can read them.
+/// Replaces the files in `SECRETS_DIR` with `secrets`. Only `user` and root can read them.
 pub fn deliver(secrets: &[(String, Vec<u8>)], user: Option<&User>) -> Result<()> {
     static IS_MOUNTED: AtomicBool = AtomicBool::new(false);
     if IS_MOUNTED.swap(!secrets.is_empty(), Ordering::Relaxed) {
@@ -21,6 +21,7 @@ pub fn deliver(secrets: &[(String, Vec<u8>)], user: Option<&User>) -> Result<()>
     if secrets.is_empty() {
         return Ok(());
     }
+
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     mount_at("tmpfs", "secrets", SECRETS_DIR, flags, c"mode=755")?;
     for (name, value) in secrets {

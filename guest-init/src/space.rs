@@ -11,8 +11,8 @@ const MIN_FREE_BYTES: u64 = 1 << 20;
 
 static TRACKED: Mutex<Vec<(OwnedFd, FullDisk)>> = Mutex::new(Vec::new());
 
-/// Includes what is mounted on `mountpoint` now. A command may later mount something there that never
-/// answers, so the path is not looked up again. A copy of the mount is kept, so that the original is not busy.
+/// Tracks the filesystem that is mounted on `mountpoint` now. A command may later mount something there that
+/// hangs, so the path is not looked up again. A clone of the mount is kept, so that the original is not busy.
 pub fn track(mountpoint: &str, kind: DiskKind) {
     if let Ok(mount) = crate::root::detached_copy(mountpoint) {
         let disk = FullDisk { mountpoint: mountpoint.into(), kind };
@@ -28,8 +28,8 @@ pub fn full_disk() -> Option<FullDisk> {
 }
 
 fn is_full(usage: &StatVfs) -> bool {
-    let (free, total) =
-        (usage.f_bavail.saturating_mul(usage.f_frsize), usage.f_blocks.saturating_mul(usage.f_frsize));
+    let free = usage.f_bavail.saturating_mul(usage.f_frsize);
+    let total = usage.f_blocks.saturating_mul(usage.f_frsize);
     let lacks_inodes = usage.f_files > 0 && usage.f_favail == 0;
     free < MIN_FREE_BYTES.min(total / 32) || lacks_inodes
 }

@@ -12,7 +12,7 @@ use rustix::system::{RebootCommand, reboot};
 use rustix::time::{ClockId, clock_settime};
 use socket2::Socket;
 
-/// A vsock connection is given two seconds by default, which a loaded host can miss.
+/// Raises the vsock connect timeout. The default is two seconds, which a loaded host can miss.
 #[expect(unsafe_code, reason = "no safe wrapper has this option")]
 pub fn allow_slow_connect(socket: &Socket) -> io::Result<()> {
     const SO_VM_SOCKETS_CONNECT_TIMEOUT: libc::c_int = 6;
@@ -24,7 +24,7 @@ pub fn allow_slow_connect(socket: &Socket) -> io::Result<()> {
     })
 }
 
-/// Lets the kernel free something, before a call that failed for want of it is made again.
+/// Sleeps briefly, so that the kernel can free memory before a failed call is retried.
 pub fn wait_for_memory() {
     std::thread::sleep(std::time::Duration::from_millis(10));
 }
@@ -38,7 +38,8 @@ pub fn set_clock(now: SystemTime) -> io::Result<()> {
     Ok(clock_settime(ClockId::Realtime, since_epoch.try_into().map_err(io::Error::other)?)?)
 }
 
-/// Guests restored from one snapshot would otherwise all make the same random numbers.
+/// Reseeds the kernel's random number generator. Guests restored from one snapshot would otherwise all produce
+/// the same random numbers.
 #[expect(unsafe_code, reason = "the generator is seeded by ioctl")]
 pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
     const RNDADDENTROPY: u32 = opcode::write::<[libc::c_int; 2]>(b'R', 3);
@@ -46,7 +47,8 @@ pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
     /// `rand_pool_info`: the bits of entropy, and the number of bytes that follow.
     #[repr(C)]
     struct Pool(libc::c_int, libc::c_int, [u8; 32]);
-    // It is opened before any command could remove it.
+
+    // The device is opened once, before any command could remove it.
     static GENERATOR: OnceLock<io::Result<File>> = OnceLock::new();
     let generator = GENERATOR.get_or_init(|| File::open("/dev/urandom")).as_ref().map_err(io::Error::kind)?;
     // SAFETY: the first request reads one `Pool`, and the second nothing.
@@ -56,7 +58,7 @@ pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
     }
 }
 
-/// With no ACPI there is no power switch, so the guest resets and the host declines to restart it.
+/// Without ACPI the guest cannot power off, so it reboots and the host does not restart it.
 pub fn power_off() -> Result<()> {
     rustix::fs::sync();
     Ok(reboot(RebootCommand::Restart)?)

@@ -1,4 +1,4 @@
-//! Reads and replaces the image's configuration files, which may be anything at all.
+//! Reads and replaces the image's configuration files, which may be missing, huge or not regular files.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -6,8 +6,8 @@ use std::os::unix::fs::OpenOptionsExt;
 
 const MAX_LEN: u64 = 16 << 20;
 
-/// The text of the file at `path`, or nothing if there is none. It never blocks on a pipe or reads
-/// a device without end.
+/// The text of the file at `path`, or an empty string if it is missing. It never blocks on a pipe or reads
+/// an endless device.
 pub fn read(path: &str) -> io::Result<String> {
     let file = match File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path) {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR)) => {
@@ -30,10 +30,12 @@ pub fn replace(path: &str, text: &str) {
     if read(path).is_ok_and(|current| current == text) {
         return;
     }
-    let draft = format!("{path}.microagent");
-    let _ = fs::remove_file(&draft);
-    let written = File::create_new(&draft).and_then(|mut file| file.write_all(text.as_bytes()));
-    let _ = written.and_then(|()| fs::rename(&draft, path)).or_else(|_| fs::remove_file(&draft));
+    let temporary = format!("{path}.microagent");
+    let _ = fs::remove_file(&temporary);
+    let written = File::create_new(&temporary).and_then(|mut file| file.write_all(text.as_bytes()));
+    if written.and_then(|()| fs::rename(&temporary, path)).is_err() {
+        let _ = fs::remove_file(&temporary);
+    }
 }
 
 /// The lines that are neither blank nor comments.

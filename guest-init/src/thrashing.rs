@@ -1,4 +1,4 @@
-//! Has a process killed when the guest is so short of memory that it thrashes.
+//! Triggers the OOM killer when the guest is so short of memory that it thrashes.
 //!
 //! The kernel kills only when it can reclaim nothing more. With no swap it first evicts the code of running
 //! programs, and can then spend minutes reading the same pages again. This finds that state from the kernel's
@@ -14,7 +14,7 @@ use crate::cgroup;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
-/// Both architectures' kernels are built with these.
+/// The guest kernels of both architectures are built with this page size and clock tick.
 const PAGE_SIZE: u64 = 4096;
 const CLOCK_TICK: Duration = Duration::from_millis(10);
 
@@ -24,22 +24,25 @@ const ENOUGH_CACHE_PAGES: u64 = (128 << 20) / PAGE_SIZE;
 /// A fault reads 32 pages around itself. A file that is read or mapped in order brings hundreds for each.
 const MAX_REFAULTS_PER_FAULT: u64 = 64;
 
-/// A process is killed after so many bad intervals in a row, if the whole cache was read again so many times.
+/// A process is killed after `MIN_INTERVALS` bad intervals in a row, if the whole cache was read again
+/// `MIN_TURNOVERS` times in them.
 const MIN_INTERVALS: u32 = 3;
 const MIN_TURNOVERS: u64 = 2;
 
 static MONITOR: OnceLock<Thread> = OnceLock::new();
 
-/// A kernel of the user's own may lack what this needs, and then has only its own OOM killer.
+/// A custom kernel may lack the files that the monitor needs. It then relies on its own OOM killer alone.
 pub fn start_monitor() {
     if let Ok(kernel) = Kernel::open() {
         MONITOR.get_or_init(|| thread::spawn(|| monitor(kernel)).thread().clone());
     }
 }
 
-/// The monitor sets no timer while no command has a process, so it must be told of each.
+/// Wakes the monitor, which is parked while no command has a process.
 pub fn command_started() {
-    MONITOR.get().inspect(|monitor| monitor.unpark());
+    if let Some(monitor) = MONITOR.get() {
+        monitor.unpark();
+    }
 }
 
 fn monitor(mut kernel: Kernel) {
@@ -54,13 +57,13 @@ fn monitor(mut kernel: Kernel) {
                 break;
             }
             if kernel.sample().is_some_and(|sample| detector.should_kill(sample)) {
-                let _ = kernel.kill_a_process();
+                let _ = kernel.trigger_oom_kill();
             }
         }
     }
 }
 
-/// These are opened before any command could hide them, and while there is memory to do so.
+/// Files in `/proc`. They are opened before any command could hide them, and while there is memory to do so.
 struct Kernel {
     vmstat: File,
     stat: File,
@@ -95,7 +98,8 @@ impl Kernel {
         let vmstat = read_again(&self.vmstat, &mut self.text)?;
         let counter = |key: &str| vmstat.lines().find_map(|line| line.strip_prefix(key)?.parse::<u64>().ok());
         let cache_pages = counter("nr_active_file ")? + counter("nr_inactive_file ")?;
-        let (refaults, major_faults) = (counter("workingset_refault_file ")?, counter("pgmajfault ")?);
+        let refaults = counter("workingset_refault_file ")?;
+        let major_faults = counter("pgmajfault ")?;
 
         // The first line is: cpu user nice system idle iowait irq softirq steal.
         let stat = read_again(&self.stat, &mut self.text)?;
@@ -105,7 +109,7 @@ impl Kernel {
         Some(Sample { at: Instant::now(), cache_pages, refaults, major_faults, overhead })
     }
 
-    fn kill_a_process(&mut self) -> io::Result<()> {
+    fn trigger_oom_kill(&mut self) -> io::Result<()> {
         self.sysrq.write_all(b"f")
     }
 }
@@ -120,7 +124,7 @@ struct Detector {
     scarce_cache_pages: u64,
     previous: Option<Sample>,
     bad_intervals: u32,
-    /// In those intervals.
+    /// The refaults during `bad_intervals`.
     refaults: u64,
 }
 
@@ -143,13 +147,15 @@ impl Detector {
             self.bad_intervals += 1;
             self.refaults += refaults;
         } else {
-            (self.bad_intervals, self.refaults) = (0, 0);
+            self.bad_intervals = 0;
+            self.refaults = 0;
         }
 
         let should_kill =
             self.bad_intervals >= MIN_INTERVALS && self.refaults > now.cache_pages * MIN_TURNOVERS;
         if should_kill {
-            (self.bad_intervals, self.refaults) = (0, 0);
+            self.bad_intervals = 0;
+            self.refaults = 0;
         }
         should_kill
     }

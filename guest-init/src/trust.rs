@@ -2,7 +2,7 @@
 //!
 //! They go into the system's bundle, since some programs read no other and `sudo` drops variables.
 //! An image with no bundle gets the public authorities too, since programs are told to read that file and no other.
-//! A boot with none takes them all out again, which keeps them out of committed images.
+//! A boot with no extra authorities removes them all again, which keeps them out of committed images.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -18,34 +18,43 @@ const BUNDLES: [&str; 4] =
     [ALL_AUTHORITIES, "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"];
 
 /// What Red Hat's `update-ca-trust` reads.
-const OTHER_ANCHOR: &str = "/etc/pki/ca-trust/source/anchors/microagent.crt";
+const RED_HAT_ANCHOR: &str = "/etc/pki/ca-trust/source/anchors/microagent.crt";
 
-/// The lines around the public authorities. Another release's init may have to remove them, and has another list.
+/// Marker lines around the public authorities, so that the init of another release, whose list differs, can
+/// remove them.
 const PUBLIC_START: &str = "# Mozilla's authorities, added by microagent\n";
 const PUBLIC_END: &str = "# End of Mozilla's authorities\n";
 
 pub fn adopt(authorities: &str) {
-    let last = text_file::read(EXTRA_AUTHORITIES).unwrap_or_default();
-    if last.is_empty() && authorities.is_empty() {
+    let previous = text_file::read(EXTRA_AUTHORITIES).unwrap_or_default();
+    if previous.is_empty() && authorities.is_empty() {
         return;
     }
     for file in [ALL_AUTHORITIES, EXTRA_AUTHORITIES] {
-        let _ = Path::new(file).parent().map(fs::create_dir_all);
+        if let Some(parent) = Path::new(file).parent() {
+            let _ = fs::create_dir_all(parent);
+        }
     }
+
     let found =
         BUNDLES.iter().find_map(|path| fs::canonicalize(path).ok()?.into_os_string().into_string().ok());
     let bundle = found.as_deref().unwrap_or(ALL_AUTHORITIES);
-    let _ = text_file::read(bundle).map(|text| keep(bundle, &swapped(text, &last, authorities)));
-    let _ = found.as_ref().map(|bundle| symlink(bundle, ALL_AUTHORITIES));
-    keep(OTHER_ANCHOR, authorities);
-    keep(EXTRA_AUTHORITIES, authorities);
+    if let Ok(text) = text_file::read(bundle) {
+        write_or_remove(bundle, &replace_authorities(text, &previous, authorities));
+    }
+    if let Some(bundle) = &found {
+        let _ = symlink(bundle, ALL_AUTHORITIES);
+    }
+
+    write_or_remove(RED_HAT_ANCHOR, authorities);
+    write_or_remove(EXTRA_AUTHORITIES, authorities);
 }
 
-fn keep(path: &str, text: &str) {
+fn write_or_remove(path: &str, text: &str) {
     if text.is_empty() { _ = fs::remove_file(path) } else { text_file::replace(path, text) }
 }
 
-fn swapped(mut bundle: String, old: &str, new: &str) -> String {
+fn replace_authorities(mut bundle: String, old: &str, new: &str) -> String {
     if let Some(start) = bundle.rfind(old) {
         bundle.drain(start..start + old.len());
     }
@@ -55,9 +64,10 @@ fn swapped(mut bundle: String, old: &str, new: &str) -> String {
         bundle = [before, after].concat();
     }
 
-    let gap = if bundle.is_empty() || bundle.ends_with('\n') { "" } else { "\n" };
-    let lacks_own = !new.is_empty() && !bundle.contains("CERTIFICATE-----");
-    bundle + gap + &if lacks_own { public_authorities() } else { String::new() } + new
+    let separator = if bundle.is_empty() || bundle.ends_with('\n') { "" } else { "\n" };
+    let needs_public = !new.is_empty() && !bundle.contains("CERTIFICATE-----");
+    let public = if needs_public { public_authorities() } else { String::new() };
+    bundle + separator + &public + new
 }
 
 fn public_authorities() -> String {
@@ -80,16 +90,16 @@ mod tests {
     #[test]
     fn the_images_own_authorities_are_always_kept() {
         let own = "-----BEGIN CERTIFICATE-----";
-        assert_eq!(swapped(own.into(), "", "ours\n"), format!("{own}\nours\n"));
-        assert_eq!(swapped("same\nsame\nlater\n".into(), "same\n", ""), "same\nlater\n");
+        assert_eq!(replace_authorities(own.into(), "", "ours\n"), format!("{own}\nours\n"));
+        assert_eq!(replace_authorities("same\nsame\nlater\n".into(), "same\n", ""), "same\nlater\n");
     }
 
     #[test]
     fn the_public_authorities_come_and_go_with_ours() {
-        let first = swapped(String::new(), "", "ours\n");
+        let first = replace_authorities(String::new(), "", "ours\n");
         assert!(first.matches("BEGIN CERTIFICATE").count() > 100 && first.ends_with("\nours\n"));
-        assert_eq!(swapped(first.clone(), "ours\n", "ours\n"), first);
-        assert_eq!(swapped("ours\n".into(), "ours\n", "ours\n"), first);
-        assert_eq!(swapped(first + "the user's\n", "ours\n", ""), "the user's\n");
+        assert_eq!(replace_authorities(first.clone(), "ours\n", "ours\n"), first);
+        assert_eq!(replace_authorities("ours\n".into(), "ours\n", "ours\n"), first);
+        assert_eq!(replace_authorities(first + "the user's\n", "ours\n", ""), "the user's\n");
     }
 }

@@ -29,7 +29,8 @@ struct Group<'a> {
     members: &'a str,
 }
 
-/// All ones means "leave unchanged" to the kernel, which would leave the command as root.
+/// Parses an ID. `u32::MAX` is refused: to the kernel it means "leave unchanged", which would leave the command
+/// as root.
 fn id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX)
 }
@@ -58,7 +59,7 @@ impl User {
         Self::resolve(spec, &read("/etc/passwd")?, &read("/etc/group")?)
     }
 
-    /// Makes the folder at `path` for this user to write in, unless something is there.
+    /// Makes the folder at `path` for this user to write in, unless the path exists.
     pub fn provide_folder(&self, path: &Path) -> std::io::Result<()> {
         if !path.try_exists()? {
             std::fs::create_dir_all(path)?;
@@ -67,7 +68,7 @@ impl User {
         Ok(())
     }
 
-    /// A name must be in its file. A number need not be.
+    /// A user or group name must be in `passwd` or `group_file`. A numeric ID need not be.
     fn resolve(spec: &str, passwd: &str, group_file: &str) -> Result<Self> {
         let (user, group) = spec.split_once(':').unwrap_or((spec, ""));
         let number = if user.is_empty() { Some(0) } else { id(user) };
@@ -79,11 +80,11 @@ impl User {
 
         let mut ids = vec![account.gid];
         if group.is_empty() {
-            let joined = |group: &Group| {
+            let is_member = |group: &Group| {
                 !account.name.is_empty() && group.members.split(',').any(|m| m == account.name)
             };
             ids.extend(
-                groups(group_file).filter(joined).map(|group| group.gid).filter(|gid| *gid != account.gid),
+                groups(group_file).filter(is_member).map(|group| group.gid).filter(|gid| *gid != account.gid),
             );
         } else {
             ids[0] = id(group)
@@ -122,7 +123,7 @@ mod tests {
     }
 
     #[test]
-    fn what_names_nobody_is_refused() {
+    fn unknown_names_and_invalid_ids_are_refused() {
         for spec in ["ghost", "app:ghosts", "4294967295", "0:4294967295", "-1"] {
             assert!(User::resolve(spec, PASSWD, GROUP).is_err(), "{spec}");
         }

@@ -16,8 +16,8 @@ use crate::mounts::{self, mount_at};
 use crate::user::User;
 use crate::{disks, ownership, root, space};
 
-/// A volume that is mounted outside the root. A copy of that mount is placed inside once the root has been
-/// entered, where the image's symlinks mean what they should.
+/// A volume that is mounted outside the root. A clone of that mount is attached after the root has been entered,
+/// so that the image's symlinks resolve inside the root.
 pub struct StagedVolume<'a> {
     volume: &'a Volume,
     disk_root: PathBuf,
@@ -26,18 +26,19 @@ pub struct StagedVolume<'a> {
 }
 
 impl<'a> StagedVolume<'a> {
-    /// Only a boot that `must_grow` fails if the filesystem cannot be grown, so that its files stay in reach.
+    /// Failing to grow the filesystem is an error only with `must_grow`, so that otherwise its files stay reachable.
     pub fn mount(volume: &'a Volume, device: &str, must_grow: bool) -> Result<Self> {
-        let (disk_root, mountpoint) = (format!("/{}", volume.disk), &volume.mountpoint);
+        let disk_root = format!("/{}", volume.disk);
+        let mountpoint = &volume.mountpoint;
         let (flags, options) = match (volume.read_only, volume.is_managed()) {
             (true, _) => (MountFlags::RDONLY, c""),
             (false, true) => (MountFlags::empty(), disks::MANAGED_OPTIONS),
             (false, false) => (MountFlags::empty(), disks::ATTACHED_OPTIONS),
         };
-        let shown = format!("{disk_root}/{}", volume.folder);
+        let source = format!("{disk_root}/{}", volume.folder);
         let tree = mount_at("ext4", device, &disk_root, flags, options)
-            .and_then(|()| Ok(root::detached_copy(&shown)?))
-            .with_context(|| format!("the disk for {mountpoint} is not a sound ext4"))?;
+            .and_then(|()| Ok(root::detached_copy(&source)?))
+            .with_context(|| format!("the disk for {mountpoint} is not a valid ext4 filesystem"))?;
 
         if volume.is_managed() && !volume.read_only {
             let grown = disks::fill_device(&File::open(&disk_root)?, device);
@@ -46,7 +47,7 @@ impl<'a> StagedVolume<'a> {
                 grown => grown?,
             }
         }
-        Ok(Self { volume, disk_root: disk_root.into(), tree, is_file: Path::new(&shown).is_file() })
+        Ok(Self { volume, disk_root: disk_root.into(), tree, is_file: Path::new(&source).is_file() })
     }
 
     /// The root folder of its disk.
@@ -54,7 +55,7 @@ impl<'a> StagedVolume<'a> {
         File::open(&self.disk_root)
     }
 
-    /// The folder that it shows, or that holds the one file that it shows.
+    /// The folder that the volume mounts. For a single-file volume, the folder that holds the file.
     pub fn open_folder(&self) -> io::Result<File> {
         let mut folder = self.disk_root.join(&self.volume.folder);
         if self.is_file {
@@ -63,30 +64,33 @@ impl<'a> StagedVolume<'a> {
         File::open(folder)
     }
 
-    fn place(self, user: &str) -> Result<()> {
+    fn attach(self, user: &str) -> Result<()> {
         let Volume { mountpoint, is_copied_folder, read_only, .. } = self.volume;
         // If the user is not in the image, each command says so.
-        if let Some(Ok(user)) = is_copied_folder.then(|| User::look_up(user)) {
-            ownership::hand_over(&self.tree, &user)
+        if *is_copied_folder && let Ok(user) = User::look_up(user) {
+            ownership::idmap_to_user(&self.tree, &user)
                 .with_context(|| format!("cannot give {mountpoint} to its user"))?;
         }
-        let made =
-            if self.is_file { provide_file(mountpoint.as_ref()) } else { fs::create_dir_all(mountpoint) };
+
+        let made = if self.is_file {
+            create_file_mount_point(mountpoint.as_ref())
+        } else {
+            fs::create_dir_all(mountpoint)
+        };
         let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
         made.and_then(|()| Ok(move_mount(&self.tree, "", CWD, mountpoint, flags)?))
             .with_context(|| format!("cannot mount a disk on {mountpoint}"))?;
+
         if !read_only {
-            space::track(
-                mountpoint,
-                if self.volume.is_managed() { DiskKind::Managed } else { DiskKind::Attached },
-            );
+            let kind = if self.volume.is_managed() { DiskKind::Managed } else { DiskKind::Attached };
+            space::track(mountpoint, kind);
         }
         Ok(())
     }
 }
 
 /// Makes an empty file to mount on, unless the image has something there.
-fn provide_file(path: &Path) -> io::Result<()> {
+fn create_file_mount_point(path: &Path) -> io::Result<()> {
     if path.is_dir() {
         return Err(io::ErrorKind::IsADirectory.into());
     }
@@ -98,7 +102,7 @@ fn provide_file(path: &Path) -> io::Result<()> {
 }
 
 /// Mounts everything in the order of its path, so that nothing hides what is mounted inside it.
-pub fn place_all(volumes: Vec<StagedVolume<'_>>, configuration: &Configuration) -> Result<()> {
+pub fn mount_all(volumes: Vec<StagedVolume<'_>>, configuration: &Configuration) -> Result<()> {
     let mut in_memory: Vec<_> = configuration.extras.tmpfs.iter().collect();
     in_memory.sort_by_key(|tmpfs| Path::new(&tmpfs.mountpoint));
     let mut in_memory = in_memory.into_iter().peekable();
@@ -107,7 +111,7 @@ pub fn place_all(volumes: Vec<StagedVolume<'_>>, configuration: &Configuration) 
         while let Some(tmpfs) = in_memory.next_if(|tmpfs| Path::new(&tmpfs.mountpoint) < mountpoint) {
             mount_tmpfs(tmpfs)?;
         }
-        staged.place(&configuration.user)?;
+        staged.attach(&configuration.user)?;
     }
     in_memory.try_for_each(mount_tmpfs)?;
 

@@ -7,7 +7,7 @@ use std::thread;
 
 use socket2::Socket;
 
-/// Threads past this many end when they have nothing to do.
+/// A thread exits if this many others are already idle.
 const MAX_IDLE: usize = 2;
 
 struct Pool {
@@ -21,7 +21,7 @@ pub fn serve(listener: Socket, handle: fn(Socket) -> io::Result<()>) {
     add_worker(&Arc::new(Pool { listener, handle, idle: AtomicUsize::new(0) }));
 }
 
-/// When the guest has no room for a thread, connections wait for one that is busy.
+/// If the thread cannot be spawned, new connections wait for a busy one to finish.
 fn add_worker(pool: &Arc<Pool>) {
     pool.idle.fetch_add(1, Ordering::SeqCst);
     let shared = pool.clone();

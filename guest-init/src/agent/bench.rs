@@ -14,8 +14,8 @@ const PAGE: usize = 4096;
 /// A prime, so that stepping by it visits every block of a span before any comes again.
 const STRIDE: u64 = 7919;
 
-pub fn disk(drill: DiskBench) -> io::Result<Duration> {
-    let DiskBench { span, block, count, write, flush_every } = drill;
+pub fn disk(bench: DiskBench) -> io::Result<Duration> {
+    let DiskBench { span, block, count, write, flush_every } = bench;
     let mut options = File::options();
     let file = options.read(true).write(true).create(true).custom_flags(libc::O_DIRECT).open("/drill")?;
     let mut memory = vec![0x5a; block as usize + PAGE];
@@ -36,7 +36,8 @@ pub fn disk(drill: DiskBench) -> io::Result<Duration> {
 }
 
 pub fn stream(frames: &mut Receiver<&Socket>, take: u32, give: u32) -> io::Result<()> {
-    let (connection, data) = (*frames.source(), vec![0x5a; CHUNK]);
+    let connection = *frames.source();
+    let data = vec![0x5a; CHUNK];
     loop {
         let mut taken = 0;
         while taken < take as usize {

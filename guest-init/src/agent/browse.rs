@@ -1,4 +1,4 @@
-//! Shows the host a copied folder as its disk has it, whatever is mounted inside it or over it.
+//! Lets the host list and read a copied folder as it is on its disk, ignoring mounts inside it or over it.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
@@ -15,22 +15,23 @@ use super::as_path;
 use crate::root;
 
 pub fn serve(frames: &mut Receiver<&Socket>, disk: &str) -> io::Result<()> {
-    let (mut sink, mut buffer) = (BufWriter::with_capacity(CHUNK / 2, *frames.source()), vec![0; CHUNK]);
+    let mut sink = BufWriter::with_capacity(CHUNK / 2, *frames.source());
+    let mut buffer = vec![0; CHUNK];
     let top = root::copied_folder(disk).ok_or(io::ErrorKind::NotFound)?;
-    while let Some(Frame::Message(looks)) = frames.receive::<Vec<Look>>()? {
-        for look in &looks {
-            let (path, done) = match look {
+
+    while let Some(Frame::Message(requests)) = frames.receive::<Vec<Look>>()? {
+        for request in &requests {
+            let (path, result) = match request {
                 Look::List(path) => {
                     (path, open(top, path, OFlags::DIRECTORY).and_then(|folder| list(&folder, &mut sink)))
                 }
-                Look::Read(path) => (
-                    path,
-                    open(top, path, OFlags::NONBLOCK)
-                        .and_then(|file| read(file.into(), &mut buffer, &mut sink)),
-                ),
+                Look::Read(path) => {
+                    let file = open(top, path, OFlags::NONBLOCK);
+                    (path, file.and_then(|file| read(file.into(), &mut buffer, &mut sink)))
+                }
                 Look::Flush => (&Vec::new(), fs::syncfs(top).map_err(Into::into)),
             };
-            let end = match done {
+            let end = match result {
                 Ok(()) => Seen::End,
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Seen::Gone,
                 Err(error) => Seen::Failed(Failure::with(as_path(path).display(), error)),
@@ -42,16 +43,15 @@ pub fn serve(frames: &mut Receiver<&Socket>, disk: &str) -> io::Result<()> {
     Ok(())
 }
 
-/// Init can read more than a command can, so a link that is swapped in must not lead it elsewhere.
+/// Opens `path` under `top` without following symlinks. Init can read more than a command can, so a symlink
+/// that a command swaps in must not redirect it.
 fn open(top: &File, path: &[u8], flags: OFlags) -> io::Result<OwnedFd> {
-    let (flags, within) = (
-        flags | OFlags::CLOEXEC | OFlags::NOATIME | OFlags::NOCTTY,
-        ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS,
-    );
-    Ok(fs::openat2(top, if path.is_empty() { b"." } else { path }, flags, Mode::empty(), within)?)
+    let flags = flags | OFlags::CLOEXEC | OFlags::NOATIME | OFlags::NOCTTY;
+    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+    Ok(fs::openat2(top, if path.is_empty() { b"." } else { path }, flags, Mode::empty(), resolve)?)
 }
 
-/// In order.
+/// The names in `folder`, sorted, without `.` and `..`.
 pub fn names(folder: &OwnedFd) -> io::Result<Vec<Vec<u8>>> {
     let names = Dir::read_from(folder)?.map(|entry| Ok(entry?.file_name().to_bytes().to_vec()));
     let mut names = names.collect::<io::Result<Vec<_>>>()?;

@@ -18,17 +18,24 @@ fn not_a_file() -> io::Error {
     io::Error::other("it is not a regular file")
 }
 
-/// Sends part of a file, and returns its length. One in `/proc` claims to be shorter than it is.
+/// Sends `range` of a file, and returns the file's length. Files in `/proc` report less than they hold.
 pub fn read(path: &Path, range: Range<u64>, mut sink: impl Write) -> io::Result<u64> {
-    // Even opening a device can act on it.
-    let len = Some(path.metadata()?).filter(|found| found.is_file()).ok_or_else(not_a_file)?.len();
+    // Check the type before opening, since opening a device can have side effects.
+    let metadata = path.metadata()?;
+    if !metadata.is_file() {
+        return Err(not_a_file());
+    }
+    let len = metadata.len();
+
     let flags = OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let mut file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
     if range.start > 0 && file.seek(SeekFrom::Start(range.start)).is_err() {
         return Ok(len);
     }
-    let (mut part, mut buffer, mut end) =
-        (file.take(range.end.saturating_sub(range.start)), vec![0; CHUNK], 0);
+
+    let mut part = file.take(range.end.saturating_sub(range.start));
+    let mut buffer = vec![0; CHUNK];
+    let mut end = 0;
     while let read @ 1.. = part.read(&mut buffer)? {
         frame::send_data(&mut sink, Stream::Stdout, &buffer[..read])?;
         end = range.end - part.limit();
@@ -36,7 +43,8 @@ pub fn read(path: &Path, range: Range<u64>, mut sink: impl Write) -> io::Result<
     Ok(len.max(end))
 }
 
-/// Where a file that is written to `path` goes, and how. One that is there passes on its owner and mode.
+/// The resolved path and the rules for writing a file at `path`. An existing file keeps its owner, and its
+/// mode unless `mode` is given.
 pub fn destination(path: &Path, mode: Option<u32>, (uid, gid): (u32, u32)) -> io::Result<(PathBuf, Rules)> {
     match path.metadata() {
         Ok(old) if old.is_file() => {
@@ -51,12 +59,12 @@ pub fn destination(path: &Path, mode: Option<u32>, (uid, gid): (u32, u32)) -> io
     }
 }
 
-/// Some of a folder's entries, and how many it has.
+/// Returns `range` of a folder's entries, and the total number of entries.
 pub fn list(path: &Path, range: Range<u64>) -> io::Result<(Vec<Entry>, u64)> {
     let folder = rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
     let names = browse::names(&folder)?;
     let total = names.len() as u64;
     let wanted = names.into_iter().take(range.end as usize).skip(range.start as usize).take(MAX_LISTED);
-    // One that has gone since is left out.
+    // An entry that was removed after the listing is left out.
     Ok((wanted.filter_map(|name| browse::describe(&folder, name).ok()).collect(), total))
 }

@@ -21,16 +21,15 @@ use crate::root;
 
 const WHITEOUT: &str = ".wh.";
 
-/// Init provides these at every boot, but for the last, which it hides.
-const NOT_THE_WORKSPACES: [&str; 5] =
-    ["etc/hostname", "etc/hosts", "etc/mtab", "etc/resolv.conf", "lost+found"];
+/// Paths left out of a layer. Init writes the `etc` files at every boot, and hides `lost+found`.
+const EXCLUDED: [&str; 5] = ["etc/hostname", "etc/hosts", "etc/mtab", "etc/resolv.conf", "lost+found"];
 
 /// Linux's limit on one attribute, and on the list of their names.
 const XATTR_MAX: usize = 64 << 10;
 
-struct Framed<'a>(&'a Socket);
+struct FrameWriter<'a>(&'a Socket);
 
-impl Write for Framed<'_> {
+impl Write for FrameWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let len = bytes.len().min(CHUNK);
         frame::send_data(self.0, Stream::Stdout, &bytes[..len]).map(|()| len)
@@ -42,74 +41,77 @@ impl Write for Framed<'_> {
 }
 
 struct Layer<'a> {
-    tar: tar::Builder<BufWriter<Framed<'a>>>,
+    tar: tar::Builder<BufWriter<FrameWriter<'a>>>,
     root: PathBuf,
-    /// The first name under which each file with several was written.
-    linked: HashMap<(u64, u64), PathBuf>,
-    /// Folders still to compare, each with the image's if that has one there.
-    ahead: Vec<(PathBuf, Option<PathBuf>)>,
+    /// For each hard-linked file, by device and inode, the first path that it was written under.
+    hard_links: HashMap<(u64, u64), PathBuf>,
+    /// Folders still to compare, each with the matching folder in the image if there is one.
+    pending: Vec<(PathBuf, Option<PathBuf>)>,
 }
 
 pub fn send(whole: bool, connection: &Socket) -> Answer<()> {
-    let at = |path: &Path, error| Failure::with(Path::new("/").join(path).display(), error);
-    let root = root::detached_copy("/").map_err(|error| at("".as_ref(), error))?;
+    let failure_at = |path: &Path, error| Failure::with(Path::new("/").join(path).display(), error);
+    let root = root::detached_copy("/").map_err(|error| failure_at("".as_ref(), error))?;
     let mut layer = Layer {
-        tar: tar::Builder::new(BufWriter::with_capacity(CHUNK, Framed(connection))),
+        tar: tar::Builder::new(BufWriter::with_capacity(CHUNK, FrameWriter(connection))),
         root: root::path_of(&root),
-        linked: HashMap::new(),
-        ahead: vec![(PathBuf::new(), root::pristine_image().filter(|_| !whole))],
+        hard_links: HashMap::new(),
+        pending: vec![(PathBuf::new(), root::original_image().filter(|_| !whole))],
     };
-    while let Some((folder, image)) = layer.ahead.pop() {
-        let list = |path: &Path| names(path).map_err(|error| at(&folder, error));
-        let mut all = list(&layer.root.join(&folder))?;
-        all.extend(image.as_deref().map(list).transpose()?.unwrap_or_default());
-        all.sort();
-        all.dedup();
-        for name in all {
+
+    while let Some((folder, image)) = layer.pending.pop() {
+        let list = |path: &Path| names(path).map_err(|error| failure_at(&folder, error));
+        let mut entries = list(&layer.root.join(&folder))?;
+        if let Some(image) = &image {
+            entries.extend(list(image)?);
+        }
+        entries.sort();
+        entries.dedup();
+
+        for name in entries {
             let path = folder.join(&name);
-            layer
-                .compare(&path, image.as_ref().map(|image| image.join(&name)))
-                .map_err(|error| at(&path, error))?;
+            let in_image = image.as_ref().map(|image| image.join(&name));
+            layer.compare(&path, in_image).map_err(|error| failure_at(&path, error))?;
         }
     }
-    layer.tar.into_inner().and_then(|mut sink| sink.flush()).map_err(|error| at("".as_ref(), error))
+    layer.tar.into_inner().and_then(|mut sink| sink.flush()).map_err(|error| failure_at("".as_ref(), error))
 }
 
 fn names(folder: &Path) -> io::Result<Vec<OsString>> {
     fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect()
 }
 
-/// Any change moves the ctime. The inode number tells apart two of the image's files that a rename
+/// Any change updates the ctime. The inode number tells apart two of the image's files that a rename
 /// has swapped.
 fn is_same(now: &Metadata, then: &Metadata) -> bool {
-    let marks = |file: &Metadata| {
+    let identity = |file: &Metadata| {
         (file.mode(), file.ctime(), file.ctime_nsec(), (!file.is_dir()).then(|| file.ino()))
     };
-    marks(now) == marks(then) && (now.uid(), now.gid()) == (then.uid(), then.gid())
+    identity(now) == identity(then) && (now.uid(), now.gid()) == (then.uid(), then.gid())
 }
 
 impl Layer<'_> {
     fn compare(&mut self, path: &Path, in_image: Option<PathBuf>) -> io::Result<()> {
         let name = path.file_name().unwrap_or_default();
-        if NOT_THE_WORKSPACES.iter().any(|skipped| path == Path::new(skipped)) {
+        if EXCLUDED.iter().any(|skipped| path == Path::new(skipped)) {
             return Ok(());
         }
         if name.as_bytes().starts_with(WHITEOUT.as_bytes()) {
             return Err(io::Error::other("an image cannot hold a name that starts with .wh."));
         }
+
         let then = in_image.as_ref().and_then(|path| path.symlink_metadata().ok());
         let now = match self.root.join(path).symlink_metadata() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             // Tar has no way to hold a socket.
             found => Some(found?).filter(|found| !found.file_type().is_socket()),
         };
+
         match now {
             Some(now) => {
                 if now.is_dir() {
-                    self.ahead.push((
-                        path.into(),
-                        in_image.filter(|_| then.as_ref().is_some_and(Metadata::is_dir)),
-                    ));
+                    let was_dir = then.as_ref().is_some_and(Metadata::is_dir);
+                    self.pending.push((path.into(), in_image.filter(|_| was_dir)));
                 }
                 if then.is_some_and(|then| is_same(&now, &then)) { Ok(()) } else { self.add(path, &now) }
             }
@@ -127,24 +129,28 @@ impl Layer<'_> {
     }
 
     fn add(&mut self, path: &Path, found: &Metadata) -> io::Result<()> {
-        let (source, mut header) = (self.root.join(path), Header::new_gnu());
+        let source = self.root.join(path);
+        let mut header = Header::new_gnu();
         header.set_metadata_in_mode(found, HeaderMode::Complete);
         header.set_mode(found.mode() & 0o7777);
         header.set_mtime(found.mtime().try_into().unwrap_or(0));
+
         if found.nlink() > 1 && !found.is_dir() {
-            let first = self.linked.entry((found.dev(), found.ino())).or_insert_with(|| path.into());
+            let first = self.hard_links.entry((found.dev(), found.ino())).or_insert_with(|| path.into());
             if first != path {
                 header.set_entry_type(EntryType::Link);
                 header.set_size(0);
                 return self.tar.append_link(&mut header, path, &*first);
             }
         }
+
         let mut records = xattrs(&source)?;
         if found.is_symlink() {
-            // The header's own field is short, and the crate would tidy the target.
+            // The header's own field is short, and the tar crate would normalize the target.
             records.push(("linkpath".into(), fs::read_link(&source)?.as_os_str().as_bytes().into()));
         }
         self.tar.append_pax_extensions(records.iter().map(|(key, value)| (key.as_str(), &value[..])))?;
+
         if found.is_file() {
             return self.tar.append_data(&mut header, path, File::open(source)?);
         }

@@ -1,4 +1,4 @@
-//! Questions about the guest's condition.
+//! Resource usage and HTTP health checks.
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use protocol::agent::Usage;
 
-/// The host gives up sooner. This only frees the thread.
+/// The host has a shorter timeout of its own. This one only frees the thread.
 const HTTP_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub fn usage() -> io::Result<Usage> {
-    let (memory, disk) = (std::fs::read_to_string("/proc/meminfo")?, rustix::fs::statvfs("/")?);
+    let memory = std::fs::read_to_string("/proc/meminfo")?;
+    let disk = rustix::fs::statvfs("/")?;
     let bytes = |key: &str| {
         let kib = memory
             .lines()
@@ -34,6 +35,7 @@ pub fn http_status(port: u16, path: &str) -> io::Result<u16> {
     server.write_all(
         format!("GET {path} HTTP/1.1\r\nHost: localhost:{port}\r\nConnection: close\r\n\r\n").as_bytes(),
     )?;
+
     let mut start = [0; "HTTP/1.1 200".len()];
     server.read_exact(&mut start)?;
     let status =

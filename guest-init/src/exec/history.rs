@@ -1,4 +1,4 @@
-//! A shell's recent output, to show to whoever returns to it.
+//! A shell's recent output, which is replayed when a client reattaches.
 
 use std::collections::VecDeque;
 
@@ -18,13 +18,14 @@ impl History {
         self.0.extend(output);
     }
 
-    /// The output from the start of a line. Bells and whatever a terminal would answer are left out, since
-    /// the shell would take an answer for typing.
+    /// The buffered output, starting at a whole line. Bells and terminal queries are left out, since the shell
+    /// would read the terminal's reply as input.
     pub fn replay(&self) -> Vec<u8> {
-        let is_cut = self.0.len() == CAPACITY;
-        let first_line_end = self.0.iter().position(|byte| *byte == b'\n').filter(|_| is_cut);
+        let is_truncated = self.0.len() == CAPACITY;
+        let first_line_end = self.0.iter().position(|byte| *byte == b'\n').filter(|_| is_truncated);
 
-        let (mut parser, mut filter) = (Parser::<DefaultCharAccumulator>::new(), Filter::default());
+        let mut parser = Parser::<DefaultCharAccumulator>::new();
+        let mut filter = Filter::default();
         for &byte in self.0.iter().skip(first_line_end.map_or(0, |end| end + 1)) {
             filter.pending.push(byte);
             parser.advance(&mut filter, byte);
@@ -48,7 +49,7 @@ impl Filter {
         self.pending.clear();
     }
 
-    /// Leaves out a string for the terminal itself. An escape that ends it begins the next sequence.
+    /// Drops an OSC or DCS string. If an escape ended it, that escape begins the next sequence.
     fn end_string(&mut self) {
         const ESCAPE: u8 = 0x1b;
         self.pending = self.pending.pop().filter(|last| *last == ESCAPE).into_iter().collect();
@@ -76,7 +77,7 @@ impl Perform for Filter {
     }
 
     fn esc_dispatch(&mut self, intermediates: &[u8], _: bool, byte: u8) {
-        // The first asks for the terminal's identity, and the second ends a string that was left out.
+        // `ESC Z` asks for the terminal's identity, and `ESC \` ends a string that was dropped.
         self.end_sequence(!matches!((intermediates, byte), ([], b'Z' | b'\\')));
     }
 

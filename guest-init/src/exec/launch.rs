@@ -26,17 +26,20 @@ pub struct Process {
     pub streams: Streams,
     pub cgroup: Cgroup,
     pub deadline: Option<Instant>,
-    /// Present if it is a shell that a later connection can return to.
+    /// Present if it is a shell that a later connection can reattach to.
     pub shell: Option<Shell>,
     /// A disk that was full when the command wrote to stderr. It may free the space before it exits.
-    pub seen_full: Option<FullDisk>,
+    pub full_disk: Option<FullDisk>,
 }
 
 impl Process {
-    /// Kills the command and all its descendants if their time has just run out, and says so.
+    /// Kills the command and all its descendants if the deadline has just passed. Returns whether it did.
     pub fn enforce_deadline(&mut self) -> io::Result<bool> {
         let passed = self.deadline.take_if(|deadline| *deadline <= Instant::now());
-        passed.map_or(Ok(false), |_| self.cgroup.kill().map(|()| true))
+        if passed.is_some() {
+            self.cgroup.kill()?;
+        }
+        Ok(passed.is_some())
     }
 }
 
@@ -45,26 +48,29 @@ pub fn deadline_of(command: &Command) -> Option<Instant> {
 }
 
 pub fn launch(command: &Command) -> Result<Process, (StartFailure, String)> {
-    let lacking =
+    let out_of_resources =
         |error: io::Error| (StartFailure::Resources, format!("the guest cannot start a process: {error}"));
     let user = User::look_up(&command.user).map_err(|error| (StartFailure::User, format!("{error:#}")))?;
     let workdir = check_workdir(command, &user)
         .map_err(|error| (StartFailure::Workdir, format!("cannot work in {:?}: {error}", command.workdir)))?;
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     let groups: Vec<_> = user.groups.iter().copied().map(Gid::from_raw).collect();
-    let (streams, [stdin, stdout, stderr]) =
-        stdio::open(command.stdin, command.terminal, uid).map_err(lacking)?;
-    limits::prepare(&command.limits).map_err(lacking)?;
-    let cgroup = Cgroup::take().map_err(lacking)?;
 
-    let become_workload = || {
+    let (streams, [stdin, stdout, stderr]) =
+        stdio::open(command.stdin, command.terminal, uid).map_err(out_of_resources)?;
+    limits::prepare(&command.limits).map_err(out_of_resources)?;
+    let cgroup = Cgroup::take().map_err(out_of_resources)?;
+
+    let pre_exec = || {
         cgroup.enter()?;
         setsid()?;
-        dup2_stdin(&stdin).and_then(|()| dup2_stdout(&stdout)).and_then(|()| dup2_stderr(&stderr))?;
+        dup2_stdin(&stdin)?;
+        dup2_stdout(&stdout)?;
+        dup2_stderr(&stderr)?;
         if streams.is_terminal {
             ioctl_tiocsctty(&stdin)?;
         }
-        limits::impose(&command.limits)?;
+        limits::apply(&command.limits)?;
         chdir(&workdir)?;
         set_thread_groups(&groups)?;
         set_thread_gid(gid)?;
@@ -73,8 +79,9 @@ pub fn launch(command: &Command) -> Result<Process, (StartFailure, String)> {
     #[expect(unsafe_code, reason = "code that runs before exec")]
     let start = |program: Program| {
         // SAFETY: the closure only makes system calls. It takes no lock and does not allocate.
-        Child::adopt(|| unsafe { program.start(&become_workload) }, streams.is_terminal)
+        Child::spawn(|| unsafe { program.start(&pre_exec) }, streams.is_terminal)
     };
+
     let error = match Program::new(command, &user.home).and_then(start) {
         Ok(child) => {
             crate::thrashing::command_started();
@@ -85,11 +92,12 @@ pub fn launch(command: &Command) -> Result<Process, (StartFailure, String)> {
                 cgroup,
                 deadline: deadline_of(command),
                 shell,
-                seen_full: None,
+                full_disk: None,
             });
         }
         Err(error) => error,
     };
+
     cgroup.release();
     let program = Path::new(command.argv.first().map_or(OsStr::new(""), |word| OsStr::from_bytes(word)));
     Err(match error.kind() {
@@ -98,12 +106,13 @@ pub fn launch(command: &Command) -> Result<Process, (StartFailure, String)> {
             format!("{program:?} needs an interpreter or loader that is not in the image"),
         ),
         ErrorKind::NotFound => (StartFailure::NotFound, format!("{program:?} was not found in the image")),
-        ErrorKind::OutOfMemory | ErrorKind::WouldBlock => lacking(error),
+        ErrorKind::OutOfMemory | ErrorKind::WouldBlock => out_of_resources(error),
         _ => (StartFailure::NotExecutable, format!("{program:?} cannot be executed: {error}")),
     })
 }
 
-/// It is entered by its path, which may lead to another mount for the command than for init.
+/// Returns a path and not a descriptor, since the path may resolve to a different mount for the command than
+/// for init.
 fn check_workdir(command: &Command, user: &User) -> io::Result<CString> {
     let path = Path::new(&command.workdir);
     if command.make_workdir {

@@ -1,5 +1,6 @@
 //! Runs the host's commands, each on a connection of its own.
 
+mod background;
 mod history;
 mod launch;
 mod limits;
@@ -7,7 +8,6 @@ mod relay;
 mod shells;
 mod spawn;
 mod stdio;
-mod unattended;
 pub mod workload;
 
 use std::io;
@@ -19,18 +19,18 @@ use socket2::Socket;
 
 use crate::space;
 
-/// Connections that the host has yet to close.
-static OPEN: AtomicUsize = AtomicUsize::new(0);
+/// The number of exec connections that the host has not closed yet.
+static OPEN_CONNECTIONS: AtomicUsize = AtomicUsize::new(0);
 
-/// Whether the host has heard how each command ended.
+/// Whether the host has received every command's exit status.
 pub fn all_reported() -> bool {
-    OPEN.load(Ordering::SeqCst) == 0
+    OPEN_CONNECTIONS.load(Ordering::SeqCst) == 0
 }
 
 pub fn run(connection: Socket) -> io::Result<()> {
-    OPEN.fetch_add(1, Ordering::SeqCst);
+    OPEN_CONNECTIONS.fetch_add(1, Ordering::SeqCst);
     let served = serve(&connection);
-    OPEN.fetch_sub(1, Ordering::SeqCst);
+    OPEN_CONNECTIONS.fetch_sub(1, Ordering::SeqCst);
     served
 }
 
@@ -42,25 +42,31 @@ fn serve(connection: &Socket) -> io::Result<()> {
         let full_disk = has_failed.then(|| seen_full.or_else(space::full_disk)).flatten();
         frame::send(connection, &Event::Ended { outcome, oom_killed, full_disk })
     };
-    let resumed = (command.attachment == Attachment::Resumed).then(|| shells::resume(&command)).flatten();
-    let mut own = (command.attachment == Attachment::Own).then(workload::claim);
-    match resumed.or_else(|| own.as_mut()?.take()).map_or_else(|| launch::launch(&command), Ok) {
+
+    let resumed = if command.attachment == Attachment::Resumed { shells::resume(&command) } else { None };
+    let mut workload_slot = (command.attachment == Attachment::Own).then(workload::claim);
+    let started = match resumed.or_else(|| workload_slot.as_mut()?.take()) {
+        Some(running) => Ok(running),
+        None => launch::launch(&command),
+    };
+
+    match started {
         Err((start_failure, reason)) => report(Outcome::NotStarted(start_failure, reason), false, None),
         Ok(process) if command.attachment == Attachment::Detached => {
-            unattended::leave(process)?;
+            background::detach(process)?;
             report(Outcome::Detached, false, None)
         }
         Ok(mut process) => match relay::relay(connection, &mut frames, &mut process) {
             Ok(Outcome::Detached) => {
-                shells::park(process).and_then(|()| report(Outcome::Detached, false, None))
+                shells::keep_detached(process).and_then(|()| report(Outcome::Detached, false, None))
             }
             Ok(outcome) => {
-                let reported = report(outcome, process.cgroup.had_oom_kill(), process.seen_full.take());
-                unattended::finish(process).and(reported)
+                let reported = report(outcome, process.cgroup.had_oom_kill(), process.full_disk.take());
+                background::finish(process).and(reported)
             }
             Err(error) => {
-                if let Some(orphan) = &mut own {
-                    **orphan = Some(process);
+                if let Some(slot) = &mut workload_slot {
+                    **slot = Some(process);
                 } else {
                     let _ = process.cgroup.kill();
                     process.cgroup.release();
@@ -69,6 +75,7 @@ fn serve(connection: &Socket) -> io::Result<()> {
             }
         },
     }?;
+
     // Closing with input unread would reset the connection, perhaps before the host has it all.
     frames.drain()
 }

@@ -27,14 +27,14 @@ const OUTPUTS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
 /// More than a terminal's buffers hold.
 const TERMINAL_CAPACITY: usize = 128 << 10;
 
-/// Most commands print little. The frame grows for one that fills it.
+/// The initial size of the output buffer. Most commands print little, and it grows once a read fills it.
 const FIRST_CHUNK: usize = 4096;
 
 struct Relay<'a> {
     connection: &'a Socket,
     process: &'a mut Process,
     detached: bool,
-    /// Input that the command has yet to take. The host keeps it within its window.
+    /// Stdin that has not been written to the command yet. The host keeps it within `STDIN_WINDOW`.
     input: VecDeque<u8>,
     input_ended: bool,
     input_taken: usize,
@@ -69,13 +69,14 @@ pub fn relay(
     };
     let mut timed_out = false;
     loop {
-        let patience =
+        let time_left =
             relay.process.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let [ended, from_host, outputs @ ..] =
-            relay.wait(frames.has_read_ahead().then_some(Duration::ZERO).or(patience))?;
+        let timeout = if frames.has_read_ahead() { Some(Duration::ZERO) } else { time_left };
+        let [ended, from_host, outputs @ ..] = relay.wait(timeout)?;
         if ended {
             break;
         }
+
         timed_out |= relay.process.enforce_deadline()?;
         if from_host || frames.has_read_ahead() {
             relay.receive(frames)?;
@@ -86,6 +87,7 @@ pub fn relay(
         }
         relay.send_output(outputs)?;
     }
+
     let status = relay.process.child.wait()?;
     relay.send_last_output()?;
     Ok(match (timed_out, status.signal()) {
@@ -96,8 +98,8 @@ pub fn relay(
 }
 
 impl Relay<'_> {
-    /// Says whether the command has ended, the host has sent something, and each output has data.
-    fn wait(&self, patience: Option<Duration>) -> io::Result<[bool; 4]> {
+    /// Polls, and returns whether the command has ended, the host has sent something, and stdout and stderr have data.
+    fn wait(&self, timeout: Option<Duration>) -> io::Result<[bool; 4]> {
         let streams = &self.process.streams;
         let sending = !self.unsent.is_empty() || self.input_taken > 0;
         let [stdout, stderr] = streams.outputs.each_ref().map(|file| file.as_ref().filter(|_| !sending));
@@ -113,11 +115,14 @@ impl Relay<'_> {
             .iter()
             .filter_map(|(fd, flags)| Some(PollFd::from_borrowed_fd((*fd)?, *flags)))
             .collect();
-        match poll(&mut fds, patience.and_then(|patience| Timespec::try_from(patience).ok()).as_ref()) {
+
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        match poll(&mut fds, timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(Errno::NOMEM) => crate::system::wait_for_memory(),
             Err(error) => return Err(error.into()),
         }
+
         let mut ready = fds.iter().map(|fd| !fd.revents().is_empty());
         Ok(std::array::from_fn(|index| interests[index].0.is_some() && ready.next() == Some(true)))
     }
@@ -126,7 +131,7 @@ impl Relay<'_> {
         let streams = &mut self.process.streams;
         match frames.receive()?.ok_or(ErrorKind::UnexpectedEof)? {
             Frame::Data(_) => self.take_input(frames.data()),
-            // A terminal has no end of file, only a key for it: once to end a line, once more to end all.
+            // A terminal has no EOF, only Ctrl-D: the first ends a partial line, and the second signals EOF.
             Frame::Message(Input::Close(Stream::Stdin)) if streams.is_terminal => {
                 self.input.extend(b"\x04\x04")
             }
@@ -135,42 +140,56 @@ impl Relay<'_> {
             Frame::Message(Input::Close(Stream::Stdout)) => {
                 streams.outputs[0] = None;
                 // A terminal hangs up when the last copy of its master closes.
-                streams.stdin.take_if(|_| streams.is_terminal);
+                if streams.is_terminal {
+                    streams.stdin = None;
+                }
             }
             Frame::Message(Input::Signal(number)) => {
-                Signal::from_named_raw(number).inspect(|signal| self.process.child.signal(*signal));
+                if let Some(signal) = Signal::from_named_raw(number) {
+                    self.process.child.signal(signal);
+                }
             }
             Frame::Message(Input::Detach) => self.detached = true,
             Frame::Message(Input::Resize(size)) => {
-                streams.outputs[0].as_ref().inspect(|terminal| stdio::resize(terminal, size));
+                if let Some(terminal) = &streams.outputs[0] {
+                    stdio::resize(terminal, size);
+                }
             }
         }
         Ok(())
     }
 
-    /// Only what the command's stdin has no room for is queued.
+    /// Writes `data` to the command's stdin, and queues what does not fit.
     fn take_input(&mut self, mut data: &[u8]) {
-        if let (Some(file), true) = (&mut self.process.streams.stdin, self.input.is_empty()) {
+        if let Some(file) = &mut self.process.streams.stdin
+            && self.input.is_empty()
+        {
             if data.len() > FIRST_CHUNK {
                 let _ = rustix::pipe::fcntl_setpipe_size(&*file, STDIN_WINDOW);
             }
             let written = file.write(data).unwrap_or(0);
-            (data, self.input_taken) = (&data[written..], self.input_taken + written);
+            data = &data[written..];
+            self.input_taken += written;
         }
         self.input.extend(data);
     }
 
-    /// If the command closes its stdin, the window stays shut, which stops the host reading its own.
+    /// Writes queued input to the command's stdin. If the command has closed it, nothing more is acknowledged, so
+    /// the host stops reading its own stdin.
     fn feed_input(&mut self) {
         let stdin = &mut self.process.streams.stdin;
-        if let (Some(file), false) = (&mut *stdin, self.input.is_empty()) {
+        if let Some(file) = stdin
+            && !self.input.is_empty()
+        {
             match file.write(self.input.as_slices().0) {
                 Ok(len) => self.input_taken += self.input.drain(..len).len(),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 Err(_) => *stdin = None,
             }
         }
-        stdin.take_if(|_| self.input_ended && self.input.is_empty());
+        if self.input_ended && self.input.is_empty() {
+            *stdin = None;
+        }
     }
 
     fn send_output(&mut self, ready: [bool; 2]) -> io::Result<()> {
@@ -182,6 +201,7 @@ impl Relay<'_> {
             self.unsent = 0..frame.position() as usize;
             self.flush()?;
         }
+
         for index in [self.first_output, 1 - self.first_output] {
             if ready[index] && self.unsent.is_empty() && self.read_output(index, CHUNK)? > 0 {
                 self.first_output = 1 - index;
@@ -191,7 +211,7 @@ impl Relay<'_> {
         Ok(())
     }
 
-    /// Sends what the outputs hold now. Waiting for their end would wait for background children.
+    /// Sends what the outputs hold now. Waiting for EOF would wait for background children.
     fn send_last_output(&mut self) -> io::Result<()> {
         for index in 0..OUTPUTS.len() {
             let capacity = self.process.streams.outputs[index].as_ref().map(rustix::pipe::fcntl_getpipe_size);
@@ -216,9 +236,11 @@ impl Relay<'_> {
         match file.read(&mut data[..limit.min(room)]) {
             Ok(len @ 1..) => {
                 header.copy_from_slice(&frame::data_header(OUTPUTS[index], len)?);
-                self.process.shell.iter_mut().for_each(|shell| shell.history.push(&data[..len]));
-                if OUTPUTS[index] == Stream::Stderr && self.process.seen_full.is_none() {
-                    self.process.seen_full = crate::space::full_disk();
+                if let Some(shell) = &mut self.process.shell {
+                    shell.history.push(&data[..len]);
+                }
+                if OUTPUTS[index] == Stream::Stderr && self.process.full_disk.is_none() {
+                    self.process.full_disk = crate::space::full_disk();
                 }
                 if len == room {
                     self.frame.resize(HEADER_LEN + CHUNK, 0);
@@ -227,7 +249,7 @@ impl Relay<'_> {
                 return Ok(len);
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            // A terminal reports its end as an error.
+            // A terminal reports EOF as an error.
             Ok(0) | Err(_) => *output = None,
         }
         Ok(0)

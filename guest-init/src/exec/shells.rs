@@ -10,12 +10,12 @@ use rustix::termios::tcgetpgrp;
 
 use super::history::History;
 use super::launch::{self, Process};
-use super::{stdio, unattended};
+use super::{background, stdio};
 use crate::user::User;
 
-static PARKED: Mutex<Vec<Parked>> = Mutex::new(Vec::new());
+static DETACHED: Mutex<Vec<DetachedShell>> = Mutex::new(Vec::new());
 
-/// What is kept of a command that can be returned to.
+/// The state of a command that a client can reattach to.
 pub struct Shell {
     settings: Arc<Settings>,
     pub history: History,
@@ -29,10 +29,10 @@ struct Settings {
     env: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
-struct Parked {
+struct DetachedShell {
     settings: Arc<Settings>,
-    /// Closing this recalls the shell, if it has not ended, from the thread that reads its output.
-    recall: PipeWriter,
+    /// Closing this pipe makes the `reader` thread return the shell, unless the shell has exited.
+    cancel: PipeWriter,
     reader: JoinHandle<Option<Process>>,
 }
 
@@ -44,14 +44,14 @@ impl Shell {
 
 impl Settings {
     fn of(command: &Command, user: User) -> Self {
-        // A fork has another name, and still returns to the shells that it inherited.
+        // A fork has a different host name, but must still match the shells that it inherited.
         let env = command.env.iter().filter(|(name, _)| name != b"HOSTNAME").cloned().collect();
         Self { argv: command.argv.clone(), user, workdir: command.workdir.clone(), env }
     }
 
-    /// The user must be the same. A folder and variables count only if the caller gave them, and those
-    /// variables are the last in the list.
-    fn satisfy(&self, wanted: &Self, gave_workdir: bool) -> bool {
+    /// Whether this shell can serve a request for `wanted`. The user must be the same. The working directory and
+    /// variables are compared only if the caller gave them, and the caller's variables come last in the list.
+    fn matches(&self, wanted: &Self, gave_workdir: bool) -> bool {
         self.argv == wanted.argv
             && (self.user.uid, self.user.gid) == (wanted.user.uid, wanted.user.gid)
             && (!gave_workdir || self.workdir == wanted.workdir)
@@ -59,29 +59,31 @@ impl Settings {
     }
 }
 
-/// Keeps a shell for [`resume`]. Any other command is only left to run.
-pub fn park(process: Process) -> io::Result<()> {
+/// Keeps a shell for [`resume`]. Any other command just keeps running in the background.
+pub fn keep_detached(process: Process) -> io::Result<()> {
     let Some(settings) = process.shell.as_ref().map(|shell| shell.settings.clone()) else {
-        return unattended::leave(process);
+        return background::detach(process);
     };
-    let (recalled, recall) = io::pipe()?;
-    let reader = thread::Builder::new().spawn(move || unattended::tend(process, Some(&recalled)))?;
+    let (cancelled, cancel) = io::pipe()?;
+    let reader =
+        thread::Builder::new().spawn(move || background::drain_until_exit(process, Some(&cancelled)))?;
 
-    let mut parked = PARKED.lock().unwrap_or_else(PoisonError::into_inner);
-    parked.retain(|shell| !shell.reader.is_finished());
-    parked.push(Parked { settings, recall, reader });
+    let mut detached = DETACHED.lock().unwrap_or_else(PoisonError::into_inner);
+    detached.retain(|shell| !shell.reader.is_finished());
+    detached.push(DetachedShell { settings, cancel, reader });
     Ok(())
 }
 
-/// The shell that was parked last, of those that still run and are what `command` asks for.
+/// Takes the most recently detached shell that is still running and matches `command`.
 pub fn resume(command: &Command) -> Option<Process> {
     let wanted = Settings::of(command, User::look_up(&command.user).ok()?);
     let mut process = loop {
-        let mut parked = PARKED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut detached = DETACHED.lock().unwrap_or_else(PoisonError::into_inner);
         let index =
-            parked.iter().rposition(|shell| shell.settings.satisfy(&wanted, !command.make_workdir))?;
-        let Parked { recall, reader, .. } = parked.remove(index);
-        drop((parked, recall));
+            detached.iter().rposition(|shell| shell.settings.matches(&wanted, !command.make_workdir))?;
+        let DetachedShell { cancel, reader, .. } = detached.remove(index);
+        drop(detached);
+        drop(cancel);
         if let Ok(Some(process)) = reader.join() {
             break process;
         }
@@ -90,7 +92,7 @@ pub fn resume(command: &Command) -> Option<Process> {
     process.deadline = launch::deadline_of(command).or(process.deadline);
     if let Some((terminal, size)) = process.streams.outputs[0].as_ref().zip(command.terminal) {
         stdio::resize(terminal, size);
-        // A full-screen program draws itself again on this, which the kernel sends only if the size has changed.
+        // SIGWINCH makes a full-screen program redraw, but the kernel sends it only if the size has changed.
         let _ = tcgetpgrp(terminal).and_then(|foreground| kill_process_group(foreground, Signal::WINCH));
     }
     Some(process)

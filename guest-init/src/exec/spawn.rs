@@ -12,15 +12,15 @@ use std::mem::MaybeUninit;
 use protocol::exec::Command;
 use rustix::process::Pid;
 
-/// A command's words and environment, as `execve` takes them.
+/// A command's arguments and environment, as `execve` takes them.
 pub struct Program {
-    /// Where it may be, in the order of `PATH`.
+    /// The paths to try, in the order of `PATH`.
     candidates: Vec<CString>,
     argv: Vec<CString>,
     env: Vec<CString>,
 }
 
-struct Handover<'a> {
+struct ChildArgs<'a> {
     candidates: &'a [CString],
     argv: Vec<*const c_char>,
     env: Vec<*const c_char>,
@@ -33,14 +33,15 @@ impl Program {
         let given = command.env.iter().map(|(name, value)| (&name[..], &value[..]));
         let mut env = BTreeMap::from([(&b"HOME"[..], home.as_bytes())]);
         env.extend(given);
+
         let name = command.argv.first().filter(|name| !name.is_empty()).ok_or(io::ErrorKind::NotFound)?;
         let path = env.get(&b"PATH"[..]).filter(|_| !name.contains(&b'/')).copied().unwrap_or_default();
-        let within =
+        let join_name =
             |folder: &[u8]| if folder.is_empty() { name.clone() } else { [folder, name].join(&b'/') };
         Ok(Self {
             candidates: path
                 .split(|byte| *byte == b':')
-                .map(within)
+                .map(join_name)
                 .map(CString::new)
                 .collect::<Result<_, _>>()?,
             argv: command.argv.iter().cloned().map(CString::new).collect::<Result<_, _>>()?,
@@ -62,15 +63,16 @@ impl Program {
 
         let pointers =
             |words: &[CString]| words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
-        let (argv, env) = (pointers(&self.argv), pointers(&self.env));
-        let handover =
-            Handover { candidates: &self.candidates, argv, env, prepare, failure: Cell::new(None) };
+        let argv = pointers(&self.argv);
+        let env = pointers(&self.env);
+        let args = ChildArgs { candidates: &self.candidates, argv, env, prepare, failure: Cell::new(None) };
+
         let mut stack = MaybeUninit::<Stack>::uninit();
-        let (top, flags) =
-            (stack.as_mut_ptr().wrapping_add(1), libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD);
-        // SAFETY: with CLONE_VFORK this thread sleeps until the child has left `stack` and `handover`.
-        let pid = unsafe { libc::clone(child, top.cast(), flags, (&raw const handover).cast_mut().cast()) };
-        match (Pid::from_raw(pid.max(0)), handover.failure.get()) {
+        let top = stack.as_mut_ptr().wrapping_add(1);
+        let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+        // SAFETY: with CLONE_VFORK this thread sleeps until the child has stopped using `stack` and `args`.
+        let pid = unsafe { libc::clone(child, top.cast(), flags, (&raw const args).cast_mut().cast()) };
+        match (Pid::from_raw(pid.max(0)), args.failure.get()) {
             (Some(pid), None) => Ok(pid),
             (_, Some(errno)) => Err(io::Error::from_raw_os_error(errno)),
             (None, _) => Err(io::Error::last_os_error()),
@@ -78,17 +80,17 @@ impl Program {
     }
 }
 
-extern "C" fn child(handover: *mut c_void) -> c_int {
+extern "C" fn child(args: *mut c_void) -> c_int {
     // SAFETY: `start` passed this, and is asleep.
-    let handover = unsafe { &*handover.cast::<Handover<'_>>() };
-    // SAFETY: the child has signal handlers of its own. Rust ignores this one, and programs must not.
+    let args = unsafe { &*args.cast::<ChildArgs<'_>>() };
+    // SAFETY: the child has signal handlers of its own. Rust ignores SIGPIPE, and programs must not.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
-    let error = (handover.prepare)().err().unwrap_or_else(|| handover.execute());
-    handover.failure.set(Some(error.raw_os_error().unwrap_or(libc::EIO)));
+    let error = (args.prepare)().err().unwrap_or_else(|| args.execute());
+    args.failure.set(Some(error.raw_os_error().unwrap_or(libc::EIO)));
     127
 }
 
-impl Handover<'_> {
+impl ChildArgs<'_> {
     /// Tries each candidate as `execvp` does, and returns only if none can run.
     fn execute(&self) -> io::Error {
         let mut reason = libc::ENOENT;

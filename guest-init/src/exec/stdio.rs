@@ -18,30 +18,34 @@ pub struct Streams {
     pub is_terminal: bool,
 }
 
-/// Returns init's ends, and the command's. Those belong to `owner`, so that it can open
-/// `/dev/stdout` and the like.
+/// Returns init's ends of the streams, and the command's. The command's ends belong to `owner`, so that it can
+/// open `/dev/stdout` and the like.
 pub fn open(stdin: bool, terminal: Option<WindowSize>, owner: Uid) -> io::Result<(Streams, [OwnedFd; 3])> {
-    let own = |ours: OwnedFd, theirs: OwnedFd| -> io::Result<(File, OwnedFd)> {
+    let set_up = |ours: OwnedFd, theirs: OwnedFd| -> io::Result<(File, OwnedFd)> {
         ioctl_fionbio(&ours, true)?;
         fchown(&theirs, Some(owner), None)?;
         Ok((ours.into(), theirs))
     };
+
     if let Some(size) = terminal {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let master = openpt(flags)?;
         unlockpt(&master)?;
         let peer = ioctl_tiocgptpeer(&master, flags)?;
-        let (master, peer) = own(master, peer)?;
+        let (master, peer) = set_up(master, peer)?;
         resize(&master, size);
         let stdin = stdin.then(|| master.try_clone()).transpose()?;
         let streams = Streams { stdin, outputs: [Some(master), None], is_terminal: true };
         return Ok((streams, [peer.try_clone()?, peer.try_clone()?, peer]));
     }
-    let output = || io::pipe().and_then(|(reader, writer)| own(reader.into(), writer.into()));
-    let ((stdout, their_stdout), (stderr, their_stderr)) = (output()?, output()?);
+
+    let output = || io::pipe().and_then(|(reader, writer)| set_up(reader.into(), writer.into()));
+    let (stdout, their_stdout) = output()?;
+    let (stderr, their_stderr) = output()?;
     let (stdin, their_stdin) = if stdin {
         let (reader, writer) = io::pipe()?;
-        own(writer.into(), reader.into()).map(|(ours, theirs)| (Some(ours), theirs))?
+        let (ours, theirs) = set_up(writer.into(), reader.into())?;
+        (Some(ours), theirs)
     } else {
         (None, File::open("/dev/null")?.into())
     };

@@ -4,17 +4,18 @@ use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 
+use super::background;
 use super::launch::Process;
-use super::unattended;
 
-/// Locked for as long as a connection has the command. In between, its output waits.
-static ORPHAN: Mutex<Option<Process>> = Mutex::new(None);
+/// The command while it has no connection, during which its output is not read. A connection that serves the
+/// command holds this lock throughout.
+static WORKLOAD: Mutex<Option<Process>> = Mutex::new(None);
 
 pub fn claim() -> MutexGuard<'static, Option<Process>> {
-    ORPHAN.lock().unwrap_or_else(PoisonError::into_inner)
+    WORKLOAD.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Lets it run on with nobody listening.
+/// Moves the command to the background, where its output is discarded.
 pub fn abandon() -> io::Result<()> {
-    thread::Builder::new().spawn(|| claim().take().map(unattended::leave)).map(drop)
+    thread::Builder::new().spawn(|| claim().take().map(background::detach)).map(drop)
 }

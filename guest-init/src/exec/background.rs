@@ -1,5 +1,5 @@
-//! Commands that nobody is listening to. Their output is read and discarded, so that they neither
-//! block nor meet a broken pipe.
+//! Commands with no connection to the host. Their output is read and discarded, so that they neither
+//! block nor get a broken pipe.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, PipeReader, Read};
@@ -12,12 +12,12 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::history::History;
 use super::launch::Process;
 
-/// Lets a command run to its end.
-pub fn leave(process: Process) -> io::Result<()> {
-    thread::Builder::new().spawn(|| tend(process, None)).map(drop)
+/// Lets a command run in the background until it exits.
+pub fn detach(process: Process) -> io::Result<()> {
+    thread::Builder::new().spawn(|| drain_until_exit(process, None)).map(drop)
 }
 
-/// Clears up after a command that has ended. Its background children may still be writing.
+/// Cleans up after a command that has ended. Its background children may still be writing.
 pub fn finish(process: Process) -> io::Result<()> {
     let Process { cgroup, streams, .. } = process;
     cgroup.release();
@@ -27,27 +27,31 @@ pub fn finish(process: Process) -> io::Result<()> {
     }
     let drain = move || {
         while outputs.iter().any(Option::is_some) {
-            discard(&mut outputs, None, &[], None);
+            poll_and_discard(&mut outputs, None, &[], None);
         }
     };
     thread::Builder::new().spawn(drain).map(drop)
 }
 
-/// Reads a command's output until it ends. If `recalled` closes first, the command is returned.
-pub fn tend(mut process: Process, recalled: Option<&PipeReader>) -> Option<Process> {
+/// Drains a command's output until it exits. If the pipe `cancelled` closes first, returns the running command.
+pub fn drain_until_exit(mut process: Process, cancelled: Option<&PipeReader>) -> Option<Process> {
     loop {
-        let watched: Vec<_> = [process.child.as_fd()].into_iter().chain(recalled.map(AsFd::as_fd)).collect();
+        let watched: Vec<_> = [process.child.as_fd()].into_iter().chain(cancelled.map(AsFd::as_fd)).collect();
         let history = process.shell.as_mut().map(|shell| &mut shell.history);
-        match discard(&mut process.streams.outputs, history, &watched, process.deadline) {
-            Some(0) => return finish(process).ok().and(None),
+        match poll_and_discard(&mut process.streams.outputs, history, &watched, process.deadline) {
+            Some(0) => {
+                let _ = finish(process);
+                return None;
+            }
             Some(_) => return Some(process),
             None => _ = process.enforce_deadline(),
         }
     }
 }
 
-/// Waits for output, the deadline or one of `watched`, and returns the first of those that is ready.
-fn discard(
+/// Waits for output, the deadline or one of `watched`, and discards any output. Returns the index of the first
+/// of `watched` that is ready.
+fn poll_and_discard(
     outputs: &mut [Option<File>; 2],
     mut history: Option<&mut History>,
     watched: &[std::os::fd::BorrowedFd<'_>],
@@ -55,17 +59,20 @@ fn discard(
 ) -> Option<usize> {
     let all = watched.iter().copied().chain(outputs.iter().flatten().map(File::as_fd));
     let mut fds: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-    let patience =
+    let timeout =
         deadline.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
-    if poll(&mut fds, patience.as_ref()).is_err() {
+    if poll(&mut fds, timeout.as_ref()).is_err() {
         crate::system::wait_for_memory();
     }
     let ready = fds[..watched.len()].iter().position(|fd| !fd.revents().is_empty());
+
     let mut buffer = [0; 16 << 10];
     for output in outputs {
         output.take_if(|file| match file.read(&mut buffer) {
             Ok(len) => {
-                history.iter_mut().for_each(|history| history.push(&buffer[..len]));
+                if let Some(history) = &mut history {
+                    history.push(&buffer[..len]);
+                }
                 len == 0
             }
             Err(error) => error.kind() != ErrorKind::WouldBlock,
