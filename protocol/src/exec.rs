@@ -24,7 +24,7 @@ pub struct Command {
     pub user: String,
     /// The working directory.
     pub workdir: String,
-    /// Whether to create that if it is missing.
+    /// Whether to create `workdir` if it is missing.
     pub make_workdir: bool,
     /// Whether the host will send stdin.
     pub stdin: bool,
@@ -32,20 +32,20 @@ pub struct Command {
     pub terminal: Option<WindowSize>,
     /// How long the command may run before it and all its descendants are killed.
     pub timeout: Option<Duration>,
-    /// How it is tied to this connection.
+    /// How the command is tied to this connection.
     pub attachment: Attachment,
-    /// What it may not do.
+    /// The privileges that the command gives up.
     pub limits: Limits,
 }
 
-/// The powers that are taken from a command. The default takes none.
+/// Restrictions on a command's privileges. The default restricts nothing.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Limits {
-    /// A bit for each capability that it may have, unless it may have all.
+    /// A bit mask of the capabilities that the command may have. `None` allows all.
     pub capabilities: Option<u64>,
-    /// Whether starting a program can never raise its powers.
+    /// Whether to set `no_new_privs`, so that exec never grants privileges.
     pub no_new_privileges: bool,
-    /// Whether it sees the root as read-only, but for `/tmp` and what is mounted in it.
+    /// Whether the command sees the root as read-only, except for `/tmp` and other mounts.
     pub read_only_root: bool,
 }
 
@@ -57,10 +57,10 @@ pub enum Attachment {
     Attached,
     /// It is started and left to run, and its output is discarded.
     Detached,
-    /// The connection takes over a command like this one that [`Input::Detach`] left, and is sent its recent
-    /// output. If there is none, it starts this one.
+    /// The connection reattaches to a matching command that was left by [`Input::Detach`], and is sent its recent
+    /// output. If there is none, the command is started.
     Resumed,
-    /// The workspace's own command. If the connection breaks it is kept, and the next takes it over.
+    /// The workspace's own command. If the connection breaks it keeps running, and the next connection reattaches.
     Own,
 }
 
@@ -76,7 +76,7 @@ pub struct WindowSize {
 /// From the host, while the command runs.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Input {
-    /// For stdin: there is no more. For an output: nobody reads it, so writes to it should fail.
+    /// For stdin, this is EOF. For stdout or stderr, the host has stopped reading, so writes should fail.
     Close(Stream),
     /// Sends the signal with this Linux number to the command's process group.
     Signal(i32),
@@ -86,16 +86,16 @@ pub enum Input {
     Detach,
 }
 
-/// From init.
+/// From init, while the command runs.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
-    /// This many bytes of stdin have left the window.
+    /// This many bytes of stdin were written to the command, and no longer count against [`STDIN_WINDOW`].
     StdinTaken(u32),
     /// The last message. All output written before the command ended has been sent.
     Ended {
         /// How it ended.
         outcome: Outcome,
-        /// Whether the kernel killed the command or a descendant for want of memory.
+        /// Whether the OOM killer killed the command or a descendant.
         oom_killed: bool,
         /// A filesystem that was full, if the command failed.
         #[serde(default, deserialize_with = "crate::appended")]
@@ -108,7 +108,7 @@ pub enum Event {
 pub struct FullDisk {
     /// Where it is mounted.
     pub mountpoint: String,
-    /// What sets its size.
+    /// Its kind, which determines the setting that sizes it.
     pub kind: DiskKind,
 }
 
@@ -117,7 +117,7 @@ pub struct FullDisk {
 pub enum DiskKind {
     /// The root, a copied folder or a bundle.
     Managed,
-    /// A disk of the user's own.
+    /// A disk that the user supplied.
     Attached,
     /// A [`Tmpfs`](crate::control::Tmpfs).
     Tmpfs,
@@ -132,9 +132,9 @@ pub enum Outcome {
     Exited(u8),
     /// The signal with this Linux number ended it.
     Signaled(u8),
-    /// It outlived its timeout.
+    /// It was killed at its timeout.
     TimedOut,
-    /// It runs on without this connection.
+    /// It keeps running without this connection.
     Detached,
     /// It never ran, for this reason.
     NotStarted(StartFailure, String),

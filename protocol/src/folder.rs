@@ -5,38 +5,38 @@ use serde::{Deserialize, Serialize};
 
 use crate::agent::Failure;
 
-/// A request. Its path is from the top of the folder.
+/// A request. Its path is relative to the top of the folder.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Look {
     /// Init sends a folder's entries, in order of name.
     List(Vec<u8>),
     /// Init sends a file's bytes as data.
     Read(Vec<u8>),
-    /// Init writes out the folder's disk.
+    /// Init syncs the folder's disk.
     Flush,
 }
 
-/// From init.
+/// One message of init's response to a [`Look`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Seen {
     /// One name in a folder.
     Entry(Entry),
-    /// That is all of it.
+    /// The response is complete.
     End,
-    /// It is no longer there.
+    /// The path no longer exists.
     Gone,
-    /// It cannot be read.
+    /// The path cannot be read.
     Failed(Failure),
 }
 
-/// A time of change, in seconds and nanoseconds. Each entry is copied in with one of its own, which any
-/// write, rename or change of mode replaces.
+/// A ctime, in seconds and nanoseconds. Each entry is copied in with a unique one, which any write, rename or
+/// change of mode replaces.
 pub type Mark = (i64, u32);
 
-/// What is at a name.
+/// A directory entry.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Entry {
-    /// The name alone.
+    /// The file name, without a path.
     pub name: Vec<u8>,
     /// Its type.
     pub kind: Kind,

@@ -39,11 +39,11 @@ pub enum Frame<M> {
 }
 
 fn header(tag: u8, len: usize) -> io::Result<[u8; HEADER_LEN]> {
-    let [a, b, c, d] = (bounded(len)? as u32).to_le_bytes();
+    let [a, b, c, d] = (check_len(len)? as u32).to_le_bytes();
     Ok([tag, a, b, c, d])
 }
 
-fn bounded(len: usize) -> io::Result<usize> {
+fn check_len(len: usize) -> io::Result<usize> {
     if len > MAX_PAYLOAD {
         return Err(invalid(format!("a message of {len} bytes is over the limit of {MAX_PAYLOAD}")));
     }
@@ -104,12 +104,14 @@ impl<R: Read> Receiver<R> {
             result => result?,
         }
         self.source.read_exact(&mut header[1..])?;
+
         let [tag, len @ ..] = header;
-        self.len = bounded(u32::from_le_bytes(len) as usize)?;
+        self.len = check_len(u32::from_le_bytes(len) as usize)?;
         if self.payload.len() < self.len {
             self.payload.resize(self.len, 0);
         }
         self.source.read_exact(&mut self.payload[..self.len])?;
+
         if tag == MESSAGE_TAG {
             return Ok(Some(Frame::Message(postcard::from_bytes(self.data()).map_err(invalid)?)));
         }
@@ -121,7 +123,7 @@ impl<R: Read> Receiver<R> {
     pub fn message<M: DeserializeOwned>(&mut self) -> io::Result<M> {
         match self.receive()? {
             Some(Frame::Message(message)) => Ok(message),
-            Some(Frame::Data(_)) => Err(invalid("stream data came where a message was due")),
+            Some(Frame::Data(_)) => Err(invalid("expected a message, but got stream data")),
             None => Err(ErrorKind::UnexpectedEof.into()),
         }
     }

@@ -17,10 +17,10 @@ pub use self::send::{Source, send, send_file};
 pub use self::single::{send_empty_folder, send_symlink};
 use crate::agent::Failure;
 
-/// Folders within folders.
+/// The deepest nesting of folders in one copy.
 pub const MAX_DEPTH: usize = 256;
 
-/// Files, folders and links in one copy.
+/// The most files, folders and links in one copy.
 pub const MAX_ENTRIES: u64 = 4_000_000;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -33,13 +33,13 @@ enum Item {
     /// A device, pipe or socket, which is left out.
     Special,
     End,
-    /// The sender cannot go on.
+    /// The sender failed, and sends nothing more.
     Failed(Failure),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Entry {
-    /// The receiver chooses the name of the outermost.
+    /// Ignored for the top-level entry, which the receiver names.
     name: Vec<u8>,
     mode: u32,
     modified: (i64, u32),
@@ -50,7 +50,7 @@ struct Entry {
 pub struct Totals {
     /// Files, folders and links.
     pub entries: u64,
-    /// The files' contents.
+    /// The total size of the files' contents.
     pub bytes: u64,
     /// Devices, pipes and sockets that were left out.
     pub skipped: u64,
@@ -59,9 +59,9 @@ pub struct Totals {
 /// Why a copy stopped.
 #[derive(Debug)]
 pub enum Fault {
-    /// Failure with a file at this end.
+    /// A file operation failed at this end.
     Here(Failure),
-    /// Failure that the other end reported.
+    /// The other end reported a failure.
     There(Failure),
     /// The connection broke, or the other end broke the protocol.
     Link(io::Error),

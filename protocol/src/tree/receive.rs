@@ -38,7 +38,7 @@ pub struct Rules {
     skips_links: bool,
     skips_name: Option<fn(&Path, &OsStr) -> bool>,
     follows_links: bool,
-    takes_lone_link: bool,
+    allows_top_level_link: bool,
     max_bytes: u64,
 }
 
@@ -52,14 +52,14 @@ impl Rules {
             skips_links: false,
             skips_name: None,
             follows_links: false,
-            takes_lone_link: true,
+            allows_top_level_link: true,
             max_bytes,
         }
     }
 
     /// For a sender that was told to `follow`, and so has no reason to send a symlink as the whole copy.
     pub fn following(self, follow: bool) -> Self {
-        Self { takes_lone_link: !follow, ..self }
+        Self { allows_top_level_link: !follow, ..self }
     }
 
     /// Leaves out every symlink.
@@ -67,7 +67,7 @@ impl Rules {
         Self { skips_links, ..self }
     }
 
-    /// Leaves out each entry for whose folder and name `test` is true, with all that is in it.
+    /// Skips each entry, with everything under it, for which `test(folder, name)` is true.
     pub fn skipping_names(self, test: fn(&Path, &OsStr) -> bool) -> Self {
         Self { skips_name: Some(test), ..self }
     }
@@ -77,7 +77,7 @@ impl Rules {
         Self { mode, ..self }
     }
 
-    /// For files from the host. A folder merges into one that a symlink, such as `/lib`, stands for.
+    /// For files from the host. Symlinks to folders, such as `/lib`, are followed when folders are merged.
     pub fn in_guest(uid: u32, gid: u32) -> Self {
         let owner = Some((Uid::from_raw(uid), Gid::from_raw(gid)));
         Self {
@@ -87,7 +87,7 @@ impl Rules {
             skips_links: false,
             skips_name: None,
             follows_links: true,
-            takes_lone_link: true,
+            allows_top_level_link: true,
             max_bytes: u64::MAX,
         }
     }
@@ -96,7 +96,7 @@ impl Rules {
 struct Writer<'a, R> {
     frames: &'a mut Receiver<R>,
     rules: Rules,
-    /// Of the entry being written. Nothing is opened by it.
+    /// The path of the entry being written, for errors and `skips_name`. It is never opened.
     path: PathBuf,
     totals: Totals,
 }
@@ -110,30 +110,32 @@ pub fn receive(
     rules: Rules,
 ) -> Result<Totals, Fault> {
     let mut writer = Writer { frames, rules, path: target.into(), totals: Totals::default() };
-    let item = writer.item()?;
+    let item = writer.next_item()?;
     let asks_for_folder = target.as_os_str().as_bytes().ends_with(b"/") && !matches!(item, Item::Folder(_));
     let (parent, name) = match (target.parent(), target.file_name()) {
         (Some(parent), Some(name)) if !(target.is_dir() || asks_for_folder) => (parent, name),
         _ => (target, name.unwrap_or(".".as_ref())),
     };
+
     writer.path = parent.into();
-    let parent = writer.open_parent(&Path::new(".").join(parent)).map_err(|error| writer.here(error))?;
-    writer.entry(item, parent.as_fd(), name, 0)?;
+    let parent =
+        writer.open_parent(&Path::new(".").join(parent)).map_err(|error| writer.local_error(error))?;
+    writer.write_entry(item, parent.as_fd(), name, 0)?;
     Ok(writer.totals)
 }
 
-fn violation(what: impl Into<String>) -> Fault {
+fn protocol_error(what: impl Into<String>) -> Fault {
     Fault::Link(io::Error::new(ErrorKind::InvalidData, what.into()))
 }
 
 impl<R: Read> Writer<'_, R> {
-    fn here(&self, error: impl Into<io::Error>) -> Fault {
+    fn local_error(&self, error: impl Into<io::Error>) -> Fault {
         Fault::Here(Failure::with(self.path.display(), error))
     }
 
-    fn item(&mut self) -> Result<Item, Fault> {
+    fn next_item(&mut self) -> Result<Item, Fault> {
         match self.frames.message()? {
-            Item::Failed(trouble) => Err(Fault::There(trouble)),
+            Item::Failed(failure) => Err(Fault::There(failure)),
             item => Ok(item),
         }
     }
@@ -142,31 +144,38 @@ impl<R: Read> Writer<'_, R> {
         let missing: Vec<_> = path.ancestors().take_while(|folder| !folder.exists()).collect();
         for folder in missing.into_iter().rev() {
             fs::create_dir_all(folder)?;
-            self.own(File::open(folder)?.as_fd())?;
+            self.set_owner(File::open(folder)?.as_fd())?;
         }
         File::open(path.join("."))
     }
 
-    fn entry(&mut self, item: Item, parent: BorrowedFd<'_>, name: &OsStr, depth: usize) -> Result<(), Fault> {
+    fn write_entry(
+        &mut self,
+        item: Item,
+        parent: BorrowedFd<'_>,
+        name: &OsStr,
+        depth: usize,
+    ) -> Result<(), Fault> {
         if self.rules.skips_name.is_some_and(|skips| skips(&self.path, name)) {
             return self.discard(item);
         }
+
         self.path.push(name);
         self.totals.entries += 1;
         self.check_size()?;
         match item {
-            Item::Symlink(..) if depth == 0 && !self.rules.takes_lone_link => {
-                return Err(violation("it is a symlink"));
+            Item::Symlink(..) if depth == 0 && !self.rules.allows_top_level_link => {
+                return Err(protocol_error("it is a symlink"));
             }
             Item::Symlink(..) if self.rules.skips_links => {
                 self.totals.entries -= 1;
                 self.totals.skipped += 1;
             }
             Item::Folder(_) if depth == MAX_DEPTH => {
-                return Err(violation(format!("it is more than {MAX_DEPTH} folders deep")));
+                return Err(protocol_error(format!("it is more than {MAX_DEPTH} folders deep")));
             }
-            Item::Folder(entry) => self.folder(&entry, parent, name, depth)?,
-            Item::File(entry) => self.file(&entry, parent, name)?,
+            Item::Folder(entry) => self.write_folder(&entry, parent, name, depth)?,
+            Item::File(entry) => self.write_file(&entry, parent, name)?,
             Item::Symlink(entry, target) => self.replace(
                 parent,
                 name,
@@ -175,10 +184,10 @@ impl<R: Read> Writer<'_, R> {
                     let (uid, gid) = writer.rules.owner.unzip();
                     chownat(parent, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)
                         .and_then(|()| utimensat(parent, name, &times(&entry), AtFlags::SYMLINK_NOFOLLOW))
-                        .map_err(|error| writer.here(error))
+                        .map_err(|error| writer.local_error(error))
                 },
             )?,
-            _ => return Err(violation("a file was due")),
+            _ => return Err(protocol_error("expected a file, a folder or a symlink")),
         }
         self.path.pop();
         Ok(())
@@ -191,7 +200,7 @@ impl<R: Read> Writer<'_, R> {
         while open_items > 0 {
             let cost = match self.frames.receive()?.ok_or(io::Error::from(ErrorKind::UnexpectedEof))? {
                 Frame::Data(_) => BLOCK.max(self.frames.data().len() as u64),
-                Frame::Message(Item::Failed(trouble)) => return Err(Fault::There(trouble)),
+                Frame::Message(Item::Failed(failure)) => return Err(Fault::There(failure)),
                 Frame::Message(Item::End) => {
                     open_items -= 1;
                     0
@@ -208,9 +217,9 @@ impl<R: Read> Writer<'_, R> {
         Ok(())
     }
 
-    /// A folder that was there already keeps its own mode and owner. If that mode shuts out its owner, as an
-    /// earlier copy may have left it, the mode is widened for the time of the merge.
-    fn folder(
+    /// An existing folder keeps its mode and owner. If that mode denies its owner access, as an earlier copy may
+    /// have left it, the mode is widened during the merge.
+    fn write_folder(
         &mut self,
         entry: &Entry,
         parent: BorrowedFd<'_>,
@@ -219,16 +228,18 @@ impl<R: Read> Writer<'_, R> {
     ) -> Result<(), Fault> {
         let is_new = match mkdirat(parent, name, Mode::RWXU) {
             Err(Errno::EXIST) => false,
-            made => made.map(|()| true).map_err(|error| self.here(error))?,
+            made => made.map(|()| true).map_err(|error| self.local_error(error))?,
         };
         // A target that the user made read-only stays so.
-        let may_unlock = !is_new && (depth > 0 || entry.mode & OWNER_ACCESS != OWNER_ACCESS);
-        let locked_mode = may_unlock.then(|| unlock(parent, name)).flatten();
+        let may_grant_access = !is_new && (depth > 0 || entry.mode & OWNER_ACCESS != OWNER_ACCESS);
+        let original_mode = if may_grant_access { grant_owner_access(parent, name) } else { None };
         let merged = self.merge(parent, name, depth);
-        let relocked = locked_mode.map_or(Ok(()), |mode| chmodat(parent, name, mode, AtFlags::empty()));
+        let mode_restored =
+            original_mode.map_or(Ok(()), |mode| chmodat(parent, name, mode, AtFlags::empty()));
 
         let folder = merged?;
-        if is_new { self.stamp(folder.as_fd(), entry) } else { relocked }.map_err(|error| self.here(error))
+        let finished = if is_new { self.set_metadata(folder.as_fd(), entry) } else { mode_restored };
+        finished.map_err(|error| self.local_error(error))
     }
 
     /// Writes the items of the folder `name`, and returns it.
@@ -236,15 +247,17 @@ impl<R: Read> Writer<'_, R> {
         let links = if self.rules.follows_links { OFlags::empty() } else { OFlags::NOFOLLOW };
         let folder = match openat(parent, name, links | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()) {
             Err(Errno::NOTDIR | Errno::LOOP) => {
-                return Err(self.here(io::Error::other("a file or a symlink is in the way of a folder")));
+                return Err(
+                    self.local_error(io::Error::other("a file or a symlink is in the way of a folder"))
+                );
             }
-            opened => opened.map_err(|error| self.here(error))?,
+            opened => opened.map_err(|error| self.local_error(error))?,
         };
         loop {
             if self.totals.entries + self.totals.skipped > MAX_ENTRIES {
-                return Err(violation(format!("it has more than {MAX_ENTRIES} entries")));
+                return Err(protocol_error(format!("it has more than {MAX_ENTRIES} entries")));
             }
-            let item = self.item()?;
+            let item = self.next_item()?;
             let name = match &item {
                 Item::End => break,
                 Item::Folder(child) | Item::File(child) | Item::Symlink(child, _) => child.name.clone(),
@@ -255,16 +268,16 @@ impl<R: Read> Writer<'_, R> {
             };
             if matches!(&name[..], b"" | b"." | b"..") || name.contains(&b'/') {
                 let shown = OsStr::from_bytes(&name[..name.len().min(255)]);
-                return Err(violation(format!("{shown:?} is not a file's name")));
+                return Err(protocol_error(format!("{shown:?} is not a file's name")));
             }
-            self.entry(item, folder.as_fd(), OsStr::from_bytes(&name), depth + 1)?;
+            self.write_entry(item, folder.as_fd(), OsStr::from_bytes(&name), depth + 1)?;
         }
         Ok(folder)
     }
 
     /// On the host a file gets its name only once it is whole, if the filesystem allows that. Then even
     /// a kill leaves nothing behind.
-    fn file(&mut self, entry: &Entry, parent: BorrowedFd<'_>, name: &OsStr) -> Result<(), Fault> {
+    fn write_file(&mut self, entry: &Entry, parent: BorrowedFd<'_>, name: &OsStr) -> Result<(), Fault> {
         let open = |name: &OsStr, flags| {
             openat(parent, name, flags | OFlags::WRONLY | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)
                 .map(File::from)
@@ -272,9 +285,10 @@ impl<R: Read> Writer<'_, R> {
         let unnamed = UNNAMED.filter(|_| self.rules.owner.is_none()).map(|flag| open(".".as_ref(), flag));
         let Some(Ok(file)) = unnamed else {
             let create = |name: &OsStr| open(name, OFlags::CREATE | OFlags::EXCL);
-            return self.replace(parent, name, create, |writer, file, _| writer.fill(&file, entry));
+            return self.replace(parent, name, create, |writer, file, _| writer.write_contents(&file, entry));
         };
-        self.fill(&file, entry)?;
+
+        self.write_contents(&file, entry)?;
         let unnamed = format!("/proc/self/fd/{}", file.as_raw_fd());
         self.replace(
             parent,
@@ -284,7 +298,7 @@ impl<R: Read> Writer<'_, R> {
         )
     }
 
-    /// Makes something at `name`, or beside it if that is taken, and then puts it in its place.
+    /// Creates an entry at `name`. If that exists, creates it under a temporary name and renames it once finished.
     fn replace<T>(
         &mut self,
         parent: BorrowedFd<'_>,
@@ -292,66 +306,79 @@ impl<R: Read> Writer<'_, R> {
         create: impl Fn(&OsStr) -> rustix::io::Result<T>,
         finish: impl FnOnce(&mut Self, T, &OsStr) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        let (mut made_as, mut attempts) = (name.to_owned(), 0..1000);
+        let mut created_name = name.to_owned();
+        let mut attempts = 0..1000;
         let made = loop {
-            match (create(&made_as), attempts.next()) {
-                (Err(Errno::EXIST), Some(attempt)) => made_as = format!(".microagent-copy-{attempt}").into(),
-                (made, _) => break made.map_err(|error| self.here(error))?,
+            match (create(&created_name), attempts.next()) {
+                (Err(Errno::EXIST), Some(attempt)) => {
+                    created_name = format!(".microagent-copy-{attempt}").into()
+                }
+                (made, _) => break made.map_err(|error| self.local_error(error))?,
             }
         };
-        let placed = finish(self, made, &made_as).and_then(|()| match made_as == name {
-            true => Ok(()),
-            false => renameat(parent, &made_as, parent, name).map_err(|error| self.here(error)),
-        });
-        placed.inspect_err(|_| _ = unlinkat(parent, &made_as, AtFlags::empty()))
+
+        let mut result = finish(self, made, &created_name);
+        if result.is_ok() && created_name != name {
+            result = renameat(parent, &created_name, parent, name).map_err(|error| self.local_error(error));
+        }
+        if result.is_err() {
+            let _ = unlinkat(parent, &created_name, AtFlags::empty());
+        }
+        result
     }
 
-    /// Runs of zeros become holes.
-    fn fill(&mut self, file: &File, entry: &Entry) -> Result<(), Fault> {
-        let (mut len, mut ends_in_hole) = (0, false);
+    /// Writes the incoming data to `file`, and sets its metadata. Runs of zeros become holes.
+    fn write_contents(&mut self, file: &File, entry: &Entry) -> Result<(), Fault> {
+        let mut len = 0;
+        let mut ends_in_hole = false;
         loop {
             match self.frames.receive()?.ok_or(io::Error::from(ErrorKind::UnexpectedEof))? {
                 Frame::Data(_) if !self.frames.data().is_empty() => {}
                 Frame::Message(Item::End) => break,
-                Frame::Message(Item::Failed(trouble)) => return Err(Fault::There(trouble)),
-                _ => return Err(violation("a file's data was due")),
+                Frame::Message(Item::Failed(failure)) => return Err(Fault::There(failure)),
+                _ => return Err(protocol_error("expected a file's data")),
             }
             let data = self.frames.data();
             self.totals.bytes += data.len() as u64;
             self.check_size()?;
             ends_in_hole = data.chunks(BLOCK as usize).all(|block| block == [0; BLOCK as usize]);
             if !ends_in_hole {
-                file.write_all_at(data, len).map_err(|error| self.here(error))?;
+                file.write_all_at(data, len).map_err(|error| self.local_error(error))?;
             }
             len += data.len() as u64;
         }
-        let sized = if ends_in_hole { file.set_len(len) } else { Ok(()) };
-        sized.and_then(|()| Ok(self.stamp(file.as_fd(), entry)?)).map_err(|error| self.here(error))
+
+        if ends_in_hole {
+            file.set_len(len).map_err(|error| self.local_error(error))?;
+        }
+        self.set_metadata(file.as_fd(), entry).map_err(|error| self.local_error(error))
     }
 
-    /// Even an empty folder takes a block.
+    /// Enforces `max_bytes`. Each entry counts as a block, since even an empty folder takes one.
     fn check_size(&self) -> Result<(), Fault> {
         if self.totals.bytes + self.totals.entries * BLOCK > self.rules.max_bytes {
             let mib = self.rules.max_bytes >> 20;
-            return Err(violation(format!("it is over {mib} MiB, which is more than the guest can hold")));
+            return Err(protocol_error(format!(
+                "it is over {mib} MiB, which is more than the guest can hold"
+            )));
         }
         Ok(())
     }
 
-    fn own(&self, fd: BorrowedFd<'_>) -> rustix::io::Result<()> {
+    fn set_owner(&self, fd: BorrowedFd<'_>) -> rustix::io::Result<()> {
         self.rules.owner.map_or(Ok(()), |(uid, gid)| fchown(fd, Some(uid), Some(gid)))
     }
 
-    /// A change of owner clears setuid, so it comes first.
-    fn stamp(&self, fd: BorrowedFd<'_>, entry: &Entry) -> rustix::io::Result<()> {
-        self.own(fd)?;
+    /// Sets the owner, mode and times. The owner comes first, since changing it clears setuid.
+    fn set_metadata(&self, fd: BorrowedFd<'_>, entry: &Entry) -> rustix::io::Result<()> {
+        self.set_owner(fd)?;
         fchmod(fd, Mode::from_raw_mode((self.rules.mode.unwrap_or(entry.mode) & self.rules.mode_mask) as _))?;
         futimens(fd, &times(entry))
     }
 }
 
 /// Gives a folder's owner full access to it, if that is lacking and can be given. Returns the mode that it had.
-fn unlock(parent: BorrowedFd<'_>, name: &OsStr) -> Option<Mode> {
+fn grant_owner_access(parent: BorrowedFd<'_>, name: &OsStr) -> Option<Mode> {
     let found = statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
     let mode = Mode::from_raw_mode(found.st_mode);
     if FileType::from_raw_mode(found.st_mode) != FileType::Directory || mode.contains(Mode::RWXU) {

@@ -13,14 +13,14 @@ use crate::agent::Failure;
 use crate::frame::{self, CHUNK, Stream};
 
 /// Folders that hold the kernel's state, not files. They are sent empty.
-const UNREAL: [&str; 3] = ["/dev", "/proc", "/sys"];
+const KERNEL_FILESYSTEMS: [&str; 3] = ["/dev", "/proc", "/sys"];
 
 /// What to send.
 #[derive(Debug, Clone, Copy)]
 pub struct Source<'a> {
     /// A file, folder or symlink.
     pub path: &'a Path,
-    /// Whether a symlink at `path` itself stands for what it points to.
+    /// Whether a symlink at `path` itself is followed.
     pub follow: bool,
     /// The mode to give `path` itself, instead of its own.
     pub mode: Option<u32>,
@@ -49,8 +49,8 @@ impl<W: Write> Sender<W> {
         let sink = BufWriter::with_capacity(CHUNK / 2, sink);
         let mut sender = Self { sink, buffer: vec![0; CHUNK], totals: Totals::default() };
         let sent = work(&mut sender);
-        if let Err(Fault::Here(trouble)) = &sent {
-            sender.item(&Item::Failed(trouble.clone()))?;
+        if let Err(Fault::Here(failure)) = &sent {
+            sender.item(&Item::Failed(failure.clone()))?;
         }
         sender.sink.flush()?;
         sent.map(|()| sender.totals)
@@ -58,30 +58,34 @@ impl<W: Write> Sender<W> {
 
     fn entry(&mut self, source: Source<'_>, depth: usize) -> Result<(), Fault> {
         let Source { path, follow, mode } = source;
-        let here = |error: io::Error| Fault::Here(Failure::with(path.display(), error));
-        let found = if follow { fs::metadata(path) } else { fs::symlink_metadata(path) }.map_err(here)?;
+        let local_error = |error: io::Error| Fault::Here(Failure::with(path.display(), error));
+        let found =
+            if follow { fs::metadata(path) } else { fs::symlink_metadata(path) }.map_err(local_error)?;
         let entry = describe(path, &found, mode);
+
         if found.is_symlink() {
-            let target = fs::read_link(path).map_err(here)?;
+            let target = fs::read_link(path).map_err(local_error)?;
             self.item(&Item::Symlink(entry, target.into_os_string().into_vec()))?;
         } else if found.is_file() {
             let flags = if follow { OFlags::empty() } else { OFlags::NOFOLLOW };
             let file = rustix::fs::open(path, flags | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
-            self.file(entry, File::from(file.map_err(|error| here(error.into()))?), path)?;
+            self.file(entry, File::from(file.map_err(|error| local_error(error.into()))?), path)?;
         } else if found.is_dir() {
             if depth == MAX_DEPTH {
-                return Err(here(io::Error::other(format!("it is more than {MAX_DEPTH} folders deep"))));
+                return Err(local_error(io::Error::other(format!(
+                    "it is more than {MAX_DEPTH} folders deep"
+                ))));
             }
             self.item(&Item::Folder(entry))?;
-            if !UNREAL.iter().any(|unreal| path == Path::new(unreal)) {
-                for child in fs::read_dir(path).map_err(here)? {
-                    let path = &child.map_err(here)?.path();
+            if !KERNEL_FILESYSTEMS.iter().any(|kernel_path| path == Path::new(kernel_path)) {
+                for child in fs::read_dir(path).map_err(local_error)? {
+                    let path = &child.map_err(local_error)?.path();
                     self.entry(Source { path, follow: false, mode: None }, depth + 1)?;
                 }
             }
             self.item(&Item::End)?;
         } else if depth == 0 {
-            return Err(here(io::Error::other("it is not a file, a folder or a symlink")));
+            return Err(local_error(io::Error::other("it is not a file, a folder or a symlink")));
         } else {
             self.totals.skipped += 1;
             return self.item(&Item::Special);
@@ -91,9 +95,9 @@ impl<W: Write> Sender<W> {
     }
 
     fn file(&mut self, entry: Entry, mut contents: impl Read, path: &Path) -> Result<(), Fault> {
-        let here = |error| Fault::Here(Failure::with(path.display(), error));
+        let local_error = |error| Fault::Here(Failure::with(path.display(), error));
         self.item(&Item::File(entry))?;
-        while let len @ 1.. = contents.read(&mut self.buffer).map_err(here)? {
+        while let len @ 1.. = contents.read(&mut self.buffer).map_err(local_error)? {
             frame::send_data(&mut self.sink, Stream::Stdout, &self.buffer[..len])?;
             self.totals.bytes += len as u64;
         }

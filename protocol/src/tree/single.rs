@@ -1,4 +1,4 @@
-//! Trees of one entry that is on no disk of the sender's.
+//! Sends trees of a single entry that does not exist on the sender's disk.
 
 use std::io::Write;
 

@@ -9,8 +9,8 @@ fn entry(name: &str) -> Entry {
     Entry { name: name.into(), mode: 0o6755, modified: (1, u32::MAX) }
 }
 
-/// Each file holds four bytes.
-fn play(items: Vec<Item>, target: &Path, rules: Rules) -> Result<Totals, Fault> {
+/// Passes `items` to the receiver, with four bytes of data for each file.
+fn receive_items(items: Vec<Item>, target: &Path, rules: Rules) -> Result<Totals, Fault> {
     let mut wire = Vec::new();
     for item in items {
         frame::send(&mut wire, &item).unwrap();
@@ -44,7 +44,7 @@ fn a_hostile_sender_cannot_write_outside_the_target() {
         let items =
             [Item::Folder(entry("../outside"))].into_iter().chain(inside).chain([Item::End]).collect();
         assert_eq!(
-            play(items, &root.path().join(number.to_string()), Rules::on_host(1 << 20)).is_ok(),
+            receive_items(items, &root.path().join(number.to_string()), Rules::on_host(1 << 20)).is_ok(),
             succeeds,
             "{number}"
         );
@@ -59,16 +59,22 @@ fn a_hostile_sender_is_bounded_and_makes_nothing_setuid() {
     let root = tempfile::tempdir().unwrap();
     let file = root.path().join("file");
     fs::write(&file, "old").unwrap();
-    assert!(matches!(play(vec![Item::File(entry(""))], &file, Rules::on_host(4099)), Err(Fault::Link(_))));
+    assert!(matches!(
+        receive_items(vec![Item::File(entry(""))], &file, Rules::on_host(4099)),
+        Err(Fault::Link(_))
+    ));
     assert_eq!((fs::read_to_string(&file).unwrap(), fs::read_dir(&root).unwrap().count()), ("old".into(), 1));
-    play(vec![Item::File(entry(""))], &file, Rules::on_host(4100)).unwrap();
+    receive_items(vec![Item::File(entry(""))], &file, Rules::on_host(4100)).unwrap();
     assert_eq!(file.metadata().unwrap().mode(), 0o100_755);
 
     let link = vec![Item::Symlink(entry(""), "/etc/passwd".into())];
-    assert!(play(link, &file, Rules::on_host(1 << 20).following(true)).is_err() && !file.is_symlink());
+    assert!(
+        receive_items(link, &file, Rules::on_host(1 << 20).following(true)).is_err() && !file.is_symlink()
+    );
 
     let deep = (0..=MAX_DEPTH).map(|_| Item::Folder(entry("d"))).collect();
-    let Err(Fault::Link(error)) = play(deep, &root.path().join("deep"), Rules::on_host(1 << 30)) else {
+    let Err(Fault::Link(error)) = receive_items(deep, &root.path().join("deep"), Rules::on_host(1 << 30))
+    else {
         panic!()
     };
     assert!(error.to_string().contains("256 folders deep"), "{error}");
@@ -103,7 +109,7 @@ fn links_can_be_left_out() {
     let (root, rules) = (tempfile::tempdir().unwrap(), Rules::on_host(1 << 20).skipping_links(true));
     let link = || Item::Symlink(entry("link"), "beside".into());
     for items in [vec![link()], vec![Item::Folder(entry("")), link(), Item::End]] {
-        assert_eq!(play(items, root.path(), rules).unwrap().skipped, 1);
+        assert_eq!(receive_items(items, root.path(), rules).unwrap().skipped, 1);
     }
     assert_eq!(fs::read_dir(root.path()).unwrap().count(), 0);
 }
