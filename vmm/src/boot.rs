@@ -9,7 +9,7 @@ use crate::{Error, arch};
 /// The most vCPUs in one machine.
 pub const MAX_CPUS: u8 = 64;
 
-/// A kernel, and the processors and memory to run it on.
+/// A kernel, and the CPUs and memory to run it on.
 #[derive(Debug)]
 pub struct Boot {
     pub(crate) kernel: File,
@@ -69,8 +69,10 @@ impl Boot {
 pub(crate) fn check_command_line(line: &str) -> Result<(), Error> {
     /// `COMMAND_LINE_SIZE`, which counts the final NUL.
     const MAX_LEN: usize = 2048;
-    let too_long = || Error::Unsupported(format!("the kernel's command line must be under {MAX_LEN} bytes"));
-    (line.len() < MAX_LEN).then_some(()).ok_or_else(too_long)
+    if line.len() >= MAX_LEN {
+        return Err(Error::Unsupported(format!("the kernel's command line must be under {MAX_LEN} bytes")));
+    }
+    Ok(())
 }
 
 /// Checks from its header that `kernel` is of the kind that this host boots.

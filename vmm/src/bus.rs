@@ -42,7 +42,7 @@ impl Bus {
     pub fn restore(&self, saved: Vec<Saved>) -> io::Result<()> {
         if saved.len() != self.0.len() {
             return Err(io::Error::other(format!(
-                "it has {} devices, and not {}",
+                "it has {} devices, but this machine has {}",
                 saved.len(),
                 self.0.len()
             )));

@@ -1,14 +1,14 @@
 //! The end of a guest's console, and what it says about how the guest stopped.
 //!
 //! Without ACPI, a panic, a reboot and a power-off look alike to the hypervisor, and a halt looks
-//! like idling. The kernel announces each on its console. A guest can forge the words, but all it
-//! gains is its own end.
+//! like idling. The kernel prints a message for each on its console. A guest can forge that message, but
+//! only to stop itself.
 
 use std::collections::VecDeque;
 
 const KEPT_BYTES: usize = 16 << 10;
 
-/// How a kernel said that it was stopping.
+/// The kind of panic or halt message that a kernel printed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LastWords {
@@ -18,7 +18,7 @@ pub enum LastWords {
     Halt,
 }
 
-const ANNOUNCEMENTS: [(&[u8], LastWords); 4] = [
+const STOP_MESSAGES: [(&[u8], LastWords); 4] = [
     (b"Kernel panic - not syncing", LastWords::Panic),
     (b"reboot: System halted", LastWords::Halt),
     (b"reboot: Power down", LastWords::Halt),
@@ -40,14 +40,15 @@ impl Tail {
                 self.bytes.pop_front();
             }
             self.bytes.push_back(byte);
-            let ends_with = |words: &[u8]| self.bytes.iter().rev().take(words.len()).eq(words.iter().rev());
-            if let Some((_, meaning)) = ANNOUNCEMENTS.iter().find(|(words, _)| ends_with(words)) {
+            let ends_with =
+                |message: &[u8]| self.bytes.iter().rev().take(message.len()).eq(message.iter().rev());
+            if let Some((_, meaning)) = STOP_MESSAGES.iter().find(|(message, _)| ends_with(message)) {
                 self.last_words = Some(*meaning);
             }
         }
     }
 
-    /// The kernel's announcement, if it has made one.
+    /// The kernel's panic or halt message, if it has printed one.
     pub fn last_words(&self) -> Option<LastWords> {
         self.last_words
     }
@@ -65,7 +66,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_announcement_is_found_across_writes_and_outlives_a_flood() {
+    fn a_panic_message_is_found_across_writes_and_outlives_a_flood() {
         let mut tail = Tail::default();
         tail.push(b"[    1.0] Kernel panic - no");
         assert_eq!(tail.last_words(), None);

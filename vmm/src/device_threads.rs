@@ -11,12 +11,14 @@ use crate::{Error, Machine};
 
 pub fn start(machine: &mut Machine, engine: &Arc<Engine>) -> Result<(), Error> {
     let stopping = Arc::new(AtomicBool::new(false));
-    let (stop, sleeper) = (stopping.clone(), engine.clone());
+    let (stop, engine_to_wake) = (stopping.clone(), engine.clone());
     machine.on_stop(move || {
         stop.store(true, Ordering::SeqCst);
-        sleeper.ring();
+        engine_to_wake.ring();
     });
-    let (engine, name) = (engine.clone(), engine.description().name.clone());
+
+    let engine = engine.clone();
+    let name = engine.description().name.clone();
     let run = move || {
         let mut events = EventLoop::new(engine)?;
         while !stopping.load(Ordering::SeqCst) {

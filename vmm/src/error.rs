@@ -1,4 +1,4 @@
-//! Why a machine could not start or go on.
+//! Why a machine could not start or keep running.
 
 use std::io;
 
@@ -37,9 +37,9 @@ pub enum Error {
     #[error("the host has no space for the device {device}: {source}")]
     #[non_exhaustive]
     StorageFull {
-        /// The name in its description.
+        /// The name in the device's description.
         device: String,
-        /// The host's answer.
+        /// The error from the host.
         source: io::Error,
     },
     /// A call to the host failed.
@@ -48,7 +48,7 @@ pub enum Error {
     Host {
         /// What was being done.
         action: String,
-        /// The host's answer.
+        /// The error from the host.
         source: io::Error,
     },
 }

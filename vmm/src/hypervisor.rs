@@ -1,4 +1,4 @@
-//! The seam between the VMM and a hypervisor.
+//! The interface between the VMM and a hypervisor.
 //!
 //! It asks for no more than both KVM and Hypervisor.framework give: a vCPU is made on the thread
 //! that runs it, interrupts are raised by a call, and doorbells in the kernel are optional.
@@ -12,7 +12,7 @@ pub use crate::arch::Entry;
 
 /// A way to make virtual machines.
 pub trait Hypervisor {
-    /// Its machines.
+    /// The hypervisor's VM type.
     type Vm: Vm;
 
     /// Makes a machine with this memory, an interrupt controller, and room for `cpus` vCPUs.
@@ -21,13 +21,13 @@ pub trait Hypervisor {
 
 /// One machine's memory map and interrupt controller.
 pub trait Vm: Send + Sync + 'static {
-    /// Its processors.
+    /// The hypervisor's vCPU type.
     type Vcpu: Vcpu;
 
     /// Makes vCPU number `index`, to be run by the calling thread only.
     fn create_vcpu(&self, index: u8, origin: Origin) -> Result<Self::Vcpu, Error>;
 
-    /// Called once it has all its vCPUs, before any of them runs.
+    /// Called once the VM has all its vCPUs, before any of them runs.
     fn complete(&self) -> Result<(), Error> {
         Ok(())
     }
@@ -35,7 +35,7 @@ pub trait Vm: Send + Sync + 'static {
     /// The state of its interrupt controller and its clock. No vCPU may be running.
     fn save(&self) -> Result<Saved, Error>;
 
-    /// Gives it that state, once it has all its vCPUs.
+    /// Restores what [`save`](Self::save) returned, once the VM has all its vCPUs.
     fn restore(&self, saved: Saved) -> Result<(), Error>;
 
     /// Sends an edge on an interrupt line.
@@ -56,7 +56,7 @@ pub enum Origin {
     Entry(Entry),
     /// It waits for the guest to wake it.
     Reset,
-    /// It goes on from what [`Vcpu::save`] returned.
+    /// It is restored from what [`Vcpu::save`] returned.
     Saved(Saved),
 }
 
@@ -65,10 +65,10 @@ pub trait Vcpu {
     /// Runs the guest until it needs the VMM.
     fn run(&mut self) -> Result<Exit<'_>, Error>;
 
-    /// Completes an [`Origin::Saved`]. It is called for each vCPU in turn, once the machine has them all.
+    /// Finishes restoring an [`Origin::Saved`] vCPU. It is called for each vCPU in turn, once they all exist.
     fn settle(&mut self) -> Result<(), Error>;
 
-    /// Its state. Its last run must have ended in [`Exit::Kicked`].
+    /// Returns the vCPU's state for a snapshot. Its last run must have ended in [`Exit::Kicked`].
     fn save(&self) -> Result<Saved, Error>;
 
     /// A function for other threads. It makes the current or next [`run`](Self::run) return
@@ -79,13 +79,13 @@ pub trait Vcpu {
 /// See [`Vcpu::kicker`].
 pub type Kicker = Box<dyn Fn() + Send + Sync>;
 
-/// Where a register is.
+/// The address space of a device register.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Space {
-    /// Among physical addresses.
+    /// Guest physical memory (MMIO).
     Memory,
-    /// Among x86 I/O ports.
+    /// x86 I/O ports.
     Port,
 }
 

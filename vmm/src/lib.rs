@@ -15,8 +15,8 @@
 //!
 //! A machine's [`Controls`] save a [`Snapshot`], from which [`MachineBuilder::restore`] starts any number of others.
 //!
-//! The modules that are hidden here serve the `microagent` crate, and may change. `hypervisor` is the seam that `kvm`
-//! and `hvf` implement, and `emulated` serves the same devices to QEMU's software CPU.
+//! The modules that are hidden here serve the `microagent` crate, and may change. `hypervisor` has the traits
+//! that `kvm` and `hvf` implement, and `emulated` serves the same devices to QEMU's software CPU.
 
 #[cfg(target_arch = "aarch64")]
 mod aarch64;

@@ -9,14 +9,14 @@ use crate::bus::Bus;
 use crate::hypervisor::{Exit, Kicker, Origin, Vcpu, Vm};
 use crate::{Error, Machine};
 
-/// A vCPU, as other threads know it. It starts paused.
+/// A handle through which other threads control a vCPU thread. The vCPU starts paused.
 pub struct Processor {
-    orders: Sender<Order>,
+    commands: Sender<Command>,
     kick: Arc<Kicker>,
 }
 
-enum Order {
-    /// The sender is dropped once it has.
+enum Command {
+    /// The vCPU thread drops the sender once it has paused.
     Pause(Sender<()>),
     Settle(Sender<Result<(), Error>>),
     Save(Sender<Result<Saved, Error>>),
@@ -32,7 +32,8 @@ impl Processor {
         index: u8,
         origin: Origin,
     ) -> Result<Self, Error> {
-        let ((created, creation), (orders, inbox)) = (mpsc::channel(), mpsc::channel());
+        let (created, creation) = mpsc::channel();
+        let (commands, inbox) = mpsc::channel();
         let (vm, bus) = (vm.clone(), bus.clone());
         machine.spawn(format!("vcpu{index}"), move || match vm.create_vcpu(index, origin) {
             Ok(vcpu) => {
@@ -44,57 +45,58 @@ impl Processor {
                 Ok(())
             }
         })?;
+
         let kick = Arc::new(creation.recv().map_err(|_| Error::Panicked(format!("vcpu{index}")))??);
-        let twin = Self { orders: orders.clone(), kick: kick.clone() };
-        machine.on_stop(move || twin.interrupt_with(Order::Stop));
-        Ok(Self { orders, kick })
+        let stop_handle = Self { commands: commands.clone(), kick: kick.clone() };
+        machine.on_stop(move || stop_handle.send_and_kick(Command::Stop));
+        Ok(Self { commands, kick })
     }
 
-    /// Returns once none of them is in the guest.
+    /// Pauses every vCPU, and returns once none is running guest code.
     pub fn pause_all(processors: &[Self]) {
         let (pending, paused) = mpsc::channel();
-        processors.iter().for_each(|processor| processor.interrupt_with(Order::Pause(pending.clone())));
+        processors.iter().for_each(|processor| processor.send_and_kick(Command::Pause(pending.clone())));
         drop(pending);
         let _ = paused.recv();
     }
 
     pub fn resume(&self) {
-        let _ = self.orders.send(Order::Resume);
+        let _ = self.commands.send(Command::Resume);
     }
 
     pub fn settle(&self) -> Result<(), Error> {
-        self.ask(Order::Settle)
+        self.request(Command::Settle)
     }
 
     pub fn save(&self) -> Result<Saved, Error> {
-        self.ask(Order::Save)
+        self.request(Command::Save)
     }
 
-    fn ask<T>(&self, order: fn(Sender<Result<T, Error>>) -> Order) -> Result<T, Error> {
-        let (sender, answer) = mpsc::channel();
-        let _ = self.orders.send(order(sender));
-        answer.recv().unwrap_or_else(|_| Err(Error::Vcpu("it has ended".into())))
+    fn request<T>(&self, command: fn(Sender<Result<T, Error>>) -> Command) -> Result<T, Error> {
+        let (sender, reply) = mpsc::channel();
+        let _ = self.commands.send(command(sender));
+        reply.recv().unwrap_or_else(|_| Err(Error::Vcpu("its thread has exited".into())))
     }
 
-    fn interrupt_with(&self, order: Order) {
-        let _ = self.orders.send(order);
+    fn send_and_kick(&self, command: Command) {
+        let _ = self.commands.send(command);
         (self.kick)();
     }
 }
 
-fn run(mut vcpu: impl Vcpu, bus: &Bus, orders: &Receiver<Order>) -> Result<(), Error> {
+fn run(mut vcpu: impl Vcpu, bus: &Bus, commands: &Receiver<Command>) -> Result<(), Error> {
     let mut is_paused = true;
     loop {
-        while let Some(order) = if is_paused { orders.recv().ok() } else { orders.try_recv().ok() } {
-            match order {
-                Order::Pause(_pending) => is_paused = true,
-                Order::Settle(answer) => _ = answer.send(vcpu.settle()),
-                Order::Save(answer) => _ = answer.send(vcpu.save()),
-                Order::Resume => is_paused = false,
-                Order::Stop => return Ok(()),
+        while let Some(command) = if is_paused { commands.recv().ok() } else { commands.try_recv().ok() } {
+            match command {
+                Command::Pause(_pending) => is_paused = true,
+                Command::Settle(reply) => _ = reply.send(vcpu.settle()),
+                Command::Save(reply) => _ = reply.send(vcpu.save()),
+                Command::Resume => is_paused = false,
+                Command::Stop => return Ok(()),
             }
         }
-        // Orders wait for a kick, because a register access is not complete until the next run.
+        // Commands are read only after a kick, because a register access is not complete until the next run.
         loop {
             match vcpu.run()? {
                 Exit::Read(space, address, data) => bus.read(space, address, data),

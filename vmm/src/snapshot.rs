@@ -1,4 +1,4 @@
-//! Pausing a machine, and saving it so that another can go on from there.
+//! Pausing a machine, and saving it so that others can be restored from it.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ pub struct Snapshot {
     pub(crate) layers: Vec<File>,
 }
 
-/// This is a stored format.
+/// The JSON part of a snapshot. Later releases must still read it.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct State {
     pub format: u32,
@@ -47,7 +47,7 @@ impl Snapshot {
         } else if state.memory.len() != layers.len()
             || !(1..=crate::MAX_CPUS.into()).contains(&state.vcpus.len())
         {
-            "its parts do not belong together".into()
+            "its number of memory layers or vCPUs is wrong".into()
         } else {
             return Ok(Self { state, layers });
         };
@@ -58,7 +58,7 @@ impl Snapshot {
 /// Pauses, resumes and saves a [`Machine`](crate::Machine) from any one thread.
 pub struct Controls {
     pub(crate) engines: Vec<Arc<Engine>>,
-    /// Absent if the processors are QEMU's.
+    /// `None` on the emulated back end, where QEMU runs the vCPUs.
     pub(crate) core: Option<Core>,
     pub(crate) is_paused: bool,
 }
@@ -76,16 +76,20 @@ pub(crate) struct Core {
 impl Controls {
     /// Stops the vCPUs and then the devices. When emulated it stops only the devices.
     pub fn pause(&mut self) {
-        self.core.iter().for_each(|core| Processor::pause_all(&core.processors));
+        if let Some(core) = &self.core {
+            Processor::pause_all(&core.processors);
+        }
         self.engines.iter().for_each(|engine| engine.set_paused(true));
         self.is_paused = true;
     }
 
-    /// Goes on as if nothing had happened. The guest's clocks have kept running.
+    /// Resumes the devices and then the vCPUs. The guest's clocks have kept running.
     pub fn resume(&mut self) {
         self.is_paused = false;
         self.engines.iter().for_each(|engine| engine.set_paused(false));
-        self.core.iter().flat_map(|core| &core.processors).for_each(Processor::resume);
+        if let Some(core) = &self.core {
+            core.processors.iter().for_each(Processor::resume);
+        }
     }
 
     /// Saves a paused machine, and returns its state. Its memory is then the lowest `kept` of the
@@ -101,7 +105,9 @@ impl Controls {
         let vcpus = core.processors.iter().map(Processor::save).collect::<Result<_, _>>()?;
         let vm = (core.save_vm)()?;
         let top = layers::save(&core.memory, kept, folded, layer).during("save the guest's memory")?;
-        let (architecture, memory) = (std::env::consts::ARCH.into(), [kept, &[top]].concat());
+
+        let architecture = std::env::consts::ARCH.into();
+        let memory = [kept, &[top]].concat();
         let memory_mib = (core.memory.iter().map(GuestMemoryRegion::len).sum::<u64>() >> 20) as u32;
         let state = State { format: FORMAT, architecture, memory_mib, memory, devices, vcpus, vm };
         serde_json::to_string(&state).during("save the machine")

@@ -54,7 +54,7 @@ pub fn describe(boot: &Boot, initramfs: Range<u64>, devices: usize, seed: &[u8])
     tree.finish()
 }
 
-/// With what starts them, interrupts them and keeps their time.
+/// Describes the CPUs, along with PSCI, the interrupt controller and the timer.
 fn processors(root: &mut FdtWriter, count: u8) -> Result<()> {
     node(root, "cpus", "", |cpus| {
         cpus.property_u32("#address-cells", 2)?;
@@ -85,7 +85,7 @@ fn wire(device: &mut FdtWriter, address: u64, len: u64, line: u32) -> Result<()>
     device.property_array_u32("interrupts", &[SHARED, line, EDGE])
 }
 
-/// `driver` is empty for a node that is no device.
+/// Adds a node. `driver` is its `compatible` string, and is empty for a node that is not a device.
 fn node(
     tree: &mut FdtWriter,
     name: &str,

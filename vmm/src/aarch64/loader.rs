@@ -13,7 +13,7 @@ use crate::{Boot, Error, memory};
 
 const DEVICE_TREE: u64 = RAM_START;
 
-/// It must be at a multiple of 2 MiB, which is also the most that the device tree may take.
+/// The kernel must be at a multiple of 2 MiB, which is also the most that the device tree may take.
 const KERNEL: u64 = RAM_START + (2 << 20);
 
 /// The part of a kernel of the usual configuration that is code.
@@ -46,7 +46,7 @@ pub fn check_kernel_header(header: &[u8; 64], file_len: u64) -> Result<(), Error
     Err(Error::Kernel(fault.into()))
 }
 
-/// Writes the kernel and all that it expects to find, for a machine with so many virtio `devices`.
+/// Writes the kernel and all that it expects to find, for a machine with this many virtio `devices`.
 pub fn load(memory: &Memory, boot: &Boot, devices: usize) -> Result<Entry, Error> {
     crate::boot::check_command_line(&boot.command_line)?;
     let (mut file, mut fields) = (&boot.kernel, [[0; 8]; 3]);

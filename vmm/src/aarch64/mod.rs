@@ -14,7 +14,7 @@ pub const COMMAND_LINE: &str = "console=ttyS0 panic=-1";
 /// The serial port: its address space, address and interrupt line.
 pub const SERIAL: (Space, u64, u32) = (Space::Memory, 0x0900_0000, 0);
 
-/// The GICv3's two parts. Hypervisor.framework takes 32 MiB for the redistributors, however many there are.
+/// The GICv3's base addresses. Hypervisor.framework takes 32 MiB for the redistributors, however many there are.
 pub const DISTRIBUTOR: u64 = 0x0800_0000;
 pub const REDISTRIBUTORS: u64 = 0x0c00_0000;
 const REDISTRIBUTORS_LEN: u64 = 32 << 20;

@@ -1,4 +1,4 @@
-//! What keeps a guest that has taken over the VMM, or QEMU, from the rest of the host. None of it
+//! Keeps a guest that has compromised the VMM, or QEMU, away from the rest of the host. None of it
 //! needs root, and none of it can be undone.
 //!
 //! A confined process can use the descriptors that it has or is sent, and nothing else.
@@ -20,7 +20,7 @@ pub use self::system::{available, confine, forbidden_call};
 /// What a machine may use beyond its guest's memory and disks: buffers, stacks and a trace.
 const HEADROOM: u64 = 4 << 30;
 
-/// One of the walls around a process.
+/// One of the mechanisms that confine a process.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -33,7 +33,7 @@ pub enum Layer {
     Sandbox,
     /// It has no capabilities, even if root started it, and can gain none.
     NoCapabilities,
-    /// The size of each file is bounded, as on Linux is that of its heap, and it leaves no core dump.
+    /// File size is limited, as is heap size on Linux, and core dumps are disabled.
     ResourceLimits,
 }
 
@@ -54,7 +54,7 @@ fn longest_file(memory_mib: u32, disk_len: u64) -> u64 {
     (disk_len + disk_len / 8).max(u64::from(memory_mib) << 20) + HEADROOM
 }
 
-/// For good, and unless it is lower already.
+/// Permanently lowers a resource limit to `limit`, or to its current value if that is lower.
 fn lower(resource: Resource, limit: u64) -> io::Result<()> {
     let limit = Some(getrlimit(resource).current.map_or(limit, |lower| lower.min(limit)));
     Ok(setrlimit(resource, Rlimit { current: limit, maximum: limit })?)

@@ -1,4 +1,4 @@
-//! Which of QEMU's machines stands for ours, and what Linux must be told of it.
+//! The QEMU machine type for each architecture, and the kernel arguments that it needs.
 
 #[cfg(target_arch = "x86_64")]
 pub use self::microvm::*;

@@ -24,8 +24,8 @@ impl MachineBuilder {
     pub fn serve(self, sockets: Vec<UnixStream>) -> Result<(Machine, Controls), Error> {
         let (mut machine, engines) = self.start_devices()?;
         for (engine, socket) in engines.iter().cloned().zip(sockets) {
-            let twin = socket.try_clone().during("copy a vhost-user socket")?;
-            machine.on_stop(move || _ = twin.shutdown(Shutdown::Both));
+            let stop_handle = socket.try_clone().during("copy a vhost-user socket")?;
+            machine.on_stop(move || _ = stop_handle.shutdown(Shutdown::Both));
             machine.spawn("vhost-user".into(), move || vhost_user::serve(engine, socket))?;
         }
         Ok((machine, Controls { engines, core: None, is_paused: false }))

@@ -28,12 +28,13 @@ pub fn command(boot: Boot, device_ids: &[u32]) -> Result<(Command, Vec<UnixStrea
             "the emulated back end has at most {SLOTS} devices, and one network"
         )));
     }
+
     // QEMU does not see our devices write to memory, and could run code that it translated from a
     // page's earlier contents. `init_on_alloc` makes the guest itself write each page before reuse.
     let boot = boot.arguments(&format!("init_on_alloc=1 {}", board::kernel_arguments()));
     let mut initramfs =
-        File::from(memfd_create("initramfs", MemfdFlags::CLOEXEC).during("hold the initramfs")?);
-    initramfs.write_all(&boot.initramfs).during("hold the initramfs")?;
+        File::from(memfd_create("initramfs", MemfdFlags::CLOEXEC).during("store the initramfs in a memfd")?);
+    initramfs.write_all(&boot.initramfs).during("store the initramfs in a memfd")?;
 
     let program = which::which(PROGRAM).map_err(|_| std::io::ErrorKind::NotFound).during("find QEMU")?;
     let mut qemu = Command::new(program);
@@ -88,15 +89,17 @@ fn front_end(id: u32, socket: &str) -> Result<Vec<String>, Error> {
         // QEMU has this device's configuration space and control queue, so it is told to match ours.
         VIRTIO_ID_NET => {
             let mac = devices::net::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
-            let plain = "ctrl_vq=off,ctrl_rx=off,ctrl_rx_extra=off,ctrl_vlan=off,ctrl_mac_addr=off,\
+            let disabled = "ctrl_vq=off,ctrl_rx=off,ctrl_rx_extra=off,ctrl_vlan=off,ctrl_mac_addr=off,\
                          ctrl_guest_offloads=off,guest_announce=off,gso=off,status=off";
             Ok(vec![
                 "-netdev".into(),
                 format!("vhost-user,id={socket},chardev={socket}"),
                 "-device".into(),
-                format!("virtio-net-device,netdev={socket},mac={mac},{plain}"),
+                format!("virtio-net-device,netdev={socket},mac={mac},{disabled}"),
             ])
         }
-        _ => Err(Error::Unsupported(format!("the emulated back end cannot carry virtio device type {id}"))),
+        _ => {
+            Err(Error::Unsupported(format!("the emulated back end does not support virtio device type {id}")))
+        }
     }
 }

@@ -25,7 +25,7 @@ use crate::error::During;
 const HEADER_LEN: usize = 12;
 const VERSION: u32 = 1;
 
-/// Answers QEMU until it closes `socket`. QEMU waits for an answer without end, so a request that
+/// Answers QEMU until it closes `socket`. QEMU waits for an answer for ever, so a request that
 /// cannot be answered is an error, which stops the machine.
 pub fn serve(engine: Arc<Engine>, socket: UnixStream) -> std::result::Result<(), Error> {
     let queues = engine.description().queues;
@@ -39,6 +39,7 @@ pub fn serve(engine: Arc<Engine>, socket: UnixStream) -> std::result::Result<(),
         notifiers: Arc::new(Notifiers((0..queues).map(|_| Mutex::default()).collect())),
         running: 0,
     };
+
     let backend = Arc::new(std::sync::Mutex::new(backend));
     let mut handler = BackendReqHandler::from_stream(socket.try_clone().during(&action)?, backend);
     loop {
@@ -120,7 +121,7 @@ struct Backend {
     regions: Vec<VhostUserMemoryRegion>,
     layouts: Vec<QueueLayout>,
     notifiers: Arc<Notifiers>,
-    /// A bit for each queue in service.
+    /// A bit for each running queue.
     running: u64,
 }
 
@@ -129,7 +130,7 @@ impl Backend {
         self.layouts.get_mut(index as usize).ok_or(VhostError::InvalidParam)
     }
 
-    /// Starts a queue, or has a running one go on in the current memory.
+    /// Starts a queue, or restarts a running one with the current memory table.
     fn start(&mut self, index: u8, kick: Option<File>) -> Result<()> {
         self.stop(index.into())?;
         let layout = *self.layout(index.into())?;
@@ -232,7 +233,9 @@ impl VhostUserBackendReqHandlerMut for Backend {
             .map_err(|error| VhostError::ReqHandlerError(io::Error::other(error)))?;
         self.regions = regions.to_vec();
         let running = self.running;
-        (0..64).filter(|index| running & 1 << index != 0).try_for_each(|index| self.start(index, None))?;
+        for index in (0..64).filter(|index| running & 1 << index != 0) {
+            self.start(index, None)?;
+        }
         Ok(None)
     }
 
@@ -267,7 +270,7 @@ impl VhostUserBackendReqHandlerMut for Backend {
         self.start(index, Some(kick.ok_or(VhostError::InvalidOperation("polling a queue"))?))
     }
 
-    /// This message stops one. QEMU stops them all when the driver resets the device.
+    /// This message stops a queue. QEMU stops them all when the driver resets the device.
     fn get_vring_base(&mut self, index: u32) -> Result<VhostUserVringState> {
         let position = self.stop(index)?;
         if self.running == 0 {

@@ -60,7 +60,7 @@ fn fetch<T: Default>(call: impl FnOnce(*mut T) -> hv_return_t) -> io::Result<T> 
     check(call(&mut value)).map(|()| value)
 }
 
-/// One of the framework's counted objects.
+/// One of the framework's reference-counted objects.
 struct Object(NonNull<c_void>);
 
 impl Object {
@@ -163,7 +163,7 @@ impl Machine {
         }
     }
 
-    /// It must have all its vCPUs, and none may have run.
+    /// Restores the GIC. The machine must have all its vCPUs, and none may have run.
     pub fn set_gic(&self, bytes: &[u8]) -> io::Result<()> {
         // SAFETY: it reads only those bytes.
         check(unsafe { hv_gic_set_state(bytes.as_ptr().cast(), bytes.len()) })
@@ -184,7 +184,7 @@ pub enum Register {
     X(u32),
     Core(hv_reg_t),
     System(hv_sys_reg_t),
-    /// One of the four that each of the 16 breakpoints and watchpoints have between them.
+    /// A debug register, numbered from 0 to 63: the value and control registers of 16 breakpoints and 16 watchpoints.
     Debug(u32),
     Interface(hv_gic_icc_reg_t),
 }

@@ -25,7 +25,7 @@ const ON_PENDING: i64 = -5;
 pub enum Power {
     On,
     Off,
-    /// Another has asked it to start, with these in its registers.
+    /// Another CPU has asked it to start, with these register values.
     Starting {
         pc: u64,
         x0: u64,
@@ -66,7 +66,7 @@ pub fn call(cpus: &mut [(u64, Power)], caller: usize, [function, arguments @ ..]
             Power::Starting { .. } => 2,
         },
         (CPU_ON | AFFINITY_INFO, _) => INVALID_PARAMETERS,
-        // There is no trusted system to move.
+        // There is no Trusted OS to migrate.
         (MIGRATE_INFO_TYPE, _) => 2,
         (SYSTEM_OFF | SYSTEM_RESET, _) => return Outcome::Stop,
         (FEATURES, _) => match first as u32 & !WIDE {

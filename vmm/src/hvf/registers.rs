@@ -12,14 +12,14 @@ use super::psci::Power;
 use crate::error::During;
 use crate::{Error, arch};
 
-/// Each with the name that it is stored under.
+/// Pairs each register with the name that it has in a snapshot.
 macro_rules! named {
     ($kind:ident, $family:ident: $($name:ident)*) => {
         [$((stringify!($name).to_owned(), Register::$kind($family::$name))),*]
     };
 }
 
-/// A guest has looked at these, so it can go on only where they are the same.
+/// A guest has read these feature registers, so it can be restored only where they are the same.
 const FEATURES: [hv_feature_reg_t; 8] = {
     use hv_feature_reg_t::*;
     [
@@ -34,14 +34,14 @@ const FEATURES: [hv_feature_reg_t; 8] = {
     ]
 };
 
-/// Its side of the GIC, in the order that it must be written.
+/// The vCPU's GIC interface registers, in the order that they must be written.
 fn interface() -> impl Iterator<Item = (String, Register)> {
     named!(Interface, hv_gic_icc_reg_t: SRE_EL1 CTLR_EL1 PMR_EL1 BPR0_EL1 BPR1_EL1 AP0R0_EL1 AP1R0_EL1 IGRPEN0_EL1
         IGRPEN1_EL1)
     .into_iter()
 }
 
-/// Its virtual timer: the deadline, and then the switch.
+/// The vCPU's virtual timer registers: the deadline, and then the control register.
 fn timer() -> impl Iterator<Item = (String, Register)> {
     named!(System, hv_sys_reg_t: CNTV_CVAL_EL0 CNTV_CTL_EL0).into_iter()
 }
@@ -58,14 +58,14 @@ fn all_but_timer() -> impl Iterator<Item = (String, Register)> {
     general.chain(core).chain(system).chain(debug).chain(interface())
 }
 
-/// This is a stored format.
+/// This is stored in snapshots, so it must stay compatible.
 #[derive(Serialize, Deserialize)]
 pub struct VcpuState {
     pub power: Power,
     features: Vec<u64>,
     counter_rate: u64,
     registers: BTreeMap<String, u64>,
-    /// The halves of each, since JSON has no larger numbers.
+    /// The low and high halves of each vector register, since JSON has no 128-bit numbers.
     vectors: Vec<(u64, u64)>,
 }
 
@@ -81,7 +81,7 @@ impl VcpuState {
         })
     }
 
-    /// Fails unless it can run on this host.
+    /// Fails unless the saved vCPU can run on this host.
     pub fn parse(saved: &Saved) -> Result<Self, Error> {
         let state =
             Self::deserialize(saved).map_err(|_| Error::Snapshot("it was not saved on a Mac".into()))?;
@@ -97,8 +97,8 @@ impl VcpuState {
         cpu.set_vectors(&vectors).and_then(|()| self.write(cpu, all_but_timer()))
     }
 
-    /// Call it once the GIC is restored, which may not leave the interface alone, and the counter has its
-    /// offset, without which the timer's deadline would have passed.
+    /// Call this after the GIC is restored, since that may overwrite the interface registers, and after the counter
+    /// offset is set, since without it the timer's deadline would have passed.
     pub fn apply_interrupts(&self, cpu: &Cpu) -> io::Result<()> {
         self.write(cpu, interface().chain(timer()))
     }

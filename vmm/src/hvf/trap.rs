@@ -7,7 +7,7 @@ pub type Register = Option<u32>;
 pub enum Trap {
     /// A load from outside its memory.
     Load(Load),
-    /// A store of so many bytes to outside its memory.
+    /// A store of this many bytes outside its memory.
     Store(Register, usize),
     /// `HVC`. Only this one leaves the program counter at the next instruction.
     Call,
@@ -15,7 +15,7 @@ pub enum Trap {
     SecureCall,
     /// It read a system register that it does not have, such as a debug lock or a performance counter.
     Absent(Register),
-    /// It wrote such a register, waited, or maintained a cache outside its memory.
+    /// It wrote a system register that it does not have, waited, or maintained a cache outside its memory.
     Nothing,
 }
 
@@ -28,7 +28,7 @@ pub struct Load {
 }
 
 impl Load {
-    /// What its register gets, if it has read the first `len` of these bytes.
+    /// The value for the load's register, given that it read the first `len` of `bytes`.
     pub fn value(self, bytes: [u8; 8]) -> u64 {
         let spare = 64 - 8 * self.len;
         let topmost = u64::from_le_bytes(bytes) << spare;
@@ -38,7 +38,7 @@ impl Load {
     }
 }
 
-/// There is none for what we cannot carry out, such as a load of two registers from a device.
+/// Returns `None` for an instruction that cannot be emulated, such as a load of two registers from a device.
 pub fn decode(syndrome: u64) -> Option<Trap> {
     let field = |lowest: u32, bits: u32| (syndrome >> lowest) as u32 & ((1 << bits) - 1);
     let (flag, register) = (|bit| field(bit, 1) == 1, |lowest| Some(field(lowest, 5)).filter(|n| *n != 31));

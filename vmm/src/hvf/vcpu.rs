@@ -60,7 +60,7 @@ impl HvfVcpu {
         Ok(Self { cpu, index, board, is_kicked, has_run: false, saved, load: None, data: [0; 8] })
     }
 
-    /// Does what was left until the guest goes on.
+    /// Does the work deferred to the next run: the timer and interrupt setup before the first, and any pending load.
     fn catch_up(&mut self) -> io::Result<()> {
         if !std::mem::replace(&mut self.has_run, true) {
             self.cpu.set_counter_offset(self.board.counter_offset.load(Ordering::SeqCst))?;
@@ -70,7 +70,7 @@ impl HvfVcpu {
         self.load.take().map_or(Ok(()), |load| self.give(load.register, load.value(self.data)))
     }
 
-    /// Returns false if it is kicked first.
+    /// Blocks until this vCPU is powered on. Returns false if it is kicked first.
     fn wait_for_power(&self) -> io::Result<bool> {
         let mut cpus = self.board.cpus.lock();
         while !self.is_kicked.swap(false, Ordering::SeqCst) {
@@ -96,7 +96,7 @@ impl HvfVcpu {
         register.map_or(Ok(()), |number| self.cpu.set(X(number), value))
     }
 
-    /// Returns whether the machine goes on.
+    /// Handles a PSCI call, and returns whether the machine keeps running.
     fn answer_call(&self) -> io::Result<bool> {
         let [x0, x1, x2, x3] = [0, 1, 2, 3].map(|number| self.cpu.get(X(number)));
         let outcome = psci::call(&mut self.board.cpus.lock(), self.index, [x0?, x1?, x2?, x3?]);
@@ -111,7 +111,7 @@ impl HvfVcpu {
             let (syndrome, address) = match self.cpu.run()? {
                 Stop::Cancelled => break,
                 Stop::Exception { syndrome, address } => (syndrome, address),
-                // The GIC takes the timer's interrupt, so not even that is a reason.
+                // The GIC delivers the timer's interrupt, so no other exit is expected, even for the timer.
                 Stop::Other(reason) => return Err(io::Error::other(format!("it left for reason {reason}"))),
             };
             let unknown =
@@ -158,7 +158,7 @@ impl Vcpu for HvfVcpu {
         let (id, board, is_kicked) = (self.cpu.id, self.board.clone(), Arc::downgrade(&self.is_kicked));
         Box::new(move || {
             let Some(is_kicked) = is_kicked.upgrade() else { return };
-            // Under this lock a vCPU that is off has either yet to look, or is waiting.
+            // Under this lock a vCPU that is off either has not checked `is_kicked` yet, or is waiting.
             let _cpus = board.cpus.lock();
             is_kicked.store(true, Ordering::SeqCst);
             board.changed.notify_all();

@@ -22,7 +22,7 @@ use crate::{Error, Snapshot, arch};
 pub struct Hvf(Option<Machine>);
 
 impl Hvf {
-    /// Checks that this Mac has it. This makes no machine, and so takes no entitlement.
+    /// Checks that this Mac has the framework. This makes no machine, and so takes no entitlement.
     pub fn open() -> Result<Self, Error> {
         (base::os::host::number(c"kern.hv_support") != 0).then_some(Self(None)).ok_or(Error::HvfUnavailable)
     }
@@ -63,9 +63,9 @@ pub struct HvfVm {
 
 #[derive(Debug)]
 pub(super) struct Board {
-    /// Each one's affinity and power.
+    /// Each vCPU's affinity and power state.
     pub cpus: Mutex<Vec<(u64, Power)>>,
-    /// Wakes those that are off, after a change of power or a kick.
+    /// Wakes the vCPUs that are off, after a change of power or a kick.
     pub changed: Condvar,
     /// Each vCPU takes this before it first runs.
     pub counter_offset: AtomicU64,

@@ -31,7 +31,7 @@ const KVM: u8 = KVMIO as u8;
 /// The `ioctl` requests that this back end makes, from `linux/kvm.h`. A confined machine can make no others.
 /// The filter tries them in order, so the two that a running guest needs come first.
 pub(crate) fn requests() -> impl Iterator<Item = u32> {
-    let everywhere = [
+    let common = [
         none(KVM, 0x80),                                 // RUN
         write::<kvm_irq_level>(KVM, 0x61),               // IRQ_LINE
         none(KVM, 0x01),                                 // CREATE_VM
@@ -43,7 +43,7 @@ pub(crate) fn requests() -> impl Iterator<Item = u32> {
         read::<kvm_mp_state>(KVM, 0x98),                 // GET_MP_STATE
         write::<kvm_mp_state>(KVM, 0x99),                // SET_MP_STATE
     ];
-    everywhere.into_iter().chain(arch::REQUESTS.iter().copied())
+    common.into_iter().chain(arch::REQUESTS.iter().copied())
 }
 
 fn create_vm(kvm: &kvm_ioctls::Kvm) -> Result<VmFd, Error> {

@@ -18,32 +18,34 @@ use crate::hypervisor::{Exit, Kicker, Space, Vcpu};
 pub struct KvmVcpu {
     fd: VcpuFd,
     model: Model,
-    target: Arc<Mutex<Option<Target>>>,
+    target: Arc<Mutex<Option<KickTarget>>>,
     immediate_exit: *const AtomicU8,
     /// Whether a signal ended the last run, as it does for a pause or for SIGSTOP.
     was_interrupted: bool,
     _memory: Memory,
 }
 
-/// What a kick needs. Both parts are valid until the vCPU is dropped, which takes this away.
+/// What a kick needs. Both fields are valid until the vCPU is dropped, which clears this.
 #[derive(Debug)]
-struct Target {
+struct KickTarget {
     thread: Pid,
     /// The address of `kvm_run.immediate_exit`.
     flag: usize,
 }
 
-extern "C" fn interrupt_only(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
+extern "C" fn empty_signal_handler(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
 
 impl KvmVcpu {
     pub(super) fn new(mut fd: VcpuFd, model: Model, memory: Memory) -> Result<Self, Error> {
-        register_signal_handler(SIGRTMIN(), interrupt_only).during("install the vCPU signal handler")?;
+        register_signal_handler(SIGRTMIN(), empty_signal_handler)
+            .during("install the vCPU signal handler")?;
         // A thread inherits its signal mask, even from another program.
         let unblocked = unblock_signal(SIGRTMIN()).map_err(|error| std::io::Error::other(error.to_string()));
         unblocked.during("unblock the vCPU signal")?;
+
         let immediate_exit = (&raw mut fd.get_kvm_run().immediate_exit).cast::<AtomicU8>().cast_const();
         let thread = rustix::thread::gettid();
-        let target = Target { thread, flag: immediate_exit.expose_provenance() };
+        let target = KickTarget { thread, flag: immediate_exit.expose_provenance() };
         Ok(Self {
             fd,
             model,
@@ -90,7 +92,7 @@ impl Vcpu for KvmVcpu {
     fn kicker(&self) -> Kicker {
         let target = self.target.clone();
         Box::new(move || {
-            if let Some(Target { thread, flag }) = &*target.lock() {
+            if let Some(KickTarget { thread, flag }) = &*target.lock() {
                 // The signal ends a run in progress; the flag ends one that is about to begin.
                 // SAFETY: the lock holds off `drop`, so `kvm_run` is mapped and its thread alive.
                 unsafe {

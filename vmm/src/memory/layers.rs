@@ -1,8 +1,8 @@
-//! Saved memory. A layer is a file of the pages that differ from the layers under it, end to end,
-//! but for a gap before each run that is long enough for a huge page.
+//! Saved memory. A layer is a file of the pages that differ from the layers under it. They are packed
+//! together, except for alignment padding before each run that is long enough for a huge page.
 //!
-//! Layers are mapped privately, so a page that anyone has written, be it a vCPU or a device, is no longer its
-//! file's. Nothing has to be logged while the guest runs.
+//! Layers are mapped privately, so a page that a vCPU or a device has written is no longer backed by its
+//! file. No dirty-page logging is needed while the guest runs.
 
 use std::fs::File;
 use std::io::{self, IoSlice, Write};
@@ -13,10 +13,10 @@ use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
 use super::{HUGE_PAGE, page_len};
 
-/// Each extent is a mapping to make at every restore, so a layer with more takes in the gaps between some.
+/// Each extent is a mapping to make at every restore, so a layer with more merges some, gaps included.
 const MAX_EXTENTS: usize = 1024;
 
-/// The lowest layer is restored far more often than it is saved, so it always takes in gaps this small.
+/// The lowest layer is restored far more often than it is saved, so it always merges across gaps this small.
 const LOWEST_GAP: u64 = 64 << 10;
 
 /// macOS refuses a write of twice this.
@@ -32,15 +32,17 @@ fn offset_of((start, end): (u64, u64), len: u64) -> u64 {
     if holds_huge_page { len + start.wrapping_sub(len) % HUGE_PAGE } else { len }
 }
 
-/// Lays `file` over `memory`, which no guest has used yet. Writes stay in this process.
+/// Maps `file` over `memory`, which no guest has used yet. Writes stay in this process.
 #[expect(unsafe_code, reason = "mmap")]
 pub fn map(memory: &Memory, file: &File, extents: &Extents) -> io::Result<()> {
-    // A mapping takes whole pages, and the next save searches the extents by halves.
+    // A mapping takes whole pages, and the next save does a binary search of the extents.
     let edges = || extents.iter().flat_map(|(start, end)| [*start, *end]);
     if !edges().is_sorted() || edges().any(|edge| edge % page_len() != 0) {
-        return Err(io::Error::other("the pieces of its memory are out of order, or not whole pages"));
+        return Err(io::Error::other("its memory extents are out of order, or not page-aligned"));
     }
-    let (mut offset, file_len) = (0, file.metadata()?.len());
+
+    let file_len = file.metadata()?.len();
+    let mut offset = 0;
     for (start, end) in extents {
         let len = end - start;
         let place = memory.get_slice(GuestAddress(*start), len as usize).map_err(io::Error::other)?;
@@ -48,52 +50,59 @@ pub fn map(memory: &Memory, file: &File, extents: &Extents) -> io::Result<()> {
         if offset + len > file_len {
             return Err(io::Error::other("a file of its memory is cut short"));
         }
-        let (access, how) =
-            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
         // SAFETY: this replaces a part of guest memory, to which there is no reference.
-        unsafe { mmap(place.ptr_guard_mut().as_ptr().cast(), place.len(), access, how, file, offset) }?;
+        unsafe { mmap(place.ptr_guard_mut().as_ptr().cast(), place.len(), access, flags, file, offset) }?;
         offset += len;
     }
     Ok(())
 }
 
-/// Writes to `file` what `memory` does not have from the layers `kept`. It was restored from those
-/// and then `folded`. No vCPU or device may be running.
+/// Writes to `file` the pages of `memory` that differ from the layers `kept`. `memory` was restored from `kept`
+/// and then `folded`, whose pages are merged into the new layer. No vCPU or device may be running.
 pub fn save(memory: &Memory, kept: &[Extents], folded: &[Extents], mut file: &File) -> io::Result<Extents> {
-    let (mut all, zeros) = (Extents::new(), vec![0; HUGE_PAGE as usize]);
+    let mut all = Extents::new();
+    let zeros = vec![0; HUGE_PAGE as usize];
     for region in memory.iter() {
-        let (start, mut pages) = (region.start_addr().0, Vec::new());
+        let start = region.start_addr().0;
+        let mut pages = Vec::new();
         base::os::memory::written_pages(region.as_ptr() as u64, region.len(), |offset| {
             pages.push(start + offset)
         })?;
-        let within =
+        let folded_extents =
             folded.iter().flatten().filter(|(from, _)| region.to_region_addr(GuestAddress(*from)).is_some());
-        pages.extend(within.flat_map(|(from, to)| (*from..*to).step_by(page_len() as usize)));
+        pages.extend(folded_extents.flat_map(|(from, to)| (*from..*to).step_by(page_len() as usize)));
         pages.sort_unstable();
         let is_zero =
             |page| bytes(memory, (page, page + page_len())).is_ok_and(|page| zeros.starts_with(page));
         pages.retain(|page| !is_zero(*page) || kept.iter().any(|layer| covers(layer, *page)));
 
         let mut gap = if kept.is_empty() { LOWEST_GAP } else { 0 };
-        let mut extents = joined(pages.into_iter().map(|page| (page, page + page_len())), gap);
+        let mut extents = merge_extents(pages.into_iter().map(|page| (page, page + page_len())), gap);
         while extents.len() > MAX_EXTENTS {
             gap = page_len().max(gap * 2);
-            extents = joined(extents.into_iter(), gap);
+            extents = merge_extents(extents.into_iter(), gap);
         }
         all.extend(extents);
     }
-    let (mut runs, mut len) = (Vec::new(), 0);
+
+    let mut runs = Vec::new();
+    let mut len = 0;
     for run in &all {
         let offset = offset_of(*run, len);
-        runs.extend((offset > len).then(|| IoSlice::new(&zeros[..(offset - len) as usize])));
+        if offset > len {
+            runs.push(IoSlice::new(&zeros[..(offset - len) as usize]));
+        }
         runs.extend(bytes(memory, *run)?.chunks(MAX_WRITE).map(IoSlice::new));
         len = offset + run.1 - run.0;
     }
+
     let mut left = &mut runs[..];
     while !left.is_empty() {
         let totals = left.iter().scan(0, |total, run| Some(std::mem::replace(total, *total + run.len())));
-        let written =
-            file.write_vectored(&left[..totals.take_while(|before| *before < MAX_WRITE).count()])?;
+        let batch_len = totals.take_while(|before| *before < MAX_WRITE).count();
+        let written = file.write_vectored(&left[..batch_len])?;
         IoSlice::advance_slices(&mut left, written);
     }
     Ok(all)
@@ -104,14 +113,15 @@ fn covers(extents: &Extents, page: u64) -> bool {
 }
 
 /// Joins neighbours that are at most `gap` apart.
-fn joined(extents: impl Iterator<Item = (u64, u64)>, gap: u64) -> Extents {
-    extents.fold(Extents::new(), |mut joined, (start, end)| {
-        match joined.last_mut() {
+fn merge_extents(extents: impl Iterator<Item = (u64, u64)>, gap: u64) -> Extents {
+    let mut merged = Extents::new();
+    for (start, end) in extents {
+        match merged.last_mut() {
             Some((_, last_end)) if start <= *last_end + gap => *last_end = end,
-            _ => joined.push((start, end)),
+            _ => merged.push((start, end)),
         }
-        joined
-    })
+    }
+    merged
 }
 
 #[expect(unsafe_code, reason = "a paused guest's memory is read in place")]

@@ -14,7 +14,7 @@ use crate::{Error, arch};
 
 const HUGE_PAGE: u64 = 2 << 20;
 
-/// The host's, which on arm64 may be larger than the guest's.
+/// The host's page size, which on arm64 may be larger than the guest's.
 fn page_len() -> u64 {
     rustix::param::page_size() as u64
 }
@@ -27,13 +27,13 @@ pub fn allocate(mib: u32) -> Result<Memory, Error> {
     let memory =
         Memory::from_ranges(&ranges).map_err(io::Error::other).during("reserve the guest's memory")?;
     for region in memory.iter() {
-        // Linux touches a page here and a page there, and each would cost the host 2 MiB.
+        // The guest touches scattered pages, and with huge pages each would cost the host 2 MiB.
         advise(&memory, span(region), Advice::Sparse);
     }
     Ok(memory)
 }
 
-/// A guest's secrets do not belong in our core dump.
+/// Excludes guest memory from core dumps, since it may hold secrets.
 pub fn conceal(memory: &Memory) {
     memory.iter().for_each(|region| advise(memory, span(region), Advice::Secret));
 }
@@ -47,8 +47,8 @@ pub fn expect_dense_use(memory: &Memory, range: Range<u64>) {
     advise(memory, range, Advice::Dense);
 }
 
-/// Has a range of a snapshot that is read all over, and never written, mapped with huge pages. A filesystem on
-/// a disk does so by itself if it can, and one in memory must be asked.
+/// Asks for huge pages for a range of a snapshot that is read at random and never written. A disk filesystem
+/// uses them by itself if it can, but an in-memory one must be asked.
 pub fn expect_scattered_reads(memory: &Memory, range: Range<u64>) {
     advise(memory, range, Advice::Scattered);
 }

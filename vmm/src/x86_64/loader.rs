@@ -24,7 +24,7 @@ const KERNEL_FLOOR: u64 = 0x10_0000;
 /// Where a kernel of the usual configuration is, with its initramfs after it.
 const KERNEL: Range<u64> = 16 << 20..34 << 20;
 
-/// The part of that which is code.
+/// The part of `KERNEL` that is code.
 pub const KERNEL_CODE: Range<u64> = 16 << 20..22 << 20;
 
 const E820_RAM: u32 = 1;
@@ -64,7 +64,7 @@ pub fn check_kernel_header(header: &[u8; 64], file_len: u64) -> Result<(), Error
     }
 }
 
-/// Writes the kernel and all that it expects to find, for a machine with so many virtio `devices`.
+/// Writes the kernel and all that it expects to find, for a machine with this many virtio `devices`.
 pub fn load(memory: &Memory, boot: &Boot, devices: usize) -> Result<Entry, Error> {
     // The guest's two clocks are restored one after the other, which its watchdog would take for a fault.
     let mut command_line = format!("{} tsc=nowatchdog", boot.command_line);
@@ -72,10 +72,12 @@ pub fn load(memory: &Memory, boot: &Boot, devices: usize) -> Result<Entry, Error
         command_line += &format!(" virtio_mmio.device={WINDOW_LEN}@{address:#x}:{line}");
     }
     crate::boot::check_command_line(&command_line)?;
+
     memory::expect_dense_use(memory, KERNEL);
     // Linux puts its hash tables, and 64 bytes for each page, at the top of memory.
     let top = memory.last_addr().0 + 1;
     memory::expect_dense_use(memory, top.saturating_sub((u64::from(boot.memory_mib) << 14) + (4 << 20))..top);
+
     let kernel =
         Elf::load(memory, None, &mut &boot.kernel, Some(GuestAddress(KERNEL_FLOOR))).map_err(|error| {
             Error::Kernel(format!("it is damaged, or too large for {} MiB: {error}", boot.memory_mib))

@@ -37,7 +37,7 @@ pub fn configuration(cpus: u8) -> Vec<u8> {
     }
     entries.push([&[BUS, ISA_BUS][..], b"ISA   "].concat());
     entries.push([[IO_APIC_ENTRY, io_apic_id, APIC_VERSION, ENABLED], IO_APIC.to_le_bytes()].concat());
-    // With no flags a line takes its bus's habits, and ISA lines are edge-triggered.
+    // With no flags a line uses its bus's default trigger mode, and ISA lines are edge-triggered.
     entries.extend(
         (0..IO_APIC_LINES).map(|line| vec![IO_INTERRUPT, VECTORED, 0, 0, ISA_BUS, line, io_apic_id, line]),
     );

@@ -1,5 +1,5 @@
-//! QEMU's confinement. It is another project's program, in any version, so its calls are limited by a list of
-//! what it must not do. Its own sandbox adds more, but allows sockets.
+//! QEMU's confinement. QEMU is another project's program, in any version, so its system calls are limited by a
+//! denylist. Its own sandbox adds more, but allows sockets.
 //!
 //! QEMU serves a network device over vhost-user only on a socket that it connected itself, by path.
 //! So the kernel is told to skip those two calls and return 0 from each. To `connect` that means
@@ -18,13 +18,13 @@ use rustix::process::Resource;
 
 use super::filter::Test::{IsNot, Masked, OneOf};
 use super::filter::{Filter, OWN_PID, always};
-use super::{Cell, HEADROOM, LANDLOCK, deny_all};
+use super::{HEADROOM, LANDLOCK, Restrictions, deny_all};
 
 /// QEMU's `-chardev` option for the socket on its stdin. Nothing ever looks at the path.
 pub const ON_STDIN: &str = "path=/dev/stdin";
 
 /// Where systems keep programs, libraries and firmware.
-const SYSTEM: [&str; 13] = [
+const SYSTEM_PATHS: [&str; 13] = [
     "/bin",
     "/lib",
     "/lib64",
@@ -40,8 +40,8 @@ const SYSTEM: [&str; 13] = [
     "/gnu/store",
 ];
 
-/// The same, under the prefix that QEMU is installed in.
-const BESIDE_QEMU: [&str; 3] = ["lib", "lib64", "share/qemu"];
+/// The folders of libraries and firmware under the prefix that QEMU is installed in.
+const QEMU_FOLDERS: [&str; 3] = ["lib", "lib64", "share/qemu"];
 
 const SOCKETS: &[c_long] = &[SYS_socket, SYS_socketpair, SYS_connect, SYS_bind, SYS_io_uring_setup];
 
@@ -79,7 +79,7 @@ const SYS_SETXATTRAT: c_long = 463;
 const SYS_REMOVEXATTRAT: c_long = 466;
 const SYS_FILE_SETATTR: c_long = 469;
 
-/// Landlock does not see these, or not in all its versions.
+/// File system calls that Landlock does not restrict, or not in all its versions.
 const FILES: &[c_long] = &[
     SYS_openat2,
     SYS_inotify_add_watch,
@@ -103,10 +103,10 @@ const FILES: &[c_long] = &[
 ];
 
 #[cfg(target_arch = "x86_64")]
-const OLD_FILES: &[c_long] =
+const LEGACY_FILES: &[c_long] =
     &[SYS_creat, SYS_chmod, SYS_chown, SYS_lchown, SYS_utime, SYS_utimes, SYS_futimesat];
 #[cfg(target_arch = "aarch64")]
-const OLD_FILES: &[c_long] = &[];
+const LEGACY_FILES: &[c_long] = &[];
 
 const KERNEL_SURFACE: &[c_long] = &[
     SYS_unshare,
@@ -122,38 +122,39 @@ const KERNEL_SURFACE: &[c_long] = &[
 /// Lets `qemu` read only the system's programs, its own files and `kernel`, and write nothing. It gets none of
 /// our variables but those that say where its libraries are.
 pub fn confine_emulator(qemu: &mut Command, kernel: &File, memory_mib: u32) -> io::Result<()> {
-    let own = ["LD_LIBRARY_PATH", "QEMU_MODULE_DIR"].map(|name| Some((name, std::env::var_os(name)?)));
-    qemu.env_clear().envs(own.into_iter().flatten());
+    let kept = ["LD_LIBRARY_PATH", "QEMU_MODULE_DIR"].map(|name| Some((name, std::env::var_os(name)?)));
+    qemu.env_clear().envs(kept.into_iter().flatten());
+
     let memory = u64::from(memory_mib) << 20;
-    let mut cell = Cell {
-        ruleset: readable(&Path::new(qemu.get_program()).canonicalize()?, kernel)
+    let mut restrictions = Restrictions {
+        ruleset: read_only_ruleset(&Path::new(qemu.get_program()).canonicalize()?, kernel)
             .map_err(io::Error::other)?,
-        // Its guest's memory is a file.
+        // Under QEMU the guest's memory is a memfd, so it counts as a file.
         limits: vec![(Resource::Data, HEADROOM), (Resource::Fsize, memory + HEADROOM)],
         filters: filters(),
     };
     #[expect(unsafe_code, reason = "code between fork and exec")]
     // SAFETY: the closure only makes system calls. It takes no lock and does not allocate.
     unsafe {
-        qemu.pre_exec(move || cell.enter())
+        qemu.pre_exec(move || restrictions.apply())
     };
     Ok(())
 }
 
-fn readable(program: &Path, kernel: &File) -> Result<Option<OwnedFd>, RulesetError> {
+fn read_only_ruleset(program: &Path, kernel: &File) -> Result<Option<OwnedFd>, RulesetError> {
     let prefix = program.ancestors().nth(2).unwrap_or(program);
-    let own = BESIDE_QEMU.map(|folder| prefix.join(folder)).into_iter().chain([program.into()]);
-    let rules = path_beneath_rules(own.chain(SYSTEM.map(Into::into)), AccessFs::from_read(LANDLOCK));
+    let own = QEMU_FOLDERS.map(|folder| prefix.join(folder)).into_iter().chain([program.into()]);
+    let rules = path_beneath_rules(own.chain(SYSTEM_PATHS.map(Into::into)), AccessFs::from_read(LANDLOCK));
     Ok(deny_all()?.add_rules(rules)?.add_rule(PathBeneath::new(kernel, AccessFs::ReadFile))?.into())
 }
 
-/// Where both filters match, the later one's number is returned.
+/// Where both filters match a call, it returns the errno of the later one.
 fn filters() -> Vec<Filter> {
     const F_SETOWN_EX: c_int = 15;
     const FIOSETOWN: c_int = 0x8901;
     const SIOCSPGRP: c_int = 0x8902;
     let by_argument = vec![
-        // Before Linux 6.2 Landlock lets any file be emptied. It never asks about the access mode 3.
+        // Before Linux 6.2 Landlock lets any file be truncated. It never checks the access mode 3.
         #[cfg(target_arch = "x86_64")]
         (SYS_open, vec![Masked(1, O_TRUNC, O_TRUNC)]),
         #[cfg(target_arch = "x86_64")]
@@ -166,7 +167,7 @@ fn filters() -> Vec<Filter> {
         (SYS_fcntl, vec![OneOf(1, vec![F_SETOWN, F_SETOWN_EX])]),
         (SYS_ioctl, vec![OneOf(1, vec![FIOSETOWN, SIOCSPGRP])]),
     ];
-    let lists = [SOCKETS, OTHER_PROCESSES, FILES, OLD_FILES, KERNEL_SURFACE];
+    let lists = [SOCKETS, OTHER_PROCESSES, FILES, LEGACY_FILES, KERNEL_SURFACE];
     let skipped = vec![
         (SYS_socket, vec![OneOf(0, vec![AF_UNIX]), OneOf(1, vec![SOCK_STREAM | SOCK_CLOEXEC])]),
         (SYS_connect, vec![OneOf(0, vec![STDIN_FILENO])]),

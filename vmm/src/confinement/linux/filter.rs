@@ -1,7 +1,7 @@
 //! Seccomp filters, from tables of system calls (the kernel's `Documentation/userspace-api/seccomp_filter.rst`).
 //!
-//! Linux runs a new filter once for every system call that exists, to learn which it can skip. So ours search
-//! by halves: a list takes four times as long to install, at every start.
+//! Linux runs a new filter once for every system call that exists, to learn which it can skip. So ours do a
+//! binary search: a linear list takes four times as long to install, at every start.
 
 use std::io;
 
@@ -28,89 +28,96 @@ const ARGUMENTS: u32 = 16;
 pub enum Test {
     OneOf(u32, Vec<i32>),
     IsNot(u32, i32),
-    /// The bits of the mask, which comes first, have these values.
+    /// `Masked(index, mask, value)` passes if `argument & mask == value`.
     Masked(u32, i32, i32),
 }
 
-/// Calls by number. One matches if it passes all the tests of any entry for it.
+/// System calls by number. A call matches if it passes all the tests of any entry for it.
 pub type Calls = Vec<(c_long, Vec<Test>)>;
 
-/// Whatever their arguments.
+/// Entries that match these system calls whatever their arguments.
 pub fn always(numbers: &[c_long]) -> Calls {
     numbers.iter().map(|number| (*number, Vec::new())).collect()
 }
 
 pub struct Filter(Vec<sock_filter>);
 
-fn step(code: u32, k: u32) -> sock_filter {
+fn instruction(code: u32, k: u32) -> sock_filter {
     sock_filter { code: code as u16, jt: 0, jf: 0, k }
 }
 
 fn load(offset: u32) -> sock_filter {
-    step(BPF_LD | BPF_W | BPF_ABS, offset)
+    instruction(BPF_LD | BPF_W | BPF_ABS, offset)
 }
 
-/// Skips so many steps if the comparison holds, and so many if not.
+/// Skips `if_so` instructions if the comparison holds, and `if_not` otherwise.
 fn jump(comparison: u32, value: u32, if_so: usize, if_not: usize) -> sock_filter {
-    let [jt, jf] = [if_so, if_not].map(|steps| steps.try_into().expect("a jump spans at most 255 steps"));
-    sock_filter { jt, jf, ..step(BPF_JMP | comparison, value) }
+    let [jt, jf] = [if_so, if_not].map(|len| len.try_into().expect("a jump spans at most 255 instructions"));
+    sock_filter { jt, jf, ..instruction(BPF_JMP | comparison, value) }
 }
 
 impl Filter {
-    /// The verdicts are `SECCOMP_RET_` values.
+    /// `matched` and `otherwise` are `SECCOMP_RET_` actions.
     pub fn new(mut calls: Calls, matched: u32, otherwise: u32) -> Self {
         let start = [
             load(ARCH),
             jump(BPF_JEQ, ARCHITECTURE, 1, 0),
-            step(BPF_RET, SECCOMP_RET_KILL_PROCESS),
+            instruction(BPF_RET, SECCOMP_RET_KILL_PROCESS),
             load(NUMBER),
             // `clone3` has its flags in memory, where no filter can see them. The C library falls back on `clone`.
             jump(BPF_JGE, X32, 1, 0),
             jump(BPF_JEQ, libc::SYS_clone3 as u32, 0, 1),
-            step(BPF_RET, SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
+            instruction(BPF_RET, SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
         ];
+
         calls.sort_by_key(|(number, _)| *number);
         let by_number: Vec<_> = calls.chunk_by(|one, other| one.0 == other.0).collect();
-        Self(
-            [&start[..], &search(&by_number, [matched, otherwise].map(|verdict| step(BPF_RET, verdict)))]
-                .concat(),
-        )
+        let actions = [matched, otherwise].map(|action| instruction(BPF_RET, action));
+        Self([&start[..], &search(&by_number, actions)].concat())
     }
 
-    /// For the calling thread, and any that it starts. It does not allocate.
+    /// Installs the filter for the calling thread, and any that it starts. It does not allocate.
     #[expect(unsafe_code, reason = "seccomp")]
     pub fn install(&mut self) -> io::Result<()> {
         let pid = std::process::id();
-        self.0.iter_mut().filter(|step| step.k == OWN_PID as u32).for_each(|step| step.k = pid);
+        for instruction in &mut self.0 {
+            if instruction.k == OWN_PID as u32 {
+                instruction.k = pid;
+            }
+        }
+
         let program = libc::sock_fprog { len: self.0.len() as u16, filter: self.0.as_mut_ptr() };
-        // SAFETY: `program` describes our steps, which the kernel copies.
+        // SAFETY: `program` describes our instructions, which the kernel copies.
         let result =
             unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &raw const program) };
         if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 }
 
-/// Steps that begin with the call's number loaded, and always end in a verdict.
+/// Compiles a binary search of `calls`. It expects the call's number to be loaded, and always returns an action.
 fn search(
     calls: &[&[(c_long, Vec<Test>)]],
-    verdicts @ [matched, otherwise]: [sock_filter; 2],
+    actions @ [matched, otherwise]: [sock_filter; 2],
 ) -> Vec<sock_filter> {
     if calls.len() > 4 {
         let (low, high) = calls.split_at(calls.len() / 2);
-        let below = search(low, verdicts);
-        return [vec![jump(BPF_JGE, high[0][0].0 as u32, below.len(), 0)], below, search(high, verdicts)]
+        let below = search(low, actions);
+        return [vec![jump(BPF_JGE, high[0][0].0 as u32, below.len(), 0)], below, search(high, actions)]
             .concat();
     }
-    let one = |entries: &&[(c_long, Vec<Test>)]| {
+
+    let match_call = |entries: &&[(c_long, Vec<Test>)]| {
         let mut body: Vec<_> =
             entries.iter().flat_map(|(_, tests)| tests.iter().rfold(vec![matched], guard)).collect();
-        body.extend(entries.iter().all(|(_, tests)| !tests.is_empty()).then_some(otherwise));
+        if entries.iter().all(|(_, tests)| !tests.is_empty()) {
+            body.push(otherwise);
+        }
         [vec![jump(BPF_JEQ, entries[0].0 as u32, 0, body.len())], body].concat()
     };
-    calls.iter().flat_map(one).chain([otherwise]).collect()
+    calls.iter().flat_map(match_call).chain([otherwise]).collect()
 }
 
-/// Steps that go on to `rest` if the test passes, and past it if not.
+/// Compiles `test`, which falls through to `rest` if it passes and jumps past `rest` if not.
 fn guard(rest: Vec<sock_filter>, test: &Test) -> Vec<sock_filter> {
     let (index, comparisons) = match test {
         Test::OneOf(index, values) => {
@@ -120,9 +127,10 @@ fn guard(rest: Vec<sock_filter>, test: &Test) -> Vec<sock_filter> {
             (index, values.iter().zip((0..values.len()).rev()).map(compare).collect())
         }
         Test::IsNot(index, value) => (index, vec![jump(BPF_JEQ, *value as u32, rest.len(), 0)]),
-        Test::Masked(index, mask, value) => {
-            (index, vec![step(BPF_ALU | BPF_AND, *mask as u32), jump(BPF_JEQ, *value as u32, 0, rest.len())])
-        }
+        Test::Masked(index, mask, value) => (
+            index,
+            vec![instruction(BPF_ALU | BPF_AND, *mask as u32), jump(BPF_JEQ, *value as u32, 0, rest.len())],
+        ),
     };
     [vec![load(ARGUMENTS + 8 * index)], comparisons, rest].concat()
 }
@@ -131,7 +139,7 @@ fn guard(rest: Vec<sock_filter>, test: &Test) -> Vec<sock_filter> {
 mod tests {
     use super::*;
 
-    /// The kernel is the judge: each call is harmless, and fails with a number of our own if it matches.
+    /// Runs the filter in the real kernel. Each call is harmless, and fails with an errno of our own if it matches.
     #[test]
     #[expect(unsafe_code, reason = "system calls by number")]
     fn a_call_matches_only_with_the_arguments_of_one_of_its_entries() {

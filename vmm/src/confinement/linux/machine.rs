@@ -6,7 +6,7 @@ use libc::*;
 use super::filter::Test::{IsNot, Masked, OneOf};
 use super::filter::{Filter, OWN_PID, always};
 
-/// Descriptors that it already has.
+/// I/O on the descriptors that the process already has.
 const FILES_AND_SOCKETS: &[c_long] = &[
     SYS_read,
     SYS_write,
@@ -83,6 +83,7 @@ pub fn filter() -> Filter {
         (SYS_tgkill, vec![OneOf(0, vec![OWN_PID])]),
         (SYS_rt_sigaction, vec![IsNot(0, SIGSYS)]),
     ];
+
     let mut allowed = [always(FILES_AND_SOCKETS), always(WAITING), always(RUNTIME), with_arguments].concat();
     if cfg!(target_env = "musl") {
         allowed.extend([
@@ -94,8 +95,8 @@ pub fn filter() -> Filter {
     Filter::new(allowed, SECCOMP_RET_ALLOW, SECCOMP_RET_TRAP)
 }
 
-/// Each of these would otherwise open a file, in some builds, when it is first used.
-pub fn open_what_will_be_needed() {
+/// Runs lazy initialization before confinement. In some builds, each of these opens a file on first use.
+pub fn run_lazy_initialization() {
     base::os::memory::prepare();
     #[cfg(target_arch = "x86_64")]
     base::os::host::has_stable_tsc();

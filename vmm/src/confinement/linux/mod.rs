@@ -27,10 +27,11 @@ const LANDLOCK: ABI = ABI::V6;
 /// Call it before starting any thread. A system call that a machine does not need then ends the
 /// process, and [`forbidden_call`] names it.
 pub fn confine(memory_mib: u32, disk_len: u64) -> Result<Vec<Layer>, Error> {
-    machine::open_what_will_be_needed();
-    violation::report_from_now_on().during("confine the machine")?;
+    machine::run_lazy_initialization();
+    violation::install_sigsys_handler().during("confine the machine")?;
+
     let memory = u64::from(memory_mib) << 20;
-    let mut cell = Cell {
+    let mut restrictions = Restrictions {
         ruleset: deny_all().map_err(io::Error::other).during("confine the machine")?.into(),
         limits: vec![
             (Resource::Data, memory + HEADROOM),
@@ -40,8 +41,8 @@ pub fn confine(memory_mib: u32, disk_len: u64) -> Result<Vec<Layer>, Error> {
         ],
         filters: vec![machine::filter()],
     };
-    cell.enter().during("confine the machine")?;
-    Ok(layers(cell.ruleset.is_some()))
+    restrictions.apply().during("confine the machine")?;
+    Ok(layers(restrictions.ruleset.is_some()))
 }
 
 /// The layers that a machine has on this host.
@@ -62,19 +63,22 @@ fn deny_all() -> Result<RulesetCreated, RulesetError> {
         .create()
 }
 
-/// All the layers, made ready so that entering takes only system calls.
-struct Cell {
+/// All the confinement layers, prepared so that applying them takes only system calls.
+struct Restrictions {
     /// Absent if the kernel has no Landlock.
     ruleset: Option<OwnedFd>,
     limits: Vec<(Resource, u64)>,
     filters: Vec<Filter>,
 }
 
-impl Cell {
+impl Restrictions {
     /// It takes no lock and does not allocate, so it can run between fork and exec.
-    fn enter(&mut self) -> io::Result<()> {
-        let none = [Resource::Core, Resource::Msgqueue, Resource::Rtprio].map(|resource| (resource, 0));
-        self.limits.iter().chain(&none).try_for_each(|(resource, limit)| lower(*resource, *limit))?;
+    fn apply(&mut self) -> io::Result<()> {
+        let zeroed = [Resource::Core, Resource::Msgqueue, Resource::Rtprio].map(|resource| (resource, 0));
+        for (resource, limit) in self.limits.iter().chain(&zeroed) {
+            lower(*resource, *limit)?;
+        }
+
         // With this, not even root gets its capabilities back by starting a program.
         thread::set_no_new_privs(true)?;
         let empty = CapabilitySet::empty();
@@ -82,7 +86,10 @@ impl Cell {
             None,
             CapabilitySets { effective: empty, permitted: empty, inheritable: empty },
         )?;
-        self.ruleset.as_ref().map_or(Ok(()), restrict_self)?;
+
+        if let Some(ruleset) = &self.ruleset {
+            restrict_self(ruleset)?;
+        }
         self.filters.iter_mut().try_for_each(Filter::install)
     }
 }

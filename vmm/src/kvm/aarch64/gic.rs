@@ -9,13 +9,13 @@ use kvm_ioctls::{DeviceFd, VmFd};
 use crate::error::During;
 use crate::{Error, arch};
 
-/// The fewest that KVM allows: 32 private and 32 shared.
+/// The fewest interrupts that KVM allows: 32 private and 32 shared.
 const INTERRUPTS: u64 = 64;
 
-// Offsets of 32-bit registers, in the order to restore them. That order is a stored format.
+// Offsets of 32-bit registers, in the order to restore them. Snapshots depend on that order.
 
 const DISTRIBUTOR: [Range<u64>; 9] = [
-    0x0008..0x000c, // IIDR, which tells KVM how to take the rest
+    0x0008..0x000c, // IIDR, which tells KVM how to interpret the rest
     0x0000..0x0004, // CTLR
     0x0084..0x0088, // IGROUPR
     0x6100..0x6200, // IROUTER
@@ -88,7 +88,7 @@ impl Gic {
         self.registers().zip(values).try_for_each(|(register, value)| self.set(register, value))
     }
 
-    /// The high half of an attribute says whose register it is.
+    /// Each vCPU's affinity, shifted into the high half of an attribute, where it selects that vCPU's register.
     fn processors(&self) -> impl Iterator<Item = u64> {
         (0..self.cpus).map(|index| arch::affinity(index) << 32)
     }

@@ -1,4 +1,4 @@
-//! What KVM needs on arm64: a GIC, and each vCPU's first state. KVM itself answers PSCI and runs the timers.
+//! What KVM needs on arm64: a GIC, and each vCPU's initial state. KVM itself answers PSCI and runs the timers.
 
 mod gic;
 mod registers;
@@ -39,7 +39,7 @@ pub struct Platform {
     target: kvm_vcpu_init,
 }
 
-/// What one vCPU has: the state that it is still to be given.
+/// Per-vCPU data: the saved state that has not been restored yet.
 pub struct Model(Option<VcpuState>);
 
 impl Model {

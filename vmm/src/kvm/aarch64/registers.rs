@@ -11,19 +11,20 @@ use serde::{Deserialize, Serialize};
 use crate::hypervisor::Entry;
 use crate::{Error, arch};
 
-/// The most that kvm-bindings can list.
+/// The most registers that kvm-bindings can list.
 const MAX_REGISTERS: usize = 500;
 
-/// This is a stored format.
+/// This is stored in snapshots, so it must stay compatible.
 #[derive(Serialize, Deserialize)]
 pub struct VcpuState {
     counter_rate: u64,
     mp_state: u32,
-    /// Each one's number, and its low and high halves. The guest's counter is among them, and so goes on from where it was.
+    /// Each register's ID, and the low and high halves of its value. The guest's counter is among them, so it
+    /// resumes from its saved value.
     registers: Vec<(u64, u64, u64)>,
 }
 
-/// None is wider than 16 bytes, since guests are not offered SVE.
+/// A register's width in bytes. None is wider than 16, since guests are not offered SVE.
 fn width(id: u64) -> usize {
     16.min(1 << ((id & KVM_REG_SIZE_MASK) >> KVM_REG_SIZE_SHIFT))
 }
@@ -64,7 +65,7 @@ impl VcpuState {
     }
 
     /// KVM refuses an ID register that claims a feature which this host lacks. A register that it does
-    /// not have at all does not matter unless it held something.
+    /// not have at all is ignored if its saved value is zero.
     pub fn apply(&self, vcpu: &VcpuFd) -> Result<(), Error> {
         for (id, low, high) in &self.registers {
             let value = u128::from(*high) << 64 | u128::from(*low);

@@ -54,8 +54,8 @@ const FEATURE_WORDS: [(u32, u32, &[usize]); 9] = [
     (AMD_SIZES, 0, &[1]),
 ];
 
-/// Why a guest that has seen the processor `saved` cannot go on with the one `offered`, if it cannot.
-pub fn shortfall(saved: &[kvm_cpuid_entry2], offered: &[kvm_cpuid_entry2]) -> Option<String> {
+/// Why a guest that was saved with the CPUID `saved` cannot be restored with `offered`, or `None` if it can.
+pub fn incompatibility(saved: &[kvm_cpuid_entry2], offered: &[kvm_cpuid_entry2]) -> Option<String> {
     let words = |leaves: &[kvm_cpuid_entry2], function, index| {
         let leaf = leaves.iter().find(|leaf| (leaf.function, leaf.index) == (function, index));
         leaf.map_or([0; 4], |leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx])
@@ -64,25 +64,23 @@ pub fn shortfall(saved: &[kvm_cpuid_entry2], offered: &[kvm_cpuid_entry2]) -> Op
         return Some("it was saved on another maker's processor".into());
     }
     // Linux marks absent pages with bits that only a narrower address leaves unused.
-    if [saved, offered]
-        .map(|leaves| words(leaves, AMD_SIZES, 0)[0] & 0xff)
-        .windows(2)
-        .any(|bits| bits[0] != bits[1])
-    {
+    let address_bits = |leaves| words(leaves, AMD_SIZES, 0)[0] & 0xff;
+    if address_bits(saved) != address_bits(offered) {
         return Some("it was saved on a processor with physical addresses of another width".into());
     }
+
     FEATURE_WORDS.iter().find_map(|(function, index, registers)| {
         let [saved, offered] = [saved, offered].map(|leaves| words(leaves, *function, *index));
         let register = *registers.iter().find(|register| saved[**register] & !offered[**register] != 0)?;
-        let (bit, name) =
-            ((saved[register] & !offered[register]).trailing_zeros(), ["EAX", "EBX", "ECX", "EDX"][register]);
+        let bit = (saved[register] & !offered[register]).trailing_zeros();
+        let name = ["EAX", "EBX", "ECX", "EDX"][register];
         Some(format!(
             "this processor lacks a feature that it uses (CPUID {function:#x}.{index}, {name} bit {bit})"
         ))
     })
 }
 
-/// Fits what KVM supports to vCPU `index` of `count`.
+/// Adapts the CPUID leaves that KVM supports for vCPU `index` of `count`.
 pub fn for_vcpu(supported: &[kvm_cpuid_entry2], index: u8, count: u8) -> Vec<kvm_cpuid_entry2> {
     let (id, count) = (u32::from(index), u32::from(count));
     let core_bits = count.next_power_of_two().ilog2();
@@ -185,10 +183,12 @@ mod tests {
     #[test]
     fn a_guest_can_move_to_a_processor_with_more_features_but_not_fewer() {
         let with = |ebx| [kvm_cpuid_entry2 { function: 7, ebx, ..Default::default() }];
-        assert_eq!(shortfall(&with(0b001), &with(0b101)), None);
-        assert!(shortfall(&with(0b101), &with(0b011)).unwrap().ends_with("(CPUID 0x7.0, EBX bit 2)"));
+        assert_eq!(incompatibility(&with(0b001), &with(0b101)), None);
+        assert!(incompatibility(&with(0b101), &with(0b011)).unwrap().ends_with("(CPUID 0x7.0, EBX bit 2)"));
         assert!(
-            shortfall(&[kvm_cpuid_entry2 { ebx: 1, ..Default::default() }], &[]).unwrap().contains("maker")
+            incompatibility(&[kvm_cpuid_entry2 { ebx: 1, ..Default::default() }], &[])
+                .unwrap()
+                .contains("maker")
         );
     }
 

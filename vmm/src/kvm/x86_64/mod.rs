@@ -1,4 +1,4 @@
-//! What KVM needs on x86-64: an interrupt controller, and each vCPU's first state.
+//! What KVM needs on x86-64: an interrupt controller, and each vCPU's initial state.
 
 mod cpuid;
 mod requests;
@@ -51,14 +51,14 @@ pub struct Platform {
     supported: CpuId,
     msrs: Vec<u32>,
     count: u8,
-    restored_counter: Arc<OnceLock<u64>>,
+    restored_tsc: Arc<OnceLock<u64>>,
 }
 
-/// What one vCPU has.
+/// Per-vCPU data: its CPUID, the MSRs to save, and any saved state that has not been restored yet.
 pub struct Model {
     cpuid: Vec<kvm_cpuid_entry2>,
     msrs: Vec<u32>,
-    unapplied: Option<(VcpuState, Arc<OnceLock<u64>>)>,
+    pending_restore: Option<(VcpuState, Arc<OnceLock<u64>>)>,
 }
 
 impl Model {
@@ -73,7 +73,8 @@ impl Model {
     }
 
     pub fn settle(&mut self, vcpu: &VcpuFd) -> Result<(), Error> {
-        let applied = self.unapplied.take().map_or(Ok(()), |(state, counter)| state.apply(vcpu, &counter));
+        let applied =
+            self.pending_restore.take().map_or(Ok(()), |(state, counter)| state.apply(vcpu, &counter));
         applied.map_err(|error| Error::Snapshot(error.to_string()))
     }
 }
@@ -84,7 +85,7 @@ impl Platform {
         vm.set_tss_address(arch::TSS).during("place the task state segment")?;
         vm.create_irq_chip().during("create the interrupt controller")?;
         let msrs = kvm.get_msr_index_list().during("list the processor's registers")?.as_slice().into();
-        Ok(Self { supported: supported(kvm)?, msrs, count, restored_counter: Arc::default() })
+        Ok(Self { supported: supported(kvm)?, msrs, count, restored_tsc: Arc::default() })
     }
 
     pub fn save(&self, vm: &VmFd) -> io::Result<Saved> {
@@ -97,27 +98,28 @@ impl Platform {
 
     pub fn set_up(&self, vcpu: &VcpuFd, index: u8, origin: Origin) -> Result<Model, Error> {
         let mut cpuid = cpuid::for_vcpu(self.supported.as_slice(), index, self.count);
-        let identify = |leaves: &[_]| {
+        let set_cpuid = |leaves: &[_]| {
             Ok::<_, io::Error>(vcpu.set_cpuid2(&CpuId::from_entries(leaves).map_err(io::Error::other)?)?)
         };
-        let mut unapplied = None;
+
+        let mut pending_restore = None;
         if let Origin::Saved(saved) = origin {
-            let state = runnable(&saved, &cpuid)?;
+            let state = parse_compatible_state(&saved, &cpuid)?;
             cpuid = state.cpuid();
-            identify(&cpuid)
+            set_cpuid(&cpuid)
                 .and_then(|()| state.set_clock_rate(vcpu))
                 .map_err(|error| Error::Snapshot(error.to_string()))?;
-            unapplied = Some((state, self.restored_counter.clone()));
+            pending_restore = Some((state, self.restored_tsc.clone()));
         } else {
             // Saved guests keep the features that they have seen, so only new ones are denied any.
             cpuid::hide_unsupported(&mut cpuid, base::os::host::has_stable_tsc());
-            let enter =
-                || if let Origin::Entry(entry) = origin { enter_long_mode(vcpu, entry) } else { Ok(()) };
-            let reset =
-                identify(&cpuid).and_then(|()| write_msrs(vcpu, &[IA32_MISC_ENABLE, IA32_MTRR_DEF_TYPE]));
-            reset.and_then(|()| enter()).during("set up a vCPU")?;
+            set_cpuid(&cpuid).during("set up a vCPU")?;
+            write_msrs(vcpu, &[IA32_MISC_ENABLE, IA32_MTRR_DEF_TYPE]).during("set up a vCPU")?;
+            if let Origin::Entry(entry) = origin {
+                enter_long_mode(vcpu, entry).during("set up a vCPU")?;
+            }
         }
-        Ok(Model { cpuid, msrs: self.msrs.clone(), unapplied })
+        Ok(Model { cpuid, msrs: self.msrs.clone(), pending_restore })
     }
 }
 
@@ -127,26 +129,29 @@ fn supported(kvm: &kvm_ioctls::Kvm) -> Result<CpuId, Error> {
 
 pub fn check_snapshot(kvm: &kvm_ioctls::Kvm, vcpus: &[Saved]) -> Result<(), Error> {
     let offered = cpuid::for_vcpu(supported(kvm)?.as_slice(), 0, 1);
-    vcpus.iter().try_for_each(|saved| runnable(saved, &offered).map(drop))
+    vcpus.iter().try_for_each(|saved| parse_compatible_state(saved, &offered).map(drop))
 }
 
-fn runnable(saved: &Saved, offered: &[kvm_cpuid_entry2]) -> Result<VcpuState, Error> {
+fn parse_compatible_state(saved: &Saved, offered: &[kvm_cpuid_entry2]) -> Result<VcpuState, Error> {
     let state: VcpuState =
         serde::Deserialize::deserialize(saved).map_err(|error| Error::Snapshot(error.to_string()))?;
-    cpuid::shortfall(&state.cpuid(), offered).map_or(Ok(state), |fault| Err(Error::Snapshot(fault)))
+    match cpuid::incompatibility(&state.cpuid(), offered) {
+        Some(reason) => Err(Error::Snapshot(reason)),
+        None => Ok(state),
+    }
 }
 
 fn enter_long_mode(vcpu: &VcpuFd, entry: Entry) -> io::Result<()> {
-    let mut special = vcpu.get_sregs()?;
-    special.gdt.base = entry.gdt;
-    special.gdt.limit = size_of_val(&arch::GDT) as u16 - 1;
-    special.cs = flat_segment(2);
-    [special.ds, special.es, special.fs, special.gs, special.ss] = [flat_segment(3); 5];
-    special.cr0 = CR0_PROTECTED_PAGED;
-    special.cr3 = entry.cr3;
-    special.cr4 = CR4_PAE;
-    special.efer = EFER_LONG_MODE;
-    vcpu.set_sregs(&special)?;
+    let mut sregs = vcpu.get_sregs()?;
+    sregs.gdt.base = entry.gdt;
+    sregs.gdt.limit = size_of_val(&arch::GDT) as u16 - 1;
+    sregs.cs = flat_segment(2);
+    [sregs.ds, sregs.es, sregs.fs, sregs.gs, sregs.ss] = [flat_segment(3); 5];
+    sregs.cr0 = CR0_PROTECTED_PAGED;
+    sregs.cr3 = entry.cr3;
+    sregs.cr4 = CR4_PAE;
+    sregs.efer = EFER_LONG_MODE;
+    vcpu.set_sregs(&sregs)?;
     Ok(vcpu.set_regs(&kvm_regs {
         rip: entry.rip,
         rsi: entry.rsi,

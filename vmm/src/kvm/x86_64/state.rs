@@ -1,4 +1,4 @@
-//! What KVM holds for an x86-64 machine and its vCPUs. These are stored formats.
+//! The KVM state of an x86-64 machine and its vCPUs. It is stored in snapshots, so it must stay compatible.
 
 use std::io;
 use std::sync::OnceLock;
@@ -16,8 +16,8 @@ const IA32_TSC_DEADLINE: u32 = 0x6e0;
 const MTRRS: [std::ops::Range<u32>; 5] =
     [0x200..0x210, 0x250..0x251, 0x258..0x25a, 0x268..0x270, 0x2ff..0x300];
 
-/// It lists those of performance counters, VMX, AMD-V and Hyper-V, which guests are not offered. Some
-/// kernels then refuse the very values that they gave.
+/// KVM lists the MSRs of performance counters, VMX, AMD-V and Hyper-V, which guests are not offered. Some
+/// kernels then refuse to restore the values that they returned.
 const UNOFFERED: [std::ops::Range<u32>; 5] = [
     0x345..0x346,
     0x480..0x4a0,
@@ -64,7 +64,7 @@ impl VmState {
         })
     }
 
-    /// The guest's clock goes on from where it was, so that no timer of its runs out in between.
+    /// The guest's clock resumes from its saved value, so that none of its timers expires while it is saved.
     pub fn apply(&self, vm: &VmFd) -> io::Result<()> {
         self.interrupt_controllers.iter().try_for_each(|chip| vm.set_irqchip(&chip.0))?;
         Ok(vm.set_clock(&kvm_clock_data { clock: self.clock, ..Default::default() })?)
@@ -87,7 +87,7 @@ pub struct VcpuState {
 }
 
 impl VcpuState {
-    /// Reading the MP state can change the rest, and the rest can change the events.
+    /// The order of reads matters: reading the MP state can change the rest, and the rest can change the events.
     pub fn of(vcpu: &VcpuFd, cpuid: &[kvm_cpuid_entry2], listed_msrs: &[u32]) -> io::Result<Self> {
         Ok(Self {
             cpuid: cpuid.iter().copied().map(Raw).collect(),
@@ -120,16 +120,17 @@ impl VcpuState {
 
     /// Every vCPU must exist, with its CPUID and its clock rate. Each step depends on those before it.
     ///
-    /// KVM keeps the counters of vCPUs in step only if they are all given nearly the same value, so
-    /// `counter` is the first one's.
+    /// KVM keeps the TSCs of vCPUs synchronized only if they are all given nearly the same value, so
+    /// `counter` holds the first vCPU's TSC, for all to use.
     pub fn apply(mut self, vcpu: &VcpuFd, counter: &OnceLock<u64>) -> io::Result<()> {
         for (_, value) in self.msrs.iter_mut().filter(|(index, _)| *index == IA32_TSC) {
-            // Before Linux 6.7, a first value of under a second is taken as a request to be in step with zero.
+            // Before Linux 6.7, a first value of under a second is taken as a request to synchronize to zero.
             if counter.set(*value).is_ok() {
                 write_msrs(vcpu, &[(IA32_TSC, value.wrapping_add(u64::from(self.tsc_khz) * 10_000))])?;
             }
             *value = *counter.get_or_init(|| *value);
         }
+
         vcpu.set_mp_state(kvm_mp_state { mp_state: self.mp_state })?;
         vcpu.set_regs(&self.registers.0)?;
         vcpu.set_sregs(&self.special.0)?;
@@ -153,26 +154,29 @@ fn batch(msrs: impl Iterator<Item = (u32, u64)>) -> io::Result<Msrs> {
     Msrs::from_entries(&entries.collect::<Vec<_>>()).map_err(io::Error::other)
 }
 
-/// KVM stops at the first that the vCPU does not have.
+/// Skips any MSR that the vCPU does not have. KVM stops a batch at the first such MSR.
 fn read_msrs(vcpu: &VcpuFd, listed: &[u32]) -> io::Result<Vec<(u32, u64)>> {
     let offered = listed.iter().copied().filter(|index| !UNOFFERED.iter().any(|range| range.contains(index)));
     let mut wanted: Vec<_> = offered.chain(MTRRS.into_iter().flatten()).collect();
-    // The deadline is measured on the counter, so it has to be written after that.
+    // The deadline is measured on the TSC, so it has to be written after the TSC.
     wanted.sort_by_key(|index| *index == IA32_TSC_DEADLINE);
-    let (mut left, mut found) = (&wanted[..], Vec::new());
+
+    let mut left = &wanted[..];
+    let mut found = Vec::new();
     while !left.is_empty() {
         let mut msrs = batch(left.iter().map(|index| (*index, 0)))?;
         let count = vcpu.get_msrs(&mut msrs)?;
         found.extend(msrs.as_slice()[..count].iter().map(|msr| (msr.index, msr.data)));
         left = &left[count.max(1)..];
     }
+
     // A deadline that has just passed reads as none, though its interrupt is still to be raised.
     let now = found.iter().find(|(index, _)| *index == IA32_TSC).map_or(0, |(_, now)| *now);
     found.iter_mut().filter(|msr| **msr == (IA32_TSC_DEADLINE, 0)).for_each(|msr| msr.1 = now);
     Ok(found)
 }
 
-/// One that this host lacks does not matter unless it held something.
+/// An MSR that this host lacks is skipped if its value is zero, and is an error otherwise.
 pub fn write_msrs(vcpu: &VcpuFd, mut left: &[(u32, u64)]) -> io::Result<()> {
     while let Some((index, value)) = left.first() {
         let count = vcpu.set_msrs(&batch(left.iter().copied())?)?;
