@@ -7,9 +7,9 @@
 //!                                            └ secrets
 //! ```
 //!
-//! The [`gateway`] ends the guest's TCP and parses its packets, and holds no internet socket. The
-//! [`relay`] trusts nothing that it says: it checks each request against the [`rules`], resolves
-//! names, makes the connection and copies the bytes, putting [`secrets`] in where they are due.
+//! The [`gateway`] terminates the guest's TCP and parses its packets, and holds no internet socket. The
+//! [`relay`] treats the gateway as untrusted: it checks each request against the [`rules`], resolves names,
+//! makes the connection and copies the bytes, substituting [`secrets`] in requests to their hosts.
 
 // Nearly every number in this crate is chosen by the guest.
 #![deny(
@@ -35,22 +35,22 @@ pub const GUEST: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
 /// The guest's router and name server. Its other ports stand for the host's loopback.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
 
-/// The mask of the network that holds those two.
+/// The netmask of the network that holds [`GUEST`] and [`GATEWAY`].
 pub const NETMASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 248);
 
 /// The name of [`GATEWAY`].
 pub const HOST_NAME: &str = "host.microagent.internal";
 
-/// The largest IP packet, so that bulk data takes few and no datagram is ever fragmented.
+/// The largest possible IP packet, so that bulk data takes few packets and no datagram is fragmented.
 pub const MTU: u16 = u16::MAX;
 
 /// The most TCP connections at once. Past it, new ones are refused.
 pub const MAX_CONNECTIONS: usize = 2048;
 
 /// This many connections at once get large buffers, and the rest small ones.
-const ROOMY_CONNECTIONS: usize = 64;
+const LARGE_BUFFER_CONNECTIONS: usize = 64;
 
-/// Text that is not what it should be. It says why, and never holds a secret.
+/// A parse error. It gives the reason, and never quotes the input, which may hold a secret.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Malformed(&'static str);

@@ -1,4 +1,4 @@
-//! What the gateway and the relay say to each other, one message to a datagram.
+//! The protocol between the gateway and the relay, with one message per datagram.
 //!
 //! A TCP connection's bytes take a socket pair of their own, which the relay makes. Its buffers give
 //! back-pressure, and its half-close is the connection's.
@@ -18,10 +18,10 @@ pub const MAX_DATAGRAM: usize = 65507;
 
 const MAX_HEAD: usize = 32;
 
-/// Room for any message.
+/// A buffer of this size holds any message.
 pub const MAX_LEN: usize = MAX_HEAD + MAX_DATAGRAM;
 
-/// Names a TCP connection. Whoever opens it chooses.
+/// Identifies a TCP connection. The side that opens the connection picks the ID from its own range.
 pub type Id = u32;
 pub const GATEWAYS_IDS: Range<Id> = 2..1 << 30;
 pub const RELAYS_IDS: Range<Id> = 1 << 30..1 << 31;
@@ -34,8 +34,9 @@ pub struct Ends {
 }
 
 impl Ends {
-    /// Whoever calls the guest seems to come from the gateway's next free port after `last`.
-    pub fn for_caller(last: &mut Id, guest_port: u16, is_taken: impl Fn(&Self) -> bool) -> Self {
+    /// The endpoints for an inbound client, which the guest sees as the gateway's next free port after
+    /// `last`.
+    pub fn for_inbound(last: &mut Id, guest_port: u16, is_taken: impl Fn(&Self) -> bool) -> Self {
         let from = |port: Id| Self {
             guest_port,
             peer: SocketAddrV4::new(crate::GATEWAY, port.try_into().unwrap_or(0)),
@@ -49,7 +50,7 @@ pub enum ToRelay {
     Connect(Id, SocketAddrV4),
     /// A connection was refused, since the table is full.
     Crowded(SocketAddrV4),
-    /// The guest has ended its stream in good order. Without this, the socket's end is a reset.
+    /// The guest has closed its stream with a FIN. Without this message, EOF on the socket means a reset.
     Finished(Id),
     /// The guest has reset a connection.
     Broken(Id),
@@ -59,12 +60,12 @@ pub enum ToRelay {
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToGateway {
-    /// The connection's socket comes with this.
+    /// The relay has accepted a `Connect`. The connection's socket is attached.
     Connected(Id),
-    /// Someone has called this port of the guest. The connection's socket comes with this.
+    /// A client has connected to this port of the guest. The connection's socket is attached.
     Incoming(Id, u16),
-    /// The connection is refused or reset. The sender's end of its socket comes with this, so that
-    /// it stays open until this is read, and its closing cannot be taken for a clean end.
+    /// The connection is refused or reset. The sender's end of the socket is attached, so that it stays open
+    /// until this message is read, and its closing cannot be mistaken for a clean EOF.
     Broken(Id),
     /// The payload follows.
     Datagram(Ends),
@@ -78,7 +79,7 @@ pub fn next_id(last: &mut Id, ids: Range<Id>, is_taken: impl Fn(&Id) -> bool) ->
     *last
 }
 
-/// Blocks for room if `link` does.
+/// Sends one message. If `link` is a blocking socket, this blocks while it is full.
 pub fn send(
     link: impl AsFd,
     message: &impl Serialize,
@@ -97,8 +98,8 @@ pub fn send(
 pub fn receive(link: impl AsFd, buffer: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
     let mut read = || base::os::sockets::receive(&link, buffer, RecvFlags::DONTWAIT);
     let received = match read() {
-        // Linux reports an end that closed with messages unread ahead of those that it had sent. macOS reports any
-        // end that closed after them.
+        // If the peer closed with messages unread, Linux reports a reset before the messages that the peer
+        // had sent, so read again. macOS reports a reset for any closed peer, after its messages.
         Err(error) if error.kind() == ErrorKind::ConnectionReset => read().ok(),
         received => Some(received?),
     };
@@ -118,7 +119,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_end_can_send_only_to_the_other_and_its_last_words_arrive() {
+    fn an_end_can_send_only_to_the_other_and_its_last_message_arrives() {
         let ((relay, gateway), folder) = (pair().unwrap(), tempfile::tempdir().unwrap());
         let bystander = UnixDatagram::bind(folder.path().join("socket")).unwrap();
         bystander.set_nonblocking(true).unwrap();

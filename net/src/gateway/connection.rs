@@ -12,32 +12,32 @@ use smoltcp::wire::{Ipv4Packet, TcpPacket, TcpSeqNumber};
 
 use super::stack::Stack;
 
-/// How long the guest gets to take what its peer sent before a reset.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+/// After the peer resets a connection, how long the guest has to read the data that came before the reset.
+const RESET_GRACE_PERIOD: Duration = Duration::from_secs(1);
 
-/// How long the guest gets to answer a caller.
-const ANSWER_WITHIN: Duration = Duration::from_secs(30);
+/// How long the guest has to accept an inbound connection.
+const ACCEPT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Connection {
     pub stream: UnixStream,
     sockets: SocketSet<'static>,
     handle: SocketHandle,
-    /// The number of the first byte that the relay has not been given.
+    /// The sequence number of the first byte that has not been written to the relay.
     first_unread: TcpSeqNumber,
     readable: bool,
     writable: bool,
     /// The relay will send no more.
     host_ended: bool,
-    /// Both ends have closed in good order, though bytes may still wait for the relay.
-    is_settled: bool,
+    /// Both sides have closed cleanly, though bytes may still be waiting for the relay.
+    is_closed_cleanly: bool,
     has_shut_down: bool,
-    reset_by: Option<Instant>,
+    reset_deadline: Option<Instant>,
 }
 
 /// What a connection needs next.
-pub enum Fate {
-    /// An event, or else this time to come.
-    Waits(Option<Instant>),
+pub enum Status {
+    /// It waits for an event, or for this deadline.
+    Waiting(Option<Instant>),
     Ended,
     /// It has ended in a reset, which the relay should hear of.
     Broken,
@@ -48,7 +48,6 @@ impl Connection {
     pub fn new(socket: Socket<'static>, stream: UnixStream) -> Self {
         let mut sockets = SocketSet::new(Vec::with_capacity(1));
         let handle = sockets.add(socket);
-        let (host_ended, is_settled, has_shut_down, reset_by) = (false, false, false, None);
         Self {
             stream,
             sockets,
@@ -56,10 +55,10 @@ impl Connection {
             first_unread: TcpSeqNumber(0),
             readable: false,
             writable: true,
-            host_ended,
-            is_settled,
-            has_shut_down,
-            reset_by,
+            host_ended: false,
+            is_closed_cleanly: false,
+            has_shut_down: false,
+            reset_deadline: None,
         }
     }
 
@@ -82,38 +81,45 @@ impl Connection {
         self.writable |= readiness.writable;
     }
 
-    /// The guest gets what has already come, and then a reset.
-    pub fn host_broke(&mut self) {
-        self.reset_by.get_or_insert_with(|| Instant::now() + LAST_WORDS);
+    /// Schedules a reset, which the guest gets after the data that has already arrived.
+    pub fn host_reset(&mut self) {
+        self.reset_deadline.get_or_insert_with(|| Instant::now() + RESET_GRACE_PERIOD);
     }
 
     /// `packet` must hold a whole TCP header.
     pub fn receive(&mut self, packet: &[u8], stack: &mut Stack, port: &mut Port<'_, '_>) {
         let segment = TcpPacket::new_unchecked(Ipv4Packet::new_unchecked(packet).payload());
-        let (before, len) = (self.state(), segment.payload().len());
+        let before = self.state();
+        let len = segment.payload().len();
         if matches!(before, State::Listen | State::SynSent) {
             self.first_unread = segment.seq_number() + 1;
         } else if len > 0 {
-            // Just after the handshake smoltcp takes its window for wider than its buffer, and would panic.
+            // Just after the handshake, smoltcp takes its window to be wider than its buffer, and would
+            // panic.
             let end = (segment.seq_number() + len).0.wrapping_sub(self.first_unread.0);
             let capacity = self.sockets.get::<Socket<'_>>(self.handle).recv_capacity();
             if usize::try_from(end).is_ok_and(|end| end > capacity) {
                 return;
             }
-            // It would also take the FIN of a segment whose last bytes it had no room for.
+            // smoltcp would also accept the FIN of a segment whose last bytes it had no room for.
             if segment.fin() {
-                return split_off_fin(packet, len).iter().for_each(|part| self.receive(part, stack, port));
+                for part in &split_off_fin(packet, len) {
+                    self.receive(part, stack, port);
+                }
+                return;
             }
         }
-        stack.receive(self.brought_into_window(packet).as_deref().unwrap_or(packet), &mut self.sockets, port);
+
+        stack.receive(self.moved_into_window(packet).as_deref().unwrap_or(packet), &mut self.sockets, port);
         // A reset in TIME-WAIT comes after both streams have ended whole (RFC 1337).
-        self.is_settled |=
+        self.is_closed_cleanly |=
             matches!(before, State::LastAck | State::TimeWait) && self.state() == State::Closed;
     }
 
-    /// A scaled window can shrink by rounding, which leaves the guest a few bytes past its edge. While it
-    /// is shut, smoltcp would ignore every bare ACK from there, and each side would wait for the other.
-    fn brought_into_window(&self, packet: &[u8]) -> Option<Vec<u8>> {
+    /// Returns a copy of a bare ACK from just past the receive window, with its sequence number moved inside.
+    /// A scaled window can shrink by rounding, which leaves the guest a few bytes past its edge. While the
+    /// window is zero, smoltcp would ignore every such ACK, and each side would wait for the other.
+    fn moved_into_window(&self, packet: &[u8]) -> Option<Vec<u8>> {
         let socket = self.sockets.get::<Socket<'_>>(self.handle);
         let segment = TcpPacket::new_unchecked(Ipv4Packet::new_unchecked(packet).payload());
         let expected = self.first_unread + socket.recv_queue();
@@ -127,31 +133,37 @@ impl Connection {
         })
     }
 
-    /// Moves all the bytes that can move. `finish` is called just before the guest's end is passed on.
+    /// Copies as much as it can in both directions. `finish` is called just before the guest's FIN is
+    /// forwarded.
     pub fn serve(
         &mut self,
         stack: &mut Stack,
         port: &mut Port<'_, '_>,
         finish: impl FnOnce() -> io::Result<()>,
-    ) -> Fate {
-        if self.send_to_host(finish).and(self.take_from_host()).is_err() {
-            self.host_broke();
+    ) -> Status {
+        if self.send_to_host(finish).and(self.receive_from_host()).is_err() {
+            self.host_reset();
         }
+
         let socket = self.sockets.get_mut::<Socket<'_>>(self.handle);
-        socket.set_timeout((socket.state() == State::SynSent).then(|| ANSWER_WITHIN.into()));
+        socket.set_timeout((socket.state() == State::SynSent).then(|| ACCEPT_TIMEOUT.into()));
         let is_delivered = self.host_ended && socket.send_queue() == 0;
-        if self.reset_by.is_some_and(|deadline| is_delivered || deadline <= Instant::now()) {
+        if self.reset_deadline.is_some_and(|deadline| is_delivered || deadline <= Instant::now()) {
             socket.abort();
         }
+
         // smoltcp would empty its buffers when TIME-WAIT ran out. This link needs no such wait.
-        let delay = if self.is_settled { None } else { stack.transmit(&mut self.sockets, port) };
+        let delay = if self.is_closed_cleanly { None } else { stack.transmit(&mut self.sockets, port) };
         let is_sent = !port.is_congested();
-        self.is_settled |= is_sent && self.state() == State::TimeWait;
+        self.is_closed_cleanly |= is_sent && self.state() == State::TimeWait;
         match self.state() {
-            _ if self.is_settled && (self.has_shut_down || self.reset_by.is_some()) => Fate::Ended,
-            State::Closed | State::Listen if is_sent && !self.is_settled => Fate::Broken,
+            _ if self.is_closed_cleanly && (self.has_shut_down || self.reset_deadline.is_some()) => {
+                Status::Ended
+            }
+            State::Closed | State::Listen if is_sent && !self.is_closed_cleanly => Status::Broken,
             _ => {
-                Fate::Waits(delay.map(|delay| Instant::now() + delay).into_iter().chain(self.reset_by).min())
+                let timer = delay.map(|delay| Instant::now() + delay);
+                Status::Waiting(timer.into_iter().chain(self.reset_deadline).min())
             }
         }
     }
@@ -159,10 +171,11 @@ impl Connection {
     fn send_to_host(&mut self, finish: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         let socket = self.sockets.get_mut::<Socket<'_>>(self.handle);
         while self.writable && socket.can_recv() {
-            let written = socket.recv(|bytes| counted(self.stream.write(bytes))).map_err(io::Error::other)?;
+            let written =
+                socket.recv(|bytes| with_count(self.stream.write(bytes))).map_err(io::Error::other)?;
             let written = unless_blocked(written)?;
-            (self.writable, self.first_unread) =
-                (written.is_some(), self.first_unread + written.unwrap_or(0));
+            self.writable = written.is_some();
+            self.first_unread += written.unwrap_or(0);
         }
         if !self.has_shut_down && socket.peek(0) == Err(RecvError::Finished) {
             self.has_shut_down = true;
@@ -171,13 +184,14 @@ impl Connection {
         Ok(())
     }
 
-    fn take_from_host(&mut self) -> io::Result<()> {
+    fn receive_from_host(&mut self) -> io::Result<()> {
         let socket = self.sockets.get_mut::<Socket<'_>>(self.handle);
         while self.readable && !self.host_ended && socket.can_send() {
-            let read = socket.send(|room| counted(self.stream.read(room))).map_err(io::Error::other)?;
+            let read = socket.send(|room| with_count(self.stream.read(room))).map_err(io::Error::other)?;
             let read = unless_blocked(read).inspect_err(|_| self.host_ended = true)?;
-            (self.readable, self.host_ended) = (read.is_some(), read == Some(0));
-            if self.host_ended && self.reset_by.is_none() {
+            self.readable = read.is_some();
+            self.host_ended = read == Some(0);
+            if self.host_ended && self.reset_deadline.is_none() {
                 socket.close();
             }
         }
@@ -195,8 +209,8 @@ fn split_off_fin(packet: &[u8], len: usize) -> [Vec<u8>; 2] {
     [data, fin].map(Ipv4Packet::into_inner)
 }
 
-/// The form in which smoltcp takes the outcome of a read or a write.
-fn counted(outcome: io::Result<usize>) -> (usize, io::Result<usize>) {
+/// Pairs the outcome of a read or a write with its byte count, as smoltcp's callbacks must.
+fn with_count(outcome: io::Result<usize>) -> (usize, io::Result<usize>) {
     (*outcome.as_ref().unwrap_or(&0), outcome)
 }
 

@@ -1,11 +1,11 @@
 //! The guest's router, which is the other end of every TCP connection that the guest makes.
 //!
-//! It runs in the machine's process, on the network device's thread, and decides nothing. It opens
-//! no socket: all that it holds came over its link to the [`relay`](crate::relay).
+//! It runs in the machine's process, on the network device's thread, and enforces no policy. It opens no
+//! socket: every socket that it holds came over its link to the [`relay`](crate::relay).
 
-mod buffers;
 mod connection;
 mod frames;
+mod socket_pool;
 mod stack;
 mod table;
 #[cfg(test)]
@@ -18,9 +18,9 @@ use std::time::{Duration, Instant};
 use devices::net::{Peer, Port};
 use devices::{Alarm, Readiness, Saved, Token};
 
-use self::frames::Arrival;
+use self::frames::GuestFrame;
 use self::stack::Stack;
-use self::table::{Table, Tools};
+use self::table::{GatewayIo, Table};
 use crate::link::{self, ToGateway, ToRelay};
 
 /// A connection's token is its ID, which is never one of these.
@@ -31,7 +31,7 @@ const ALARM: Token = 1;
 const MESSAGES_PER_TURN: usize = 256;
 
 /// Timers may be this late, so that many share one pass over the table.
-const SLACK: Duration = Duration::from_millis(100);
+const TIMER_SLACK: Duration = Duration::from_millis(100);
 
 /// The [`Peer`] of a guest's network device.
 pub struct Gateway {
@@ -48,20 +48,19 @@ pub struct Gateway {
 impl Gateway {
     /// `link` comes from [`Relay::serve_gateway`](crate::relay::Relay::serve_gateway).
     pub fn new(link: UnixDatagram) -> io::Result<Self> {
-        let (message, stack, table) = (vec![0; link::MAX_LEN], Stack::new(), Table::default());
         Ok(Self {
             link,
             link_is_readable: false,
-            message,
-            stack,
-            table,
+            message: vec![0; link::MAX_LEN],
+            stack: Stack::new(),
+            table: Table::default(),
             alarm: Alarm::new()?,
             is_watching: false,
         })
     }
 
-    fn obey_relay(&mut self, port: &mut Port<'_, '_>) -> io::Result<()> {
-        let tools = &mut Tools { stack: &mut self.stack, link: &self.link, port };
+    fn handle_relay_messages(&mut self, port: &mut Port<'_, '_>) -> io::Result<()> {
+        let gateway = &mut GatewayIo { stack: &mut self.stack, link: &self.link, port };
         for _ in 0..MESSAGES_PER_TURN {
             let (len, fd) = match link::receive(&self.link, &mut self.message) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
@@ -71,16 +70,16 @@ impl Gateway {
                 received => received?,
             };
             match link::decode(&self.message, len).ok_or(io::ErrorKind::InvalidData)? {
-                (ToGateway::Connected(id), _) => self.table.connected(id, fd, tools)?,
-                (ToGateway::Incoming(id, guest_port), _) => self.table.incoming(id, guest_port, fd, tools),
-                (ToGateway::Broken(id), _) => self.table.broken(id, tools)?,
+                (ToGateway::Connected(id), _) => self.table.connected(id, fd, gateway)?,
+                (ToGateway::Incoming(id, guest_port), _) => self.table.incoming(id, guest_port, fd, gateway),
+                (ToGateway::Broken(id), _) => self.table.broken(id, gateway)?,
                 // The buffer has room for a few bytes more than a packet can carry.
                 (ToGateway::Datagram(_), payload) if payload.len() > link::MAX_DATAGRAM => {}
                 (ToGateway::Datagram(ends), payload) => {
-                    tools.port.send(&tools.stack.framer.datagram(ends, payload), None)
+                    gateway.port.send(&gateway.stack.framer.datagram(ends, payload), None)
                 }
                 (ToGateway::Unreachable(ends), _) => {
-                    tools.port.send(&tools.stack.framer.port_unreachable(ends), None)
+                    gateway.port.send(&gateway.stack.framer.port_unreachable(ends), None)
                 }
             }
         }
@@ -91,16 +90,16 @@ impl Gateway {
 impl Peer for Gateway {
     fn receive(&mut self, frame: &[u8], port: &mut Port<'_, '_>) -> io::Result<()> {
         match self.stack.framer.read(frame) {
-            Some(Arrival::Tcp { ends, opens, packet }) => self.table.segment(
+            Some(GuestFrame::Tcp { ends, is_syn, packet }) => self.table.segment(
                 ends,
-                opens,
+                is_syn,
                 packet,
-                &mut Tools { stack: &mut self.stack, link: &self.link, port },
+                &mut GatewayIo { stack: &mut self.stack, link: &self.link, port },
             )?,
-            Some(Arrival::Udp(ends, payload)) => {
+            Some(GuestFrame::Udp(ends, payload)) => {
                 link::send(&self.link, &ToRelay::Datagram(ends), payload, None)?
             }
-            Some(Arrival::Reply(frame)) => port.send(&frame, None),
+            Some(GuestFrame::Reply(frame)) => port.send(&frame, None),
             None => port.context.trace("ignored", || devices::json!({ "bytes": frame.len() })),
         }
         Ok(())
@@ -111,15 +110,16 @@ impl Peer for Gateway {
             port.context.watch(&self.link, LINK)?;
             port.context.watch(&self.alarm, ALARM)?;
         }
+
         let now = Instant::now();
         if self.alarm.take_due(now) {
             self.table.wake_due(now);
         }
         if self.link_is_readable {
-            self.obey_relay(port)?;
+            self.handle_relay_messages(port)?;
         }
-        self.table.serve(&mut Tools { stack: &mut self.stack, link: &self.link, port })?;
-        self.table.soonest.take().map_or(Ok(()), |due| self.alarm.ring_by(due.max(now + SLACK)))
+        self.table.serve(&mut GatewayIo { stack: &mut self.stack, link: &self.link, port })?;
+        self.table.next_deadline.take().map_or(Ok(()), |due| self.alarm.ring_by(due.max(now + TIMER_SLACK)))
     }
 
     fn ready(&mut self, token: Token, readiness: Readiness) {
@@ -133,7 +133,7 @@ impl Peer for Gateway {
         devices::json!(self.table.save())
     }
 
-    /// The guest's connections are reset.
+    /// Connections do not survive a snapshot, so the guest gets a reset for each.
     fn restore(&mut self, saved: Saved) -> io::Result<()> {
         serde::Deserialize::deserialize(saved).map(|saved| self.table.restore(saved)).map_err(io::Error::from)
     }

@@ -1,4 +1,4 @@
-//! smoltcp, joined to the guest's port.
+//! The smoltcp interface, connected to the guest's virtio-net port.
 //!
 //! smoltcp searches a whole socket set for each packet, so every connection has a set of its own,
 //! and the gateway picks the right one.
@@ -27,8 +27,8 @@ pub struct Stack {
     frame: Vec<u8>,
 }
 
-/// What smoltcp takes for a device, for the length of one call.
-struct Cable<'a, 'p, 'c> {
+/// The `phy::Device` that smoltcp is given for the length of one call.
+struct PhyDevice<'a, 'p, 'c> {
     incoming: Option<&'a [u8]>,
     outgoing: Option<Outgoing<'a, 'p, 'c>>,
 }
@@ -43,9 +43,9 @@ struct Incoming<'a>(&'a [u8]);
 
 impl Stack {
     pub fn new() -> Self {
-        let (config, mut cable) =
-            (Config::new(HardwareAddress::Ip), Cable { incoming: None, outgoing: None });
-        let mut interface = Interface::new(config, &mut cable, smoltcp::time::Instant::ZERO);
+        let config = Config::new(HardwareAddress::Ip);
+        let mut device = PhyDevice { incoming: None, outgoing: None };
+        let mut interface = Interface::new(config, &mut device, smoltcp::time::Instant::ZERO);
         interface.set_any_ip(true);
         Self { framer: Framer::new(), interface, epoch: Instant::now(), frame: vec![0; MAX_FRAME] }
     }
@@ -56,28 +56,30 @@ impl Stack {
 
     /// A segment that no socket takes is answered with a reset.
     pub fn receive(&mut self, packet: &[u8], sockets: &mut SocketSet<'_>, port: &mut Port<'_, '_>) {
-        let (now, outgoing) =
-            (self.now(), Some(Outgoing { port, framer: &self.framer, frame: &mut self.frame }));
-        self.interface.poll_ingress_single(now, &mut Cable { incoming: Some(packet), outgoing }, sockets);
+        let now = self.now();
+        let outgoing = Some(Outgoing { port, framer: &self.framer, frame: &mut self.frame });
+        self.interface.poll_ingress_single(now, &mut PhyDevice { incoming: Some(packet), outgoing }, sockets);
     }
 
     pub fn refuse(&mut self, packet: &[u8], port: &mut Port<'_, '_>) {
         self.receive(packet, &mut SocketSet::new(Vec::new()), port);
     }
 
-    /// Sends all that the sockets have, until the port is congested. Returns when they next will.
+    /// Sends all that the sockets have queued, until the port is congested. Returns the delay until the next
+    /// poll.
     pub fn transmit(&mut self, sockets: &mut SocketSet<'_>, port: &mut Port<'_, '_>) -> Option<Duration> {
-        let (now, outgoing) =
-            (self.now(), Some(Outgoing { port, framer: &self.framer, frame: &mut self.frame }));
-        let mut cable = Cable { incoming: None, outgoing };
-        while self.interface.poll_egress(now, &mut cable, sockets) != PollResult::None {}
+        let now = self.now();
+        let outgoing = Some(Outgoing { port, framer: &self.framer, frame: &mut self.frame });
+        let mut device = PhyDevice { incoming: None, outgoing };
+        while self.interface.poll_egress(now, &mut device, sockets) != PollResult::None {}
         self.interface.poll_delay(now, sockets).map(Into::into)
     }
 
     /// Sends the guest one SYN.
-    pub fn knock(&mut self, ends: Ends, port: &mut Port<'_, '_>) {
+    pub fn send_syn(&mut self, ends: Ends, port: &mut Port<'_, '_>) {
         let buffer = || tcp::SocketBuffer::new(Vec::new());
-        let (mut socket, mut sockets) = (tcp::Socket::new(buffer(), buffer()), SocketSet::new(Vec::new()));
+        let mut socket = tcp::Socket::new(buffer(), buffer());
+        let mut sockets = SocketSet::new(Vec::new());
         self.connect(&mut socket, ends);
         sockets.add(socket);
         self.transmit(&mut sockets, port);
@@ -91,7 +93,7 @@ impl Stack {
     }
 }
 
-impl<'a, 'p, 'c> phy::Device for Cable<'a, 'p, 'c> {
+impl<'a, 'p, 'c> phy::Device for PhyDevice<'a, 'p, 'c> {
     type RxToken<'t>
         = Incoming<'a>
     where
@@ -111,8 +113,10 @@ impl<'a, 'p, 'c> phy::Device for Cable<'a, 'p, 'c> {
 
     fn capabilities(&self) -> DeviceCapabilities {
         let mut capabilities = DeviceCapabilities::default();
-        (capabilities.medium, capabilities.max_transmission_unit) = (Medium::Ip, MTU.into());
-        (capabilities.checksum.ipv4, capabilities.checksum.tcp) = (Checksum::Tx, Checksum::None);
+        capabilities.medium = Medium::Ip;
+        capabilities.max_transmission_unit = MTU.into();
+        capabilities.checksum.ipv4 = Checksum::Tx;
+        capabilities.checksum.tcp = Checksum::None;
         capabilities
     }
 }
@@ -126,12 +130,12 @@ impl phy::RxToken for Incoming<'_> {
 impl phy::TxToken for &mut Outgoing<'_, '_, '_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, write: F) -> R {
         let (frame, _) = self.frame.split_at_mut(ETHERNET_HEADER_LEN + len);
-        let packet = self.framer.address(frame, EthernetProtocol::Ipv4);
+        let packet = self.framer.write_header(frame, EthernetProtocol::Ipv4);
         let written = write(packet);
 
         let mut packet = Ipv4Packet::new_unchecked(packet);
-        let (source, partial) =
-            (packet.src_addr(), self.port.takes_partial_checksums().then_some(TCP_CHECKSUM));
+        let source = packet.src_addr();
+        let partial = self.port.takes_partial_checksums().then_some(TCP_CHECKSUM);
         let mut segment = TcpPacket::new_unchecked(packet.payload_mut());
         let segment_len = u32::try_from(len - IPV4_HEADER_LEN).unwrap_or_default();
         match partial {

@@ -20,7 +20,7 @@ use crate::{GUEST, MAX_CONNECTIONS};
 const PEER: SocketAddrV4 = SocketAddrV4::new(Ipv4Address::new(198, 51, 100, 10), 80);
 const GUEST_CSUM: u64 = 1 << 1;
 
-struct Bench {
+struct Fixture {
     driver: MockDriver,
     relay: UnixDatagram,
     offered: bool,
@@ -53,7 +53,7 @@ fn frame(port: u16, window_len: u16, (control, seq, ack, payload): &Segment) -> 
     [&[0; 6][..], &GUEST_MAC, &[8, 0], &packet.into_inner()].concat()
 }
 
-impl Bench {
+impl Fixture {
     /// The driver takes no partial checksum, so each segment's can be checked.
     fn new() -> Self {
         let (relay, link) = UnixDatagram::pair().unwrap();
@@ -84,23 +84,25 @@ impl Bench {
         Some((tcp.control, tcp.seq_number.0, tcp.ack_number.map(|ack| ack.0), tcp.payload.into()))
     }
 
-    fn heard(&self) -> Option<ToRelay> {
+    fn relay_receive(&self) -> Option<ToRelay> {
         let mut message = vec![0; link::MAX_LEN];
         let (len, _) = link::receive(&self.relay, &mut message).ok()?;
         Some(link::decode(&message, len).unwrap().0)
     }
 
-    fn tell(&self, message: &ToGateway, stream: Option<UnixStream>) {
+    fn relay_send(&self, message: &ToGateway, stream: Option<UnixStream>) {
         link::send(&self.relay, message, &[], stream.as_ref().map(AsFd::as_fd)).unwrap();
     }
 
     /// The guest's next sequence number is then 1. Returns the gateway's too.
     fn connect(&mut self, port: u16) -> (Id, UnixStream, i32) {
         self.send(port, TcpControl::Syn, 0, None, &[]);
-        let Some(ToRelay::Connect(id, PEER)) = self.heard() else { panic!("the relay was not asked") };
+        let Some(ToRelay::Connect(id, PEER)) = self.relay_receive() else {
+            panic!("the relay was not asked")
+        };
         let (ours, theirs) = UnixStream::pair().unwrap();
         theirs.set_nonblocking(true).unwrap();
-        self.tell(&ToGateway::Connected(id), Some(theirs));
+        self.relay_send(&ToGateway::Connected(id), Some(theirs));
         let (TcpControl::Syn, seq, Some(1), _) = self.receive().unwrap() else { panic!("no SYN-ACK came") };
         self.send(port, TcpControl::None, 1, Some(seq.wrapping_add(1)), &[]);
         (id, ours, seq.wrapping_add(1))
@@ -109,90 +111,92 @@ impl Bench {
 
 #[test]
 fn a_syn_waits_for_the_relay_which_is_asked_once() {
-    let mut bench = Bench::new();
-    (0..2).for_each(|_| bench.send(1000, TcpControl::Syn, 7, None, &[]));
-    let (Some(ToRelay::Connect(id, PEER)), None, None) = (bench.heard(), bench.heard(), bench.receive())
+    let mut fixture = Fixture::new();
+    (0..2).for_each(|_| fixture.send(1000, TcpControl::Syn, 7, None, &[]));
+    let (Some(ToRelay::Connect(id, PEER)), None, None) =
+        (fixture.relay_receive(), fixture.relay_receive(), fixture.receive())
     else {
         panic!()
     };
-    bench.tell(&ToGateway::Broken(id), None);
-    assert_eq!(bench.receive(), Some((TcpControl::Rst, 0, Some(8), Vec::new())));
+    fixture.relay_send(&ToGateway::Broken(id), None);
+    assert_eq!(fixture.receive(), Some((TcpControl::Rst, 0, Some(8), Vec::new())));
 }
 
 #[test]
-fn a_reset_follows_the_last_words_and_is_never_a_clean_end() {
-    let mut bench = Bench::new();
-    let (id, mut stream, seq) = bench.connect(1000);
+fn a_reset_follows_the_pending_data_and_is_never_a_clean_end() {
+    let mut fixture = Fixture::new();
+    let (id, mut stream, seq) = fixture.connect(1000);
     stream.write_all(b"bye").unwrap();
-    bench.tell(&ToGateway::Broken(id), Some(stream));
+    fixture.relay_send(&ToGateway::Broken(id), Some(stream));
     assert_eq!(
-        (bench.receive(), bench.receive()),
+        (fixture.receive(), fixture.receive()),
         (Some((TcpControl::Psh, seq, Some(1), b"bye".into())), None)
     );
-    bench.send(1000, TcpControl::None, 1, Some(seq.wrapping_add(3)), &[]);
-    assert_eq!(bench.receive().unwrap().0, TcpControl::Rst);
+    fixture.send(1000, TcpControl::None, 1, Some(seq.wrapping_add(3)), &[]);
+    assert_eq!(fixture.receive().unwrap().0, TcpControl::Rst);
 }
 
 #[test]
 fn what_the_guest_sent_waits_for_a_slow_relay_after_both_have_closed() {
-    let mut bench = Bench::new();
-    let (id, mut stream, seq) = bench.connect(1000);
+    let mut fixture = Fixture::new();
+    let (id, mut stream, seq) = fixture.connect(1000);
     stream.shutdown(std::net::Shutdown::Write).unwrap();
-    assert_eq!(bench.receive().unwrap().0, TcpControl::Fin);
+    assert_eq!(fixture.receive().unwrap().0, TcpControl::Fin);
     for piece in 0..7 {
-        bench.send(1000, TcpControl::None, 1 + piece * 50_000, Some(seq.wrapping_add(1)), &[7; 50_000]);
-        while bench.receive().is_some() {}
+        fixture.send(1000, TcpControl::None, 1 + piece * 50_000, Some(seq.wrapping_add(1)), &[7; 50_000]);
+        while fixture.receive().is_some() {}
     }
-    bench.send(1000, TcpControl::Fin, 350_001, Some(seq.wrapping_add(1)), &[]);
+    fixture.send(1000, TcpControl::Fin, 350_001, Some(seq.wrapping_add(1)), &[]);
     stream.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
     let reader = std::thread::spawn(move || stream.read_to_end(&mut Vec::new()).unwrap());
     while !reader.is_finished() {
-        bench.receive();
+        fixture.receive();
     }
-    assert_eq!((reader.join().unwrap(), bench.heard()), (350_000, Some(ToRelay::Finished(id))));
+    assert_eq!((reader.join().unwrap(), fixture.relay_receive()), (350_000, Some(ToRelay::Finished(id))));
 }
 
 #[test]
 fn a_reset_just_after_both_have_closed_loses_nothing() {
-    let mut bench = Bench::new();
-    let (id, mut stream, seq) = bench.connect(1000);
+    let mut fixture = Fixture::new();
+    let (id, mut stream, seq) = fixture.connect(1000);
     stream.shutdown(std::net::Shutdown::Write).unwrap();
-    assert_eq!(bench.receive().unwrap().0, TcpControl::Fin);
+    assert_eq!(fixture.receive().unwrap().0, TcpControl::Fin);
 
-    // A guest that has forgotten the connection answers a late ACK so. On another CPU, that can be in the same batch.
+    // A guest that has forgotten the connection answers a late ACK with a reset. On another CPU, that can be
+    // in the same batch.
     let last: Segment = (TcpControl::Fin, 1, Some(seq.wrapping_add(1)), b"whole".into());
     for segment in [last, (TcpControl::Rst, 7, None, Vec::new())] {
-        bench.driver.submit(1, &[&[0; 12][..], &frame(1000, u16::MAX, &segment)].concat(), 0);
+        fixture.driver.submit(1, &[&[0; 12][..], &frame(1000, u16::MAX, &segment)].concat(), 0);
     }
-    while bench.receive().is_some() {}
+    while fixture.receive().is_some() {}
     assert_eq!(std::io::read_to_string(&mut stream).unwrap(), "whole");
-    assert_eq!((bench.heard(), bench.heard()), (Some(ToRelay::Finished(id)), None));
+    assert_eq!((fixture.relay_receive(), fixture.relay_receive()), (Some(ToRelay::Finished(id)), None));
 }
 
 #[test]
 fn a_fin_counts_only_if_all_the_bytes_before_it_were_taken() {
-    let mut bench = Bench::new();
-    let ((_, mut stream, seq), mut sent) = (bench.connect(1000), 0);
-    let mut send = |bench: &mut Bench, control, from: i32| {
-        bench.send(1000, control, from + 1, Some(seq), &[7; 50_000]);
-        sent = std::iter::from_fn(|| bench.receive())
+    let mut fixture = Fixture::new();
+    let ((_, mut stream, seq), mut sent) = (fixture.connect(1000), 0);
+    let mut send = |fixture: &mut Fixture, control, from: i32| {
+        fixture.send(1000, control, from + 1, Some(seq), &[7; 50_000]);
+        sent = std::iter::from_fn(|| fixture.receive())
             .last()
             .and_then(|segment| segment.2)
             .map_or(sent, |ack| ack - 1);
         sent
     };
     let mut whole = 0;
-    while send(&mut bench, TcpControl::None, whole) == whole + 50_000 {
+    while send(&mut fixture, TcpControl::None, whole) == whole + 50_000 {
         whole += 50_000;
     }
-    send(&mut bench, TcpControl::Fin, whole);
+    send(&mut fixture, TcpControl::Fin, whole);
     stream.set_nonblocking(true).unwrap();
     let mut read = Vec::new();
     for _ in 0..20 {
         assert!(stream.read_to_end(&mut read).is_err(), "it ended after {} bytes", read.len());
-        while bench.receive().is_some() {}
+        while fixture.receive().is_some() {}
     }
-    assert_eq!(send(&mut bench, TcpControl::Fin, whole), whole + 50_001);
+    assert_eq!(send(&mut fixture, TcpControl::Fin, whole), whole + 50_001);
     assert_eq!(
         stream.read_to_end(&mut read).map(|_| read.len()).unwrap(),
         usize::try_from(whole).unwrap() + 50_000
@@ -201,41 +205,44 @@ fn a_fin_counts_only_if_all_the_bytes_before_it_were_taken() {
 
 #[test]
 fn a_window_update_from_just_past_a_shut_window_is_heard() {
-    let mut bench = Bench::new();
-    let ((_, mut stream, seq), mut next) = (bench.connect(1000), 1);
+    let mut fixture = Fixture::new();
+    let ((_, mut stream, seq), mut next) = (fixture.connect(1000), 1);
     for _ in 0..20 {
-        bench.send_frame(&frame(1000, 0, &(TcpControl::None, next, Some(seq), vec![7; 50_000])));
-        next = std::iter::from_fn(|| bench.receive()).last().and_then(|segment| segment.2).unwrap_or(next);
+        fixture.send_frame(&frame(1000, 0, &(TcpControl::None, next, Some(seq), vec![7; 50_000])));
+        next = std::iter::from_fn(|| fixture.receive()).last().and_then(|segment| segment.2).unwrap_or(next);
     }
     stream.write_all(b"reply").unwrap();
-    assert_eq!(bench.receive(), None);
-    bench.send(1000, TcpControl::None, next + 3, Some(seq), &[]);
-    assert_eq!(bench.receive().unwrap().3, b"reply");
+    assert_eq!(fixture.receive(), None);
+    fixture.send(1000, TcpControl::None, next + 3, Some(seq), &[]);
+    assert_eq!(fixture.receive().unwrap().3, b"reply");
 }
 
 #[test]
 fn bytes_far_past_the_first_window_are_dropped() {
-    let mut bench = Bench::new();
-    let (_, mut stream, seq) = bench.connect(1000);
-    bench.send(1000, TcpControl::None, 300_000, Some(seq), b"lost");
-    bench.send(1000, TcpControl::Fin, 1, Some(seq), b"whole");
+    let mut fixture = Fixture::new();
+    let (_, mut stream, seq) = fixture.connect(1000);
+    fixture.send(1000, TcpControl::None, 300_000, Some(seq), b"lost");
+    fixture.send(1000, TcpControl::Fin, 1, Some(seq), b"whole");
     assert_eq!(std::io::read_to_string(&mut stream).unwrap(), "whole");
 }
 
 #[test]
 fn past_the_limit_a_syn_is_refused_and_the_relay_is_told() {
-    let mut bench = Bench::new();
+    let mut fixture = Fixture::new();
     for port in 1..=u16::try_from(MAX_CONNECTIONS).unwrap() {
-        bench.send(port, TcpControl::Syn, 0, None, &[]);
-        assert!(bench.heard().is_some());
+        fixture.send(port, TcpControl::Syn, 0, None, &[]);
+        assert!(fixture.relay_receive().is_some());
     }
-    bench.send(60_000, TcpControl::Syn, 0, None, &[]);
-    assert_eq!((bench.heard(), bench.receive().unwrap().0), (Some(ToRelay::Crowded(PEER)), TcpControl::Rst));
+    fixture.send(60_000, TcpControl::Syn, 0, None, &[]);
+    assert_eq!(
+        (fixture.relay_receive(), fixture.receive().unwrap().0),
+        (Some(ToRelay::Crowded(PEER)), TcpControl::Rst)
+    );
 }
 
 #[test]
 fn a_packet_from_another_address_or_with_a_bad_header_is_dropped() {
-    let (mut bench, syn) = (Bench::new(), frame(1000, 100, &(TcpControl::Syn, 0, None, Vec::new())));
+    let (mut fixture, syn) = (Fixture::new(), frame(1000, 100, &(TcpControl::Syn, 0, None, Vec::new())));
     let changed = |change: fn(&mut Ipv4Packet<&mut [u8]>), is_summed| {
         let mut frame = syn.clone();
         let mut packet = Ipv4Packet::new_unchecked(&mut frame[ETHERNET_HEADER_LEN..]);
@@ -245,22 +252,22 @@ fn a_packet_from_another_address_or_with_a_bad_header_is_dropped() {
         }
         frame
     };
-    bench.send_frame(&changed(|packet| packet.set_src_addr(crate::GATEWAY), true));
-    bench.send_frame(&changed(|packet| packet.set_more_frags(true), true));
-    bench.send_frame(&changed(|packet| packet.set_hop_limit(1), false));
-    (0..syn.len()).for_each(|len| bench.send_frame(&syn[..len]));
-    assert_eq!((bench.heard(), bench.receive()), (None, None));
+    fixture.send_frame(&changed(|packet| packet.set_src_addr(crate::GATEWAY), true));
+    fixture.send_frame(&changed(|packet| packet.set_more_frags(true), true));
+    fixture.send_frame(&changed(|packet| packet.set_hop_limit(1), false));
+    (0..syn.len()).for_each(|len| fixture.send_frame(&syn[..len]));
+    assert_eq!((fixture.relay_receive(), fixture.receive()), (None, None));
 }
 
 #[test]
 fn a_datagram_that_no_packet_can_carry_is_dropped() {
-    let (mut bench, ends) = (Bench::new(), link::Ends { guest_port: 1000, peer: PEER });
-    bench.driver.submit(0, &[], 1 << 17);
+    let (mut fixture, ends) = (Fixture::new(), link::Ends { guest_port: 1000, peer: PEER });
+    fixture.driver.submit(0, &[], 1 << 17);
     for len in [link::MAX_DATAGRAM + 1, link::MAX_DATAGRAM] {
-        link::send(&bench.relay, &ToGateway::Datagram(ends), &vec![7; len], None).unwrap();
-        bench.driver.run().unwrap();
+        link::send(&fixture.relay, &ToGateway::Datagram(ends), &vec![7; len], None).unwrap();
+        fixture.driver.run().unwrap();
     }
-    assert_eq!(bench.driver.collect(0).unwrap().len(), 12 + devices::net::MAX_FRAME);
+    assert_eq!(fixture.driver.collect(0).unwrap().len(), 12 + devices::net::MAX_FRAME);
 }
 
 #[test]
@@ -279,37 +286,37 @@ proptest! {
 
     #[test]
     fn no_damaged_frame_harms_it(damage in vec((0..3u8, vec((0..64usize, any::<u8>()), 0..4)), 1..20)) {
-        let mut bench = Bench::new();
+        let mut fixture = Fixture::new();
         for (protocol, changes) in damage {
             let mut frame = frame(1000, 100, &(TcpControl::Syn, 0, None, vec![0; 20]));
             frame[23] = [1, 6, 17][usize::from(protocol)];
             changes.into_iter().for_each(|(at, byte)| frame[at] = byte);
             let mut packet = Ipv4Packet::new_unchecked(&mut frame[ETHERNET_HEADER_LEN..]);
             packet.fill_checksum();
-            bench.send_frame(&frame);
-            bench.heard();
+            fixture.send_frame(&frame);
+            fixture.relay_receive();
         }
-        bench.send(2000, TcpControl::Syn, 0, None, &[]);
-        prop_assert!(std::iter::from_fn(|| bench.heard()).any(|message| matches!(message, ToRelay::Connect(_, PEER))));
+        fixture.send(2000, TcpControl::Syn, 0, None, &[]);
+        prop_assert!(std::iter::from_fn(|| fixture.relay_receive()).any(|message| matches!(message, ToRelay::Connect(_, PEER))));
     }
 
     #[test]
     fn no_sequence_of_segments_harms_another_connection(
         segments in vec((0..12usize, offset(), offset(), prop_oneof![Just(0), any::<u16>()], 0..200usize), 1..30),
     ) {
-        let mut bench = Bench::new();
-        let ((_, mut victim, mut ack), (_, mut other, others_seq), mut seq) = (bench.connect(1000), bench.connect(1001), 1i32);
+        let mut fixture = Fixture::new();
+        let ((_, mut victim, mut ack), (_, mut other, others_seq), mut seq) = (fixture.connect(1000), fixture.connect(1001), 1i32);
         for (kind, seq_offset, ack_offset, window, len) in segments {
             let control = [TcpControl::Syn, TcpControl::Fin, TcpControl::Rst].get(kind).copied().unwrap_or(TcpControl::None);
             let _ = victim.write(&vec![0; len]);
             let segment = (control, seq.wrapping_add(seq_offset), Some(ack.wrapping_add(ack_offset)), vec![0; len]);
-            bench.send_frame(&frame(1000, window, &segment));
-            while let Some((_, theirs, acknowledged, _)) = bench.receive() {
+            fixture.send_frame(&frame(1000, window, &segment));
+            while let Some((_, theirs, acknowledged, _)) = fixture.receive() {
                 (seq, ack) = (acknowledged.unwrap_or(seq), theirs);
             }
-            bench.heard();
+            fixture.relay_receive();
         }
-        bench.send(1001, TcpControl::Fin, 1, Some(others_seq), b"whole");
+        fixture.send(1001, TcpControl::Fin, 1, Some(others_seq), b"whole");
         prop_assert_eq!(std::io::read_to_string(&mut other).unwrap(), "whole");
     }
 }

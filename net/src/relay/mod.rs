@@ -1,22 +1,22 @@
 //! The host's side of a guest's network. It holds every socket, and trusts nothing from the gateway.
 //!
-//! A [`Relay`] has one thread, which it starts when there is first something to carry. The `hub`
-//! reads the link, and gives each request to `tcp`, `udp` or `dns`. Connections that start outside
-//! come from `published` ports, and a `target` is what a vsock port leads to.
+//! A [`Relay`] has one thread, which it starts when there is first traffic. The `dispatcher` reads the link,
+//! and hands each request to `tcp`, `udp` or `dns`. Inbound connections come from `published_ports`, and
+//! `vsock_target` connects a vsock port to a server.
 
+mod connection_slot;
+mod copy;
+mod dispatcher;
 mod dns;
-mod ends;
+mod host_address;
 mod http;
-mod hub;
-mod local;
-mod opening;
 mod proxy;
-mod published;
-mod pump;
-mod target;
+mod published_ports;
+mod sniffer;
+mod streams;
 mod tcp;
-mod ticket;
 mod udp;
+mod vsock_target;
 mod websocket;
 
 use std::io;
@@ -32,23 +32,23 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::{Handle, Runtime};
 use tokio::sync::{Semaphore, watch};
 
-use self::hub::Hub;
-pub use self::local::is_own;
-pub use self::published::{Forward, Published};
-pub use self::target::Target;
+use self::dispatcher::Dispatcher;
+pub use self::host_address::is_own;
+pub use self::published_ports::{Forward, Published};
+pub use self::vsock_target::Target;
 use crate::rules::{Denial, Rules};
 use crate::secrets::Interception;
 
 /// The most vsock connections that a guest may have to its targets at once.
-pub const MAX_CALLS: usize = 256;
+pub const MAX_VSOCK_CONNECTIONS: usize = 256;
 
-/// Enough for every lookup that may be under way. A flood would otherwise leave idle ones behind.
+/// Enough for every lookup that may be in flight. Without a limit, a flood would leave idle threads behind.
 const MAX_BLOCKING_THREADS: usize = 40;
 
 /// How long the streams that a guest finished before it stopped get to reach their servers.
-const DRAIN_WITHIN: Duration = Duration::from_secs(1);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What a gateway's relay works with. Nothing here changes while it runs.
+/// The relay's settings, which are fixed while it runs.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Settings {
     /// Name servers to ask instead of the host's resolver.
@@ -76,18 +76,18 @@ pub struct Decision {
 pub struct Relay {
     rules: watch::Sender<Arc<Rules>>,
     is_cut: watch::Sender<bool>,
-    calls: Arc<Semaphore>,
-    hub: Mutex<Weak<Hub>>,
-    life: Mutex<Life>,
+    vsock_permits: Arc<Semaphore>,
+    dispatcher: Mutex<Weak<Dispatcher>>,
+    state: Mutex<RuntimeState>,
 }
 
-enum Life {
+enum RuntimeState {
     Unstarted,
     Running(Runtime),
     Stopped,
 }
 
-/// Does `work`, unless the relay is cut first.
+/// Runs `work`, and aborts it if the network is [cut](Relay::set_cut).
 async fn unless_cut<T>(
     mut is_cut: watch::Receiver<bool>,
     work: impl Future<Output = io::Result<T>>,
@@ -100,15 +100,15 @@ async fn unless_cut<T>(
 }
 
 impl Relay {
-    /// One that allows nothing until it is given [rules](Self::set_rules).
+    /// Creates a relay that allows nothing until it is given [rules](Self::set_rules).
     pub fn new() -> Arc<Self> {
         let rules = watch::Sender::new(Arc::new(Rules { locked: true, ..Rules::default() }));
         Arc::new(Self {
             rules,
             is_cut: watch::Sender::new(false),
-            calls: Arc::new(Semaphore::new(MAX_CALLS)),
-            hub: Mutex::default(),
-            life: Mutex::new(Life::Unstarted),
+            vsock_permits: Arc::new(Semaphore::new(MAX_VSOCK_CONNECTIONS)),
+            dispatcher: Mutex::default(),
+            state: Mutex::new(RuntimeState::Unstarted),
         })
     }
 
@@ -121,16 +121,20 @@ impl Relay {
         ports: Vec<Published>,
         record: impl Fn(&Decision) + Send + Sync + 'static,
     ) -> io::Result<UnixDatagram> {
-        let ((ours, theirs), relay) = (crate::link::pair()?, self.clone());
+        let (ours, theirs) = crate::link::pair()?;
+        let relay = self.clone();
         let start = move || {
             // Most guests never send a packet, and so never pay for a runtime.
             let peek = || rustix::net::recv(&ours, &mut [0], RecvFlags::PEEK);
             if ports.is_empty() && rustix::io::retry_on_intr(peek)?.0 == 0 {
                 return Ok(());
             }
-            let (mut hub, runtime) = (relay.hub.lock(), relay.runtime()?);
-            let _within = runtime.enter();
-            Hub::start(ours, &relay, settings, proxies, ports, Box::new(record)).map(|started| *hub = started)
+
+            let mut dispatcher = relay.dispatcher.lock();
+            let runtime = relay.runtime()?;
+            let _entered = runtime.enter();
+            Dispatcher::start(ours, &relay, settings, proxies, ports, Box::new(record))
+                .map(|started| *dispatcher = started)
         };
         std::thread::Builder::new().stack_size(256 << 10).spawn(start).map(|_| theirs)
     }
@@ -138,35 +142,36 @@ impl Relay {
     /// Replaces the rules. Once this returns, no byte goes where they forbid.
     pub fn set_rules(&self, rules: Rules) {
         self.rules.send_replace(Arc::new(rules));
-        self.settle();
+        self.wait_for_running_task();
     }
 
-    /// Breaks off every connection and call, and lets nothing pass, or else undoes that.
+    /// With `true`, aborts every TCP and vsock connection and blocks all traffic. With `false`, unblocks it.
     pub fn set_cut(&self, is_cut: bool) {
         self.is_cut.send_replace(is_cut);
-        self.settle();
+        self.wait_for_running_task();
     }
 
-    /// Has the next denial recorded, even if it repeats a recent one.
+    /// Makes sure that the next denial is recorded, even if it repeats a recent one.
     pub fn forget_recent_denials(&self) {
-        if let Some(hub) = self.hub.lock().upgrade() {
-            hub.forget_recent_denials();
+        if let Some(dispatcher) = self.dispatcher.lock().upgrade() {
+            dispatcher.forget_recent_denials();
         }
     }
 
-    /// Each task looks for a change before it does anything, so only one under way need be waited for.
-    fn settle(&self) {
-        if let Life::Running(runtime) = &*self.life.lock() {
+    /// Waits for the task that is running now to yield. That is enough for a change to take effect, since
+    /// every task checks for changes before it does anything else.
+    fn wait_for_running_task(&self) {
+        if let RuntimeState::Running(runtime) = &*self.state.lock() {
             let _ = runtime.block_on(runtime.spawn(async {}));
         }
     }
 
-    /// Connects to `target`, and gives `answer` the guest's end, or nothing if that fails.
+    /// Connects to `target`, and calls `answer` with the guest's end of the stream, or `None` on failure.
     pub fn call(&self, target: Target, answer: impl FnOnce(Option<UnixStream>) + Send + 'static) {
-        match (self.calls.clone().try_acquire_owned(), self.runtime()) {
+        match (self.vsock_permits.clone().try_acquire_owned(), self.runtime()) {
             (Ok(permit), Ok(runtime)) => {
                 let is_cut = self.is_cut.subscribe();
-                drop(runtime.spawn(async move { (target.carry(answer, is_cut).await, permit) }))
+                drop(runtime.spawn(async move { (target.serve(answer, is_cut).await, permit) }))
             }
             _ => answer(None),
         }
@@ -174,10 +179,13 @@ impl Relay {
 
     /// Closes every socket, so that the published ports are free. Unfinished connections are reset.
     pub fn stop(&self) {
-        let hub = self.hub.lock().upgrade();
-        if let Life::Running(runtime) = std::mem::replace(&mut *self.life.lock(), Life::Stopped) {
-            if let Some(hub) = hub {
-                let drained = async move { tokio::time::timeout(DRAIN_WITHIN, hub.until_drained()).await };
+        let dispatcher = self.dispatcher.lock().upgrade();
+        if let RuntimeState::Running(runtime) =
+            std::mem::replace(&mut *self.state.lock(), RuntimeState::Stopped)
+        {
+            if let Some(dispatcher) = dispatcher {
+                let drained =
+                    async move { tokio::time::timeout(DRAIN_TIMEOUT, dispatcher.until_drained()).await };
                 let _ = runtime.block_on(runtime.spawn(drained));
             }
             // A lookup that the system's resolver is still making cannot be cut short.
@@ -186,10 +194,10 @@ impl Relay {
     }
 
     fn runtime(&self) -> io::Result<Handle> {
-        let mut life = self.life.lock();
-        if let Life::Unstarted = *life {
+        let mut state = self.state.lock();
+        if let RuntimeState::Unstarted = *state {
             let mut builder = tokio::runtime::Builder::new_multi_thread();
-            *life = Life::Running(
+            *state = RuntimeState::Running(
                 builder
                     .worker_threads(1)
                     .max_blocking_threads(MAX_BLOCKING_THREADS)
@@ -198,8 +206,8 @@ impl Relay {
                     .build()?,
             );
         }
-        match &*life {
-            Life::Running(runtime) => Ok(runtime.handle().clone()),
+        match &*state {
+            RuntimeState::Running(runtime) => Ok(runtime.handle().clone()),
             _ => Err(io::ErrorKind::NotConnected.into()),
         }
     }

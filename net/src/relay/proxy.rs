@@ -32,13 +32,14 @@ pub fn choose<'a>(
         443 => by_scheme(Scheme::Https),
         _ => by_scheme(Scheme::Https).or_else(|| by_scheme(Scheme::Http)),
     };
-    proxy.filter(|_| to.reserved.is_none() || !to.address.is_some_and(super::local::is_own))
+    proxy.filter(|_| to.reserved.is_none() || !to.address.is_some_and(super::host_address::is_own))
 }
 
-/// An HTTP proxy that is sent each request, since it makes no tunnel.
+/// Rewrites each request for an HTTP proxy, when there is no CONNECT tunnel through it.
 pub struct Forwarder {
     pub credentials: Option<String>,
-    /// The one name that it may be asked for. A request that names no host goes to the checked address.
+    /// The only name that the proxy may be asked for. A request that names no host goes to the checked
+    /// address.
     pub name: Option<Name>,
 }
 
@@ -69,7 +70,7 @@ impl Forwarder {
         *request.uri_mut() =
             format!("http://{authority}{}", path.unwrap_or("/")).parse().map_err(io::Error::other)?;
 
-        // Some proxies go where the Host says.
+        // Some proxies route by the Host header.
         let headers = request.headers_mut();
         headers.insert(HOST, authority.parse().map_err(io::Error::other)?);
         headers.remove(PROXY_AUTHORIZATION);

@@ -1,4 +1,4 @@
-//! Datagrams from the guest. Each pair of ends has a connected socket, so only that peer can answer.
+//! UDP from the guest. Each flow has a connected socket, so only its peer can answer.
 
 use std::collections::HashMap;
 use std::io;
@@ -11,15 +11,15 @@ use rustix::net::SendFlags;
 use tokio::net::UdpSocket;
 use tokio::task::JoinHandle;
 
-use super::hub::Hub;
+use super::dispatcher::Dispatcher;
 use crate::link::{Ends, MAX_DATAGRAM, ToGateway};
 use crate::rules::{Claim, Destination, Verdict};
 
 /// Past this, the flow that has been idle longest is closed.
 const MAX_FLOWS: usize = 256;
 
-/// As long as a NAT must remember one (RFC 4787, section 4.3).
-const IDLE: Duration = Duration::from_secs(120);
+/// The least time for which a NAT must keep a mapping (RFC 4787, section 4.3).
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub struct Flows(HashMap<Ends, (Arc<Flow>, JoinHandle<()>)>);
@@ -31,57 +31,69 @@ struct Flow {
 }
 
 impl Flows {
-    pub fn send(&mut self, hub: &Arc<Hub>, ends: Ends, payload: &[u8]) {
+    pub fn send(&mut self, dispatcher: &Arc<Dispatcher>, ends: Ends, payload: &[u8]) {
         let known = self.0.get(&ends).filter(|(_, task)| !task.is_finished()).map(|(flow, _)| flow.clone());
-        let flow = known.map_or_else(|| self.open(hub, ends), |flow| judge(hub, &flow.to).map(|_| flow));
+        let flow = match known {
+            Some(flow) => judge(dispatcher, &flow.to).map(|_| flow),
+            None => self.open(dispatcher, ends),
+        };
+
         let sent = flow.and_then(|flow| {
             *flow.last_used.lock() = Instant::now();
             Ok(rustix::net::send(&flow.socket, payload, SendFlags::empty())?)
         });
         if sent.is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
-            hub.offer(&ToGateway::Unreachable(ends), &[]);
+            dispatcher.try_send(&ToGateway::Unreachable(ends), &[]);
         }
     }
 
-    fn open(&mut self, hub: &Arc<Hub>, ends: Ends) -> io::Result<Arc<Flow>> {
-        let to = hub.destination(ends.peer);
-        hub.decide("udp", &to, &Claim::Nameless, Ok(judge(hub, &to)?));
+    fn open(&mut self, dispatcher: &Arc<Dispatcher>, ends: Ends) -> io::Result<Arc<Flow>> {
+        let to = dispatcher.destination(ends.peer);
+        dispatcher.record_decision("udp", &to, &Claim::Nameless, Ok(judge(dispatcher, &to)?));
         let socket = connected((to.address.ok_or(io::ErrorKind::HostUnreachable)?, to.port).into())?;
+
         if self.0.len() >= MAX_FLOWS {
             let idlest =
                 self.0.iter().min_by_key(|(_, (flow, _))| *flow.last_used.lock()).map(|(ends, _)| *ends);
-            idlest.and_then(|ends| self.0.remove(&ends)).inspect(|(_, task)| task.abort());
+            if let Some((_, task)) = idlest.and_then(|ends| self.0.remove(&ends)) {
+                task.abort();
+            }
         }
+
         let flow = Arc::new(Flow { socket, to, last_used: Mutex::new(Instant::now()) });
-        self.0.insert(ends, (flow.clone(), tokio::spawn(flow.clone().pass_replies(hub.clone(), ends))));
+        self.0.insert(
+            ends,
+            (flow.clone(), tokio::spawn(flow.clone().forward_replies(dispatcher.clone(), ends))),
+        );
         Ok(flow)
     }
 }
 
 impl Flow {
-    async fn pass_replies(self: Arc<Self>, hub: Arc<Hub>, ends: Ends) {
+    async fn forward_replies(self: Arc<Self>, dispatcher: Arc<Dispatcher>, ends: Ends) {
         let mut reply = Vec::with_capacity(MAX_DATAGRAM);
-        while self.last_used.lock().elapsed() < IDLE {
+        while self.last_used.lock().elapsed() < IDLE_TIMEOUT {
             reply.clear();
-            let message = match tokio::time::timeout(IDLE, self.socket.recv_buf(&mut reply)).await {
+            let message = match tokio::time::timeout(IDLE_TIMEOUT, self.socket.recv_buf(&mut reply)).await {
                 Ok(Ok(_)) => ToGateway::Datagram(ends),
                 Ok(Err(_)) => ToGateway::Unreachable(ends),
                 Err(_) => continue,
             };
             *self.last_used.lock() = Instant::now();
-            if judge(&hub, &self.to).is_err() || hub.send(&message, &reply, None).await.is_err() {
+            if judge(&dispatcher, &self.to).is_err() || dispatcher.send(&message, &reply, None).await.is_err()
+            {
                 return;
             }
         }
     }
 }
 
-/// The rule that allows it. An error is a denial, which has been recorded.
-fn judge(hub: &Hub, to: &Destination) -> io::Result<String> {
-    let verdict = hub.rules.borrow().judge(to, &Claim::Nameless);
+/// Returns the rule that allows datagrams to `to`. An error is a denial, which has been recorded.
+fn judge(dispatcher: &Dispatcher, to: &Destination) -> io::Result<String> {
+    let verdict = dispatcher.rules.borrow().judge(to, &Claim::Nameless);
     match verdict {
         Verdict::Allow { rule, .. } => return Ok(rule),
-        Verdict::Deny(denial) => hub.decide("udp", to, &Claim::Nameless, Err(denial)),
+        Verdict::Deny(denial) => dispatcher.record_decision("udp", to, &Claim::Nameless, Err(denial)),
         Verdict::Wait { .. } => {}
     }
     Err(io::ErrorKind::PermissionDenied.into())

@@ -1,32 +1,34 @@
-//! Carries a WebSocket from a secret's host. Its frames are masked one by one (RFC 6455, section
-//! 5.2), so that the end of one never waits for the next.
+//! Relays a WebSocket to a secret's host. Secrets are hidden in each frame (RFC 6455, section 5.2)
+//! separately, so that the end of one frame never waits for the next.
 
 use std::io;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
+use super::copy;
 use super::http::Upgrade;
-use super::pump;
 use crate::secrets::Masks;
 
-pub async fn carry(Upgrade { guest, far }: Upgrade, masks: &Masks) -> io::Result<()> {
-    let ((mut from_guest, mut to_guest), (from_far, mut to_far)) =
-        (tokio::io::split(guest), tokio::io::split(far));
+pub async fn serve(Upgrade { guest, remote }: Upgrade, masks: &Masks) -> io::Result<()> {
+    let (mut from_guest, mut to_guest) = tokio::io::split(guest);
+    let (from_remote, mut to_remote) = tokio::io::split(remote);
+
     let up = async {
-        tokio::io::copy(&mut from_guest, &mut to_far).await?;
-        to_far.shutdown().await
+        tokio::io::copy(&mut from_guest, &mut to_remote).await?;
+        to_remote.shutdown().await
     };
     let down = async {
-        let (mut from_far, mut start) = (BufReader::new(from_far), [0; 2]);
-        while from_far.read_exact(&mut start).await.is_ok() {
-            pass_frame(start, &mut from_far, &mut to_guest, masks).await?;
+        let mut from_remote = BufReader::new(from_remote);
+        let mut start = [0; 2];
+        while from_remote.read_exact(&mut start).await.is_ok() {
+            relay_frame(start, &mut from_remote, &mut to_guest, masks).await?;
         }
         to_guest.shutdown().await
     };
     tokio::try_join!(up, down).map(drop)
 }
 
-async fn pass_frame(
+async fn relay_frame(
     start: [u8; 2],
     source: &mut (impl AsyncRead + Unpin),
     sink: &mut (impl AsyncWrite + Unpin),
@@ -36,11 +38,13 @@ async fn pass_frame(
     let len = match start[1] {
         126 => source.read_u16().await.inspect(|len| ready.extend(len.to_be_bytes()))?.into(),
         127 => source.read_u64().await.inspect(|len| ready.extend(len.to_be_bytes()))?,
-        // A server may not scramble its frames with a key.
+        // A server must not set the MASK bit.
         128.. => return Err(io::ErrorKind::InvalidData.into()),
         len => len.into(),
     };
-    let (mut payload, mut masker) = (source.take(len), masks.masker());
+
+    let mut payload = source.take(len);
+    let mut masker = masks.masker();
     while payload.limit() > 0 {
         let mut piece = Vec::with_capacity(16 << 10);
         if payload.read_buf(&mut piece).await? == 0 {
@@ -52,5 +56,5 @@ async fn pass_frame(
         }
     }
     ready.extend_from_slice(&masker.finish());
-    pump::write(sink, &ready).await
+    copy::write(sink, &ready).await
 }

@@ -1,18 +1,18 @@
-//! One set of rules over another: an operator's, over those of a caller who is not trusted.
+//! The ceiling: an operator's rules, which limit the rules of an untrusted caller.
 
 use std::net::IpAddr;
 
 use super::{Denial, Hosts, Reserved, Rule, Rules, Verdict, opens};
 
 impl Denial {
-    /// The same denial, for a caller who cannot change the rule behind it.
+    /// Replaces the remedy, for a caller who cannot change the rule behind the denial.
     pub(super) fn by_operator(self) -> Self {
         Self { remedy: "Ask the server's operator to allow it.".into(), ..self }
     }
 }
 
 impl Verdict {
-    /// The stricter of this and the ceiling's.
+    /// The stricter of this verdict and the ceiling's.
     pub(super) fn under(self, ceiling: Self) -> Self {
         match (self, ceiling) {
             (_, Self::Deny(denial)) => Self::Deny(denial.by_operator()),
@@ -28,8 +28,9 @@ impl Verdict {
 }
 
 impl Rules {
-    /// Whether `rule` plainly asks for something reserved that these, as a ceiling, would keep from it. What
-    /// a public-looking name leads to is known only when it is used, and is judged then.
+    /// Whether these rules, as a ceiling, would block a reserved address or local name that `rule` explicitly
+    /// allows. A name that looks public is checked only when it is used, since its address is not known
+    /// before.
     pub fn would_overrule(&self, rule: &Rule, is_own: impl FnOnce(IpAddr) -> bool) -> bool {
         let mut ours = self.allow.iter().filter(|ours| ours.port.is_none() || ours.port == rule.port);
         match &rule.hosts {

@@ -20,7 +20,7 @@ pub use self::reserved::Reserved;
 use self::rule::Hosts;
 pub use self::rule::{Rule, parse_port, split_port};
 
-/// One server on these ports may answer for thousands of names, so an address says too little.
+/// One server on these ports may serve thousands of names, so its address does not identify the site.
 pub(crate) const WEB_PORTS: [u16; 2] = [80, 443];
 
 const LOCKED: &str = "the allow list is locked";
@@ -34,7 +34,7 @@ pub struct Rules {
     pub deny: Vec<Rule>,
     /// Whether even public addresses need an allow rule.
     pub locked: bool,
-    /// The rules of whoever answers for these. If there are any, a reserved address needs both to open it.
+    /// The operator's rules, which limit these. If there are any, a reserved address must be allowed by both.
     #[serde(default)]
     pub ceiling: Option<Box<Rules>>,
     /// Certificate authorities that were added after the workspace was created, as PEM.
@@ -53,7 +53,7 @@ pub struct Destination {
     pub reserved: Option<Reserved>,
     /// The names for which our resolver gave that address, the latest first.
     pub names: Vec<Name>,
-    /// Whether the proxy would choose its address, and nobody has said that the proxy's choice is a public one.
+    /// Whether the proxy would resolve its address, and is not trusted to reach only public addresses.
     pub is_unchecked: bool,
 }
 
@@ -74,12 +74,12 @@ pub enum Claim {
     Name(Name),
 }
 
-/// What the rules make of a destination.
+/// The result of checking a destination against the rules.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Verdict {
-    /// It may go on.
+    /// The connection is allowed.
     Allow {
-        /// Why.
+        /// The rule that allows it.
         rule: String,
         /// Whether that is only because of the name that it claims.
         by_name: bool,
@@ -89,7 +89,7 @@ pub enum Verdict {
         /// Whether nameless connections are allowed, so that the server may be the first to speak.
         if_silent: bool,
     },
-    /// It may not.
+    /// The connection is denied.
     Deny(Denial),
 }
 
@@ -119,7 +119,7 @@ impl Denial {
         }
     }
 
-    fn for_want_of(wanted: &str, rule: impl Into<String>) -> Self {
+    fn needs_allow_rule(wanted: &str, rule: impl Into<String>) -> Self {
         Self { rule: rule.into(), remedy: format!("Add --egress-allow {wanted}.") }
     }
 }
@@ -132,7 +132,7 @@ impl Rules {
         }
         match self.allow.iter().find(|rule| rule.covers_name(name)) {
             Some(rule) => Ok(format!("--egress-allow {rule}")),
-            None if self.locked => Err(Denial::for_want_of(name.as_str(), LOCKED)),
+            None if self.locked => Err(Denial::needs_allow_rule(name.as_str(), LOCKED)),
             None => Ok("names are resolved by default".into()),
         }
     }
@@ -140,23 +140,24 @@ impl Rules {
     /// Whether a connection with this claim may go to `to`. A datagram is [`Claim::Nameless`].
     pub fn judge(&self, to: &Destination, claim: &Claim) -> Verdict {
         match self.ceiling.as_ref().filter(|_| !to.is_public()) {
-            Some(ceiling) => self.judge_alone(to, claim).under(ceiling.judge(to, claim)),
-            None => self.judge_alone(to, claim),
+            Some(ceiling) => self.judge_without_ceiling(to, claim).under(ceiling.judge(to, claim)),
+            None => self.judge_without_ceiling(to, claim),
         }
     }
 
-    fn judge_alone(&self, to: &Destination, claim: &Claim) -> Verdict {
-        if let Some(rule) = self.denying(to, claim) {
+    fn judge_without_ceiling(&self, to: &Destination, claim: &Claim) -> Verdict {
+        if let Some(rule) = self.matching_deny_rule(to, claim) {
             return Verdict::Deny(Denial::by(rule));
         }
-        let (is_web, allow) =
-            (WEB_PORTS.contains(&to.port), self.allow.iter().filter(|rule| rule.covers_port(to.port)));
+
+        let is_web = WEB_PORTS.contains(&to.port);
+        let allow = self.allow.iter().filter(|rule| rule.covers_port(to.port));
         let by_address =
             allow.clone().find(|rule| to.address.is_some_and(|address| opens(rule, address, to.reserved)));
         let by_default = (!self.locked && to.is_public()).then(|| "public addresses are allowed".into());
         if let Some(rule) = by_address.map(|rule| format!("--egress-allow {rule}")).or(by_default) {
             let could_be_denied =
-                self.denies_names() && (is_web || self.denying(to, &Claim::Nameless).is_some());
+                self.denies_names() && (is_web || self.matching_deny_rule(to, &Claim::Nameless).is_some());
             return match claim {
                 Claim::Pending if could_be_denied => Verdict::Wait { if_silent: false },
                 _ => Verdict::Allow { rule, by_name: false },
@@ -165,9 +166,9 @@ impl Rules {
 
         let by_name =
             allow.filter(|rule| to.names.iter().any(|name| self.opens_name(rule, name, to.reserved)));
-        // Naming a port says that something else is spoken there.
+        // A rule with a port other than a web port allows any protocol there.
         let for_any_protocol = by_name.clone().find(|rule| rule.port.is_some() && !is_web);
-        let admitting = match claim {
+        let allowing = match claim {
             Claim::Pending if by_name.clone().next().is_some() => {
                 return Verdict::Wait { if_silent: for_any_protocol.is_some() };
             }
@@ -176,18 +177,18 @@ impl Rules {
             }
             _ => for_any_protocol,
         };
-        match admitting {
+        match allowing {
             Some(rule) => Verdict::Allow { rule: format!("--egress-allow {rule}"), by_name: true },
-            None => Verdict::Deny(explain(to, claim, by_name.clone().next().is_some(), self.locked)),
+            None => Verdict::Deny(explain_denial(to, claim, by_name.clone().next().is_some(), self.locked)),
         }
     }
 
-    /// Whether the rules would tell one name from another.
+    /// Whether any deny rule names a host or a domain, and not only addresses.
     pub fn denies_names(&self) -> bool {
         self.deny.iter().any(|rule| !matches!(rule.hosts, Hosts::Addresses(_)))
     }
 
-    /// Whether an allow rule has this very name.
+    /// Whether an allow rule has exactly this name, here and in the ceiling.
     pub fn name_exactly(&self, name: &Name) -> bool {
         self.allow.iter().any(|rule| matches!(&rule.hosts, Hosts::Exact(exact) if exact == name))
             && self.ceiling.iter().all(|ceiling| ceiling.name_exactly(name))
@@ -199,19 +200,20 @@ impl Rules {
             ceiling.judge_unresolved(name).map_err(Denial::by_operator)?;
         }
         let is_named = self.allow.iter().any(|rule| rule.covers_name(name));
-        is_named.then_some(()).ok_or_else(|| Denial::unchecked(name.as_str()))
+        if is_named { Ok(()) } else { Err(Denial::unchecked(name.as_str())) }
     }
 
     /// Whether some allow rule opens `address`, which `name` resolves to, on some port.
-    pub fn open_somehow(&self, name: &Name, address: IpAddr, reserved: Reserved) -> bool {
+    pub fn opens_on_any_port(&self, name: &Name, address: IpAddr, reserved: Reserved) -> bool {
         self.allow
             .iter()
             .any(|rule| opens(rule, address, Some(reserved)) || self.opens_name(rule, name, Some(reserved)))
-            && self.ceiling.iter().all(|ceiling| ceiling.open_somehow(name, address, reserved))
+            && self.ceiling.iter().all(|ceiling| ceiling.opens_on_any_port(name, address, reserved))
     }
 
-    /// A locked list names public hosts too, whose owners could point them at this host or its networks. So there a
-    /// name opens a reserved address only on the port that is given with it.
+    /// Whether `rule` allows `name` at an address in the range `reserved`. A locked list also names public
+    /// hosts, whose owners could point them at this host or its networks. So in a locked list, a public name
+    /// opens a reserved address only if its rule gives a port.
     fn opens_name(&self, rule: &Rule, name: &Name, reserved: Option<Reserved>) -> bool {
         let opens_range = |range: Reserved| {
             let is_meant = !self.locked || rule.port.is_some() || name.is_local() || range.is_fake_ip();
@@ -220,7 +222,7 @@ impl Rules {
         rule.covers_name(name) && reserved.is_none_or(opens_range)
     }
 
-    fn denying(&self, to: &Destination, claim: &Claim) -> Option<&Rule> {
+    fn matching_deny_rule(&self, to: &Destination, claim: &Claim) -> Option<&Rule> {
         let deny = || self.deny.iter().filter(|rule| rule.covers_port(to.port));
         let of = |name: &Name| deny().find(|rule| rule.covers_name(name));
         let by_address =
@@ -241,8 +243,8 @@ fn opens(rule: &Rule, address: IpAddr, reserved: Option<Reserved>) -> bool {
         .is_some_and(|prefix_len| reserved.is_none_or(|range| prefix_len >= range.prefix_len))
 }
 
-/// Why no rule admitted a connection. `has_name_rule` says that one would have, given another claim.
-fn explain(to: &Destination, claim: &Claim, has_name_rule: bool, is_locked: bool) -> Denial {
+/// Why no rule allowed a connection. `has_name_rule` says that one would have, given another claim.
+fn explain_denial(to: &Destination, claim: &Claim, has_name_rule: bool, is_locked: bool) -> Denial {
     let name = match claim {
         Claim::Name(name) => to.names.iter().find(|given| *given == name),
         Claim::Nameless if WEB_PORTS.contains(&to.port) => None,
@@ -253,6 +255,7 @@ fn explain(to: &Destination, claim: &Claim, has_name_rule: bool, is_locked: bool
         (None, Some(address)) => SocketAddr::new(address, to.port).to_string(),
         (name, _) => format!("{}:{}", name.or(to.names.first()).map_or("", Name::as_str), to.port),
     };
+
     let rule = match (claim, to.reserved) {
         (Claim::Name(name), _) if has_name_rule && !to.names.contains(name) => {
             format!("it asks for {name}, which did not resolve to this address")
@@ -264,11 +267,11 @@ fn explain(to: &Destination, claim: &Claim, has_name_rule: bool, is_locked: bool
             let rule =
                 format!("the host's resolver answers from {FAKE_IP_RANGE}, as a VPN in fake-IP mode does");
             // The whole range leads to every name, which would undo a lock.
-            return Denial::for_want_of(if is_locked { &wanted } else { FAKE_IP_RANGE }, rule);
+            return Denial::needs_allow_rule(if is_locked { &wanted } else { FAKE_IP_RANGE }, rule);
         }
         (_, None) if to.is_unchecked => return Denial::unchecked(&wanted),
         (_, Some(range)) => format!("{} addresses are denied", range.what),
         (_, None) => LOCKED.into(),
     };
-    Denial::for_want_of(&wanted, rule)
+    Denial::needs_allow_rule(&wanted, rule)
 }

@@ -1,4 +1,4 @@
-//! Host names, in one spelling.
+//! Validated, normalized host names.
 
 use std::fmt;
 use std::str::FromStr;

@@ -20,7 +20,7 @@ pub struct Reserved {
 pub const FAKE_IP_RANGE: &str = "198.18.0.0/15";
 const FAKE_IP: &str = "a VPN's fake-IP";
 
-/// What they are, whether a name can open them, and where they are. The first to match counts.
+/// Each row has a description, whether a name rule can open the ranges, and the ranges. The first match wins.
 const TABLE: [(&str, bool, &[&str]); 9] = [
     (
         "cloud metadata",
@@ -42,7 +42,7 @@ const TABLE: [(&str, bool, &[&str]); 9] = [
     ("carrier-grade NAT", true, &["100.64.0.0/10"]),
     ("link-local", false, &["169.254.0.0/16", "fe80::/10"]),
     ("multicast", false, &["224.0.0.0/4", "ff00::/8"]),
-    // These hide an IPv4 address at a place that cannot be known from here.
+    // These embed an IPv4 address at a position that cannot be known from here.
     ("translated", false, &["64:ff9b:1::/48", "2001::/32"]),
     ("reserved", false, &["0.0.0.0/8", "192.0.0.0/24", "240.0.0.0/4", "::/3", "4000::/2", "8000::/1"]),
 ];

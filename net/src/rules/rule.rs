@@ -35,7 +35,7 @@ impl Rule {
         }
     }
 
-    /// How long its prefix is, if it covers `address`.
+    /// The rule's prefix length, if it covers `address`.
     pub(super) fn covers_address(&self, address: IpAddr) -> Option<u8> {
         let Hosts::Addresses(net) = &self.hosts else { return None };
         let inner = reserved::unwrapped(address);

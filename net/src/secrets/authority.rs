@@ -14,21 +14,21 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::rules::Name;
 
-/// It can vouch only for the hosts that it was made for. This is a stored format.
+/// A certificate authority whose name constraints limit it to the secrets' hosts. This is a stored format.
 #[derive(Serialize, Deserialize)]
 pub struct Authority {
     /// What the guest trusts, as PEM.
     pub certificate: String,
-    /// Those hosts.
+    /// The hosts that it can issue certificates for.
     pub hosts: Vec<Name>,
     key: String,
 }
 
 impl Authority {
-    /// One with a new key.
+    /// Creates an authority for `hosts`, with a new key.
     pub fn new(hosts: &[Name]) -> io::Result<Self> {
         let key = KeyPair::generate().map_err(io::Error::other)?;
-        let certificate = describe(&key, hosts).self_signed(&key).map_err(io::Error::other)?.pem();
+        let certificate = authority_params(&key, hosts).self_signed(&key).map_err(io::Error::other)?.pem();
         Ok(Self { certificate, hosts: hosts.to_vec(), key: key.serialize_pem() })
     }
 
@@ -39,8 +39,11 @@ impl Authority {
             leaf.distinguished_name.push(DnType::CommonName, "a host of this workspace's secrets");
             leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
             // Python's strict checks want these.
-            (leaf.is_ca, leaf.use_authority_key_identifier_extension) = (IsCa::ExplicitNoCa, true);
-            let leaf = leaf.signed_by(&key, &Issuer::new(describe(&own_key, &self.hosts), &own_key))?;
+            leaf.is_ca = IsCa::ExplicitNoCa;
+            leaf.use_authority_key_identifier_extension = true;
+            let leaf =
+                leaf.signed_by(&key, &Issuer::new(authority_params(&own_key, &self.hosts), &own_key))?;
+
             let builder = ServerConfig::builder_with_provider(outbound::tls::cryptography());
             let builder = builder.with_safe_default_protocol_versions()?.with_no_client_auth();
             Ok(builder
@@ -52,11 +55,13 @@ impl Authority {
     }
 }
 
-/// Its dates are rcgen's, which span centuries, so no guest's clock is ever outside them.
-fn describe(key: &KeyPair, hosts: &[Name]) -> CertificateParams {
+/// The parameters of the authority's certificate. rcgen's default dates span centuries, so no guest's clock
+/// is ever outside them.
+fn authority_params(key: &KeyPair, hosts: &[Name]) -> CertificateParams {
     let mut params = CertificateParams::default();
-    let mark: String = key.public_key_raw().iter().rev().take(6).map(|byte| format!("{byte:02x}")).collect();
-    params.distinguished_name.push(DnType::CommonName, format!("microagent workspace {mark}"));
+    let key_id: String =
+        key.public_key_raw().iter().rev().take(6).map(|byte| format!("{byte:02x}")).collect();
+    params.distinguished_name.push(DnType::CommonName, format!("microagent workspace {key_id}"));
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     let permitted_subtrees = hosts.iter().map(|host| GeneralSubtree::DnsName(host.to_string())).collect();
@@ -64,7 +69,7 @@ fn describe(key: &KeyPair, hosts: &[Name]) -> CertificateParams {
     params
 }
 
-/// The certificates in a PEM file, written afresh, so that a key beside them is left behind.
+/// Re-encodes the certificates in a PEM file, so that any private key in the file is dropped.
 pub fn certificates_in(text: &str) -> Result<String, PemError> {
     let mut pem = String::new();
     for certificate in outbound::tls::read_pem(text)? {

@@ -1,4 +1,4 @@
-//! Hides secrets in what comes back. Each byte becomes an asterisk, so no length or framing changes.
+//! Hides secrets in replies. Each byte becomes an asterisk, so no length or framing changes.
 
 use std::sync::Arc;
 
@@ -15,12 +15,12 @@ const MIN_ENCODED: usize = 6;
 #[derive(Clone, Default)]
 pub struct Masks(Arc<[Finder<'static>]>);
 
-/// Hides them in a stream, wherever it is cut.
+/// Hides the [`Masks`] in a stream, even where a match spans two chunks.
 pub struct Masker {
     masks: Masks,
     /// The end of the stream so far, which may be the start of a secret.
     held: Vec<u8>,
-    /// Which of those bytes are already part of one.
+    /// For each held byte, whether it is already part of a match.
     held_hidden: Vec<bool>,
 }
 
@@ -51,8 +51,8 @@ impl Masks {
         }
     }
 
-    /// The length of the longest end of `bytes` that a text starts with.
-    fn unfinished(&self, bytes: &[u8]) -> usize {
+    /// The length of the longest suffix of `bytes` that is the start of a text to hide.
+    fn partial_match_len(&self, bytes: &[u8]) -> usize {
         let longest = |text: &[u8]| {
             let tail = bytes.get(bytes.len().saturating_sub(text.len() - 1)..)?;
             let mut ends = memchr::memchr_iter(*text.first()?, tail).filter_map(|start| tail.get(start..));
@@ -71,7 +71,7 @@ impl Masker {
         self.held.is_empty()
     }
 
-    /// Takes the stream's next bytes, and returns those that can be let go.
+    /// Takes the stream's next chunk, and returns the masked bytes that are safe to send now.
     pub fn pass(&mut self, next: Bytes) -> Bytes {
         let bytes =
             if self.is_empty() { next } else { [&std::mem::take(&mut self.held), &*next].concat().into() };
@@ -84,13 +84,14 @@ impl Masker {
                 hidden.iter_mut().skip(start).take(finder.needle().len()).for_each(|hidden| *hidden = true);
             }
         }
+
         let mut ready = bytes;
-        self.held = ready.split_off(ready.len() - self.masks.unfinished(&ready)).into();
+        self.held = ready.split_off(ready.len() - self.masks.partial_match_len(&ready)).into();
         self.held_hidden = hidden.split_off(ready.len().min(hidden.len()));
         if hidden.contains(&true) { starred(ready.into(), &hidden) } else { ready }
     }
 
-    /// Returns the rest, at the stream's end.
+    /// Returns the held bytes, masked. Call it at the end of the stream.
     pub fn finish(&mut self) -> Bytes {
         starred(std::mem::take(&mut self.held), &std::mem::take(&mut self.held_hidden))
     }

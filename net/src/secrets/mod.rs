@@ -1,7 +1,7 @@
 //! Secrets that the guest uses and never holds.
 //!
-//! The guest has a placeholder. The relay ends its TLS connections to the secret's hosts, with a
-//! certificate from the workspace's own [`Authority`], and puts the secret in each request's headers.
+//! The guest has a placeholder. The relay terminates its TLS connections to the secret's hosts, with a
+//! certificate from the workspace's own [`Authority`], and substitutes the secret in each request's headers.
 
 mod authority;
 mod mask;
@@ -59,17 +59,17 @@ pub fn placeholder(prefix: &str) -> io::Result<String> {
 }
 
 pub(crate) struct Interceptor {
-    given: Interception,
+    interception: Interception,
     masks: Masks,
-    /// With the added roots that it was made for.
+    /// The cached connector, and the added roots that it was built with.
     connector: tokio::sync::Mutex<Option<(String, TlsConnector)>>,
     acceptors: Mutex<HashMap<Name, TlsAcceptor>>,
 }
 
 impl Interceptor {
-    pub fn new(given: Interception) -> Self {
-        let masks = Masks::of(given.secrets.iter().map(|secret| secret.value.as_bytes()));
-        Self { given, masks, connector: Default::default(), acceptors: Mutex::default() }
+    pub fn new(interception: Interception) -> Self {
+        let masks = Masks::of(interception.secrets.iter().map(|secret| secret.value.as_bytes()));
+        Self { interception, masks, connector: Default::default(), acceptors: Mutex::default() }
     }
 
     pub fn masks(&self) -> &Masks {
@@ -77,49 +77,51 @@ impl Interceptor {
     }
 
     pub fn has_secrets_for(&self, host: &Name) -> bool {
-        self.given.secrets.iter().any(|secret| secret.hosts.contains(host))
+        self.interception.secrets.iter().any(|secret| secret.hosts.contains(host))
     }
 
-    /// Fails unless `far` proves that it is `host`. `added_roots` are trusted too.
+    /// Starts TLS on `remote`, and verifies its certificate for `host`. `added_roots` are trusted too.
     pub async fn connect<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         host: &Name,
         added_roots: String,
-        far: S,
+        remote: S,
     ) -> io::Result<client::TlsStream<S>> {
         let name = ServerName::try_from(host.to_string()).map_err(io::Error::other)?;
-        self.connector(added_roots).await?.connect(name, far).await
+        self.connector(added_roots).await?.connect(name, remote).await
     }
 
     async fn connector(&self, added_roots: String) -> io::Result<TlsConnector> {
-        let mut kept = self.connector.lock().await;
-        if let Some((_, connector)) = kept.as_ref().filter(|(made_for, _)| *made_for == added_roots) {
+        let mut cached = self.connector.lock().await;
+        if let Some((_, connector)) = cached.as_ref().filter(|(made_for, _)| *made_for == added_roots) {
             return Ok(connector.clone());
         }
         let roots =
-            outbound::tls::read_pem(&format!("{}{added_roots}", self.given.roots)).unwrap_or_default();
+            outbound::tls::read_pem(&format!("{}{added_roots}", self.interception.roots)).unwrap_or_default();
         let config = tokio::task::spawn_blocking(|| outbound::tls::client_config(roots)).await?;
         let connector = TlsConnector::from(Arc::new(config.map_err(io::Error::other)?));
-        *kept = Some((added_roots, connector.clone()));
+        *cached = Some((added_roots, connector.clone()));
         Ok(connector)
     }
 
-    /// Answers the guest as `host`.
+    /// Accepts the guest's TLS handshake with a certificate for `host`.
     pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         host: &Name,
         guest: S,
     ) -> io::Result<server::TlsStream<S>> {
         let known = self.acceptors.lock().get(host).cloned();
-        let acceptor = known.map_or_else(|| self.given.authority.acceptor(host), Ok)?;
+        let acceptor = known.map_or_else(|| self.interception.authority.acceptor(host), Ok)?;
         self.acceptors.lock().insert(host.clone(), acceptor.clone());
         acceptor.accept(guest).await
     }
 
-    /// Puts in the secrets of `host`, and asks for a reply in a form that can be masked.
+    /// Replaces the placeholders of `host`'s secrets, and asks for an uncompressed reply, which can be
+    /// masked.
     pub fn substitute(&self, host: &Name, headers: &mut HeaderMap) {
-        let secrets = || self.given.secrets.iter().filter(|secret| secret.hosts.contains(host));
-        let put_in = |bytes: &[u8]| secrets().fold(bytes.to_vec(), |bytes, secret| secret.put_in(&bytes));
+        let secrets = || self.interception.secrets.iter().filter(|secret| secret.hosts.contains(host));
+        let replace_placeholder =
+            |bytes: &[u8]| secrets().fold(bytes.to_vec(), |bytes, secret| secret.replace_placeholder(&bytes));
         for (name, value) in headers.iter_mut().filter(|(name, _)| **name != header::HOST) {
             let basic = value
                 .as_bytes()
@@ -130,12 +132,16 @@ impl Interceptor {
                 .and_then(|(_, rest)| BASE64_STANDARD.decode(rest.trim_ascii()).ok());
             let changed = match credentials {
                 Some(credentials) => {
-                    format!("Basic {}", BASE64_STANDARD.encode(put_in(&credentials))).into_bytes()
+                    format!("Basic {}", BASE64_STANDARD.encode(replace_placeholder(&credentials)))
+                        .into_bytes()
                 }
-                None => put_in(value.as_bytes()),
+                None => replace_placeholder(value.as_bytes()),
             };
-            HeaderValue::from_bytes(&changed).into_iter().for_each(|changed| *value = changed);
+            if let Ok(changed) = HeaderValue::from_bytes(&changed) {
+                *value = changed;
+            }
         }
+
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
     }
@@ -143,7 +149,7 @@ impl Interceptor {
 
 impl Secret {
     /// Only the first placeholder counts, so that a header cannot be made to grow much.
-    fn put_in(&self, bytes: &[u8]) -> Vec<u8> {
+    fn replace_placeholder(&self, bytes: &[u8]) -> Vec<u8> {
         let mut changed = bytes.to_vec();
         if let Some(start) = memchr::memmem::find(bytes, self.placeholder.as_bytes()) {
             changed.splice(start..start + self.placeholder.len(), self.value.bytes());

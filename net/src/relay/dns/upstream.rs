@@ -1,6 +1,6 @@
-//! Asking the host's resolver, or the servers that stand in for it.
+//! Queries the host's resolver, or the DNS servers that were configured instead.
 //!
-//! A question is built afresh from a name and a type, so nothing else of the guest's leaves with it.
+//! Each query is rebuilt from a name and a record type, so no other data from the guest leaves the host.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -16,8 +16,8 @@ use tokio::sync::Semaphore;
 use super::PORT;
 use crate::rules::Name;
 
-/// The most questions that are out at once.
-const MAX_ASKING: usize = 32;
+/// The most queries in flight at once.
+const MAX_IN_FLIGHT: usize = 32;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 const ROUNDS: usize = 2;
@@ -26,38 +26,40 @@ pub type Answer<T> = Result<Vec<T>, ResponseCode>;
 
 pub struct Upstream {
     servers: Vec<SocketAddr>,
-    turns: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 impl Upstream {
-    /// With no `servers`, the host's own settings are read for each question, so a VPN's apply as
-    /// soon as it starts.
+    /// With no `servers`, the host's settings are read for each query, so a VPN's settings apply as soon as
+    /// it starts.
     pub fn new(servers: Vec<SocketAddr>) -> Self {
-        Self { servers, turns: Arc::new(Semaphore::new(MAX_ASKING)) }
+        Self { servers, permits: Arc::new(Semaphore::new(MAX_IN_FLIGHT)) }
     }
 
-    /// `patience` counts from when the question's turn comes.
-    pub async fn addresses(&self, name: &Name, may_search: bool, patience: Duration) -> Answer<IpAddr> {
-        let turn = self.turns.clone().acquire_owned().await;
-        let asking = async {
+    /// Resolves `name`. The `timeout` does not include the wait for a permit.
+    pub async fn addresses(&self, name: &Name, may_search: bool, timeout: Duration) -> Answer<IpAddr> {
+        let permit = self.permits.clone().acquire_owned().await;
+        let lookup = async {
             if !self.servers.is_empty() {
-                return (self.addresses_from_servers(name).await, drop(turn)).0;
+                let found = self.addresses_from_servers(name).await;
+                drop(permit);
+                return found;
             }
             let name = name.clone();
-            let look_up = move || (hosts_addresses(&name, may_search), drop(turn)).0;
+            let look_up = move || {
+                let found = system_addresses(&name, may_search);
+                drop(permit);
+                found
+            };
             tokio::task::spawn_blocking(look_up).await.unwrap_or(Err(ResponseCode::ServFail))
         };
-        tokio::time::timeout(patience, asking).await.unwrap_or(Err(ResponseCode::ServFail))
+        tokio::time::timeout(timeout, lookup).await.unwrap_or(Err(ResponseCode::ServFail))
     }
 
     async fn addresses_from_servers(&self, name: &Name) -> Answer<IpAddr> {
         for kind in [RecordType::A, RecordType::AAAA] {
-            let found: Vec<_> = self
-                .ask_servers(name, kind)
-                .await?
-                .iter()
-                .filter_map(|record| record.data.ip_addr())
-                .collect();
+            let records = self.query_servers(name, kind).await?;
+            let found: Vec<_> = records.iter().filter_map(|record| record.data.ip_addr()).collect();
             if !found.is_empty() {
                 return Ok(found);
             }
@@ -66,20 +68,21 @@ impl Upstream {
     }
 
     pub async fn records(&self, name: &Name, kind: RecordType) -> Answer<Record> {
-        let _turn = self.turns.acquire().await;
-        self.ask_servers(name, kind).await
+        let _permit = self.permits.acquire().await;
+        self.query_servers(name, kind).await
     }
 
-    async fn ask_servers(&self, name: &Name, kind: RecordType) -> Answer<Record> {
+    async fn query_servers(&self, name: &Name, kind: RecordType) -> Answer<Record> {
         let mut question = Message::query();
         question.metadata.recursion_desired = true;
         question.add_query(Query::query(
             rr::Name::from_ascii(format!("{name}.")).map_err(|_| ResponseCode::NXDomain)?,
             kind,
         ));
-        let servers = if self.servers.is_empty() { hosts_servers() } else { self.servers.clone() };
+
+        let servers = if self.servers.is_empty() { system_servers() } else { self.servers.clone() };
         for server in servers.repeat(ROUNDS) {
-            let Ok(Ok(reply)) = tokio::time::timeout(TIMEOUT, ask(server, &question)).await else {
+            let Ok(Ok(reply)) = tokio::time::timeout(TIMEOUT, query_server(server, &question)).await else {
                 continue;
             };
             match reply.metadata.response_code {
@@ -92,10 +95,11 @@ impl Upstream {
     }
 }
 
-/// A final dot turns the search list off, and the hosts file with it, so that is then read here.
-fn hosts_addresses(name: &Name, may_search: bool) -> Answer<IpAddr> {
+/// Resolves `name` with the system's resolver. A trailing dot disables the search list, but also
+/// `/etc/hosts`, so in that case the file is read here.
+fn system_addresses(name: &Name, may_search: bool) -> Answer<IpAddr> {
     let hosts = if may_search { Vec::new() } else { std::fs::read("/etc/hosts").unwrap_or_default() };
-    let listed = listed_in(&String::from_utf8_lossy(&hosts), name);
+    let listed = find_in_hosts_file(&String::from_utf8_lossy(&hosts), name);
     if !listed.is_empty() {
         return Ok(listed);
     }
@@ -107,7 +111,7 @@ fn hosts_addresses(name: &Name, may_search: bool) -> Answer<IpAddr> {
     })
 }
 
-fn listed_in(hosts: &str, name: &Name) -> Vec<IpAddr> {
+fn find_in_hosts_file(hosts: &str, name: &Name) -> Vec<IpAddr> {
     let address = |line: &str| {
         let mut words = line.split('#').next()?.split_whitespace();
         words.next()?.parse().ok().filter(|_| words.any(|word| word.eq_ignore_ascii_case(name.as_str())))
@@ -115,34 +119,36 @@ fn listed_in(hosts: &str, name: &Name) -> Vec<IpAddr> {
     hosts.lines().filter_map(address).collect()
 }
 
-fn hosts_servers() -> Vec<SocketAddr> {
+fn system_servers() -> Vec<SocketAddr> {
     let (config, _) =
         resolv_conf::Config::parse_with_errors(&std::fs::read("/etc/resolv.conf").unwrap_or_default());
     config.get_nameservers_or_local().into_iter().map(|server| (IpAddr::from(server), PORT).into()).collect()
 }
 
-async fn ask(server: SocketAddr, question: &Message) -> io::Result<Message> {
-    let answers = |reply: &Message| {
+async fn query_server(server: SocketAddr, question: &Message) -> io::Result<Message> {
+    let matches_query = |reply: &Message| {
         (reply.metadata.id, reply.metadata.message_type) == (question.metadata.id, MessageType::Response)
             && reply.queries == question.queries
     };
-    let (bytes, socket) =
-        (question.to_vec().map_err(io::Error::other)?, crate::relay::udp::connected(server)?);
+
+    let bytes = question.to_vec().map_err(io::Error::other)?;
+    let socket = crate::relay::udp::connected(server)?;
     socket.send(&bytes).await?;
     loop {
         let mut reply = Vec::with_capacity(4096);
         socket.recv_buf(&mut reply).await?;
-        match Message::from_vec(&reply).ok().filter(answers) {
+        match Message::from_vec(&reply).ok().filter(matches_query) {
             Some(reply) if reply.metadata.truncation => break,
             Some(reply) => return Ok(reply),
             None => {}
         }
     }
+
     let mut stream = tokio::net::TcpStream::connect(server).await?;
     write_message(&mut stream, &bytes).await?;
     Message::from_vec(&read_message(&mut stream).await?)
         .ok()
-        .filter(answers)
+        .filter(matches_query)
         .ok_or(io::ErrorKind::InvalidData.into())
 }
 
@@ -162,7 +168,7 @@ mod tests {
     #[test]
     fn the_hosts_file_gives_every_address_of_a_name_or_an_alias() {
         let hosts = "# 1.1.1.1 db\r\n\n10.0.0.1\tbox DB\r\n10.0.0.2 db2 # db\n::1 db\ndb db\n";
-        let found = super::listed_in(hosts, &"db".parse().unwrap());
+        let found = super::find_in_hosts_file(hosts, &"db".parse().unwrap());
         assert_eq!(found.iter().map(ToString::to_string).collect::<Vec<_>>(), ["10.0.0.1", "::1"]);
     }
 }

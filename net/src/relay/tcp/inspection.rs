@@ -1,15 +1,15 @@
-//! The connections whose requests are read: to judge each one's Host, or to put a secret in.
+//! Connections whose HTTP requests are parsed, to check each Host header or to substitute secrets.
 
 use std::io;
 
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::timeout;
 
-use super::{CONNECT_WITHIN, Flow, unless_server_speaks};
+use super::{CONNECT_TIMEOUT, Flow, unless_server_sends_first};
+use crate::relay::copy::{self, Stream};
 use crate::relay::http::{self, Request, Upgrade};
-use crate::relay::opening::{Greeting, Opening, Protocol};
 use crate::relay::proxy::Forwarder;
-use crate::relay::pump::{self, Stream};
+use crate::relay::sniffer::{Protocol, Sniffed, Sniffer};
 use crate::relay::websocket;
 use crate::rules::{Claim, Denial, Name, Verdict};
 use crate::secrets::{Interceptor, Masks};
@@ -19,7 +19,7 @@ impl Flow<'_> {
     pub(super) async fn check_requests(
         &self,
         guest: impl Stream + 'static,
-        far: impl Stream + 'static,
+        remote: impl Stream + 'static,
         forwarder: Option<Forwarder>,
     ) -> io::Result<()> {
         let check = |request: &mut Request, claim: Claim| {
@@ -30,7 +30,7 @@ impl Flow<'_> {
                     "it asks for a tunnel, which could lead anywhere",
                     "If this is a proxy that the guest may use, allow its address.",
                 ),
-                // The one would use the proxy's credentials, and the other would show them.
+                // CONNECT would use the proxy's credentials, and TRACE would echo them.
                 (method @ ("CONNECT" | "TRACE"), Some(_)) => refuse(
                     &format!("{method} is not passed to the host's proxy"),
                     "Add the host to NO_PROXY, and start it again.",
@@ -43,38 +43,45 @@ impl Flow<'_> {
                 (_, None) => Ok(()),
             }
         };
+
         let masks = forwarder.as_ref().map_or_else(Masks::default, Forwarder::masks);
-        let Some(Upgrade { mut guest, far }) = self.relay(guest, far, check, &masks).await? else {
+        let Some(Upgrade { mut guest, remote }) = self.relay(guest, remote, check, &masks).await? else {
             return Ok(());
         };
-        let (mut opening, mut far) = (Opening::default(), BufReader::new(far));
-        let greeting = unless_server_speaks(opening.read(&mut guest, true), far.fill_buf()).await?;
-        match self.secret_host(&greeting) {
-            Some((interceptor, host)) => self.intercept(interceptor, host, opening.rewind(guest), far).await,
-            None => pump::both_ways(opening.rewind(guest), far, self.ticket.size).await,
+
+        let mut sniffer = Sniffer::default();
+        let mut remote = BufReader::new(remote);
+        let sniffed = unless_server_sends_first(sniffer.read(&mut guest, true), remote.fill_buf()).await?;
+        match self.secret_host(&sniffed) {
+            Some((interceptor, host)) => {
+                self.intercept(interceptor, host, sniffer.rewind(guest), remote).await
+            }
+            None => copy::bidirectional(sniffer.rewind(guest), remote, self.slot.buffer_size).await,
         }
     }
 
-    pub(super) fn secret_host(&self, greeting: &Greeting) -> Option<(&Interceptor, Name)> {
-        let (Some(interceptor), (Protocol::Tls, Claim::Name(host))) = (&self.hub.interceptor, greeting)
+    pub(super) fn secret_host(&self, sniffed: &Sniffed) -> Option<(&Interceptor, Name)> {
+        let (Some(interceptor), (Protocol::Tls, Claim::Name(host))) = (&self.dispatcher.interceptor, sniffed)
         else {
             return None;
         };
         interceptor.has_secrets_for(host).then(|| (interceptor, host.clone()))
     }
 
-    /// Stands between the guest and a secret's host, once that has proved who it is.
+    /// Terminates the guest's TLS to a secret's host and relays its requests, once the host's certificate is
+    /// verified.
     pub(super) async fn intercept(
         &self,
         interceptor: &Interceptor,
         host: Name,
         guest: impl Stream + 'static,
-        far: impl Stream + 'static,
+        remote: impl Stream + 'static,
     ) -> io::Result<()> {
         let named = Claim::Name(host.clone());
-        let added_roots = self.hub.rules.borrow().authorities.clone();
-        let far = timeout(CONNECT_WITHIN, interceptor.connect(&host, added_roots, far)).await?;
-        let far = far.map_err(|error| self.deny(&named, unproven(&error)))?;
+        let added_roots = self.dispatcher.rules.borrow().authorities.clone();
+        let remote = timeout(CONNECT_TIMEOUT, interceptor.connect(&host, added_roots, remote)).await?;
+        let remote = remote.map_err(|error| self.deny(&named, server_handshake_denial(&error)))?;
+
         let check = |request: &mut Request, claim| {
             if claim != named || request.method() == hyper::Method::CONNECT {
                 let rule = format!("its request is not for {host}, which is its TLS server name");
@@ -89,10 +96,13 @@ impl Flow<'_> {
             }
             Ok(())
         };
-        let guest =
-            interceptor.accept(&host, guest).await.map_err(|error| self.deny(&named, rejected(&error)))?;
-        match self.relay(guest, far, check, interceptor.masks()).await? {
-            Some(upgrade) => websocket::carry(upgrade, interceptor.masks()).await,
+
+        let guest = interceptor
+            .accept(&host, guest)
+            .await
+            .map_err(|error| self.deny(&named, client_handshake_denial(&error)))?;
+        match self.relay(guest, remote, check, interceptor.masks()).await? {
+            Some(upgrade) => websocket::serve(upgrade, interceptor.masks()).await,
             None => Ok(()),
         }
     }
@@ -100,7 +110,7 @@ impl Flow<'_> {
     async fn relay(
         &self,
         guest: impl Stream + 'static,
-        far: impl Stream + 'static,
+        remote: impl Stream + 'static,
         check: impl Fn(&mut Request, Claim) -> io::Result<()> + Sync,
         masks: &Masks,
     ) -> io::Result<Option<Upgrade>> {
@@ -109,7 +119,7 @@ impl Flow<'_> {
             let remedy = format!("Speak HTTP/1 with one Host, and at most {headers} headers in {kib} KiB.");
             self.refuse(format!("its HTTP has to be read, and {why}"), &remedy)
         };
-        http::relay(guest, far, check, unreadable, masks).await
+        http::relay(guest, remote, check, unreadable, masks).await
     }
 }
 
@@ -118,7 +128,7 @@ fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
 }
 
 /// Why the handshake with a secret's host failed.
-fn unproven(error: &io::Error) -> Denial {
+fn server_handshake_denial(error: &io::Error) -> Denial {
     let remedy = match tls_error(error) {
         Some(rustls::Error::InvalidCertificate(fault)) if outbound::tls::is_unknown_authority(fault) => {
             "If you trust whoever signed its certificate, run `microagent egress add WORKSPACE --ca-cert FILE`, \
@@ -130,7 +140,7 @@ fn unproven(error: &io::Error) -> Denial {
 }
 
 /// Why the handshake with the guest's client failed. Some that reject a certificate send no alert, and only close.
-fn rejected(error: &io::Error) -> Denial {
+fn client_handshake_denial(error: &io::Error) -> Denial {
     let (rule, remedy) = match tls_error(error) {
         Some(rustls::Error::NoApplicationProtocol | rustls::Error::PeerIncompatible(_)) => (
             "a secret's host is reached only by HTTP/1.1 over TLS 1.2 or later, which the client does not offer",

@@ -1,4 +1,5 @@
-//! One TCP connection from the guest: judged, made, and then watched for as long as it lasts.
+//! One TCP connection from the guest. It is checked against the rules before it is made, and again whenever
+//! they change.
 
 mod dial;
 mod inspection;
@@ -11,155 +12,170 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::ends::{Far, Guest};
-use super::hub::Hub;
-use super::opening::{Greeting, Opening, Protocol, UNKNOWN};
-use super::pump;
-use super::ticket::Ticket;
+use super::connection_slot::ConnectionSlot;
+use super::copy;
+use super::dispatcher::Dispatcher;
+use super::sniffer::{Protocol, Sniffed, Sniffer, UNKNOWN};
+use super::streams::{GuestStream, RemoteStream};
 use crate::link::ToGateway;
 use crate::rules::{Claim, Denial, Destination, Verdict, WEB_PORTS};
 
-const CONNECT_WITHIN: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// How long a guest has to name its server on a web port, on another, and where it need name none.
-const WEB_TIMEOUT: Duration = Duration::from_secs(30);
-const OTHER_TIMEOUT: Duration = Duration::from_secs(3);
-const SILENCE: Duration = Duration::from_millis(250);
+/// How long the guest has to send a server name on a web port.
+const WEB_NAME_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long the guest has to send a server name on any other port.
+const OTHER_NAME_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long to wait for a server name where the rules also allow a connection without one.
+const OPTIONAL_NAME_TIMEOUT: Duration = Duration::from_millis(250);
 
 struct Flow<'a> {
-    ticket: &'a Ticket,
-    hub: &'a Hub,
+    slot: &'a ConnectionSlot,
+    dispatcher: &'a Dispatcher,
     to: Destination,
-    seen: Mutex<Seen>,
+    state: Mutex<FlowState>,
 }
 
-struct Seen {
+struct FlowState {
     claim: Claim,
-    /// Whether it is HTTP that passes unread, so that its next request could name any server.
-    is_unread_http: bool,
+    /// Whether it is HTTP that is relayed uninspected, so that its next request could name any server.
+    is_uninspected_http: bool,
     is_recorded: bool,
 }
 
 #[derive(Default)]
 struct Sockets {
-    guest: Option<Guest>,
-    far: Option<Far>,
+    guest: Option<GuestStream>,
+    remote: Option<RemoteStream>,
 }
 
-pub async fn carry(ticket: Ticket, peer: SocketAddrV4) {
-    let seen = Mutex::new(Seen { claim: Claim::Pending, is_unread_http: false, is_recorded: false });
-    let (flow, mut sockets) = (
-        Flow { ticket: &ticket, hub: &ticket.hub, to: ticket.hub.destination(peer), seen },
-        Sockets::default(),
-    );
+pub async fn serve(slot: ConnectionSlot, peer: SocketAddrV4) {
+    let state =
+        Mutex::new(FlowState { claim: Claim::Pending, is_uninspected_http: false, is_recorded: false });
+    let flow =
+        Flow { slot: &slot, dispatcher: &slot.dispatcher, to: slot.dispatcher.destination(peer), state };
+    let mut sockets = Sockets::default();
     let outcome = tokio::select! {
         biased;
         error = flow.until_forbidden() => Err(error),
-        outcome = ticket.attend(flow.run(&mut sockets)) => outcome,
+        outcome = slot.run_until_aborted(flow.run(&mut sockets)) => outcome,
     };
-    ticket.close(outcome, sockets.guest, sockets.far).await;
+    slot.close(outcome, sockets.guest, sockets.remote).await;
 }
 
 impl Flow<'_> {
     async fn run(&self, sockets: &mut Sockets) -> io::Result<()> {
         let mut verdict = self.judge(Claim::Pending)?;
         let is_web = WEB_PORTS.contains(&self.to.port);
-        if matches!(verdict, Verdict::Allow { .. }) && self.proxy_needs_greeting() {
+        if matches!(verdict, Verdict::Allow { .. }) && self.proxy_needs_first_bytes() {
             verdict = Verdict::Wait { if_silent: !is_web };
         }
-        // The server hears nothing until the verdict is in. Where it already is, a server that refuses
-        // the connection is seen to.
-        let patience = match verdict {
-            Verdict::Wait { if_silent: true } => Some(SILENCE),
-            Verdict::Wait { .. } => Some(if is_web { WEB_TIMEOUT } else { OTHER_TIMEOUT }),
-            _ => self.dial(&mut sockets.far).await.map(|_| None)?,
-        };
-        let guest = sockets.guest.insert(self.ticket.open(ToGateway::Connected(self.ticket.id)).await?);
 
-        let denies_names = self.hub.rules.borrow().denies_names();
-        let (mut opening, thorough) =
-            (Opening::default(), patience.is_some() || denies_names || self.hub.interceptor.is_some());
-        let prompt = match patience {
-            Some(patience) => timeout(patience, opening.read(guest, thorough)).await.ok(),
+        // Do not connect to the server until the verdict is known. If it already is, connect before accepting
+        // the guest's SYN, so that the guest sees a refused connection as refused.
+        let sniff_timeout = match verdict {
+            Verdict::Wait { if_silent: true } => Some(OPTIONAL_NAME_TIMEOUT),
+            Verdict::Wait { .. } => Some(if is_web { WEB_NAME_TIMEOUT } else { OTHER_NAME_TIMEOUT }),
+            _ => {
+                self.dial(&mut sockets.remote).await?;
+                None
+            }
+        };
+        let guest = sockets.guest.insert(self.slot.open(ToGateway::Connected(self.slot.id)).await?);
+
+        let denies_names = self.dispatcher.rules.borrow().denies_names();
+        let mut sniffer = Sniffer::default();
+        let thorough = sniff_timeout.is_some() || denies_names || self.dispatcher.interceptor.is_some();
+        let sniffed_in_time = match sniff_timeout {
+            Some(sniff_timeout) => timeout(sniff_timeout, sniffer.read(guest, thorough)).await.ok(),
             None => None,
         };
-        let (protocol, claim) = match prompt {
-            Some(greeting) => greeting?,
+        let (protocol, claim) = match sniffed_in_time {
+            Some(sniffed) => sniffed?,
             None => {
-                if patience.is_some() {
+                if sniff_timeout.is_some() {
                     self.judge(Claim::Nameless)?;
                 }
-                let far = self.dial(&mut sockets.far).await?;
-                unless_server_speaks(opening.read(guest, thorough), far.until_heard()).await?
+                let remote = self.dial(&mut sockets.remote).await?;
+                unless_server_sends_first(sniffer.read(guest, thorough), remote.until_readable()).await?
             }
         };
         let by_name = matches!(self.judge(claim.clone())?, Verdict::Allow { by_name: true, .. });
 
         let is_http = matches!(protocol, Protocol::Http | Protocol::Connect);
         let forwarder = match protocol {
-            Protocol::Http if sockets.far.is_none() => self.dial_for_http(&mut sockets.far).await?,
+            Protocol::Http if sockets.remote.is_none() => self.dial_for_http(&mut sockets.remote).await?,
             _ => None,
         };
-        let far = self.dial(&mut sockets.far).await?;
+        let remote = self.dial(&mut sockets.remote).await?;
+
         let secret_host = self.secret_host(&(protocol, claim));
-        let may_tunnel_a_secret = protocol == Protocol::Connect && self.hub.interceptor.is_some();
-        if secret_host.is_none()
-            && !(is_http && (by_name || denies_names || forwarder.is_some() || may_tunnel_a_secret))
-        {
-            self.seen.lock().is_unread_http = is_http;
-            return pump::both_ways(opening.rewind(guest), far, self.ticket.size).await;
+        let may_tunnel_a_secret = protocol == Protocol::Connect && self.dispatcher.interceptor.is_some();
+        let must_inspect_http =
+            is_http && (by_name || denies_names || forwarder.is_some() || may_tunnel_a_secret);
+        if secret_host.is_none() && !must_inspect_http {
+            self.state.lock().is_uninspected_http = is_http;
+            return copy::bidirectional(sniffer.rewind(guest), remote, self.slot.buffer_size).await;
         }
 
-        let (rewound, lent) = (opening.rewind(guest.clone()), far.clone());
+        let rewound = sniffer.rewind(guest.clone());
+        let server = remote.clone();
         let inspection = Box::pin(async {
             match secret_host {
-                Some((interceptor, host)) => self.intercept(interceptor, host, rewound, lent).await,
-                None => self.check_requests(rewound, lent, forwarder).await,
+                Some((interceptor, host)) => self.intercept(interceptor, host, rewound, server).await,
+                None => self.check_requests(rewound, server, forwarder).await,
             }
         });
+        let forward_eof = async {
+            guest.forward_eof(remote.clone()).await;
+            std::future::pending().await
+        };
         tokio::select! {
             outcome = inspection => outcome,
-            never = async { (guest.pass_end_on(far.clone()).await, std::future::pending().await).1 } => never,
+            never = forward_eof => never,
         }
     }
 
-    /// An error is a denial, which has been recorded.
+    /// Checks `claim` against the rules. An error is a denial, which has been recorded.
     fn judge(&self, claim: Claim) -> io::Result<Verdict> {
-        let verdict = self.hub.rules.borrow().judge(&self.to, &claim);
-        let mut seen = self.seen.lock();
+        let verdict = self.dispatcher.rules.borrow().judge(&self.to, &claim);
+        let mut state = self.state.lock();
         match &verdict {
             Verdict::Deny(denial) => return Err(self.deny(&claim, denial.clone())),
-            Verdict::Allow { rule, .. } if !std::mem::replace(&mut seen.is_recorded, true) => {
-                self.hub.decide("tcp", &self.to, &claim, Ok(rule.clone()))
+            Verdict::Allow { rule, .. } if !std::mem::replace(&mut state.is_recorded, true) => {
+                self.dispatcher.record_decision("tcp", &self.to, &claim, Ok(rule.clone()))
             }
             _ => {}
         }
-        seen.claim = claim;
+        state.claim = claim;
         Ok(verdict)
     }
 
     fn deny(&self, claim: &Claim, denial: Denial) -> io::Error {
-        self.hub.decide("tcp", &self.to, claim, Err(denial));
+        self.dispatcher.record_decision("tcp", &self.to, claim, Err(denial));
         io::ErrorKind::PermissionDenied.into()
     }
 
     /// Denies what the connection last claimed.
     fn refuse(&self, rule: String, remedy: &str) -> io::Error {
-        self.deny(&self.seen.lock().claim, Denial { rule, remedy: remedy.into() })
+        self.deny(&self.state.lock().claim, Denial { rule, remedy: remedy.into() })
     }
 
     /// Returns when new rules forbid the connection.
     async fn until_forbidden(&self) -> io::Error {
-        let mut rules = self.hub.rules.clone();
+        let mut rules = self.dispatcher.rules.clone();
         rules.mark_unchanged();
         while rules.changed().await.is_ok() {
-            let (rules, seen) = (Arc::clone(&rules.borrow()), self.seen.lock());
-            // One that has been let through before it spoke may never speak.
-            let claim =
-                if seen.is_recorded && seen.claim == Claim::Pending { &Claim::Nameless } else { &seen.claim };
+            let (rules, state) = (Arc::clone(&rules.borrow()), self.state.lock());
+            // A connection that was allowed before it sent anything may never send a name.
+            let claim = if state.is_recorded && state.claim == Claim::Pending {
+                &Claim::Nameless
+            } else {
+                &state.claim
+            };
             let denial = match rules.judge(&self.to, claim) {
                 Verdict::Deny(denial) => denial,
-                Verdict::Allow { by_name: true, .. } if seen.is_unread_http => Denial {
+                Verdict::Allow { by_name: true, .. } if state.is_uninspected_http => Denial {
                     rule: "it is plain HTTP that began before the rules needed its requests to be read"
                         .into(),
                     remedy: "Connect again.".into(),
@@ -172,14 +188,15 @@ impl Flow<'_> {
     }
 }
 
-/// A server that speaks first speaks neither TLS nor HTTP.
-async fn unless_server_speaks<T>(
-    greeting: impl Future<Output = io::Result<Greeting>>,
+/// Waits for the guest's first bytes, unless the server sends first, in which case it is neither TLS nor
+/// HTTP.
+async fn unless_server_sends_first<T>(
+    sniffed: impl Future<Output = io::Result<Sniffed>>,
     server: impl Future<Output = io::Result<T>>,
-) -> io::Result<Greeting> {
+) -> io::Result<Sniffed> {
     tokio::select! {
         biased;
-        greeting = greeting => greeting,
+        sniffed = sniffed => sniffed,
         spoke = server => spoke.map(|_| UNKNOWN),
     }
 }

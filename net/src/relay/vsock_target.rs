@@ -1,4 +1,5 @@
-//! Where a vsock port leads. The caller chose it, so no rule or proxy applies, and it has no stand-in.
+//! The server that a vsock port is forwarded to. The user chose it, so no egress rule, proxy or synthetic
+//! address applies.
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -10,15 +11,15 @@ use std::{fmt, io};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::pump::{self, Size, Stream};
+use super::copy::{self, BufferSize, Stream};
 use super::unless_cut;
 use crate::Malformed;
 use crate::rules::{Name, split_port};
 
-const CONNECT_WITHIN: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// How often to ask whether a guest that has sent all it will is still listening.
-const PROBE_EVERY: Duration = Duration::from_secs(1);
+/// How often to check that a guest that has half-closed its stream is still reading.
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A server on the host, or one that the host can reach. It reads from `HOST:PORT` or `unix:PATH`.
 /// This is a stored format.
@@ -60,7 +61,8 @@ impl fmt::Display for Target {
 }
 
 impl Target {
-    /// Blocks while it connects, and closes the connection at once.
+    /// Checks that the target accepts connections. It blocks while it connects, and then closes the
+    /// connection.
     pub fn probe(&self) -> io::Result<()> {
         let probe = || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -87,38 +89,41 @@ impl Target {
                 Self::Unix(path) => Box::new(tokio::net::UnixStream::connect(path).await?),
             })
         };
-        tokio::time::timeout(CONNECT_WITHIN, connecting).await?
+        tokio::time::timeout(CONNECT_TIMEOUT, connecting).await?
     }
 
-    pub(super) async fn carry(
+    pub(super) async fn serve(
         self,
         answer: impl FnOnce(Option<UnixStream>),
         is_cut: watch::Receiver<bool>,
     ) -> io::Result<()> {
-        let opened = unless_cut(is_cut.clone(), self.connect()).await.and_then(|far| {
+        let opened = unless_cut(is_cut.clone(), self.connect()).await.and_then(|remote| {
             let (ours, theirs) = tokio::net::UnixStream::pair()?;
-            Ok((theirs.into_std()?, (ours, far)))
+            Ok((theirs.into_std()?, (ours, remote)))
         });
         let (theirs, streams) = opened.ok().unzip();
         answer(theirs);
-        let (guest, far) = streams.ok_or(io::ErrorKind::NotConnected)?;
-        unless_cut(is_cut, relay(guest, far)).await
+        let (guest, remote) = streams.ok_or(io::ErrorKind::NotConnected)?;
+        unless_cut(is_cut, relay(guest, remote)).await
     }
 }
 
-/// A server that never closes must not hold one of the guest's calls for ever.
-async fn relay(guest: tokio::net::UnixStream, far: impl Stream) -> io::Result<()> {
-    let ((mut from_guest, to_guest), (from_far, to_far)) = (guest.into_split(), tokio::io::split(far));
-    let mut down = pin!(pump::one_way(from_far, to_guest, Size::Roomy));
+/// Copies both ways. It stops once the guest has gone, so that a server that never closes cannot use up one
+/// of the guest's vsock connections for ever.
+async fn relay(guest: tokio::net::UnixStream, remote: impl Stream) -> io::Result<()> {
+    let (mut from_guest, to_guest) = guest.into_split();
+    let (from_remote, to_remote) = tokio::io::split(remote);
+    let mut down = pin!(copy::one_way(from_remote, to_guest, BufferSize::Large));
     {
-        let mut up = pin!(pump::one_way(&mut from_guest, to_far, Size::Roomy));
+        let mut up = pin!(copy::one_way(&mut from_guest, to_remote, BufferSize::Large));
         tokio::select! {
             sent = &mut up => drop(sent?),
             received = &mut down => return received?.and(up.await?),
         }
     }
+
     while rustix::net::send(from_guest.as_ref(), &[], base::os::sockets::NO_SIGNAL).is_ok() {
-        if let Ok(received) = tokio::time::timeout(PROBE_EVERY, &mut down).await {
+        if let Ok(received) = tokio::time::timeout(PROBE_INTERVAL, &mut down).await {
             return received?;
         }
     }

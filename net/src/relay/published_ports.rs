@@ -1,4 +1,4 @@
-//! Ports of the host that lead to ports of the guest.
+//! Published ports: TCP and UDP ports of the host that are forwarded to the guest.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -11,29 +11,29 @@ use rustix::net::SendFlags;
 use serde::{Deserialize, Serialize};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
-use super::ends::Far;
-use super::hub::Hub;
-use super::pump;
-use super::ticket::Ticket;
+use super::connection_slot::ConnectionSlot;
+use super::copy;
+use super::dispatcher::Dispatcher;
+use super::streams::RemoteStream;
 use crate::Malformed;
 use crate::link::{self, Ends, MAX_DATAGRAM, ToGateway};
 use crate::rules::{parse_port, split_port};
 
-/// The most senders of datagrams that can be answered. Past it, the earliest is forgotten.
-const MAX_CALLERS: usize = 1024;
+/// The most UDP clients that can be answered. Past it, the oldest is evicted.
+const MAX_UDP_CLIENTS: usize = 1024;
 
 /// A port to publish. It reads from `[HOST:]HOSTPORT:GUESTPORT[/tcp|/udp]`. This is a stored format.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Forward {
     /// Where the host listens.
     pub host: SocketAddr,
-    /// Where the guest does.
+    /// The port that the guest listens on.
     pub guest_port: u16,
     /// Whether it is for UDP, and not TCP.
     pub is_udp: bool,
 }
 
-/// A [`Forward`] whose port has been taken.
+/// A [`Forward`] whose host port is bound.
 pub struct Published(Socket, u16);
 
 enum Socket {
@@ -75,7 +75,7 @@ impl Forward {
         if self.is_udp { "udp" } else { "tcp" }
     }
 
-    /// Takes the host's port.
+    /// Binds the host's port.
     pub fn bind(&self) -> io::Result<Published> {
         let socket = if self.is_udp {
             let socket = std::net::UdpSocket::bind(self.host)?;
@@ -91,19 +91,23 @@ impl Forward {
 }
 
 impl Published {
-    pub(super) async fn serve(self, hub: Arc<Hub>) -> io::Result<()> {
+    pub(super) async fn serve(self, dispatcher: Arc<Dispatcher>) -> io::Result<()> {
         match self.0 {
-            Socket::Tcp(listener) => serve_tcp(TcpListener::from_std(listener)?, self.1, hub).await,
-            Socket::Udp(socket) => serve_udp(Arc::new(UdpSocket::from_std(socket)?), self.1, hub).await,
+            Socket::Tcp(listener) => serve_tcp(TcpListener::from_std(listener)?, self.1, dispatcher).await,
+            Socket::Udp(socket) => {
+                serve_udp(Arc::new(UdpSocket::from_std(socket)?), self.1, dispatcher).await
+            }
         }
     }
 }
 
-async fn serve_tcp(listener: TcpListener, guest_port: u16, hub: Arc<Hub>) -> io::Result<()> {
+async fn serve_tcp(listener: TcpListener, guest_port: u16, dispatcher: Arc<Dispatcher>) -> io::Result<()> {
     loop {
         match listener.accept().await {
-            Ok((caller, _)) => {
-                drop(hub.admit(None).map(|ticket| tokio::spawn(carry(ticket, caller, guest_port))))
+            Ok((client, _)) => {
+                if let Some(slot) = dispatcher.admit(None) {
+                    tokio::spawn(serve_connection(slot, client, guest_port));
+                }
             }
             // There are no descriptors to spare until a connection ends.
             Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
@@ -111,58 +115,61 @@ async fn serve_tcp(listener: TcpListener, guest_port: u16, hub: Arc<Hub>) -> io:
     }
 }
 
-async fn carry(ticket: Ticket, caller: TcpStream, guest_port: u16) {
-    let (mut guest, mut far) = (None, None);
+async fn serve_connection(slot: ConnectionSlot, client: TcpStream, guest_port: u16) {
+    let (mut guest, mut remote) = (None, None);
     let work = async {
-        let far = far.insert(Far::new(caller)?);
-        let guest = guest.insert(ticket.open(ToGateway::Incoming(ticket.id, guest_port)).await?);
-        pump::both_ways(guest, far, ticket.size).await
+        let remote = remote.insert(RemoteStream::new(client)?);
+        let guest = guest.insert(slot.open(ToGateway::Incoming(slot.id, guest_port)).await?);
+        copy::bidirectional(guest, remote, slot.buffer_size).await
     };
-    let outcome = ticket.attend(work).await;
-    ticket.close(outcome, guest, far).await;
+    let outcome = slot.run_until_aborted(work).await;
+    slot.close(outcome, guest, remote).await;
 }
 
-async fn serve_udp(socket: Arc<UdpSocket>, guest_port: u16, hub: Arc<Hub>) -> io::Result<()> {
+async fn serve_udp(socket: Arc<UdpSocket>, guest_port: u16, dispatcher: Arc<Dispatcher>) -> io::Result<()> {
     let mut payload = Vec::with_capacity(MAX_DATAGRAM);
     loop {
         payload.clear();
-        if let Ok((_, caller)) = socket.recv_buf_from(&mut payload).await
-            && !*hub.is_cut.borrow()
+        if let Ok((_, client)) = socket.recv_buf_from(&mut payload).await
+            && !*dispatcher.is_cut.borrow()
         {
-            let ends = hub.callers.lock().ends_for(&socket, caller, guest_port);
-            hub.send(&ToGateway::Datagram(ends), &payload, None).await?;
+            let ends = dispatcher.udp_clients.lock().ends_for(&socket, client, guest_port);
+            dispatcher.send(&ToGateway::Datagram(ends), &payload, None).await?;
         }
     }
 }
 
-/// Those who have sent datagrams to published ports. The guest knows each by a port of the gateway.
+/// The clients of published UDP ports. The guest sees each as a port of the gateway.
 #[derive(Default)]
-pub struct Callers {
+pub struct UdpClients {
     by_ends: HashMap<Ends, (Arc<UdpSocket>, SocketAddr)>,
     order: VecDeque<Ends>,
     last_port: link::Id,
 }
 
-impl Callers {
-    fn ends_for(&mut self, socket: &Arc<UdpSocket>, caller: SocketAddr, guest_port: u16) -> Ends {
-        let known = self.by_ends.iter().find(|(_, known)| known.1 == caller && Arc::ptr_eq(&known.0, socket));
+impl UdpClients {
+    fn ends_for(&mut self, socket: &Arc<UdpSocket>, client: SocketAddr, guest_port: u16) -> Ends {
+        let known = self.by_ends.iter().find(|(_, known)| known.1 == client && Arc::ptr_eq(&known.0, socket));
         if let Some((ends, _)) = known {
             return *ends;
         }
-        let is_full = self.order.len() == MAX_CALLERS;
-        self.order.pop_front_if(|_| is_full).and_then(|earliest| self.by_ends.remove(&earliest));
-        let ends = Ends::for_caller(&mut self.last_port, guest_port, |ends| self.by_ends.contains_key(ends));
+
+        if self.order.len() == MAX_UDP_CLIENTS
+            && let Some(oldest) = self.order.pop_front()
+        {
+            self.by_ends.remove(&oldest);
+        }
+        let ends = Ends::for_inbound(&mut self.last_port, guest_port, |ends| self.by_ends.contains_key(ends));
         self.order.push_back(ends);
-        self.by_ends.insert(ends, (socket.clone(), caller));
+        self.by_ends.insert(ends, (socket.clone(), client));
         ends
     }
 
-    /// Returns false if the datagram is for no caller.
+    /// Sends the guest's reply to the client behind `ends`. Returns false if there is no such client.
     pub fn reply(&self, ends: Ends, payload: &[u8]) -> bool {
-        let send = |(socket, caller): &(Arc<UdpSocket>, _)| {
-            rustix::net::sendto(socket, payload, SendFlags::empty(), caller)
-        };
-        self.by_ends.get(&ends).map(send).is_some()
+        let Some((socket, client)) = self.by_ends.get(&ends) else { return false };
+        let _ = rustix::net::sendto(socket, payload, SendFlags::empty(), client);
+        true
     }
 }
 

@@ -1,4 +1,4 @@
-//! The first bytes of a connection, which say what it is and which server it wants.
+//! Sniffs the first bytes of a connection for its protocol, and for its TLS server name or HTTP Host.
 
 use std::io::{self, Cursor};
 use std::time::Duration;
@@ -7,16 +7,18 @@ use hyper::http::uri::Authority;
 use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+use super::copy::Stream;
 use super::http::{MAX_HEAD, MAX_HEADERS};
-use super::pump::Stream;
 use crate::rules::Claim;
 
-/// An opening that comes in more pieces, or is longer than a head may be, counts as neither TLS nor HTTP.
+/// A stream counts as neither TLS nor HTTP if its first message takes more reads than this, or is longer than
+/// `MAX_HEAD`.
 const MAX_READS: usize = 64;
 
-/// How long to wait for the rest of what is surely TLS or HTTP, and of what only might be.
+/// How long to wait for the rest of a message that is clearly TLS or HTTP.
 const TIMEOUT: Duration = Duration::from_secs(30);
-const PAUSE: Duration = Duration::from_millis(250);
+/// How long to wait for the rest of a message that only might be HTTP.
+const AMBIGUOUS_TIMEOUT: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {
@@ -27,35 +29,34 @@ pub enum Protocol {
     Other,
 }
 
-pub type Greeting = (Protocol, Claim);
+pub type Sniffed = (Protocol, Claim);
 
-pub const UNKNOWN: Greeting = (Protocol::Other, Claim::Nameless);
+pub const UNKNOWN: Sniffed = (Protocol::Other, Claim::Nameless);
 
 #[derive(Default)]
-pub struct Opening {
+pub struct Sniffer {
     bytes: Vec<u8>,
     reads: usize,
 }
 
-impl Opening {
-    /// Waits for the first bytes, and if it is `thorough` for enough of them. It can be cancelled and
-    /// called again.
+impl Sniffer {
+    /// Waits for the first bytes. If `thorough`, it reads on until they can be recognised. It is cancel-safe.
     pub async fn read(
         &mut self,
         guest: &mut (impl AsyncRead + Unpin),
         thorough: bool,
-    ) -> io::Result<Greeting> {
+    ) -> io::Result<Sniffed> {
         loop {
-            let patience = match recognise(&self.bytes) {
+            let timeout = match recognise(&self.bytes) {
                 _ if self.bytes.is_empty() => Duration::MAX,
-                Ok(greeting) => return Ok(greeting),
+                Ok(sniffed) => return Ok(sniffed),
                 Err(_) if !thorough || self.bytes.len() >= MAX_HEAD || self.reads >= MAX_READS => {
                     return Ok(UNKNOWN);
                 }
-                Err(patience) => patience,
+                Err(timeout) => timeout,
             };
             self.bytes.reserve(4096);
-            match tokio::time::timeout(patience, guest.read_buf(&mut self.bytes)).await.unwrap_or(Ok(0))? {
+            match tokio::time::timeout(timeout, guest.read_buf(&mut self.bytes)).await.unwrap_or(Ok(0))? {
                 0 => return Ok(UNKNOWN),
                 _ => self.reads += 1,
             }
@@ -69,8 +70,9 @@ impl Opening {
     }
 }
 
-/// The error is how long more bytes are worth waiting for.
-fn recognise(mut bytes: &[u8]) -> Result<Greeting, Duration> {
+/// Recognises the protocol and the server name. If `bytes` is incomplete, the error is how long to wait for
+/// more.
+fn recognise(mut bytes: &[u8]) -> Result<Sniffed, Duration> {
     const HANDSHAKE_RECORD: u8 = 22;
     if bytes.first() == Some(&HANDSHAKE_RECORD) {
         let mut acceptor = Acceptor::default();
@@ -94,7 +96,9 @@ fn recognise(mut bytes: &[u8]) -> Result<Greeting, Duration> {
             let protocol = if request.method == Some("CONNECT") { Protocol::Connect } else { Protocol::Http };
             Ok((protocol, claim_of(host.as_ref().map(Authority::host))))
         }
-        Ok(httparse::Status::Partial) => Err(if request.version.is_some() { TIMEOUT } else { PAUSE }),
+        Ok(httparse::Status::Partial) => {
+            Err(if request.version.is_some() { TIMEOUT } else { AMBIGUOUS_TIMEOUT })
+        }
         Err(_) => Ok(UNKNOWN),
     }
 }
@@ -108,7 +112,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_is_found_only_once_the_whole_opening_has_come() {
+    fn a_name_is_found_only_once_the_first_message_is_complete() {
         let provider = outbound::tls::cryptography();
         let config =
             rustls::ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();

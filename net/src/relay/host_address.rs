@@ -1,10 +1,10 @@
-//! Whether an address is this host's. It is asked afresh each time, since a VPN can add one.
+//! Detects the host's own addresses. The answer is never cached, since a VPN can add one.
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
-/// A socket can be bound only to a local address. That covers those that are local by a route, which
-/// no interface lists, and it sends nothing.
+/// Whether `address` belongs to this host. The test is to bind a socket, which works only for a local address
+/// and sends nothing. It also finds addresses that are local through a route, which no interface lists.
 pub fn is_own(address: IpAddr) -> bool {
     let is_foreign = |address: IpAddr| {
         UdpSocket::bind((address, 0)).is_err_and(|error| {
@@ -12,11 +12,11 @@ pub fn is_own(address: IpAddr) -> bool {
                 || rustix::io::Errno::from_io_error(&error) == Some(rustix::io::Errno::AFNOSUPPORT)
         })
     };
-    let nobodys: IpAddr = match address {
+    let unassigned: IpAddr = match address {
         IpAddr::V4(_) => Ipv4Addr::new(192, 0, 0, 8).into(),
         IpAddr::V6(_) => Ipv6Addr::new(0x100, 0, 0, 0, 0, 0, 0, 1).into(),
     };
-    // A host can be set to let sockets bind anywhere.
+    // A host can be configured to let sockets bind to any address. Then only the interface list can tell.
     let is_listed = || if_addrs::get_if_addrs().map_or(true, |all| all.iter().any(|one| one.ip() == address));
-    !is_foreign(address) && (is_foreign(nobodys) || is_listed())
+    !is_foreign(address) && (is_foreign(unassigned) || is_listed())
 }
