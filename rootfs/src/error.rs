@@ -1,4 +1,4 @@
-//! Why an image could not be had.
+//! The crate's error type.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -35,7 +35,7 @@ pub enum Error {
     /// The registry refused access.
     #[error("{0}")]
     Denied(String),
-    /// Something other than a login stands in the way. The second text is the remedy.
+    /// Something other than a login blocks the request, such as a firewall. The second field is the remedy.
     #[error("{0}")]
     Blocked(String, String),
     /// The host's proxy could not be used.
@@ -44,16 +44,16 @@ pub enum Error {
     /// The registry has had too many requests.
     #[error("{0}")]
     RateLimited(String),
-    /// A [`Guard`](crate::Guard) keeps the pull from an address or a login.
+    /// A [`Guard`](crate::Guard) forbids an address or a stored login that the pull needs.
     #[error("{0}")]
     Barred(String),
     /// The credentials for a registry could not be read.
     #[error("{0}")]
     Credentials(String),
-    /// No connection to the registry could be both made and trusted.
+    /// No trusted connection to the registry could be made.
     #[error("{0}")]
     Untrusted(String),
-    /// The registry refused the request, and would again.
+    /// The registry refused the request, and a retry would not help.
     #[error("{0}")]
     Refused(String),
     /// A workspace is using the image.

@@ -1,4 +1,4 @@
-//! What every download shares: the host's authorities and proxies, and the reasons for a failure.
+//! The HTTP client for every download, with the host's authorities and proxies, and the causes of its errors.
 
 use std::error::Error as _;
 use std::time::Duration;
@@ -28,11 +28,11 @@ pub(crate) fn client_with(proxies: Proxies, trusted: Vec<CertificateDer<'static>
 
 /// The proxy's fault, if a request of [`http_client`] failed because of one.
 pub fn proxy_failure(error: &reqwest::Error) -> Option<ProxyError> {
-    blame_proxy(Proxies::from_env().ok()?.find_for(error.url()?)?, error)
+    diagnose_proxy(Proxies::from_env().ok()?.find_for(error.url()?)?, error)
 }
 
 /// reqwest does not say what a proxy answered, so the proxy is asked once more.
-pub(crate) fn blame_proxy(proxy: &Proxy, error: &reqwest::Error) -> Option<ProxyError> {
+pub(crate) fn diagnose_proxy(proxy: &Proxy, error: &reqwest::Error) -> Option<ProxyError> {
     let (host, port) = (error.url()?.host_str()?, error.url()?.port_or_known_default()?);
     let fault = match tls_failure(error) {
         _ if error.status() == Some(StatusCode::PROXY_AUTHENTICATION_REQUIRED) => {
@@ -64,7 +64,7 @@ pub(crate) fn tls_failure(error: &reqwest::Error) -> Option<&rustls::Error> {
     chain(error).find_map(|cause| cause.downcast_ref())
 }
 
-/// The root of an HTTP failure, without the address.
+/// The root cause of an HTTP failure, without the URL.
 pub fn cause(error: &reqwest::Error) -> String {
     chain(error).last().map_or_else(
         || error.status().map_or("the request failed".into(), |status| status.to_string()),

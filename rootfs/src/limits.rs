@@ -1,4 +1,4 @@
-//! Bounds on an image, each well above what real ones need.
+//! Limits on an image, each well above what real ones need, and those that ext4 itself sets.
 
 /// An index, manifest or configuration.
 pub const MAX_DOCUMENT_BYTES: u64 = 16 << 20;
@@ -23,3 +23,10 @@ pub const MAX_DEPTH: usize = 512;
 pub const MAX_SYMLINKS: usize = 40;
 /// Padding after a layer's last entry.
 pub const MAX_TRAILING_BYTES: u64 = 64 << 20;
+
+/// The block size of the ext4 filesystems that we write.
+pub const BLOCK_SIZE: u64 = 4096;
+/// The earliest time that ext4 can hold, in 1901.
+pub const MIN_TIMESTAMP: i64 = -(1 << 31);
+/// The latest time that ext4 can hold, in 2446.
+pub const MAX_TIMESTAMP: i64 = (3 << 32) + (1 << 31) - 1;

@@ -21,7 +21,7 @@ pub const CONFIG_TYPE: &str = "application/vnd.oci.image.config.v1+json";
 pub const LAYER_TYPE: &str = "application/vnd.oci.image.layer.v1.tar";
 
 /// containerd and BuildKit put these on the entries of signatures, attestations and other referrers.
-const REFERRER_MARKS: [&str; 2] = ["io.containerd.manifest.subject", "vnd.docker.reference.type"];
+const REFERRER_ANNOTATIONS: [&str; 2] = ["io.containerd.manifest.subject", "vnd.docker.reference.type"];
 
 /// The `artifactType`s that mean an image. A missing one does too.
 const IMAGE_TYPES: [&str; 2] = [CONFIG_TYPE, "application/vnd.docker.container.image.v1+json"];
@@ -66,7 +66,7 @@ impl Descriptor {
 
     /// Whether this entry of an index is an image, and not a statement about one.
     pub fn is_image(&self) -> bool {
-        !REFERRER_MARKS.iter().any(|mark| self.annotations.contains_key(*mark))
+        !REFERRER_ANNOTATIONS.iter().any(|mark| self.annotations.contains_key(*mark))
             && (self.artifact_type.is_empty() || IMAGE_TYPES.contains(&self.artifact_type.as_str()))
             && self.platform.as_ref().is_none_or(|platform| platform.os != "unknown")
     }
@@ -109,7 +109,7 @@ impl Platform {
         Self { variant: String::new(), ..given.normalised() }
     }
 
-    /// The same platform under the names that containerd compares. An architecture's base variant is empty.
+    /// This platform with its names normalised as containerd does. An architecture's base variant is empty.
     fn normalised(&self) -> Self {
         let [os, architecture, variant] =
             [&self.os, &self.architecture, &self.variant].map(|name| name.to_ascii_lowercase());
@@ -128,8 +128,10 @@ impl Platform {
     }
 
     pub(crate) fn require(&self, host: &Self) -> Result<()> {
-        let mismatch = || Error::Platform { found: self.to_string(), wanted: host.to_string() };
-        self.runs_on(host).then_some(()).ok_or_else(mismatch)
+        if !self.runs_on(host) {
+            return Err(Error::Platform { found: self.to_string(), wanted: host.to_string() });
+        }
+        Ok(())
     }
 
     fn runs_on(&self, host: &Self) -> bool {
@@ -161,14 +163,14 @@ pub struct Index {
 }
 
 impl Index {
-    /// The image for `host`, in its plainest variant.
+    /// The image for `host`. Of several variants, it takes the lowest.
     pub fn entry_for(&self, host: &Platform) -> Result<&Descriptor> {
         let images = self.manifests.iter().filter(|entry| entry.is_image());
         let fits = images.clone().filter(|entry| entry.platform.as_ref().is_none_or(|p| p.runs_on(host)));
-        let plainest = fits.min_by_key(|entry| {
+        let lowest = fits.min_by_key(|entry| {
             (entry.platform.is_none(), entry.platform.as_ref().map(|p| p.normalised().variant))
         });
-        plainest.ok_or_else(|| {
+        lowest.ok_or_else(|| {
             let platforms = images.flat_map(|entry| &entry.platform);
             let found: Vec<_> = platforms.take(20).map(Platform::to_string).collect();
             let found = if found.is_empty() { "no platform".into() } else { found.join(", ") };
@@ -205,7 +207,7 @@ impl Manifest {
         [&self.config].into_iter().chain(&self.layers).filter(|blob| seen.insert(blob.digest)).collect()
     }
 
-    /// The same blobs under OCI's media types.
+    /// Converts Docker's media types to OCI's. The blobs do not change.
     pub fn into_oci(mut self) -> Self {
         self.config.media_type = CONFIG_TYPE.into();
         for layer in &mut self.layers {
@@ -223,6 +225,7 @@ impl Manifest {
         if manifest.layers.len() > MAX_LAYERS {
             return Err(Error::TooLarge(format!("it has more than {MAX_LAYERS} layers")));
         }
+
         let is_tar = |kind: &str| {
             [".tar", ".tar+gzip", ".tar+zstd", ".tar.gzip", ".tar.zstd"].iter().any(|s| kind.ends_with(s))
         };
@@ -296,7 +299,7 @@ pub struct RunConfig {
     /// `NAME=VALUE` entries.
     #[serde(deserialize_with = "or_default")]
     pub env: Vec<String>,
-    /// The words before every command.
+    /// The arguments that go before every command.
     #[serde(deserialize_with = "or_default")]
     pub entrypoint: Vec<String>,
     /// The command when none is given.

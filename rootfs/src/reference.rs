@@ -44,7 +44,7 @@ impl ImageRef {
         if let Self::Path(at) = self { Some(&at.path) } else { None }
     }
 
-    /// The same place, at `digest`.
+    /// This reference, pinned to `digest`.
     pub fn pinned(&self, digest: Digest) -> Self {
         match self {
             Self::Named(name) => Self::Named(name.pinned(digest)),
@@ -123,7 +123,7 @@ impl ImageName {
         if let Version::Digest(digest) = self.version { Some(digest) } else { None }
     }
 
-    /// The same repository, at `digest`.
+    /// This name's repository, pinned to `digest`.
     pub fn pinned(&self, digest: Digest) -> Self {
         Self { version: Version::Digest(digest), ..self.clone() }
     }
@@ -134,7 +134,8 @@ fn is_word(text: &str, letter: fn(char) -> bool, marks: &str) -> bool {
     text.starts_with(letter) && text.ends_with(letter) && text.chars().all(|c| letter(c) || marks.contains(c))
 }
 
-/// oci-spec's parser compiles a regular expression, which takes longer than booting a guest.
+/// Parsed by hand, since oci-spec's parser compiles a regular expression, which takes longer than booting a
+/// guest.
 impl FromStr for ImageName {
     type Err = Error;
 
@@ -171,6 +172,7 @@ impl FromStr for ImageName {
         if !(1..=128).contains(&tag.len()) || tag.starts_with(['.', '-']) || !tag.chars().all(in_tag) {
             return Err(invalid("a tag has 1 to 128 letters, digits, dots, underscores and hyphens"));
         }
+
         let version = match digest {
             Some(digest) => Version::Digest(digest.parse().map_err(|reason: String| invalid(&reason))?),
             None => Version::Tag(tag.into()),

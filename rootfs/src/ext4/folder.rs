@@ -1,4 +1,4 @@
-//! A folder of the host as a filesystem. Every file in it is root's.
+//! Copies a host folder into an ext4 filesystem, in which root owns every file.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -8,9 +8,10 @@ use base::{Amount, Progress};
 use mkext4::{FsBuilder, InodeHandle, Meta, ROOT};
 
 use super::image::BUNDLE_FOLDER;
-use super::{BLOCK, Sparse, explain, writable};
+use super::{SparseFile, convert_error, writable_options};
 use crate::Error;
 use crate::error::At;
+use crate::limits::{BLOCK_SIZE, MAX_TIMESTAMP, MIN_TIMESTAMP};
 
 /// One name in a folder. The first of a list is the folder itself.
 #[derive(Debug)]
@@ -50,10 +51,13 @@ pub enum FolderError {
 }
 
 impl FolderEntry {
-    /// About how many bytes it takes on a disk, and no fewer.
+    /// An upper estimate of the bytes that it takes on a disk.
     pub fn space(&self) -> u64 {
         let len = if let FolderEntryKind::File(len) = self.kind { len } else { 0 };
-        len.max(1).div_ceil(BLOCK).saturating_mul(BLOCK).saturating_add(2 * self.name.len() as u64 + 24)
+        len.max(1)
+            .div_ceil(BLOCK_SIZE)
+            .saturating_mul(BLOCK_SIZE)
+            .saturating_add(2 * self.name.len() as u64 + 24)
     }
 }
 
@@ -83,40 +87,44 @@ pub fn write_folder<R: Read>(
     spare_mib: Option<u32>,
     progress: &dyn Progress,
 ) -> Result<Vec<Vec<(u64, u64)>>, FolderError> {
-    let failed = |error| FolderError::Disk(explain(path, error));
+    let failed = |error| FolderError::Disk(convert_error(path, error));
     let space: u64 = entries.iter().map(FolderEntry::space).sum();
     let task = progress.begin("Copying the folder", Amount::Bytes(space));
     let wanted = space.div_ceil(1 << 20) + u64::from(spare_mib.unwrap_or(0));
-    let options = writable((with_overhead_mib(wanted) + 16) as u32, *b"microagent-files");
+    let options = writable_options((with_overhead_mib(wanted) + 16) as u32, *b"microagent-files");
     let file = File::create_new(path).and_then(|file| file.set_len(options.size_bytes).map(|()| file));
     let file = file.at(path).map_err(FolderError::Disk)?;
 
-    let (mut builder, mut handles) = (FsBuilder::new(options).map_err(failed)?, Vec::<InodeHandle>::new());
+    let mut builder = FsBuilder::new(options).map_err(failed)?;
+    let mut handles = Vec::<InodeHandle>::new();
     for (index, entry) in entries.iter().enumerate() {
-        let modified = (entry.modified.0.clamp(super::EARLIEST, super::LATEST), entry.modified.1);
+        let modified = (entry.modified.0.clamp(MIN_TIMESTAMP, MAX_TIMESTAMP), entry.modified.1);
         let meta = Meta { ctime: Some(entry.changed), ..Meta::new(entry.mode, 0, 0, modified) };
-        let unfit = |error| FolderError::Entry(index, error);
+        let bad_entry = |error| FolderError::Entry(index, error);
         let (parent, name) = match entry.parent {
-            Some(parent) => (handles[parent], as_name(&entry.name, 255).map_err(unfit)?),
+            Some(parent) => (handles[parent], as_name(&entry.name, 255).map_err(bad_entry)?),
             None => (ROOT, BUNDLE_FOLDER),
         };
         let handle = match &entry.kind {
             FolderEntryKind::Folder => builder.mkdir(parent, name, meta),
             FolderEntryKind::File(len) => builder.file(parent, name, meta, *len),
             FolderEntryKind::Symlink(target) => {
-                builder.symlink(parent, name, as_name(target, 4095).map_err(unfit)?, meta)
+                builder.symlink(parent, name, as_name(target, 4095).map_err(bad_entry)?, meta)
             }
         };
         handles.push(handle.map_err(|error| FolderError::Entry(index, io::Error::other(error)))?);
     }
+
     let layout = builder.seal().map_err(failed)?;
-    let mut writer = layout.writer(Sparse(&file)).map_err(failed)?;
+    let mut writer = layout.writer(SparseFile(&file)).map_err(failed)?;
     for (index, entry) in entries.iter().enumerate() {
         if let FolderEntryKind::File(1..) = entry.kind {
-            let mut source = Source(open(index).map_err(|error| FolderError::Entry(index, error))?, None);
+            let reader = open(index).map_err(|error| FolderError::Entry(index, error))?;
+            let mut source = SourceFile { reader, error: None };
             let filled = writer.fill(handles[index], &mut source);
-            filled.map_err(|error| {
-                source.1.map_or_else(|| failed(error), |own| FolderError::Entry(index, own))
+            filled.map_err(|error| match source.error {
+                Some(read_error) => FolderError::Entry(index, read_error),
+                None => failed(error),
             })?;
         }
         task.advance(entry.space());
@@ -125,12 +133,15 @@ pub fn write_folder<R: Read>(
     Ok(handles.into_iter().map(|handle| layout.extents(handle)).collect())
 }
 
-/// A file, and its error, which mkext4 would not tell from the disk's.
-struct Source<R>(R, Option<io::Error>);
+/// A reader that keeps its last error, since mkext4 does not tell read errors from the disk's.
+struct SourceFile<R> {
+    reader: R,
+    error: Option<io::Error>,
+}
 
-impl<R: Read> Read for Source<R> {
+impl<R: Read> Read for SourceFile<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.1 = self.0.read_exact(buffer).err();
-        self.1.as_ref().map_or(Ok(buffer.len()), |error| Err(error.kind().into()))
+        self.error = self.reader.read_exact(buffer).err();
+        self.error.as_ref().map_or(Ok(buffer.len()), |error| Err(error.kind().into()))
     }
 }

@@ -7,12 +7,13 @@ use std::path::Path;
 use base::{Amount, Digest, Progress};
 use mkext4::{FsBuilder, InodeCount, InodeHandle, Options, ROOT};
 
-use super::{BLOCK, LOST_AND_FOUND, Sparse, explain, writable};
+use super::{LOST_AND_FOUND, SparseFile, convert_error, writable_options};
 use crate::Error;
 use crate::error::{At, Result};
 use crate::layers::{self, Kind, Layer, Node, NodeId, Origin, Shape, Tree};
+use crate::limits::BLOCK_SIZE;
 
-/// Names this conversion. Change it whenever the same image would give other bytes.
+/// The version of this conversion. Change it whenever the same image would give different bytes.
 pub const BUILDER: &str = "1-mkext4-0.0.3";
 
 /// The smallest journal that Linux accepts. Nothing writes to an image.
@@ -56,15 +57,16 @@ pub fn write_image(
     // The layers are read twice, since all sizes must be known before any contents are placed.
     let work = Amount::Items(2 * layers.iter().map(|layer| layer.size).sum::<u64>());
     let task = &*progress.begin("Building the filesystem", work);
-    let failed = |error| explain(path, error);
+    let failed = |error| convert_error(path, error);
     let tree = layers::merge(layers, task)?;
+
     let mut options = plan(&tree, digest);
     // Room for the larger journal and inode tables of a disk that will be written to.
     let enough = (options.size_bytes + options.size_bytes / 4).div_ceil(1 << 20);
     match purpose {
         Purpose::Image(Some(mib)) if u64::from(mib) < enough => return Err(Error::TooSmall(mib, enough)),
-        Purpose::Image(Some(mib)) => options = writable(mib, options.fs_uuid),
-        Purpose::Bundle(Some(spare)) => options = writable(spare + enough as u32, options.fs_uuid),
+        Purpose::Image(Some(mib)) => options = writable_options(mib, options.fs_uuid),
+        Purpose::Bundle(Some(spare)) => options = writable_options(spare + enough as u32, options.fs_uuid),
         Purpose::Image(None) | Purpose::Bundle(None) => {}
     }
     file.set_len(options.size_bytes).at(path)?;
@@ -78,8 +80,9 @@ pub fn write_image(
     };
     let mut contents = declare(&tree, &mut builder, top)?;
     drop(tree);
+
     let layout = builder.seal().map_err(failed)?;
-    let mut writer = layout.writer(Sparse(file)).map_err(failed)?;
+    let mut writer = layout.writer(SparseFile(file)).map_err(failed)?;
     for (layer, blob) in layers.iter().enumerate() {
         blob.scan(&Default::default(), task, |position, entry, mut stored| {
             if let Some(handle) = contents.remove(&Origin { layer, position }) {
@@ -95,7 +98,7 @@ pub fn write_image(
     writer.finish().map(drop).map_err(failed)
 }
 
-/// Every name in the tree, each folder before its contents: its folder, its name and its node.
+/// Yields the parent, name and node of every entry in the tree, each folder before its contents.
 fn walk(tree: &Tree) -> impl Iterator<Item = (NodeId, &str, NodeId)> {
     let children = |folder: NodeId| {
         let names = if let Kind::Folder(names) = &tree.node(folder).kind { Some(names) } else { None };
@@ -103,31 +106,34 @@ fn walk(tree: &Tree) -> impl Iterator<Item = (NodeId, &str, NodeId)> {
         let entries = names.map(move |(name, entry)| (folder, name.as_str(), entry.node));
         entries.filter(|(folder, name, _)| (*folder, *name) != (Tree::ROOT, LOST_AND_FOUND))
     };
-    let mut ahead: Vec<_> = children(Tree::ROOT).collect();
-    std::iter::from_fn(move || ahead.pop().inspect(|(.., node)| ahead.extend(children(*node))))
+    let mut stack: Vec<_> = children(Tree::ROOT).collect();
+    std::iter::from_fn(move || stack.pop().inspect(|(.., node)| stack.extend(children(*node))))
 }
 
-/// A filesystem that is sure to hold the tree. The file is sparse, so spare room costs nothing.
+/// Options for a filesystem that is sure to hold the tree. The file is sparse, so spare room costs nothing.
 fn plan(tree: &Tree, digest: Digest) -> Options {
-    let (mut seen, mut bytes) = (HashSet::new(), 0);
+    let mut seen = HashSet::new();
+    let mut bytes = 0;
     for (_, name, id) in walk(tree) {
         bytes += 2 * (name.len() as u64 + 12);
         if seen.insert(id) {
             let node = tree.node(id);
-            bytes += if node.xattrs.is_empty() { 0 } else { BLOCK };
+            bytes += if node.xattrs.is_empty() { 0 } else { BLOCK_SIZE };
             bytes += match &node.kind {
-                Kind::File(shape, _) => shape.stored_len().next_multiple_of(BLOCK) + shape.index_len(),
-                _ => BLOCK,
+                Kind::File(shape, _) => shape.stored_len().next_multiple_of(BLOCK_SIZE) + shape.index_len(),
+                _ => BLOCK_SIZE,
             };
         }
     }
+
     let inodes = seen.len() as u64 + 32;
-    // A group of blocks holds at most as many inodes.
-    let blocks = (bytes.div_ceil(BLOCK) + inodes / INODES_PER_BLOCK).max(inodes);
+    // A block group holds no more inodes than blocks.
+    let blocks = (bytes.div_ceil(BLOCK_SIZE) + inodes / INODES_PER_BLOCK).max(inodes);
     let blocks = blocks + blocks / 32 + 4 * u64::from(JOURNAL_BLOCKS);
+
     let mut uuid = [0; 16];
     uuid.copy_from_slice(&digest.as_bytes()[..16]);
-    let mut options = Options::new(blocks.next_multiple_of(2048) * BLOCK, uuid, 0);
+    let mut options = Options::new(blocks.next_multiple_of(2048) * BLOCK_SIZE, uuid, 0);
     options.inodes = InodeCount::Exact(inodes as u32);
     options.journal_blocks = Some(JOURNAL_BLOCKS);
     options.reserved_percent = 0;
@@ -143,7 +149,8 @@ fn declare(tree: &Tree, builder: &mut FsBuilder, top: InodeHandle) -> Result<BTr
         .and_then(|()| set_xattrs(builder, top, root))
         .map_err(|e| refused("/", e))?;
 
-    let (mut handles, mut contents) = (HashMap::from([(Tree::ROOT, top)]), BTreeMap::new());
+    let mut handles = HashMap::from([(Tree::ROOT, top)]);
+    let mut contents = BTreeMap::new();
     for (folder, name, id) in walk(tree) {
         let (parent, node) = (handles[&folder], tree.node(id));
         if let Some(existing) = handles.get(&id) {

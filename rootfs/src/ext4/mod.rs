@@ -15,20 +15,15 @@ pub use self::folder::{FolderEntry, FolderEntryKind, FolderError, with_overhead_
 pub use self::image::{BUILDER, BUNDLE_FOLDER, Purpose, write_bundle, write_image};
 use crate::Error;
 use crate::error::{At, Result};
-
-pub const BLOCK: u64 = 4096;
-
-/// The times that ext4 can hold: from 1901 to 2446.
-pub const EARLIEST: i64 = -(1 << 31);
-pub const LATEST: i64 = (3 << 32) + (1 << 31) - 1;
+use crate::limits::BLOCK_SIZE;
 
 /// mkext4 makes this folder in every filesystem.
 const LOST_AND_FOUND: &str = "lost+found";
 
 /// A new file, whose unwritten parts read as zeros.
-struct Sparse<'a>(&'a File);
+struct SparseFile<'a>(&'a File);
 
-impl RegionSink for Sparse<'_> {
+impl RegionSink for SparseFile<'_> {
     fn data(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         self.0.write_all_at(bytes, offset)
     }
@@ -38,18 +33,18 @@ impl RegionSink for Sparse<'_> {
     }
 }
 
-fn explain(path: &Path, error: mkext4::Error) -> Error {
+fn convert_error(path: &Path, error: mkext4::Error) -> Error {
     match error {
         mkext4::Error::Io(error) => Error::Io(path.to_owned(), error),
         other => Error::Unsupported(format!("ext4 cannot hold it: {other}")),
     }
 }
 
-fn writable(size_mib: u32, uuid: [u8; 16]) -> Options {
+fn writable_options(size_mib: u32, uuid: [u8; 16]) -> Options {
     let mut options = Options::new(u64::from(size_mib) << 20, uuid, 0);
-    // Package trees are mostly tiny files, so there is an inode for nearly every block. With quite as
-    // many, 16 groups' tables would overflow the first group, and a debug build of mkext4 would panic.
-    let blocks = options.size_bytes / BLOCK;
+    // Package trees are mostly tiny files, so there is an inode for nearly every block. With exactly one per
+    // block, 16 groups' tables would overflow the first group, and a debug build of mkext4 would panic.
+    let blocks = options.size_bytes / BLOCK_SIZE;
     options.inodes = InodeCount::Exact((blocks - blocks / 64).try_into().unwrap_or(u32::MAX));
     options.reserved_percent = 0;
     options
@@ -61,8 +56,9 @@ pub fn format_overlay_disk(path: &Path, size_mib: u32, upper: &str, work: &str) 
     let len = u64::from(size_mib) << 20;
     let file = File::options().read(true).write(true).create(true).truncate(true).open(path).at(path)?;
     file.set_len(len).at(path)?;
+
     let format = || {
-        let mut builder = FsBuilder::new(writable(size_mib, *b"microagent-write"))?;
+        let mut builder = FsBuilder::new(writable_options(size_mib, *b"microagent-write"))?;
         let folder = Meta::new(0o755, 0, 0, (0, 0));
         builder.mkdir(ROOT, work, folder)?;
         let upper = builder.mkdir(ROOT, upper, folder)?;
@@ -73,9 +69,9 @@ pub fn format_overlay_disk(path: &Path, size_mib: u32, upper: &str, work: &str) 
             Meta::new(0, 0, 0, (0, 0)),
             SpecialKind::Char { major: 0, minor: 0 },
         )?;
-        builder.seal()?.writer(Sparse(&file))?.finish()
+        builder.seal()?.writer(SparseFile(&file))?.finish()
     };
-    format().map_err(|error| explain(path, error))?;
+    format().map_err(|error| convert_error(path, error))?;
     Ok(file)
 }
 

@@ -30,23 +30,23 @@ pub struct Entry {
     pub pieces: Option<Vec<Range<u64>>>,
 }
 
-/// Reading from it gives the stored bytes of the last entry.
+/// A tar reader. Its `Read` gives the stored bytes of the entry that `next` last returned.
 pub struct Archive<R> {
     source: R,
     parser: Parser,
     /// Bytes taken from the source and not yet used.
-    ahead: Vec<u8>,
+    buffered: Vec<u8>,
     /// What is left of the entry's contents, and the padding after them.
-    left: u64,
+    remaining: u64,
     padding: u64,
 }
 
-fn ours(error: Error) -> io::Error {
+fn into_io_error(error: Error) -> io::Error {
     io::Error::other(error)
 }
 
 fn header_too_long() -> io::Error {
-    ours(Error::TooLarge(format!(
+    into_io_error(Error::TooLarge(format!(
         "one entry has more than {} MiB of names and attributes",
         MAX_HEADER_BYTES >> 20
     )))
@@ -62,25 +62,26 @@ impl<R: Read> Archive<R> {
         let mut parser = Parser::new(limits);
         // Otherwise a time before 1970 is an error.
         parser.set_ignore_pax_errors(true);
-        Self { source, parser, ahead: Vec::new(), left: 0, padding: 0 }
+        Self { source, parser, buffered: Vec::new(), remaining: 0, padding: 0 }
     }
 
     pub fn next(&mut self) -> io::Result<Option<Entry>> {
         io::copy(self, &mut io::sink())?;
         // Some writers leave out the last padding, and the blocks that mark the end.
         self.fill(self.padding as usize)?;
-        self.ahead.drain(..self.ahead.len().min(std::mem::take(&mut self.padding) as usize));
+        self.buffered.drain(..self.buffered.len().min(std::mem::take(&mut self.padding) as usize));
+
         loop {
-            let (consumed, entry) = match self.parser.parse(&self.ahead) {
+            let (consumed, entry) = match self.parser.parse(&self.buffered) {
                 Ok(ParseEvent::NeedData { min_bytes }) => {
-                    // A sparse map is parsed again from its start each time, so it is read in leaps.
-                    let (had, leap) =
-                        (self.ahead.len(), if self.ahead.len() >= 4 * HEADER_SIZE { 2 } else { 1 });
-                    self.fill(min_bytes.max(leap * had).max(had + 1))?;
-                    match self.ahead.len() {
+                    // A sparse map is parsed again from its start each time, so the buffer grows by doubling.
+                    let had = self.buffered.len();
+                    let growth = if had >= 4 * HEADER_SIZE { 2 } else { 1 };
+                    self.fill(min_bytes.max(growth * had).max(had + 1))?;
+                    match self.buffered.len() {
                         len if len as u64 > 4 * MAX_HEADER_BYTES => return Err(header_too_long()),
                         len if len > had => continue,
-                        _ if self.ahead.iter().all(|byte| *byte == 0) => return Ok(None),
+                        _ if self.buffered.iter().all(|byte| *byte == 0) => return Ok(None),
                         _ => return Err(ErrorKind::UnexpectedEof.into()),
                     }
                 }
@@ -95,14 +96,16 @@ impl<R: Read> Archive<R> {
                 }
                 Err(ParseError::MetadataTooLarge { .. }) => return Err(header_too_long()),
                 Err(ParseError::TooManySparseEntries { limit, .. }) => {
-                    return Err(ours(Error::TooLarge(format!("a sparse file has more than {limit} pieces"))));
+                    return Err(into_io_error(Error::TooLarge(format!(
+                        "a sparse file has more than {limit} pieces"
+                    ))));
                 }
                 Err(error) => return Err(io::Error::new(ErrorKind::InvalidData, error)),
             };
-            self.ahead.drain(..consumed);
+            self.buffered.drain(..consumed);
             if let Some(entry) = entry {
-                self.left = entry.stored_len();
-                self.padding = self.left.wrapping_neg() % HEADER_SIZE as u64;
+                self.remaining = entry.stored_len();
+                self.padding = self.remaining.wrapping_neg() % HEADER_SIZE as u64;
                 return Ok(Some(entry));
             }
         }
@@ -110,9 +113,9 @@ impl<R: Read> Archive<R> {
 
     /// Reads ahead to `len` bytes, or to the end.
     fn fill(&mut self, len: usize) -> io::Result<()> {
-        let wanted = len.saturating_sub(self.ahead.len());
-        self.ahead.reserve(wanted);
-        self.source.by_ref().take(wanted as u64).read_to_end(&mut self.ahead).map(drop)
+        let wanted = len.saturating_sub(self.buffered.len());
+        self.buffered.reserve(wanted);
+        self.source.by_ref().take(wanted as u64).read_to_end(&mut self.buffered).map(drop)
     }
 
     pub fn into_source(self) -> R {
@@ -123,33 +126,33 @@ impl<R: Read> Archive<R> {
 impl<R: Read + Seek> Archive<R> {
     /// Skips the entry's contents without reading them, and returns where they start.
     pub fn seek_past_contents(&mut self) -> io::Result<u64> {
-        let start = self.source.stream_position()? - self.ahead.len() as u64;
-        self.source.seek(SeekFrom::Start(start.saturating_add(std::mem::take(&mut self.left))))?;
-        self.ahead.clear();
+        let start = self.source.stream_position()? - self.buffered.len() as u64;
+        self.source.seek(SeekFrom::Start(start.saturating_add(std::mem::take(&mut self.remaining))))?;
+        self.buffered.clear();
         Ok(start)
     }
 }
 
 impl<R: Read> Read for Archive<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.left == 0 || buffer.is_empty() {
+        if self.remaining == 0 || buffer.is_empty() {
             return Ok(0);
         }
-        let len = self.ahead.as_slice().chain(&mut self.source).take(self.left).read(buffer)?;
-        self.ahead.drain(..len.min(self.ahead.len()));
-        self.left -= len as u64;
+        let len = self.buffered.as_slice().chain(&mut self.source).take(self.remaining).read(buffer)?;
+        self.buffered.drain(..len.min(self.buffered.len()));
+        self.remaining -= len as u64;
         if len == 0 { Err(ErrorKind::UnexpectedEof.into()) } else { Ok(len) }
     }
 }
 
 fn text(bytes: &[u8]) -> io::Result<String> {
     let not_text =
-        |_| ours(Error::Unsupported(format!("the name \"{}\" is not UTF-8", bytes.escape_ascii())));
+        |_| into_io_error(Error::Unsupported(format!("the name \"{}\" is not UTF-8", bytes.escape_ascii())));
     str::from_utf8(bytes).map(str::to_owned).map_err(not_text)
 }
 
 /// A PAX time: decimal seconds, perhaps negative, perhaps with a fraction.
-fn precise_time(text: &str) -> Option<(i64, u32)> {
+fn parse_pax_time(text: &str) -> Option<(i64, u32)> {
     let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
     let (whole, nanos): (i64, u32) = (seconds.parse().ok()?, format!("{fraction:0<9.9}").parse().ok()?);
     Some(if text.starts_with('-') && nanos > 0 {
@@ -165,7 +168,7 @@ impl Entry {
         let mut pax = PaxExtensions::new(parsed.pax.unwrap_or_default()).map_while(Result::ok);
         let mtime = pax
             .find(|record| record.key() == Ok(PAX_MTIME))
-            .and_then(|record| precise_time(record.value().ok()?));
+            .and_then(|record| parse_pax_time(record.value().ok()?));
         let has_contents = !matches!(parsed.entry_type, Link | Symlink | Char | Block | Directory | Fifo);
         let xattrs = parsed.xattrs.iter().map(|(name, value)| Ok((text(name)?, value.to_vec())));
         Ok(Self {
@@ -187,7 +190,7 @@ impl Entry {
         let stored = self.len;
         let sparse = Self { pieces: Some(pieces), len, ..self };
         if !in_order || sparse.stored_len() != stored {
-            return Err(ours(Error::Corrupt(format!(
+            return Err(into_io_error(Error::Corrupt(format!(
                 "the sparse file {:?} has an impossible map",
                 sparse.path
             ))));
@@ -209,7 +212,7 @@ mod tests {
 
     #[test]
     fn pax_times_keep_their_fractions_and_signs() {
-        let times = ["12", "12.5", "12.0000000019", "-1.25", "soon"].map(precise_time);
+        let times = ["12", "12.5", "12.0000000019", "-1.25", "soon"].map(parse_pax_time);
         assert_eq!(
             times,
             [Some((12, 0)), Some((12, 500_000_000)), Some((12, 1)), Some((-2, 750_000_000)), None]

@@ -8,7 +8,7 @@ use super::sparse::Shape;
 use super::tree::{Kind, Node, Origin};
 use crate::Error;
 use crate::error::Result;
-use crate::ext4::{EARLIEST, LATEST};
+use crate::limits::{MAX_TIMESTAMP, MIN_TIMESTAMP};
 
 const WHITEOUT: &str = ".wh.";
 const OPAQUE: &str = ".wh..wh..opq";
@@ -37,6 +37,7 @@ impl Change {
             name.drain(..WHITEOUT.len());
             return Ok((path, Self::Whiteout));
         }
+
         let [major, minor] = entry.device;
         let kind = match entry.kind {
             EntryType::Link => return Ok((path, Self::Link(components(&entry.target)?))),
@@ -58,6 +59,7 @@ impl Change {
             EntryType::Fifo => Kind::Special(SpecialKind::Fifo),
             other => return Err(Error::Unsupported(format!("{:?} has the tar type {other:?}", entry.path))),
         };
+
         let malformed = |what| Error::Corrupt(format!("{:?} has {what}", entry.path));
         let [Ok(uid), Ok(gid)] = entry.owner.map(u32::try_from) else {
             return Err(malformed("an impossible owner"));
@@ -75,7 +77,7 @@ impl Change {
             (entry.mode & 0o7777) as u16,
             uid,
             gid,
-            (entry.mtime.0.clamp(EARLIEST, LATEST), entry.mtime.1),
+            (entry.mtime.0.clamp(MIN_TIMESTAMP, MAX_TIMESTAMP), entry.mtime.1),
         );
         Ok((path, Self::Add(Node { meta, xattrs: kept.map(on_disk).collect::<Result<_>>()?, kind })))
     }
@@ -88,7 +90,9 @@ fn components(path: &str) -> Result<Vec<String>> {
         match name {
             "" | "." => {}
             ".." => {
-                _ = names.pop().ok_or_else(|| Error::Corrupt(format!("{path:?} climbs out of the image")))?
+                if names.pop().is_none() {
+                    return Err(Error::Corrupt(format!("{path:?} climbs out of the image")));
+                }
             }
             name => names.push(name.to_owned()),
         }
@@ -98,8 +102,8 @@ fn components(path: &str) -> Result<Vec<String>> {
 
 const ACL: &str = "system.posix_acl_";
 
-/// Other namespaces mean nothing to Linux, and overlayfs would obey its own attributes. An SELinux
-/// label belongs to the host that built the image.
+/// Whether to keep an extended attribute. Other namespaces mean nothing to Linux, overlayfs would obey its
+/// own attributes, and an SELinux label belongs to the host that built the image.
 fn is_kept(xattr: &str) -> bool {
     ["user.", "security.", "trusted.", ACL].iter().any(|space| xattr.starts_with(space))
         && !xattr.starts_with("trusted.overlay.")

@@ -62,7 +62,8 @@ impl Layer {
                 Archive::new(BufReader::with_capacity(256 << 10, Limited(decompress(blob)?, expanded)));
             for position in 0.. {
                 let Some(entry) = archive.next()? else { break };
-                // An honest header gives a bomb away before any of it is read.
+                // If the header states its true size, a decompression bomb is caught before any of it is
+                // read.
                 check_expanded(expanded.load(Ordering::Relaxed).saturating_add(entry.len))
                     .map_err(io::Error::other)?;
                 expanded.fetch_add(entry.len - entry.stored_len(), Ordering::Relaxed);
@@ -70,16 +71,17 @@ impl Layer {
                     return Ok(());
                 }
             }
+
             // A compressed stream's own checksum comes after the archive's end.
-            if io::copy(&mut archive.into_source().take(MAX_TRAILING_BYTES), &mut io::sink())?
-                == MAX_TRAILING_BYTES
-            {
+            let trailing = io::copy(&mut archive.into_source().take(MAX_TRAILING_BYTES), &mut io::sink())?;
+            if trailing == MAX_TRAILING_BYTES {
                 let excess =
                     format!("a layer goes on for {} MiB after its last entry", MAX_TRAILING_BYTES >> 20);
                 return Err(io::Error::other(Error::TooLarge(excess)));
             }
             Ok(())
         };
+
         let name =
             if self.has_whiteouts { format!("layer {}", self.digest.short()) } else { "the archive".into() };
         scan().map_err(|error: io::Error| match error.downcast() {
@@ -93,7 +95,8 @@ impl Layer {
 
 /// Applies the layers' headers in order. File contents stay in the layers.
 pub fn merge(layers: &[Layer], task: &dyn Task) -> Result<Tree> {
-    let (mut tree, expanded) = (Tree::default(), AtomicU64::new(0));
+    let mut tree = Tree::default();
+    let expanded = AtomicU64::new(0);
     for (layer, blob) in layers.iter().enumerate() {
         blob.scan(&expanded, task, |position, entry, _| {
             let (path, change) = Change::of(entry, Origin { layer, position }, blob.has_whiteouts)?;

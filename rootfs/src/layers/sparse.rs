@@ -1,13 +1,13 @@
-//! Tar records a file's holes to the byte, and ext4 only to the block.
+//! Sparse files. Tar records a file's holes to the byte, and ext4 only to the block.
 
 use std::io::{self, Read};
 use std::ops::Range;
 
 use mkext4::SparseSeg;
 
-use crate::ext4::BLOCK;
+use crate::limits::BLOCK_SIZE;
 
-/// How a file lies on the disk.
+/// A file's layout on the disk.
 pub enum Shape {
     Whole(u64),
     Sparse(Box<[SparseSeg]>),
@@ -17,7 +17,7 @@ pub enum Shape {
 fn blocks(pieces: &[Range<u64>], len: u64) -> Vec<Range<u64>> {
     let mut runs: Vec<Range<u64>> = Vec::new();
     for piece in pieces.iter().filter(|piece| !piece.is_empty()) {
-        let run = piece.start / BLOCK * BLOCK..piece.end.next_multiple_of(BLOCK).min(len);
+        let run = piece.start / BLOCK_SIZE * BLOCK_SIZE..piece.end.next_multiple_of(BLOCK_SIZE).min(len);
         match runs.last_mut() {
             Some(last) if last.end >= run.start => last.end = run.end,
             _ => runs.push(run),
@@ -31,8 +31,12 @@ impl Shape {
         let Some(pieces) = pieces else { return Self::Whole(len) };
         let (mut segments, mut at) = (Vec::new(), 0);
         for run in blocks(pieces, len).into_iter().chain(std::iter::once(len..len)) {
-            segments.extend((run.start > at).then(|| SparseSeg::Hole(run.start - at)));
-            segments.extend((!run.is_empty()).then(|| SparseSeg::Data(run.end - run.start)));
+            if run.start > at {
+                segments.push(SparseSeg::Hole(run.start - at));
+            }
+            if !run.is_empty() {
+                segments.push(SparseSeg::Data(run.end - run.start));
+            }
             at = run.end;
         }
         Self::Sparse(segments.into())
@@ -50,17 +54,17 @@ impl Shape {
 
     /// Room enough for the extent tree that its holes call for.
     pub fn index_len(&self) -> u64 {
-        if let Self::Sparse(segments) = self { BLOCK + 16 * segments.len() as u64 } else { 0 }
+        if let Self::Sparse(segments) = self { BLOCK_SIZE + 16 * segments.len() as u64 } else { 0 }
     }
 }
 
 /// The contents of the file's blocks: the `stored` pieces, with zeros to round them out.
 pub fn whole_blocks(pieces: &[Range<u64>], len: u64, stored: impl Read) -> impl Read {
     let mut parts = Vec::new();
-    let mut ahead = pieces.iter().filter(|piece| !piece.is_empty()).peekable();
+    let mut remaining = pieces.iter().filter(|piece| !piece.is_empty()).peekable();
     for run in blocks(pieces, len) {
         let mut at = run.start;
-        while let Some(piece) = ahead.next_if(|piece| piece.start < run.end) {
+        while let Some(piece) = remaining.next_if(|piece| piece.start < run.end) {
             parts.extend([Part::Zeros(piece.start - at), Part::Stored(piece.end - piece.start)]);
             at = piece.end;
         }
@@ -76,7 +80,7 @@ enum Part {
 }
 
 struct Padded<R> {
-    /// The next is last.
+    /// The remaining parts, in reverse order.
     parts: Vec<Part>,
     stored: R,
 }

@@ -8,8 +8,7 @@ use super::entry::Change;
 use super::sparse::Shape;
 use crate::Error;
 use crate::error::Result;
-use crate::ext4::BLOCK;
-use crate::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_FOLDERS, MAX_METADATA_BYTES, MAX_SYMLINKS};
+use crate::limits::{BLOCK_SIZE, MAX_DEPTH, MAX_ENTRIES, MAX_FOLDERS, MAX_METADATA_BYTES, MAX_SYMLINKS};
 
 pub type NodeId = usize;
 
@@ -28,7 +27,7 @@ pub struct Node {
 }
 
 pub enum Kind {
-    Folder(BTreeMap<String, Name>),
+    Folder(BTreeMap<String, DirEntry>),
     File(Shape, Origin),
     Symlink(String),
     Special(SpecialKind),
@@ -36,9 +35,9 @@ pub enum Kind {
 
 /// An entry of a folder.
 #[derive(Clone, Copy)]
-pub struct Name {
+pub struct DirEntry {
     pub node: NodeId,
-    /// The last layer to add this, or anything under it. A whiteout spares its own layer's work.
+    /// The last layer to add this, or anything under it. A whiteout does not remove what its own layer added.
     layer: usize,
 }
 
@@ -68,7 +67,7 @@ impl Tree {
     }
 
     pub(super) fn apply(&mut self, path: &[String], change: Change, layer: usize) -> Result<()> {
-        self.charge(path, &change)?;
+        self.count_against_limits(path, &change)?;
         let corrupt = |reason: &str| Error::Corrupt(format!("{:?} {reason}", path.join("/")));
         match (path.split_last(), change) {
             (_, Change::Opaque) => {
@@ -85,22 +84,23 @@ impl Tree {
             (Some((name, parents)), Change::Link(target)) => {
                 let node = self.find_file(&target)?.ok_or_else(|| corrupt("is a hard link to no file"))?;
                 let folder = self.make_folders(parents, layer)?;
-                self.insert(folder, name, Name { node, layer });
+                self.insert(folder, name, DirEntry { node, layer });
             }
             (None, Change::Add(node @ Node { kind: Kind::Folder(_), .. })) => {
-                _ = self.restate_folder(Self::ROOT, node)
+                self.update_folder(Self::ROOT, node);
             }
             (None, _) => return Err(corrupt("replaces the root with something that is not a folder")),
         }
         Ok(())
     }
 
-    fn charge(&mut self, path: &[String], change: &Change) -> Result<()> {
+    fn count_against_limits(&mut self, path: &[String], change: &Change) -> Result<()> {
         self.changes += 1;
         self.metadata_bytes += path.last().map_or(0, String::len);
         if let Change::Add(node) = change {
             // What does not fit in an inode takes a whole block, in memory as on the disk.
-            let in_blocks = |len: usize| if len < 60 { len } else { len.next_multiple_of(BLOCK as usize) };
+            let in_blocks =
+                |len: usize| if len < 60 { len } else { len.next_multiple_of(BLOCK_SIZE as usize) };
             self.metadata_bytes +=
                 in_blocks(node.xattrs.iter().map(|(name, value)| 16 + name.len() + value.len()).sum());
             self.metadata_bytes += match &node.kind {
@@ -109,6 +109,7 @@ impl Tree {
                 _ => 0,
             };
         }
+
         if self.changes.max(self.nodes.len()) > MAX_ENTRIES {
             Err(Error::TooLarge(format!("it has more than {MAX_ENTRIES} entries")))
         } else if self.folders > MAX_FOLDERS {
@@ -127,24 +128,26 @@ impl Tree {
     fn add(&mut self, parents: &[String], name: &str, node: Node, layer: usize) -> Result<()> {
         let folder = self.make_folders(parents, layer)?;
         let id = match self.child(folder, name).filter(|old| self.is_folder(*old)) {
-            Some(old) if matches!(node.kind, Kind::Folder(_)) => self.restate_folder(old, node),
+            Some(old) if matches!(node.kind, Kind::Folder(_)) => self.update_folder(old, node),
             _ => self.push(node),
         };
-        self.insert(folder, name, Name { node: id, layer });
+        self.insert(folder, name, DirEntry { node: id, layer });
         Ok(())
     }
 
-    fn restate_folder(&mut self, id: NodeId, node: Node) -> NodeId {
-        (self.nodes[id].meta, self.nodes[id].xattrs) = (node.meta, node.xattrs);
+    fn update_folder(&mut self, id: NodeId, node: Node) -> NodeId {
+        self.nodes[id].meta = node.meta;
+        self.nodes[id].xattrs = node.xattrs;
         id
     }
 
     /// Follows the symlinks in `path` as if the image were the whole filesystem, so that neither
     /// `..` nor an absolute target leaves it. Names that do not exist are kept.
     fn resolve(&self, path: &[String]) -> Result<Vec<String>> {
-        let mut ahead: Vec<&str> = path.iter().rev().map(String::as_str).collect();
-        let (mut walked, mut symlinks) = (Vec::<(&str, Option<NodeId>)>::new(), 0);
-        while let Some(name) = ahead.pop() {
+        let mut remaining: Vec<&str> = path.iter().rev().map(String::as_str).collect();
+        let mut walked: Vec<(&str, Option<NodeId>)> = Vec::new();
+        let mut symlinks = 0;
+        while let Some(name) = remaining.pop() {
             let here = walked.last().map_or(Some(Self::ROOT), |(_, node)| *node);
             let found = here.and_then(|folder| self.child(folder, name));
             match (name, found.map(|id| &self.nodes[id].kind)) {
@@ -155,7 +158,7 @@ impl Tree {
                     if target.starts_with('/') {
                         walked.clear();
                     }
-                    ahead.extend(target.rsplit('/'));
+                    remaining.extend(target.rsplit('/'));
                 }
                 _ => walked.push((name, found)),
             }
@@ -181,7 +184,7 @@ impl Tree {
                     path.join("/")
                 )));
             }
-            self.insert(folder, name, Name { node, layer });
+            self.insert(folder, name, DirEntry { node, layer });
             Ok(node)
         })
     }
@@ -189,7 +192,7 @@ impl Tree {
     /// Removes what lower layers put in `folder`: all of it, or only at and under `name`.
     fn remove_lower(&mut self, folder: NodeId, name: Option<&String>, layer: usize) {
         let Kind::Folder(names) = &mut self.nodes[folder].kind else { return };
-        let spared: Vec<NodeId> = match name {
+        let kept: Vec<NodeId> = match name {
             Some(name) if names.get(name).is_some_and(|entry| entry.layer == layer) => vec![names[name].node],
             Some(name) => {
                 names.remove(name);
@@ -201,7 +204,9 @@ impl Tree {
                 names.values().map(|entry| entry.node).collect()
             }
         };
-        spared.into_iter().for_each(|node| self.remove_lower(node, None, layer));
+        for node in kept {
+            self.remove_lower(node, None, layer);
+        }
     }
 
     /// The node at `path`, unless it is a folder. A symlink there is not followed.
@@ -224,7 +229,7 @@ impl Tree {
         matches!(self.nodes[id].kind, Kind::Folder(_))
     }
 
-    fn insert(&mut self, folder: NodeId, name: &str, entry: Name) {
+    fn insert(&mut self, folder: NodeId, name: &str, entry: DirEntry) {
         if let Kind::Folder(names) = &mut self.nodes[folder].kind {
             names.insert(name.to_owned(), entry);
         }

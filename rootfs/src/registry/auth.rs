@@ -14,19 +14,19 @@ use serde::Deserialize;
 
 use super::Access;
 use super::credentials::{self, Credential};
-use super::refusal::{is_from_a_registry, refusal};
+use super::response_error::{is_from_a_registry, response_error};
 use super::session::Failure;
-use super::transport::{SILENCE_TIMEOUT, Transport};
+use super::transport::{IDLE_TIMEOUT, Transport};
 use crate::Error;
 
 /// What goes in the `Authorization` header.
 #[derive(Clone, PartialEq)]
-pub enum Pass {
+pub enum Authorization {
     Basic(String, String),
     Bearer(String),
 }
 
-impl Pass {
+impl Authorization {
     pub fn attach(&self, request: RequestBuilder) -> RequestBuilder {
         match self {
             Self::Basic(user, password) => request.basic_auth(user, Some(password)),
@@ -40,12 +40,13 @@ pub struct Login {
     repository: String,
     access: Access,
     may_log_in: bool,
-    /// Looked up at the first challenge. The error says why there may have been one that was missed.
+    /// The stored credential, looked up at the first challenge. The error says why the lookup failed.
     credential: OnceLock<Result<Option<(Credential, PathBuf)>, String>>,
     /// Whether the token service has refused the credential. Sending it again could lock the account.
     is_stale: AtomicBool,
-    pass: Mutex<Option<Pass>>,
-    /// The last that the registry named. Harbor names none when a token has expired, and asks for a password.
+    authorization: Mutex<Option<Authorization>>,
+    /// The last token service that the registry named. When a token has expired, Harbor names none and asks
+    /// for a password.
     token_service: Mutex<Option<TokenService>>,
 }
 
@@ -72,7 +73,7 @@ impl TokenService {
 }
 
 #[derive(Deserialize)]
-struct Grant {
+struct TokenResponse {
     token: Option<String>,
     access_token: Option<String>,
 }
@@ -86,57 +87,57 @@ impl Login {
             may_log_in,
             credential: OnceLock::new(),
             is_stale: AtomicBool::new(false),
-            pass: Mutex::new(None),
+            authorization: Mutex::new(None),
             token_service: Mutex::new(None),
         }
     }
 
-    /// One for the same repository that uses no stored login, for this reason.
+    /// A login for the same repository that uses no stored credential. `reason` is shown if access is denied.
     pub fn anonymous(&self, reason: String) -> Self {
         let fresh = Self::new(&self.registry, &self.repository, self.access, self.may_log_in);
         Self { credential: OnceLock::from(Err(reason)), ..fresh }
     }
 
-    pub fn pass(&self) -> Option<Pass> {
-        self.pass.lock().clone()
+    pub fn authorization(&self) -> Option<Authorization> {
+        self.authorization.lock().clone()
     }
 
-    /// Replaces the pass that was `refused`, unless another thread has already.
+    /// Replaces the authorization that was `refused`, unless another thread already has.
     pub fn renew(
         &self,
-        refused: Option<Pass>,
+        refused: Option<Authorization>,
         response: &Response,
         transport: &Transport,
         progress: &dyn Progress,
     ) -> Result<(), Failure> {
-        let mut pass = self.pass.lock();
-        if *pass != refused {
+        let mut authorization = self.authorization.lock();
+        if *authorization != refused {
             return Ok(());
         }
+
         // A broken helper need not stop the pull of a public image, so carry on with no credential.
-        let stored = self
-            .credential
-            .get_or_init(|| {
-                if self.may_log_in { credentials::find(&self.registry, &self.repository) } else { Ok(None) }
-            })
-            .as_ref()
-            .ok()
-            .and_then(Option::as_ref)
-            .filter(|_| !self.is_stale.load(Ordering::Relaxed));
+        let credential = self.credential.get_or_init(|| {
+            if self.may_log_in { credentials::find(&self.registry, &self.repository) } else { Ok(None) }
+        });
+        let stored = match credential {
+            Ok(Some(stored)) if !self.is_stale.load(Ordering::Relaxed) => Some(stored),
+            _ => None,
+        };
 
         let mut token_service = self.token_service.lock();
         *token_service = TokenService::named_by(response).or(token_service.take());
-        *pass = Some(match (token_service.clone(), stored) {
-            (Some(service), _) => Pass::Bearer(self.token(service, stored, transport, progress)?),
+        *authorization = Some(match (token_service.clone(), stored) {
+            (Some(service), _) => Authorization::Bearer(self.token(service, stored, transport, progress)?),
             (None, Some((Credential::Password(user, password), _))) => {
-                Pass::Basic(user.clone(), password.clone())
+                Authorization::Basic(user.clone(), password.clone())
             }
             (None, _) => return Err(self.denied().into()),
         });
         Ok(())
     }
 
-    /// A stale login need not stop the pull of a public image.
+    /// Fetches a token. If a pull's stored login is refused, it tries again anonymously, since the image may
+    /// be public.
     fn token(
         &self,
         service: TokenService,
@@ -145,7 +146,7 @@ impl Login {
         progress: &dyn Progress,
     ) -> Result<String, Failure> {
         match self.fetch_token(service.clone(), stored.map(|(credential, _)| credential), transport) {
-            Err(Failure::Final(Error::Denied(denial)))
+            Err(Failure::Permanent(Error::Denied(denial)))
                 if stored.is_some() && matches!(self.access, Access::Pull) =>
             {
                 self.is_stale.store(true, Ordering::Relaxed);
@@ -188,30 +189,28 @@ impl Login {
             }
             None => client.get(realm).query(&fields),
         };
+
         let service = format!("the token service of {}", self.registry);
         let unusable = || Error::Refused(format!("{service} gave no usable answer"));
-        let response =
-            transport.execute(request.timeout(SILENCE_TIMEOUT).build().map_err(|_| unusable())?)?;
+        let response = transport.execute(request.timeout(IDLE_TIMEOUT).build().map_err(|_| unusable())?)?;
         match response.status().as_u16() {
             200 => {}
             403 if !is_from_a_registry(&response) => return Err(transport.intercepted(&response).into()),
             400 | 401 | 403 => return Err(self.denied().into()),
-            _ => return Err(refusal(&service, response)),
+            _ => return Err(response_error(&service, response)),
         }
-        let grant: Grant = serde_json::from_reader(std::io::BufReader::new(response.take(1 << 20)))
+
+        let body: TokenResponse = serde_json::from_reader(std::io::BufReader::new(response.take(1 << 20)))
             .map_err(|_| unusable())?;
-        Ok([grant.token, grant.access_token]
-            .into_iter()
-            .flatten()
-            .find(|token| !token.is_empty())
-            .ok_or_else(unusable)?)
+        let token = [body.token, body.access_token].into_iter().flatten().find(|token| !token.is_empty());
+        Ok(token.ok_or_else(unusable)?)
     }
 
     pub fn denied(&self) -> Error {
         let Self { registry, repository, .. } = self;
         match self.credential.get() {
             _ if !self.may_log_in => Error::Barred(format!(
-                "{registry} denied access to {repository}, and this server lends no login for it"
+                "{registry} denied access to {repository}, and this server may not use a stored login for it"
             )),
             Some(Ok(Some((_, file)))) => Error::Denied(format!(
                 "{registry} denied the stored login from {} access to {repository}",

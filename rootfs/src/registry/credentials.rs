@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use docker_credential::{CredentialRetrievalError as Lookup, DockerCredential, get_credential_from_reader};
 use serde_json::{Value, json};
 
-use super::helper;
+use super::credential_helper;
 use crate::reference::DOCKER_HUB;
 
 pub enum Credential {
@@ -47,7 +47,7 @@ pub fn find(registry: &str, repository: &str) -> Result<Option<(Credential, Path
     for path in login_files() {
         match find_in(&path, registry, repository) {
             Ok(None) => {}
-            Err(error) => _ = first_error.get_or_insert(error),
+            Err(error) => first_error = first_error.or(Some(error)),
             Ok(Some(found)) => return Ok(Some((found, path))),
         }
     }
@@ -64,7 +64,8 @@ fn find_in(path: &Path, registry: &str, repository: &str) -> Result<Option<Crede
     };
     let config: Value = serde_json::from_str(&text)
         .map_err(|error| format!("{} is not JSON (line {})", path.display(), error.line()))?;
-    let auths = without_blanks(&config["auths"]);
+    let auths = normalise_auths(&config["auths"]);
+
     // Podman can store a login for part of a registry, and the longest match counts.
     let full_name = format!("{}/{repository}", registry.to_ascii_lowercase());
     let mut namespaces = std::iter::successors(Some(&*full_name), |name| Some(name.rsplit_once('/')?.0));
@@ -77,7 +78,7 @@ fn find_in(path: &Path, registry: &str, repository: &str) -> Result<Option<Crede
     // Docker asks a helper before it reads `auths`, and the crate would do the opposite.
     let named = [&config["credHelpers"][server], &config["credHelpers"][registry], &config["credsStore"]];
     let helper_name = named.into_iter().filter_map(Value::as_str).find(|name| !name.is_empty());
-    let found = match helper_name.map(|name| helper::ask(name, server)).transpose()?.flatten() {
+    let found = match helper_name.map(|name| credential_helper::ask(name, server)).transpose()?.flatten() {
         Some(found) => found,
         None => {
             match get_credential_from_reader(json!({ "auths": auths }).to_string().as_bytes(), registry) {
@@ -94,8 +95,8 @@ fn find_in(path: &Path, registry: &str, repository: &str) -> Result<Option<Crede
     })
 }
 
-/// An empty field means an absent one, and host names have no case.
-fn without_blanks(auths: &Value) -> Value {
+/// Drops empty fields, which mean the same as absent ones, and puts host names in lower case.
+fn normalise_auths(auths: &Value) -> Value {
     let fields = |entry: &Value| {
         entry
             .as_object()

@@ -1,4 +1,4 @@
-//! Keeps a pull that a stranger asked for from the host's logins and its private networks.
+//! Keeps a pull for an untrusted caller away from the host's stored logins and private networks.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
@@ -23,23 +23,23 @@ pub trait Guard: Send + Sync {
     fn objection(&self, host: &str, address: Option<IpAddr>, port: u16) -> Option<String>;
 }
 
-/// The client's resolver. It answers with the addresses that were checked, so a name cannot change its meaning
+/// The HTTP client's resolver. It answers only with addresses that were checked, which prevents DNS rebinding
 /// between the check and the connection.
-pub struct Checkpoint {
+pub struct GuardedResolver {
     guard: Arc<dyn Guard>,
     pinned: Mutex<HashMap<String, Vec<SocketAddr>>>,
 }
 
-impl Checkpoint {
+impl GuardedResolver {
     pub fn new(guard: Arc<dyn Guard>) -> Self {
         Self { guard, pinned: Mutex::default() }
     }
 
-    /// Every request comes here first: to the registry, to its token service, and to wherever they redirect.
-    pub fn admit(&self, url: &Url, route: Route) -> Result<()> {
-        let (host, port) =
-            (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
-        let host = host.trim_matches(['[', ']']);
+    /// Checks `url` against the guard. Every request is checked: to the registry, to its token service, and
+    /// to wherever they redirect.
+    pub fn check(&self, url: &Url, route: Route) -> Result<()> {
+        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        let port = url.port_or_known_default().unwrap_or_default();
         let objection = |address: &SocketAddr| self.guard.objection(host, Some(address.ip()), port);
 
         let mut pinned = self.pinned.lock();
@@ -51,13 +51,13 @@ impl Checkpoint {
                 found.iter().filter(|address| route != Route::Direct || objection(address).is_none()),
             );
             if addresses.is_empty() {
-                return barred(
+                return fail_on_objection(
                     url,
                     found.first().map_or_else(|| self.unresolved(host, port, route), objection),
                 );
             }
         }
-        barred(url, addresses.iter().find_map(objection))
+        fail_on_objection(url, addresses.iter().find_map(objection))
     }
 
     /// The objection to a name that has no address here.
@@ -73,17 +73,17 @@ impl Checkpoint {
 pub enum Route {
     Direct,
     Proxy,
-    /// Through a proxy that keeps its clients off private networks, by the operator's word.
+    /// Through a proxy that, the operator says, keeps its clients off private networks.
     TrustedProxy,
 }
 
-fn barred(url: &Url, objection: Option<String>) -> Result<()> {
+fn fail_on_objection(url: &Url, objection: Option<String>) -> Result<()> {
     let place =
         format!("{}:{}", url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
     objection.map_or(Ok(()), |reason| Err(Error::Barred(format!("a pull may not reach {place}: {reason}"))))
 }
 
-impl Resolve for Checkpoint {
+impl Resolve for GuardedResolver {
     fn resolve(&self, name: Name) -> Resolving {
         let found = match self.pinned.lock().get(name.as_str()) {
             Some(addresses) if addresses.is_empty() => Err("its name was not found".into()),

@@ -1,4 +1,4 @@
-//! A registry that is asked for another's images before that one is.
+//! Registry mirrors, which are tried before the registry itself.
 
 use std::str::FromStr;
 
@@ -6,7 +6,7 @@ use reqwest::Url;
 
 use crate::reference::DOCKER_HUB;
 
-/// It reads from `[REGISTRY=]URL`. The default registry is Docker Hub.
+/// A mirror, parsed from `[REGISTRY=]URL`. The default registry is Docker Hub.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Mirror {
     /// The registry that it stands in for.

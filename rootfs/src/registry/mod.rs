@@ -4,14 +4,14 @@
 //! honour `Retry-After` nor hold a hostile registry to a limit.
 
 mod auth;
+mod credential_helper;
 mod credentials;
-mod delay;
 mod download;
 mod guard;
-mod helper;
 mod mirror;
-mod refusal;
+mod response_error;
 mod session;
+mod slow_notice;
 mod transport;
 
 use std::fs::File;
@@ -26,7 +26,7 @@ use reqwest::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
 use reqwest::{Method, StatusCode, Url};
 
 use self::download::Download;
-use self::refusal::content_type;
+use self::response_error::content_type;
 use self::session::{Failure, Session, location};
 use crate::error::{At, Result};
 use crate::oci::{DOCKER_INDEX_TYPE, DOCKER_MANIFEST_TYPE, Descriptor, INDEX_TYPE, MANIFEST_TYPE};
@@ -80,37 +80,36 @@ impl<'a> Registry<'a> {
         self.session.url(&format!("blobs/{digest}"))
     }
 
-    fn ask_for_manifest(&self, method: Method, version: &Version) -> Result<Response, Failure> {
+    fn request_manifest(&self, method: Method, version: &Version) -> Result<Response, Failure> {
         let accept = [INDEX_TYPE, MANIFEST_TYPE, DOCKER_INDEX_TYPE, DOCKER_MANIFEST_TYPE].join(", ");
         self.session.send(method, self.manifest_url(version), |request| Ok(request.header(ACCEPT, &accept)))
     }
 
     /// The digest of the manifest or index at `version`, if HEAD gives it. A refusal is left for GET to explain.
     pub fn current_digest(&self, version: &Version) -> Result<Option<Digest>> {
-        let response = self.session.retrying(|| self.ask_for_manifest(Method::HEAD, version))?;
+        let response = self.session.retrying(|| self.request_manifest(Method::HEAD, version))?;
         Ok(announced_digest(&response).filter(|_| response.status().is_success()))
     }
 
     /// The manifest or index at `version`, checked against every digest that is known for it.
     pub fn document(&self, version: &Version) -> Result<Vec<u8>> {
         let (announced, bytes) = self.session.retrying(|| {
-            let response = self.session.expect_success(self.ask_for_manifest(Method::GET, version)?)?;
+            let response = self.session.expect_success(self.request_manifest(Method::GET, version)?)?;
             let announced = announced_digest(&response);
             if announced.is_none() && content_type(&response).starts_with("text/html") {
-                return Err(Failure::Final(Error::Blocked(
+                return Err(Failure::Permanent(Error::Blocked(
                     format!("{} answered with a web page, not an image", transport::host_of(response.url())),
                     "Check the registry's name, and whether this network wants you to sign in.".into(),
                 )));
             }
             match read_bounded("its manifest", response) {
-                Err(Error::Io(_, error)) => Err(self.session.broke_off(&error)),
+                Err(Error::Io(_, error)) => Err(self.session.interrupted(&error)),
                 bytes => Ok((announced, bytes?)),
             }
         })?;
-        let (expected, actual) = (
-            if let Version::Digest(pinned) = version { Some(*pinned) } else { announced },
-            Digest::of(&bytes),
-        );
+
+        let expected = if let Version::Digest(pinned) = version { Some(*pinned) } else { announced };
+        let actual = Digest::of(&bytes);
         match expected {
             Some(expected) if expected != actual => {
                 Err(Error::Corrupt(format!("the manifest {expected} has the digest {actual}")))
@@ -126,14 +125,17 @@ impl<'a> Registry<'a> {
             if session.send(Method::HEAD, self.blob_url(blob.digest), Ok)?.status() == StatusCode::OK {
                 return Ok(());
             }
+
             let started = session.send(Method::POST, session.url("blobs/uploads/"), |post| {
                 Ok(post.header(CONTENT_LENGTH, 0))
             })?;
             let mut url = location(&session.expect_success(started)?)?;
             url.query_pairs_mut().append_pair("digest", &blob.digest.to_string());
+
             let uploaded = session.send(Method::PUT, url, |put| {
                 let body = Body::sized(Upload(File::open(path).at(path)?, task.clone()), blob.size);
-                // The usual limit is for a silence, but for an upload it would cover the whole.
+                // The usual timeout is for an idle connection, but on an upload it would cover the whole
+                // transfer.
                 Ok(put
                     .header(CONTENT_TYPE, "application/octet-stream")
                     .body(body)

@@ -13,9 +13,9 @@ use reqwest::header::LOCATION;
 use reqwest::{Method, StatusCode, Url};
 
 use super::auth::Login;
-use super::delay::Delays;
-use super::guard::{Checkpoint, Route};
-use super::refusal::{is_from_a_registry, refusal};
+use super::guard::{GuardedResolver, Route};
+use super::response_error::{is_from_a_registry, response_error};
+use super::slow_notice::SlowRequestNotices;
 use super::transport::{Transport, host_of};
 use super::{Access, Guard, Mirror, RegistryOptions};
 use crate::error::Result;
@@ -31,24 +31,24 @@ const MAX_REDIRECTS: usize = 10;
 /// An attempt that takes this long to fail is reported before the next.
 const SLOW_ATTEMPT: Duration = Duration::from_secs(20);
 
-/// A registry that asks for more patience than this gets an error instead.
+/// If a registry's `Retry-After` is longer than this, the request fails instead of waiting.
 const MAX_WAIT: Duration = Duration::from_secs(120);
 
-/// The same for a mirror, which has the registry to fall back on.
+/// The longest wait before a mirror is retried. It is short, since the pull can fall back on the registry.
 const MAX_MIRROR_WAIT: Duration = Duration::from_secs(1);
 
 /// Why one attempt failed.
 pub enum Failure {
-    Final(Error),
-    /// No TLS connection was made, though not for want of trust. Plain HTTP might work.
+    Permanent(Error),
+    /// No TLS connection was made, for a reason other than an untrusted certificate. Plain HTTP might work.
     NoTls(Error),
     /// Another attempt may work, perhaps after a wait that the server named.
-    Passing(Error, Option<Duration>),
+    Transient(Error, Option<Duration>),
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self::Final(error)
+        Self::Permanent(error)
     }
 }
 
@@ -61,15 +61,16 @@ struct Peer {
 pub struct Session<'a> {
     name: ImageName,
     base: Url,
-    /// Its name at `base`, which a mirror may lengthen.
+    /// The repository's name at `base`, including any mirror's prefix.
     repository: String,
     is_mirror: bool,
     access: Access,
     transport: Arc<Transport>,
     guard: Option<Arc<dyn Guard>>,
-    /// By origin: that of `base`, and of each registry that it has redirected to. None is sent to another's.
+    /// The logins for `base` and for each registry that it has redirected to, by origin. A login is never
+    /// sent to another origin.
     peers: Mutex<HashMap<String, Arc<Peer>>>,
-    delays: Delays<'a>,
+    slow_notices: SlowRequestNotices<'a>,
     progress: &'a dyn Progress,
 }
 
@@ -89,18 +90,18 @@ impl<'a> Session<'a> {
         };
         let named = name.registry.as_deref().ok_or_else(|| Error::not_stored(name))?;
         if let (Some(_), Some(guard)) = (mirror, &options.guard) {
-            // A mirror is no way round a limit on the registry that it stands in for.
-            Checkpoint::new(guard.clone()).admit(&address("https", named)?, Route::Direct)?;
+            // A mirror must not bypass the guard's limit on the registry that it mirrors.
+            GuardedResolver::new(guard.clone()).check(&address("https", named)?, Route::Direct)?;
         }
 
         let registry = mirror.map_or(named, |mirror| &mirror.host);
         let (secure, plain) = (address("https", registry)?, address("http", registry)?);
         let mut transport = Transport::new(registry, &secure, options)?;
-        let delays = Delays::new(progress);
+        let slow_notices = SlowRequestNotices::new(progress);
         let lacks_tls = |transport: &Transport| {
             let request = reqwest::blocking::Request::new(Method::GET, secure.clone());
-            let probe = delays.watch(&transport.describe_route(&secure), || transport.execute(request));
-            matches!(probe, Err(Failure::NoTls(_) | Failure::Passing(..)))
+            let probe = slow_notices.watch(&transport.describe_route(&secure), || transport.execute(request));
+            matches!(probe, Err(Failure::NoTls(_) | Failure::Transient(..)))
         };
         let base = match mirror.and_then(|mirror| mirror.scheme.as_deref()) {
             Some("http") => {
@@ -120,7 +121,7 @@ impl<'a> Session<'a> {
             transport: Arc::new(transport),
             guard: options.guard.clone(),
             peers: Mutex::default(),
-            delays,
+            slow_notices,
             progress,
         };
         let login = session.new_login(registry, &session.repository);
@@ -141,9 +142,11 @@ impl<'a> Session<'a> {
         self.peers.lock().get(&url.origin().ascii_serialization()).cloned()
     }
 
-    /// The registry that `url` is in. A blob store is none, and an upload logs in only to the first.
+    /// The registry that `url` belongs to. A blob store has none, and a push logs in only to the first
+    /// registry.
     fn peer_for(&self, url: &Url) -> Result<Option<Arc<Peer>>> {
-        let (mut peers, origin) = (self.peers.lock(), url.origin().ascii_serialization());
+        let mut peers = self.peers.lock();
+        let origin = url.origin().ascii_serialization();
         if let Some(repository) = repository_in(url).filter(|_| matches!(self.access, Access::Pull))
             && let Entry::Vacant(entry) = peers.entry(origin.clone())
         {
@@ -155,7 +158,8 @@ impl<'a> Session<'a> {
         Ok(peers.get(&origin).cloned())
     }
 
-    /// The first registry's authorities may vouch for a server that it redirects to, but not for its login.
+    /// Continues anonymously with `peer`. The first registry's authorities are enough to trust a server that
+    /// it redirects to, but not enough to send that server's login.
     fn withhold_login(&self, url: &Url, peer: &Peer) {
         let (host, first) = (host_of(url), self.base.authority());
         let reason = format!(
@@ -175,18 +179,19 @@ impl<'a> Session<'a> {
         url
     }
 
-    /// Repeats `attempt` while it fails in a way that may pass.
+    /// Repeats `attempt`, with exponential backoff, while its failure is transient.
     pub fn retrying<T>(&self, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
         for number in 1.. {
             let started = Instant::now();
-            let (error, asked) = match attempt() {
+            let (error, retry_after) = match attempt() {
                 Ok(value) => return Ok(value),
-                Err(Failure::Passing(error, asked)) if number < ATTEMPTS => (error, asked),
-                Err(Failure::Final(error) | Failure::NoTls(error) | Failure::Passing(error, _)) => {
+                Err(Failure::Transient(error, retry_after)) if number < ATTEMPTS => (error, retry_after),
+                Err(Failure::Permanent(error) | Failure::NoTls(error) | Failure::Transient(error, _)) => {
                     return Err(error);
                 }
             };
-            let wait = asked.unwrap_or_default().max(FIRST_BACKOFF * (1 << (number - 1)));
+
+            let wait = retry_after.unwrap_or_default().max(FIRST_BACKOFF * (1 << (number - 1)));
             if self.is_mirror && wait > MAX_MIRROR_WAIT {
                 return Err(error);
             }
@@ -214,22 +219,25 @@ impl<'a> Session<'a> {
         for _ in 0..=MAX_REDIRECTS {
             let peer = self.peer_for(&url)?;
             let transport = peer.as_ref().map_or(&self.transport, |peer| &peer.transport);
-            let pass = peer.as_ref().and_then(|peer| peer.login.pass());
-            let request = complete(transport.client().request(method.clone(), url.clone()))?;
-            let request = pass.iter().fold(request, |request, pass| pass.attach(request)).build();
+            let authorization = peer.as_ref().and_then(|peer| peer.login.authorization());
+            let mut request = complete(transport.client().request(method.clone(), url.clone()))?;
+            if let Some(authorization) = &authorization {
+                request = authorization.attach(request);
+            }
             let unusable = |_| {
                 Error::Refused(format!(
                     "{} gave an address or token that cannot be used",
                     self.base.authority()
                 ))
             };
-            let request = request.map_err(unusable)?;
+            let request = request.build().map_err(unusable)?;
+
             let outcome = match method {
                 // An upload is answered only when it is whole.
                 Method::PUT => transport.execute(request),
-                _ => self.delays.watch(&transport.describe_route(&url), || transport.execute(request)),
+                _ => self.slow_notices.watch(&transport.describe_route(&url), || transport.execute(request)),
             };
-            if let (Err(Failure::Final(Error::Untrusted(_))), Some(peer)) = (&outcome, &peer)
+            if let (Err(Failure::Permanent(Error::Untrusted(_))), Some(peer)) = (&outcome, &peer)
                 && !Arc::ptr_eq(transport, &self.transport)
             {
                 self.withhold_login(&url, peer);
@@ -242,8 +250,9 @@ impl<'a> Session<'a> {
                     if is_from_a_registry(&response) && challengers.insert(url.origin()) =>
                 {
                     let subject = format!("the token service or credential helper of {}", host_of(&url));
-                    self.delays
-                        .watch(&subject, || peer.login.renew(pass, &response, transport, self.progress))?;
+                    self.slow_notices.watch(&subject, || {
+                        peer.login.renew(authorization, &response, transport, self.progress)
+                    })?;
                 }
                 (status, _) if status.is_redirection() => url = location(&response)?,
                 _ => return Ok(response),
@@ -259,11 +268,11 @@ impl<'a> Session<'a> {
             StatusCode::NOT_FOUND if response.url().path().contains("/manifests/") => {
                 Err(Error::NotFound(format!("{} is not in the registry", self.name)).into())
             }
-            _ => Err(refusal(&host_of(response.url()), response)),
+            _ => Err(response_error(&host_of(response.url()), response)),
         }
     }
 
-    /// Who answered 401 or 403.
+    /// The error for a 401 or a 403, which depends on who sent it.
     fn denial(&self, response: &Response) -> Error {
         let (host, status) = (host_of(response.url()), response.status());
         match self.known_peer(response.url()) {
@@ -278,10 +287,10 @@ impl<'a> Session<'a> {
         }
     }
 
-    pub fn broke_off(&self, error: &io::Error) -> Failure {
+    pub fn interrupted(&self, error: &io::Error) -> Failure {
         let inner = error.get_ref().and_then(|inner| inner.downcast_ref());
         let cause = inner.map_or_else(|| error.kind().to_string(), crate::http::cause);
-        Failure::Passing(Error::Registry(format!("the download of {} broke off: {cause}", self.name)), None)
+        Failure::Transient(Error::Registry(format!("the download of {} broke off: {cause}", self.name)), None)
     }
 }
 

@@ -15,19 +15,19 @@ use rustls::pki_types::CertificateDer;
 
 use super::RegistryOptions;
 use super::credentials::docker_dir;
-use super::guard::{Checkpoint, Route};
+use super::guard::{GuardedResolver, Route};
 use super::session::Failure;
 use crate::Error;
 use crate::error::{At, Result};
-use crate::http::{blame_proxy, cause, client_with, tls_failure};
+use crate::http::{cause, client_with, diagnose_proxy, tls_failure};
 
-/// How long a registry may be silent. A cache may fetch what it lacks before it answers.
-pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a registry may send nothing. A cache may fetch what it lacks before it answers.
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Transport {
     client: Client,
     proxies: Proxies,
-    checkpoint: Option<Arc<Checkpoint>>,
+    resolver: Option<Arc<GuardedResolver>>,
     /// The files that are trusted for every registry.
     authorities: Vec<PathBuf>,
     insecure: Vec<String>,
@@ -47,11 +47,11 @@ impl Transport {
     /// For requests that start at `base`, which is the address of `registry`.
     pub fn new(registry: &str, base: &Url, options: &RegistryOptions) -> Result<Self> {
         let proxies = Proxies::from_env()?;
-        let checkpoint = options.guard.clone().map(Checkpoint::new).map(Arc::new);
+        let resolver = options.guard.clone().map(GuardedResolver::new).map(Arc::new);
         Ok(Self {
-            client: client_for(registry, &options.authorities, &proxies, checkpoint.as_ref())?,
+            client: client_for(registry, &options.authorities, &proxies, resolver.as_ref())?,
             proxies,
-            checkpoint,
+            resolver,
             authorities: options.authorities.clone(),
             insecure: options.insecure.clone(),
             starts_on_loopback: is_loopback(base),
@@ -59,12 +59,13 @@ impl Transport {
         })
     }
 
-    /// The same, but trusting the `certs.d` folder of `registry` instead of the first registry's.
+    /// A copy of this transport that trusts the `certs.d` folder of `registry` instead of the first
+    /// registry's.
     pub fn redirected_to(&self, registry: &str) -> Result<Self> {
         Ok(Self {
-            client: client_for(registry, &self.authorities, &self.proxies, self.checkpoint.as_ref())?,
+            client: client_for(registry, &self.authorities, &self.proxies, self.resolver.as_ref())?,
             proxies: self.proxies.clone(),
-            checkpoint: self.checkpoint.clone(),
+            resolver: self.resolver.clone(),
             authorities: self.authorities.clone(),
             insecure: self.insecure.clone(),
             starts_on_loopback: self.starts_on_loopback,
@@ -83,8 +84,8 @@ impl Transport {
     }
 
     pub fn allows_plain_text(&self, url: &Url) -> bool {
-        let (host, port) =
-            (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
+        let host = url.host_str().unwrap_or_default();
+        let port = url.port_or_known_default().unwrap_or_default();
         let named = |entry: &String| {
             let entry = entry.trim().trim_start_matches("http://").trim_end_matches('/');
             entry.eq_ignore_ascii_case(host) || entry.eq_ignore_ascii_case(&format!("{host}:{port}"))
@@ -101,7 +102,9 @@ impl Transport {
             Some(_) if self.proxies.are_trusted() => Route::TrustedProxy,
             Some(_) => Route::Proxy,
         };
-        self.checkpoint.iter().try_for_each(|checkpoint| checkpoint.admit(&url, route))?;
+        if let Some(resolver) = &self.resolver {
+            resolver.check(&url, route)?;
+        }
         if url.scheme() != "https" && !(url.scheme() == "http" && self.allows_plain_text(&url)) {
             return Err(
                 Error::Untrusted(format!("the registry sent us to {} without TLS", host_of(&url))).into()
@@ -150,9 +153,9 @@ impl Transport {
         let is_slow = error.is_timeout() && !error.is_connect();
         let is_worth_retrying = is_slow || self.has_answered.load(Ordering::Relaxed);
         let error = error.with_url(url.clone());
-        if let Some(fault) = self.proxies.find_for(url).and_then(|proxy| blame_proxy(proxy, &error)) {
+        if let Some(fault) = self.proxies.find_for(url).and_then(|proxy| diagnose_proxy(proxy, &error)) {
             return match is_worth_retrying && fault.may_pass() {
-                true => Failure::Passing(fault.into(), None),
+                true => Failure::Transient(fault.into(), None),
                 false => Failure::NoTls(fault.into()),
             };
         }
@@ -164,7 +167,7 @@ impl Transport {
                 Failure::NoTls(Error::Untrusted(format!("{host} does not speak TLS: {}", cause(&error))))
             }
             None if !is_worth_retrying && error.is_connect() => Failure::NoTls(unreachable),
-            None => Failure::Passing(unreachable, None),
+            None => Failure::Transient(unreachable, None),
         }
     }
 }
@@ -173,16 +176,16 @@ fn client_for(
     registry: &str,
     authorities: &[PathBuf],
     proxies: &Proxies,
-    checkpoint: Option<&Arc<Checkpoint>>,
+    resolver: Option<&Arc<GuardedResolver>>,
 ) -> Result<Client> {
     let files = authorities.iter().cloned().chain(stored_authorities(registry));
     let trusted = files.map(|path| certificates(&path)).collect::<Result<Vec<_>>>()?.concat();
     let mut builder = client_with(proxies.clone(), trusted)?
         .user_agent(concat!("microagent/", env!("CARGO_PKG_VERSION")))
-        .timeout(SILENCE_TIMEOUT)
+        .timeout(IDLE_TIMEOUT)
         .redirect(redirect::Policy::none());
-    if let Some(checkpoint) = checkpoint {
-        builder = builder.dns_resolver(checkpoint.clone());
+    if let Some(resolver) = resolver {
+        builder = builder.dns_resolver(resolver.clone());
     }
     builder.build().map_err(|error| Error::Untrusted(format!("cannot set up TLS: {}", cause(&error))))
 }
@@ -211,9 +214,9 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 
 /// Docker and Podman keep a registry's private authorities in a folder named after it.
 fn stored_authorities(registry: &str) -> impl Iterator<Item = PathBuf> {
-    let podmans = std::env::home_dir().map(|home| home.join(".config/containers"));
+    let podman_dir = std::env::home_dir().map(|home| home.join(".config/containers"));
     let bases =
-        docker_dir().into_iter().chain(podmans).chain(["/etc/docker", "/etc/containers"].map(Into::into));
+        docker_dir().into_iter().chain(podman_dir).chain(["/etc/docker", "/etc/containers"].map(Into::into));
     let folders = bases.map(move |base| base.join("certs.d").join(registry));
     let files =
         folders.filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten().map(|entry| entry.path());

@@ -37,6 +37,7 @@ impl Files {
         if kind.is_dir() {
             return Ok(Self::Folder(path.to_owned()));
         }
+
         let mut reader = BufReader::new(file);
         let mut file = if kind.is_file() && Compression::of(reader.fill_buf().at(path)?).is_none() {
             reader.into_inner()
@@ -46,6 +47,7 @@ impl Files {
             io::copy(&mut Limited(decompress(reader).at(path)?, &Default::default()), &mut copy).at(path)?;
             copy
         };
+
         file.rewind().at(path)?;
         let members = list(&file).at(path).map_err(|error| match error {
             Error::Io(..) => Error::Corrupt(format!("{} is not a whole tar archive", path.display())),
@@ -80,7 +82,8 @@ impl Files {
 }
 
 fn list(file: &File) -> io::Result<HashMap<PathBuf, Member>> {
-    let (mut archive, mut members) = (Archive::new(file), HashMap::new());
+    let mut archive = Archive::new(file);
+    let mut members = HashMap::new();
     while let Some(entry) = archive.next()? {
         let (name, target) = (normalise(Path::new(&entry.path)), Path::new(&entry.target));
         let offset = archive.seek_past_contents()?;
@@ -90,6 +93,7 @@ fn list(file: &File) -> io::Result<HashMap<PathBuf, Member>> {
             EntryType::Link => Member::Link(normalise(target)),
             _ => continue,
         };
+
         // No file that an image refers to has a longer name.
         let short = |path: &Path| path.as_os_str().len() <= 512;
         if short(&name) && !matches!(&member, Member::Link(target) if !short(target)) {

@@ -84,11 +84,11 @@ impl Local {
             return Ok(());
         }
 
-        // So are the entries for one image's several names.
-        let mut places = HashMap::new();
+        // Entries with the same digest are one image with several names.
+        let mut positions = HashMap::new();
         for entry in entries {
-            let place = *places.entry(entry.digest).or_insert(self.images.len());
-            match self.images.get_mut(place) {
+            let position = *positions.entry(entry.digest).or_insert(self.images.len());
+            match self.images.get_mut(position) {
                 Some(image) => image.names.extend(names(&entry)),
                 None => self.images.push(LocalImage { names: names(&entry), root: Root::Entry(entry) }),
             }
@@ -96,7 +96,7 @@ impl Local {
         Ok(())
     }
 
-    /// These archives have no manifest, so one is made up. It is the same each time.
+    /// Docker's archives have no OCI manifest, so one is generated, deterministically.
     fn add_docker_image(&mut self, image: DockerImage) -> Result<()> {
         let json = read_bounded(&image.config, self.file(&image.config)?.0)?;
         let config = Descriptor::new(CONFIG_TYPE, Digest::of(&json), json.len() as u64);
@@ -105,6 +105,7 @@ impl Local {
         if names.len() != diff_ids.len() {
             return Err(Error::Corrupt("its configuration and manifest.json list different layers".into()));
         }
+
         let mut layers = Vec::new();
         for (name, diff_id) in names.into_iter().zip(diff_ids) {
             let layer = self.describe_layer(&name, diff_id)?;

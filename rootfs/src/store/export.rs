@@ -1,4 +1,4 @@
-//! Images on their way out: to a registry, an archive or a plain filesystem.
+//! Exports images: to a registry, an archive or a plain filesystem.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -18,7 +18,7 @@ use crate::reference::Version;
 use crate::registry::{Access, Registry};
 use crate::{Error, ImageName, ext4};
 
-/// Writes the file at `path` whole, or leaves what was there.
+/// Replaces the file at `path` atomically.
 fn replace<T>(path: &Path, write: impl FnOnce(&mut File) -> Result<T>) -> Result<T> {
     if path.metadata().is_ok_and(|existing| !existing.is_file()) {
         return Err(io::Error::new(io::ErrorKind::AlreadyExists, "it is not a regular file")).at(path);
@@ -50,14 +50,15 @@ impl Store<'_> {
     pub fn save(&self, images: &[Image], path: &Path) -> Result<()> {
         let in_layout = |digest: Digest| format!("blobs/sha256/{}", digest.hex());
         let (mut documents, mut blobs) = (BTreeMap::new(), BTreeMap::new());
-        let (mut index, mut dockers) = (Vec::new(), Vec::new());
+        let (mut index, mut docker_manifests) = (Vec::new(), Vec::new());
         for image in images {
             let (mut json, mut manifest) = (image.manifest_json.clone(), image.manifest.clone());
-            // Readers of layouts pass over Docker's media types.
+            // Tools that read OCI layouts skip Docker's media types.
             if manifest.media_type() != MANIFEST_TYPE {
                 manifest = manifest.into_oci();
                 json = manifest.to_json();
             }
+
             let name = image
                 .listed
                 .image_ref
@@ -70,18 +71,20 @@ impl Store<'_> {
                 entry["annotations"] = json!({ REF_NAME: name, CONTAINERD_NAME: name });
             }
             index.push(entry);
+
             let layers: Vec<_> = manifest.layers.iter().map(|layer| in_layout(layer.digest)).collect();
-            dockers.push(
+            docker_manifests.push(
                 json!({ "Config": in_layout(manifest.config.digest), "RepoTags": names, "Layers": layers }),
             );
             blobs.extend(manifest.blobs().into_iter().map(|blob| (blob.digest, blob.clone())));
             documents.insert(in_layout(Digest::of(&json)), json);
         }
+
         let index = json!({ "schemaVersion": 2, "mediaType": INDEX_TYPE, "manifests": index });
         let top = [
             ("oci-layout", json!({ "imageLayoutVersion": "1.0.0" })),
             ("index.json", index),
-            ("manifest.json", json!(dockers)),
+            ("manifest.json", json!(docker_manifests)),
         ];
         documents.extend(top.map(|(name, json)| (name.to_owned(), json.to_string().into_bytes())));
 
@@ -146,11 +149,9 @@ fn copy_checked(image: &Image, copy: &mut File, path: &Path) -> Result<(Digest, 
         io::copy(&mut &image.disk, copy).and_then(|_| copy.sync_all()).at(path)?;
         hashing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).at(source)
     })?;
-    let changed = || {
-        Error::from(base::versioned::Error::Damaged(
-            source.clone(),
-            "it has changed since it was built".into(),
-        ))
-    };
-    Some(found).filter(|(sha256, _)| *sha256 == image.listed.disk_sha256).ok_or_else(changed)
+    if found.0 != image.listed.disk_sha256 {
+        let reason = "it has changed since it was built";
+        return Err(base::versioned::Error::Damaged(source.clone(), reason.into()).into());
+    }
+    Ok(found)
 }

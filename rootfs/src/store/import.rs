@@ -26,6 +26,7 @@ impl Store<'_> {
         if wanted.iter().any(|(_, names)| names.is_empty()) {
             return Err(Error::Ambiguous(format!("an image in {} has no name", path.display())));
         }
+
         let mut loaded = Vec::new();
         for (image, mut names) in wanted {
             let manifest = choose_manifest(&source, source.root(image)?, &self.platform)?;
@@ -73,6 +74,7 @@ impl Store<'_> {
         if let Some(history) = config.get_mut("history").and_then(Value::as_array_mut) {
             history.push(json!({ "created_by": comment }));
         }
+
         let json = Value::from(config).to_string();
         let mut manifest = base.manifest.clone().into_oci();
         manifest.config = Descriptor::new(CONFIG_TYPE, Digest::of(&json), json.len() as u64);

@@ -1,4 +1,4 @@
-//! Brings one image into the store, whole or not at all.
+//! Adds one image to the store, atomically.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -33,6 +33,7 @@ pub fn ingest(
         // Another process did the work while we waited.
         return Ok(());
     }
+
     let config_json = read_document(&manifest.config, source.blob(&manifest.config)?)?;
     oci::parse::<Config>("configuration", &config_json)?.platform().require(&store.platform)?;
     for json in [&config_json[..], manifest_json] {
@@ -56,20 +57,21 @@ pub fn ingest(
         (record_path.clone(), store.disk_record_path(digest)),
         (disk_path.clone(), store.disk_path(digest)),
     ]);
-    // Hashing needs the processor and syncing needs the disk, so they go together.
+
+    // Hashing is CPU-bound and syncing is I/O-bound, so they run in parallel.
     let sha256 = thread::scope(|scope| {
         let hashing = scope.spawn(|| Digest::copy(&disk, io::sink()));
-        moves
-            .iter()
-            .filter(|(from, _)| *from != record_path)
-            .try_for_each(|(from, _)| File::open(from)?.sync_all())?;
+        for (from, _) in moves.iter().filter(|(from, _)| *from != record_path) {
+            File::open(from)?.sync_all()?;
+        }
         hashing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     });
     versioned::write(&record_path, &DiskRecord { sha256: sha256.at(&disk_path)?.0 })?;
     moves.iter().try_for_each(|(from, to)| move_durably(from, to).at(to))
 }
 
-/// If its process is killed, the folder stays, and the next attempt resumes its downloads.
+/// The folder of an image that is being added. If the process is killed, the folder stays, and the next
+/// attempt resumes its downloads.
 struct Staging<'a> {
     store: &'a Store<'a>,
     folder: LockedFolder,
@@ -81,12 +83,14 @@ impl Staging<'_> {
     }
 
     fn readable_path(&self, blob: Digest) -> PathBuf {
-        Some(self.path(blob)).filter(|staged| staged.exists()).unwrap_or_else(|| self.store.blob_path(blob))
+        let staged = self.path(blob);
+        if staged.exists() { staged } else { self.store.blob_path(blob) }
     }
 
     /// Fetches the blobs that the store lacks. The first failure stops the rest.
     fn fetch_all(&self, source: &dyn Source, blobs: &[&Descriptor]) -> Result<()> {
-        let (queue, failure) = (Mutex::new(blobs.iter()), Mutex::new(None));
+        let queue = Mutex::new(blobs.iter());
+        let failure = Mutex::new(None);
         let work = || {
             while let Some(blob) = { queue.lock().next() } {
                 if let Err(error) = self.fetch(source, blob, &|| failure.lock().is_some()) {
@@ -95,7 +99,11 @@ impl Staging<'_> {
                 }
             }
         };
-        thread::scope(|scope| (0..PARALLEL_DOWNLOADS.min(blobs.len())).for_each(|_| drop(scope.spawn(work))));
+        thread::scope(|scope| {
+            for _ in 0..PARALLEL_DOWNLOADS.min(blobs.len()) {
+                scope.spawn(work);
+            }
+        });
         failure.into_inner().map_or(Ok(()), Err)
     }
 
@@ -105,21 +113,22 @@ impl Staging<'_> {
             let _ = fs::remove_file(path);
             return Ok(());
         }
+
         let task = self
             .store
             .progress
             .begin(&format!("Fetching layer {}", blob.digest.short()), Amount::Bytes(blob.size));
         let file = File::options().append(true).create(true).open(&path).at(&path)?;
-        let attempt = |have: u64| {
-            file.set_len(have).at(&path)?;
-            let kept = File::open(&path).at(&path)?.take(have);
-            let rest = Cancellable(source.blob_from(blob, have)?.take(blob.size - have + 1), cancelled);
+        let attempt = |offset: u64| {
+            file.set_len(offset).at(&path)?;
+            let kept = File::open(&path).at(&path)?.take(offset);
+            let rest = Cancellable(source.blob_from(blob, offset)?.take(blob.size - offset + 1), cancelled);
             blob.check(Digest::copy(Tracked(kept.chain(Tee(rest, &file)), &*task), io::sink()).at(&path)?)
         };
-        // What an earlier attempt left may be what is wrong, so that gets one fresh start.
+        // A partial download from an earlier attempt may be corrupt, so on failure start once more from zero.
         match file.metadata().at(&path)?.len().min(blob.size) {
             0 => attempt(0),
-            have => attempt(have).or_else(|_| attempt(0)),
+            offset => attempt(offset).or_else(|_| attempt(0)),
         }
     }
 }

@@ -12,8 +12,9 @@
 //! Files are written in `staging` and renamed into place, the disk last and then the tag, so
 //! whatever a reader finds is whole.
 //!
-//! Two file locks keep removal safe. Whatever removes holds the store's folder alone, and all else
-//! shares it. An open [`Image`] shares a lock on its disk, which goes wherever its descriptor goes.
+//! Two file locks keep removal safe. A removal locks the store's folder exclusively, and everything else
+//! takes a shared lock on it. An open [`Image`] holds a shared lock on its disk, which follows the descriptor
+//! into other processes.
 
 mod export;
 mod import;
@@ -118,7 +119,7 @@ impl<'a> Store<'a> {
         Self { root, registries, progress, platform: Platform::of_guests() }
     }
 
-    /// The same store, for images of another platform. Those are never given names in it.
+    /// Switches to images of another platform. Those are never given names in the store.
     pub fn for_platform(self, platform: Platform) -> Self {
         Self { platform, ..self }
     }
@@ -132,7 +133,7 @@ impl<'a> Store<'a> {
         Ok(image)
     }
 
-    /// The same, without counting as a use.
+    /// Like [`get`](Self::get), but does not update the image's last-used time.
     pub fn find(&self, reference: &ImageRef, pull: Pull) -> Result<Image> {
         let _shared = self.lock(File::lock_shared)?;
         self.with_manifest(reference, pull, |source, manifest, pulled_as| {
@@ -181,10 +182,11 @@ impl<'a> Store<'a> {
     /// Every name in order, and then the images that have none.
     pub fn list(&self) -> Result<Vec<Listed>> {
         let _shared = self.lock(File::lock_shared)?;
-        let (tags, mut listed) = (self.tags()?, Vec::new());
+        let tags = self.tags()?;
+        let mut listed = Vec::new();
         for (name, digest) in &tags {
-            listed
-                .push(self.add(self, self.document(*digest)?, Some(&ImageRef::Named(name.clone())))?.listed);
+            let reference = ImageRef::Named(name.clone());
+            listed.push(self.add(self, self.document(*digest)?, Some(&reference))?.listed);
         }
         for (digest, path) in self.files("disks") {
             if path == self.disk_path(digest) && tags.iter().all(|(_, tagged)| *tagged != digest) {
@@ -194,8 +196,8 @@ impl<'a> Store<'a> {
         Ok(listed)
     }
 
-    /// Finds the manifest for `reference`, where its blobs can be had, and the name that a registry
-    /// gave it under, if one did.
+    /// Calls `work` with the source of `reference`'s blobs, its manifest, and the name that it was pulled
+    /// under, if it came from a registry.
     fn with_manifest<T>(
         &self,
         reference: &ImageRef,
@@ -210,6 +212,7 @@ impl<'a> Store<'a> {
                 return work(&source, choose_manifest(&source, root, &self.platform)?, None);
             }
         };
+
         // Names in the store stand for this host's images, so another platform's need the registry.
         let prefers_registry =
             pull == Pull::Always || pull == Pull::Missing && self.platform != Platform::of_guests();
@@ -260,17 +263,20 @@ impl<'a> Store<'a> {
         manifest_json: Vec<u8>,
         reference: Option<&ImageRef>,
     ) -> Result<Image> {
-        let (digest, manifest) = (Digest::of(&manifest_json), Manifest::parse(&manifest_json)?);
+        let digest = Digest::of(&manifest_json);
+        let manifest = Manifest::parse(&manifest_json)?;
         let (disk_path, record_path) = (self.disk_path(digest), self.disk_record_path(digest));
         if !disk_path.exists() {
             ingest::ingest(self, source, &manifest, &manifest_json)?;
         }
+
         let config: Config = oci::parse("configuration", &self.document(manifest.config.digest)?)?;
         let disk =
             File::open(&disk_path).and_then(|disk| disk.lock_shared().map(|()| disk)).at(&disk_path)?;
         let last_used = record_path.metadata().and_then(|record| record.modified()).at(&record_path)?;
         let record: DiskRecord =
             versioned::read(&record_path)?.ok_or(io::Error::from(ErrorKind::NotFound)).at(&record_path)?;
+
         let listed = Listed {
             image_ref: reference.map_or(digest.to_string(), ImageRef::to_string),
             resolved_ref: reference

@@ -17,14 +17,14 @@ pub struct Pulled<'a> {
 }
 
 impl Store<'_> {
-    /// Does `work` with the manifest of `name` and the place that has its blobs. If a mirror fails at any point,
+    /// Calls `work` with the manifest of `name` and the source of its blobs. If a mirror fails at any point,
     /// the next is tried, and last the registry.
     pub(super) fn pull<T>(
         &self,
         name: &ImageName,
         work: impl Fn(&dyn Source, Vec<u8>, Option<Pulled<'_>>) -> Result<T>,
     ) -> Result<T> {
-        let from = |mirror| {
+        let pull_from = |mirror| {
             let registry = Registry::connect(name, mirror, Access::Pull, self.registries, self.progress)?;
             let (root, manifest) = match self.unchanged(&registry, name)? {
                 Some(stored) => stored,
@@ -36,18 +36,16 @@ impl Store<'_> {
             work(&registry, manifest, Some(Pulled { name, root }))
         };
 
-        let is_for_it =
+        let is_its_registry =
             |registry: &str| name.registry.as_ref().is_some_and(|its| its.eq_ignore_ascii_case(registry));
-        for mirror in self.registries.mirrors.iter().filter(|mirror| is_for_it(&mirror.registry)) {
-            match from(Some(mirror)) {
-                // The store's own disk would fail whoever served the image.
+        for mirror in self.registries.mirrors.iter().filter(|mirror| is_its_registry(&mirror.registry)) {
+            match pull_from(Some(mirror)) {
+                // An I/O error in the store would recur with any other source.
                 outcome @ (Ok(_) | Err(Error::Io(..))) => return outcome,
-                Err(error) => {
-                    self.progress.notice(&format!("passing over the mirror {}: {error}", mirror.host))
-                }
+                Err(error) => self.progress.notice(&format!("skipping the mirror {}: {error}", mirror.host)),
             }
         }
-        from(None)
+        pull_from(None)
     }
 
     /// The root's digest and the stored manifest, if `name` still stands for them. This asks with HEAD, which

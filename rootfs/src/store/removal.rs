@@ -38,15 +38,17 @@ impl Store<'_> {
     /// Removes each name, and its image if that was the last. A digest, or 12 or more of its first
     /// digits, stands for all of an image's names. If any cannot be removed, none is.
     pub fn remove(&self, targets: &[&str], pinned: Pinned<'_>) -> Result<Reclaimed> {
-        let _alone = self.lock(File::lock)?;
+        let _exclusive = self.lock(File::lock)?;
         let in_use = self.in_use(pinned)?;
-        let (mut kept, mut going, mut images) = (self.tags()?, Vec::new(), Vec::new());
+        let mut kept = self.tags()?;
+        let mut removed_tags = Vec::new();
+        let mut images = Vec::new();
         for target in targets {
             let (name, digest) = self.identify(target)?;
-            let goes = |(tagged, image): &mut (ImageName, Digest)| {
+            let is_target = |(tagged, image): &mut (ImageName, Digest)| {
                 *image == digest && name.as_ref().is_none_or(|name| name == tagged)
             };
-            going.extend(kept.extract_if(.., goes));
+            removed_tags.extend(kept.extract_if(.., is_target));
             if kept.iter().all(|(_, image)| *image != digest) {
                 if in_use.contains(&digest) {
                     return Err(Error::InUse(target.to_string()));
@@ -54,19 +56,20 @@ impl Store<'_> {
                 images.push(digest);
             }
         }
-        self.sweep(&going, &kept, |digest| images.contains(&digest))
+        self.sweep(&removed_tags, &kept, |digest| images.contains(&digest))
     }
 
     /// Removes the images that have no name, or with `all` those that do as well, and whatever
     /// interrupted pulls have left.
     pub fn prune(&self, all: bool, pinned: Pinned<'_>) -> Result<Reclaimed> {
-        let _alone = self.lock(File::lock)?;
+        let _exclusive = self.lock(File::lock)?;
         let in_use = self.in_use(pinned)?;
-        let (going, kept): (Vec<_>, Vec<_>) =
+        let (removed_tags, kept): (Vec<_>, Vec<_>) =
             self.tags()?.into_iter().partition(|(_, digest)| all && !in_use.contains(digest));
-        let mut reclaimed = self.sweep(&going, &kept, |digest| {
+        let mut reclaimed = self.sweep(&removed_tags, &kept, |digest| {
             kept.iter().all(|(_, named)| *named != digest) && !in_use.contains(&digest)
         })?;
+
         for (_, folder) in self.files("staging") {
             let files = fs::read_dir(folder).into_iter().flatten().flatten();
             reclaimed.bytes +=
@@ -79,7 +82,7 @@ impl Store<'_> {
         Ok(reclaimed)
     }
 
-    /// The image that `target` means, and the one name of it if that is all it means.
+    /// The image that `target` refers to, and the name too if `target` is one of its names and not a digest.
     fn identify(&self, target: &str) -> Result<(Option<ImageName>, Digest)> {
         let digits = target.strip_prefix("sha256:").unwrap_or(target).to_ascii_lowercase();
         let mut images = self.files("disks").into_iter().map(|(digest, _)| digest);
@@ -103,27 +106,28 @@ impl Store<'_> {
     /// Removes names, then disks, then blobs, so that nothing ever refers to what is gone.
     fn sweep(
         &self,
-        going: &[(ImageName, Digest)],
-        staying: &[(ImageName, Digest)],
-        is_doomed: impl Fn(Digest) -> bool,
+        removed_tags: &[(ImageName, Digest)],
+        kept_tags: &[(ImageName, Digest)],
+        should_delete: impl Fn(Digest) -> bool,
     ) -> Result<Reclaimed> {
         let mut reclaimed = Reclaimed::default();
         let disks = self.files("disks");
         let mut images: Vec<_> = disks
             .iter()
             .map(|(digest, _)| *digest)
-            .chain(going.iter().chain(staying).map(|tag| tag.1))
+            .chain(removed_tags.iter().chain(kept_tags).map(|tag| tag.1))
             .collect();
         images.sort();
         images.dedup();
-        let kept: Vec<_>;
-        (reclaimed.deleted, kept) = images.into_iter().partition(|digest| is_doomed(*digest));
+        let (deleted, kept): (Vec<_>, Vec<_>) = images.into_iter().partition(|digest| should_delete(*digest));
+        reclaimed.deleted = deleted;
 
         let mut needed: HashSet<_> = kept.iter().copied().collect();
         for image in &kept {
             needed.extend(Manifest::parse(&self.document(*image)?)?.blobs().iter().map(|blob| blob.digest));
         }
-        for (name, _) in going {
+
+        for (name, _) in removed_tags {
             reclaimed.remove(&self.tag_path(name))?;
             reclaimed.untagged.push(name.to_string());
         }

@@ -1,4 +1,5 @@
-//! Asks a Docker credential helper for a login. The `docker_credential` crate would wait for one without end.
+//! Asks a Docker credential helper for a login. The `docker_credential` crate would wait for it with no
+//! timeout.
 
 use std::io::{Read, Write};
 use std::process::{Command, Stdio};
@@ -35,13 +36,15 @@ fn run(command: &mut Command, server: &str, timeout: Duration) -> Result<Option<
         let _ = stdin.write_all(server.as_bytes());
     }
 
-    let (stdout, (sender, receiver)) = (helper.stdout.take(), mpsc::channel());
+    let stdout = helper.stdout.take();
+    let (sender, receiver) = mpsc::channel();
     let reader = std::thread::Builder::new().spawn(move || {
-        let mut printed = Vec::new();
-        stdout?.take(MAX_ANSWER).read_to_end(&mut printed).ok()?;
-        sender.send(printed).ok()
+        let mut output = Vec::new();
+        stdout?.take(MAX_ANSWER).read_to_end(&mut output).ok()?;
+        sender.send(output).ok()
     });
-    let printed = reader.ok().and_then(|_| receiver.recv_timeout(timeout).ok());
+    let output = reader.ok().and_then(|_| receiver.recv_timeout(timeout).ok());
+
     // It may have closed its output and gone on running.
     while matches!(helper.try_wait(), Ok(None)) && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(1));
@@ -49,14 +52,14 @@ fn run(command: &mut Command, server: &str, timeout: Duration) -> Result<Option<
     let status = helper.try_wait().ok().flatten();
     helper.kill().and_then(|()| helper.wait()).map_err(|_| FAILED)?;
 
-    let (status, printed) =
-        status.zip(printed).ok_or_else(|| format!("gave no answer in {} s", timeout.as_secs()))?;
+    let (status, output) =
+        status.zip(output).ok_or_else(|| format!("gave no answer in {} s", timeout.as_secs()))?;
     if !status.success() {
         // These words are how the helper protocol says that it has no entry.
-        let is_absent = String::from_utf8_lossy(&printed).contains("credentials not found");
+        let is_absent = String::from_utf8_lossy(&output).contains("credentials not found");
         return if is_absent { Ok(None) } else { Err(FAILED.into()) };
     }
-    let Answer { username, secret } = serde_json::from_slice(&printed).map_err(|_| FAILED)?;
+    let Answer { username, secret } = serde_json::from_slice(&output).map_err(|_| FAILED)?;
     Ok(Some(match username.as_str() {
         "<token>" => DockerCredential::IdentityToken(secret),
         _ => DockerCredential::UsernamePassword(username, secret),

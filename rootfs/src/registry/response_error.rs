@@ -1,4 +1,4 @@
-//! Turns an answer that is not a success into an error that names who gave it.
+//! Turns an HTTP error response into an error that names the server.
 
 use std::io::{self, Read};
 use std::time::{Duration, SystemTime};
@@ -14,7 +14,7 @@ pub fn content_type(response: &Response) -> &str {
     response.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
 
-/// Whether it has a registry's marks, which the page of a proxy or a firewall lacks.
+/// Whether it has a registry's headers, which the error page of a proxy or a firewall lacks.
 pub fn is_from_a_registry(response: &Response) -> bool {
     let headers = response.headers();
     headers.contains_key(WWW_AUTHENTICATE)
@@ -23,9 +23,9 @@ pub fn is_from_a_registry(response: &Response) -> bool {
 }
 
 /// Of the body, only the error codes are quoted, because a server may echo what it was sent.
-pub fn refusal(server: &str, response: Response) -> Failure {
+pub fn response_error(server: &str, response: Response) -> Failure {
     let status = response.status();
-    let asked = response
+    let wait = response
         .headers()
         .get(RETRY_AFTER)
         .and_then(|value| retry_after(value.to_str().ok()?, SystemTime::now()));
@@ -38,9 +38,9 @@ pub fn refusal(server: &str, response: Response) -> Failure {
         format!("{server} answered {status}{}", code.map_or(String::new(), |code| format!(" ({code})")));
 
     match status {
-        StatusCode::TOO_MANY_REQUESTS => Failure::Passing(Error::RateLimited(message), asked),
+        StatusCode::TOO_MANY_REQUESTS => Failure::Transient(Error::RateLimited(message), wait),
         _ if status.is_server_error() || status == StatusCode::REQUEST_TIMEOUT => {
-            Failure::Passing(Error::Registry(message), asked)
+            Failure::Transient(Error::Registry(message), wait)
         }
         _ => Error::Refused(message).into(),
     }
@@ -48,11 +48,10 @@ pub fn refusal(server: &str, response: Response) -> Failure {
 
 /// Seconds, or a date (RFC 9110, section 10.2.3).
 fn retry_after(value: &str, now: SystemTime) -> Option<Duration> {
-    value
-        .parse()
-        .map(Duration::from_secs)
-        .ok()
-        .or_else(|| httpdate::parse_http_date(value).ok()?.duration_since(now).ok())
+    match value.parse() {
+        Ok(seconds) => Some(Duration::from_secs(seconds)),
+        Err(_) => httpdate::parse_http_date(value).ok()?.duration_since(now).ok(),
+    }
 }
 
 #[cfg(test)]

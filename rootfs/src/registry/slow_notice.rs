@@ -9,17 +9,17 @@ use parking_lot::Mutex;
 
 const NOTICE_AFTER: Duration = Duration::from_secs(5);
 
-pub struct Delays<'a> {
+pub struct SlowRequestNotices<'a> {
     progress: &'a dyn Progress,
     reported: Mutex<HashSet<String>>,
 }
 
-impl<'a> Delays<'a> {
+impl<'a> SlowRequestNotices<'a> {
     pub fn new(progress: &'a dyn Progress) -> Self {
         Self { progress, reported: Mutex::default() }
     }
 
-    /// Runs `work`, with a notice if it is slow. Each `subject` gets only one.
+    /// Runs `work`, and shows a notice if it is slow, at most once for each `subject`.
     pub fn watch<T>(&self, subject: &str, work: impl FnOnce() -> T) -> T {
         let (working, ended) = mpsc::channel::<()>();
         std::thread::scope(|scope| {
