@@ -1,5 +1,5 @@
-//! What connections that leave the host share, whether a guest, a pull or a download makes them: the host's
-//! [`Proxies`], and the certificate authorities that it [trusts](tls).
+//! The host's [`Proxies`] and [trusted certificate authorities](tls), for every outbound connection: a
+//! guest's, an image pull's or a download's.
 
 mod proxy;
 pub mod tls;

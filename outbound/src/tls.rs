@@ -1,4 +1,4 @@
-//! Whom a TLS client trusts: the host's authorities, and the certificates that a user gave.
+//! TLS client settings, which trust the host's certificate authorities and the certificates that a user gave.
 
 use std::sync::Arc;
 
@@ -38,13 +38,13 @@ pub fn read_pem(text: &str) -> Result<Vec<CertificateDer<'static>>, PemError> {
     if certificates.is_empty() { Err(PemError::Empty) } else { Ok(certificates) }
 }
 
-/// The cryptography of every TLS connection.
+/// The crypto provider for every TLS connection.
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it is small and cross-compiles")]
 pub fn cryptography() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-/// A client for HTTP/1.1 that trusts the host's authorities and `given`. It blocks while it reads the former.
+/// A client for HTTP/1.1 that trusts the host's authorities and `given`. It blocks while it reads the host's.
 pub fn client_config(given: Vec<CertificateDer<'static>>) -> Result<ClientConfig, Error> {
     let verifier = Verifier::new([rustls_native_certs::load_native_certs().certs, given].concat());
     let builder =
@@ -85,13 +85,13 @@ impl Verifier {
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
-        shown: &CertificateDer<'_>,
+        end_entity: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
         name: &ServerName<'_>,
         _ocsp_response: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let parsed = ParsedCertificate::try_from(shown)?;
+        let parsed = ParsedCertificate::try_from(end_entity)?;
         match verify_server_cert_signed_by_trust_anchor(
             &parsed,
             &self.roots,
@@ -99,9 +99,9 @@ impl ServerCertVerifier for Verifier {
             now,
             self.algorithms.all,
         ) {
-            // webpki checks the dates first, so they have passed.
+            // webpki checks the validity period first, so the certificate is known to be current.
             Err(Error::InvalidCertificate(error))
-                if is_unknown_authority(&error) && self.trusted.contains(shown) => {}
+                if is_unknown_authority(&error) && self.trusted.contains(end_entity) => {}
             chained => chained?,
         }
         verify_server_name(&parsed, name)?;
@@ -148,10 +148,12 @@ mod tests {
     fn a_self_signed_certificate_passes_only_if_it_is_trusted_current_and_for_that_name() {
         let [given, expired, stranger] = [3000, 2000, 3000].map(|year| self_signed(year).der().clone());
         let verifier = Verifier::new(vec![given.clone(), expired.clone()]);
-        let verify = |shown, name: &'static str| {
-            verifier.verify_server_cert(shown, &[], &name.try_into().unwrap(), &[], UnixTime::now()).map(drop)
+        let verify = |end_entity, name: &'static str| {
+            verifier
+                .verify_server_cert(end_entity, &[], &name.try_into().unwrap(), &[], UnixTime::now())
+                .map(drop)
         };
-        let refusal = |shown, name| format!("{:?}", verify(shown, name).unwrap_err());
+        let refusal = |end_entity, name| format!("{:?}", verify(end_entity, name).unwrap_err());
 
         assert_eq!(verify(&given, "a.example"), Ok(()));
         assert!(refusal(&given, "b.example").contains("NotValidForName"));

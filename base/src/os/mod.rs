@@ -1,8 +1,8 @@
 //! What Linux and macOS do in different ways, under one set of names. Hypervisors and confinement differ too
 //! much for that, and are in the VMM.
 
-mod closing;
-mod rights;
+mod fd_passing;
+mod shutdown;
 pub mod signals;
 #[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
 #[cfg_attr(target_os = "macos", path = "macos/mod.rs")]
@@ -22,15 +22,15 @@ pub use self::system::{events, files, host, memory, process};
 
 /// Unix sockets.
 pub mod sockets {
-    pub use crate::os::closing::{cut, finish, limit_reads};
-    pub use crate::os::rights::{NO_SIGNAL, Received, receive, send};
+    pub use crate::os::fd_passing::{NO_SIGNAL, Received, receive, send};
+    pub use crate::os::shutdown::{cut, finish, limit_reads};
     pub use crate::os::system::sockets::{connect_at_once, message_pair, with_short_path};
 }
 
 /// A watched descriptor has become ready.
 #[derive(Debug, Clone, Copy)]
 pub struct Event {
-    /// What it was watched as.
+    /// The token that it was registered with.
     pub token: u32,
     /// A read will not block.
     pub readable: bool,
@@ -40,14 +40,14 @@ pub struct Event {
     pub hung_up: bool,
 }
 
-/// What a process is using.
+/// A process's resource usage.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Usage {
     /// Its processor time.
     pub cpu: Duration,
     /// Its resident memory.
     pub resident_bytes: u64,
-    /// The same, less its neighbours' part of what it shares.
+    /// Its resident memory, with shared pages divided among the processes that share them.
     pub proportional_bytes: u64,
 }
 

@@ -14,7 +14,7 @@ pub struct ProxyError {
 /// The ways in which a proxy fails.
 #[derive(Debug, thiserror::Error)]
 pub enum ProxyFault {
-    /// Its variable cannot be read.
+    /// Its variable is not a valid URL.
     #[error("is not a URL")]
     NotAUrl,
     /// Its variable names a protocol that is not spoken here.
@@ -23,7 +23,7 @@ pub enum ProxyFault {
     /// It is `https://`, and a tunnel needs a plain connection.
     #[error("is an https:// proxy, which guests cannot use")]
     NeedsTls,
-    /// It took no connection.
+    /// The connection to the proxy failed.
     #[error("cannot be reached: {0}")]
     Unreachable(io::Error),
     /// It did not answer a request for this `HOST:PORT` in time.

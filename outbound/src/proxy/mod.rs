@@ -1,7 +1,7 @@
 //! The host's proxies, as `HTTP_PROXY`, `HTTPS_PROXY`, `ALL_PROXY` and `NO_PROXY` name them.
 
 mod error;
-mod exceptions;
+mod no_proxy;
 mod tunnel;
 
 use std::net::IpAddr;
@@ -11,7 +11,7 @@ use percent_encoding::percent_decode_str;
 use url::Url;
 
 pub use self::error::{ProxyError, ProxyFault};
-use self::exceptions::Exceptions;
+use self::no_proxy::NoProxy;
 
 /// The variable by which a user lets the proxy resolve the names that this host cannot.
 pub const TRUST_PROXY: &str = "MICROAGENT_TRUST_PROXY";
@@ -32,14 +32,14 @@ pub enum Scheme {
 pub struct Proxies {
     http: Option<Proxy>,
     https: Option<Proxy>,
-    exceptions: Exceptions,
+    no_proxy: NoProxy,
     is_trusted: bool,
 }
 
 /// One proxy.
 #[derive(Clone)]
 pub struct Proxy {
-    /// The variable that named it, as the user spelled that.
+    /// The environment variable that named it, in the user's upper or lower case.
     variable: String,
     protocol: Protocol,
     url: Url,
@@ -59,7 +59,7 @@ impl Proxies {
         Self::from_variables(|name| std::env::var_os(name).map(|value| value.to_string_lossy().into()))
     }
 
-    /// A proxy that would be used and cannot be read is an error, so that nothing goes round it.
+    /// A variable that applies but cannot be parsed is an error, so that no connection bypasses the proxy.
     fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Self, ProxyError> {
         let read = |name: &str| {
             [name.to_lowercase(), name.into()].into_iter().find_map(|spelling| {
@@ -75,7 +75,7 @@ impl Proxies {
         Ok(Self {
             http: proxy("HTTP_PROXY")?,
             https: proxy("HTTPS_PROXY")?,
-            exceptions: Exceptions::parse(&read("NO_PROXY").unwrap_or_default().1),
+            no_proxy: NoProxy::parse(&read("NO_PROXY").unwrap_or_default().1),
             is_trusted: variable(TRUST_PROXY).is_some_and(|value| value.trim() == "1"),
         })
     }
@@ -85,7 +85,7 @@ impl Proxies {
         let host = host.trim_matches(['[', ']']);
         let is_loopback = host.eq_ignore_ascii_case("localhost")
             || host.parse().is_ok_and(|address: IpAddr| address.to_canonical().is_loopback());
-        if is_loopback || self.exceptions.contain(host, port) {
+        if is_loopback || self.no_proxy.matches(host, port) {
             return None;
         }
 
@@ -101,7 +101,8 @@ impl Proxies {
         self.find(scheme, url.host_str()?, url.port_or_known_default()?)
     }
 
-    /// Whether [`TRUST_PROXY`] says that they keep their clients off private networks.
+    /// Whether the user has set [`TRUST_PROXY`], to say that the proxies keep their clients off private
+    /// networks.
     pub fn are_trusted(&self) -> bool {
         self.is_trusted
     }
@@ -165,8 +166,10 @@ impl Proxy {
     fn login(&self) -> Option<(String, String)> {
         let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let (user, password) = (self.url.username(), self.url.password());
-        (!user.is_empty() || password.is_some())
-            .then(|| (decoded(user), decoded(password.unwrap_or_default())))
+        if user.is_empty() && password.is_none() {
+            return None;
+        }
+        Some((decoded(user), decoded(password.unwrap_or_default())))
     }
 }
 
@@ -180,7 +183,7 @@ mod tests {
     }
 
     #[test]
-    fn a_proxy_that_was_meant_is_never_passed_over() {
+    fn a_configured_proxy_is_never_skipped() {
         for (variables, expected) in [
             (&[("HTTPS_PROXY", ""), ("https_proxy", "http://p:1")][..], "http://p:1/"),
             (&[("https_proxy", " "), ("HTTPS_PROXY", "p:1\r")], "http://p:1/"),

@@ -13,7 +13,7 @@ use super::{Protocol, Proxy, ProxyError, ProxyFault};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// This covers the proxy's own lookup and connection.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 const MAX_REPLY: usize = 16 << 10;
 
@@ -37,23 +37,24 @@ impl Proxy {
         let target = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
         let mut stream = self.connect().await?;
 
-        let asking = async {
+        let handshake = async {
             match self.speaks_http() {
-                true => self.ask_http(&mut stream, &target).await,
-                false => {
-                    self.ask_socks(&mut stream, (host, port)).await.map_err(|e| self.socks_fault(e, &target))
-                }
+                true => self.http_handshake(&mut stream, &target).await,
+                false => self
+                    .socks_handshake(&mut stream, (host, port))
+                    .await
+                    .map_err(|e| self.socks_fault(e, &target)),
             }
         };
-        match timeout(ANSWER_TIMEOUT, asking).await {
+        match timeout(HANDSHAKE_TIMEOUT, handshake).await {
             Ok(Ok(())) => Ok(stream),
             Ok(Err(fault)) => Err(self.error(fault)),
             Err(_) => Err(self.error(ProxyFault::Silent(target))),
         }
     }
 
-    /// Blocks while it makes a tunnel, and returns why that failed. This is for a client whose own errors do
-    /// not say what the proxy answered.
+    /// Tries a tunnel, blocking, and returns the error if it fails. This is for an HTTP client whose own
+    /// errors do not say what the proxy answered.
     pub fn diagnose(&self, host: &str, port: u16) -> Option<ProxyError> {
         let attempt = || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().ok()?;
@@ -83,14 +84,14 @@ impl Proxy {
         if self.login().is_some() { ProxyFault::LoginRefused } else { ProxyFault::LoginNeeded }
     }
 
-    async fn ask_http(&self, stream: &mut TcpStream, target: &str) -> Result<(), ProxyFault> {
+    async fn http_handshake(&self, stream: &mut TcpStream, target: &str) -> Result<(), ProxyFault> {
         let not_http = || ProxyFault::WrongProtocol("HTTP");
         let login = self.basic_credentials().map(|text| format!("Proxy-Authorization: Basic {text}\r\n"));
         let request =
             format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{}\r\n", login.unwrap_or_default());
         stream.write_all(request.as_bytes()).await.map_err(|_| not_http())?;
 
-        // What follows the reply is the server's, so none of it may be read.
+        // Read one byte at a time, since what follows the reply belongs to the tunnel.
         let mut reply = Vec::new();
         while !(reply.ends_with(b"\n\r\n") || reply.ends_with(b"\n\n")) && reply.len() < MAX_REPLY {
             reply.push(stream.read_u8().await.map_err(|_| not_http())?);
@@ -112,7 +113,11 @@ impl Proxy {
         }
     }
 
-    async fn ask_socks(&self, stream: &mut TcpStream, to: (&str, u16)) -> Result<(), tokio_socks::Error> {
+    async fn socks_handshake(
+        &self,
+        stream: &mut TcpStream,
+        to: (&str, u16),
+    ) -> Result<(), tokio_socks::Error> {
         match (self.protocol, self.login()) {
             (Protocol::Socks4, None) => Socks4Stream::connect_with_socket(stream, to).await.map(drop),
             (Protocol::Socks4, Some((user, _))) => {

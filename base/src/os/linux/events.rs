@@ -1,4 +1,4 @@
-//! Waiting for descriptors, and descriptors to wait for.
+//! A poller, a cross-thread wakeup and a timer, built on epoll, eventfd and timerfd.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -16,32 +16,32 @@ use crate::os::Event;
 /// Reports each change in the readiness of the descriptors that it watches.
 pub struct Poller {
     epoll: OwnedFd,
-    /// The next is last.
+    /// Pending events, in reverse order.
     ready: Vec<epoll::Event>,
 }
 
 impl Poller {
-    /// One that watches nothing.
+    /// Creates a poller with no descriptors.
     pub fn new() -> io::Result<Self> {
         Ok(Self { epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?, ready: Vec::with_capacity(256) })
     }
 
-    /// Reports `fd` as `token`.
+    /// Watches `fd`, edge-triggered. Its events carry `token`.
     pub fn watch(&mut self, fd: BorrowedFd<'_>, token: u32) -> io::Result<()> {
         let wanted = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
         Ok(epoll::add(&self.epoll, fd, EventData::new_u64(token.into()), wanted)?)
     }
 
-    /// An event that has already been gathered is still reported.
+    /// Stops watching `fd`. An event that has already been fetched for it is still reported.
     pub fn unwatch(&mut self, fd: BorrowedFd<'_>) -> io::Result<()> {
         Ok(epoll::delete(&self.epoll, fd)?)
     }
 
-    /// The next event. Unless this `blocks`, there may be none.
+    /// Returns the next event. If `blocks` is false, it returns `None` when no event is ready.
     pub fn next(&mut self, blocks: bool) -> io::Result<Option<Event>> {
         if self.ready.is_empty() {
-            let patience = (!blocks).then(Timespec::default);
-            retry_on_intr(|| epoll::wait(&self.epoll, spare_capacity(&mut self.ready), patience.as_ref()))?;
+            let timeout = (!blocks).then(Timespec::default);
+            retry_on_intr(|| epoll::wait(&self.epoll, spare_capacity(&mut self.ready), timeout.as_ref()))?;
             self.ready.reverse();
         }
         Ok(self.ready.pop().map(|epoll::Event { flags, data }| Event {
@@ -58,12 +58,12 @@ impl Poller {
 pub struct Doorbell(OwnedFd);
 
 impl Doorbell {
-    /// One that has not rung.
+    /// Creates a doorbell that has not been rung.
     pub fn new() -> io::Result<Self> {
         Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
     }
 
-    /// It never blocks.
+    /// Wakes the poller. It never blocks.
     pub fn ring(&self) {
         // The only failure is a full counter, which takes 2^64 rings.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
@@ -81,14 +81,14 @@ impl AsFd for Doorbell {
 pub struct Timer(OwnedFd);
 
 impl Timer {
-    /// One that is not set.
+    /// Creates a disarmed timer.
     pub fn new() -> io::Result<Self> {
         Ok(Self(timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?))
     }
 
-    /// Has it go off once, after `wait`, and not when it was set to before.
+    /// Arms the timer to fire once after `wait`, replacing any earlier setting.
     pub fn set(&self, wait: Duration) -> io::Result<()> {
-        // A wait of zero would switch it off.
+        // A wait of zero would disarm the timer.
         let it_value = wait.max(Duration::from_nanos(1)).try_into().map_err(io::Error::other)?;
         let once = Itimerspec { it_interval: Timespec::default(), it_value };
         Ok(timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &once).map(drop)?)

@@ -1,4 +1,4 @@
-//! Files.
+//! File operations that differ between Linux and macOS.
 
 use std::fs::File;
 use std::io;
@@ -13,7 +13,7 @@ pub fn punch_hole(file: &File, offset: u64, len: u64) -> io::Result<()> {
     Ok(fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, len)?)
 }
 
-/// The permissions that this process's new files are denied.
+/// The process's umask.
 pub fn umask() -> Option<u32> {
     procfs::process::Process::myself().and_then(|own| own.status()).ok()?.umask
 }

@@ -1,4 +1,4 @@
-//! The machine as a whole.
+//! The host's memory size, boot ID and clock.
 
 use std::path::Path;
 use std::sync::OnceLock;
@@ -47,7 +47,7 @@ pub fn has_stable_tsc() -> bool {
     })
 }
 
-/// It differs after each restart.
+/// An ID that changes each time the host boots.
 pub fn boot_id() -> io::Result<Vec<u8>> {
     fs::read("/proc/sys/kernel/random/boot_id")
 }

@@ -10,14 +10,14 @@ use rustix::param::page_size;
 /// From `linux/mman.h`. The libc crate has it only for glibc.
 const MADV_COLLAPSE: libc::c_int = 25;
 
-/// What the host may make use of, or ignore.
+/// A hint for `madvise`, which the host may ignore.
 #[derive(Debug, Clone, Copy)]
 pub enum Advice {
-    /// A page here and a page there will be touched.
+    /// Only scattered pages will be touched.
     Sparse = libc::MADV_NOHUGEPAGE as isize,
     /// All of it will be touched.
     Dense = libc::MADV_HUGEPAGE as isize,
-    /// It is a file's, and will be read all over.
+    /// The mapping is file-backed, and will be read at random.
     Scattered = MADV_COLLAPSE as isize,
     /// It does not belong in a core dump.
     Secret = libc::MADV_DONTDUMP as isize,
@@ -29,10 +29,10 @@ pub enum Advice {
 ///
 /// # Safety
 ///
-/// They must be mapped, and there may be no reference to those that are unneeded.
+/// The pages must be mapped. With [`Advice::Unneeded`], there must be no reference into them.
 #[expect(unsafe_code, reason = "madvise")]
 pub unsafe fn advise(start: *mut u8, len: usize, advice: Advice) {
-    // SAFETY: the caller has promised.
+    // SAFETY: the caller guarantees that the pages are mapped, and that none that is discarded is borrowed.
     unsafe { libc::madvise(start.cast(), len, advice as libc::c_int) };
 }
 
@@ -42,19 +42,20 @@ fn pagemap() -> io::Result<&'static File> {
     own.as_ref().ok_or_else(|| io::Error::other("/proc/self/pagemap cannot be read"))
 }
 
-/// After this, [`written_pages`] opens no file.
+/// Opens `/proc/self/pagemap` ahead of time, so that [`written_pages`] opens no file.
 pub fn prepare() {
     let _ = (pagemap(), page_size());
 }
 
-/// Tells `found` the offset of each page that is in memory or swap and is not a file's, of the `len` bytes at
+/// Calls `found` with the offset of each anonymous page that is resident or swapped, in the `len` bytes at
 /// `address`. The format is in the kernel's `Documentation/admin-guide/mm/pagemap.rst`.
 pub fn written_pages(address: u64, len: u64, mut found: impl FnMut(u64)) -> io::Result<()> {
     const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
     const IN_A_FILE: u64 = 1 << 61;
     const BATCH: usize = 8192;
 
-    let (page, mut entries) = (page_size() as u64, vec![[0; 8]; BATCH]);
+    let page = page_size() as u64;
+    let mut entries = vec![[0; 8]; BATCH];
     for first in (0..len / page).step_by(BATCH) {
         let entries = &mut entries[..BATCH.min((len / page - first) as usize)];
         pagemap()?.read_exact_at(entries.as_flattened_mut(), (address / page + first) * 8)?;

@@ -1,4 +1,4 @@
-//! This process, and others.
+//! Process control and resource usage.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -23,7 +23,7 @@ pub fn has_threads() -> bool {
     rustix::fs::stat("/proc/self/task").is_ok_and(|threads| threads.st_nlink > 3)
 }
 
-/// Has this process killed when its parent ends. It is safe between fork and exec.
+/// Makes the kernel kill this process when its parent exits. It is safe to call between fork and exec.
 pub fn die_with_parent() -> io::Result<()> {
     Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
 }
@@ -32,14 +32,14 @@ pub fn die_with_parent() -> io::Result<()> {
 ///
 /// # Safety
 ///
-/// Nothing may own one yet.
+/// Nothing in this process may own a descriptor above 2 yet.
 #[expect(unsafe_code, reason = "closes descriptors that nothing owns")]
 pub unsafe fn close_inherited_descriptors() {
-    // SAFETY: the caller has promised.
+    // SAFETY: the caller guarantees that nothing owns these descriptors.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
 }
 
-/// What a process is using, unless it has ended.
+/// The CPU time and memory of a process, or `None` if it has exited.
 pub fn usage(id: u32) -> Option<Usage> {
     let process = procfs::process::Process::new(id as i32).ok()?;
     let ticks = process.stat().map(|stat| stat.utime + stat.stime).ok()?;
@@ -55,19 +55,19 @@ pub fn is_stopped(id: u32) -> bool {
     stat.is_ok_and(|stat| matches!(stat.state, 'T' | 't'))
 }
 
-/// One process, and never a later one that has its ID.
+/// A pidfd, which never refers to a later process that reuses the PID.
 #[derive(Debug)]
 pub struct Handle(OwnedFd);
 
 impl Handle {
-    /// Whichever has that ID now.
+    /// Opens the process that has `id` now.
     pub fn open(id: Pid) -> io::Result<Self> {
         Ok(Self(pidfd_open(id, PidfdFlags::empty())?))
     }
 
-    /// Returns when it has ended, or after `patience`.
-    pub fn kill(self, patience: Duration) -> io::Result<()> {
+    /// Sends SIGKILL, and waits up to `timeout` for the process to exit.
+    pub fn kill(self, timeout: Duration) -> io::Result<()> {
         let _ = pidfd_send_signal(&self.0, Signal::KILL);
-        Ok(poll(&mut [PollFd::new(&self.0, PollFlags::IN)], patience.try_into().ok().as_ref()).map(drop)?)
+        Ok(poll(&mut [PollFd::new(&self.0, PollFlags::IN)], timeout.try_into().ok().as_ref()).map(drop)?)
     }
 }

@@ -13,7 +13,7 @@ use rustix::net::{
 
 pub const CLOSE_ON_EXEC: RecvFlags = RecvFlags::CMSG_CLOEXEC;
 
-/// Descriptors travel safely by themselves.
+/// Linux needs no extra descriptor to keep those in flight alive, as macOS does.
 pub fn escort(_: &[BorrowedFd<'_>]) -> io::Result<Option<OwnedFd>> {
     Ok(None)
 }
@@ -22,19 +22,19 @@ pub fn admit(received: Vec<OwnedFd>) -> io::Result<Vec<OwnedFd>> {
     Ok(received)
 }
 
-/// A send waits by itself.
+/// Never asks for a retry, since on Linux a blocking send waits for room by itself.
 pub fn wait_for_room(_: BorrowedFd<'_>, _: Errno) -> bool {
     false
 }
 
-/// Two ends for whole messages. A true datagram socket can be told to send to any other on the host, and this
-/// kind cannot.
+/// A socket pair that keeps message boundaries. It is `SOCK_SEQPACKET`, since a `SOCK_DGRAM` socket could
+/// also send to any other socket on the host.
 pub fn message_pair() -> io::Result<(UnixDatagram, UnixDatagram)> {
     let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
     Ok((ours.into(), theirs.into()))
 }
 
-/// A listener that has stopped accepting gives an error, and does not hold the caller.
+/// Connects to `path`. If the listener has stopped accepting, this fails instead of blocking.
 pub fn connect_at_once(path: PathBuf) -> io::Result<UnixStream> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = UnixStream::from(socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?);

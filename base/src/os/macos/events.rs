@@ -1,4 +1,4 @@
-//! Waiting for descriptors, and descriptors to wait for.
+//! A poller, a cross-thread wakeup and a timer, built on kqueue.
 
 use std::collections::HashSet;
 use std::io::{self, Read, Write};
@@ -22,12 +22,11 @@ pub(super) fn change(
     token: u32,
 ) -> Result<(), Errno> {
     let change = kqueue::Event::new(filter, flags, without_provenance_mut(token as usize));
-    // With no room for events, a failure is the call's own.
-    // SAFETY: a descriptor's filters end when it closes, and we never use the number in an event as a descriptor.
+    // With no room for output events, a failure is returned as the call's own error.
     unsafe { kevent(queue, &[change], &mut [] as &mut [kqueue::Event], Some(Duration::ZERO)) }.map(drop)
 }
 
-/// Adds to `ready` what there is, as far as its capacity goes.
+/// Waits for events and appends them to `ready`, up to its capacity.
 #[expect(unsafe_code, reason = "kevent")]
 pub(super) fn wait(
     queue: &OwnedFd,
@@ -41,19 +40,19 @@ pub(super) fn wait(
 /// Reports each change in the readiness of the descriptors that it watches.
 pub struct Poller {
     queue: OwnedFd,
-    /// The next is last.
+    /// Pending events, in reverse order.
     ready: Vec<kqueue::Event>,
-    /// Each direction's end is reported by itself. The flag is true for reading.
+    /// The directions that have reached EOF, which kqueue reports separately. The flag is true for reading.
     ended: HashSet<(RawFd, bool)>,
 }
 
 impl Poller {
-    /// One that watches nothing.
+    /// Creates a poller with no descriptors.
     pub fn new() -> io::Result<Self> {
         Ok(Self { queue: kqueue()?, ready: Vec::with_capacity(256), ended: HashSet::new() })
     }
 
-    /// Reports `fd` as `token`.
+    /// Watches `fd`, edge-triggered. Its events carry `token`.
     pub fn watch(&mut self, fd: BorrowedFd<'_>, token: u32) -> io::Result<()> {
         let (fd, flags) = (fd.as_raw_fd(), EventFlags::ADD | EventFlags::CLEAR);
         self.ended.retain(|(ended, _)| *ended != fd);
@@ -65,7 +64,7 @@ impl Poller {
         }
     }
 
-    /// What has been gathered about it is forgotten too.
+    /// Stops watching `fd`, and discards the events that have already been fetched for it.
     pub fn unwatch(&mut self, fd: BorrowedFd<'_>) -> io::Result<()> {
         let fd = fd.as_raw_fd();
         self.ready.retain(|event| side_of(event).is_none_or(|(about, _)| about != fd));
@@ -73,7 +72,7 @@ impl Poller {
         Ok(change(&self.queue, EventFilter::Read(fd), EventFlags::DELETE, 0)?)
     }
 
-    /// The next event. Unless this `blocks`, there may be none.
+    /// Returns the next event. If `blocks` is false, it returns `None` when no event is ready.
     pub fn next(&mut self, blocks: bool) -> io::Result<Option<Event>> {
         if self.ready.is_empty() {
             wait(&self.queue, &mut self.ready, (!blocks).then_some(Duration::ZERO))?;
@@ -105,16 +104,16 @@ pub struct Doorbell {
 }
 
 impl Doorbell {
-    /// One that has not rung.
+    /// Creates a doorbell that has not been rung.
     pub fn new() -> io::Result<Self> {
         let (watched, button) = UnixStream::pair()?;
         watched.set_nonblocking(true).and_then(|()| button.set_nonblocking(true))?;
         Ok(Self { watched, button })
     }
 
-    /// It never blocks.
+    /// Wakes the poller. It never blocks.
     pub fn ring(&self) {
-        // Each ring takes away those before it, so that there is always room for its own.
+        // Drain earlier rings first, so that there is always room for this one.
         let _ = (&self.watched).read(&mut [0; 256]);
         let _ = (&self.button).write(&[0]);
     }
@@ -131,12 +130,12 @@ impl AsFd for Doorbell {
 pub struct Timer(OwnedFd);
 
 impl Timer {
-    /// One that is not set.
+    /// Creates a disarmed timer.
     pub fn new() -> io::Result<Self> {
         Ok(Self(kqueue()?))
     }
 
-    /// Has it go off once, after `wait`, and not when it was set to before.
+    /// Arms the timer to fire once after `wait`, replacing any earlier setting.
     pub fn set(&self, wait: Duration) -> io::Result<()> {
         // With no milliseconds, rustix would round it down to whole seconds.
         let wait = wait + Duration::from_millis((wait.subsec_millis() == 0).into());

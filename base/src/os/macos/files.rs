@@ -1,4 +1,4 @@
-//! Files.
+//! File operations that differ between Linux and macOS.
 
 use std::fs::{File, Permissions};
 use std::io;
@@ -33,7 +33,8 @@ pub fn punch_hole(file: &File, offset: u64, len: u64) -> io::Result<()> {
     if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// The permissions that this process's new files are denied. To ask would change them under other threads.
+/// The process's umask, found from a temporary file. Calling `umask` would briefly change it for other
+/// threads.
 pub fn umask() -> Option<u32> {
     let trial = tempfile::Builder::new().permissions(Permissions::from_mode(0o777)).tempfile().ok()?;
     Some(!trial.as_file().metadata().ok()?.mode() & 0o777)

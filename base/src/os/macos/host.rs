@@ -1,4 +1,4 @@
-//! The machine as a whole.
+//! The host's memory size, boot ID and clock.
 
 use std::ffi::CStr;
 use std::io;
@@ -23,12 +23,12 @@ pub fn number(name: &CStr) -> u64 {
     setting(name).unwrap_or_default().iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte))
 }
 
-/// All its memory.
+/// The host's installed memory.
 pub fn memory_bytes() -> u64 {
     number(c"hw.memsize")
 }
 
-/// It differs after each restart.
+/// An ID that changes each time the host boots.
 pub fn boot_id() -> io::Result<Vec<u8>> {
     setting(c"kern.bootsessionuuid")
 }
@@ -37,7 +37,7 @@ pub fn boot_id() -> io::Result<Vec<u8>> {
 pub fn watch_clock(mut jumped: impl FnMut()) -> io::Result<()> {
     const STEP: Duration = Duration::from_secs(1);
     loop {
-        // The second of these stands still while the host sleeps.
+        // `Instant` does not advance while the host sleeps.
         let (wall, steady) = (SystemTime::now(), Instant::now());
         std::thread::sleep(STEP);
         if !wall.elapsed().is_ok_and(|passed| passed.abs_diff(steady.elapsed()) < STEP / 4) {

@@ -4,14 +4,14 @@ use std::io;
 
 use rustix::param::page_size;
 
-/// What the host may make use of, or ignore.
+/// A hint for `madvise`, which the host may ignore.
 #[derive(Debug, Clone, Copy)]
 pub enum Advice {
-    /// A page here and a page there will be touched.
+    /// Only scattered pages will be touched.
     Sparse,
     /// All of it will be touched.
     Dense,
-    /// It is a file's, and will be read all over.
+    /// The mapping is file-backed, and will be read at random.
     Scattered,
     /// It does not belong in a core dump.
     Secret,
@@ -23,17 +23,18 @@ pub enum Advice {
 ///
 /// # Safety
 ///
-/// They must be mapped, and there may be no reference to those that are unneeded.
+/// The pages must be mapped. With [`Advice::Unneeded`], there must be no reference into them.
 #[expect(unsafe_code, reason = "madvise")]
 pub unsafe fn advise(start: *mut u8, len: usize, advice: Advice) {
     if matches!(advice, Advice::Unneeded) {
-        // SAFETY: the caller has promised.
+        // SAFETY: the caller guarantees that the pages are mapped, and that none that is discarded is
+        // borrowed.
         unsafe { libc::madvise(start.cast(), len, libc::MADV_DONTNEED) };
     }
 }
 
-/// Tells `found` the offset of each page that is in memory or swap and is not a file's, of the `len` bytes at
-/// `address`. The last two flags are from `sys/mman.h`.
+/// Calls `found` with the offset of each anonymous page that is resident or swapped, in the `len` bytes at
+/// `address`. The values of `PAGED_OUT` and `ANONYMOUS` are from `sys/mman.h`.
 pub fn written_pages(address: u64, len: u64, mut found: impl FnMut(u64)) -> io::Result<()> {
     const INCORE: u8 = libc::MINCORE_INCORE as u8;
     const PAGED_OUT: u8 = 0x20;

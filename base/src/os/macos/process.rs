@@ -1,4 +1,4 @@
-//! This process, and others.
+//! Process control and resource usage.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -22,7 +22,7 @@ pub fn has_threads() -> bool {
     false
 }
 
-/// Has this process killed when its parent ends, by a thread that waits for that.
+/// Starts a thread that kills this process when its parent exits.
 pub fn die_with_parent() -> io::Result<()> {
     let parent = Handle::open(getppid().ok_or(io::ErrorKind::NotFound)?)?;
     let follow = move || parent.has_ended(None).map(|_| kill_process(getpid(), Signal::KILL));
@@ -33,14 +33,15 @@ pub fn die_with_parent() -> io::Result<()> {
 ///
 /// # Safety
 ///
-/// Nothing may own one yet.
+/// Nothing in this process may own a descriptor above 2 yet.
 #[expect(unsafe_code, reason = "closes descriptors that nothing owns")]
 pub unsafe fn close_inherited_descriptors() {
     let number = |entry: std::fs::DirEntry| entry.file_name().to_str()?.parse().ok();
     let open: Vec<libc::c_int> =
         std::fs::read_dir("/dev/fd").into_iter().flatten().flatten().filter_map(number).collect();
     for fd in open.into_iter().filter(|fd| *fd > 2) {
-        // SAFETY: the caller has promised. The listing's own descriptor is closed already, and only fails here.
+        // SAFETY: the caller guarantees that nothing owns these descriptors. The listing's own descriptor is
+        // closed already, and only fails here.
         unsafe { libc::close(fd) };
     }
 }
@@ -57,7 +58,7 @@ pub fn is_stopped(id: u32) -> bool {
     }
 }
 
-/// What a process is using, unless it has ended.
+/// The CPU time and memory of a process, or `None` if it has exited.
 #[expect(unsafe_code, reason = "proc_pid_rusage")]
 pub fn usage(id: u32) -> Option<Usage> {
     let mut info = MaybeUninit::<libc::rusage_info_v2>::uninit();
@@ -71,19 +72,19 @@ pub fn usage(id: u32) -> Option<Usage> {
     Some(Usage { cpu, resident_bytes: info.ri_resident_size, proportional_bytes: info.ri_phys_footprint })
 }
 
-/// One process, which is known to have ended before a later one can have its ID.
+/// A handle to a process. It learns of the exit before a later process can reuse the PID.
 #[derive(Debug)]
 pub struct Handle(OwnedFd, Pid);
 
 impl Handle {
-    /// Whichever has that ID now.
+    /// Opens the process that has `id` now.
     pub fn open(id: Pid) -> io::Result<Self> {
         let queue = kqueue()?;
         change(&queue, EventFilter::Proc { pid: id, flags: ProcessEvents::EXIT }, EventFlags::ADD, 0)?;
         Ok(Self(queue, id))
     }
 
-    /// Returns when it has ended, or after `patience`.
+    /// Sends SIGKILL, and waits up to `patience` for the process to exit.
     pub fn kill(self, patience: Duration) -> io::Result<()> {
         if !self.has_ended(Some(Duration::ZERO))? {
             let _ = kill_process(self.1, Signal::KILL);
@@ -92,7 +93,7 @@ impl Handle {
         Ok(())
     }
 
-    /// It is true only once.
+    /// Waits for the process to exit. The exit is reported only once.
     fn has_ended(&self, patience: Option<Duration>) -> io::Result<bool> {
         let mut events = Vec::with_capacity(1);
         wait(&self.0, &mut events, patience).map(|()| !events.is_empty())

@@ -12,11 +12,11 @@ use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::net::{RecvFlags, SocketType, sockopt};
 
-/// There is no such flag.
+/// macOS has no `MSG_CMSG_CLOEXEC`, so `admit` sets the flag afterwards.
 pub const CLOSE_ON_EXEC: RecvFlags = RecvFlags::empty();
 
-/// One more descriptor, to send after `fds`. macOS empties a socket that only a message refers to, so a thread
-/// holds copies of them until this has been received, and closed.
+/// Returns an extra descriptor to send after `fds`. macOS empties a socket that only an in-flight message
+/// refers to, so a thread holds copies of `fds` until the extra descriptor has been received and closed.
 pub fn escort(fds: &[BorrowedFd<'_>]) -> io::Result<Option<OwnedFd>> {
     let copies = fds.iter().map(BorrowedFd::try_clone_to_owned).collect::<io::Result<Vec<_>>>()?;
     if copies.is_empty() {
@@ -27,14 +27,14 @@ pub fn escort(fds: &[BorrowedFd<'_>]) -> io::Result<Option<OwnedFd>> {
     std::thread::Builder::new().stack_size(64 << 10).spawn(hold).map(|_| Some(escort.into()))
 }
 
-/// The descriptors that were meant, of those that came.
+/// Drops the extra descriptor that `escort` added, and marks the rest close-on-exec.
 pub fn admit(mut received: Vec<OwnedFd>) -> io::Result<Vec<OwnedFd>> {
     received.pop();
     Ok(received.iter().try_for_each(|fd| fcntl_setfd(fd, FdFlags::CLOEXEC)).map(|()| received)?)
 }
 
-/// A datagram, or descriptors, for a full socket fail at once, and nothing says when there is room. Returns
-/// whether to try again.
+/// Sleeps briefly if a blocking socket is full, and returns whether to send again. On macOS, sending a
+/// datagram or descriptors to a full socket fails at once, and no event says when there is room.
 pub fn wait_for_room(socket: BorrowedFd<'_>, error: Errno) -> bool {
     let is_full = error == Errno::NOBUFS
         || error == Errno::MSGSIZE && sockopt::socket_type(socket) == Ok(SocketType::STREAM);
@@ -42,18 +42,19 @@ pub fn wait_for_room(socket: BorrowedFd<'_>, error: Errno) -> bool {
     should.then(|| std::thread::sleep(Duration::from_millis(1))).is_some()
 }
 
-/// Two ends for whole messages. Only a sandbox keeps one from being told to send elsewhere.
+/// A socket pair that keeps message boundaries. Only a sandbox stops either end from sending to other
+/// sockets.
 pub fn message_pair() -> io::Result<(UnixDatagram, UnixDatagram)> {
     let (ours, theirs) = UnixDatagram::pair()?;
     for end in [&ours, &theirs] {
-        // The first is the size of the largest message.
+        // The send buffer's size is also the size of the largest message.
         sockopt::set_socket_send_buffer_size(end, 128 << 10)?;
         sockopt::set_socket_recv_buffer_size(end, 1 << 20)?;
     }
     Ok((ours, theirs))
 }
 
-/// A listener that has stopped accepting gives an error, and does not hold the caller.
+/// Connects to `path`. If the listener has stopped accepting, this fails instead of blocking.
 pub fn connect_at_once(path: PathBuf) -> io::Result<UnixStream> {
     // A full queue gives the same error as no listener at all.
     for _ in 0..20 {

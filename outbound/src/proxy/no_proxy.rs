@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 #[derive(Clone)]
-pub struct Exceptions(Vec<Entry>);
+pub struct NoProxy(Vec<Entry>);
 
 #[derive(Clone)]
 struct Entry {
@@ -21,14 +21,14 @@ enum Hosts {
     Domain(String),
 }
 
-impl Exceptions {
+impl NoProxy {
     /// Other programs read the variable too, so an entry that means nothing here is skipped.
     pub fn parse(text: &str) -> Self {
         let entries = text.split(|c: char| c == ',' || c.is_whitespace());
         Self(entries.filter_map(Entry::parse).collect())
     }
 
-    pub fn contain(&self, host: &str, port: u16) -> bool {
+    pub fn matches(&self, host: &str, port: u16) -> bool {
         let address = host.parse().ok().map(|address: IpAddr| address.to_canonical());
         let name = host.trim_end_matches('.').to_ascii_lowercase();
         let has_host = |entry: &Entry| match (&entry.hosts, address) {
@@ -99,7 +99,7 @@ mod tests {
             ("a b.com,\tc\r\n", "b.com", 80, true),
             (",.,:80,*.,b.com:x", "b.com", 80, false),
         ] {
-            assert_eq!(Exceptions::parse(text).contain(host, port), is_matched, "{text:?} and {host}:{port}");
+            assert_eq!(NoProxy::parse(text).matches(host, port), is_matched, "{text:?} and {host}:{port}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Bytes with descriptors riding along.
+//! Passes file descriptors over Unix sockets (`SCM_RIGHTS`).
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -10,24 +10,25 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg}
 
 use crate::os::system::sockets::{CLOSE_ON_EXEC, admit, escort, wait_for_room};
 
-/// Has a closed peer be only an error, even in a program that does not ignore `SIGPIPE`.
+/// Makes a send to a closed peer return an error, even in a program that does not ignore `SIGPIPE`.
 pub const NO_SIGNAL: SendFlags = SendFlags::from_bits_retain(libc::MSG_NOSIGNAL as u32);
 
-/// Linux's own limit, which is enough for every layer of every disk.
+/// Room for Linux's limit of 253 descriptors per message, which is enough for every layer of every disk.
 const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(253));
 
-/// What one [`receive`] brought.
+/// The result of one [`receive`].
 #[derive(Debug)]
 pub struct Received {
     /// How many bytes.
     pub len: usize,
     /// The descriptors, in order.
     pub fds: Vec<OwnedFd>,
-    /// This process had no room for some.
+    /// Whether some descriptors were dropped, because this process had no room for them.
     pub lost_fds: bool,
 }
 
-/// Blocks for room if `socket` does, and returns how many bytes went.
+/// Sends `parts` with `fds` attached, and returns the number of bytes sent. If `socket` is a blocking one,
+/// this blocks while it is full.
 pub fn send(socket: impl AsFd, parts: &[IoSlice<'_>], fds: &[BorrowedFd<'_>]) -> io::Result<usize> {
     let escort = escort(fds)?;
     let fds: Vec<_> = fds.iter().copied().chain(escort.as_ref().map(AsFd::as_fd)).collect();
@@ -44,7 +45,7 @@ pub fn send(socket: impl AsFd, parts: &[IoSlice<'_>], fds: &[BorrowedFd<'_>]) ->
     }
 }
 
-/// Reads once.
+/// Receives bytes and any attached descriptors, with one read.
 pub fn receive(socket: impl AsFd, buffer: &mut [u8], flags: RecvFlags) -> io::Result<Received> {
     let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -58,6 +59,7 @@ pub fn receive(socket: impl AsFd, buffer: &mut [u8], flags: RecvFlags) -> io::Re
         Err(Errno::MSGSIZE) => (read()?, true),
         read => (read?, false),
     };
+
     let rights = |message| if let RecvAncillaryMessage::ScmRights(fds) = message { Some(fds) } else { None };
     let fds = admit(control.drain().filter_map(rights).flatten().collect())?;
     Ok(Received { len: read.bytes, fds, lost_fds: were_dropped || read.flags.contains(ReturnFlags::CTRUNC) })
