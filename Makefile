@@ -15,6 +15,8 @@ PREFIX ?= /usr/local
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PACKAGES := $(shell cat tests/packages.txt)
 PYTHON := $(BUILD)/python/bin/python
+LAST_RELEASE := 2d315fc
+OLD := $(BUILD)/last-release
 LINUX_ONLY := --exclude microagent-init --exclude microagent-benches
 MEMBERS := --workspace $(if $(findstring apple,$(HOST)),$(LINUX_ONLY))
 TEST := $(CARGO) test --locked --release $(MEMBERS)
@@ -30,10 +32,11 @@ SMP_FLAGS := hosts::git_runs machine::every_vcpu registers:: network::only_the_g
 # A nested host is slow, so short of a soak it runs only the tests of what differs between back ends.
 KVM_FLAGS := confinement:: formats::snapshots machine:: pause::a_pause snapshots:: warm:: failures::auto_uses_kvm \
 	forks::a_program_carries_on manual::the_tutorials_device network::only_the_gateway hosts::a_parent \
+	devices::a_registered \
 	--skip perf_ --skip python_ --skip a_full_disk --skip a_kill_during
 
 .PHONY: demo build payload dist install test test-emulated test-qemu10 test-kvm test-kvm-smp test-agents test-agents-kvm \
-	test-dist test-arm64 test-hvf soak fuzz bench lint clippy fixtures test-packages arm64-packages
+	test-last-release test-dist test-arm64 test-hvf soak fuzz bench lint clippy fixtures test-packages arm64-packages
 
 # Builds microagent, gets this host ready, and runs a command in a guest. Full optimisation is left to `make dist`.
 demo:
@@ -93,6 +96,18 @@ test-agents-kvm: $(PYTHON).ready
 	$(MAKE) test-agents RUNNER='$(BUILD)/on-kvm $(WITH)' PYTEST_FLAGS='-v --timeout 1500 -m "not ray"'
 	$(MAKE) test-agents RUNNER='$(BUILD)/on-kvm --slow-clock $(WITH)' PYTEST_FLAGS='-v -s -m ray'
 
+# What the last release made, and the examples of its manual, with this build.
+test-last-release: fixtures $(OLD)/microagent
+	MICROAGENT_BACKEND=emulated $(TEST) --test guest -- --ignored last_release::
+	$(TEST) --test guest --config "target.'cfg(all())'.runner='$(BUILD)/on-kvm --with=$(OLD)/microagent'" -- \
+		--ignored last_release::its_workspaces
+
+$(OLD)/microagent:
+	rm -rf $(OLD)/source && mkdir -p $(OLD)/source
+	git archive $(LAST_RELEASE) | tar --extract --touch --directory $(OLD)/source
+	cd $(OLD)/source && $(CARGO) build --locked --release --package microagent-cli --target-dir $(OLD)/target
+	install $(OLD)/target/release/microagent $@
+
 # The dist file, alone in a bare host. Then it, and a `cargo install` of the last commit, run the README's tour.
 test-dist: fixtures dist
 	MICROAGENT_UNDER_TEST=$(DIST) $(TEST) --test dist
@@ -117,10 +132,10 @@ test-hvf: dist
 
 # All the tests with large counts, and those that need a large image. Then KVM with no warm starts, and the servers on it.
 soak:
-	MICROAGENT_SOAK=1 PROPTEST_CASES=50000 PYTEST_TIMEOUT=3600 $(MAKE) test TEST_FLAGS=--include-ignored KVM_FLAGS= \
+	MICROAGENT_SOAK=1 PROPTEST_CASES=50000 PYTEST_TIMEOUT=3600 $(MAKE) test TEST_FLAGS='--include-ignored --skip last_release::' KVM_FLAGS= \
 		QEMU10_FLAGS= SMP_FLAGS=
 	MICROAGENT_COLD=1 $(MAKE) test-kvm KVM_FLAGS=
-	$(MAKE) test-agents-kvm
+	$(MAKE) test-agents-kvm test-last-release
 
 fuzz:
 	fuzz/run

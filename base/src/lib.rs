@@ -1,8 +1,9 @@
 //! What every host crate needs and none owns: the differences between operating systems, locks, stored records,
-//! digests, progress reports and text that is safe to print.
+//! digests, progress reports, the diagnostic log and text that is safe to print.
 //!
 //! This crate serves the others, and is no part of the public interface.
 
+pub mod debug_log;
 mod digest;
 mod lock;
 pub mod os;

@@ -79,6 +79,10 @@ pub struct Globals {
     )]
     registry_mirror: Vec<String>,
 
+    /// Log each step to stderr, or to the file in $MICROAGENT_LOG
+    #[arg(long, global = true)]
+    debug: bool,
+
     /// Use no colour, as $NO_COLOR also asks
     #[arg(long, global = true)]
     no_color: bool,
@@ -105,8 +109,10 @@ impl Globals {
             console::set_colors_enabled(false);
             console::set_colors_enabled_stderr(false);
         }
-        let mut host =
-            Host::builder().supervise_with_this_program().progress(Bars::new(self.is_for_programs()));
+        let mut host = Host::builder()
+            .debug(self.debug)
+            .supervise_with_this_program()
+            .progress(Bars::new(self.is_for_programs()));
         if let Some(program) = &self.supervisor {
             host = host.supervisor(program);
         }

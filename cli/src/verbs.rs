@@ -11,6 +11,18 @@ use crate::commands::{
 use crate::compat;
 use crate::render::Format;
 
+/// The headings of `--help`, and the verbs under each.
+pub const GROUPS: [(&str, &[&str]); 8] = [
+    ("Run commands", &["run", "exec", "connect"]),
+    ("Manage workspaces", &["create", "start", "halt", "stop", "restart", "kill", "delete", "supervise"]),
+    ("Move files", &["cp", "diff", "sync", "artifacts"]),
+    ("Save and copy workspaces", &["pause", "resume", "snapshot", "fork", "clone", "commit", "quarantine"]),
+    ("Inspect workspaces", &["list", "ps", "status", "logs", "wait", "result", "events", "egress", "stats"]),
+    ("Manage images", &["pull", "images", "rootfs", "gc"]),
+    ("Serve other programs", &["serve", "supervisor"]),
+    ("Set up this host", &["setup", "doctor", "kernel", "perf", "profiles", "completions", "version"]),
+];
+
 // Only the flags of the verb that was typed are built, which `exec` would otherwise wait for.
 #[derive(Subcommand)]
 #[command(defer = true)]
@@ -20,34 +32,47 @@ pub enum Verb {
     /// Check that this host can run workspaces
     Doctor,
     /// Run a command in a new microVM
+    #[command(after_help = "Examples:
+  microagent run python:3 python -V
+  microagent run -v .:/work -w /work --sync node:22 npm test")]
     Run(Box<run::RunArgs>),
     /// Make a workspace, which keeps its disk between starts
+    #[command(after_help = "Examples:
+  microagent create dev --image python:3 -v .:/work -w /work
+  microagent create --file microagent.yaml")]
     Create(Box<lifecycle::CreateArgs>),
     /// Boot a workspace, and leave it running
     Start(lifecycle::StartArgs),
     /// Halt workspaces, and start them again
     Restart(lifecycle::NamesArgs),
     /// Run a command in a running workspace
+    #[command(after_help = "Examples:
+  microagent exec dev -- ls -l
+  microagent exec -it dev -- bash")]
     Exec(Box<exec::ExecArgs>),
     /// Open a shell in a running workspace, or send it one line
     Connect(exec::ConnectArgs),
     /// Copy files and folders into or out of a workspace
+    #[command(after_help = "Examples:
+  microagent cp task.py dev:/root
+  microagent cp dev:/root/report.txt .")]
     Cp(CopyRequest),
     /// Show what a workspace has changed in the folders that were copied into it
     Diff(changes::DiffArgs),
-    /// Make those changes on the host
+    /// Apply a workspace's changes to the folders on the host
     Sync(SyncRequest),
     /// Shut a workspace down, keeping its disk
     Halt(lifecycle::NamesArgs),
-    /// The same as halt, but record it as stopped
+    /// Shut a workspace down as halt does, and record it as stopped
     Stop(lifecycle::NamesArgs),
-    /// Cut a workspace's power, keeping its disk
+    /// End a workspace at once, keeping its disk
     Kill(lifecycle::NamesArgs),
     /// Stop a workspace's vCPUs, keeping its memory
     Pause(lifecycle::NamesArgs),
-    /// Let a paused workspace go on
+    /// Resume a paused workspace
     Resume(lifecycle::NamesArgs),
     /// Make running copies of a workspace as it is now
+    #[command(after_help = "Examples:\n  microagent fork dev try1 try2")]
     Fork(Box<snapshots::ForkArgs>),
     /// Manage a workspace's snapshots
     #[command(subcommand, alias = "snapshots")]
@@ -75,7 +100,7 @@ pub enum Verb {
     Events(inspect::FollowArgs),
     /// List what a workspace's egress rules have decided, or change them
     Egress(Box<egress::EgressArgs>),
-    /// Show what a workspace is using
+    /// Show a workspace's use of CPU, memory and disk
     Stats(inspect::FollowArgs),
     /// List a workspace's volumes and outputs, or get an output
     #[command(alias = "artifact")]

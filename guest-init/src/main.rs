@@ -8,8 +8,9 @@ mod cgroup;
 mod defaults;
 mod disks;
 mod exec;
-mod hold;
+mod freezer;
 mod identity;
+mod log;
 mod mounts;
 mod network;
 mod ownership;
@@ -57,11 +58,14 @@ fn main() -> Result<()> {
     while let Some(Frame::Message(request)) = requests.receive()? {
         let result = match request {
             Request::Prepare(network) => prepare(network).map(|disks| unmounted = Some(disks)),
-            Request::Configure(configuration) => configure(&configuration, unmounted.take()),
+            Request::Configure(configuration) => {
+                log::send_to(configuration.sends_log.then(|| control.try_clone()).transpose()?);
+                configure(&configuration, unmounted.take())
+            }
             Request::Shutdown { signal, grace } => shutdown::shut_down(signal, grace),
         };
-        let reply: Reply = result.map_err(|error| format!("{error:#}"));
-        frame::send(&control, &reply)?;
+        let outcome = result.map_err(|error| format!("{error:#}"));
+        frame::send(&control, &Reply { outcome, features: protocol::Features::current() })?;
     }
     system::power_off()
 }
@@ -87,23 +91,41 @@ fn prepare(network: Option<Network>) -> Result<Disks> {
 
 /// Without `unmounted` disks, this guest has been restored from a workspace's snapshot.
 fn configure(configuration: &Configuration, unmounted: Option<Disks>) -> Result<()> {
+    log::step("setting the clock and seeding the random number generator");
     system::set_clock(configuration.now).context("cannot set the clock")?;
     system::reseed(configuration.seed).context("cannot seed the random number generator")?;
-    unmounted.as_ref().map_or(Ok(()), |disks| root::enter(configuration, disks))?;
+    if let Some(disks) = &unmounted {
+        root::enter(configuration, disks)?;
+    }
+    let is_restored = unmounted.is_none();
+
     let user = user::User::look_up(&configuration.user).ok();
-    // It must be there before any copy. If it cannot be made, each command says why.
+    // The working folder must be there before any copy. If it cannot be made, each command says why.
     // After a snapshot it may be on a filesystem whose server is frozen.
-    let _ = user
-        .as_ref()
-        .filter(|_| unmounted.is_some())
-        .map(|user| user.provide_folder(configuration.workdir.as_ref()));
+    if let Some(user) = &user
+        && !is_restored
+    {
+        let _ = user.provide_folder(configuration.workdir.as_ref());
+    }
+
+    log::step("setting the host name and the name server");
     identity::adopt(&configuration.hostname, &configuration.extras.hosts)?;
-    configuration.network.iter().filter(|_| unmounted.is_some()).for_each(network::use_name_server);
+    if let Some(network) = &configuration.network
+        && !is_restored
+    {
+        network::use_name_server(network);
+    }
+
+    log::step(format_args!("installing authorities and {} delivered secrets", configuration.secrets.len()));
     trust::adopt(&configuration.authorities);
     secrets::deliver(&configuration.secrets, user.as_ref()).context("cannot deliver the secrets")?;
-    if unmounted.is_none() {
-        (!configuration.attends_workload).then(exec::workload::abandon).transpose()?;
-        hold::forget().context("cannot thaw the commands")?;
+
+    if is_restored {
+        log::step("thawing the commands that were saved");
+        if !configuration.attends_workload {
+            exec::workload::abandon()?;
+        }
+        freezer::forget().context("cannot thaw the commands")?;
     }
     Ok(())
 }

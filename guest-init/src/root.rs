@@ -15,8 +15,8 @@ use rustix::mount::{MountFlags, OpenTreeFlags, mount_move, open_tree};
 
 use crate::disks::{self, Disks};
 use crate::mounts::{self, mount_at};
-use crate::space;
 use crate::volumes::{self, StagedVolume};
+use crate::{log, space};
 
 const IMAGE: &str = "/image";
 const WRITABLE: &str = "/writable";
@@ -36,6 +36,7 @@ static HIDDEN: OnceLock<Hidden> = OnceLock::new();
 /// Mounts the disks, and makes their union the root of every process.
 pub fn enter(configuration: &Configuration, disks: &Disks) -> Result<()> {
     let disk = |serial| disks.path(serial);
+    log::step("mounting the image and the writable disk");
     mount_at("ext4", disk(&configuration.image_disk)?, IMAGE, MountFlags::RDONLY, c"")?;
     mount_at(
         "ext4",
@@ -47,11 +48,13 @@ pub fn enter(configuration: &Configuration, disks: &Disks) -> Result<()> {
     let mut hidden =
         Hidden { image: File::open(IMAGE)?, written: vec![File::open(WRITABLE)?], folders: Vec::new() };
     if let Some(len) = configuration.grow_to {
+        log::step(format_args!("growing the writable disk to {len} bytes"));
         disks::grow_filesystem(&hidden.written[0], len).context("cannot grow the disk")?;
     }
 
     let mut volumes = Vec::new();
     for volume in &configuration.volumes {
+        log::step(format_args!("mounting {} for {}", volume.disk, volume.mountpoint));
         let staged = StagedVolume::mount(volume, disk(&volume.disk)?, configuration.grow_to.is_some())?;
         if !volume.read_only {
             hidden.written.push(staged.open_disk()?);
@@ -72,6 +75,7 @@ pub fn enter(configuration: &Configuration, disks: &Disks) -> Result<()> {
     // Without redirect_dir and index, renaming an image's folder fails and copy-up breaks its hard links.
     let layers =
         format!("lowerdir={IMAGE},upperdir={upper},workdir={WRITABLE}/{WORK_DIR},redirect_dir=on,index=on");
+    log::step("mounting the root");
     mount_at("overlay", "overlay", ROOT, MountFlags::empty(), &CString::new(layers)?)?;
 
     for point in mounts::TOP_LEVEL {

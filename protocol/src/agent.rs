@@ -1,10 +1,12 @@
-//! An errand connection: one [`AgentRequest`] from the host, and then what that errand says.
+//! An agent connection: one [`AgentRequest`] from the host, and then the exchange that the request describes.
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
+
+use crate::Feature;
 
 /// A job that init does itself, so that it needs no program from the image.
 #[derive(Debug, Serialize, Deserialize)]
@@ -91,8 +93,31 @@ pub enum AgentRequest {
         /// The entries that are wanted, of which the first [`MAX_LISTED`] are given.
         range: Range<u64>,
     },
-    /// Init writes out the disks, and gives an `Answer<()>`. The init of the first release closes the connection.
+    /// Init writes out the disks, and gives an `Answer<()>`.
     Sync,
+}
+
+impl AgentRequest {
+    /// The feature that an init must have to understand this. A new request needs one.
+    pub fn required_feature(&self) -> Option<Feature> {
+        match self {
+            Self::Sync => Some(Feature::SyncDisks),
+            Self::CopyOut { .. }
+            | Self::CopyIn { .. }
+            | Self::Layer { .. }
+            | Self::Usage
+            | Self::HttpGet { .. }
+            | Self::DiskBench(_)
+            | Self::StreamBench { .. }
+            | Self::Freeze { .. }
+            | Self::Thaw { .. }
+            | Self::SetClock(_)
+            | Self::Browse { .. }
+            | Self::ReadFile { .. }
+            | Self::WriteFile { .. }
+            | Self::ListFiles { .. } => None,
+        }
+    }
 }
 
 /// With the longest names and links, this many entries nearly fill a message.
@@ -130,10 +155,10 @@ pub struct Usage {
     pub uptime: Duration,
 }
 
-/// How an errand went.
+/// How a request went.
 pub type Answer<T> = Result<T, Failure>;
 
-/// Why an errand failed.
+/// Why a request failed.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Failure {
     /// Its class.
@@ -156,7 +181,7 @@ pub enum Cause {
 }
 
 impl Failure {
-    /// The trouble that `error` made for `subject`.
+    /// `error`, as it concerns `subject`.
     pub fn with(subject: impl std::fmt::Display, error: impl Into<io::Error>) -> Self {
         let error = error.into();
         let cause = match error.kind() {

@@ -62,6 +62,9 @@ pub struct Configuration {
     /// The init of the first release ignores these. They never change for a guest that has been saved.
     #[serde(default, deserialize_with = "crate::appended")]
     pub extras: Extras,
+    /// Whether init reports the steps of this request and of later ones, each as stderr data before the reply.
+    #[serde(default, deserialize_with = "crate::appended")]
+    pub sends_log: bool,
 }
 
 /// Host names and in-memory filesystems, besides those that every guest has.
@@ -127,8 +130,15 @@ impl Volume {
     }
 }
 
-/// Init's answer to a [`Request`]: success, or the reason for failure.
-pub type Reply = Result<(), String>;
+/// Init's answer to a [`Request`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Reply {
+    /// Success, or the reason for failure.
+    pub outcome: Result<(), String>,
+    /// What this init can do.
+    #[serde(default, deserialize_with = "crate::appended")]
+    pub features: crate::Features,
+}
 
 /// The folder of the writable disk that overlayfs lays over the image.
 pub const UPPER_DIR: &str = "upper";

@@ -4,24 +4,28 @@
 //! connection for each command and one [`agent`] connection for each other job, such as copying a
 //! [`tree`] of files, so bulk data never delays control. All carry [`frame`]s.
 //!
-//! Init is embedded in the host binary, so the two ends normally come from one build. This crate
-//! is not a stable interface.
+//! Saved memory holds the init that it was saved with, so a host must work with the init of every release.
+//! The protocol grows in two ways, and no encoding is ever changed:
+//!
+//! - A message gains a field at its very end, if the other side can do without it. An older reader ignores what
+//!   follows the fields that it knows, and a newer one reads the field with `appended`.
+//! - A request is added at the end of its enum, with a [`Feature`] that the host checks before it sends it.
+//!
+//! This crate is not a stable interface for other programs.
 
 pub mod agent;
 pub mod control;
 pub mod exec;
+mod features;
 pub mod folder;
 pub mod frame;
 pub mod tree;
 
 use serde::{Deserialize, Deserializer};
 
-/// The revision of these messages. A snapshot holds the init that it was saved with, so a host must go on
-/// speaking every revision that was released.
-///
-/// A message may gain fields at its very end without a new revision, if the other side can do without them:
-/// an older reader ignores what follows the fields it knows, and a newer one reads them with `appended`.
-/// Any other change to an encoding needs a new revision.
+pub use features::{Feature, Features};
+
+/// Identifies this protocol in init's greeting and in stored records. Additions do not change it.
 pub const VERSION: u32 = 6;
 
 /// The host port that init connects to. It accepts one connection, which init makes before any
@@ -31,7 +35,7 @@ pub const CONTROL_PORT: u32 = 1;
 /// The guest port on which init accepts commands.
 pub const EXEC_PORT: u32 = 2;
 
-/// The guest port on which init accepts errands.
+/// The guest port on which init accepts agent requests.
 pub const AGENT_PORT: u32 = 3;
 
 /// Reads a field that was added to the end of a message. From an older sender it takes its default.
@@ -41,7 +45,7 @@ fn appended<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(source: D)
 
 #[cfg(test)]
 mod tests {
-    use crate::control::Request;
+    use crate::control::{Reply, Request};
     use crate::exec::{Event, Outcome};
 
     /// Decodes a message of the first release, and checks that today's encoding starts with the same bytes.
@@ -65,6 +69,9 @@ mod tests {
             [b"\x01\x01h\x05\x00", &[7; 32], b"\x01\x01i\x01w\x00", volumes, b"\x01/\x01u\x00\x00", secrets];
         let Request::Configure(configuration) = decode(&parts.concat()) else { panic!() };
         assert_eq!(configuration.secrets, [("K".into(), b"x".into())]);
-        assert!(configuration.extras.tmpfs.is_empty());
+        assert!(configuration.extras.tmpfs.is_empty() && !configuration.sends_log);
+
+        let Reply { outcome, features } = decode(b"\x01\x02no");
+        assert_eq!((outcome, features), (Err("no".into()), crate::Features::default()));
     }
 }

@@ -29,6 +29,7 @@ def test_no_host_path_can_be_named_by_default(sandbox, serve):
         {"bundle": [f"b={file}:/b"]},
         {"vsock": [f"5000=unix:{folder}/socket"]},
         {"security": "permissive"},
+        {"device": [f"any:path={file}"]},
     ]
     for fields in spec_fields:
         for tool, more in [("workspace_create", {"name": "w"}), ("workspace_run", {"exec": "true"})]:

@@ -7,9 +7,11 @@ import subprocess
 import tarfile
 
 import pytest
-from sandbox import PROGRAM, TINY
+from sandbox import BUILD, TINY
 from servers import Refused
 
+# The command with a device model, so that `device` has a value too.
+PROGRAM = str(BUILD / "examples" / "shout")
 BASE = TINY | {"name": "w"}
 SECRET = {"secret": ["KEY=env:KEY"], "secret_host": ["KEY=a.example,b.example"]}
 
@@ -28,8 +30,9 @@ def camel_case(name):
 
 
 @pytest.fixture
-def ways_in(sandbox, mcp, http):
+def ways_in(sandbox, mcp, http, monkeypatch):
     """Each creates a workspace from fields, and raises Refused if it cannot."""
+    monkeypatch.setattr("servers.PROGRAM", PROGRAM)
 
     def create(*words):
         done = subprocess.run([PROGRAM, "--json", "create", *words], capture_output=True, text=True)
@@ -80,7 +83,7 @@ def cases(sandbox):
         "security": "moderate", "read_only": True, "cap_drop": ["net_raw,kill"], "no_new_privileges": True,
         "add_host": ["db:10.0.0.5"], "tmpfs": ["/a:size=1m"], "shm_size": 65536,
         "profile": "small", "memory": "1g", "cpus": 1.5, "size_mib": 32, "kernel": kernel,
-        "trace_devices": str(sandbox.path / "trace"),
+        "device": ["shout:answers=1"], "trace_devices": str(sandbox.path / "trace"),
         "id": "a", "role": "a", "purpose": "a", "correlation_id": "a", "reason": "a",
     }  # fmt: skip
     return [
@@ -141,6 +144,7 @@ def test_bad_input_gets_the_same_answer_with_the_field_as_it_was_spelled(ways_in
         ("size_mib", "lots", "it is not a size"),
         ("egress_deny", ["10.0.0/8"], '"10.0.0/8" is not valid'),
         ("cap_drop", ["FLY"], '"FLY" is no capability'),
+        ("device", ["shout:loud"], "has no `=`"),
         ("add_host", ["db"], "has no address"),
         ("correlation_id", "x" * 2000, "is over 1024 bytes"),
         ("health", {"httpGet": "/up"}, "it has no `port`"),

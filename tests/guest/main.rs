@@ -11,7 +11,9 @@ mod commands;
 mod confinement;
 #[cfg(target_os = "linux")]
 mod crashes;
+mod debug_log;
 mod defaults;
+mod devices;
 mod docker_habits;
 #[cfg(target_os = "linux")]
 mod egress;
@@ -27,6 +29,7 @@ mod hostile_folders;
 #[cfg(target_os = "linux")]
 mod hosts;
 mod images;
+mod last_release;
 mod library;
 mod lifecycle;
 #[cfg(target_os = "linux")]

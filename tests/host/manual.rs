@@ -45,5 +45,5 @@ fn the_spec_file_makes_a_server() {
 #[test]
 fn the_tutorial_shows_the_code_that_is_built() {
     let code = blocks(include_str!("../../docs/tutorial.md"), "Write", "rust");
-    assert!(include_str!("../../vmm/examples/shout/shout.rs").contains(&code));
+    assert!(include_str!("../../cli/examples/shout/shout.rs").contains(&code));
 }

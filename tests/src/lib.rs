@@ -37,6 +37,11 @@ pub fn example(name: &str) -> PathBuf {
     target_dir().join("examples").join(name)
 }
 
+/// A file of the last release: `microagent`, or one of its source. `make test-last-release` provides them.
+pub fn last_release(name: &str) -> PathBuf {
+    target_dir().join("last-release").join(name)
+}
+
 /// A state directory with the kernel and both starter images.
 pub fn fixtures() -> PathBuf {
     target_dir().join("fixtures")

@@ -31,8 +31,13 @@ impl MachineBuilder {
     }
 
     /// Puts `device` in the next slot.
-    pub fn device(mut self, device: impl Device + 'static) -> Self {
-        self.devices.push(Box::new(device));
+    pub fn device(self, device: impl Device + 'static) -> Self {
+        self.boxed_device(Box::new(device))
+    }
+
+    /// The same, for a device whose type is chosen at run time.
+    pub fn boxed_device(mut self, device: Box<dyn Device>) -> Self {
+        self.devices.push(device);
         self
     }
 

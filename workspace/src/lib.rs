@@ -57,6 +57,8 @@ pub use config::{
     Backend, Caller, Egress, Exec, Health, Identity, Isolation, NetworkMode, Profile, PullPolicy, Resources,
     Restart, Safeguards, Secret, Security, Signal, Stream, TerminalSize, Volume,
 };
+/// The interface that a device model implements, and the mock driver that tests one.
+pub use devices;
 pub use error::{Error, ErrorKind, Result};
 pub use guest::{
     Cancel, Captured, Collected, Controller, Copied, ExecOutput, Exit, ExitStatus, Process, Stdin,
@@ -68,7 +70,7 @@ pub use state::{Action, Decision, Event, FullDisk, State, WorkloadResult};
 #[doc(hidden)]
 pub use sync::some_of;
 pub use sync::{Change, ChangeKind, Diff, FolderDiff, SkipReason, Skipped, SyncOptions};
-pub use vm::serve_if_helper;
+pub use vm::{register_device, serve_if_helper};
 pub use vmm::confinement::Layer as Confinement;
 
 /// This library's version.

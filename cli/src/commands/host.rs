@@ -35,7 +35,10 @@ pub fn doctor(host: &Host, format: Format) -> Result<u8> {
             finding.remediation.as_ref().map_or(String::new(), |remedy| format!("\n{:23}{remedy}", ""));
         format!("{verdict}  {:11}  {}{remedy}", finding.check, finding.message)
     };
-    format.print(&diagnosis, || diagnosis.findings.iter().map(line).collect::<Vec<_>>().join("\n"))?;
+    let hint = "To see each step of a command that fails, add --debug.";
+    format.print(&diagnosis, || {
+        format!("{}\n\n{hint}", diagnosis.findings.iter().map(line).collect::<Vec<_>>().join("\n"))
+    })?;
     Ok(if diagnosis.ok { 0 } else { crate::FAILED })
 }
 

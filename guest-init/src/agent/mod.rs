@@ -17,7 +17,7 @@ use protocol::tree::{self, Fault, Rules, Source};
 use socket2::Socket;
 
 use crate::user::User;
-use crate::{hold, root, system};
+use crate::{freezer, root, system};
 
 pub fn run(connection: Socket) -> io::Result<()> {
     let (connection, mut frames) = (&connection, Receiver::new(&connection));
@@ -38,7 +38,7 @@ pub fn run(connection: Socket) -> io::Result<()> {
             let path = as_path(&path);
             let written = match answer(path.display(), files::destination(path, mode, owner(&user))) {
                 Ok((path, rules)) => take(&mut frames, &path, None, rules)?,
-                Err(trouble) => Err(trouble),
+                Err(failure) => Err(failure),
             };
             frame::send(connection, &written)?
         }
@@ -50,12 +50,14 @@ pub fn run(connection: Socket) -> io::Result<()> {
         AgentRequest::HttpGet { port, path } => {
             frame::send(connection, &answer(format_args!("port {port}"), probes::http_status(port, &path)))?
         }
-        AgentRequest::DiskBench(drill) => frame::send(connection, &answer("the disk", bench::disk(drill)))?,
+        AgentRequest::DiskBench(pattern) => {
+            frame::send(connection, &answer("the disk", bench::disk(pattern)))?
+        }
         AgentRequest::StreamBench { take, give } => bench::stream(&mut frames, take, give)?,
         AgentRequest::Freeze { turn, sync } => {
-            frame::send(connection, &answer("freezing", hold::freeze(turn, sync)))?
+            frame::send(connection, &answer("freezing", freezer::freeze(turn, sync)))?
         }
-        AgentRequest::Thaw { turn } => frame::send(connection, &answer("thawing", hold::thaw(turn)))?,
+        AgentRequest::Thaw { turn } => frame::send(connection, &answer("thawing", freezer::thaw(turn)))?,
         AgentRequest::Sync => frame::send(connection, &answer("the disks", root::sync_disks()))?,
         AgentRequest::Browse { disk } => browse::serve(&mut frames, &disk)?,
         AgentRequest::SetClock(now) => frame::send(connection, &answer("the clock", system::set_clock(now)))?,
@@ -85,7 +87,7 @@ fn take(
 ) -> io::Result<Answer<()>> {
     match tree::receive(frames, path, name, rules) {
         Ok(_) => Ok(Ok(())),
-        Err(Fault::Here(trouble) | Fault::There(trouble)) => Ok(Err(trouble)),
+        Err(Fault::Here(failure) | Fault::There(failure)) => Ok(Err(failure)),
         Err(Fault::Link(error)) => Err(error),
     }
 }

@@ -127,7 +127,11 @@ impl Host {
                 let time: std::time::Duration = run.phases.iter().map(|(_, time)| *time).sum();
                 format!("a guest ran a command in {} ms", time.as_millis())
             });
-            findings.push(Finding::new("boot", booted, Verdict::Failed));
+            let mut finding = Finding::new("boot", booted, Verdict::Failed);
+            if let Some(remedy) = &mut finding.remediation {
+                remedy.push_str(" `microagent doctor --debug` shows how far the boot gets.");
+            }
+            findings.push(finding);
         }
         let confinement = vmm::confinement::available();
         findings.push(check_confinement(&confinement));

@@ -1,11 +1,15 @@
 //! This machine, as a place to run workspaces.
 
-use std::env;
 use std::fmt::Display;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::{Arc, Once};
+use std::{env, io};
 
+use base::debug_log::{self, Destination};
 use base::{Progress, Silent};
 use rootfs::{Mirror, RegistryOptions};
 
@@ -36,6 +40,7 @@ pub struct HostBuilder {
     registries: RegistryOptions,
     mirrors: Vec<String>,
     progress: Option<Arc<dyn Progress>>,
+    debug: bool,
 }
 
 impl HostBuilder {
@@ -99,8 +104,17 @@ impl HostBuilder {
         Self { progress: Some(Arc::new(progress)), ..self }
     }
 
+    /// Writes the diagnostic log to stderr, unless `MICROAGENT_LOG` names a file for it. There is one log for the
+    /// whole program.
+    pub fn debug(self, debug: bool) -> Self {
+        Self { debug, ..self }
+    }
+
     /// Opens the state directory, and removes the files of runs whose owners were killed.
     pub fn build(self) -> Result<Host> {
+        if let Some(file) = open_log(self.debug)? {
+            debug_log::start(Destination::File(file, "caller"));
+        }
         let state_dir = match self.state_dir.or_else(|| setting("MICROAGENT_STATE_DIR").map(PathBuf::from)) {
             Some(path) => std::path::absolute(path).cannot("find the state directory")?,
             None => home()?.join(".microagent"),
@@ -111,6 +125,7 @@ impl HostBuilder {
             None if self.supervises_itself => env::current_exe().cannot("find this program")?,
             program => program.unwrap_or_else(|| "microagent".into()),
         };
+        log::debug!("microagent {}, with its state in {}", crate::VERSION, state_dir.display());
         let context = Context {
             backend: or_setting(self.backend, "MICROAGENT_BACKEND")?.unwrap_or_default(),
             supervisor,
@@ -127,6 +142,24 @@ impl HostBuilder {
             state: StateDir::open(state_dir)?,
         };
         Ok(Host { context })
+    }
+}
+
+/// Where the diagnostic log goes, if it is on.
+fn open_log(debug: bool) -> Result<Option<File>> {
+    let stderr = || Ok(Some(io::stderr().as_fd().try_clone_to_owned().cannot("open the log")?.into()));
+    let value = setting("MICROAGENT_LOG").unwrap_or_default();
+    match value.to_string_lossy().trim().to_lowercase().as_str() {
+        "" | "0" | "false" | "off" if !debug => Ok(None),
+        "" | "0" | "false" | "off" | "1" | "true" | "on" | "debug" | "stderr" => stderr(),
+        path if path.contains(['/', '.']) => {
+            let opened = File::options().append(true).create(true).mode(0o600).open(&value);
+            opened.map(Some).cannot(format_args!("open {}, which MICROAGENT_LOG names", value.display()))
+        }
+        other => Err(Error::invalid(
+            format!("MICROAGENT_LOG is \"{other:.100}\", which is neither a switch nor a path"),
+            "Set it to 1 for stderr, or to a path such as ./microagent.log.",
+        )),
     }
 }
 

@@ -3,12 +3,11 @@
 use std::time::Duration;
 
 use base::LockedFolder;
-use protocol::agent::{AgentRequest, Answer};
-use protocol::frame::{self, Receiver};
+use protocol::agent::AgentRequest;
 
 use super::status::Status;
 use super::workspace::Workspace;
-use crate::guest::{Guest, TimedReader};
+use crate::guest::Agent;
 use crate::state::{Event, KillNote, Record, State, WorkspaceDir};
 use crate::vm::{ControlClient, StopRequest};
 use crate::{Error, ErrorKind, Result};
@@ -91,11 +90,9 @@ impl Workspace {
     fn try_to_write_out_disks(&self) {
         if let Ok(remote) = self.remote("kill")
             && remote.folder.observe().is_ok_and(|(record, _)| record.state() == State::Running)
-            && let Ok(socket) = remote.open(protocol::AGENT_PORT)
-            && frame::send(&socket, &AgentRequest::Sync).is_ok()
+            && let Err(error) = Agent(&*remote).ask::<()>(&AgentRequest::Sync, SYNC_BEFORE_KILL)
         {
-            let _ =
-                Receiver::new(TimedReader::in_all(socket, Some(SYNC_BEFORE_KILL))).message::<Answer<()>>();
+            log::debug!("the disks were not written out before the kill ({:?}): {error}", error.kind());
         }
     }
 

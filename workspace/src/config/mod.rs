@@ -3,6 +3,7 @@
 mod backend;
 mod caller;
 mod connectivity;
+mod device;
 mod egress;
 mod environment;
 mod exec;
@@ -28,6 +29,7 @@ mod volume_options;
 pub use self::backend::{Backend, Isolation};
 pub use self::caller::{Caller, Identity};
 pub use self::connectivity::{Connectivity, Listener, SecretSource, StoredSecret};
+pub use self::device::AttachedDevice;
 pub use self::egress::{Egress, egress_rule};
 pub use self::environment::{Environment, Variable, Variables};
 pub use self::exec::{Exec, Signal, Stream, TerminalSize};

@@ -18,17 +18,26 @@ pub const AGENT_TIMEOUT: Duration = Duration::from_secs(120);
 pub struct Agent<'a>(pub &'a dyn Guest);
 
 impl Agent<'_> {
-    /// Starts an request that moves data. `timeout` is for a guest that falls silent.
+    /// Starts a request that moves data. `timeout` is for a guest that falls silent.
     pub fn begin(&self, request: &AgentRequest, timeout: Duration) -> Result<Receiver<TimedReader>> {
         Ok(Receiver::new(TimedReader::while_flowing(self.send(request)?, timeout)))
     }
 
-    /// Runs an request that has one answer.
+    /// Runs a request that has one answer.
     pub fn ask<T: DeserializeOwned>(&self, request: &AgentRequest, timeout: Duration) -> Result<T> {
         self.answer(&mut Receiver::new(TimedReader::in_all(self.send(request)?, Some(timeout))))
     }
 
     fn send(&self, request: &AgentRequest) -> Result<UnixStream> {
+        if let Some(feature) = request.required_feature()
+            && !self.0.features()?.has(feature)
+        {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("the guest's init is from an earlier release, and cannot {}", feature.describe()),
+                "Halt the workspace and start it again, which gives it this release's init.",
+            ));
+        }
         let socket = self.0.open(protocol::AGENT_PORT)?;
         let sent = socket.set_write_timeout(Some(AGENT_TIMEOUT)).and_then(|()| frame::send(&socket, request));
         sent.map(|()| socket).map_err(|error| self.broke(&error))
@@ -74,4 +83,44 @@ fn explain(failure: Failure, when_full: &str) -> Error {
         Cause::Other => (ErrorKind::Permanent, "Check the path, and what is already there."),
     };
     Error::new(kind, failure.text, remedy)
+}
+
+#[cfg(test)]
+mod tests {
+    use protocol::Features;
+
+    use super::*;
+
+    /// Answers every request with success.
+    struct FakeGuest(Features);
+
+    impl Guest for FakeGuest {
+        fn open(&self, _: u32) -> Result<UnixStream> {
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            std::thread::spawn(move || {
+                Receiver::new(&theirs).message::<AgentRequest>().unwrap();
+                frame::send(&theirs, &Answer::Ok(())).unwrap();
+            });
+            Ok(ours)
+        }
+
+        fn explain(&self, error: &io::Error) -> Error {
+            panic!("{error}")
+        }
+
+        fn features(&self) -> Result<Features> {
+            Ok(self.0)
+        }
+    }
+
+    #[test]
+    fn a_request_that_an_older_init_lacks_is_unsupported() {
+        let ask = |features, request| Agent(&FakeGuest(features)).ask::<()>(&request, AGENT_TIMEOUT);
+        ask(Features::current(), AgentRequest::Sync).unwrap();
+        ask(Features::default(), AgentRequest::Thaw { turn: 1 }).unwrap();
+
+        let error = ask(Features::default(), AgentRequest::Sync).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        assert!(error.to_string().ends_with("cannot write out its disks on request"), "{error}");
+    }
 }

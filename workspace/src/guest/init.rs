@@ -5,9 +5,10 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::time::SystemTime;
 
-use base::Digest;
+use base::{Digest, debug_log};
+use protocol::Features;
 use protocol::control::{Configuration, Hello, Network, Reply, Request};
-use protocol::frame::{self, Receiver};
+use protocol::frame::{self, Frame, Receiver};
 
 use crate::config::Resources;
 use crate::{Error, ErrorKind, Result};
@@ -20,6 +21,9 @@ const INITRAMFS: &[u8] = include_bytes!(concat!(env!("EMBEDDED"), "/initramfs.cp
 /// Each byte on the console costs VM exits, and each ordinary RCU grace period costs timer ticks.
 const KERNEL_ARGUMENTS: &str = "quiet rcupdate.rcu_expedited=1";
 
+/// Init is not trusted, so it cannot fill the log.
+const MAX_LOG_LINES: usize = 200;
+
 /// A way to reach a running guest's ports.
 pub trait Guest: Send + Sync {
     /// A connection that the guest refuses reads as closed.
@@ -27,6 +31,9 @@ pub trait Guest: Send + Sync {
 
     /// Says why a connection failed with `error`.
     fn explain(&self, error: &io::Error) -> Error;
+
+    /// What its init can do.
+    fn features(&self) -> Result<Features>;
 }
 
 /// The hash of the init that this program boots.
@@ -50,14 +57,15 @@ impl Init {
 
     pub fn await_greeting(&mut self) -> io::Result<Result<()>> {
         let Hello { version } = self.0.message()?;
+        if version == protocol::VERSION {
+            return Ok(Ok(()));
+        }
         let message =
             format!("the guest's init speaks protocol {version}, and this host speaks {}", protocol::VERSION);
-        let mismatch =
-            || Error::new(ErrorKind::Unsupported, message, "Use a kernel with no init of its own built in.");
-        Ok((version == protocol::VERSION).then_some(()).ok_or_else(mismatch))
+        Ok(Err(Error::new(ErrorKind::Unsupported, message, "Use a kernel with no init of its own built in.")))
     }
 
-    pub fn prepare(&mut self, network: Option<Network>) -> io::Result<Result<()>> {
+    pub fn prepare(&mut self, network: Option<Network>) -> io::Result<Result<Features>> {
         frame::send(self.0.source(), &Request::Prepare(network))?;
         self.await_reply(
             "the guest could not prepare itself",
@@ -65,9 +73,10 @@ impl Init {
         )
     }
 
-    pub fn configure(&mut self, mut configuration: Configuration) -> io::Result<Result<()>> {
+    pub fn configure(&mut self, mut configuration: Configuration) -> io::Result<Result<Features>> {
         getrandom::fill(&mut configuration.seed)?;
         configuration.now = SystemTime::now();
+        configuration.sends_log = debug_log::is_on();
         frame::send(self.0.source(), &Request::Configure(configuration.into()))?;
         self.await_reply(
             "the guest could not set itself up",
@@ -77,15 +86,24 @@ impl Init {
     }
 
     /// Blocks until init says that it has shut down.
-    pub fn await_shutdown(&mut self) -> io::Result<Result<()>> {
+    pub fn await_shutdown(&mut self) -> io::Result<Result<Features>> {
         self.await_reply(
             "the guest could not shut down",
             "Start it again. Writes that it had not synced may be lost.",
         )
     }
 
-    fn await_reply(&mut self, failure: &str, remedy: &str) -> io::Result<Result<()>> {
-        let reply: Reply = self.0.message()?;
-        Ok(reply.map_err(|reason| Error::invalid(format!("{failure}: {reason}"), remedy)))
+    /// Lines that come before the reply go to the diagnostic log.
+    fn await_reply(&mut self, failure: &str, remedy: &str) -> io::Result<Result<Features>> {
+        for _ in 0..=MAX_LOG_LINES {
+            match self.0.receive()?.ok_or(io::ErrorKind::UnexpectedEof)? {
+                Frame::Data(_) => debug_log::relay("init", &String::from_utf8_lossy(self.0.data())),
+                Frame::Message(Reply { outcome: Ok(()), features }) => return Ok(Ok(features)),
+                Frame::Message(Reply { outcome: Err(reason), .. }) => {
+                    return Ok(Err(Error::invalid(format!("{failure}: {reason}"), remedy)));
+                }
+            }
+        }
+        Err(io::Error::new(io::ErrorKind::InvalidData, "init sent too many lines for the log"))
     }
 }

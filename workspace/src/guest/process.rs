@@ -38,6 +38,12 @@ impl Process {
         exec: &Exec,
         cancel: Option<&Cancel>,
     ) -> Result<Self> {
+        // Arguments and variables can hold secrets, so they are only counted.
+        log::debug!(
+            "starting a command of {} words, with {} variables",
+            command.argv.len(),
+            command.env.len()
+        );
         let (stream, started_at) = (guest.open(protocol::EXEC_PORT)?, SystemTime::now());
         let watch = |cancel: &Cancel| {
             let twin = Arc::new(stream.try_clone().cannot("connect to the guest")?);
@@ -124,6 +130,7 @@ impl Process {
         let exit = ended.map_err(|error| cancelled().unwrap_or_else(|| self.guest.explain(&error))).and_then(
             |Ending { outcome, oom_killed, full_disk }| {
                 let (status, full_disk) = (ExitStatus::of(outcome)?, full_disk.map(FullDisk::of));
+                log::debug!("the command ended: {status:?}");
                 let denials = self.denials.take().map(DenialWatch::finish).unwrap_or_default();
                 Ok(Exit { status, oom_killed, full_disk, denials, started_at, completed_at })
             },

@@ -103,6 +103,13 @@ impl Boot {
             Purpose::Setup | Purpose::Maintenance => (Lifetime::Attached, None),
         };
 
+        log::debug!(
+            "booting {} from {} on {}, with {resources:?} and {} volumes",
+            folder.name(),
+            definition.base.describe(),
+            self.selected.backend(),
+            definition.volumes.len(),
+        );
         self.selected.check_volumes(definition.volumes.len())?;
         let admit = || context.state.admit(context.capacity, resources.memory_mib);
         let slot = (!is_maintenance).then(admit).transpose()?;
@@ -158,7 +165,9 @@ impl Boot {
             kernel: self.kernel.into(),
             disks: [image].into_iter().chain(writable_disks).collect(),
             origin,
+            devices: if is_maintenance { Vec::new() } else { definition.devices.clone() },
             trace: trace.map(Into::into),
+            log: base::debug_log::share().map(Into::into),
         };
         let (supervisor, times) = Supervisor::launch(&context.supervisor, launch, &*context.progress)?;
         Ok(RunningVm { supervisor: Arc::new(supervisor), times })
@@ -193,6 +202,7 @@ impl Boot {
             network: None,
             authorities: String::new(),
             secrets: Vec::new(),
+            sends_log: false,
             extras: definition.extras.for_init(&definition.volumes)?,
         })
     }

@@ -55,6 +55,7 @@ impl Context {
         (verb, writes): (&str, bool),
         work: impl FnOnce(Arc<dyn Guest>, &WorkspaceDir, &Definition) -> Result<T>,
     ) -> Result<T> {
+        log::debug!("{} is not running, so a maintenance VM boots for `{verb}`", folder.name());
         let owner = if let MaintenanceDisks::Owned(owner) = disks { Some(owner) } else { None };
         // A disk too full to record a supervisor's death must not keep files from being rescued.
         let opened = owner.and_then(|_| Journal::open(folder).ok());

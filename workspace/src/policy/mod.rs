@@ -17,7 +17,7 @@ use std::sync::Arc;
 use protocol::tree::Rules;
 
 use self::network::NetworkLimits;
-use crate::config::{Connectivity, Security, VolumeKind, current_project};
+use crate::config::{AttachedDevice, Connectivity, Security, VolumeKind, current_project};
 use crate::state::{Base, Definition, StateDir};
 use crate::sync::is_reserved_for_git;
 use crate::{Error, ErrorKind, Result};
@@ -106,8 +106,14 @@ impl OperatorLimits {
         for volume in &definition.volumes {
             self.check_volume(&volume.source, volume.kind, volume.read_only)?;
         }
+        self.check_devices(&definition.devices)?;
         definition.safeguards.check_no_looser(self.security)?;
         self.check_connectivity(&definition.connectivity)
+    }
+
+    /// A device's options can name anything on the host, and only its model knows what they mean.
+    pub fn check_devices(&self, devices: &[AttachedDevice]) -> Result<()> {
+        if devices.is_empty() { Ok(()) } else { Err(denied("attaching a device", "--trust-callers")) }
     }
 
     pub fn check_volume(&self, source: &Path, kind: VolumeKind, read_only: bool) -> Result<()> {

@@ -13,7 +13,6 @@ const DEFAULT_SHELL: &str = "/bin/sh";
 /// Linux's signals, in order from 1.
 const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP TSTP \
                        TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
-const SIGTERM: i32 = 15;
 const SIGRTMIN: i32 = 34;
 
 impl Spec {
@@ -65,8 +64,8 @@ impl Spec {
     }
 }
 
-/// The number of an image's StopSignal in the guest. One that means nothing is SIGTERM.
-pub fn stop_signal(text: &str) -> i32 {
+/// The guest's number for a signal such as `SIGQUIT`, `quit` or `3`.
+pub fn signal_number(text: &str) -> Option<i32> {
     let text = text.trim().to_ascii_uppercase();
     let name = text.strip_prefix("SIG").unwrap_or(&text);
     let by_name =
@@ -76,7 +75,7 @@ pub fn stop_signal(text: &str) -> i32 {
             .and_then(|rest| if rest.is_empty() { Some(0) } else { rest.parse::<u8>().ok() })
     };
     let number = by_name.or_else(|| Some(SIGRTMIN + i32::from(real_time()?))).or_else(|| name.parse().ok());
-    number.filter(|number| (1..=64).contains(number)).unwrap_or(SIGTERM)
+    number.filter(|number| (1..=64).contains(number))
 }
 
 #[cfg(test)]
@@ -106,6 +105,9 @@ mod tests {
     #[test]
     fn stop_signals_are_read_as_docker_reads_them() {
         let texts = ["", "SIGQUIT", "winch", "9", "SIGRTMIN+3", "RTMIN", "SIGSYS", "0", "99", "SIGNOPE"];
-        assert_eq!(texts.map(stop_signal), [15, 3, 28, 9, 37, 34, 31, 15, 15, 15]);
+        assert_eq!(
+            texts.map(|text| signal_number(text).unwrap_or(-1)),
+            [-1, 3, 28, 9, 37, 34, 31, -1, -1, -1]
+        );
     }
 }

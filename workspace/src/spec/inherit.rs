@@ -111,6 +111,7 @@ impl Spec {
             ("security settings", self.security_options != Default::default()),
             ("--add-host, --tmpfs or --shm-size", self.extras != Default::default()),
             ("a kernel", self.kernel.is_some()),
+            ("a device", !self.device.is_empty()),
         ];
         if let Some((what, _)) = fixed.into_iter().find(|(_, is_given)| *is_given) {
             return Err(Error::invalid(
@@ -154,22 +155,11 @@ impl Plan {
         child.env.extend(
             inherited.variables().filter(|_| trusts_anew).map(|(name, value)| (name.into(), value.into())),
         );
-        child.env.extend(self.variables.values.iter().map(|(name, value)| (name.into(), value.into())));
-        child.labels.extend(spec.label.iter().cloned());
-        child.artifacts.extend(self.artifacts.clone());
-        Ok(Definition {
-            creator: spec.caller.clone().inheriting_from(&child.creator),
-            hostname: spec.hostname.clone(),
-            shell: spec.shell.clone().unwrap_or(child.shell),
-            shell_was_given: spec.shell.is_some() || child.shell_was_given,
-            user: spec.user.clone().unwrap_or(child.user),
-            workdir: spec.workdir.clone().unwrap_or(child.workdir),
-            workload: child.workload.filter(|_| !is_run),
-            restart: spec.restart.unwrap_or(child.restart),
-            health: spec.health.clone().map(|health| health.0).or(child.health),
-            ttl: spec.ttl.map(|time| time.0).or(child.ttl),
-            trace_devices: spec.trace_devices.clone(),
-            ..child
-        })
+        child.creator = spec.caller.clone().inheriting_from(&child.creator);
+        if is_run {
+            child.workload = None;
+        }
+        self.apply_options(&mut child);
+        Ok(child)
     }
 }

@@ -74,6 +74,7 @@ impl Spec {
             self.security_options.security = self.security_options.security.or(limits.security);
             self.security_options.checked()?.check_no_looser(limits.security)?;
         }
+        limits.check_devices(&self.device)?;
         self.environment.keep_within(limits, progress)?;
         self.networking.secrets.borrow_from(&limits.secrets)?;
 

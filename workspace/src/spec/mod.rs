@@ -20,9 +20,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::config::{
-    Caller, Cpus, Egress, Environment, Extras, Health, HealthOption, Mib, NamedVolume, Networking, Pairs,
-    PlacedFile, Profile, PullPolicy, Restart, Secrets, SecurityOptions, Text, Time, Volume,
-    deserialize_pairs, overlay, parse_pair, setters,
+    AttachedDevice, Caller, Cpus, Egress, Environment, Extras, Health, HealthOption, Mib, NamedVolume,
+    Networking, Pairs, PlacedFile, Profile, PullPolicy, Restart, Secrets, SecurityOptions, Text, Time,
+    Volume, deserialize_pairs, overlay, parse_pair, setters,
 };
 use crate::policy::Access;
 
@@ -189,6 +189,10 @@ pub struct Spec {
     #[arg(long, value_name = "FILE")]
     pub(crate) kernel: Option<PathBuf>,
 
+    /// Attach a device model that this program has registered
+    #[arg(long, value_name = "NAME[:KEY=VALUE,...]")]
+    pub(crate) device: Vec<AttachedDevice>,
+
     /// Write every device's register accesses and requests here, as JSON Lines
     #[arg(long, value_name = "FILE")]
     pub(crate) trace_devices: Option<PathBuf>,
@@ -254,6 +258,7 @@ overlay!(Spec {
     cpus,
     size_mib,
     kernel,
+    device,
     trace_devices,
     caller,
     parent,
@@ -282,7 +287,7 @@ impl Spec {
                 },
             },
             // `Spec::within` checks these, and the variables. A parent and a sync are checked when they are used.
-            image: _, from_snapshot: _, parent: _, sync: _,
+            image: _, from_snapshot: _, parent: _, sync: _, device: _,
             security_options: SecurityOptions { security: _, read_only: _, cap_drop: _, cap_add: _, no_new_privileges: _ },
             // These take nothing from the host but the capacity that admission counts.
             cold: _, pull: _, name: _, label: _, setup: _, exec: _, service: _, image_command: _, shell: _,
@@ -362,6 +367,13 @@ impl Spec {
         kernel => kernel: impl Into<PathBuf>;
         /// Writes every device's register accesses and requests here, as JSON Lines.
         trace_devices => trace_devices: impl Into<PathBuf>;
+    }
+
+    /// Attaches a [registered](crate::register_device) device model, with these options.
+    pub fn device<'a>(mut self, model: &str, options: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+        let options = options.into_iter().map(|(key, value)| (key.into(), value.into())).collect();
+        self.device.push(AttachedDevice { model: model.to_lowercase(), options });
+        self
     }
 
     /// Whether it has been given a name.

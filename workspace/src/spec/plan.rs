@@ -9,18 +9,20 @@ use base::{Digest, Progress};
 use rootfs::{ImageRef, RunConfig};
 
 use super::Spec;
-use super::command::stop_signal;
+use super::command::signal_number;
 use crate::config::{
-    Connectivity, MAX_VOLUMES, Resources, Safeguards, SecretSource, StoredVolume, Text, Variables, Volume,
-    check_count, check_ext4, read_text, repeated, resize,
+    Connectivity, MAX_VOLUMES, Resources, Restart, Safeguards, SecretSource, Signal, StoredVolume, Text,
+    Variables, Volume, check_count, check_ext4, read_text, repeated, resize,
 };
 use crate::error::Cannot;
 use crate::policy::Policy;
 use crate::state::{Base, Definition, StateDir};
 use crate::sync::Patterns;
+use crate::vm::check_device;
 use crate::{Error, Result};
 
 const MAX_SCRIPTS: usize = 256;
+const MAX_DEVICES: usize = 16;
 
 /// A script is passed to the shell as one argument, and Linux limits those to 128 KiB.
 const MAX_SCRIPT_KIB: u64 = 127;
@@ -72,6 +74,8 @@ impl Plan {
             return Err(both(one, other));
         }
         spec.check_values()?;
+        check_count("devices", spec.device.len(), MAX_DEVICES)?;
+        spec.device.iter().try_for_each(check_device)?;
         if let Some(name) = repeated(spec.artifact.iter().map(|(name, _)| name)) {
             return Err(Error::invalid(format!("two outputs are named {name}"), "Change one of them."));
         }
@@ -134,39 +138,74 @@ impl Plan {
         let from_image =
             image.env.iter().filter_map(|entry| entry.split_once('=')).filter(|(name, _)| !name.is_empty());
         let from_image = from_image.map(|(name, value)| (name.into(), value.into()));
-        Ok(Definition {
-            labels: spec.label.iter().cloned().collect(),
+        let mut definition = Definition {
+            labels: BTreeMap::new(),
             creator: spec.caller.clone(),
             base,
             base_sha256,
             kernel: spec.kernel.clone(),
             profile: spec.profile.unwrap_or_default(),
             resources: self.resources,
-            hostname: spec.hostname.clone(),
+            hostname: None,
             shell: spec.shell_or_default().into(),
-            shell_was_given: spec.shell.is_some(),
+            shell_was_given: false,
             env: from_image
                 .chain(self.connectivity.variables().map(|(name, value)| (name.into(), value.into())))
-                .chain(self.variables.values.iter().map(|(name, value)| (name.into(), value.into())))
                 .collect(),
-            user: spec.user.as_ref().unwrap_or(&image.user).clone(),
-            workdir: format!(
-                "/{}",
-                spec.workdir.as_ref().unwrap_or(&image.working_dir).trim_start_matches('/')
-            ),
-            stop_signal: stop_signal(&image.stop_signal),
+            user: image.user.clone(),
+            workdir: absolute_in_guest(&image.working_dir),
+            // As in Docker, an image's signal that means nothing is SIGTERM.
+            stop_signal: signal_number(&image.stop_signal).unwrap_or(Signal::Terminate as i32),
             workload: if is_run { None } else { spec.workload(image)? },
-            restart: spec.restart.unwrap_or_default(),
-            health: spec.health.clone().map(|health| health.0),
-            ttl: spec.ttl.map(|time| time.0),
+            restart: Restart::default(),
+            health: None,
+            ttl: None,
             volumes: self.volumes.clone(),
-            artifacts: self.artifacts.clone(),
-            trace_devices: spec.trace_devices.clone(),
+            artifacts: BTreeMap::new(),
+            devices: spec.device.clone(),
+            trace_devices: None,
             connectivity: self.connectivity.clone(),
             safeguards: self.safeguards.clone(),
             extras: spec.extras.clone(),
-        })
+        };
+        self.apply_options(&mut definition);
+        Ok(definition)
     }
+
+    /// Lays the spec's options over a definition that comes from an image, or from a snapshot's workspace.
+    pub(super) fn apply_options(&self, definition: &mut Definition) {
+        let spec = &self.spec;
+        // These two are never inherited.
+        definition.hostname = spec.hostname.clone();
+        definition.trace_devices = spec.trace_devices.clone();
+
+        definition.labels.extend(spec.label.iter().cloned());
+        definition.artifacts.extend(self.artifacts.clone());
+        definition.env.extend(self.variables.values.iter().map(|(name, value)| (name.into(), value.into())));
+
+        if let Some(shell) = &spec.shell {
+            (definition.shell, definition.shell_was_given) = (shell.clone(), true);
+        }
+        if let Some(user) = &spec.user {
+            definition.user = user.clone();
+        }
+        if let Some(workdir) = &spec.workdir {
+            definition.workdir = absolute_in_guest(workdir);
+        }
+        if let Some(restart) = spec.restart {
+            definition.restart = restart;
+        }
+        if let Some(health) = &spec.health {
+            definition.health = Some(health.0.clone());
+        }
+        if let Some(ttl) = spec.ttl {
+            definition.ttl = Some(ttl.0);
+        }
+    }
+}
+
+fn absolute_in_guest(path: &str) -> String {
+    format!("/{}", path.trim_start_matches('/'))
 }
 
 /// A root filesystem is made absolute.

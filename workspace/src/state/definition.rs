@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::config::{
-    Caller, Connectivity, Exec, Extras, Health, Profile, Resources, Restart, Safeguards, StoredVolume, Text,
-    VolumeKind, guest_path,
+    AttachedDevice, Caller, Connectivity, Exec, Extras, Health, Profile, Resources, Restart, Safeguards,
+    StoredVolume, Text, VolumeKind, guest_path,
 };
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -47,6 +47,8 @@ pub struct Definition {
     pub volumes: Vec<StoredVolume>,
     /// Guest paths, by name.
     pub artifacts: BTreeMap<String, String>,
+    #[serde(default)]
+    pub devices: Vec<AttachedDevice>,
     pub trace_devices: Option<PathBuf>,
     #[serde(default = "Connectivity::none")]
     pub connectivity: Connectivity,

@@ -30,6 +30,9 @@ pub struct Record {
     pub ended_on_request: bool,
     /// The version of the messages that the live guest speaks.
     pub protocol: u32,
+    /// What the live guest's init can do.
+    #[serde(default)]
+    pub init_features: protocol::Features,
     /// The live supervisor's children. They are only ever measured, never signalled.
     pub helpers: Vec<u32>,
     /// Whether its first start will go on from saved memory, so that its disks must not change till then.
@@ -62,6 +65,7 @@ impl Record {
             init_sha256,
             ended_on_request: false,
             protocol: protocol::VERSION,
+            init_features: Default::default(),
             helpers: Vec::new(),
             resumes: false,
             holds_secrets: false,
@@ -95,7 +99,7 @@ pub struct KillNote {
     pub event: Event,
 }
 
-/// The owner's pen. See [`locks`](super::locks).
+/// Records changes of state, for the workspace's owner. See [`locks`](super::locks).
 pub struct Journal {
     pub folder: WorkspaceDir,
     pub record: Record,
@@ -122,6 +126,7 @@ impl Journal {
         if !self.record.state().may_become(state) {
             return Err(self.record.state().refuses(&format!("mark as {state}"), self.folder.name()));
         }
+        log::debug!("{} is now {state}", self.folder.name());
         self.record.event = Event::new(identity, state, detail);
         self.commit()
     }

@@ -188,4 +188,8 @@ impl Guest for ControlClient {
             Err(error) => error,
         }
     }
+
+    fn features(&self) -> Result<protocol::Features> {
+        Ok(self.folder.record()?.init_features)
+    }
 }

@@ -7,17 +7,19 @@ use std::os::fd::OwnedFd;
 use std::time::Instant;
 use std::{io, process, thread};
 
-use devices::Tracer;
+use base::debug_log::{self, Destination};
 use devices::balloon::Balloon;
 use devices::block::{Access, Block};
 use devices::disk::{self, Layer};
 use devices::entropy::Entropy;
 use devices::net::Net;
 use devices::vsock::{Muxer, Vsock};
+use devices::{Device, Tracer};
 use net::gateway::Gateway;
 use vmm::{Controls, Machine, MachineBuilder, Native, Snapshot, confinement};
 
 use super::channel::{Channel, Fd};
+use super::device_models::create_device;
 use super::messages::{Confined, Disk, FromMachine, MachineCommand, MachineConfig, SavedState, ToMachine};
 use crate::error::Cannot;
 use crate::guest::boot_config;
@@ -34,14 +36,21 @@ type Started = (Machine, Controls, Handles);
 
 pub fn serve(supervisor: Channel) -> io::Result<()> {
     base::os::process::die_with_parent()?;
-    let parts: MachineConfig = supervisor.receive()?;
-    let is_restored = parts.saved.is_some();
+    let config: MachineConfig = supervisor.receive()?;
+    if config.sends_log {
+        let supervisor = supervisor.clone();
+        debug_log::start(Destination::Forward(Box::new(move |line| {
+            _ = supervisor.send(&FromMachine::Log(line))
+        })));
+    }
+    let is_restored = config.saved.is_some();
     let locations: Vec<_> =
-        parts.disks.iter().map(|disk| (disk.serial.clone(), disk.location.clone())).collect();
-    let ((mut machine, mut controls, handles), confinement) = match confine_and_start(&supervisor, parts) {
+        config.disks.iter().map(|disk| (disk.serial.clone(), disk.location.clone())).collect();
+    let ((mut machine, mut controls, handles), confinement) = match confine_and_start(&supervisor, config) {
         Ok(started) => started,
         Err(error) => return supervisor.send(&FromMachine::Ended(Err(error))),
     };
+    log::debug!("the guest {}", if is_restored { "resumes" } else { "boots" });
     controls.resume();
     supervisor.send(&FromMachine::Started { is_restored, confinement })?;
     let orders = supervisor.clone();
@@ -63,36 +72,39 @@ fn explain(error: vmm::Error, locations: &[(String, String)]) -> Error {
 }
 
 /// The hypervisor's device and the kernel's file are closed when this returns, before the guest runs.
-fn confine_and_start(supervisor: &Channel, mut parts: MachineConfig) -> Result<(Started, Confined)> {
+fn confine_and_start(supervisor: &Channel, mut config: MachineConfig) -> Result<(Started, Confined)> {
+    let attached = config.devices.iter().map(create_device).collect::<Result<_>>()?;
     if base::os::process::has_threads() {
-        let remedy = "Call serve_if_helper before any runtime or thread starts.";
+        let remedy =
+            "Call serve_if_helper before any runtime or thread starts, and start none in making a device.";
         return Err(Error::invalid(
             "the machine cannot be confined, since its program has started threads",
             remedy,
         ));
     }
-    let hypervisor = match parts.hypervisor.take() {
-        Some((hypervisor, kernel)) => Some((hypervisor.open(parts.resources.memory_mib)?, kernel.0.into())),
+    let hypervisor = match config.hypervisor.take() {
+        Some((hypervisor, kernel)) => Some((hypervisor.open(config.resources.memory_mib)?, kernel.0.into())),
         None => None,
     };
 
     let began = Instant::now();
-    let confined = (confine(&parts)?, began.elapsed());
+    let confined = (confine(&config)?, began.elapsed());
+    log::debug!("confined by {:?}", confined.0);
 
     let open_snapshot = |saved: SavedState| {
         Snapshot::new(&saved.state, saved.layers.into_iter().map(|fd| fd.0.into()).collect())
     };
-    let snapshot = parts.saved.take().map(open_snapshot).transpose()?;
-    Ok((start(supervisor, &parts, hypervisor, snapshot)?, confined))
+    let snapshot = config.saved.take().map(open_snapshot).transpose()?;
+    Ok((start(supervisor, &config, hypervisor, snapshot, attached)?, confined))
 }
 
-fn confine(parts: &MachineConfig) -> Result<Vec<confinement::Layer>> {
+fn confine(config: &MachineConfig) -> Result<Vec<confinement::Layer>> {
     let len = |disk: &Disk| match disk.layers.last() {
         Some((_, len)) => Ok(*len),
         None => rustix::fs::fstat(&disk.file.0).map(|file| file.st_size.unsigned_abs()),
     };
-    let lens = parts.disks.iter().map(len).collect::<Result<Vec<_>, _>>().cannot("measure a disk")?;
-    Ok(confinement::confine(parts.resources.memory_mib, lens.into_iter().max().unwrap_or(0))?)
+    let lens = config.disks.iter().map(len).collect::<Result<Vec<_>, _>>().cannot("measure a disk")?;
+    Ok(confinement::confine(config.resources.memory_mib, lens.into_iter().max().unwrap_or(0))?)
 }
 
 fn copy<T: From<OwnedFd>>(fd: &Fd) -> Result<T> {
@@ -108,42 +120,48 @@ fn open(given: &Disk) -> Result<disk::Disk> {
 /// The order of the devices is a part of every snapshot.
 fn start(
     supervisor: &Channel,
-    parts: &MachineConfig,
+    config: &MachineConfig,
     hypervisor: Option<(Native, File)>,
     snapshot: Option<Snapshot>,
+    attached: Vec<Box<dyn Device>>,
 ) -> Result<Started> {
     let (vsock, muxer) = Vsock::new().cannot("make the socket device")?;
-    muxer.accept_once(protocol::CONTROL_PORT, copy(&parts.control)?).cannot("listen for init")?;
-    for port in &parts.listening {
+    muxer.accept_once(protocol::CONTROL_PORT, copy(&config.control)?).cannot("listen for init")?;
+    for port in &config.listening {
         let supervisor = supervisor.clone();
         muxer.listen(*port, move |call| _ = supervisor.send(&FromMachine::Call(call)));
     }
 
     let tracer =
-        parts.trace.as_ref().map(copy::<File>).transpose()?.map_or_else(Tracer::default, Tracer::new);
+        config.trace.as_ref().map(copy::<File>).transpose()?.map_or_else(Tracer::default, Tracer::new);
     let (mut builder, mut disks) = (
         MachineBuilder::new().paused(true).tracer(tracer).device(vsock).device(Entropy::default()),
         HashMap::new(),
     );
-    for given in &parts.disks {
+    for given in &config.disks {
         let disk = open(given)?;
         builder =
             builder.device(Block::new(disk.clone(), &given.serial, given.access).cannot("open a disk")?);
         disks.extend((given.access != Access::ReadOnly).then(|| (given.serial.clone(), disk)));
     }
-    if let Some(link) = &parts.link {
+    if let Some(link) = &config.link {
         builder = builder.device(Net::new(Gateway::new(copy(link)?).cannot("make the gateway")?));
     }
 
+    if hypervisor.is_some() {
+        builder = builder.device(Balloon::default());
+    }
+    builder = attached.into_iter().fold(builder, MachineBuilder::boxed_device);
+    log::debug!(
+        "devices: {:?}",
+        Vec::from_iter(builder.descriptions().into_iter().map(|device| device.name))
+    );
+
     let (machine, controls) = match (hypervisor, snapshot) {
-        (Some((hypervisor, _)), Some(snapshot)) => {
-            builder.device(Balloon::default()).restore(hypervisor, snapshot, io::stdout())
+        (Some((hypervisor, _)), Some(snapshot)) => builder.restore(hypervisor, snapshot, io::stdout()),
+        (Some((hypervisor, kernel)), None) => {
+            builder.boot(hypervisor, boot_config(kernel, config.resources), io::stdout())
         }
-        (Some((hypervisor, kernel)), None) => builder.device(Balloon::default()).boot(
-            hypervisor,
-            boot_config(kernel, parts.resources),
-            io::stdout(),
-        ),
         #[cfg(target_os = "macos")]
         (None, _) => return Err(Backend::Emulated.wrong_system()),
         #[cfg(target_os = "linux")]

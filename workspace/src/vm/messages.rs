@@ -13,13 +13,13 @@ use serde::{Deserialize, Serialize};
 
 use super::Hypervisor;
 use super::channel::{Channel, Fd};
-use crate::config::{Identity, Listener, Resources};
+use crate::config::{AttachedDevice, Identity, Listener, Resources};
 use crate::state::{Event, Record, State};
 use crate::{Error, Result};
 
 /// The caller's first message is this number, since the supervisor may be another build. Raise it
 /// with any change here.
-pub const VERSION: (u32, u32) = (9, protocol::VERSION);
+pub const VERSION: (u32, u32) = (10, protocol::VERSION);
 
 /// The caller's second message: a VM to run.
 #[derive(Serialize, Deserialize)]
@@ -39,7 +39,10 @@ pub struct Launch {
     pub kernel: Fd,
     /// The image comes first.
     pub disks: Vec<Disk>,
+    pub devices: Vec<AttachedDevice>,
     pub trace: Option<Fd>,
+    /// The diagnostic log, if it is on.
+    pub log: Option<Fd>,
     pub network_setup: NetworkSetup,
     pub origin: Origin,
 }
@@ -158,7 +161,7 @@ pub enum ToSupervisor {
 pub enum FromSupervisor {
     /// For the user, if the guest then becomes ready.
     Notice(String),
-    Ready(BootTimes),
+    Ready(BootTimes, protocol::Features),
     /// The last message, if the warm start from this place in the cache failed. The workspace is still
     /// starting, and the caller should launch it again with [`Origin::Cold`].
     WarmStartFailed(OsString, Error),
@@ -233,7 +236,10 @@ pub struct MachineConfig {
     pub link: Option<Fd>,
     /// The vsock ports that the guest may call.
     pub listening: Vec<u32>,
+    pub devices: Vec<AttachedDevice>,
     pub trace: Option<Fd>,
+    /// Whether to send [`FromMachine::Log`].
+    pub sends_log: bool,
 }
 
 /// A machine to go on from.
@@ -273,7 +279,7 @@ pub enum ToMachine {
     Connect(u32, Fd),
     /// The answer to [`FromMachine::Call`]: its socket, unless it is refused.
     Answer(Ports, Option<Fd>),
-    /// An [`MachineCommand`] follows. A message is lost if there is no room for its descriptors, and the machine
+    /// A [`MachineCommand`] follows. A message is lost if there is no room for its descriptors, and the machine
     /// must know whether the sender of that is waiting.
     MachineCommand,
 }
@@ -293,5 +299,7 @@ pub enum FromMachine {
     Done(Result<String>),
     /// The guest is calling a vsock port.
     Call(Ports),
+    /// A line for the diagnostic log.
+    Log(String),
     Ended(Result<()>),
 }

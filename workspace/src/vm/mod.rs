@@ -9,11 +9,12 @@
 //! and devices, and so faces the guest; it opens nothing, and is handed descriptors. Each is
 //! started with a [`channel`] to its parent as stdin, and ends when that channel closes. Only the
 //! supervisor of a started workspace outlives its parent. Other callers reach any supervisor through
-//! its [`control`] socket.
+//! its control socket, with a [`ControlClient`].
 
 mod backend;
 mod channel;
 mod control_client;
+mod device_models;
 mod disks;
 mod hypervisor;
 mod machine;
@@ -31,6 +32,7 @@ use std::process::{Command, ExitCode};
 pub use self::backend::SelectedBackend;
 use self::channel::Channel;
 pub use self::control_client::ControlClient;
+pub use self::device_models::{check_device, register_device};
 pub use self::disks::open_quiet_disk;
 pub use self::hypervisor::Hypervisor;
 pub use self::messages::{

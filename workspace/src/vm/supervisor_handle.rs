@@ -7,6 +7,7 @@ use std::process::{Child, Stdio};
 
 use base::Progress;
 use parking_lot::Mutex;
+use protocol::Features;
 
 use super::channel::Channel;
 use super::messages::*;
@@ -24,6 +25,7 @@ pub struct Supervisor {
     folder: PathBuf,
     lifetime: Lifetime,
     was_restored: bool,
+    features: Features,
 }
 
 enum Life {
@@ -39,6 +41,7 @@ impl Supervisor {
 
         let mut failed_warm_start = None;
         if let Ok(FromSupervisor::WarmStartFailed(entry, error)) = answer {
+            log::debug!("the warm start failed, so a cold one follows: {error}");
             supervisor.wait_for_exit();
             launch.origin = Origin::Cold;
             supervisor = Self::spawn(program, &launch)?;
@@ -48,7 +51,7 @@ impl Supervisor {
         // Its descriptors hold the locks on the workspace, which now belong to the supervisor alone.
         drop(launch);
 
-        let Ok(FromSupervisor::Ready(times)) = answer else {
+        let Ok(FromSupervisor::Ready(times, features)) = answer else {
             return Err(unexpected(supervisor.conclude(|| answer)));
         };
         // Had the cold boot failed too, the snapshot would not have been the cause.
@@ -62,6 +65,8 @@ impl Supervisor {
             ));
         }
         notices.iter().for_each(|notice| progress.notice(notice));
+        log::debug!("the guest is ready: {times:?}");
+        supervisor.features = features;
         supervisor.was_restored = times.kernel.is_zero();
         Ok((supervisor, times))
     }
@@ -84,7 +89,9 @@ impl Supervisor {
             }
         })?;
         let (folder, lifetime) = (launch.folder.0.clone().into(), launch.lifetime);
-        Ok(Self { channel, life: Mutex::new(Life::Running(process)), folder, lifetime, was_restored: false })
+        log::debug!("started {} as the supervisor, process {}", program.display(), process.id());
+        let life = Mutex::new(Life::Running(process));
+        Ok(Self { channel, life, folder, lifetime, was_restored: false, features: Features::default() })
     }
 
     /// Sends `launch`, and returns the answer with the notices that came before it.
@@ -186,6 +193,10 @@ impl Guest for Supervisor {
     /// This ends the VM.
     fn explain(&self, error: &io::Error) -> Error {
         unexpected(self.end(&ToSupervisor::Explain(error.to_string())))
+    }
+
+    fn features(&self) -> Result<Features> {
+        Ok(self.features)
     }
 }
 

@@ -114,6 +114,7 @@ class Settings(_Inherited, total=False):
     cpus: float
     size_mib: int | str
     kernel: Path
+    device: Texts
     trace_devices: Path
 
 

@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::doctor::HostFacts;
 use super::host::Host;
 use crate::assets::StarterImage;
-use crate::config::{NetworkMode, Profile, setters};
+use crate::config::{AttachedDevice, NetworkMode, Profile, setters};
 use crate::spec::Spec;
 use crate::{Error, Result};
 
@@ -65,6 +65,10 @@ pub struct Benchmark {
     /// user, or isolated for no network device [default: user]
     #[arg(long, value_name = "MODE")]
     network: Option<NetworkMode>,
+
+    /// Attach a device model that this program has registered
+    #[arg(long, value_name = "NAME[:KEY=VALUE,...]")]
+    device: Vec<AttachedDevice>,
 
     /// Trace devices to this file, which keeps the last guest's
     #[arg(long, value_name = "FILE")]
@@ -127,6 +131,7 @@ impl Host {
             (benchmark.profile.unwrap_or_default(), benchmark.network.unwrap_or_default());
         let spec =
             Spec::new(benchmark.image.as_deref().unwrap_or(StarterImage::Busybox.name())).profile(profile);
+        let spec = Spec { device: benchmark.device.clone(), ..spec };
         let spec = benchmark
             .trace_devices
             .iter()

@@ -22,7 +22,7 @@ use crate::state::WorkspaceDir;
 use crate::vm::channel::{Channel, Fd};
 use crate::vm::messages::{Launch, MachineConfig};
 
-/// What must be cleared up, however the watch ends.
+/// What must be cleared up, however the boot ends.
 #[derive(Default)]
 pub struct BootResources {
     pub children: Children,
@@ -61,6 +61,7 @@ pub fn assemble(
         hypervisor,
         kernel,
         disks,
+        devices,
         trace,
         mut network_setup,
         ..
@@ -96,7 +97,9 @@ pub fn assemble(
         control,
         link,
         listening,
+        devices,
         trace,
+        sends_log: base::debug_log::is_on(),
     }) {
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => {}
         sent => sent.cannot("brief the machine")?,

@@ -92,6 +92,12 @@ impl Children {
             command.stdout(console.try_clone()?).stderr(console.try_clone()?);
         }
         let child = command.spawn()?;
+        log::debug!(
+            "started process {}: {:?} {:?}",
+            child.id(),
+            command.get_program(),
+            command.get_args().collect::<Vec<_>>()
+        );
         self.signaller.0.lock().push(Pid::from_child(&child));
         self.processes.push(child);
         Ok(())

@@ -1,4 +1,4 @@
-//! Feeds what happens to the [`StateMachine`], and carries out the actions that it returns.
+//! Feeds what happens to the [`StateMachine`], and carries out the steps that it returns.
 
 use std::convert::Infallible;
 use std::io;
@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use protocol::control::Request as ToInit;
 use protocol::exec::Attachment;
+use protocol::{Feature, Features};
 
 use super::assembly::{Assembly, BootResources, assemble};
 use super::diagnosis::Symptom;
@@ -37,6 +38,8 @@ struct EventLoop<'a> {
     stop_signal: i32,
     /// Whether to start the workspace's own command.
     attends_workload: bool,
+    /// A supervisor that outlives its caller must not keep the caller's terminal or pipe open.
+    closes_log_when_ready: bool,
     /// Watches QEMU, until the guest is ready.
     stall: Option<StallDetector>,
     times: BootTimes,
@@ -55,6 +58,8 @@ pub fn run(
     let Launch { lifetime, resources, stop_signal, .. } = launch;
     let (attends_workload, grows_disk) =
         (launch.configuration.attends_workload, launch.configuration.grow_to.is_some());
+    let logs_to_file =
+        base::debug_log::share().and_then(|log| log.metadata().ok()).is_some_and(|log| log.is_file());
 
     let (sender, receiver) = mpsc::sync_channel(0);
     let mut assembly = assemble(folder, launch, &sender, held)?;
@@ -77,15 +82,18 @@ pub fn run(
         resources,
         stop_signal,
         attends_workload,
+        closes_log_when_ready: lifetime == Lifetime::Detached && !logs_to_file,
         stall: None,
         times: BootTimes::default(),
         phase_began,
     };
     loop {
         let input = event_loop.next_input(&receiver)?;
+        log::debug!("event: {input:?}");
         let is_quarantined = event_loop.is_quarantined();
-        for action in event_loop.state.handle(input, Instant::now(), is_quarantined) {
-            event_loop.perform(action)?;
+        for step in event_loop.state.handle(input, Instant::now(), is_quarantined) {
+            log::debug!("step: {step:?}");
+            event_loop.perform(step)?;
         }
     }
 }
@@ -133,10 +141,15 @@ impl EventLoop<'_> {
 
             ClockJumped => self.in_background(|control| _ = control.correct_clock()).map(|()| None)?,
             Prepared => {
+                log::debug!("the kernel has booted, and init has answered");
                 self.times.kernel = self.end_phase();
                 None
             }
-            Configured => {
+            Configured(features) => {
+                for missing in Feature::ALL.into_iter().filter(|feature| !features.has(*feature)) {
+                    log::debug!("init is from an earlier release, and cannot {}", missing.describe());
+                }
+                *self.assembly.machine_client.features.lock() = features;
                 self.times.root = self.end_phase();
                 Some(Input::GuestReady)
             }
@@ -170,16 +183,20 @@ impl EventLoop<'_> {
             }
             FromMachine::Ended(Ok(())) => return Ok(Some(Input::GuestStopped)),
             FromMachine::Ended(Err(error)) => return Err(error.distrusted()),
-            FromMachine::Call(_) | FromMachine::Done(_) => {}
+            FromMachine::Call(_) | FromMachine::Done(_) | FromMachine::Log(_) => {}
         }
         Ok(None)
     }
 
-    fn perform(&mut self, action: Step) -> Result<(), Outcome> {
-        match action {
+    fn perform(&mut self, step: Step) -> Result<(), Outcome> {
+        match step {
             Step::BecomeReady => {
-                self.become_ready()?;
-                let _ = self.caller.send(&FromSupervisor::Ready(self.times));
+                let features = *self.assembly.machine_client.features.lock();
+                self.become_ready(features)?;
+                if self.closes_log_when_ready {
+                    base::debug_log::stop();
+                }
+                let _ = self.caller.send(&FromSupervisor::Ready(self.times, features));
             }
             Step::RefuseConnections => self.assembly.machine_client.set_open(false),
             Step::RecordStopping(request) => self.record(|recorder| recorder.stopping(&request)),
@@ -195,14 +212,14 @@ impl EventLoop<'_> {
         Ok(())
     }
 
-    fn become_ready(&mut self) -> Result<()> {
+    fn become_ready(&mut self, features: Features) -> Result<()> {
         self.held.warm_snapshot = None;
         self.stall = None;
         self.assembly.machine_client.set_open(true);
 
         let Some(recorder) = self.held.recorder.clone() else { return Ok(()) };
         let mut recorder = recorder.lock();
-        recorder.running(self.held.children.ids())?;
+        recorder.running(self.held.children.ids(), features)?;
         if self.attends_workload {
             self.start_workload(recorder.starter.clone())?;
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 use std::{io, thread};
 
+use protocol::Features;
 use protocol::control::{self, Configuration};
 use serde::de::DeserializeOwned;
 use signal_hook::consts::{SIGCONT, SIGINT, SIGTERM};
@@ -17,6 +18,9 @@ use crate::vm::channel::Channel;
 use crate::vm::messages::{FromMachine, StopRequest, ToSupervisor};
 use crate::{Error, Result};
 
+/// The machine is not trusted, so it cannot fill the log.
+const MAX_MACHINE_LOG_LINES: usize = 10_000;
+
 pub enum SupervisorEvent {
     /// `None` when the channel has closed.
     Caller(Option<ToSupervisor>),
@@ -25,7 +29,7 @@ pub enum SupervisorEvent {
     End(StopRequest),
     ClockJumped,
     Prepared,
-    Configured,
+    Configured(Features),
     ShutDown,
     InitFailed(Error),
     InitLost(io::Error),
@@ -49,7 +53,14 @@ pub fn from_machine(
     answers: SyncSender<Result<String>>,
     events: SyncSender<SupervisorEvent>,
 ) -> Result<()> {
+    let mut log_lines = 0;
     from_channel(channel, move |message| match message {
+        Some(FromMachine::Log(line)) => {
+            if log_lines < MAX_MACHINE_LOG_LINES {
+                log_lines += 1;
+                base::debug_log::relay("machine", &line);
+            }
+        }
         Some(FromMachine::Done(answer)) => _ = answers.try_send(answer),
         Some(FromMachine::Call(call)) => {
             let machine_client = machine_client.clone();
@@ -61,7 +72,7 @@ pub fn from_machine(
 
 pub fn from_channel<M: DeserializeOwned>(
     channel: Channel,
-    hear: impl Fn(Option<M>) + Send + 'static,
+    mut hear: impl FnMut(Option<M>) + Send + 'static,
 ) -> Result<()> {
     spawn(move || {
         while let Ok(message) = channel.receive() {
@@ -75,21 +86,24 @@ pub fn from_channel<M: DeserializeOwned>(
 /// Returns whether init did as it was asked.
 fn report(
     events: &SyncSender<SupervisorEvent>,
-    result: io::Result<Result<()>>,
-    success: SupervisorEvent,
+    reply: io::Result<Result<Features>>,
+    success: fn(Features) -> SupervisorEvent,
 ) -> bool {
-    let succeeded = matches!(result, Ok(Ok(())));
-    let _ = events.send(result.map_or_else(SupervisorEvent::InitLost, |reply| {
-        reply.map_or_else(SupervisorEvent::InitFailed, |()| success)
-    }));
+    let succeeded = matches!(reply, Ok(Ok(_)));
+    let _ = events.send(match reply {
+        Ok(Ok(features)) => success(features),
+        Ok(Err(error)) => SupervisorEvent::InitFailed(error),
+        Err(error) => SupervisorEvent::InitLost(error),
+    });
     succeeded
 }
 
 fn greet(init: &mut Init, network: Option<control::Network>, events: &SyncSender<SupervisorEvent>) -> bool {
-    let prepared = init
-        .await_greeting()
-        .and_then(|greeted| greeted.map_or_else(|error| Ok(Err(error)), |()| init.prepare(network)));
-    report(events, prepared, SupervisorEvent::Prepared)
+    let prepared = init.await_greeting().and_then(|greeted| match greeted {
+        Ok(()) => init.prepare(network),
+        Err(error) => Ok(Err(error)),
+    });
+    report(events, prepared, |_| SupervisorEvent::Prepared)
 }
 
 /// Takes init as far as it can go without a workspace.
@@ -112,7 +126,7 @@ pub fn from_init(
         let mut init = Init::new(connection);
         let _ = (is_restored || greet(&mut init, configuration.network, &events))
             && report(&events, init.configure(configuration), SupervisorEvent::Configured)
-            && report(&events, init.await_shutdown(), SupervisorEvent::ShutDown);
+            && report(&events, init.await_shutdown(), |_| SupervisorEvent::ShutDown);
     })
     .map(drop)
 }

@@ -7,6 +7,7 @@ use std::sync::mpsc::Receiver;
 
 use devices::vsock::Ports;
 use parking_lot::Mutex;
+use protocol::Features;
 
 use crate::error::Cannot;
 use crate::guest::Guest;
@@ -18,6 +19,8 @@ use crate::{Error, ErrorKind, Result};
 pub struct MachineClient {
     machine: Mutex<Channel>,
     answers: Mutex<Receiver<Result<String>>>,
+    /// Those of the guest's init, once it is ready.
+    pub features: Mutex<Features>,
     is_open: AtomicBool,
     is_paused: AtomicBool,
     is_ending: AtomicBool,
@@ -28,6 +31,7 @@ impl MachineClient {
         Self {
             machine: Mutex::new(machine),
             answers: Mutex::new(answers),
+            features: Mutex::default(),
             is_open: false.into(),
             is_paused: false.into(),
             is_ending: false.into(),
@@ -47,7 +51,7 @@ impl MachineClient {
         self.is_ending.load(Ordering::SeqCst)
     }
 
-    /// A paused machine_client lets in only the supervisor itself.
+    /// While it is paused, only the supervisor itself can connect.
     pub fn set_paused(&self, paused: bool) {
         self.is_paused.store(paused, Ordering::SeqCst);
     }
@@ -98,5 +102,9 @@ impl Guest for MachineClient {
 
     fn explain(&self, _: &io::Error) -> Error {
         Error::new(ErrorKind::Transient, "the guest ended while it was in use", "Start it again.")
+    }
+
+    fn features(&self) -> Result<Features> {
+        Ok(*self.features.lock())
     }
 }

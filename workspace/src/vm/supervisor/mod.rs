@@ -24,6 +24,7 @@ use std::io;
 use std::time::Instant;
 
 use base::LockedFolder;
+use base::debug_log::{self, Destination};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::assembly::BootResources;
@@ -50,6 +51,9 @@ pub fn serve(caller: Channel) -> io::Result<()> {
     }
     // With many secrets or certificates, this is longer than any other message may be.
     let mut launch: Launch = caller.receive_up_to(usize::MAX)?;
+    if let Some(log) = launch.log.take() {
+        debug_log::start(Destination::File(log.0.into(), "supervisor"));
+    }
     let (folder, lifetime) = (WorkspaceDir::at(&launch.folder.0), launch.lifetime);
     let owner = File::from(launch.folder.1.0.try_clone()?);
     let slot = launch.slot.take().map(|(path, lock)| LockedFolder::adopt(path.into(), lock.0.into()));
@@ -81,6 +85,7 @@ pub fn serve(caller: Channel) -> io::Result<()> {
             .map_or((StopRequest::at_once(State::Stopped, "the guest switched itself off"), Ok(())), failure),
     };
 
+    log::debug!("the VM ends as {}", stop_request.state);
     children.close_log();
     children.kill();
     network.inspect(|network| network.close());
@@ -104,6 +109,8 @@ pub fn serve(caller: Channel) -> io::Result<()> {
         outcome = outcome.and(recorder.map_or(Ok(()), |recorder| recorder.lock().close(&stop_request)));
         drop(owner);
     }
+    // The caller's pipe must close when the caller does.
+    debug_log::stop();
     let _ = caller.send(&FromSupervisor::Ended(outcome));
     children.reap();
     Ok(())

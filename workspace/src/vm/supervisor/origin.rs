@@ -36,6 +36,7 @@ pub fn find(folder: &WorkspaceDir, launch: &Launch) -> Result<Found> {
         Origin::Cold => (None, PathBuf::new()),
     };
     let Some(SavedMachine { state, layers, files }) = saved else { return Ok(Found::default()) };
+    log::debug!("restoring the memory that is saved in {}", path.display());
     if !folder.is_temporary() && launch.boot_record.is_some() && path != folder.origin() {
         keep_share(&layers, &path, &folder.origin());
     }

@@ -54,8 +54,9 @@ impl Recorder {
         self.journal.record.confinement = layers.into();
     }
 
-    pub fn running(&mut self, helpers: Vec<u32>) -> Result<()> {
+    pub fn running(&mut self, helpers: Vec<u32>, init_features: protocol::Features) -> Result<()> {
         let record = &mut self.journal.record;
+        record.init_features = init_features;
         (record.helpers, record.formatted_mib) = (helpers, record.resources.disk_mib);
         let was_rolling_back = std::mem::take(&mut record.is_rolling_back);
         let recorded = self.journal.advance(State::Running, &self.starter, "it can run commands");

@@ -39,6 +39,7 @@ fn entry(cache: &Path, launch: &Launch) -> io::Result<PathBuf> {
         Stamp::of(&fs::metadata(base::os::process::own_program()?)?),
         Stamp::of(&File::from(launch.kernel.0.try_clone()?).metadata()?),
         (launch.resources.cpus, launch.resources.memory_mib, launch.configuration.network, disks),
+        &launch.devices,
     );
     Ok(cache.join(&Digest::of(serde_json::to_vec(&key)?).hex()[..32]))
 }
@@ -57,6 +58,7 @@ pub fn obtain(cache: &Path, launch: &Launch) -> Result<(Option<SavedMachine>, Pa
     for left in fs::read_dir(draft.path()).cannot("list a folder")?.flatten() {
         let _ = fs::remove_file(left.path());
     }
+    log::debug!("saving a blank guest in {}", entry.display());
     build(draft.path(), launch)?;
 
     discard(&entry);
@@ -116,7 +118,9 @@ fn build(folder: &Path, launch: &Launch) -> Result<()> {
             control: control.into(),
             link: launch.configuration.network.map(|_| link.into()),
             listening: Vec::new(),
+            devices: launch.devices.clone(),
             trace: None,
+            sends_log: false,
         };
         Ok::<_, io::Error>((parts, init.try_clone()?, (init, nowhere)))
     };

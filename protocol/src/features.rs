@@ -1,0 +1,43 @@
+//! What an init can do besides what the first release's could.
+//!
+//! Saved memory holds the init that it was saved with, so the host asks what a guest has and never assumes it.
+
+use serde::{Deserialize, Serialize};
+
+/// One ability of init. Its number is its bit in [`Features`], and is never reused.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Feature {
+    /// It takes [`AgentRequest::Sync`](crate::agent::AgentRequest::Sync).
+    SyncDisks = 0,
+    /// It obeys [`Configuration::sends_log`](crate::control::Configuration::sends_log).
+    Log = 1,
+}
+
+impl Feature {
+    /// Every feature that this build's init has.
+    pub const ALL: [Self; 2] = [Self::SyncDisks, Self::Log];
+
+    /// What it lets init do, as in "init cannot …".
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::SyncDisks => "write out its disks on request",
+            Self::Log => "report its steps",
+        }
+    }
+}
+
+/// A set of features. The default is empty, as for the first release. Bits that a host does not know are ignored.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Features(u32);
+
+impl Features {
+    /// Those of this build's init.
+    pub fn current() -> Self {
+        Self(Feature::ALL.iter().map(|feature| 1 << *feature as u32).sum())
+    }
+
+    /// Whether `feature` is in the set.
+    pub fn has(self, feature: Feature) -> bool {
+        self.0 & (1 << feature as u32) != 0
+    }
+}
