@@ -1,7 +1,6 @@
 //! What a workspace is made of. Each option is defined here once, for the library, the CLI, spec files and the servers.
 
 mod builder;
-mod check;
 mod command;
 pub mod fields;
 mod file;
@@ -11,6 +10,7 @@ mod plan;
 mod security;
 mod snapshot;
 mod start;
+mod volumes;
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use base::text::random_id;
@@ -10,19 +11,22 @@ use rootfs::{ImageRef, RunConfig};
 
 use super::Spec;
 use super::command::signal_number;
+use super::volumes::checked_volumes;
 use crate::config::{
-    Connectivity, MAX_VOLUMES, Resources, Restart, Safeguards, SecretSource, Signal, StoredVolume, Text,
-    Variables, Volume, check_count, check_ext4, read_text, repeated, resize,
+    Connectivity, PlacedFile, Resources, Restart, Safeguards, SecretSource, Signal, StoredVolume, Text,
+    Variables, Volume, check_count, check_ext4, check_sizes, checked_name, guest_path, read_text,
+    regular_file, repeated, resize,
 };
 use crate::error::Cannot;
 use crate::policy::Policy;
 use crate::state::{Base, Definition, StateDir};
-use crate::sync::Patterns;
 use crate::vm::check_device;
 use crate::{Error, Result};
 
 const MAX_SCRIPTS: usize = 256;
 const MAX_DEVICES: usize = 16;
+const MAX_LABELS: usize = 256;
+const MAX_LABEL_LEN: usize = 4096;
 
 /// A script is passed to the shell as one argument, and Linux limits those to 128 KiB.
 const MAX_SCRIPT_KIB: u64 = 127;
@@ -74,8 +78,6 @@ impl Plan {
             return Err(both(one, other));
         }
         spec.check_values()?;
-        check_count("devices", spec.device.len(), MAX_DEVICES)?;
-        spec.device.iter().try_for_each(check_device)?;
         if let Some(name) = repeated(spec.artifact.iter().map(|(name, _)| name)) {
             return Err(Error::invalid(format!("two outputs are named {name}"), "Change one of them."));
         }
@@ -99,7 +101,7 @@ impl Plan {
         check_not_secret(&variables.values, &connectivity)?;
         check_no_secret_is_placed(&spec, &connectivity)?;
 
-        let volumes = volumes(&spec)?;
+        let volumes = checked_volumes(&spec)?;
         spec.extras.for_init(&volumes)?;
         Ok(Self {
             name: spec.name.clone().unwrap_or_else(|| format!("{kind}-{:.12}", random_id())),
@@ -204,6 +206,57 @@ impl Plan {
     }
 }
 
+impl Spec {
+    /// Its memory, vCPUs and disk.
+    pub(crate) fn sizes(&self) -> [Option<u32>; 3] {
+        [self.memory.map(|size| size.0), self.cpus.map(|count| count.0), self.size_mib.map(|size| size.0)]
+    }
+
+    /// Checks each option alone, so that a spec file can name the line of a fault. This opens the files that it
+    /// names, so the operator's limits come first.
+    pub(crate) fn check_values(&self) -> Result<()> {
+        for (flag, name) in [("--name", &self.name), ("--hostname", &self.hostname)] {
+            if let Some(name) = name {
+                checked_name(flag, name)?;
+            }
+        }
+        if let Some(path) = &self.workdir {
+            guest_path("--workdir", path)?;
+        }
+        if let Some(health) = &self.health {
+            health.0.check()?;
+        }
+        if let Some(path) = &self.kernel {
+            let file = File::open(regular_file("the kernel", path)?).cannot("open the kernel")?;
+            vmm::check_kernel(&file)?;
+        }
+        for (name, path) in &self.artifact {
+            checked_name("--artifact", name)?;
+            guest_path("--artifact", path)?;
+        }
+
+        check_sizes(self.sizes())?;
+        check_labels(&self.label)?;
+        self.copy.iter().try_for_each(PlacedFile::check)?;
+        check_count("devices", self.device.len(), MAX_DEVICES)?;
+        self.device.iter().try_for_each(check_device)?;
+        self.caller.check()?;
+        self.networking.check_values()
+    }
+}
+
+fn check_labels(labels: &[(String, String)]) -> Result<()> {
+    let is_bad = |(key, value): &(String, String)| {
+        key.is_empty() || key.contains('=') || key.len() + value.len() > MAX_LABEL_LEN
+    };
+    if labels.len() > MAX_LABELS || labels.iter().any(is_bad) {
+        let remedy =
+            format!("Give up to {MAX_LABELS} labels as KEY=VALUE, each of up to {MAX_LABEL_LEN} bytes.");
+        return Err(Error::invalid("a --label has no key or is too long, or there are too many", remedy));
+    }
+    Ok(())
+}
+
 fn absolute_in_guest(path: &str) -> String {
     format!("/{}", path.trim_start_matches('/'))
 }
@@ -266,42 +319,4 @@ fn check_no_secret_is_placed(spec: &Spec, connectivity: &Connectivity) -> Result
 
 pub fn both(one: &str, other: &str) -> Error {
     Error::invalid(format!("both {one} and {other} were given"), "Give one or the other.")
-}
-
-/// In the order to mount them, so that none hides another.
-fn volumes(spec: &Spec) -> Result<Vec<StoredVolume>> {
-    let given = spec.volume.iter().zip(1..);
-    let check = |(volume, number): (&Volume, usize)| {
-        let mut volume = volume.clone();
-        if volume.is_folder() {
-            volume.exclude.extend_from_slice(&spec.exclude);
-            volume.include.extend_from_slice(&spec.include);
-        }
-        let volume = volume.checked(number)?;
-        Patterns::of(&volume).map(|_| volume)
-    };
-    check_count("volumes", given.clone().count(), MAX_VOLUMES)?;
-    let mut volumes = given.map(check).collect::<Result<Vec<_>>>()?;
-    for (flag, patterns) in [("--exclude", &spec.exclude), ("--include", &spec.include)] {
-        if !patterns.is_empty() && !spec.volume.iter().any(Volume::is_folder) {
-            return Err(Error::invalid(format!("{flag} was given, but no folder"), "Add -v FOLDER:/path."));
-        }
-    }
-    for (index, one) in volumes.iter().enumerate() {
-        for other in &volumes[..index] {
-            let is_written_disk = |volume: &StoredVolume| volume.is_written_disk();
-            let clash = if other.name == one.name {
-                format!("are named {}", one.name)
-            } else if other.mountpoint == one.mountpoint {
-                format!("are mounted on {}", one.mountpoint)
-            } else if other.source == one.source && (is_written_disk(one) || is_written_disk(other)) {
-                format!("are {}, and one can write to it", one.source.display())
-            } else {
-                continue;
-            };
-            return Err(Error::invalid(format!("two volumes {clash}"), "Change one of them."));
-        }
-    }
-    volumes.sort_by_cached_key(|volume| PathBuf::from(&volume.mountpoint));
-    Ok(volumes)
 }
