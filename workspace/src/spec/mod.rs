@@ -131,6 +131,10 @@ pub struct Spec {
     #[arg(long, value_name = "TIME")]
     pub(crate) ttl: Option<Time>,
 
+    /// The signal that asks processes to end at a halt, as SIGINT or 2 [default: the image's, or SIGTERM]
+    #[arg(long, value_name = "SIGNAL")]
+    pub(crate) stop_signal: Option<String>,
+
     /// Mount SRC:/DST[:ro], where SRC is a folder, file or tar to copy, or a disk (.ext4 .img) to attach
     #[arg(short, long, value_name = "SRC:DST[:ro|rw]")]
     pub(crate) volume: Vec<Volume>,
@@ -244,6 +248,7 @@ overlay!(Spec {
     restart,
     health,
     ttl,
+    stop_signal,
     volume,
     exclude,
     include,
@@ -293,6 +298,7 @@ impl Spec {
             cold: _, pull: _, name: _, label: _, setup: _, exec: _, service: _, image_command: _, shell: _,
             entrypoint: _, entrypoint_is_line: _, user: _, workdir: _, hostname: _, restart: _, health: _, ttl: _,
             exclude: _, include: _, artifact: _, profile: _, memory: _, cpus: _, size_mib: _, keep: _,
+            stop_signal: _,
             extras: Extras { add_host: _, tmpfs: _, shm_size: _ },
             caller: Caller { id: _, role: _, purpose: _, correlation_id: _, reason: _ },
         } = self;

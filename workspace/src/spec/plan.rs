@@ -53,6 +53,7 @@ pub struct Plan {
     pub connectivity: Connectivity,
     pub(crate) variables: Variables,
     safeguards: Safeguards,
+    stop_signal: Option<i32>,
 }
 
 impl Plan {
@@ -113,6 +114,7 @@ impl Plan {
             connectivity,
             variables,
             safeguards,
+            stop_signal: spec.stop_signal.as_deref().map(stop_signal).transpose()?,
             spec,
         })
     }
@@ -200,6 +202,9 @@ impl Plan {
         if let Some(health) = &spec.health {
             definition.health = Some(health.0.clone());
         }
+        if let Some(signal) = self.stop_signal {
+            definition.stop_signal = signal;
+        }
         if let Some(ttl) = spec.ttl {
             definition.ttl = Some(ttl.0);
         }
@@ -235,6 +240,10 @@ impl Spec {
             guest_path("--artifact", path)?;
         }
 
+        if let Some(signal) = &self.stop_signal {
+            stop_signal(signal)?;
+        }
+
         check_sizes(self.sizes())?;
         check_labels(&self.label)?;
         self.copy.iter().try_for_each(PlacedFile::check)?;
@@ -255,6 +264,11 @@ fn check_labels(labels: &[(String, String)]) -> Result<()> {
         return Err(Error::invalid("a --label has no key or is too long, or there are too many", remedy));
     }
     Ok(())
+}
+
+fn stop_signal(text: &str) -> Result<i32> {
+    let message = format!("--stop-signal \"{text:.50}\" is not a signal");
+    signal_number(text).ok_or_else(|| Error::invalid(message, "Give a name such as SIGINT, or its number."))
 }
 
 fn absolute_in_guest(path: &str) -> String {

@@ -113,6 +113,7 @@ class Settings(_Inherited, total=False):
     memory: int | str
     cpus: float
     size_mib: int | str
+    stop_signal: str
     kernel: Path
     device: Texts
     trace_devices: Path
