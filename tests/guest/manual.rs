@@ -14,19 +14,20 @@ fn the_tour_runs() {
     assert_eq!(sandbox.read("project/notes"), "done\n");
 }
 
-/// Where guests are emulated there may be no hypervisor, and the examples must then say so.
+/// The emulated back end cannot carry this device, and must say so.
 #[test]
 fn the_tutorials_device_answers_a_guest_and_is_traced() {
     let sandbox = Sandbox::ready();
-    let steps = ["Boot", "Talk", "Trace"].map(|heading| blocks(TUTORIAL, heading, "console")).concat();
+    let steps =
+        ["Talk", "Trace", "Fork", "Boot"].map(|heading| blocks(TUTORIAL, heading, "console")).concat();
     let (commands, printed): (Vec<_>, Vec<_>) = steps.lines().partition(|line| line.starts_with(['$', '>']));
     let commands: Vec<_> = commands.iter().map(|line| &line[2..]).collect();
     let (kernel, busybox) = (Sandbox::fixture_kernel(), busybox());
     let script = format!("KERNEL={kernel:?} BUSYBOX={busybox:?}\n{}", commands.join("\n"));
     let run = sandbox.follow(&program(), &script);
-    if vmm::Native::open().is_err() {
-        return run.failed(1, &["KvmUnavailable"]);
+    if !Sandbox::saves_memory() {
+        return run.failed(125, &["the emulated back end does not support virtio device type 3"]);
     }
     let output = run.exited(0);
-    assert!(printed.len() == 3 && printed.iter().all(|line| output.contains(line)), "{output}");
+    assert!(printed.len() == 4 && printed.iter().all(|line| output.contains(line)), "{output}");
 }

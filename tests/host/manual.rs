@@ -44,6 +44,21 @@ fn the_spec_file_makes_a_server() {
 
 #[test]
 fn the_tutorial_shows_the_code_that_is_built() {
-    let code = blocks(include_str!("../../docs/tutorial.md"), "Write", "rust");
-    assert!(include_str!("../../cli/examples/shout/shout.rs").contains(&code));
+    let code = |heading| blocks(include_str!("../../docs/tutorial.md"), heading, "rust");
+    assert!(include_str!("../../cli/examples/shout/main.rs").contains(&code("Make")));
+    assert!(include_str!("../../cli/examples/shout/shout.rs").contains(&code("Write")));
+}
+
+#[test]
+fn the_recipes_that_need_no_registry_run() {
+    let page = include_str!("../../docs/recipes.md");
+    let headings = ["Run a script", "Try several", "Prepare once", "Get a file"];
+    let script = format!(
+        "echo 'print(6 * 7)' > script.py\n{}",
+        headings.map(|part| blocks(page, part, "sh")).concat()
+    );
+    let sandbox = Sandbox::ready();
+    let run = sandbox.follow(&program(), &script);
+    assert!(run.exited(0).starts_with("42\n") && run.exited(0).contains("\nprepared\n"));
+    assert_eq!([sandbox.read("project/answer"), sandbox.read("project/out/report")], ["two\n", "done\n"]);
 }
