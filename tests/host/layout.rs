@@ -51,6 +51,10 @@ fn imports(src: &Path) -> BTreeMap<String, BTreeSet<String>> {
         let code = lines.filter(|line| !line.trim_start().starts_with("//")).collect::<Vec<_>>().join("\n");
         for root in ["crate::".into(), "super::".repeat(depth)] {
             let used = code.split(&root).skip(1).flat_map(first_names);
+            // In `vmm`, `arch` stands for either processor's folder.
+            let used = used.flat_map(|name| {
+                if name == "arch" { vec!["x86_64".into(), "aarch64".into()] } else { vec![name] }
+            });
             imports.entry(top.clone()).or_default().extend(used.filter(|name| *name != top));
         }
     }

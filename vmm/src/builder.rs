@@ -65,7 +65,7 @@ impl MachineBuilder {
         console: impl Write + Send + 'static,
     ) -> Result<(Machine, Controls), Error> {
         boot.check()?;
-        let memory = memory::allocate(boot.memory_mib)?;
+        let memory = memory::allocate(arch::ram_ranges(u64::from(boot.memory_mib) << 20))?;
         let entry = Origin::Entry(arch::load(&memory, &boot, self.devices.len())?);
         let origins = [entry].into_iter().chain((1..boot.cpus).map(|_| Origin::Reset)).collect();
         let starts_paused = self.starts_paused;
@@ -82,7 +82,7 @@ impl MachineBuilder {
         console: impl Write + Send + 'static,
     ) -> Result<(Machine, Controls), Error> {
         let refusal = |error: std::io::Error| Error::Snapshot(error.to_string());
-        let memory = memory::allocate(state.memory_mib)?;
+        let memory = memory::allocate(arch::ram_ranges(u64::from(state.memory_mib) << 20))?;
         for (file, extents) in layers.iter().zip(&state.memory) {
             memory::layers::map(&memory, file, extents).map_err(refusal)?;
         }

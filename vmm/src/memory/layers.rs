@@ -149,7 +149,7 @@ mod tests {
             (vec![29], 3, 2, 1),
             ((100..4100).step_by(2).collect(), 4, 1, 4001 + 98),
         ] {
-            let memory = crate::memory::allocate(32).unwrap();
+            let memory = crate::memory::allocate(crate::arch::ram_ranges(32 << 20)).unwrap();
             files.iter().zip(&layers).for_each(|(file, extents)| map(&memory, file, extents).unwrap());
             assert!(bytes(&memory, (0, 32 << 20)).unwrap() == model);
             for page in pages {
@@ -161,7 +161,7 @@ mod tests {
             assert_eq!(file.metadata().unwrap().len(), saved * PAGE);
             files.splice(kept.., [file]);
         }
-        let memory = crate::memory::allocate(32).unwrap();
+        let memory = crate::memory::allocate(crate::arch::ram_ranges(32 << 20)).unwrap();
         files.iter().zip(&layers).for_each(|(file, extents)| map(&memory, file, extents).unwrap());
         assert!(bytes(&memory, (0, 32 << 20)).unwrap() == model);
         files[0].set_len(PAGE).unwrap();
@@ -170,7 +170,10 @@ mod tests {
 
     #[test]
     fn extents_must_be_whole_pages_in_order() {
-        let (memory, file) = (crate::memory::allocate(1).unwrap(), tempfile::tempfile().unwrap());
+        let (memory, file) = (
+            crate::memory::allocate(crate::arch::ram_ranges(1 << 20)).unwrap(),
+            tempfile::tempfile().unwrap(),
+        );
         file.set_len(8 * PAGE).unwrap();
         let (first, second) = ((0, PAGE), (PAGE, 2 * PAGE));
         assert!(map(&memory, &file, &vec![first, second]).is_ok());

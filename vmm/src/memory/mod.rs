@@ -9,8 +9,8 @@ use base::os::memory::Advice;
 use devices::Memory;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
+use crate::Error;
 use crate::error::During;
-use crate::{Error, arch};
 
 const HUGE_PAGE: u64 = 2 << 20;
 
@@ -19,11 +19,9 @@ fn page_len() -> u64 {
     rustix::param::page_size() as u64
 }
 
-/// Reserves RAM. The host commits a page only when it is first touched.
-pub fn allocate(mib: u32) -> Result<Memory, Error> {
-    let ranges: Vec<_> = arch::ram_ranges(u64::from(mib) << 20)
-        .map(|(start, len)| (GuestAddress(start), len as usize))
-        .collect();
+/// Reserves RAM for each guest address and length. The host commits a page only when it is first touched.
+pub fn allocate(ranges: impl IntoIterator<Item = (u64, u64)>) -> Result<Memory, Error> {
+    let ranges: Vec<_> = ranges.into_iter().map(|(start, len)| (GuestAddress(start), len as usize)).collect();
     let memory =
         Memory::from_ranges(&ranges).map_err(io::Error::other).during("reserve the guest's memory")?;
     for region in memory.iter() {

@@ -139,7 +139,7 @@ mod tests {
 
     #[test]
     fn the_memory_map_steps_over_the_registers_below_4_gib() {
-        let params = parameters(&memory::allocate(5 << 10).unwrap(), 0, 0);
+        let params = parameters(&memory::allocate(crate::arch::ram_ranges(5 << 30)).unwrap(), 0, 0);
         let table = params.e820_table;
         let map: Vec<_> =
             table[..params.e820_entries.into()].iter().map(|e| (e.addr, e.addr + e.size)).collect();

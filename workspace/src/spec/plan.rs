@@ -86,10 +86,7 @@ impl Plan {
         for path in [&mut spec.kernel, &mut spec.trace_devices].into_iter().flatten() {
             *path = std::path::absolute(&path).cannot(format_args!("find {}", path.display()))?;
         }
-        check_count("setup files", spec.setup_file.len(), MAX_SCRIPTS)?;
-        for path in std::mem::take(&mut spec.setup_file) {
-            spec.setup.push(read_script(&path)?);
-        }
+        spec.read_setup_files()?;
 
         let mut connectivity = spec.networking.checked()?;
         let variables = spec.environment.resolve(context.progress)?;
@@ -212,6 +209,15 @@ impl Plan {
 }
 
 impl Spec {
+    /// Moves the text of its setup files to the end of its setup lines.
+    pub(super) fn read_setup_files(&mut self) -> Result<()> {
+        check_count("setup files", self.setup_file.len(), MAX_SCRIPTS)?;
+        for path in std::mem::take(&mut self.setup_file) {
+            self.setup.push(read_script(&path)?);
+        }
+        Ok(())
+    }
+
     /// Its memory, vCPUs and disk.
     pub(crate) fn sizes(&self) -> [Option<u32>; 3] {
         [self.memory.map(|size| size.0), self.cpus.map(|count| count.0), self.size_mib.map(|size| size.0)]

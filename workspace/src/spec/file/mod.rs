@@ -115,6 +115,8 @@ fn read(path: &Path, context: PlanContext<'_>) -> Result<Spec> {
     }
     let whole = top.finish()?;
 
+    // They run before any line that the caller gives.
+    spec.read_setup_files()?;
     let declared = spec.environment.read(context.progress)?;
     spec.environment = Environment { declared, ..Environment::default() };
     spec.networking.secrets.declare_in(&whole.beside(""));
