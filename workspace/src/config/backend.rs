@@ -1,4 +1,4 @@
-//! What runs a guest's instructions.
+//! The back end that runs a guest: a hypervisor or an emulator.
 
 use std::fmt;
 use std::str::FromStr;
@@ -24,7 +24,7 @@ pub enum Backend {
     Emulated,
 }
 
-/// What keeps a guest in.
+/// What isolates a guest from the host.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]

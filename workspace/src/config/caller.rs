@@ -1,4 +1,4 @@
-//! Who is asking. It is recorded as given, and never judged.
+//! The identity of a request's caller. It is recorded as given, and is not used for authorization.
 
 use base::text::random_id;
 use clap::Args;
@@ -30,18 +30,18 @@ pub struct Caller {
     #[arg(long, value_name = "TEXT", help_heading = "Identity")]
     pub(crate) purpose: Option<String>,
 
-    /// What ties it to other requests; errors carry it too
+    /// An ID that links this request to related ones; it appears in errors too
     #[arg(long, value_name = "ID", help_heading = "Identity")]
     pub(crate) correlation_id: Option<String>,
 
-    /// Words to add to its events
+    /// A reason to record in this request's events
     #[arg(long, value_name = "TEXT", help_heading = "Identity")]
     pub(crate) reason: Option<String>,
 }
 
 overlay!(Caller { id, role, purpose, correlation_id, reason });
 
-/// Who an [`Event`](crate::Event) was for. It holds what the [`Caller`](crate::Caller) gave, unjudged.
+/// Who requested an [`Event`](crate::Event). It holds what the [`Caller`](crate::Caller) gave, unverified.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Identity {
@@ -57,7 +57,7 @@ pub struct Identity {
     pub backend: Backend,
     /// What the request was for.
     pub purpose: Option<String>,
-    /// What ties it to other requests.
+    /// An ID that links the request to related ones.
     #[serde(rename = "correlationID")]
     pub correlation_id: Option<String>,
 }
@@ -70,9 +70,9 @@ impl Caller {
         role => role: impl Into<String>;
         /// What the request is for.
         purpose => purpose: impl Into<String>;
-        /// What ties it to other requests.
+        /// An ID that links the request to related ones.
         correlation_id => correlation_id: impl Into<String>;
-        /// Words to add to the details of its events.
+        /// A reason to add to the details of the request's events.
         reason => reason: impl Into<String>;
     }
 
@@ -85,12 +85,12 @@ impl Caller {
             ("correlation-id", correlation_id),
             ("reason", reason),
         ];
-        match fields.iter().find(|(_, text)| text.as_ref().is_some_and(|text| text.len() > MAX_LEN)) {
-            Some((flag, _)) => {
-                Err(Error::invalid(format!("--{flag} is over {MAX_LEN} bytes"), "Shorten it."))
+        for (flag, text) in fields {
+            if text.as_ref().is_some_and(|text| text.len() > MAX_LEN) {
+                return Err(Error::invalid(format!("--{flag} is over {MAX_LEN} bytes"), "Shorten it."));
             }
-            None => Ok(()),
         }
+        Ok(())
     }
 
     /// The identity of one request, about the workspace `name` that `creator` made.
@@ -106,7 +106,7 @@ impl Caller {
         })
     }
 
-    /// This, with whatever it does not say of itself taken from `parent`.
+    /// Fills in a missing role, purpose or correlation ID from `parent`.
     pub(crate) fn inheriting_from(self, parent: &Self) -> Self {
         let Self { role, purpose, correlation_id, .. } = parent.clone();
         Self {

@@ -1,4 +1,4 @@
-//! A workspace's ways to other machines, as they are stored.
+//! A workspace's stored network settings: published ports, egress rules, vsock forwards and secrets.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::network::NetworkMode;
 
-/// Where OpenSSL, curl, git, Python's requests and pip, AWS's tools, httplib2, Node and Deno look for authorities.
+/// Where OpenSSL, curl, git, Python's requests and pip, AWS's tools, httplib2, Node and Deno look for CA
+/// certificates.
 const TRUST_VARIABLES: [(&str, &str); 8] = [
     ("SSL_CERT_FILE", ALL_AUTHORITIES),
     ("CURL_CA_BUNDLE", ALL_AUTHORITIES),
@@ -28,20 +29,21 @@ pub struct Connectivity {
     pub mode: NetworkMode,
     pub forwards: Vec<Forward>,
     pub dns: Vec<SocketAddr>,
-    /// As it was created with. [`WorkspaceDir::rules`](super::WorkspaceDir::rules) gives those in force.
+    /// The rules at creation. [`WorkspaceDir::rules`](crate::state::WorkspaceDir::rules) gives the current ones.
     pub rules: Rules,
     /// Extra certificate authorities, as PEM.
     pub authorities: String,
     pub listeners: Vec<Listener>,
+    /// The `--mediation` forward: a host service that must accept connections before the workspace starts.
     pub mediator: Option<Listener>,
     pub mediator_is_optional: bool,
     pub secrets: Vec<StoredSecret>,
-    /// Whether a start has given its guest authorities from `egress add`.
+    /// Whether the guest was given the CA certificates from `egress add` at a start.
     #[serde(skip)]
     pub guest_has_added_authorities: bool,
 }
 
-/// A vsock port of the host, and where it leads.
+/// A vsock port on the host, and the target that its connections are forwarded to.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Listener {
     pub port: u32,
@@ -53,7 +55,7 @@ pub struct StoredSecret {
     pub name: String,
     pub source: SecretSource,
     pub hosts: Vec<Name>,
-    /// Without this, it is delivered.
+    /// What the guest sees instead of the value. `None` means that the value itself is delivered to the guest.
     pub placeholder: Option<String>,
 }
 
@@ -94,15 +96,16 @@ impl Connectivity {
         self.listeners.iter().chain(&self.mediator)
     }
 
-    /// The placeholders, and what makes programs trust the authorities that it is created with.
+    /// The environment variables to store at creation: CA bundle paths, and the secrets' placeholders.
     pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
         let placeholders =
             self.secrets.iter().filter_map(|secret| Some((&*secret.name, secret.placeholder.as_deref()?)));
         TRUST_VARIABLES.into_iter().filter(|_| self.has_own_authorities()).chain(placeholders)
     }
 
-    /// Defaults for each command, since the stored variables may be older than an authority, or than this list.
-    /// There are none until the guest has the files, because some programs fail if those are missing.
+    /// The CA bundle variables, as defaults for each command. The stored variables may predate an added CA, or an
+    /// entry in [`TRUST_VARIABLES`]. Empty until the guest has the files, because some programs fail without
+    /// them.
     pub fn trust_variables(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
         let has_inherited = !self.rules.authorities.is_empty();
         let has_files = self.has_own_authorities() || has_inherited || self.guest_has_added_authorities;

@@ -53,9 +53,10 @@ impl FromStr for AttachedDevice {
 impl fmt::Display for AttachedDevice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let pairs: Vec<_> = self.options.iter().map(|(key, value)| format!("{key}={value}")).collect();
-        match pairs.is_empty() {
-            true => write!(f, "{}", self.model),
-            false => write!(f, "{}:{}", self.model, pairs.join(",")),
+        if pairs.is_empty() {
+            write!(f, "{}", self.model)
+        } else {
+            write!(f, "{}:{}", self.model, pairs.join(","))
         }
     }
 }

@@ -31,12 +31,12 @@ pub struct Egress {
     #[serde(rename = "egress_deny")]
     pub(crate) deny: Vec<String>,
 
-    /// Deny whatever is not allowed, public addresses too
+    /// Deny every destination that no rule allows, including public addresses
     #[arg(long = "egress-lock-allowlist")]
     #[serde(rename = "egress_lock_allowlist")]
     pub(crate) locked: bool,
 
-    /// Allow HOST, .SUFFIX or CIDR, and deny whatever else is not allowed
+    /// Allow HOST, .SUFFIX or CIDR, and deny every destination that no rule allows
     #[arg(long = "egress-only", value_name = "RULE")]
     #[serde(rename = "egress_only")]
     pub(crate) only: Vec<String>,
@@ -45,24 +45,24 @@ pub struct Egress {
 overlay!(Egress { allow, deny, locked, only });
 
 impl Egress {
-    /// Also allows this. An address or an exact name can be a private one.
+    /// Adds an allow rule. An address or an exact name can be a private one.
     pub fn allow(mut self, rule: impl Into<String>) -> Self {
         self.allow.push(rule.into());
         self
     }
 
-    /// Denies this, whatever allows it.
+    /// Adds a deny rule, which overrides any allow rule.
     pub fn deny(mut self, rule: impl Into<String>) -> Self {
         self.deny.push(rule.into());
         self
     }
 
-    /// Denies whatever is not allowed, public addresses too.
+    /// Denies every destination that no rule allows, including public addresses.
     pub fn lock_allowlist(self, locked: bool) -> Self {
         Self { locked, ..self }
     }
 
-    /// `rules` with these, and with the certificate authorities in these PEM files. A lock stays.
+    /// Adds these rules and the CA certificates in `ca_certs` to `rules`. A locked allowlist stays locked.
     pub(crate) fn added_to(&self, mut rules: Rules, ca_certs: &[PathBuf]) -> Result<Rules> {
         let more = self.checked()?;
         for (all, more) in [(&mut rules.allow, more.allow), (&mut rules.deny, more.deny)] {
@@ -91,15 +91,15 @@ impl Egress {
     }
 
     pub(crate) fn checked(&self) -> Result<Rules> {
-        check_rule_count(
-            [&self.allow, &self.deny, &self.only].into_iter().flat_map(|texts| split_commas(texts)).count(),
-        )?;
-        let all = |flag, texts: &[String]| {
+        let lists = [&self.allow, &self.deny, &self.only];
+        check_rule_count(lists.into_iter().flat_map(|texts| split_commas(texts)).count())?;
+
+        let parse = |flag, texts: &[String]| {
             split_commas(texts).map(|text| egress_rule(flag, text)).collect::<Result<Vec<_>>>()
         };
         Ok(Rules {
-            allow: [all("--egress-allow", &self.allow)?, all("--egress-only", &self.only)?].concat(),
-            deny: all("--egress-deny", &self.deny)?,
+            allow: [parse("--egress-allow", &self.allow)?, parse("--egress-only", &self.only)?].concat(),
+            deny: parse("--egress-deny", &self.deny)?,
             locked: self.locked || !self.only.is_empty(),
             ..Rules::default()
         })
@@ -107,13 +107,13 @@ impl Egress {
 }
 
 fn check_rule_count(count: usize) -> Result<()> {
-    match count > MAX_RULES {
-        true => Err(Error::invalid(
+    if count > MAX_RULES {
+        return Err(Error::invalid(
             format!("there are over {MAX_RULES} egress rules"),
             "Use suffixes and networks.",
-        )),
-        false => Ok(()),
+        ));
     }
+    Ok(())
 }
 
 pub fn egress_rule(field: &str, text: &str) -> Result<Rule> {

@@ -21,17 +21,17 @@ const MAX_FILES: usize = 16;
 #[command(about = None, long_about = None)]
 #[serde(default)]
 pub struct Environment {
-    /// Set a variable; a name alone takes this shell's value
+    /// Set an environment variable; NAME alone copies its value from your environment
     #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = Variable::parser())]
     #[serde(deserialize_with = "Variable::deserialize_all")]
     #[schemars(with = "Pairs")]
     pub(crate) env: Vec<Variable>,
 
-    /// Read variables from a file, one NAME=VALUE on each line
+    /// Read environment variables from a file, one NAME=VALUE on each line
     #[arg(long, value_name = "FILE")]
     pub(crate) env_file: Vec<PathBuf>,
 
-    /// From a spec file, and so under all the others.
+    /// Variables from a spec file. All the others override these.
     #[arg(skip)]
     #[serde(skip)]
     pub(crate) declared: Vec<Variable>,
@@ -51,7 +51,7 @@ pub struct Variable {
 pub struct Variables {
     /// Later ones win.
     pub values: Vec<(OsString, OsString)>,
-    /// Whether any was to take the caller's value.
+    /// Whether any variable was given by name alone, to be copied from the caller's environment.
     pub inherits: bool,
 }
 
@@ -75,14 +75,14 @@ impl Variable {
         })
     }
 
-    /// Whether a dotenv reader would take the value otherwise.
+    /// Whether the value has quotes or a trailing comment, which a dotenv parser would strip.
     fn looks_like_dotenv(&self) -> bool {
         let value = self.value.as_deref().unwrap_or_default().as_bytes().trim_ascii();
         matches!(value, [b'"', .., b'"'] | [b'\'', .., b'\''])
             || value.windows(2).any(|pair| matches!(pair, [b' ' | b'\t', b'#']))
     }
 
-    /// What is wrong with it. This never quotes the text, which may be a secret.
+    /// Why the variable is invalid, if it is. This never quotes the text, which may be a secret.
     pub fn fault(&self) -> Option<&'static str> {
         let name = self.name.as_bytes();
         if name.is_empty() {
@@ -113,12 +113,21 @@ fn read_file(path: &Path, progress: &dyn Progress) -> Result<Vec<Variable>> {
 }
 
 fn parse_file(text: &str) -> Result<Vec<Variable>, String> {
-    let variable = |(line, number): (&str, usize)| {
-        let variable = Variable::parse(if line.contains('=') { line } else { line.trim_end() }.as_ref());
-        variable.fault().map_or(Ok(variable), |fault| Err(format!("line {number}: the variable {fault}")))
-    };
-    let lines = text.lines().map(str::trim_start).zip(1..);
-    lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#')).map(variable).collect()
+    let mut variables = Vec::new();
+    for (line, number) in text.lines().map(str::trim_start).zip(1_usize..) {
+        if line.is_empty() || line.starts_with('#') {
+            continue;
+        }
+
+        // Trailing whitespace is part of a value, but not of a name alone.
+        let line = if line.contains('=') { line } else { line.trim_end() };
+        let variable = Variable::parse(line.as_ref());
+        if let Some(fault) = variable.fault() {
+            return Err(format!("line {number}: the variable {fault}"));
+        }
+        variables.push(variable);
+    }
+    Ok(variables)
 }
 
 impl Environment {
@@ -126,7 +135,7 @@ impl Environment {
         self.env.push(Variable::new(name, Some(value)));
     }
 
-    /// Every variable, with those that win last.
+    /// Returns every variable. Later ones override earlier ones.
     pub fn read(&self, progress: &dyn Progress) -> Result<Vec<Variable>> {
         if let Some(fault) = self.env.iter().find_map(Variable::fault) {
             return Err(Error::invalid(format!("a variable given with --env {fault}"), REMEDY));

@@ -1,4 +1,4 @@
-//! A command in a guest, as its caller sees it.
+//! Options for running a command in a guest.
 
 use std::ffi::{OsStr, OsString};
 use std::time::Duration;
@@ -59,18 +59,18 @@ pub struct Exec {
 }
 
 impl Exec {
-    /// Runs these words, with no shell. A run with none, as in the default, runs the image's Cmd.
+    /// Runs `argv` directly, with no shell. A run with an empty `argv`, the default, runs the image's Cmd.
     pub fn new(argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         Self::default().args(argv)
     }
 
-    /// Adds words.
+    /// Appends arguments.
     pub fn args(mut self, words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         self.argv.extend(words.into_iter().map(|word| word.as_ref().to_owned()));
         self
     }
 
-    /// Sets a variable, over the workspace's.
+    /// Sets an environment variable, overriding the workspace's.
     pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
         self.environment.set(name.into(), value.into());
         self

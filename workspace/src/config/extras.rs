@@ -45,7 +45,7 @@ pub struct Extras {
 overlay!(Extras { add_host, tmpfs, shm_size });
 
 impl Extras {
-    /// What init is told, for a guest that has these volumes.
+    /// Validates the options and converts them for init. No `--tmpfs` may share a mount point with `volumes`.
     pub(crate) fn for_init(&self, volumes: &[StoredVolume]) -> Result<control::Extras> {
         check_count("--add-host names", self.add_host.len(), MAX_HOSTS)?;
         check_count("--tmpfs mounts", self.tmpfs.len(), MAX_TMPFS)?;
@@ -82,7 +82,8 @@ fn parse_host(text: &str) -> Result<(String, IpAddr)> {
     if name.is_empty() || name.len() > MAX_NAME_LEN || !name.chars().all(is_allowed) {
         return Err(invalid("does not start with a host name"));
     }
-    let address = match address.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(address) {
+    let unbracketed = address.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(address);
+    let address = match unbracketed {
         "host-gateway" => net::GATEWAY.into(),
         address => address.parse().map_err(|_| invalid("does not end with an IP address"))?,
     };
@@ -132,7 +133,7 @@ fn parse_setting(option: &str) -> Result<String> {
     })
 }
 
-/// As in Docker, a number alone is bytes.
+/// Parses a size. As in Docker, a number without a unit is bytes.
 fn parse_size(what: &str, text: &str) -> Result<u64> {
     let bytes = parse_size::Config::new().with_binary().parse_size(text.trim());
     bytes.ok().filter(|bytes| (MIN_SIZE..=1 << 50).contains(bytes)).ok_or_else(|| {

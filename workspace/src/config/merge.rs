@@ -1,7 +1,7 @@
-//! Lays a caller's settings over those of a spec file.
+//! Merges a caller's settings with those of a spec file. The caller's take precedence.
 
 pub trait Overlay {
-    /// These settings, with whatever they leave out taken from `lower`. Lists add up.
+    /// Returns these settings, with any that are unset taken from `lower`. Lists are concatenated.
     fn over(self, lower: Self) -> Self;
 }
 

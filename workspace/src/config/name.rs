@@ -1,10 +1,10 @@
-//! Names, which are also those of folders and hosts, and paths in a guest.
+//! Validation of names, which also serve as folder names and host names, and of guest paths.
 
 use std::path::{Component, Path};
 
 use crate::{Error, Result};
 
-/// `field` is what the user knows the name as.
+/// Validates a name. `field` is what the error message calls it.
 pub fn checked_name(field: &str, name: &str) -> Result<String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
     if name.len() <= 63 && name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(allowed)
@@ -16,7 +16,8 @@ pub fn checked_name(field: &str, name: &str) -> Result<String> {
 }
 
 pub fn guest_path<P: AsRef<Path> + ToOwned + ?Sized>(field: &str, path: &P) -> Result<P::Owned> {
-    let (parts, bytes) = (path.as_ref(), path.as_ref().as_os_str().as_encoded_bytes());
+    let parts = path.as_ref();
+    let bytes = parts.as_os_str().as_encoded_bytes();
     if parts.is_absolute()
         && !parts.components().any(|part| part == Component::ParentDir)
         && !bytes.contains(&0)
@@ -28,7 +29,7 @@ pub fn guest_path<P: AsRef<Path> + ToOwned + ?Sized>(field: &str, path: &P) -> R
     Err(Error::invalid(message, "Give an absolute path, of under 4,096 bytes, with no `..` in it."))
 }
 
-/// Whether a guest path is its kernel's, and on no disk.
+/// Whether a guest path is in one of the kernel's virtual filesystems.
 pub fn is_reserved(path: &Path) -> bool {
     ["/dev", "/proc", "/sys"].iter().any(|reserved| path.starts_with(reserved))
 }

@@ -1,4 +1,4 @@
-//! A workspace's ways to other machines, as a caller gives them.
+//! The network options that a caller gives, and their validation.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -61,7 +61,7 @@ impl fmt::Display for NetworkMode {
 #[command(about = None, long_about = None)]
 #[serde(default)]
 pub struct Networking {
-    /// user, or isolated for no network device [default: user]
+    /// The network mode: user, or isolated for no network device [default: user]
     #[arg(long, value_name = "MODE")]
     pub(crate) network: Option<NetworkMode>,
 
@@ -73,7 +73,7 @@ pub struct Networking {
     #[arg(short, long, value_name = "[HOST:]HOSTPORT:GUESTPORT[/udp]")]
     pub(crate) publish: Vec<String>,
 
-    /// Ask this name server instead of the host's resolver
+    /// Use this DNS server instead of the host's resolver
     #[arg(long, value_name = "ADDR[:PORT]")]
     pub(crate) dns: Vec<String>,
 
@@ -81,19 +81,19 @@ pub struct Networking {
     #[serde(flatten)]
     pub(crate) egress: Egress,
 
-    /// Have the guest and its supervisor trust the authorities in this PEM file too
+    /// Also trust the CA certificates in this PEM file, in the guest and its supervisor
     #[arg(long, value_name = "FILE")]
     pub(crate) ca_cert: Vec<PathBuf>,
 
-    /// Forward a vsock port that the guest calls, as 2048=HOST:PORT or 2048=unix:PATH
+    /// Forward the guest's connections to a vsock port, as 2048=HOST:PORT or 2048=unix:PATH
     #[arg(long, value_name = "PORT=TARGET")]
     pub(crate) vsock: Vec<String>,
 
-    /// Forward a vsock port to a mediator, as 2048=HOST:PORT; the workspace does not start without it
+    /// Forward a vsock port to a host service that must be up for the workspace to start, as 2048=HOST:PORT
     #[arg(long, value_name = "PORT=TARGET")]
     pub(crate) mediation: Option<String>,
 
-    /// Start even if the mediator does not answer
+    /// Start even if the --mediation service does not answer
     #[arg(long)]
     pub(crate) mediation_optional: bool,
 
@@ -126,14 +126,16 @@ impl Networking {
             || !(self.publish.is_empty() && self.dns.is_empty() && self.egress == Egress::default())
     }
 
-    /// Takes out of a spec file's settings whatever these replace. Rules add up.
+    /// Removes from a spec file's settings those that these options override. Egress rules are merged instead.
     pub(crate) fn displace(&self, file: &mut Self) {
         if self.mode().is_some() {
             file.network = None;
             file.no_network = false;
         }
         if self.mode() == Some(NetworkMode::Isolated) {
-            (file.publish, file.dns, file.egress) = Default::default();
+            file.publish.clear();
+            file.dns.clear();
+            file.egress = Egress::default();
         }
         if !self.dns.is_empty() {
             file.dns.clear();
@@ -148,11 +150,17 @@ impl Networking {
         self.secrets.displace(&mut file.secrets);
     }
 
-    /// Checks each value that names no file, apart from the others.
+    /// Validates the ports, DNS servers and egress rules one by one. It reads no files and looks for no
+    /// conflicts.
     pub(crate) fn check_values(&self) -> Result<()> {
-        self.publish.iter().try_for_each(|text| forward("--publish", text).map(drop))?;
-        self.dns.iter().try_for_each(|text| name_server("--dns", text).map(drop))?;
-        self.egress.checked().map(drop)
+        for text in &self.publish {
+            forward("--publish", text)?;
+        }
+        for text in &self.dns {
+            name_server("--dns", text)?;
+        }
+        self.egress.checked()?;
+        Ok(())
     }
 
     pub(crate) fn checked(&self) -> Result<Connectivity> {
@@ -163,6 +171,7 @@ impl Networking {
                 "Give one or the other.",
             ));
         }
+
         let listeners = self.vsock.iter().map(|text| listener("--vsock", text, Path::new("")));
         let checked = Connectivity {
             mode: self.mode().unwrap_or_default(),
@@ -172,22 +181,26 @@ impl Networking {
             guest_has_added_authorities: false,
             authorities: self.ca_cert.iter().map(|path| authorities(path)).collect::<Result<_>>()?,
             listeners: listeners.collect::<Result<_>>()?,
-            mediator: self
-                .mediation
-                .as_ref()
-                .map(|text| listener("--mediation", text, Path::new("")))
-                .transpose()?,
+            mediator: match &self.mediation {
+                Some(text) => Some(listener("--mediation", text, Path::new(""))?),
+                None => None,
+            },
             mediator_is_optional: self.mediation_optional,
             secrets: self.secrets.checked()?,
         };
-        check_connectivity(&checked).map(|()| checked)
+        check_connectivity(&checked)?;
+        Ok(checked)
     }
 }
 
 pub fn check_connectivity(given: &Connectivity) -> Result<()> {
-    conflict_in(given).map_or(Ok(()), |(fault, remedy)| Err(Error::invalid(fault, remedy)))
+    match conflict_in(given) {
+        Some((fault, remedy)) => Err(Error::invalid(fault, remedy)),
+        None => Ok(()),
+    }
 }
 
+/// The message and remedy for the first conflict or exceeded limit.
 fn conflict_in(given: &Connectivity) -> Option<(String, &'static str)> {
     let needs_network = [
         ("--publish", !given.forwards.is_empty()),
@@ -195,9 +208,9 @@ fn conflict_in(given: &Connectivity) -> Option<(String, &'static str)> {
         ("an egress rule", !(given.rules.allow.is_empty() && given.rules.deny.is_empty())),
         ("--secret-host", given.secrets.iter().any(|secret| !secret.hosts.is_empty())),
     ];
-    let needless =
-        needs_network.iter().find(|(_, is_given)| *is_given && given.mode == NetworkMode::Isolated);
-    if let Some((what, _)) = needless {
+    if given.mode == NetworkMode::Isolated
+        && let Some((what, _)) = needs_network.iter().find(|(_, is_given)| *is_given)
+    {
         return Some((
             format!("{what} needs a network, and the workspace is isolated"),
             "Give one or the other.",
@@ -209,45 +222,57 @@ fn conflict_in(given: &Connectivity) -> Option<(String, &'static str)> {
             "Add --mediation PORT=HOST:PORT.",
         ));
     }
-    let is_too_much = given.forwards.len() > MAX_FORWARDS
+
+    let exceeds_limits = given.forwards.len() > MAX_FORWARDS
         || given.listeners.len().max(given.dns.len()) > MAX_LISTENERS
         || given.authorities.len() as u64 > MAX_AUTHORITIES_KIB << 10;
-    if is_too_much {
+    if exceeds_limits {
         let limits = format!(
             "{MAX_FORWARDS} of --publish, {MAX_LISTENERS} of --vsock or --dns, and {MAX_AUTHORITIES_KIB} KiB of --ca-cert"
         );
         return Some((format!("the limits are {limits}"), "Give fewer."));
     }
-    let covers = |wide: &Forward, other: &Forward| {
-        let (address, others) = (wide.host.ip(), other.host.ip());
-        (wide.host.port(), wide.is_udp) == (other.host.port(), other.is_udp)
-            && address != others
-            && address.is_unspecified()
-            && (address.is_ipv6() || others.is_ipv4())
-    };
-    if let Some(wide) =
-        given.forwards.iter().find(|wide| given.forwards.iter().any(|other| covers(wide, other)))
-    {
-        let fault = format!("the {} port {} covers another that is published", wide.protocol(), wide.host);
-        return Some((fault, "Remove one of them."));
+
+    for wildcard in &given.forwards {
+        if given.forwards.iter().any(|other| covers(wildcard, other)) {
+            let fault = format!(
+                "the {} port {} covers another that is published",
+                wildcard.protocol(),
+                wildcard.host
+            );
+            return Some((fault, "Remove one of them."));
+        }
     }
-    let ports =
+
+    let published =
         given.forwards.iter().map(|forward| format!("the {} port {}", forward.protocol(), forward.host));
-    let ports = ports.chain(given.vsock_ports().map(|listener| format!("the vsock port {}", listener.port)));
-    repeated(ports).map(|port| (format!("{port} is given twice"), "Change one of them."))
+    let vsock = given.vsock_ports().map(|listener| format!("the vsock port {}", listener.port));
+    let port = repeated(published.chain(vsock))?;
+    Some((format!("{port} is given twice"), "Change one of them."))
 }
 
+/// Whether `wildcard` listens on an unspecified address that includes the address and port of `other`.
+fn covers(wildcard: &Forward, other: &Forward) -> bool {
+    let (address, other_address) = (wildcard.host.ip(), other.host.ip());
+    wildcard.host.port() == other.host.port()
+        && wildcard.is_udp == other.is_udp
+        && address != other_address
+        && address.is_unspecified()
+        && (address.is_ipv6() || other_address.is_ipv4())
+}
+
+/// The first item that equals an earlier one.
 pub fn repeated<T: Ord + Clone>(mut items: impl Iterator<Item = T>) -> Option<T> {
     let mut seen = std::collections::BTreeSet::new();
     items.find(|item| !seen.insert(item.clone()))
 }
 
-fn refusal(field: &str, text: &str, fault: impl fmt::Display, remedy: &str) -> Error {
+fn invalid_value(field: &str, text: &str, fault: impl fmt::Display, remedy: &str) -> Error {
     Error::invalid(format!("{field} \"{text:.300}\" is not valid: {fault}"), remedy)
 }
 
 pub fn parsed<T: FromStr<Err = Malformed>>(field: &str, text: &str, remedy: &str) -> Result<T> {
-    text.parse().map_err(|fault| refusal(field, text, fault, remedy))
+    text.parse().map_err(|fault| invalid_value(field, text, fault, remedy))
 }
 
 pub fn forward(field: &str, text: &str) -> Result<Forward> {
@@ -255,41 +280,45 @@ pub fn forward(field: &str, text: &str) -> Result<Forward> {
 }
 
 pub fn name_server(field: &str, text: &str) -> Result<SocketAddr> {
-    let server = split_port(text.trim())
-        .ok()
-        .and_then(|(host, port)| Some((host.parse::<IpAddr>().ok()?, port.unwrap_or(53))));
-    server.map(Into::into).ok_or_else(|| {
-        refusal(field, text, "it is not an address", "Give one such as 9.9.9.9 or 127.0.0.1:5353.")
-    })
+    if let Ok((host, port)) = split_port(text.trim())
+        && let Ok(address) = host.parse::<IpAddr>()
+    {
+        return Ok(SocketAddr::new(address, port.unwrap_or(53)));
+    }
+    Err(invalid_value(field, text, "it is not an address", "Give one such as 9.9.9.9 or 127.0.0.1:5353."))
 }
 
-/// A socket's relative path starts at `folder`.
+/// Parses `PORT=TARGET`. A relative socket path is resolved against `folder`.
 pub fn listener(field: &str, text: &str, folder: &Path) -> Result<Listener> {
     let remedy = "Give one such as 2048=127.0.0.1:9900 or 2048=unix:/run/mediator.sock.";
     let (port, target) = text
         .split_once('=')
-        .ok_or_else(|| refusal(field, text, "it has no PORT= before its target", remedy))?;
+        .ok_or_else(|| invalid_value(field, text, "it has no PORT= before its target", remedy))?;
+
     let ports = protocol::CONTROL_PORT + 1..=devices::vsock::MAX_PORT;
-    let fault = format!("its port is not from {} to {}", ports.start(), ports.end());
-    let port = port
-        .trim()
-        .parse()
-        .ok()
-        .filter(|port| ports.contains(port))
-        .ok_or_else(|| refusal(field, text, fault, remedy))?;
-    let target = match target.parse().map_err(|fault| refusal(field, text, fault, remedy))? {
+    let port = match port.trim().parse() {
+        Ok(port) if ports.contains(&port) => port,
+        _ => {
+            let fault = format!("its port is not from {} to {}", ports.start(), ports.end());
+            return Err(invalid_value(field, text, fault, remedy));
+        }
+    };
+
+    let target = match target.parse().map_err(|fault| invalid_value(field, text, fault, remedy))? {
         Target::Unix(path) => Target::Unix(std::path::absolute(folder.join(path)).cannot("find the socket")?),
         target => target,
     };
     if matches!(&target, Target::Unix(path) if std::os::unix::net::SocketAddr::from_pathname(path).is_err()) {
-        return Err(refusal(field, text, "its full path is too long for a socket", "Move the socket."));
+        return Err(invalid_value(field, text, "its full path is too long for a socket", "Move the socket."));
     }
     Ok(Listener { port, target })
 }
 
+/// Reads the CA certificates in a PEM file.
 pub fn authorities(path: &Path) -> Result<String> {
     let text = super::read_text("--ca-cert", path, MAX_AUTHORITIES_KIB)?;
     let remedy = "Give a file with a -----BEGIN CERTIFICATE----- line.";
-    net::secrets::certificates_in(&text)
-        .map_err(|fault| refusal("--ca-cert", &path.to_string_lossy(), format_args!("it {fault}"), remedy))
+    net::secrets::certificates_in(&text).map_err(|fault| {
+        invalid_value("--ca-cert", &path.to_string_lossy(), format_args!("it {fault}"), remedy)
+    })
 }

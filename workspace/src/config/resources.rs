@@ -1,4 +1,4 @@
-//! How large a workspace is.
+//! A workspace's memory, vCPUs and disk size.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -102,14 +102,21 @@ pub fn checked_disk_mib(mib: u32) -> Result<u32> {
     within("--size-mib", mib, DISK_MIB, " MiB")
 }
 
-/// Checks that each of a memory, a number of vCPUs and a disk is in range.
+/// Checks that the memory, vCPU count and disk size are in range, where they are given.
 pub fn check_sizes([memory, cpus, disk]: [Option<u32>; 3]) -> Result<()> {
-    memory.map(|mib| within("--memory", mib, MEMORY_MIB, " MiB")).transpose()?;
-    cpus.map(|count| within("--cpus", count, CPUS, "")).transpose()?;
-    disk.map(checked_disk_mib).transpose().map(drop)
+    if let Some(mib) = memory {
+        within("--memory", mib, MEMORY_MIB, " MiB")?;
+    }
+    if let Some(count) = cpus {
+        within("--cpus", count, CPUS, "")?;
+    }
+    if let Some(mib) = disk {
+        checked_disk_mib(mib)?;
+    }
+    Ok(())
 }
 
-/// `preset` with these changes to its memory, vCPUs and disk, if this host can run that.
+/// Overrides the memory, vCPUs and disk size of `preset`. Fails if the host has less memory than that.
 pub fn resize(preset: Resources, sizes @ [memory, cpus, disk]: [Option<u32>; 3]) -> Result<Resources> {
     check_sizes(sizes)?;
     let resources = Resources {
@@ -117,6 +124,7 @@ pub fn resize(preset: Resources, sizes @ [memory, cpus, disk]: [Option<u32>; 3])
         cpus: cpus.unwrap_or(preset.cpus),
         disk_mib: disk.unwrap_or(preset.disk_mib),
     };
+
     let host_mib = host_memory_mib();
     if u64::from(resources.memory_mib) > host_mib {
         let message =

@@ -1,4 +1,4 @@
-//! Secrets, as a caller refers to them. No error here quotes what may be a value typed by mistake.
+//! References to secrets. Errors here never quote text that could be a secret's value, typed by mistake.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -31,7 +31,7 @@ pub struct Secret {
     hosts: Vec<String>,
     deliver: bool,
     prefix: String,
-    /// Where a relative path starts, and a helper runs.
+    /// The base for a relative path, and the working directory of a helper command.
     pub(crate) folder: PathBuf,
 }
 
@@ -48,8 +48,8 @@ impl Secret {
         }
     }
 
-    /// Puts it into the headers of HTTPS requests to this host. The guest's variable of its name holds
-    /// only a placeholder.
+    /// Injects the secret into the headers of HTTPS requests to this host. The guest's environment variable of
+    /// the same name holds only a placeholder.
     pub fn host(mut self, host: impl Into<String>) -> Self {
         self.hosts.push(host.into());
         self
@@ -67,18 +67,22 @@ impl Secret {
 
     pub(crate) fn checked(&self) -> Result<StoredSecret> {
         let name = &self.name;
-        if !(is_variable(name) || self.deliver && super::checked_name("", name).is_ok()) {
+        let is_valid_name = is_variable(name) || (self.deliver && super::checked_name("", name).is_ok());
+        if !is_valid_name {
             return Err(Error::invalid(
                 "a secret's name is not valid",
                 "Name it as a variable, such as API_KEY.",
             ));
         }
+
         let source = parse_secret_source(&self.source, &self.folder)
             .map_err(|error| error.about(format_args!("the secret {name}")))?;
+
         let fault = match (self.hosts.len(), self.deliver) {
             (0, false) => Some("has no use".into()),
             (1.., true) => Some("cannot both have hosts and be delivered".into()),
-            (hosts, _) => (hosts > MAX_HOSTS).then(|| format!("has over {MAX_HOSTS} hosts")),
+            (hosts, _) if hosts > MAX_HOSTS => Some(format!("has over {MAX_HOSTS} hosts")),
+            _ => None,
         };
         if let Some(fault) = fault {
             return Err(Error::invalid(
@@ -88,14 +92,15 @@ impl Secret {
                 ),
             ));
         }
-        let host = |host: &String| {
+
+        let parse_host = |host: &String| {
             parsed(
                 "the secret's host",
                 host.trim(),
                 "Give an exact name, with no port, such as api.example.com.",
             )
         };
-        let hosts = self.hosts.iter().map(host).collect::<Result<_>>()?;
+        let hosts = self.hosts.iter().map(parse_host).collect::<Result<_>>()?;
         Ok(StoredSecret { name: name.clone(), source, hosts, placeholder: self.placeholder()? })
     }
 
@@ -110,11 +115,15 @@ impl Secret {
                 ),
             ));
         }
-        (!self.deliver).then(|| net::secrets::placeholder(prefix)).transpose().cannot("make a placeholder")
+
+        if self.deliver {
+            return Ok(None);
+        }
+        net::secrets::placeholder(prefix).map(Some).cannot("make a placeholder")
     }
 
-    /// A spec file may be a stranger's, so it runs nothing on the host unless the caller agrees.
-    fn check_runs_nothing(&self) -> Result<()> {
+    /// Rejects a `helper:` source. A spec file may be untrusted, so its helpers need the caller's approval.
+    fn check_not_helper(&self) -> Result<()> {
         let SecretSource::Helper { command, .. } = parse_secret_source(&self.source, &self.folder)? else {
             return Ok(());
         };
@@ -171,10 +180,11 @@ pub struct Secrets {
     #[arg(long, value_name = "NAME")]
     pub(crate) secret_deliver: Vec<String>,
 
+    /// Secrets that were built with [`Secret::new`], and not from flags.
     #[arg(skip)]
     #[serde(skip)]
     pub(crate) whole: Vec<Secret>,
-    /// From a spec file, and so under the others.
+    /// Secrets from a spec file. All the others override these.
     #[arg(skip)]
     #[serde(skip)]
     pub(crate) declared: Vec<Secret>,
@@ -187,7 +197,7 @@ pub struct Secrets {
 overlay!(Secrets { secret, secret_host, secret_prefix, secret_deliver, whole, declared, is_bounded });
 
 impl Secrets {
-    /// Makes these a spec file's, whose folder is `folder`. A file cannot agree to its own helpers.
+    /// Marks these as declared by a spec file in `folder`. Drops the file's approvals of its own helpers.
     pub(crate) fn declare_in(&mut self, folder: &Path) {
         for text in self.secret.extract_if(.., |text| text.contains('=')) {
             let (name, source) = text.split_once('=').unwrap_or_default();
@@ -197,76 +207,88 @@ impl Secrets {
         self.secret.retain(|name| !declared.contains(name.trim()));
     }
 
-    /// A spec file cannot add a use to a secret whose use these give.
+    /// Removes a spec file's `secret_host` and `secret_deliver` entries for each secret that these options
+    /// already give hosts or deliver.
     pub(crate) fn displace(&self, file: &mut Self) {
         let name = |text: &str| text.split('=').next().unwrap_or_default().trim().to_owned();
         let flags = self.secret_host.iter().chain(&self.secret_deliver).map(|text| name(text));
-        let whole = self.whole.iter().filter(|secret| secret.deliver || !secret.hosts.is_empty());
-        let has_use: HashSet<_> = flags.chain(whole.map(|secret| secret.name.clone())).collect();
-        file.secret_host.retain(|text| !has_use.contains(&name(text)));
-        file.secret_deliver.retain(|text| !has_use.contains(&name(text)));
+        let built = self.whole.iter().filter(|secret| secret.deliver || !secret.hosts.is_empty());
+        let overridden: HashSet<_> = flags.chain(built.map(|secret| secret.name.clone())).collect();
+        file.secret_host.retain(|text| !overridden.contains(&name(text)));
+        file.secret_deliver.retain(|text| !overridden.contains(&name(text)));
     }
 
     pub(crate) fn checked(&self) -> Result<Vec<StoredSecret>> {
         let mut all = self.whole.clone();
-        let is_agreed = |declared: &Secret| self.secret.iter().any(|text| text.trim() == declared.name);
-        let names_declared =
-            |text: &&String| self.declared.iter().any(|declared| declared.name == text.trim());
-        for text in self.secret.iter().filter(|text| !names_declared(text)) {
+        // `--secret NAME`, with no source, approves the spec file's secret of that name.
+        let is_approved = |declared: &Secret| self.secret.iter().any(|text| text.trim() == declared.name);
+        let is_approval = |text: &str| self.declared.iter().any(|declared| declared.name == text.trim());
+        for text in self.secret.iter().filter(|text| !is_approval(text)) {
             let (name, source) = text
                 .split_once('=')
                 .ok_or_else(|| Error::invalid("a --secret has no NAME= before its source", SOURCES))?;
             all.push(Secret::new(name.trim(), source));
         }
-        let hosts = self
-            .secret_host
-            .iter()
-            .map(|text| text.split_once('=').unwrap_or((text, "")))
-            .map(|(name, hosts)| (name.trim(), Some(hosts)));
-        let uses: Vec<_> = hosts.chain(self.secret_deliver.iter().map(|name| (name.trim(), None))).collect();
+
+        // Each use is a secret's name with its hosts, or with `None` if it is to be delivered.
+        let mut uses = Vec::new();
+        for text in &self.secret_host {
+            let (name, hosts) = text.split_once('=').unwrap_or((text, ""));
+            uses.push((name.trim(), Some(hosts)));
+        }
+        uses.extend(self.secret_deliver.iter().map(|name| (name.trim(), None)));
+
+        // A flag can override a declared secret's source or its use, and keep the other.
         for declared in &self.declared {
-            match all.iter_mut().find(|given| given.name == declared.name) {
-                Some(given) if given.prefix.is_empty() => given.prefix.clone_from(&declared.prefix),
-                None if !(self.is_bounded || is_agreed(declared)) => declared.check_runs_nothing()?,
-                _ => {}
-            }
-            // A flag can replace a file's source or its use, and leave the other.
-            match (
-                all.iter_mut().find(|given| given.name == declared.name),
-                uses.iter().any(|(name, _)| *name == declared.name),
-            ) {
-                (Some(given), false) if given.hosts.is_empty() && !given.deliver => {
-                    (given.hosts, given.deliver) = (declared.hosts.clone(), declared.deliver)
+            let is_use_overridden = uses.iter().any(|(name, _)| *name == declared.name);
+            if let Some(given) = all.iter_mut().find(|given| given.name == declared.name) {
+                if given.prefix.is_empty() {
+                    given.prefix.clone_from(&declared.prefix);
                 }
-                (Some(_), _) => {}
-                (None, true) => all.push(Secret { hosts: Vec::new(), deliver: false, ..declared.clone() }),
-                (None, false) => all.push(declared.clone()),
+                if !is_use_overridden && given.hosts.is_empty() && !given.deliver {
+                    given.hosts.clone_from(&declared.hosts);
+                    given.deliver = declared.deliver;
+                }
+                continue;
+            }
+
+            if !self.is_bounded && !is_approved(declared) {
+                declared.check_not_helper()?;
+            }
+            if is_use_overridden {
+                all.push(Secret { hosts: Vec::new(), deliver: false, ..declared.clone() });
+            } else {
+                all.push(declared.clone());
             }
         }
+
         check_count("secrets", all.len(), MAX_SECRETS)?;
         if let Some(name) = repeated(all.iter().map(|secret| &secret.name)) {
             let name = if is_variable(name) { name } else { "alike" };
             return Err(Error::invalid(format!("two secrets are named {name}"), "Change one of them."));
         }
+
         for (name, hosts) in uses {
             let flag = if hosts.is_some() { "--secret-host" } else { "--secret-deliver" };
             let unknown =
                 || Error::invalid(format!("a {flag} does not start with the NAME of any --secret"), SOURCES);
             let secret = all.iter_mut().find(|secret| secret.name == name).ok_or_else(unknown)?;
-            secret.deliver |= hosts.is_none();
-            secret.hosts.extend(
-                hosts.into_iter().flat_map(|hosts| hosts.split(',').take(MAX_HOSTS + 1)).map(Into::into),
-            );
+            match hosts {
+                Some(hosts) => secret.hosts.extend(hosts.split(',').take(MAX_HOSTS + 1).map(Into::into)),
+                None => secret.deliver = true,
+            }
         }
+
         for text in &self.secret_prefix {
             let unknown = || {
                 let remedy = "Give one such as API_KEY=sk-ant-.";
                 Error::invalid("a --secret-prefix does not start with the NAME= of any --secret", remedy)
             };
             let (name, prefix) = text.split_once('=').ok_or_else(unknown)?;
-            all.iter_mut().find(|secret| secret.name == name.trim()).ok_or_else(unknown)?.prefix =
-                prefix.into();
+            let secret = all.iter_mut().find(|secret| secret.name == name.trim()).ok_or_else(unknown)?;
+            secret.prefix = prefix.into();
         }
+
         all.iter().map(Secret::checked).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! Security profiles, and the powers that commands have inside the guest.
+//! Security profiles, and the privileges that commands have inside the guest.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -24,7 +24,7 @@ const CAPABILITIES: &str = "CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KIL
     AUDIT_WRITE AUDIT_CONTROL SETFCAP MAC_OVERRIDE MAC_ADMIN SYSLOG WAKE_ALARM BLOCK_SUSPEND AUDIT_READ PERFMON BPF \
     CHECKPOINT_RESTORE";
 
-/// The most names in one flag.
+/// The most capability names that `--cap-add` or `--cap-drop` accepts.
 const MAX_NAMED: usize = 256;
 
 /// Where `permissive` puts the current folder.
@@ -73,7 +73,7 @@ impl fmt::Display for Security {
 #[command(about = None, long_about = None)]
 #[serde(default)]
 pub struct SecurityOptions {
-    /// restrictive, moderate or permissive [default: nothing from the host, and root keeps its powers]
+    /// restrictive, moderate or permissive [default: nothing from the host, and root keeps its capabilities]
     #[arg(long, value_name = "PROFILE")]
     pub(crate) security: Option<Security>,
 
@@ -81,15 +81,15 @@ pub struct SecurityOptions {
     #[arg(long)]
     pub(crate) read_only: bool,
 
-    /// Take a capability, or ALL, from commands
+    /// Drop a Linux capability, or ALL, from commands
     #[arg(long, value_name = "NAME")]
     pub(crate) cap_drop: Vec<String>,
 
-    /// Leave commands a capability that would be taken
+    /// Keep a Linux capability that would otherwise be dropped
     #[arg(long, value_name = "NAME")]
     pub(crate) cap_add: Vec<String>,
 
-    /// Keep setuid programs and file capabilities from raising a command's powers
+    /// Keep setuid programs and file capabilities from raising a command's privileges
     #[arg(long)]
     pub(crate) no_new_privileges: bool,
 }
@@ -123,32 +123,40 @@ fn capability(flag: &str, typed: &str) -> Result<&'static str> {
 
 impl SecurityOptions {
     pub(crate) fn checked(&self) -> Result<Safeguards> {
-        let read = |flag, typed: &[String]| {
+        let parse = |flag, typed: &[String]| {
             check_count("capabilities", split_commas(typed).count(), MAX_NAMED)?;
             split_commas(typed).map(|name| capability(flag, name)).collect::<Result<Vec<_>>>()
         };
-        let (mut dropped, added) = (read("--cap-drop", &self.cap_drop)?, read("--cap-add", &self.cap_add)?);
+        let mut dropped = parse("--cap-drop", &self.cap_drop)?;
+        let added = parse("--cap-add", &self.cap_add)?;
         if let Some(name) = added.iter().find(|name| dropped.contains(name)) {
             return Err(Error::invalid(
                 format!("{name} is in both --cap-add and --cap-drop"),
                 "Give one or the other.",
             ));
         }
-        // With it, root could mount its root for writing again.
+        // With SYS_ADMIN, root could remount the root filesystem read-write.
         if self.read_only && !added.contains(&"ALL") {
             dropped.push("SYS_ADMIN");
         }
-        let (is_restrictive, is_moderate) =
-            (self.security == Some(Security::Restrictive), self.security == Some(Security::Moderate));
-        let by_default = |name| match (added.contains(&"ALL"), dropped.contains(&"ALL") || is_restrictive) {
-            (false, false) => !is_moderate || ["CHOWN", "SETUID", "SETGID"].contains(name),
-            (all, _) => all,
+
+        let is_restrictive = self.security == Some(Security::Restrictive);
+        let is_moderate = self.security == Some(Security::Moderate);
+        let is_kept_by_default = |name| {
+            if added.contains(&"ALL") {
+                true
+            } else if dropped.contains(&"ALL") || is_restrictive {
+                false
+            } else {
+                !is_moderate || ["CHOWN", "SETUID", "SETGID"].contains(name)
+            }
         };
         let all: Vec<_> = CAPABILITIES.split(' ').collect();
         let kept: Vec<_> = all
             .iter()
-            .filter(|name| added.contains(name) || by_default(name) && !dropped.contains(name))
+            .filter(|name| added.contains(name) || (is_kept_by_default(name) && !dropped.contains(name)))
             .collect();
+
         Ok(Safeguards {
             profile: self.security,
             read_only: self.read_only || is_restrictive,
@@ -161,12 +169,13 @@ impl SecurityOptions {
 impl Safeguards {
     pub(crate) fn limits(&self) -> Limits {
         let bits = |kept: &Vec<String>| {
-            CAPABILITIES
-                .split(' ')
-                .zip(0..)
-                .filter(|(name, _)| kept.iter().any(|kept| kept == name))
-                .map(|(_, bit)| 1 << bit)
-                .sum()
+            let mut mask = 0;
+            for (bit, name) in CAPABILITIES.split(' ').enumerate() {
+                if kept.iter().any(|kept| kept == name) {
+                    mask |= 1 << bit;
+                }
+            }
+            mask
         };
         Limits {
             capabilities: self.capabilities.as_ref().map(bits),
@@ -179,19 +188,21 @@ impl Safeguards {
         self.check([("a variable that takes its value from the host", variables.inherits)])
     }
 
-    /// It is an error if `restrictive` forbids any of the things that are marked as given.
-    pub(crate) fn check<const N: usize>(&self, things: [(&str, bool); N]) -> Result<()> {
-        let forbidden =
-            things.iter().find(|(_, is_given)| *is_given && self.profile == Some(Security::Restrictive));
-        forbidden.map_or(Ok(()), |(what, _)| {
+    /// Fails if the profile is `restrictive` and any of `settings` is in use. Each is a description, and whether
+    /// it was given.
+    pub(crate) fn check<const N: usize>(&self, settings: [(&str, bool); N]) -> Result<()> {
+        if self.profile == Some(Security::Restrictive)
+            && let Some((what, _)) = settings.iter().find(|(_, is_given)| *is_given)
+        {
             let remedy =
                 "Leave it out, or give --security moderate with --read-only, --no-network or --cap-drop ALL.";
-            Err(Error::new(
+            return Err(Error::new(
                 ErrorKind::PolicyDenied,
                 format!("--security restrictive does not allow {what}"),
                 remedy,
-            ))
-        })
+            ));
+        }
+        Ok(())
     }
 }
 
@@ -201,7 +212,8 @@ pub fn current_folder() -> Result<PathBuf> {
 
 /// The folder that `permissive` copies.
 pub fn current_project() -> Result<PathBuf> {
-    let (here, home) = (current_folder()?, std::env::home_dir().and_then(|home| home.canonicalize().ok()));
+    let here = current_folder()?;
+    let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
     if here.parent().is_none() || home.is_some_and(|home| home.starts_with(&here)) {
         let message =
             format!("--security permissive would copy {}, which holds your home folder", here.display());

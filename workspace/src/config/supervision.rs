@@ -1,4 +1,4 @@
-//! What `supervise` does for a workspace.
+//! Restart policies and health checks, which `supervise` applies.
 
 use std::fmt;
 use std::str::FromStr;
@@ -49,7 +49,7 @@ impl fmt::Display for Restart {
     }
 }
 
-/// A check that a running workspace is well. By default it is made every 30 s, may take 5 s, and must
+/// A health check for a running workspace. By default it is made every 30 s, may take 5 s, and must
 /// fail 3 times in a row to count.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Health {
@@ -69,7 +69,7 @@ pub enum Probe {
 }
 
 impl Health {
-    /// Passes if these words exit with 0.
+    /// Passes if this command exits with 0.
     pub fn exec(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self::new(Probe::Words(argv.into_iter().map(Into::into).collect()))
     }
@@ -80,8 +80,13 @@ impl Health {
     }
 
     pub(crate) fn new(probe: Probe) -> Self {
-        let [interval, timeout, start_period] = [30, 5, 0].map(Duration::from_secs);
-        Self { probe, interval, timeout, retries: 3, start_period }
+        Self {
+            probe,
+            interval: Duration::from_secs(30),
+            timeout: Duration::from_secs(5),
+            retries: 3,
+            start_period: Duration::ZERO,
+        }
     }
 
     /// Waits this long before each check.
@@ -167,13 +172,13 @@ impl TryFrom<TextOrParts<HealthParts>> for HealthOption {
             _ => return Err(Error::invalid("it needs either `exec` or `httpGet`", remedy)),
         };
 
-        let usual = Health::new(probe);
+        let defaults = Health::new(probe);
         Ok(Self(Health {
-            interval: parts.interval_seconds.map_or(usual.interval, |time| time.0),
-            timeout: parts.timeout_seconds.map_or(usual.timeout, |time| time.0),
-            retries: parts.retries.unwrap_or(usual.retries),
-            start_period: parts.start_period_seconds.map_or(usual.start_period, |time| time.0),
-            probe: usual.probe,
+            interval: parts.interval_seconds.map_or(defaults.interval, |time| time.0),
+            timeout: parts.timeout_seconds.map_or(defaults.timeout, |time| time.0),
+            retries: parts.retries.unwrap_or(defaults.retries),
+            start_period: parts.start_period_seconds.map_or(defaults.start_period, |time| time.0),
+            probe: defaults.probe,
         }))
     }
 }

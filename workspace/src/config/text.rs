@@ -17,7 +17,10 @@ pub enum Text {
 
 impl<T: Into<OsString>> From<T> for Text {
     fn from(text: T) -> Self {
-        text.into().into_string().map_or_else(|bytes| Self::Bytes(bytes.into_vec()), Self::Plain)
+        match text.into().into_string() {
+            Ok(text) => Self::Plain(text),
+            Err(bytes) => Self::Bytes(bytes.into_vec()),
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{Error, Result};
 
-/// No sum of times that has so few comes near 2^64 seconds.
+/// A duration with at most this many digits cannot come near 2^64 seconds.
 const MAX_DIGITS: usize = 11;
 
 /// Reads `512` as MiB, and `512M`, `2g` or `2GiB` in binary units.
@@ -18,11 +18,8 @@ pub fn parse_mib(text: &str) -> Result<u32> {
 
 /// Reads `4096` as bytes, and `64k` or `1M` in binary units.
 pub fn parse_bytes(text: &str) -> Result<usize> {
-    let bytes = parse_size::Config::new()
-        .with_binary()
-        .parse_size(text.trim())
-        .ok()
-        .and_then(|bytes| bytes.try_into().ok());
+    let units = parse_size::Config::new().with_binary();
+    let bytes = units.parse_size(text.trim()).ok().and_then(|bytes| bytes.try_into().ok());
     bytes.ok_or_else(|| Error::invalid("it is not a size such as 4096, 64k or 1M", "Give such a size."))
 }
 
@@ -39,7 +36,7 @@ pub fn parse_pair(text: &str) -> Result<(String, String)> {
     Ok((key.into(), value.into()))
 }
 
-/// Reads `30` as seconds, and `500ms` or `5m` as they say.
+/// Reads `30` as seconds, and `500ms` or `5m` in their units.
 pub fn parse_duration(text: &str) -> Result<Duration> {
     let text = text.trim();
     let duration = match text.parse() {
@@ -55,8 +52,10 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
 
 /// Refuses a list that is longer than `most`.
 pub fn check_count(what: &str, count: usize, most: usize) -> Result<()> {
-    let too_many = || Error::invalid(format!("{count} {what} were given"), format!("Give at most {most}."));
-    (count <= most).then_some(()).ok_or_else(too_many)
+    if count > most {
+        return Err(Error::invalid(format!("{count} {what} were given"), format!("Give at most {most}.")));
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -135,7 +135,7 @@ pub enum TextOrParts<P> {
 }
 
 impl<P: DeserializeOwned> TextOrParts<P> {
-    /// Text in braces, such as `{src: a, dst: /b}`, gives the parts. That is how a flag gives them.
+    /// Parses text in braces, such as `{src: a, dst: /b}`, as YAML, so that a flag can give the parts.
     pub fn parsed(self) -> Result<Self> {
         match self {
             Self::Text(text) if text.starts_with('{') && text.trim_end().ends_with('}') => {
@@ -149,7 +149,7 @@ impl<P: DeserializeOwned> TextOrParts<P> {
     }
 }
 
-/// The items of a list whose texts may each hold several, with commas between.
+/// Splits each of `texts` at commas.
 pub fn split_commas(texts: &[String]) -> impl Iterator<Item = &str> + Clone {
     texts.iter().flat_map(|text| text.split(','))
 }

@@ -14,7 +14,7 @@ use super::{checked_name, guest_path};
 use crate::error::Cannot;
 use crate::{Error, ErrorKind, Result};
 
-/// This leaves slots for devices that are not disks.
+/// Low enough to leave device slots for devices that are not disks.
 pub const MAX_VOLUMES: usize = 12;
 
 /// A disk for a workspace to mount. It is writable unless it is made [`read_only`](Self::read_only).
@@ -50,27 +50,30 @@ pub struct StoredVolume {
     pub source: PathBuf,
     pub mountpoint: String,
     pub read_only: bool,
-    /// Patterns for what a folder was copied without.
+    /// Patterns for the files that were left out when a folder was copied.
     #[serde(default)]
     pub exclude: Vec<String>,
-    /// Patterns for what it was copied with, although git ignores that.
+    /// Patterns for the files that were copied even though git ignores them.
     #[serde(default)]
     pub include: Vec<String>,
-    /// Whether `source` is one file. Its copy is then that of a folder which holds nothing else.
+    /// Whether `source` is a single file. It is then copied as a folder that holds only that file.
     #[serde(default)]
     pub is_file: bool,
 }
 
 impl StoredVolume {
-    /// The host's folder that the paths of a copy start from.
+    /// The host folder that paths in the copy are relative to.
     pub fn top(&self) -> &Path {
-        self.source.parent().filter(|_| self.is_file).unwrap_or(&self.source)
+        match self.source.parent() {
+            Some(parent) if self.is_file => parent,
+            _ => &self.source,
+        }
     }
 
-    /// Where the guest has what is at `place` in a copy.
-    pub fn in_guest(&self, place: &Path) -> PathBuf {
+    /// Converts a path that is relative to the copy into a guest path.
+    pub fn in_guest(&self, relative: &Path) -> PathBuf {
         let mountpoint = PathBuf::from(&self.mountpoint);
-        if self.is_file { mountpoint } else { mountpoint.join(place) }
+        if self.is_file { mountpoint } else { mountpoint.join(relative) }
     }
 
     /// The path on its disk that is mounted.
@@ -82,7 +85,7 @@ impl StoredVolume {
         }
     }
 
-    /// Whether the guest writes to a file of the user's own.
+    /// Whether this is a user's disk file that the guest can write to.
     pub fn is_written_disk(&self) -> bool {
         self.kind == VolumeKind::Disk && !self.read_only
     }
@@ -105,15 +108,14 @@ impl Volume {
     }
 
     pub(crate) fn new(kind: VolumeKind, source: PathBuf, mountpoint: String) -> Self {
-        let (exclude, include) = Default::default();
         Self {
             name: None,
             kind,
             source,
             mountpoint,
             read_only: false,
-            exclude,
-            include,
+            exclude: Vec::new(),
+            include: Vec::new(),
             is_kind_unknown: false,
         }
     }
@@ -154,7 +156,7 @@ impl Volume {
         }
     }
 
-    /// Tells a folder by looking, and a tar or a disk by its name. Any other file is copied as a folder is.
+    /// Infers the kind if it is unknown: a bundle or a disk by its extension, and anything else as a folder.
     pub(crate) fn infer(&mut self) -> Result<()> {
         if !std::mem::take(&mut self.is_kind_unknown) {
             return Ok(());
@@ -174,7 +176,7 @@ impl Volume {
         Ok(())
     }
 
-    /// The source may hold colons, so this reads from the end.
+    /// Parses `SRC:/DST[:MODE]`. The source may contain colons, so this splits from the end.
     pub(crate) fn split(text: &str, kind: VolumeKind) -> Result<Self> {
         let malformed =
             || Error::invalid("it has no `:` and absolute guest path after its source", "Add them.");
@@ -183,10 +185,10 @@ impl Volume {
         Self::new(kind, source.into(), format!("/{mountpoint}")).mode(mode)
     }
 
-    /// As it is stored. `number` names it if nobody has.
+    /// Validates the volume and converts it to its stored form. `number` goes in its default name.
     pub(crate) fn checked(&self, number: usize) -> Result<StoredVolume> {
-        let mountpoint =
-            PathBuf::from_iter(guest_path("the mount point", Path::new(&self.mountpoint))?.components());
+        let mountpoint = guest_path("the mount point", Path::new(&self.mountpoint))?;
+        let mountpoint = PathBuf::from_iter(mountpoint.components());
         if mountpoint.parent().is_none() || is_reserved(&mountpoint) {
             let message = format!("a volume cannot be mounted on {}", mountpoint.display());
             return Err(Error::invalid(
@@ -194,10 +196,11 @@ impl Volume {
                 "Choose a folder other than /, and outside /dev, /proc and /sys.",
             ));
         }
+
         let source = match self.kind {
             VolumeKind::Disk => check_ext4("the disk", &self.source)?,
             VolumeKind::Bundle => regular_file("the bundle", &self.source)?,
-            VolumeKind::Folder => folder(&self.source)?,
+            VolumeKind::Folder => checked_folder(&self.source)?,
         };
         let has_patterns = !(self.exclude.is_empty() && self.include.is_empty());
         if has_patterns && !self.is_folder() {
@@ -206,39 +209,65 @@ impl Volume {
                 "Remove the patterns.",
             ));
         }
-        let name = self
-            .name
-            .as_ref()
-            .map_or(Ok(format!("volume{number}")), |name| checked_name("the volume's name", name))?;
-        let mountpoint = mountpoint.display().to_string();
-        // A path to one of its files from here, as a shell completes it, stands for that file too.
-        let as_path = |pattern: &String| {
-            let path = Some(Path::new(pattern))
-                .filter(|path| pattern.contains('/') && path.symlink_metadata().is_ok())?;
-            let real = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
-            let escape = |c| ["\\*?[ ".contains(c).then_some('\\'), Some(c)].into_iter().flatten();
-            Some(format!(
-                "/{}",
-                real.strip_prefix(&source).ok()?.to_str()?.chars().flat_map(escape).collect::<String>()
-            ))
+
+        let name = match &self.name {
+            Some(name) => checked_name("the volume's name", name)?,
+            None => format!("volume{number}"),
         };
-        let with_paths = |patterns: &[String]| {
-            patterns.iter().flat_map(|pattern| [Some(pattern.clone()), as_path(pattern)]).flatten().collect()
-        };
-        let (exclude, include) = (with_paths(&self.exclude), with_paths(&self.include));
-        let (kind, read_only, is_file) = (self.kind, self.read_only, self.is_folder() && source.is_file());
-        Ok(StoredVolume { name, kind, source, mountpoint, read_only, exclude, include, is_file })
+        let exclude = with_anchored_paths(&self.exclude, &source);
+        let include = with_anchored_paths(&self.include, &source);
+        let is_file = self.is_folder() && source.is_file();
+        Ok(StoredVolume {
+            name,
+            kind: self.kind,
+            source,
+            mountpoint: mountpoint.display().to_string(),
+            read_only: self.read_only,
+            exclude,
+            include,
+            is_file,
+        })
     }
 }
 
-/// Its path with no symlink in it, since a sync follows none.
-fn folder(path: &Path) -> Result<PathBuf> {
+/// Returns `patterns`, each followed by its [`anchored_pattern`] if it has one.
+fn with_anchored_paths(patterns: &[String], source: &Path) -> Vec<String> {
+    let mut all = Vec::new();
+    for pattern in patterns {
+        all.push(pattern.clone());
+        all.extend(anchored_pattern(pattern, source));
+    }
+    all
+}
+
+/// If `pattern` is also the path of a file in `source`, as shell completion gives it from the current folder,
+/// returns a `.gitignore` pattern that matches exactly that file.
+fn anchored_pattern(pattern: &str, source: &Path) -> Option<String> {
+    let path = Path::new(pattern);
+    if !pattern.contains('/') || path.symlink_metadata().is_err() {
+        return None;
+    }
+    let real = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
+    let relative = real.strip_prefix(source).ok()?.to_str()?;
+
+    let mut anchored = String::from("/");
+    for c in relative.chars() {
+        if "\\*?[ ".contains(c) {
+            anchored.push('\\');
+        }
+        anchored.push(c);
+    }
+    Some(anchored)
+}
+
+/// Returns the canonical path of a folder volume's source, since a sync does not follow symlinks.
+fn checked_folder(path: &Path) -> Result<PathBuf> {
     let real = path.canonicalize().cannot(format_args!("open the folder {}", path.display()))?;
-    let unfit = || {
-        let message = format!("{} is not a folder or a regular file with a UTF-8 path", path.display());
-        Error::invalid(message, "Check the path. A guest cannot share the host's sockets or devices.")
-    };
-    ((real.is_dir() || real.is_file()) && real.to_str().is_some()).then_some(real).ok_or_else(unfit)
+    if (real.is_dir() || real.is_file()) && real.to_str().is_some() {
+        return Ok(real);
+    }
+    let message = format!("{} is not a folder or a regular file with a UTF-8 path", path.display());
+    Err(Error::invalid(message, "Check the path. A guest cannot share the host's sockets or devices."))
 }
 
 /// The absolute path of a file that a workspace will refer to.
@@ -253,9 +282,10 @@ pub fn regular_file(what: &str, path: &Path) -> Result<PathBuf> {
     }
 }
 
-/// Catches the wrong file early. Only the guest ever reads more of it than this signature.
+/// Checks the ext4 magic number, to catch a wrong file early. The host reads no more of the file than that.
 pub fn check_ext4(what: &str, path: &Path) -> Result<PathBuf> {
-    let (path, mut magic) = (regular_file(what, path)?, [0; 2]);
+    let path = regular_file(what, path)?;
+    let mut magic = [0; 2];
     let file = File::open(&path).cannot(format_args!("open {what} {}", path.display()))?;
     if file.read_exact_at(&mut magic, 1080).is_err() || magic != [0x53, 0xef] {
         let remedy =

@@ -1,4 +1,4 @@
-//! Volumes as flags, fields and keys give them.
+//! Parses volumes from flags, API fields and spec files.
 
 use std::path::PathBuf;
 use std::str::FromStr;

@@ -9,11 +9,13 @@ use crate::{Error, ErrorKind, Result};
 
 const MAX_KIB: u64 = 1024;
 
-/// The last line for `key` counts, as in a shell.
+/// Returns the value of `key`. If it is set more than once, the last line wins, as in a shell.
 pub fn value_of(path: &Path, key: &str) -> Result<Vec<u8>> {
-    let (text, shown) = (read_text("the file", path, MAX_KIB)?, path.display());
+    let text = read_text("the file", path, MAX_KIB)?;
+    let shown = path.display();
     let rest = Cell::new(text.as_bytes());
-    let (mut start, mut found) = (0, None);
+    let mut start = 0;
+    let mut found = None;
 
     for entry in dotenvy::from_read_iter(LineByLine(&rest)) {
         let end = text.len() - rest.get().len();
@@ -35,10 +37,10 @@ pub fn value_of(path: &Path, key: &str) -> Result<Vec<u8>> {
 
     let missing =
         || Error::new(ErrorKind::NotFound, format!("{shown} has no {key}"), "Add it, or name another key.");
-    let (value, place) = found.ok_or_else(missing)?;
-    if has_bare_dollar(&text[place.clone()]) {
+    let (value, span) = found.ok_or_else(missing)?;
+    if has_bare_dollar(&text[span.clone()]) {
         return Err(Error::invalid(
-            format!("{shown}: line {} has a $ that could be text or a variable", line_at(&text, place.start)),
+            format!("{shown}: line {} has a $ that could be text or a variable", line_at(&text, span.start)),
             "Put the value in single quotes, or write a variable as ${NAME}.",
         ));
     }
@@ -49,9 +51,10 @@ fn line_at(text: &str, offset: usize) -> usize {
     text[..offset].matches('\n').count() + 1
 }
 
-/// Some programs read `pa$word` as it is, and others drop its end.
+/// Whether `entry` has an ambiguous `$`. Some parsers read `pa$word` literally, and others expand `$word`.
 fn has_bare_dollar(entry: &str) -> bool {
-    let (mut chars, mut quote) = (entry.chars().peekable(), None);
+    let mut chars = entry.chars().peekable();
+    let mut quote = None;
     while let Some(c) = chars.next() {
         match (c, quote) {
             (_, Some(open)) if c == open => quote = None,
@@ -66,7 +69,7 @@ fn has_bare_dollar(entry: &str) -> bool {
     false
 }
 
-/// dotenvy does not say where an entry was. Given one line at a time, it has read no further than that entry's end.
+/// Feeds dotenvy one line at a time. It does not report positions, but the unread rest shows where an entry ends.
 struct LineByLine<'a, 'text>(&'a Cell<&'text [u8]>);
 
 impl Read for LineByLine<'_, '_> {

@@ -19,7 +19,7 @@ const MAX_KIB: u64 = 16;
 const HELPER_TIMEOUT: Duration = Duration::from_secs(120);
 
 impl StoredSecret {
-    /// The value to deliver. A file's is exactly as it is there.
+    /// Reads the value to deliver to the guest. A file's contents are not trimmed.
     pub fn read(&self) -> Result<Vec<u8>> {
         let value = match &self.source {
             SecretSource::Env(name) => std::env::var_os(name).map(OsStringExt::into_vec).ok_or_else(|| {
@@ -28,20 +28,21 @@ impl StoredSecret {
                 let remedy = "Export it, and try again. After env: goes a name, with no $.";
                 Error::new(ErrorKind::NotFound, format!("the variable {shown} is not set"), remedy)
             }),
-            SecretSource::File(path) => {
-                std::fs::File::open(path).and_then(bounded).cannot(format_args!("read {}", path.display()))
-            }
+            SecretSource::File(path) => std::fs::File::open(path)
+                .and_then(read_limited)
+                .cannot(format_args!("read {}", path.display())),
             SecretSource::Dotenv { path, key } => dotenv::value_of(path, key),
             SecretSource::Helper { command, folder } => from_helper(command, folder),
         };
-        let sized = value.and_then(|value| match value.len() as u64 {
+
+        let checked = value.and_then(|value| match value.len() as u64 {
             0 => Err(Error::invalid("it is empty", "Check its source.")),
             len if len > MAX_KIB << 10 => {
                 Err(Error::invalid(format!("it is over {MAX_KIB} KiB"), "Check its source."))
             }
             _ => Ok(value),
         });
-        sized.map_err(|error| self.blame(error))
+        checked.map_err(|error| self.add_context(error))
     }
 
     /// The value to put in a header, without the BOM, blanks and line ending that an editor adds.
@@ -50,24 +51,26 @@ impl StoredSecret {
             (text, _, false) if !text.trim().is_empty() && !text.trim().contains(char::is_control) => {
                 Ok(text.trim().into())
             }
-            _ => Err(self.blame(Error::invalid(
+            _ => Err(self.add_context(Error::invalid(
                 "it is not one line of text",
                 "Check its source, or use --secret-deliver.",
             ))),
         }
     }
 
-    fn blame(&self, error: Error) -> Error {
+    fn add_context(&self, error: Error) -> Error {
         error.about(format_args!("the secret {}", self.name))
     }
 }
 
-fn bounded(source: impl Read) -> std::io::Result<Vec<u8>> {
+/// Reads at most one byte more than the limit, so that the caller can tell when a value is too long.
+fn read_limited(source: impl Read) -> std::io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    source.take((MAX_KIB << 10) + 1).read_to_end(&mut bytes).map(|_| bytes)
+    source.take((MAX_KIB << 10) + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
 }
 
-/// What a helper says on stderr could hold the value, so it is not kept.
+/// Runs a helper command and returns its stdout. Its stderr could contain the value, so that is discarded.
 fn from_helper(line: &str, folder: &Path) -> Result<Vec<u8>> {
     let mut command = Command::new("/bin/sh");
     command
@@ -77,20 +80,26 @@ fn from_helper(line: &str, folder: &Path) -> Result<Vec<u8>> {
         .stdout(Stdio::piped())
         .stderr(Stdio::null());
     let mut helper = command.spawn().cannot(format_args!("run its helper in {}", folder.display()))?;
-    let (stdout, (sender, printed)) = (helper.stdout.take(), mpsc::channel());
+
+    let stdout = helper.stdout.take();
+    let (sender, receiver) = mpsc::channel();
     let deadline = Instant::now() + HELPER_TIMEOUT;
-    let reader = std::thread::Builder::new().spawn(move || stdout.map(|stdout| sender.send(bounded(stdout))));
-    let printed = reader.ok().and_then(|_| printed.recv_timeout(HELPER_TIMEOUT).ok()?.ok());
-    let is_whole = printed.as_ref().is_some_and(|printed| printed.len() as u64 <= MAX_KIB << 10);
-    // It may have closed its output and gone on running.
-    while is_whole && matches!(helper.try_wait(), Ok(None)) && Instant::now() < deadline {
+    let reader =
+        std::thread::Builder::new().spawn(move || stdout.map(|stdout| sender.send(read_limited(stdout))));
+    let printed = reader.ok().and_then(|_| receiver.recv_timeout(HELPER_TIMEOUT).ok()?.ok());
+    let is_complete = printed.as_ref().is_some_and(|printed| printed.len() as u64 <= MAX_KIB << 10);
+
+    // The helper may have closed its stdout and kept running.
+    while is_complete && matches!(helper.try_wait(), Ok(None)) && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(1));
     }
     let status = helper.try_wait().ok().flatten();
     helper.kill().and_then(|()| helper.wait()).cannot("end its helper")?;
+
     let remedy = "Run the helper by hand to see why.";
     match (status, printed) {
-        (_, Some(printed)) if !is_whole => Ok(printed),
+        // The caller reports that the value is too long.
+        (_, Some(printed)) if !is_complete => Ok(printed),
         (Some(status), Some(printed)) if status.success() => Ok(printed.trim_ascii_end().into()),
         (Some(status), Some(_)) => Err(Error::invalid(format!("its helper failed ({status})"), remedy)),
         _ => Err(Error::invalid(
