@@ -78,7 +78,8 @@ impl Error {
         Self::new(kind, format!("{action}: {error}"), remedy)
     }
 
-    /// The same, for a file of the user's at or in `path`, which has nothing to do with the state directory.
+    /// Like [`Error::io`], for a user's file at or under `path`. The remedy names `path`, not the state
+    /// directory.
     pub(crate) fn users_file(action: impl Display, path: &std::path::Path, error: &io::Error) -> Self {
         let failed = Self::io(action, error);
         let remedy = match error.kind() {
@@ -94,12 +95,12 @@ impl Error {
         Self::new(ErrorKind::Permanent, message, remediation)
     }
 
-    /// The same error, checked as one that came from a less trusted process.
+    /// Rebuilds an error from a less trusted process, escaping its text and recomputing `retryable`.
     pub(crate) fn distrusted(self) -> Self {
         Self::new(self.kind, self.message, self.remediation)
     }
 
-    /// The same error, with words before its cause.
+    /// Prefixes the message with `subject` and a colon.
     pub(crate) fn about(self, subject: impl Display) -> Self {
         Self::new(self.kind, format!("{subject}: {}", self.message), self.remediation)
     }
@@ -120,6 +121,7 @@ impl Error {
     }
 }
 
+/// The remedy when a snapshot's memory cannot be restored.
 pub const DISKS_STILL_OPEN: &str = "Add --cold to boot from its disks alone.";
 
 pub const RUN_DOCTOR: &str = "Run `microagent doctor` to check this host.";

@@ -11,6 +11,9 @@ pub fn home() -> Result<PathBuf> {
 
 /// Where slow builds are kept, so that another state directory need not repeat them.
 pub fn cache_dir() -> Result<PathBuf> {
-    let base = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Ok(base.map_or_else(|| home().map(|home| home.join(".cache")), Ok)?.join("microagent"))
+    let base = match env::var_os("XDG_CACHE_HOME").map(PathBuf::from) {
+        Some(path) if path.is_absolute() => path,
+        _ => home()?.join(".cache"),
+    };
+    Ok(base.join("microagent"))
 }

@@ -77,6 +77,7 @@ impl Distribution {
             Self::Arch => (1, "pacman -S --needed"),
             Self::Alpine => (2, "apk add"),
         };
+
         let own_name = |package: &&str| {
             let (_, names) = NAMES.iter().find(|(debian, _)| debian == package)?;
             Some(names[column]).filter(|name| !name.is_empty())

@@ -26,7 +26,7 @@ pub fn embedded_kernel() -> Option<(Built, Packed)> {
     Some((serde_json::from_slice(embedded!("build.json")).ok()?, Packed(KERNEL)))
 }
 
-/// With the paths of its commands, one to a line.
+/// The embedded BusyBox, and the paths of its applets, one to a line.
 pub fn embedded_busybox() -> Option<(Packed, &'static str)> {
     static PROGRAM: &[u8] = embedded!("busybox.zst");
     let applets = str::from_utf8(embedded!("applets")).ok()?;

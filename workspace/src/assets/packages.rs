@@ -13,7 +13,8 @@ use super::distribution::Distribution;
 use crate::error::Cannot;
 use crate::{Error, ErrorKind, Result};
 
-/// Something from a package, which goes by Debian's name. [`Distribution`] has other systems' names.
+/// A program or file that a build needs, and the Debian package that has it. [`Distribution`] has other
+/// systems' names.
 #[derive(Debug, Clone, Copy)]
 pub struct Tool {
     /// A program on `PATH`, or the absolute path of a file.
@@ -28,24 +29,24 @@ pub const QEMU: Tool = Tool {
 };
 
 fn missing(tools: &[Tool]) -> Vec<Tool> {
-    let present = |sign: &str| {
-        if sign.starts_with('/') { Path::new(sign).exists() } else { which::which(sign).is_ok() }
+    let present = |name: &str| {
+        if name.starts_with('/') { Path::new(name).exists() } else { which::which(name).is_ok() }
     };
     tools.iter().copied().filter(|tool| !present(tool.sign)).collect()
 }
 
-/// Fails, saying what to install, unless `purpose` has all its `tools`.
+/// Fails, saying what to install, if any of `tools` is missing. `purpose` says what needs them.
 pub fn require_tools(tools: &[Tool], purpose: &str) -> Result<()> {
-    let (signs, packages): (Vec<_>, Vec<_>) =
+    let (names, packages): (Vec<_>, Vec<_>) =
         missing(tools).iter().map(|tool| (tool.sign, tool.package)).unzip();
-    if signs.is_empty() {
+    if names.is_empty() {
         return Ok(());
     }
-    let message = format!("{purpose} needs {}, which this host lacks", signs.join(", "));
+    let message = format!("{purpose} needs {}, which this host lacks", names.join(", "));
     Err(Error::new(ErrorKind::Unsupported, message, Distribution::of_this_host().remedy(&packages)))
 }
 
-/// Runs `command` as one step of slow work, which advances with each line that it prints.
+/// Runs `command` as a progress task, which advances with each line that it prints.
 pub fn run_step(progress: &dyn Progress, label: &str, amount: Amount, mut command: Command) -> Result<()> {
     const KEPT_LINES: usize = 20;
     let task = progress.begin(label, amount);
@@ -53,7 +54,9 @@ pub fn run_step(progress: &dyn Progress, label: &str, amount: Amount, mut comman
     let run = || -> io::Result<_> {
         let (output, writer) = io::pipe()?;
         let mut child = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn()?;
+        // Close our copies of the pipe's write end, so that the reader sees EOF.
         drop(command);
+
         let mut tail = VecDeque::new();
         for line in BufReader::new(output).split(b'\n') {
             tail.push_back(format!("\n  {}", printable(String::from_utf8_lossy(&line?).trim_end())));
@@ -62,6 +65,7 @@ pub fn run_step(progress: &dyn Progress, label: &str, amount: Amount, mut comman
         }
         Ok((child.wait()?, tail))
     };
+
     let (status, tail) = run().cannot(format_args!("run {program}"))?;
     if status.success() {
         return Ok(());
@@ -125,11 +129,13 @@ impl<'a> Packages<'a> {
         download.args(["download", &format!("{package}={version}")]).current_dir(&downloads);
         run_step(self.progress, &format!("Downloading {package}"), Amount::Unknown, download)?;
 
-        let (mut extract, files) = (Command::new("dpkg-deb"), scratch.join(package));
+        let files = scratch.join(package);
+        let mut extract = Command::new("dpkg-deb");
         let debs =
             std::fs::read_dir(&downloads).cannot("find the package")?.flatten().map(|entry| entry.path());
         extract.arg("--extract").args(debs).arg(&files);
-        run_step(self.progress, &format!("Unpacking {package}"), Amount::Unknown, extract).map(|()| files)
+        run_step(self.progress, &format!("Unpacking {package}"), Amount::Unknown, extract)?;
+        Ok(files)
     }
 
     fn refresh(&self) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The host's end of the jobs that init does itself. A guest that stalls is given up on.
+//! The client for agent requests, which init carries out itself. A request times out if the guest stalls.
 
 use std::io;
 use std::os::unix::net::UnixStream;
@@ -18,7 +18,7 @@ pub const AGENT_TIMEOUT: Duration = Duration::from_secs(120);
 pub struct Agent<'a>(pub &'a dyn Guest);
 
 impl Agent<'_> {
-    /// Starts a request that moves data. `timeout` is for a guest that falls silent.
+    /// Starts a request that streams data. `timeout` limits how long the guest may be idle.
     pub fn begin(&self, request: &AgentRequest, timeout: Duration) -> Result<Receiver<TimedReader>> {
         Ok(Receiver::new(TimedReader::while_flowing(self.send(request)?, timeout)))
     }
@@ -38,15 +38,24 @@ impl Agent<'_> {
                 "Halt the workspace and start it again, which gives it this release's init.",
             ));
         }
+
         let socket = self.0.open(protocol::AGENT_PORT)?;
         let sent = socket.set_write_timeout(Some(AGENT_TIMEOUT)).and_then(|()| frame::send(&socket, request));
-        sent.map(|()| socket).map_err(|error| self.broke(&error))
+        match sent {
+            Ok(()) => Ok(socket),
+            Err(error) => {
+                drop(socket);
+                Err(self.broke(&error))
+            }
+        }
     }
 
     pub fn answer<T: DeserializeOwned>(&self, frames: &mut Receiver<TimedReader>) -> Result<T> {
-        frames.message::<Answer<T>>().map_err(|error| self.broke(&error))?.map_err(guest_error)
+        let answer = frames.message::<Answer<T>>().map_err(|error| self.broke(&error))?;
+        answer.map_err(guest_error)
     }
 
+    /// Converts an I/O error on an agent connection.
     pub fn broke(&self, error: &io::Error) -> Error {
         match error.kind() {
             io::ErrorKind::WouldBlock => Error::new(
@@ -65,18 +74,18 @@ impl Agent<'_> {
 }
 
 pub fn guest_error(failure: Failure) -> Error {
-    explain(failure, "Free some space in it, or grow its disk with `microagent start --size-mib`.")
+    convert_failure(failure, "Free some space in it, or grow its disk with `microagent start --size-mib`.")
         .about("in the guest")
 }
 
 pub fn host_error(failure: Failure) -> Error {
-    explain(failure, "Free some disk space.")
+    convert_failure(failure, "Free some disk space.")
 }
 
-fn explain(failure: Failure, when_full: &str) -> Error {
+fn convert_failure(failure: Failure, disk_full_remedy: &str) -> Error {
     let (kind, remedy) = match failure.cause {
         Cause::NotFound => (ErrorKind::NotFound, "Check the path."),
-        Cause::Full => (ErrorKind::ResourceExhausted, when_full),
+        Cause::Full => (ErrorKind::ResourceExhausted, disk_full_remedy),
         Cause::Denied => {
             (ErrorKind::PolicyDenied, "Check its permissions, and that it is not on a read-only disk.")
         }

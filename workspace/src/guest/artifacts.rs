@@ -18,7 +18,7 @@ pub struct Collected {
     pub name: String,
     /// Where it was copied to.
     pub path: PathBuf,
-    /// Why it was not, if the guest had nothing to give.
+    /// Why it was not copied, if it did not exist in the guest.
     pub error: Option<String>,
 }
 
@@ -33,13 +33,13 @@ impl Agent<'_> {
         let collect = |(name, source): (&String, &String)| {
             let error = match self.copy_out(source.as_ref(), true, (folder, Some(name.as_ref())), rules) {
                 Err(error) if error.kind() == ErrorKind::NotFound => Some(error.to_string()),
-                copied => copied
-                    .map(|_| None)
-                    .map_err(|error| error.about(format_args!("cannot collect {name}")))?,
+                Err(error) => return Err(error.about(format_args!("cannot collect {name}"))),
+                Ok(_) => None,
             };
             Ok(Collected { name: name.clone(), path: folder.join(name), error })
         };
-        let all: Vec<_> = outputs.iter().map(collect).collect();
-        all.into_iter().collect()
+        // Try every output before returning the first error.
+        let results: Vec<_> = outputs.iter().map(collect).collect();
+        results.into_iter().collect()
     }
 }

@@ -1,4 +1,4 @@
-//! Giving up on work from another thread.
+//! Cancels work from another thread.
 
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
@@ -8,23 +8,24 @@ use parking_lot::Mutex;
 use crate::{Error, ErrorKind, Result};
 
 /// Ends the commands, setup lines and runs of a host that [has it](crate::Host::with_cancel), as if their handles
-/// had been dropped. Each then fails with a transient error. A pull goes on to its end, and no guest follows.
+/// had been dropped. Each then fails with a transient error. An image pull still finishes, but no guest is
+/// started.
 /// A workspace that is being supervised is halted.
 #[derive(Clone, Default)]
-pub struct Cancel(Arc<Mutex<Watched>>);
+pub struct Cancel(Arc<Mutex<CancelState>>);
 
 #[derive(Default)]
-struct Watched {
+struct CancelState {
     is_cancelled: bool,
     connections: Vec<Weak<UnixStream>>,
 }
 
 impl Cancel {
-    /// It does not block, and cannot be undone.
+    /// Cancels the work. This does not block, and cannot be undone.
     pub fn cancel(&self) {
-        let mut watched = self.0.lock();
-        watched.is_cancelled = true;
-        for connection in watched.connections.drain(..).filter_map(|connection| connection.upgrade()) {
+        let mut state = self.0.lock();
+        state.is_cancelled = true;
+        for connection in state.connections.drain(..).filter_map(|connection| connection.upgrade()) {
             base::os::sockets::cut(&connection);
         }
     }
@@ -35,17 +36,22 @@ impl Cancel {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        let cancelled =
-            || Error::new(ErrorKind::Transient, "it was cancelled", "Ask again, if it is still wanted.");
-        (!self.is_cancelled()).then_some(()).ok_or_else(cancelled)
+        if self.is_cancelled() {
+            return Err(Error::new(
+                ErrorKind::Transient,
+                "it was cancelled",
+                "Ask again, if it is still wanted.",
+            ));
+        }
+        Ok(())
     }
 
-    /// Cuts `connection` if this is cancelled while that is held.
+    /// Registers `connection` to be shut down on cancellation. Fails if this is already cancelled.
     pub(crate) fn watch(&self, connection: &Arc<UnixStream>) -> Result<()> {
-        let mut watched = self.0.lock();
-        watched.connections.retain(|connection| connection.strong_count() > 0);
-        watched.connections.push(Arc::downgrade(connection));
-        drop(watched);
+        let mut state = self.0.lock();
+        state.connections.retain(|connection| connection.strong_count() > 0);
+        state.connections.push(Arc::downgrade(connection));
+        drop(state);
         self.check()
     }
 }

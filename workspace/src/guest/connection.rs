@@ -12,8 +12,8 @@ use protocol::frame::{self, CHUNK, Frame, Receiver};
 use super::timed_reader::TimedReader;
 use crate::config::{Signal, Stream, TerminalSize};
 
-/// How long a guest gets to enforce a timeout itself.
-const GRACE: Duration = Duration::from_secs(3);
+/// How long past a command's timeout the host waits for the guest to enforce it.
+const TIMEOUT_GRACE: Duration = Duration::from_secs(3);
 
 struct Shared {
     /// Held while a frame is sent, so that frames never interleave.
@@ -23,7 +23,7 @@ struct Shared {
     window_changed: Condvar,
 }
 
-/// Steers a running command. Once the command has ended, it does nothing.
+/// Controls a running command. Once the command has ended, it does nothing.
 ///
 /// While [`Stdin`] is being written, a call may wait for output to be read, so make it from a thread
 /// other than the reader's.
@@ -41,17 +41,17 @@ impl Controller {
         self.send(&Input::Resize(size.0));
     }
 
-    /// Closes one output, so that the command's next write to it meets a broken pipe.
+    /// Closes one output, so that the command's next write to it fails with a broken pipe.
     pub fn close(&self, stream: Stream) {
-        self.send(&Input::Close(if stream == Stream::Stdout {
-            frame::Stream::Stdout
-        } else {
-            frame::Stream::Stderr
-        }));
+        let stream = match stream {
+            Stream::Stdout => frame::Stream::Stdout,
+            Stream::Stderr => frame::Stream::Stderr,
+        };
+        self.send(&Input::Close(stream));
     }
 
     /// Leaves a shell from [`Workspace::connect`](crate::Workspace::connect) running, for the next
-    /// connection to take up. Its status is then [`Detached`](crate::ExitStatus::Detached).
+    /// connection to attach to. Its status is then [`Detached`](crate::ExitStatus::Detached).
     pub fn detach(&self) {
         self.send(&Input::Detach);
     }
@@ -108,7 +108,7 @@ pub enum Step {
     Ended(Ending),
 }
 
-/// What init says of a command's end.
+/// What init reports when a command ends.
 pub struct Ending {
     pub outcome: Outcome,
     pub oom_killed: bool,
@@ -121,7 +121,7 @@ impl Connection {
         let sender = Mutex::new(stream.try_clone()?);
         let shared =
             Shared { sender, window: Mutex::new(Some(STDIN_WINDOW)), window_changed: Condvar::new() };
-        let timeout = command.timeout.and_then(|timeout| timeout.checked_add(GRACE));
+        let timeout = command.timeout.and_then(|timeout| timeout.checked_add(TIMEOUT_GRACE));
         let controller = Controller(Arc::new(shared));
         Ok(Self {
             frames: Receiver::new(TimedReader::in_all(stream, timeout)),

@@ -24,8 +24,8 @@ pub struct Copied {
     pub entries: u64,
     /// The files' contents.
     pub bytes: u64,
-    /// What was left out: devices, pipes and sockets, from a server's workspace, symlinks, and for a server's
-    /// caller, git's own folders.
+    /// How many entries were left out. Devices, pipes and sockets always are. So are symlinks from a server's
+    /// workspace, and git's own folders for a server's caller.
     pub skipped: u64,
 }
 
@@ -64,11 +64,12 @@ impl Agent<'_> {
         name: Option<&OsStr>,
         user: &str,
     ) -> Result<Copied> {
-        let (path, name) = (target.as_os_str().as_bytes().into(), name.map(|name| name.as_bytes().into()));
+        let path = target.as_os_str().as_bytes().into();
+        let name = name.map(|name| name.as_bytes().into());
         self.upload(&AgentRequest::CopyIn { path, name, user: user.into() }, |sink| tree::send(source, sink))
     }
 
-    /// Runs an request for which the host sends a tree.
+    /// Runs a request for which the host sends a file tree.
     pub fn upload(
         &self,
         request: &AgentRequest,
@@ -81,10 +82,10 @@ impl Agent<'_> {
             Err(Fault::Here(_)) => drop(self.answer::<()>(&mut frames)),
             _ => self.answer(&mut frames)?,
         }
-        self.conclude(sent)
+        self.copy_result(sent)
     }
 
-    /// `target` is a path, and the name to take if that is a folder.
+    /// Copies `source` to the host. `target` is a host path, and the name for the copy if that path is a folder.
     pub fn copy_out(
         &self,
         source: &Path,
@@ -92,14 +93,13 @@ impl Agent<'_> {
         target: (&Path, Option<&OsStr>),
         rules: Rules,
     ) -> Result<Copied> {
-        let mut frames = self.begin(
-            &AgentRequest::CopyOut { path: source.as_os_str().as_bytes().into(), follow },
-            AGENT_TIMEOUT,
-        )?;
-        self.conclude(tree::receive(&mut frames, target.0, target.1, rules.following(follow)))
+        let request = AgentRequest::CopyOut { path: source.as_os_str().as_bytes().into(), follow };
+        let mut frames = self.begin(&request, AGENT_TIMEOUT)?;
+        let (path, name) = target;
+        self.copy_result(tree::receive(&mut frames, path, name, rules.following(follow)))
     }
 
-    fn conclude(&self, copy: Result<Totals, Fault>) -> Result<Copied> {
+    fn copy_result(&self, copy: Result<Totals, Fault>) -> Result<Copied> {
         match copy {
             Ok(Totals { entries, bytes, skipped }) => Ok(Copied { entries, bytes, skipped }),
             Err(Fault::Here(failure)) => Err(host_error(failure)),

@@ -1,4 +1,4 @@
-//! The end of a command.
+//! A command's exit status.
 
 use std::time::SystemTime;
 
@@ -14,11 +14,11 @@ use crate::{Error, ErrorKind, Result};
 pub struct Exit {
     /// How it ended.
     pub status: ExitStatus,
-    /// Whether the guest killed the command, or a descendant, for want of memory.
+    /// Whether the guest's OOM killer killed the command, or a descendant.
     pub oom_killed: bool,
     /// One of the guest's disks that was full, if the command failed.
     pub full_disk: Option<FullDisk>,
-    /// The first ten different things that its workspace's egress rules denied while it ran. A run has
+    /// The first ten distinct egress denials in its workspace while it ran. A run has
     /// these in [`Summary::denials`](crate::Summary::denials) instead.
     pub denials: Vec<Decision>,
     /// When the command was sent to the guest.
@@ -35,7 +35,7 @@ pub enum ExitStatus {
     Exited(u8),
     /// The signal with this number ended it.
     Signaled(u8),
-    /// It outlived its timeout.
+    /// It was killed because its timeout passed.
     TimedOut,
     /// It was left running.
     Detached,
@@ -67,7 +67,8 @@ impl ExitStatus {
         }
     }
 
-    /// An outcome that is no fault of the command's is an error.
+    /// Converts init's report. A bad user or working directory, or a lack of resources, is an error and not a
+    /// status.
     pub(crate) fn of(outcome: Outcome) -> Result<Self> {
         match outcome {
             Outcome::Exited(code) => Ok(Self::Exited(code)),

@@ -1,4 +1,4 @@
-//! How the host boots our init, and what it says to it.
+//! The boot configuration for our init, and the control connection to it.
 
 use std::fs::File;
 use std::io;
@@ -21,7 +21,7 @@ const INITRAMFS: &[u8] = include_bytes!(concat!(env!("EMBEDDED"), "/initramfs.cp
 /// Each byte on the console costs VM exits, and each ordinary RCU grace period costs timer ticks.
 const KERNEL_ARGUMENTS: &str = "quiet rcupdate.rcu_expedited=1";
 
-/// Init is not trusted, so it cannot fill the log.
+/// The most log lines that init may send before a reply. It is not trusted, and must not fill the log.
 const MAX_LOG_LINES: usize = 200;
 
 /// A way to reach a running guest's ports.
@@ -93,7 +93,7 @@ impl Init {
         )
     }
 
-    /// Lines that come before the reply go to the diagnostic log.
+    /// Waits for init's reply. Log lines that come before it go to the diagnostic log.
     fn await_reply(&mut self, failure: &str, remedy: &str) -> io::Result<Result<Features>> {
         for _ in 0..=MAX_LOG_LINES {
             match self.0.receive()?.ok_or(io::ErrorKind::UnexpectedEof)? {

@@ -13,24 +13,26 @@ use crate::Result;
 use crate::error::Cannot;
 
 impl Agent<'_> {
-    /// The store then checks the layer as it would any stranger's.
+    /// Writes the guest's layer to `path`, failing after `limit` bytes. The image store validates it as
+    /// untrusted.
     pub fn save_layer(&self, whole: bool, path: &Path, mut limit: u64) -> Result<()> {
         // Comparing a large image with little changed in it sends nothing for a long time.
         let mut frames = self.begin(&AgentRequest::Layer { whole }, 10 * AGENT_TIMEOUT)?;
         let mut file = File::create_new(path).cannot("write the layer")?;
         loop {
-            match frames
+            let frame = frames
                 .receive::<Answer<()>>()
-                .and_then(|frame| frame.ok_or(io::ErrorKind::UnexpectedEof.into()))
-            {
+                .and_then(|frame| frame.ok_or(io::ErrorKind::UnexpectedEof.into()));
+            match frame {
                 Ok(Frame::Data(_)) => {}
                 Ok(Frame::Message(answer)) => return answer.map_err(guest_error),
                 Err(error) => return Err(self.broke(&error)),
             }
-            let too_much = || {
+
+            let too_large = || {
                 self.broke(&io::Error::new(io::ErrorKind::InvalidData, "it is more than the guest can hold"))
             };
-            limit = limit.checked_sub(frames.data().len().max(1) as u64).ok_or_else(too_much)?;
+            limit = limit.checked_sub(frames.data().len().max(1) as u64).ok_or_else(too_large)?;
             file.write_all(frames.data()).cannot("write the layer")?;
         }
     }

@@ -44,12 +44,17 @@ impl Process {
             command.argv.len(),
             command.env.len()
         );
-        let (stream, started_at) = (guest.open(protocol::EXEC_PORT)?, SystemTime::now());
-        let watch = |cancel: &Cancel| {
-            let twin = Arc::new(stream.try_clone().cannot("connect to the guest")?);
-            cancel.watch(&twin).map(|()| (cancel.clone(), twin))
+        let stream = guest.open(protocol::EXEC_PORT)?;
+        let started_at = SystemTime::now();
+        let cancel = match cancel {
+            Some(cancel) => {
+                let watched = Arc::new(stream.try_clone().cannot("connect to the guest")?);
+                cancel.watch(&watched)?;
+                Some((cancel.clone(), watched))
+            }
+            None => None,
         };
-        let cancel = cancel.map(watch).transpose()?;
+
         let connection = Connection::start(stream, command).map_err(|error| match error.kind() {
             io::ErrorKind::InvalidData => {
                 Error::invalid("the command and its environment are over 4 MiB", "Shorten them.")
@@ -68,7 +73,7 @@ impl Process {
         })
     }
 
-    /// A handle for signals and the like.
+    /// Returns a handle that can signal the command, resize its terminal or close its outputs.
     pub fn controller(&self) -> Controller {
         self.connection.controller.clone()
     }
@@ -81,17 +86,18 @@ impl Process {
     /// Blocks for the next piece of output. After `None`, [`wait`](Self::wait) says why there is no
     /// more. A command whose output is not read waits, so nothing piles up.
     pub fn read(&mut self) -> Option<(Stream, &[u8])> {
-        if self.ended.is_none() {
-            self.ended = Some(match self.connection.step() {
-                Ok(Step::Wrote(stream)) => {
-                    self.transcript
-                        .iter_mut()
-                        .for_each(|transcript| transcript.add(stream, self.connection.data()));
-                    return Some((stream, self.connection.data()));
+        if self.ended.is_some() {
+            return None;
+        }
+        match self.connection.step() {
+            Ok(Step::Wrote(stream)) => {
+                if let Some(transcript) = &mut self.transcript {
+                    transcript.add(stream, self.connection.data());
                 }
-                Ok(Step::Ended(ending)) => Ok(ending),
-                Err(error) => Err(error),
-            });
+                return Some((stream, self.connection.data()));
+            }
+            Ok(Step::Ended(ending)) => self.ended = Some(Ok(ending)),
+            Err(error) => self.ended = Some(Err(error)),
         }
         None
     }
@@ -109,7 +115,8 @@ impl Process {
 
     pub(crate) fn capture(&mut self) -> [Captured; 2] {
         drop(self.take_stdin());
-        let (mut streams, limits) = (<[Captured; 2]>::default(), self.limits);
+        let mut streams = <[Captured; 2]>::default();
+        let limits = self.limits;
         while let Some((stream, bytes)) = self.read() {
             streams[stream as usize].add(bytes, limits[stream as usize]);
         }
@@ -125,17 +132,39 @@ impl Process {
                 break ended;
             }
         };
-        let (started_at, completed_at) = (self.started_at, SystemTime::now());
-        let cancelled = || self.cancel.as_ref().and_then(|(cancel, _)| cancel.check().err());
-        let exit = ended.map_err(|error| cancelled().unwrap_or_else(|| self.guest.explain(&error))).and_then(
-            |Ending { outcome, oom_killed, full_disk }| {
-                let (status, full_disk) = (ExitStatus::of(outcome)?, full_disk.map(FullDisk::of));
-                log::debug!("the command ended: {status:?}");
-                let denials = self.denials.take().map(DenialWatch::finish).unwrap_or_default();
-                Ok(Exit { status, oom_killed, full_disk, denials, started_at, completed_at })
-            },
-        );
-        let stored = self.transcript.take().map_or(Ok(()), |transcript| transcript.conclude(&exit));
-        exit.and_then(|exit| stored.map(|()| exit))
+        let completed_at = SystemTime::now();
+
+        let exit = match ended {
+            Ok(ending) => self.build_exit(ending, completed_at),
+            Err(error) => Err(self.connection_error(&error)),
+        };
+        let stored = match self.transcript.take() {
+            Some(transcript) => transcript.store_result(&exit),
+            None => Ok(()),
+        };
+
+        // The command's own error takes precedence over a failure to store it.
+        let exit = exit?;
+        stored?;
+        Ok(exit)
+    }
+
+    fn build_exit(&mut self, ending: Ending, completed_at: SystemTime) -> Result<Exit> {
+        let Ending { outcome, oom_killed, full_disk } = ending;
+        let status = ExitStatus::of(outcome)?;
+        let full_disk = full_disk.map(FullDisk::of);
+        log::debug!("the command ended: {status:?}");
+        let denials = self.denials.take().map(DenialWatch::finish).unwrap_or_default();
+        Ok(Exit { status, oom_killed, full_disk, denials, started_at: self.started_at, completed_at })
+    }
+
+    /// Explains a failed connection: either the command was cancelled, or the guest gives the reason.
+    fn connection_error(&self, error: &io::Error) -> Error {
+        if let Some((cancel, _)) = &self.cancel
+            && let Err(cancelled) = cancel.check()
+        {
+            return cancelled;
+        }
+        self.guest.explain(error)
     }
 }

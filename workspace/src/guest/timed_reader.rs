@@ -1,45 +1,47 @@
-//! A connection to a guest, which is given only so much time.
+//! Reads from a guest's connection with a time budget.
 
 use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-/// A millisecond for each byte: a stream that keeps to about 1 KiB/s is never given up on.
-const EARNED: Duration = Duration::from_millis(1);
+/// What each byte adds to the budget, so that a stream of at least about 1 KiB/s never times out.
+const TIME_PER_BYTE: Duration = Duration::from_millis(1);
 
-/// Reads fail with `WouldBlock` once the time is spent. Only time spent waiting for the guest counts,
-/// so a slow reader is not held against it, and sending a byte now and then gains it nothing.
+/// Reads fail with `WouldBlock` once the budget is spent. Only time spent waiting for the guest counts, so a
+/// slow caller causes no timeout. A guest cannot avoid one by sending a byte now and then.
 pub struct TimedReader {
     pub stream: UnixStream,
-    left: Option<Duration>,
-    /// The most that arriving bytes can bring the time back up to.
-    renews_to: Option<Duration>,
+    remaining: Option<Duration>,
+    /// The most that arriving bytes can refill the budget to. With `None`, it is never refilled.
+    refill_limit: Option<Duration>,
 }
 
 impl TimedReader {
-    /// Waits this long in all, or without end.
+    /// Waits for at most `timeout` over all reads, or forever if it is `None`.
     pub fn in_all(stream: UnixStream, timeout: Option<Duration>) -> Self {
-        Self { stream, left: timeout, renews_to: None }
+        Self { stream, remaining: timeout, refill_limit: None }
     }
 
-    /// Waits for as long as data keeps coming.
+    /// Starts with a budget of `timeout`, which arriving data refills.
     pub fn while_flowing(stream: UnixStream, timeout: Duration) -> Self {
-        Self { stream, left: Some(timeout), renews_to: Some(timeout) }
+        Self { stream, remaining: Some(timeout), refill_limit: Some(timeout) }
     }
 }
 
 impl Read for TimedReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let Some(left) = &mut self.left else { return self.stream.read(buffer) };
-        if left.is_zero() {
+        let Some(remaining) = &mut self.remaining else { return self.stream.read(buffer) };
+        if remaining.is_zero() {
             return Err(io::ErrorKind::WouldBlock.into());
         }
-        base::os::sockets::limit_reads(&self.stream, Some(*left))?;
+
+        base::os::sockets::limit_reads(&self.stream, Some(*remaining))?;
         let started = Instant::now();
         let read = self.stream.read(buffer);
-        *left = left.saturating_sub(started.elapsed());
-        if let (Some(most), Ok(len)) = (self.renews_to, &read) {
-            *left = most.min(*left + EARNED * *len as u32);
+
+        *remaining = remaining.saturating_sub(started.elapsed());
+        if let (Some(limit), Ok(len)) = (self.refill_limit, &read) {
+            *remaining = limit.min(*remaining + TIME_PER_BYTE * *len as u32);
         }
         read
     }

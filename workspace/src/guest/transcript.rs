@@ -10,7 +10,7 @@ use crate::Result;
 use crate::config::{Identity, Stream};
 use crate::state::{Log, WorkloadResult, WorkspaceDir};
 
-/// The most that a result keeps of each stream. The log keeps the end.
+/// How much of the start of each stream a result keeps. The log keeps the end.
 const LIMIT: usize = 1 << 20;
 
 /// Records the command's output as it comes.
@@ -29,7 +29,8 @@ fn boot_of(folder: &WorkspaceDir) -> Option<u64> {
 
 impl Transcript {
     pub fn new(folder: &WorkspaceDir, identity: Identity) -> Self {
-        let (log, started_at) = (folder.output(), SystemTime::now());
+        let log = folder.output();
+        let started_at = SystemTime::now();
         Self {
             folder: folder.clone(),
             identity,
@@ -42,12 +43,12 @@ impl Transcript {
 
     pub fn add(&mut self, stream: Stream, bytes: &[u8]) {
         self.streams[stream as usize].add(bytes, LIMIT);
-        // A full disk costs the log, not the command.
+        // On a full disk the log loses output, but the command keeps running.
         let _ = self.log.append(bytes);
     }
 
-    /// A run's caller can be so slow that the workspace has been deleted, or started again.
-    pub fn conclude(self, exit: &Result<Exit>) -> Result<()> {
+    /// Writes `result.json`, unless the workspace was deleted or restarted while a slow caller read the output.
+    pub fn store_result(self, exit: &Result<Exit>) -> Result<()> {
         if boot_of(&self.folder) != self.boot {
             return Ok(());
         }
@@ -63,10 +64,10 @@ impl Transcript {
             stderr: stderr.text().into(),
             stdout_truncated: stdout.truncated,
             stderr_truncated: stderr.truncated,
-            error: exit.as_ref().map_or_else(
-                |error| Some(error.to_string()),
-                |exit| exit.status.start_failure().map(Into::into),
-            ),
+            error: match exit {
+                Ok(exit) => exit.status.start_failure().map(Into::into),
+                Err(error) => Some(error.to_string()),
+            },
         })
     }
 }

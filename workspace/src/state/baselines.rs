@@ -11,12 +11,14 @@ pub fn baseline_names(index: usize) -> [String; 3] {
     ["json", "synced", "bundled"].map(|kind| format!("{}.{kind}", volume_serial(index)))
 }
 
-/// Gives `to` the baselines of `from`. They go wherever its disks do.
+/// Hard-links the baselines in `from` into `to`, and removes those that `from` lacks. Call it wherever disks
+/// are linked.
 pub fn share_baselines(definition: &Definition, from: &Path, to: &Path) -> Result<()> {
     for name in definition.writable_folders().flat_map(|(index, _)| baseline_names(index)) {
-        match from.join(&name).exists() {
-            true => link([&*name], from, to)?,
-            false => _ = fs::remove_file(to.join(name)),
+        if from.join(&name).exists() {
+            link([&*name], from, to)?;
+        } else {
+            let _ = fs::remove_file(to.join(name));
         }
     }
     Ok(())

@@ -14,41 +14,56 @@ use crate::Result;
 use crate::config::Profile;
 use crate::error::Cannot;
 
-/// A blank is dated this long after the epoch, so any write to it shows.
-const SEALED_AT: Duration = Duration::from_secs(1 << 30);
+/// The mtime of a cached blank disk, as time since the epoch. Any other mtime means that it was written to.
+const BLANK_MTIME: Duration = Duration::from_secs(1 << 30);
 
 impl StateDir {
     pub fn format_disk(&self, path: &Path, size_mib: u32) -> Result<()> {
         let blank = self.path().join(format!("blanks/{size_mib}.ext4"));
-        let is_sealed = |file: &File| {
-            file.metadata().and_then(|file| file.modified()).ok() == Some(UNIX_EPOCH + SEALED_AT)
+        let is_unmodified = |file: &File| {
+            file.metadata().and_then(|file| file.modified()).ok() == Some(UNIX_EPOCH + BLANK_MTIME)
         };
         // Where holes cannot be found, a copy would write every zero.
         let has_holes =
             |file: &File| seek(file, SeekFrom::Hole(0)).is_ok_and(|hole| hole < u64::from(size_mib) << 20);
-        if let Some(blank) = File::open(&blank).ok().filter(|blank| is_sealed(blank) && has_holes(blank)) {
+        if let Ok(blank) = File::open(&blank)
+            && is_unmodified(&blank)
+            && has_holes(&blank)
+        {
             return copy_sparse(&blank, path).cannot(format_args!("write {}", path.display()));
         }
+
         let disk = rootfs::format_overlay_disk(path, size_mib, UPPER_DIR, WORK_DIR)?;
         if has_holes(&disk) && Profile::all().iter().any(|profile| profile.resources().disk_mib == size_mib) {
-            let draft = path.with_extension("blank");
-            let keep = || {
-                copy_sparse(&disk, &draft)?;
-                File::open(&draft).and_then(|file| {
-                    file.set_modified(UNIX_EPOCH + SEALED_AT).and_then(|()| file.sync_all())
-                })?;
-                blank.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::rename(&draft, &blank))
-            };
-            let _ = keep().or_else(|_| fs::remove_file(&draft));
+            let temp_path = path.with_extension("blank");
+            if cache_blank(&disk, &temp_path, &blank).is_err() {
+                let _ = fs::remove_file(&temp_path);
+            }
         }
         Ok(())
     }
 }
 
-/// Holes stay holes. Where the filesystem can, the kernel shares the data instead of copying it.
+/// Copies a newly formatted `disk` to `temp_path`, and renames that to `blank` once it is synced.
+fn cache_blank(disk: &File, temp_path: &Path, blank: &Path) -> io::Result<()> {
+    copy_sparse(disk, temp_path)?;
+    let file = File::open(temp_path)?;
+    file.set_modified(UNIX_EPOCH + BLANK_MTIME)?;
+    file.sync_all()?;
+    drop(file);
+
+    if let Some(parent) = blank.parent() {
+        fs::create_dir_all(parent)?;
+    }
+    fs::rename(temp_path, blank)
+}
+
+/// Copies `source` to a new file, preserving holes. Where the filesystem can, the kernel shares the data instead.
 pub fn copy_sparse(source: &File, path: &Path) -> io::Result<()> {
-    let (mut copy, mut offset) = (File::create_new(path)?, 0);
+    let mut copy = File::create_new(path)?;
     copy.set_len(source.metadata()?.len())?;
+
+    let mut offset = 0;
     loop {
         let start = match seek(source, SeekFrom::Data(offset)) {
             Err(rustix::io::Errno::NXIO) => return Ok(()),

@@ -1,6 +1,6 @@
 //! Admission: a VM starts only if the host has room for it beside those that are live.
 //!
-//! Each live VM holds a folder under `slots/`, with its memory in the name. The lock on it lapses
+//! Each live VM locks a folder under `slots/`, with its memory size in the name. The lock is released
 //! when its supervisor dies, so the count cannot drift.
 
 use std::fs::{self, File};
@@ -20,20 +20,20 @@ pub struct Capacity {
 }
 
 impl StateDir {
-    /// A place for a VM of this size, for as long as the folder is held.
+    /// Reserves a slot for a VM with this much memory, until the returned folder is dropped.
     pub fn admit(&self, capacity: Capacity, memory_mib: u32) -> Result<LockedFolder> {
         let slots = self.path().join("slots");
-        let count = || {
-            let lock = fs::create_dir_all(&slots).and_then(|()| File::open(&slots))?;
+        let count = || -> std::io::Result<_> {
+            fs::create_dir_all(&slots)?;
+            let lock = File::open(&slots)?;
             lock.lock()?;
             LockedFolder::collect_abandoned(&slots);
             let size = |slot: fs::DirEntry| slot.path().extension()?.to_str()?.parse::<u64>().ok();
-            Ok::<_, std::io::Error>((
-                lock,
-                fs::read_dir(&slots)?.flatten().filter_map(size).collect::<Vec<_>>(),
-            ))
+            let sizes: Vec<_> = fs::read_dir(&slots)?.flatten().filter_map(size).collect();
+            Ok((lock, sizes))
         };
         let (_lock, live) = count().cannot("count the live workspaces")?;
+
         let full = |message: String, variable: &str| {
             let remedy = format!("Wait for a workspace to end, halt one, or raise {variable}.");
             Err(Error::new(ErrorKind::ResourceExhausted, message, remedy))
@@ -44,13 +44,15 @@ impl StateDir {
                 "MICROAGENT_MAX_WORKSPACES",
             );
         }
-        let (taken, limit) = (live.iter().sum::<u64>(), capacity.memory_mib.unwrap_or_else(host_memory_mib));
+        let taken: u64 = live.iter().sum();
+        let limit = capacity.memory_mib.unwrap_or_else(host_memory_mib);
         if taken + u64::from(memory_mib) > limit {
             let message = format!(
                 "live workspaces have {taken} MiB of memory, and {memory_mib} more would pass {limit} MiB"
             );
             return full(message, "MICROAGENT_MAX_MEMORY_MIB");
         }
+
         LockedFolder::acquire(&slots.join(format!("{}.{memory_mib}", random_id())))
             .cannot("count this workspace")
     }

@@ -20,7 +20,7 @@ const MAX_REPORTED: usize = 10;
 pub struct Decision {
     /// When, in RFC 3339 form.
     pub at: String,
-    /// Which way.
+    /// Whether it was allowed or denied.
     pub action: Action,
     /// `dns`, `tcp` or `udp`.
     pub protocol: String,
@@ -36,7 +36,7 @@ pub struct Decision {
     pub remediation: Option<String>,
 }
 
-/// Which way a [`Decision`] went.
+/// The outcome of a [`Decision`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -54,7 +54,8 @@ impl Decision {
             Ok(rule) => (Action::Allow, rule, None),
             Err(denial) => (Action::Deny, denial.rule, Some(denial.remedy)),
         };
-        let (at, rule) = (timestamp(SystemTime::now()), base::text::printable(&rule).replace('\n', " "));
+        let at = timestamp(SystemTime::now());
+        let rule = base::text::printable(&rule).replace('\n', " ");
         Self { at, action, protocol: protocol.into(), host, address, port, rule, remediation }
     }
 }
@@ -68,11 +69,14 @@ impl fmt::Display for Decision {
             "dns" => write!(f, "a lookup of {host}: {rule}"),
             _ => write!(f, "{protocol} to {host} port {port}: {rule}"),
         }?;
-        self.remediation.iter().try_for_each(|remedy| write!(f, ". {remedy}"))
+        if let Some(remedy) = &self.remediation {
+            write!(f, ". {remedy}")?;
+        }
+        Ok(())
     }
 }
 
-/// The first few denials in `log` that differ.
+/// The first [`MAX_REPORTED`] distinct denials in `log`.
 pub fn first_denials(log: LogReader) -> Vec<Decision> {
     let mut seen = std::collections::HashSet::new();
     let is_new = |one: &Decision| one.action == Action::Deny && seen.insert(one.to_string());
@@ -85,7 +89,7 @@ impl WorkspaceDir {
     }
 }
 
-/// Finds what a workspace's egress rules deny from the moment that it is made.
+/// Collects the egress denials that are logged after its bookmark.
 pub struct DenialWatch(pub Bookmark);
 
 impl DenialWatch {

@@ -21,7 +21,7 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Definition {
     pub labels: BTreeMap<String, String>,
-    /// Its creator, whose role and purpose stand for any caller who gives none.
+    /// The caller that created it. Its role and purpose are the defaults for later callers.
     pub creator: Caller,
     pub base: Base,
     pub base_sha256: Digest,
@@ -73,7 +73,7 @@ pub enum Base {
 }
 
 impl Base {
-    /// How people know it.
+    /// The image reference or the file's path, for display.
     pub fn describe(&self) -> String {
         match self {
             Self::Image { image_ref, .. } => image_ref.clone(),
@@ -87,7 +87,7 @@ impl Definition {
         self.hostname.as_deref().unwrap_or(name)
     }
 
-    /// The host's own files that it has as disks.
+    /// The paths of the user's files that are attached as disks.
     pub fn attached_disks(&self) -> impl Iterator<Item = &str> {
         self.volumes
             .iter()
@@ -95,7 +95,7 @@ impl Definition {
             .filter_map(|volume| volume.source.to_str())
     }
 
-    /// The copies of folders whose changes can go back to the host, and their places among the volumes.
+    /// The folder volumes whose changes can be synced to the host, each with its index in `volumes`.
     pub fn writable_folders(&self) -> impl Iterator<Item = (usize, &StoredVolume)> {
         self.volumes
             .iter()
@@ -103,12 +103,12 @@ impl Definition {
             .filter(|(_, volume)| volume.kind == VolumeKind::Folder && !volume.read_only)
     }
 
-    /// The words that run `line` in the workspace's shell.
+    /// The argv that runs `line` in the workspace's shell.
     pub fn shell_words(&self, line: impl Into<Text>) -> Vec<Text> {
         vec![(&self.shell).into(), "-c".into(), line.into()]
     }
 
-    /// `argv` as the workspace called `name` runs it, with the settings of `exec` over its own.
+    /// Builds the command that runs `argv` in the workspace `name`. Settings in `exec` override the workspace's.
     pub fn command(
         &self,
         name: &str,
@@ -121,17 +121,22 @@ impl Definition {
             [("PATH", DEFAULT_PATH), ("HOSTNAME", self.hostname(name))].into_iter().chain(terminal);
         let trust = self.connectivity.trust_variables().map(|(name, value)| (name.into(), value.into()));
         let defaults = defaults.map(|(name, value)| (name.into(), value.into())).chain(trust);
-        let own = self.env.iter().map(|(name, value)| (name.bytes(), value.bytes()));
+        let stored = self.env.iter().map(|(name, value)| (name.bytes(), value.bytes()));
         let given = exec.environment.resolve(progress)?;
         self.safeguards.check_variables(&given)?;
-        let from_workdir = |cwd: &String| Path::new(&self.workdir).join(cwd).display().to_string();
-        let cwd = exec.cwd.as_ref().map(|cwd| guest_path("--cwd", &*from_workdir(cwd))).transpose()?;
+        let given = given.values.into_iter().map(|(name, value)| (name.into_vec(), value.into_vec()));
+
+        let cwd = match &exec.cwd {
+            Some(cwd) => {
+                let absolute = Path::new(&self.workdir).join(cwd).display().to_string();
+                Some(guest_path("--cwd", absolute.as_str())?)
+            }
+            None => None,
+        };
+
         Ok(Command {
             argv: argv.iter().map(Text::bytes).collect(),
-            env: defaults
-                .chain(own)
-                .chain(given.values.into_iter().map(|(name, value)| (name.into_vec(), value.into_vec())))
-                .collect(),
+            env: defaults.chain(stored).chain(given).collect(),
             user: exec.user.as_ref().unwrap_or(&self.user).clone(),
             make_workdir: cwd.is_none(),
             workdir: cwd.unwrap_or_else(|| self.workdir.clone()),

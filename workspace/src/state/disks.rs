@@ -21,15 +21,15 @@ use crate::error::Cannot;
 pub const ROOT_DISK: &str = "disk.ext4";
 const STACKS: &str = "layers.json";
 
-/// A read may have to ask each layer, so a stack this deep has some merged.
+/// A read may have to search every layer, so some layers are merged when a stack gets this deep.
 const MAX_LAYERS: usize = 8;
 
-/// This is a stored format.
+/// One disk: a raw base file and the qcow2 layers over it. This is a stored format.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct DiskStack {
     /// The name of its raw file.
     pub base: String,
-    /// One that is never written needs no layers.
+    /// A read-only disk never gets layers.
     pub read_only: bool,
     /// The lowest first.
     pub layers: Vec<LayerFile>,
@@ -67,10 +67,13 @@ impl DiskStack {
     }
 
     pub fn size(&self, folder: &Path) -> io::Result<u64> {
-        self.layers.last().map_or_else(|| Ok(folder.join(&self.base).metadata()?.len()), |top| Ok(top.len))
+        match self.layers.last() {
+            Some(top) => Ok(top.len),
+            None => Ok(folder.join(&self.base).metadata()?.len()),
+        }
     }
 
-    /// This with an empty layer on top, which makes it at least `len` long. That is not yet synced.
+    /// Returns this stack with a new empty layer on top, at least `len` long. The new file is not yet synced.
     pub fn covered(&self, folder: &Path, len: u64) -> io::Result<Self> {
         let mut covered = self.clone();
         if !self.read_only {
@@ -90,58 +93,62 @@ impl DiskStack {
         self.layers.last().map_or(Backing::Raw(&self.base), |top| Backing::Layer(&top.name))
     }
 
-    /// The same disk with room for another layer. Its top may be in use.
+    /// Merges lower layers if the stack is full, to make room for another. The top layer may be in use.
     fn compacted(mut self, folder: &Path) -> io::Result<Self> {
         if self.layers.len() < MAX_LAYERS {
             return Ok(self);
         }
+
         let top = self.layers.split_off(self.layers.len() - 1).remove(0);
         let size = |layer: &LayerFile| Ok(folder.join(&layer.name).metadata()?.blocks());
         let sizes = self.layers.iter().map(size).collect::<io::Result<Vec<_>>>()?;
         // A layer that is much larger than all those over it is left alone, so no data is copied often.
         let is_small = |index: &usize| sizes[*index] <= 2 * sizes[index + 1..].iter().sum::<u64>();
-        let merged = self.layers.split_off((0..sizes.len()).find(is_small).unwrap_or(sizes.len() - 2));
+        let first_merged = (0..sizes.len()).find(is_small).unwrap_or(sizes.len() - 2);
+        let merged = self.layers.split_off(first_merged);
+
         let open = |layer: &LayerFile| Layer::open(File::open(folder.join(&layer.name))?, layer.len);
         let len = merged.last().map_or(0, |layer| layer.len);
         self.add_layer(folder, len)?.absorb(merged.iter().map(open).collect::<io::Result<_>>()?)?;
-        Layer::open(File::options().write(true).open(folder.join(&top.name))?, top.len)?
-            .set_backing(self.as_backing())?;
+
+        let top_file = File::options().write(true).open(folder.join(&top.name))?;
+        Layer::open(top_file, top.len)?.set_backing(self.as_backing())?;
         self.layers.push(top);
         Ok(self)
     }
 }
 
-/// Gives `to` a share in each of these files of `from`, in place of any that it has by those names.
+/// Hard-links each of `names` from the folder `from` into `to`, replacing any file of the same name.
 pub fn link<'a>(names: impl IntoIterator<Item = &'a str>, from: &Path, to: &Path) -> Result<()> {
-    names.into_iter().try_for_each(|name| {
+    for name in names {
         let (source, target) = (from.join(name), to.join(name));
         let linked = match fs::hard_link(&source, &target) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                let draft = to.join(format!(".{}", random_id()));
-                // Renaming a file onto itself leaves both names.
-                (
-                    fs::hard_link(&source, &draft).and_then(|()| fs::rename(&draft, target)),
-                    fs::remove_file(draft),
-                )
-                    .0
+                let temp_path = to.join(format!(".{}", random_id()));
+                let replaced =
+                    fs::hard_link(&source, &temp_path).and_then(|()| fs::rename(&temp_path, target));
+                // If both names already link to the same file, the rename leaves both.
+                let _ = fs::remove_file(temp_path);
+                replaced
             }
             linked => linked,
         };
-        linked.cannot(format_args!("link {}", source.display()))
-    })
+        linked.cannot(format_args!("link {}", source.display()))?;
+    }
+    Ok(())
 }
 
-/// The steps by which an owner freezes its disks. Whatever is not committed is removed with this.
+/// Freezes a workspace's disks for a snapshot. Dropping it removes any new layers that were not committed.
 pub struct Freeze<'a> {
     folder: &'a WorkspaceDir,
     /// What the disks hold now.
     pub frozen: Vec<DiskStack>,
-    /// The same, under the layers that take later writes.
+    /// The frozen stacks, each with a new top layer for later writes.
     pub covered: Vec<DiskStack>,
 }
 
 impl<'a> Freeze<'a> {
-    /// The guest may run meanwhile.
+    /// Creates the new top layers, without switching to them. The guest may keep running.
     pub fn prepare(folder: &'a WorkspaceDir, definition: &Definition) -> Result<Self> {
         let mut freeze = Self { folder, frozen: Vec::new(), covered: Vec::new() };
         for stack in folder.disks().list(definition)? {
@@ -149,14 +156,17 @@ impl<'a> Freeze<'a> {
             freeze.covered.push(frozen.covered(folder.path(), 0).cannot("add a layer to a disk")?);
             freeze.frozen.push(frozen);
         }
-        folder.disks().sync_tops(&freeze.covered).map(|()| freeze)
+        folder.disks().sync_tops(&freeze.covered)?;
+        Ok(freeze)
     }
 
-    /// The old tops must have been flushed. Nothing may write to them after this has succeeded.
+    /// Records the new top layers. The old ones must have been flushed, and must not be written after this
+    /// succeeds.
     pub fn commit(&self) -> Result<()> {
         self.folder.disks().write(&self.covered)
     }
 
+    /// Whether `layers.json` names the new top layers.
     pub fn is_listed(&self) -> bool {
         let listed = self.folder.read::<Stacks>(STACKS).ok().flatten();
         listed.is_some_and(|listed| {
@@ -164,7 +174,7 @@ impl<'a> Freeze<'a> {
         })
     }
 
-    /// Gives the frozen files to the snapshot in `folder`.
+    /// Hard-links the frozen files into the snapshot in `folder`.
     pub fn share(&self, folder: &Path) -> Result<()> {
         for stack in &self.frozen {
             for path in stack.names().map(|name| self.folder.path().join(name)) {
@@ -180,7 +190,7 @@ impl<'a> Freeze<'a> {
 
 impl Drop for Freeze<'_> {
     fn drop(&mut self) {
-        self.folder.disks().sweep_layers();
+        self.folder.disks().remove_unlisted_layers();
     }
 }
 
@@ -194,21 +204,25 @@ impl WorkspaceDir {
 }
 
 impl Disks<'_> {
-    /// The root's comes first.
+    /// Returns the stack of each disk, with the root disk first.
     pub fn list(&self, definition: &Definition) -> Result<Vec<DiskStack>> {
-        let bundles =
-            definition.volumes.iter().enumerate().filter(|(_, volume)| volume.kind != VolumeKind::Disk);
-        let bases = [(ROOT_DISK.into(), false)]
-            .into_iter()
-            .chain(bundles.map(|(index, volume)| (bundle_name(index), volume.read_only)));
-        let plain =
-            || bases.map(|(base, read_only)| DiskStack { base, read_only, layers: Vec::new() }).collect();
-        Ok(self
-            .0
-            .read::<Stacks>(STACKS)?
-            .map(|stacks| stacks.disks)
-            .filter(|disks| !disks.is_empty())
-            .unwrap_or_else(plain))
+        if let Some(stacks) = self.0.read::<Stacks>(STACKS)?
+            && !stacks.disks.is_empty()
+        {
+            return Ok(stacks.disks);
+        }
+
+        let mut disks = vec![DiskStack { base: ROOT_DISK.into(), read_only: false, layers: Vec::new() }];
+        for (index, volume) in definition.volumes.iter().enumerate() {
+            if volume.kind != VolumeKind::Disk {
+                disks.push(DiskStack {
+                    base: bundle_name(index),
+                    read_only: volume.read_only,
+                    layers: Vec::new(),
+                });
+            }
+        }
+        Ok(disks)
     }
 
     pub fn write(&self, disks: &[DiskStack]) -> Result<()> {
@@ -228,7 +242,7 @@ impl Disks<'_> {
         self.write(&disks.cannot("add a layer to a disk")?)
     }
 
-    /// Makes its disks those that are `frozen` in the folder `source`, under new layers.
+    /// Replaces the workspace's disks with the `frozen` stacks in the folder `source`, each under a new layer.
     pub fn adopt(&self, frozen: &[DiskStack], source: &Path) -> Result<()> {
         let adopt = || {
             link(frozen.iter().flat_map(DiskStack::names), source, self.0.path())?;
@@ -237,7 +251,9 @@ impl Disks<'_> {
             let covered = covered.cannot("add a layer to a disk")?;
             self.sync_tops(&covered).and_then(|()| self.write(&covered))
         };
-        (adopt(), self.sweep_layers()).0
+        let result = adopt();
+        self.remove_unlisted_layers();
+        result
     }
 
     /// The length of the disk of the volume at `index`.
@@ -255,6 +271,7 @@ impl Disks<'_> {
         if more == 0 {
             return Ok(());
         }
+
         if disks[0].layers.is_empty() && disks[1..].iter().all(|stack| stack.read_only) {
             let file = File::options().write(true).open(self.0.disk());
             return file
@@ -266,27 +283,26 @@ impl Disks<'_> {
         for (index, stack) in disks.iter_mut().enumerate().filter(|(_, stack)| !stack.read_only) {
             let more = if index == 0 { more } else { rootfs::with_overhead_mib(more >> 20) << 20 };
             let grown = || {
-                stack
-                    .clone()
-                    .compacted(self.0.path())?
-                    .covered(self.0.path(), stack.size(self.0.path())? + more)
+                let compacted = stack.clone().compacted(self.0.path())?;
+                compacted.covered(self.0.path(), stack.size(self.0.path())? + more)
             };
             *stack = grown().cannot("grow the disk")?;
         }
-        self.sync_tops(disks).and_then(|()| self.write(disks))?;
-        self.sweep_layers();
+        self.sync_tops(disks)?;
+        self.write(disks)?;
+        self.remove_unlisted_layers();
         Ok(())
     }
 
-    /// Puts back disks that are linked in the folder `source`, with the tops that they had.
+    /// Restores the disks that [`set_aside`](Self::set_aside) linked into `source`, with the same top layers.
     pub fn restore(&self, disks: &[DiskStack], source: &Path) -> Result<()> {
         link(disks.iter().flat_map(DiskStack::names).chain([STACKS]), source, self.0.path())?;
         File::open(self.0.path()).and_then(|folder| folder.sync_all()).cannot("sync a disk")?;
-        self.sweep_layers();
+        self.remove_unlisted_layers();
         Ok(())
     }
 
-    /// Links its disks and their list into the folder `target`, for [`restore_disks`](Self::restore).
+    /// Links the disks and `layers.json` into the folder `target`, for [`restore`](Self::restore).
     pub fn set_aside(&self, disks: &[DiskStack], target: &Path) -> Result<()> {
         if !self.0.path().join(STACKS).exists() {
             self.write(disks)?;
@@ -294,25 +310,27 @@ impl Disks<'_> {
         link(disks.iter().flat_map(DiskStack::names).chain([STACKS]), self.0.path(), target)
     }
 
-    /// The list must never name a file that a power cut could lose.
+    /// Syncs each top layer and the folder, so that `layers.json` never names a file that a power cut could lose.
     fn sync_tops(&self, disks: &[DiskStack]) -> Result<()> {
-        let paths = disks.iter().map(|stack| self.0.path().join(stack.top())).chain([self.0.path().into()]);
-        paths
-            .filter(|_| !self.0.is_temporary())
-            .try_for_each(|path| File::open(path)?.sync_all())
-            .cannot("sync a disk")
+        if self.0.is_temporary() {
+            return Ok(());
+        }
+        let sync = |path: &Path| File::open(path).and_then(|file| file.sync_all()).cannot("sync a disk");
+        for stack in disks {
+            sync(&self.0.path().join(stack.top()))?;
+        }
+        sync(self.0.path())
     }
 
-    /// Removes the layers that the list does not name.
-    fn sweep_layers(&self) {
+    /// Removes the layer files that `layers.json` does not name.
+    fn remove_unlisted_layers(&self) {
         let Ok(stacks) = self.0.read::<Stacks>(STACKS) else { return };
         let wanted: Vec<_> =
             stacks.iter().flat_map(|stacks| &stacks.disks).flat_map(DiskStack::names).collect();
         for entry in fs::read_dir(self.0.path()).into_iter().flatten().flatten() {
-            if entry
-                .file_name()
-                .to_str()
-                .is_some_and(|name| name.ends_with(".qcow2") && !wanted.contains(&name))
+            if let Some(name) = entry.file_name().to_str()
+                && name.ends_with(".qcow2")
+                && !wanted.contains(&name)
             {
                 let _ = fs::remove_file(entry.path());
             }

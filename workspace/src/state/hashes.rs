@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 /// Timestamps are coarse. A file that changed this recently could change again and keep its stamp.
 const SETTLING_TIME: Duration = Duration::from_secs(2);
 
-/// No write can leave all of these as they were: even a forged mtime moves the ctime.
+/// The metadata that identifies a version of a file. Any write changes it: even a forged mtime moves the ctime.
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct Stamp {
     device: u64,
@@ -23,7 +23,7 @@ pub struct Stamp {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Memo {
+struct CachedHash {
     stamp: Stamp,
     sha256: Digest,
 }
@@ -40,29 +40,31 @@ impl Stamp {
     }
 }
 
-/// Reads the whole of `file`.
+/// Hashes the whole of `file`, and leaves it rewound.
 pub fn hash_file(mut file: &File) -> io::Result<Digest> {
     file.rewind()?;
     let (digest, _) = Digest::copy(file, io::sink())?;
-    file.rewind().map(|()| digest)
+    file.rewind()?;
+    Ok(digest)
 }
 
-/// Reads `file` only if it is not as the note at `memo` last saw it.
-pub fn hash_if_changed(file: &File, memo: &Path) -> io::Result<Digest> {
-    hash_as_of(SystemTime::now(), file, memo)
+/// Returns the hash that is stored in the file `cache` if `file` is unchanged, and otherwise hashes it again.
+pub fn hash_if_changed(file: &File, cache: &Path) -> io::Result<Digest> {
+    hash_as_of(SystemTime::now(), file, cache)
 }
 
-fn hash_as_of(now: SystemTime, file: &File, memo: &Path) -> io::Result<Digest> {
+fn hash_as_of(now: SystemTime, file: &File, cache: &Path) -> io::Result<Digest> {
     let stamp = Stamp::of(&file.metadata()?);
-    // The memo only saves time, so trouble with it is never an error.
-    if let Ok(Some(known)) = versioned::read::<Memo>(memo)
-        && known.stamp == stamp
+    // The cache only saves time, so a failure to read or write it is ignored.
+    if let Ok(Some(cached)) = versioned::read::<CachedHash>(cache)
+        && cached.stamp == stamp
     {
-        return Ok(known.sha256);
+        return Ok(cached.sha256);
     }
+
     let sha256 = hash_file(file)?;
     if stamp.has_settled(now) {
-        let _ = versioned::replace(memo, &Memo { stamp, sha256 });
+        let _ = versioned::replace(cache, &CachedHash { stamp, sha256 });
     }
     Ok(sha256)
 }
@@ -76,22 +78,24 @@ mod tests {
     #[test]
     fn a_file_is_read_again_only_when_it_has_changed() {
         let folder = tempfile::tempdir().unwrap();
-        let (file, memo) = (tempfile::tempfile().unwrap(), folder.path().join("memo"));
+        let file = tempfile::tempfile().unwrap();
+        let cache = folder.path().join("cache");
         file.write_all_at(b"one", 0).unwrap();
         let written = file.metadata().unwrap().modified().unwrap();
-        assert_eq!(hash_as_of(written, &file, &memo).unwrap(), Digest::of("one"));
-        assert!(!memo.exists(), "a file that has just changed is not remembered");
+        assert_eq!(hash_as_of(written, &file, &cache).unwrap(), Digest::of("one"));
+        assert!(!cache.exists(), "a file that has just changed is not remembered");
 
         let later = written + 2 * SETTLING_TIME;
-        hash_as_of(later, &file, &memo).unwrap();
-        let planted = Memo { sha256: Digest::of("memo"), ..versioned::read(&memo).unwrap().unwrap() };
-        versioned::write(&memo, &planted).unwrap();
-        assert_eq!(hash_as_of(later, &file, &memo).unwrap(), Digest::of("memo"));
+        hash_as_of(later, &file, &cache).unwrap();
+        let planted =
+            CachedHash { sha256: Digest::of("cached"), ..versioned::read(&cache).unwrap().unwrap() };
+        versioned::write(&cache, &planted).unwrap();
+        assert_eq!(hash_as_of(later, &file, &cache).unwrap(), Digest::of("cached"));
 
         while Stamp::of(&file.metadata().unwrap()) == planted.stamp {
             file.write_all_at(b"two", 0).unwrap();
             file.set_modified(written).unwrap();
         }
-        assert_eq!(hash_as_of(later, &file, &memo).unwrap(), Digest::of("two"));
+        assert_eq!(hash_as_of(later, &file, &cache).unwrap(), Digest::of("two"));
     }
 }

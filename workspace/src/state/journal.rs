@@ -16,10 +16,10 @@ const ORPHANED: &str = "its supervisor died, and the VM with it";
 pub struct Record {
     /// The last change of state.
     pub event: Event,
-    /// Tells one boot from the next.
+    /// A number that differs for each boot.
     #[serde(default)]
     pub boot: u64,
-    /// Of this boot, or the last.
+    /// The resources of the current boot, or of the last one.
     pub resources: Resources,
     /// The size of the writable disk's filesystem, which the next boot grows to fill the disk.
     pub formatted_mib: u32,
@@ -28,20 +28,20 @@ pub struct Record {
     pub init_sha256: Digest,
     /// Whether a caller, and not the guest, ended the last boot. `supervise` then leaves it ended.
     pub ended_on_request: bool,
-    /// The version of the messages that the live guest speaks.
+    /// The protocol version of the running guest's init.
     pub protocol: u32,
     /// What the live guest's init can do.
     #[serde(default)]
     pub init_features: protocol::Features,
-    /// The live supervisor's children. They are only ever measured, never signalled.
+    /// The PIDs of the supervisor's children. They are used for statistics, and are never signalled.
     pub helpers: Vec<u32>,
-    /// Whether its first start will go on from saved memory, so that its disks must not change till then.
+    /// Whether its first start will restore saved memory. Its disks must not change until then.
     #[serde(default)]
     pub resumes: bool,
     /// Whether its memory comes from a guest that had secrets delivered.
     #[serde(default)]
     pub holds_secrets: bool,
-    /// What its machine is under at this boot, or was at the last.
+    /// The sandbox layers around its VMM in the current boot, or in the last one.
     #[serde(default)]
     pub confinement: Vec<Confinement>,
     /// Whether its disks are being replaced by a snapshot's. See [`undo`](super::undo).
@@ -79,11 +79,16 @@ impl Record {
     }
 
     pub fn check_not_resuming(&self, verb: &str, name: &str) -> Result<()> {
-        let message = format!("cannot {verb} {name}, because it has yet to go on from its snapshot's memory");
-        if self.resumes { Err(Error::new(ErrorKind::Conflict, message, "Start it first.")) } else { Ok(()) }
+        if self.resumes {
+            let message =
+                format!("cannot {verb} {name}, because it has yet to go on from its snapshot's memory");
+            return Err(Error::new(ErrorKind::Conflict, message, "Start it first."));
+        }
+        Ok(())
     }
 
-    /// What a live record means once its supervisor is gone: a failure, unless a caller killed it.
+    /// Updates a live record whose supervisor is gone. The state is `Failed`, unless a caller left a
+    /// [`KillNote`].
     pub fn orphaned(self, folder: &WorkspaceDir) -> Self {
         match folder.kill_note().filter(|kill_note| kill_note.boot == self.boot) {
             Some(KillNote { event, .. }) => Self { event, ended_on_request: true, ..self },
@@ -92,7 +97,7 @@ impl Record {
     }
 }
 
-/// Left by a caller that is about to kill a supervisor, for whoever first finds it dead.
+/// Written by a caller just before it kills a supervisor, so that the death is not recorded as a failure.
 #[derive(Serialize, Deserialize)]
 pub struct KillNote {
     pub boot: u64,
@@ -106,8 +111,8 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// For a new owner. If the record is still live, the last owner was a supervisor that died. A rollback
-    /// that did not finish is undone.
+    /// Loads the record for a new owner. If it is still live, the last owner was a supervisor that died, and that
+    /// is recorded. A rollback that did not finish is undone.
     pub fn open(folder: &WorkspaceDir) -> Result<Self> {
         let mut journal = Self { folder: folder.clone(), record: folder.record()? };
         if journal.record.state().is_live() {
@@ -121,7 +126,7 @@ impl Journal {
         Ok(journal)
     }
 
-    /// Moves to `state`, if the table allows it. The record in memory moves even if the disk is full.
+    /// Moves to `state`, if that transition is valid. The record in memory changes even if the disk is full.
     pub fn advance(&mut self, state: State, identity: &Identity, detail: &str) -> Result<()> {
         if !self.record.state().may_become(state) {
             return Err(self.record.state().refuses(&format!("mark as {state}"), self.folder.name()));
@@ -139,7 +144,7 @@ impl Journal {
 }
 
 impl WorkspaceDir {
-    /// Anyone may add an event that changes no state.
+    /// Appends to the event log. This does not change the state, so it needs no lock.
     pub fn log_event(&self, event: &Event) -> Result<()> {
         let line = serde_json::to_vec(event).map_err(std::io::Error::from);
         let logged = line.and_then(|line| self.events().append_line(&line, !self.is_temporary()));

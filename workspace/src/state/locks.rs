@@ -1,10 +1,10 @@
 //! Who may change a workspace, and whether it is alive.
 //!
-//! Its **owner** holds `flock` on its folder, and alone writes its state and disks. That is a verb
-//! while it works, or the supervisor, which is handed the lock so that there is no gap.
+//! Its **owner** holds `flock` on its folder, and alone writes its state and disks. The owner is either a
+//! command in progress or the supervisor, which is handed the lock so that it is never released in between.
 //!
-//! The **supervisor** also holds a record lock. That kind can be asked about without being taken,
-//! and the kernel answers with the holder's process ID, so no stored ID is ever trusted.
+//! The **supervisor** also holds a POSIX record lock. `F_GETLK` tests that without taking it, and returns
+//! the holder's PID, so no stored PID is ever trusted.
 
 use std::fs::{File, TryLockError};
 use std::io;
@@ -21,19 +21,24 @@ use crate::{Error, ErrorKind, Result};
 
 const SUPERVISOR_LOCK: &str = "supervisor.lock";
 
-/// How long a verb waits for another, such as a copy, that has a workspace which is not running.
-const TURN: Duration = Duration::from_secs(60);
+/// How long to wait for another command, such as a copy, to unlock a stopped workspace, or for a killed
+/// supervisor to exit.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
 
-const RETRY: Duration = Duration::from_millis(5);
+const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 
-/// Locks `file`, unless another holder keeps it for all of `timeout`.
+/// Locks `file`. Returns `false` if another holder keeps it for all of `timeout`.
 pub fn lock_within(file: &File, shared: bool, timeout: Duration) -> io::Result<bool> {
     let started = Instant::now();
     loop {
-        match if shared { file.try_lock_shared() } else { file.try_lock() } {
-            Err(TryLockError::WouldBlock) if started.elapsed() < timeout => std::thread::sleep(RETRY),
+        let attempt = if shared { file.try_lock_shared() } else { file.try_lock() };
+        match attempt {
+            Ok(()) => return Ok(true),
+            Err(TryLockError::WouldBlock) if started.elapsed() < timeout => {
+                std::thread::sleep(RETRY_INTERVAL)
+            }
             Err(TryLockError::WouldBlock) => return Ok(false),
-            locked => return Ok(locked.map(|()| true)?),
+            Err(error) => return Err(error.into()),
         }
     }
 }
@@ -46,14 +51,16 @@ impl WorkspaceDir {
         Locks(self)
     }
 
-    /// The true record, and the supervisor's process ID if the workspace is live.
+    /// Returns the record, corrected if the supervisor has died, and the supervisor's PID if the workspace is
+    /// live.
     pub fn observe(&self) -> Result<(Record, Option<u32>)> {
         let mut record = self.record()?;
         while record.state().is_live() {
             if let Some(pid) = self.locks().supervisor()? {
                 return Ok((record, Some(pid.map_or(0, |pid| pid.as_raw_pid() as u32))));
             }
-            // A supervisor writes its last state before it lets go, so this tells an end from a death.
+
+            // A supervisor writes its final state before it unlocks, so an unchanged record means that it died.
             let again = self.record()?;
             if again.event == record.event {
                 let recorded = self.locks().try_own()?.and_then(|_owner| Journal::open(self).ok());
@@ -64,14 +71,14 @@ impl WorkspaceDir {
         Ok((record, None))
     }
 
-    /// The true state.
+    /// The current state, corrected if the supervisor has died.
     pub fn state(&self) -> Result<State> {
         Ok(self.observe()?.0.state())
     }
 }
 
 impl Locks<'_> {
-    /// Becomes the owner, in order to `verb` the workspace. A live one is a conflict.
+    /// Takes the owner's lock. Fails if the workspace is live. `verb` names the operation in errors.
     pub fn own(&self, verb: &str) -> Result<File> {
         let started = Instant::now();
         loop {
@@ -82,11 +89,11 @@ impl Locks<'_> {
             if let Ok((record, Some(_))) = self.0.observe() {
                 return Err(self.0.quarantine().visible_event(&record).state.refuses(verb, self.0.name()));
             }
-            if started.elapsed() > TURN {
+            if started.elapsed() > LOCK_TIMEOUT {
                 let message = format!("cannot {verb} {}, because another command is using it", self.0.name());
                 return Err(Error::new(ErrorKind::Conflict, message, "Wait for that command to end."));
             }
-            std::thread::sleep(RETRY);
+            std::thread::sleep(RETRY_INTERVAL);
         }
     }
 
@@ -111,7 +118,8 @@ impl Locks<'_> {
         file.and_then(lock).cannot(format_args!("lock {}", self.0.path().display()))
     }
 
-    /// The live supervisor, which has no ID if it is in another PID namespace.
+    /// The live supervisor's PID: `None` if there is no supervisor, and `Some(None)` if it is in another PID
+    /// namespace.
     fn supervisor(&self) -> Result<Option<Option<Pid>>> {
         let holder = match File::open(self.0.path().join(SUPERVISOR_LOCK)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -124,10 +132,10 @@ impl Locks<'_> {
     pub fn kill_supervisor(&self) -> Result<()> {
         let Some(Some(pid)) = self.supervisor()? else { return Ok(()) };
         let process = base::os::process::Handle::open(pid);
-        // If that ID still holds the lock now, the handle is the supervisor and no successor.
+        // If that PID still holds the lock, it was not reused, and the handle refers to the supervisor.
         if self.supervisor()? != Some(Some(pid)) {
             return Ok(());
         }
-        process.and_then(|process| process.kill(TURN)).cannot("end the supervisor")
+        process.and_then(|process| process.kill(LOCK_TIMEOUT)).cannot("end the supervisor")
     }
 }

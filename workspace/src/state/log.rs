@@ -1,7 +1,7 @@
-//! A file that is only added to, and never outgrows its limit.
+//! An append-only log file with a size limit.
 //!
-//! At half the limit it is renamed to end in `.1`, over the last one, so the newest half or more is
-//! always there.
+//! At half the limit it is rotated: renamed to end in `.1`, replacing the previous such file. So at least the
+//! newest half is always kept.
 
 mod bookmark;
 
@@ -18,44 +18,52 @@ use crate::error::Cannot;
 
 pub use self::bookmark::Bookmark;
 
-const PIECE: usize = 64 << 10;
+const CHUNK_LEN: usize = 64 << 10;
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Log {
     path: PathBuf,
-    half: u64,
+    rotate_at: u64,
     file: Option<File>,
 }
 
 impl Log {
     /// Nothing is created until something is written.
     pub fn new(path: PathBuf, limit: u64) -> Self {
-        Self { path, half: limit / 2, file: None }
+        Self { path, rotate_at: limit / 2, file: None }
     }
 
     pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
-        bytes.chunks(PIECE).try_for_each(|piece| self.with_room(piece.len())?.write_all(piece))
+        for chunk in bytes.chunks(CHUNK_LEN) {
+            self.file_with_room(chunk.len())?.write_all(chunk)?;
+        }
+        Ok(())
     }
 
-    /// Adds a line in one write. A line that a kill tore is ended first, so it spoils no other.
+    /// Appends a line in one write. If a killed writer left a partial line, that is terminated first.
     pub fn append_line(&mut self, line: &[u8], durably: bool) -> io::Result<()> {
-        let (mut file, mut last) = (self.with_room(line.len() + 2)?, [b'\n']);
+        let mut file = self.file_with_room(line.len() + 2)?;
+        let mut last_byte = [b'\n'];
         if let Some(end) = file.metadata()?.len().checked_sub(1) {
-            file.read_exact_at(&mut last, end)?;
+            file.read_exact_at(&mut last_byte, end)?;
         }
-        file.write_all(&[&b"\n"[..usize::from(last != [b'\n'])], line, b"\n"].concat())?;
+
+        let separator: &[u8] = if last_byte == [b'\n'] { b"" } else { b"\n" };
+        file.write_all(&[separator, line, b"\n"].concat())?;
         if durably { file.sync_data() } else { Ok(()) }
     }
 
-    /// Other writers may have filled the file, or renamed it already.
-    fn with_room(&mut self, len: usize) -> io::Result<&File> {
-        let is_full = |file: &fs::Metadata| file.len() + len as u64 > self.half;
-        let is_named = |file: &File| {
+    /// Returns the file to append `len` bytes to, rotating it if needed. Other writers may have filled or
+    /// rotated it.
+    fn file_with_room(&mut self, len: usize) -> io::Result<&File> {
+        let is_full = |file: &fs::Metadata| file.len() + len as u64 > self.rotate_at;
+        let is_at_path = |file: &File| {
             file.metadata().map(|open| self.path.metadata().is_ok_and(|named| named.ino() == open.ino()))
         };
         let is_current = |file: &File| {
-            is_named(file).unwrap_or(false) && file.metadata().is_ok_and(|file| !is_full(&file))
+            is_at_path(file).unwrap_or(false) && file.metadata().is_ok_and(|file| !is_full(&file))
         };
+
         let file = match self.file.take().filter(is_current) {
             Some(file) => file,
             None => {
@@ -64,8 +72,8 @@ impl Log {
                 {
                     // Of the writers that find it full, only the first may rename it.
                     full.lock()?;
-                    if is_named(&full)? {
-                        fs::rename(&self.path, self.older())?;
+                    if is_at_path(&full)? {
+                        fs::rename(&self.path, self.rotated_path())?;
                     }
                 }
                 File::options().read(true).append(true).create(true).open(&self.path)?
@@ -74,13 +82,13 @@ impl Log {
         Ok(self.file.insert(file))
     }
 
-    fn older(&self) -> PathBuf {
+    fn rotated_path(&self) -> PathBuf {
         self.path.with_added_extension("1")
     }
 
     /// Reads from the oldest byte. At the end it waits for more, for as long as `more_may_come`.
     pub fn reader(self, more_may_come: impl Fn() -> bool + Send + 'static) -> LogReader {
-        let file = File::open(self.older()).ok();
+        let file = File::open(self.rotated_path()).ok();
         LogReader { path: self.path, file, more_may_come: Box::new(more_may_come), is_final: false }
     }
 }
@@ -101,7 +109,11 @@ impl Read for LogReader {
             let newer = File::open(&self.path)
                 .ok()
                 .filter(|newer| inode(newer) != self.file.as_ref().and_then(inode));
-            match self.file.as_ref().map_or(Ok(0), |mut file| file.read(buffer))? {
+            let len = match &mut self.file {
+                Some(file) => file.read(buffer)?,
+                None => 0,
+            };
+            match len {
                 0 if buffer.is_empty() => return Ok(0),
                 0 if newer.is_some() => self.file = newer,
                 0 if self.is_final => return Ok(0),
@@ -113,11 +125,12 @@ impl Read for LogReader {
     }
 }
 
-/// A line that a kill tore is passed over.
+/// Parses each line as JSON. Lines that do not parse, such as one that a killed writer left partial, are skipped.
 pub fn json_lines<T: DeserializeOwned>(log: LogReader) -> impl Iterator<Item = Result<T>> + Send {
     let lines = BufReader::new(log).split(b'\n');
-    lines.filter_map(|line| {
-        line.map(|line| serde_json::from_slice(&line).ok()).cannot("read the log").transpose()
+    lines.filter_map(|line| match line.cannot("read the log") {
+        Ok(line) => serde_json::from_slice(&line).ok().map(Ok),
+        Err(error) => Some(Err(error)),
     })
 }
 
@@ -146,6 +159,10 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let write =
             || (0..2000).for_each(|_| Log::new(folder.path().join("log"), 40).append(b"line\n").unwrap());
-        std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(write)));
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(write);
+            }
+        });
     }
 }

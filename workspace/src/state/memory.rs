@@ -3,10 +3,10 @@
 //! ```text
 //! machine.json   its vCPUs and devices, and where each page of its memory is
 //! memory.ID      a layer of that memory, which ends with its own name
-//! memory.json    the hash of the first, and how every other file that it needs looked
+//! memory.json    the hash of machine.json, and the length and mtime of every other file that it needs
 //! ```
 //!
-//! The large files are never hashed. They are known by their names, lengths and times.
+//! The large files are never hashed. They are checked by name, length and mtime.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -25,7 +25,7 @@ use crate::{Error, ErrorKind, Result};
 const MACHINE: &str = "machine.json";
 const INDEX: &str = "memory.json";
 
-/// How a file looked. Its inode and its time of change are left out, since a link or a backup moves them.
+/// A file's name, length and mtime. Its inode and ctime are left out, since a link or a backup changes them.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Stamped {
     pub name: String,
@@ -37,14 +37,14 @@ pub struct Stamped {
 #[derive(Serialize, Deserialize)]
 struct Index {
     sha256: Digest,
-    /// The version of the messages that its init speaks.
+    /// The protocol version of the saved guest's init.
     protocol: u32,
     layers: Vec<Stamped>,
     /// The files that the guest has cached parts of.
     disks: Vec<Stamped>,
 }
 
-/// A saved machine whose files are as they were written.
+/// A saved machine whose files have been checked to be unchanged.
 pub struct SavedMachine {
     pub state: String,
     /// The lowest first.
@@ -52,8 +52,8 @@ pub struct SavedMachine {
     pub files: Vec<File>,
 }
 
-/// Dates a file that will not change again to a whole second in the past. Any write then shows, however
-/// soon it comes, and any backup can keep the date exactly.
+/// Sets the mtime of a file that will not change again to an even second in the past. Any write then changes
+/// the mtime, however soon it comes, and any backup can preserve it exactly.
 pub fn seal(path: &Path) -> io::Result<()> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     File::open(path)?.set_modified(UNIX_EPOCH + Duration::from_secs(now.saturating_sub(2) & !1))
@@ -65,21 +65,25 @@ impl Stamped {
         Ok(Self { name: name.into(), len: found.len(), modified: (found.mtime(), found.mtime_nsec()) })
     }
 
-    /// How the file now differs, if it does. Only a `strict` look includes its time.
+    /// Describes how the file has changed, if it has. The mtime is compared only if `strict`.
     pub fn fault(&self, folder: &Path, strict: bool) -> Option<String> {
         match Self::of(folder, &self.name) {
             Ok(found) if found.len < self.len => Some("is cut short".into()),
-            Ok(found) => (found.len > self.len || strict && found != *self).then(|| "has changed".into()),
+            Ok(found) if found.len > self.len || (strict && found != *self) => Some("has changed".into()),
+            Ok(_) => None,
             Err(error) => Some(format!("cannot be read: {error}")),
         }
     }
 
     fn check(&self, folder: &Path) -> Result<()> {
-        self.fault(folder, true).map_or(Ok(()), |fault| Err(refusal(folder, &self.name, &fault)))
+        match self.fault(folder, true) {
+            Some(fault) => Err(cannot_restore(folder, &self.name, &fault)),
+            None => Ok(()),
+        }
     }
 }
 
-fn refusal(folder: &Path, name: &str, fault: &str) -> Error {
+fn cannot_restore(folder: &Path, name: &str, fault: &str) -> Error {
     Error::invalid(
         format!("the saved memory cannot be restored: {} {fault}", folder.join(name).display()),
         DISKS_STILL_OPEN,
@@ -102,7 +106,8 @@ impl SavedMachine {
         let name = format!("memory.{}", random_id());
         let mut layer = File::create_new(folder.join(&name)).cannot("save the guest's memory")?;
         let state = save(layer.try_clone().cannot("save the guest's memory")?)?;
-        let index = || {
+
+        let finish = || {
             layer.write_all(name.as_bytes())?;
             seal(&folder.join(&name))?;
             fs::write(folder.join(MACHINE), &state)?;
@@ -115,45 +120,56 @@ impl SavedMachine {
                 disks,
             })
         };
-        Ok(versioned::write_lightly(&folder.join(INDEX), &{ index }().cannot("save the guest's memory")?)?)
+
+        let index = finish().cannot("save the guest's memory")?;
+        Ok(versioned::write_lightly(&folder.join(INDEX), &index)?)
     }
 
-    /// Its disks are to be used from the folder `disks`.
+    /// Checks and opens the machine saved in `folder`. Its disk files are checked in the folder `disks`.
     pub fn open(folder: &Path, disks: &Path) -> Result<Self> {
         let index = Self::index(folder)?;
         if index.protocol != protocol::VERSION {
             let message = "the saved memory cannot be restored: it is from a later release";
             return Err(Error::new(ErrorKind::Unsupported, message, DISKS_STILL_OPEN));
         }
+
         let state = fs::read_to_string(folder.join(MACHINE)).unwrap_or_default();
         if digest(&state, &index.layers) != index.sha256 {
-            return Err(refusal(folder, MACHINE, "does not have the hash that was recorded"));
+            return Err(cannot_restore(folder, MACHINE, "does not have the hash that was recorded"));
         }
-        index.disks.iter().try_for_each(|disk| disk.check(disks))?;
-        let open = |layer: &Stamped| {
+        for disk in &index.disks {
+            disk.check(disks)?;
+        }
+
+        let mut files = Vec::new();
+        for layer in &index.layers {
             layer.check(folder)?;
-            let (file, mut name) = (
-                File::open(folder.join(&layer.name)).cannot("open the saved memory")?,
-                vec![0; layer.name.len()],
-            );
-            let read = file.read_exact_at(&mut name, layer.len.saturating_sub(layer.name.len() as u64));
-            let is_itself = read.is_ok() && name == layer.name.as_bytes();
-            is_itself.then_some(file).ok_or_else(|| refusal(folder, &layer.name, "is another snapshot's"))
-        };
-        Ok(Self { state, files: index.layers.iter().map(open).collect::<Result<_>>()?, layers: index.layers })
+            let file = File::open(folder.join(&layer.name)).cannot("open the saved memory")?;
+
+            // A layer ends with its own name.
+            let mut trailer = vec![0; layer.name.len()];
+            let read = file.read_exact_at(&mut trailer, layer.len.saturating_sub(layer.name.len() as u64));
+            if read.is_err() || trailer != layer.name.as_bytes() {
+                return Err(cannot_restore(folder, &layer.name, "is another snapshot's"));
+            }
+            files.push(file);
+        }
+        Ok(Self { state, files, layers: index.layers })
     }
 
-    /// Gives the folder `to` a share in the one at `from`.
+    /// Creates the folder `to`, with hard links to the files of the machine saved in `from`.
     pub fn link(from: &Path, to: &Path) -> Result<()> {
         fs::create_dir(to).cannot(format_args!("create {}", to.display()))?;
-        link(Self::index(from)?.layers.iter().map(|layer| &*layer.name).chain([MACHINE, INDEX]), from, to)
+        let index = Self::index(from)?;
+        let layers = index.layers.iter().map(|layer| &*layer.name);
+        link(layers.chain([MACHINE, INDEX]), from, to)
     }
 
     fn index(folder: &Path) -> Result<Index> {
         match versioned::read(&folder.join(INDEX)) {
             Ok(Some(index)) => Ok(index),
             Ok(None) | Err(versioned::Error::Damaged(..)) => {
-                Err(refusal(folder, INDEX, "is missing or damaged"))
+                Err(cannot_restore(folder, INDEX, "is missing or damaged"))
             }
             Err(error) => Err(error.into()),
         }

@@ -5,10 +5,10 @@
 //! state.json       its state, and what it last booted
 //! result.json      how its command ended
 //! events.jsonl     every event
-//! egress.json      its egress rules and added authorities, once they have been changed
-//! egress.trusted   exists once a start has given the guest those authorities
-//! egress.lock      locked by whoever is changing those
-//! egress.jsonl     every decision by those rules
+//! egress.json      its egress rules and added CA certificates, once they have been changed
+//! egress.trusted   exists once a start has given the guest those certificates
+//! egress.lock      locked while egress.json is being changed
+//! egress.jsonl     every decision by the egress rules
 //! authority.json   the certificate authority for its secrets' hosts
 //! output.log       its console and its command's output
 //! disk.ext4        its writable disk
@@ -17,13 +17,13 @@
 //! layers.json      the layers over those disks, once a snapshot has frozen them
 //! *.qcow2          those layers
 //! snapshots/TAG/   each snapshot
-//! undo/            its disks as they were, until a start that goes back to a snapshot has succeeded
+//! undo/            its earlier disks, kept until a rollback to a snapshot has succeeded
 //! origin/          the saved memory that it runs from
 //! quarantine.json  the event that quarantined it, until it is released
 //! served           present if a server's caller made it
 //! warrant.json     why a supervisor that did not answer was killed
-//! reserve          space to give up, so that an end can be recorded on a full disk
-//! *.stamp          what its kernel and root filesystem looked like when they were last hashed
+//! reserve          space to release, so that the final state can be recorded on a full disk
+//! *.stamp          the cached hashes of its kernel and root filesystem
 //! supervisor.lock  locked by its supervisor while that lives
 //! control.sock     where that supervisor listens
 //! ```

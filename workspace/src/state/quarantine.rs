@@ -1,5 +1,5 @@
-//! The mark of a quarantined workspace. It is apart from the record, so that it outlasts the VM and
-//! needs no owner.
+//! The marker file of a quarantined workspace. It is separate from `state.json`, so that it outlasts the VM
+//! and can be written without the owner's lock.
 
 use std::fs::{self, File};
 use std::io;
@@ -20,7 +20,7 @@ impl WorkspaceDir {
 }
 
 impl Quarantine<'_> {
-    /// A mark that cannot even be looked for counts as one.
+    /// Whether the workspace is quarantined. An error in looking for the marker counts as yes.
     pub fn is_set(&self) -> bool {
         self.0.path().join(MARK).try_exists().unwrap_or(true)
     }
@@ -29,17 +29,20 @@ impl Quarantine<'_> {
         if self.is_set() { Err(State::Quarantined.refuses(verb, self.0.name())) } else { Ok(()) }
     }
 
-    /// The first mark stands.
+    /// Quarantines the workspace. If it already is, the earlier event is kept.
     pub fn set(&self, event: &Event) -> Result<()> {
         if self.is_set() {
             return Ok(());
         }
-        // An empty file is a mark too, and a full disk may have room for one.
-        let marked = self
-            .0
-            .write(MARK, event)
-            .or_else(|error| File::create(self.0.path().join(MARK)).map(drop).map_err(|_| error));
-        marked.map(|()| _ = self.0.log_event(event))
+
+        // An empty marker counts too, and a full disk may have room for one.
+        if let Err(error) = self.0.write(MARK, event)
+            && File::create(self.0.path().join(MARK)).is_err()
+        {
+            return Err(error);
+        }
+        let _ = self.0.log_event(event);
+        Ok(())
     }
 
     pub fn release(&self, event: &Event) -> Result<()> {
@@ -48,20 +51,18 @@ impl Quarantine<'_> {
                 let message = format!("{} is not quarantined", self.0.name());
                 Err(Error::new(ErrorKind::Conflict, message, "Nothing needs releasing."))
             }
-            lifted => lifted.cannot("lift the quarantine").and_then(|()| self.0.log_event(event)),
+            removed => removed.cannot("lift the quarantine").and_then(|()| self.0.log_event(event)),
         }
     }
 
-    /// The event that gives the state which callers see.
+    /// The event to show callers: the quarantine's if there is one, and otherwise the record's.
     pub fn visible_event(&self, record: &Record) -> Event {
-        match self.is_set() {
-            true => self
-                .0
-                .read(MARK)
-                .ok()
-                .flatten()
-                .unwrap_or(Event { state: State::Quarantined, ..record.event.clone() }),
-            false => record.event.clone(),
+        if !self.is_set() {
+            return record.event.clone();
+        }
+        match self.0.read(MARK) {
+            Ok(Some(event)) => event,
+            _ => Event { state: State::Quarantined, ..record.event.clone() },
         }
     }
 }

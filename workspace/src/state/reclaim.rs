@@ -1,4 +1,4 @@
-//! Giving the host back the space of frozen data that nothing can read any more.
+//! Frees the disk space of frozen data that nothing can read any more.
 //!
 //! A frozen file that no snapshot or fork shares is read only through the layers over it in this workspace. So
 //! whatever those hold can be freed in it, even while the guest runs.
@@ -18,7 +18,8 @@ use crate::Result;
 use crate::error::Cannot;
 
 impl StateDir {
-    /// A workspace that cannot be read does not keep the others' space from coming back.
+    /// Reclaims space in every kept workspace. A failure in one is reported as a notice, and does not stop
+    /// the rest.
     pub fn reclaim_workspace_space(&self, progress: &dyn Progress) {
         for folder in self.folders().unwrap_or_default().iter().filter(|folder| !folder.is_temporary()) {
             if let Err(error) = folder.disks().reclaim_space() {
@@ -29,15 +30,15 @@ impl StateDir {
 }
 
 impl Disks<'_> {
-    /// Keeps [`reclaim_space`](Self::reclaim_space) away from its frozen files, until this is dropped. It is
-    /// for whoever records how they look, or changes which layers are over them.
+    /// Keeps [`reclaim_space`](Self::reclaim_space) from running until the returned file is dropped. Hold it while
+    /// recording the frozen files' mtimes, or changing the layers over them.
     pub fn hold_frozen_files(&self) -> Result<File> {
         let lock = self.0.open_definition()?;
         lock.lock_shared().cannot(format_args!("lock {}", self.0.path().display()))?;
         Ok(lock)
     }
 
-    /// Does nothing while a snapshot is being made or gone back to.
+    /// Frees the frozen data that upper layers hide. Does nothing during a snapshot or a rollback.
     pub fn reclaim_space(&self) -> Result<()> {
         let lock = self.0.open_definition()?;
         if lock.try_lock().is_err() {
@@ -56,9 +57,10 @@ impl Disks<'_> {
 }
 
 fn free_covered(stack: &DiskStack, folder: &Path, keeps_base: bool) -> io::Result<()> {
-    // What each layer holds, as its file says: the top's unflushed writes could still be lost.
-    let held = |tier: &LayerFile| Layer::open(File::open(folder.join(&tier.name))?, tier.len)?.held_ranges();
-    let held = stack.layers.iter().map(held).collect::<io::Result<Vec<_>>>()?;
+    // Read each layer's ranges from its file, because the top's unflushed writes could still be lost.
+    let held_ranges =
+        |layer: &LayerFile| Layer::open(File::open(folder.join(&layer.name))?, layer.len)?.held_ranges();
+    let held = stack.layers.iter().map(held_ranges).collect::<io::Result<Vec<_>>>()?;
 
     let frozen = stack.names().take(stack.layers.len()).enumerate().skip(keeps_base.into());
     for (depth, name) in frozen {
@@ -67,6 +69,7 @@ fn free_covered(stack: &DiskStack, folder: &Path, keeps_base: bool) -> io::Resul
         if before.nlink() > 1 {
             continue;
         }
+
         let mut covered = held[depth..].iter().flatten().cloned();
         let freed = match depth.checked_sub(1) {
             Some(index) => {
@@ -77,7 +80,7 @@ fn free_covered(stack: &DiskStack, folder: &Path, keeps_base: bool) -> io::Resul
                 base::os::files::punch_hole(&file, range.start, range.end - range.start)
             }),
         };
-        // Saved memory knows its disks by their times.
+        // Restore the mtime, which saved memory uses to check that its disks are unchanged.
         file.set_modified(before.modified()?).and(freed)?;
     }
     Ok(())

@@ -21,7 +21,7 @@ pub struct WorkloadResult {
     pub completed_at: String,
     /// Its status as a shell would report it. There is none if the guest ended first.
     pub exit_code: Option<u8>,
-    /// Whether the guest killed it, or a descendant, for want of memory.
+    /// Whether the guest's OOM killer killed it, or a descendant.
     pub oom_killed: bool,
     /// One of the guest's disks that was full, if it failed.
     #[serde(default)]
@@ -34,7 +34,7 @@ pub struct WorkloadResult {
     pub stdout_truncated: bool,
     /// Whether there was more standard error.
     pub stderr_truncated: bool,
-    /// Why it did not run to an end of its own.
+    /// Why it could not start or finish.
     pub error: Option<String>,
 }
 

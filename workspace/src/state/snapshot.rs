@@ -1,4 +1,4 @@
-//! A snapshot's folder: `snapshot.json`, its share in the frozen [disks](super::disks), and any saved
+//! A snapshot's folder: `snapshot.json`, hard links to the frozen [disks](super::disks), and any saved
 //! [memory](super::memory). It is built under `runs/`, and moved into its workspace's once it is whole.
 
 use std::path::{Path, PathBuf};
@@ -20,17 +20,17 @@ const MANIFEST: &str = "snapshot.json";
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
     pub created_at: String,
-    /// It fits only a workspace with the same settings.
+    /// The hash of `workspace.json`. The snapshot fits only a workspace with the same definition.
     pub definition_sha256: Digest,
     pub resources: Resources,
     pub formatted_mib: u32,
     pub kernel_sha256: Option<Digest>,
     pub init_sha256: Digest,
     pub disks: Vec<DiskStack>,
-    /// How the files of those looked.
+    /// The length and mtime of each file in `disks`.
     files: Vec<Stamped>,
     pub has_memory: bool,
-    /// Whether secrets were ever delivered into that.
+    /// Whether secrets were ever delivered into the saved memory.
     pub holds_secrets: bool,
 }
 
@@ -44,14 +44,16 @@ impl Manifest {
         has_memory: bool,
     ) -> Result<()> {
         let Record { resources, formatted_mib, kernel_sha256, init_sha256, .. } = *record;
-        let (created_at, definition_sha256) = (timestamp(SystemTime::now()), folder.definition_sha256()?);
+        let created_at = timestamp(SystemTime::now());
+        let definition_sha256 = folder.definition_sha256()?;
         let files = disks.iter().flat_map(DiskStack::names).map(|name| Stamped::of(into, name));
-        let (files, disks) =
-            (files.collect::<Result<_, _>>().cannot("read the snapshot's disks")?, disks.to_vec());
+        let files = files.collect::<Result<_, _>>().cannot("read the snapshot's disks")?;
+
         let definition = folder.definition()?;
         share_baselines(&definition, folder.path(), into)?;
         let holds_secrets =
             has_memory && (record.holds_secrets || definition.connectivity.delivers_secrets());
+
         let manifest = Self {
             created_at,
             definition_sha256,
@@ -59,7 +61,7 @@ impl Manifest {
             formatted_mib,
             kernel_sha256,
             init_sha256,
-            disks,
+            disks: disks.to_vec(),
             files,
             has_memory,
             holds_secrets,
@@ -69,7 +71,8 @@ impl Manifest {
 
     /// The snapshot at `path`, which must be of the workspace in `folder`.
     pub fn read(path: &Path, folder: &WorkspaceDir) -> Result<Self> {
-        let (tag, name) = (path.file_name().unwrap_or_default().display(), folder.name());
+        let tag = path.file_name().unwrap_or_default().display();
+        let name = folder.name();
         let unusable = |fault: &str| {
             let remedy =
                 format!("Restore its folder, or run `microagent snapshot delete {name} --tag {tag}`.");
@@ -86,26 +89,32 @@ impl Manifest {
             Ok(Some(found)) if found.definition_sha256 != folder.definition_sha256()? => {
                 unusable("is another workspace's")
             }
-            Ok(Some(found)) if !found.is_coherent() => unusable(&format!("has a damaged {MANIFEST}")),
+            Ok(Some(found)) if !found.is_consistent() => unusable(&format!("has a damaged {MANIFEST}")),
             Ok(Some(found)) => {
-                let fault = found.files.iter().find_map(|file| Some((&file.name, file.fault(path, false)?)));
-                fault
-                    .map(|(file, fault)| unusable(&format!("has a disk {file} that {fault}")))
-                    .unwrap_or(Ok(found))
+                for file in &found.files {
+                    if let Some(fault) = file.fault(path, false) {
+                        return unusable(&format!("has a disk {} that {fault}", file.name));
+                    }
+                }
+                Ok(found)
             }
             Err(error) => Err(error.into()),
         }
     }
 
-    /// A backup that drops times looks like a change, so a caller can choose not to ask this.
+    /// Checks the length and mtime of each disk file. A backup that drops mtimes fails this, so it is optional.
     pub fn check_unchanged(&self, path: &Path) -> Result<()> {
-        self.files.iter().find(|file| file.fault(path, true).is_some()).map_or(Ok(()), |file| {
+        if let Some(file) = self.files.iter().find(|file| file.fault(path, true).is_some()) {
             let message = format!("the snapshot's disk {} has changed", path.join(&file.name).display());
-            Err(Error::invalid(message, "If only its time has, as after a copy, add --cold to boot from it."))
-        })
+            return Err(Error::invalid(
+                message,
+                "If only its time has, as after a copy, add --cold to boot from it.",
+            ));
+        }
+        Ok(())
     }
 
-    fn is_coherent(&self) -> bool {
+    fn is_consistent(&self) -> bool {
         let names = || self.files.iter().map(|file| &*file.name);
         !self.disks.is_empty()
             && names().eq(self.disks.iter().flat_map(DiskStack::names))
@@ -123,7 +132,7 @@ impl WorkspaceDir {
         self.path().join("snapshots")
     }
 
-    /// The saved memory that its guest is running from, or that its first start will go on from.
+    /// The folder of the saved memory that its guest was restored from, or that its first start will restore.
     pub fn origin(&self) -> PathBuf {
         self.path().join("origin")
     }

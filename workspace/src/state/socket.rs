@@ -25,7 +25,7 @@ impl ControlSocket<'_> {
             .cannot(format_args!("listen in {}", self.0.path().display()))
     }
 
-    /// A supervisor that has stopped accepting gives `WouldBlock`, and does not hold the caller.
+    /// Connects without blocking. It fails with `WouldBlock` if the supervisor has stopped accepting.
     pub fn connect(&self) -> io::Result<UnixStream> {
         base::os::sockets::with_short_path(self.0.path(), SOCKET, base::os::sockets::connect_at_once)
     }

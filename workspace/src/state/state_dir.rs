@@ -43,21 +43,23 @@ impl StateDir {
         self.runs_dir().join(format!(".{}", base::text::random_id()))
     }
 
-    /// A folder at such a path, for what other users must not read.
+    /// Creates a locked folder at a [`scratch_path`](Self::scratch_path), which other users cannot read.
     pub fn private_scratch(&self) -> Result<LockedFolder> {
-        let close = |scratch: LockedFolder| {
+        let make_private = |scratch: LockedFolder| {
             fs::set_permissions(scratch.path(), PermissionsExt::from_mode(0o700)).map(|()| scratch)
         };
-        LockedFolder::acquire(&self.scratch_path()).and_then(close).cannot("make a scratch folder")
+        LockedFolder::acquire(&self.scratch_path()).and_then(make_private).cannot("make a scratch folder")
     }
 
-    /// A rename makes the folder vanish at once. A disk too full for that has its files removed in place.
-    /// `owner` is its lock, if it has one.
+    /// Removes a folder atomically, by renaming it under `runs/` first. If that fails, as on a full disk, its files
+    /// are removed in place. `owner` is its lock, if it has one.
     pub fn remove_whole(&self, path: &Path, owner: Option<File>) -> Result<()> {
-        let doomed = self.scratch_path();
-        match (fs::create_dir_all(self.runs_dir()).and_then(|()| fs::rename(path, &doomed)), owner) {
-            (Ok(()), Some(owner)) => drop(LockedFolder::adopt(doomed, owner)),
-            (Ok(()), None) => drop(LockedFolder::try_acquire(&doomed)),
+        let trash = self.scratch_path();
+        let renamed = fs::create_dir_all(self.runs_dir()).and_then(|()| fs::rename(path, &trash));
+        // Dropping a `LockedFolder` removes it.
+        match (renamed, owner) {
+            (Ok(()), Some(owner)) => drop(LockedFolder::adopt(trash, owner)),
+            (Ok(()), None) => drop(LockedFolder::try_acquire(&trash)),
             (Err(_), _owner) => fs::remove_dir_all(path).cannot(format_args!("remove {}", path.display()))?,
         }
         Ok(())
@@ -74,23 +76,27 @@ impl StateDir {
 
     /// The folder of a kept workspace, or else of a run.
     pub fn locate(&self, name: &str) -> Result<WorkspaceDir> {
-        let (kept, run) = (self.kept_folder(name), WorkspaceDir::at(self.runs_dir().join(name)));
-        match kept.path().exists() {
-            true => Ok(kept),
-            false => run.record().is_ok().then_some(run).ok_or_else(|| kept.absent()),
+        let kept = self.kept_folder(name);
+        if kept.path().exists() {
+            return Ok(kept);
         }
+        let run = WorkspaceDir::at(self.runs_dir().join(name));
+        if run.record().is_ok() { Ok(run) } else { Err(kept.absent()) }
     }
 
     /// The folders of all workspaces and runs, by name.
     pub fn folders(&self) -> io::Result<Vec<WorkspaceDir>> {
         let mut folders = Vec::new();
         for parent in [KEPT, TEMPORARY] {
-            match fs::read_dir(self.path().join(parent)) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                entries => entries?
-                    .try_for_each(|entry| entry.map(|entry| folders.push(WorkspaceDir::at(entry.path()))))?,
+            let entries = match fs::read_dir(self.path().join(parent)) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                entries => entries?,
+            };
+            for entry in entries {
+                folders.push(WorkspaceDir::at(entry?.path()));
             }
         }
+
         folders.retain(|folder| checked_name("", folder.name()).is_ok() && folder.path().is_dir());
         folders.sort_by_cached_key(|folder| folder.name().to_owned());
         Ok(folders)

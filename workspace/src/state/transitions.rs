@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use self::State::*;
 use crate::{Error, ErrorKind};
 
-/// Where a workspace is in its life.
+/// A workspace's lifecycle state.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -25,15 +25,15 @@ pub enum State {
     Stopping,
     /// It was halted, by a caller or its time to live.
     Halted,
-    /// It was stopped or killed, or it ended well by itself.
+    /// It was stopped or killed, or it exited successfully.
     Stopped,
-    /// It ended badly. The event says why.
+    /// It failed. The event says why.
     Failed,
     /// It is frozen or ended, and nothing may run in it until it is released.
     Quarantined,
 }
 
-/// A quarantine is a mark over whichever of these a workspace is in.
+/// The states that may follow each state. `Quarantined` is absent: it is a marker on top of any of these.
 const TRANSITIONS: [(State, &[State]); 8] = [
     (Prepared, &[Starting]),
     (Starting, &[Running, Stopping, Stopped, Failed]),

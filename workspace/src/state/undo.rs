@@ -1,4 +1,4 @@
-//! A workspace's disks from before it went back to a snapshot, which it keeps until its guest is running.
+//! A workspace's disks from before a rollback to a snapshot, which are kept until its guest is running.
 //!
 //! [`Record::is_rolling_back`] is set from before the disks are replaced until the write that records `Running`.
 //! An owner that finds it set puts the earlier disks back, so a start that fails or is killed loses nothing.
@@ -11,12 +11,12 @@ use crate::Result;
 use crate::error::Cannot;
 
 impl WorkspaceDir {
-    /// Holds links to the earlier disks, baselines and record.
+    /// The `undo/` folder, which holds links to the earlier disks, baselines and record.
     fn undo(&self) -> Self {
         Self::at(self.path().join("undo"))
     }
 
-    /// Sets the disks aside, and then marks `record`.
+    /// Links the current disks into `undo/`, and then sets [`Record::is_rolling_back`].
     pub fn begin_rollback(&self, definition: &Definition, record: &mut Record) -> Result<()> {
         let undo = self.undo();
         self.forget_undo();
@@ -30,9 +30,10 @@ impl WorkspaceDir {
         self.write_record(record)
     }
 
-    /// Puts the earlier disks back, and returns the record that goes with them. That keeps the last event.
+    /// Restores the earlier disks, and returns their record, with the last event of `interrupted`.
     pub(crate) fn undo_rollback(&self, interrupted: Record) -> Result<Record> {
-        let (undo, definition) = (self.undo(), self.definition()?);
+        let undo = self.undo();
+        let definition = self.definition()?;
         let Record { event, boot, ended_on_request, .. } = interrupted;
         let record = Record { event, boot, ended_on_request, ..undo.record()? };
 
@@ -43,7 +44,7 @@ impl WorkspaceDir {
         Ok(record)
     }
 
-    /// Only for a workspace whose stored record is not marked.
+    /// Removes `undo/`. Call it only when the stored record does not have `is_rolling_back` set.
     pub fn forget_undo(&self) {
         let _ = fs::remove_dir_all(self.undo().path());
     }

@@ -44,7 +44,7 @@ impl WorkspaceDir {
         self.0.parent().is_some_and(|parent| parent.ends_with(TEMPORARY))
     }
 
-    /// Whether a caller who is not trusted made it.
+    /// Whether it was created by an untrusted client of a server.
     pub fn is_served(&self) -> bool {
         self.path().join(SERVED_MARK).exists()
     }
@@ -70,7 +70,7 @@ impl WorkspaceDir {
         self.0.join(super::bundle_name(index))
     }
 
-    /// The note of how a file that the workspace boots looked when it was last hashed.
+    /// The file that caches the hash of `part`, which is `kernel` or `rootfs`.
     pub fn stamp(&self, part: &str) -> PathBuf {
         self.0.join(format!("{part}.stamp"))
     }
@@ -92,7 +92,7 @@ impl WorkspaceDir {
         Ok(self.read(RULES)?.unwrap_or_else(|| created_with.clone()))
     }
 
-    /// Several callers may do this at once.
+    /// Replaces the egress rules atomically. Several callers may do this at once.
     pub fn write_rules(&self, rules: &Rules) -> Result<()> {
         Ok(versioned::replace(&self.0.join(RULES), rules)?)
     }
@@ -103,13 +103,14 @@ impl WorkspaceDir {
             return Ok(kept);
         }
         let authority = Authority::new(hosts).cannot("make a certificate authority")?;
-        self.write(AUTHORITY, &authority).map(|()| authority)
+        self.write(AUTHORITY, &authority)?;
+        Ok(authority)
     }
 
-    /// Takes what `parent` knows of its files, and perhaps its certificate authority.
+    /// Links in the cached hashes of `parent`, and its certificate authority if `with_authority`.
     pub fn inherit_from(&self, parent: &Self, with_authority: bool) -> Result<()> {
         let names = ["rootfs.stamp", "kernel.stamp"].into_iter().chain(with_authority.then_some(AUTHORITY));
-        // Each is only ever replaced, and never written to.
+        // Hard links are safe, because these files are replaced and never modified in place.
         super::link(names.filter(|name| parent.0.join(name).exists()), &parent.0, &self.0)
     }
 
@@ -117,7 +118,7 @@ impl WorkspaceDir {
         fs::read(self.0.join(DEFINITION)).map(base::Digest::of).map_err(|_| self.absent())
     }
 
-    /// The file never changes, so it can serve as a lock.
+    /// Opens `workspace.json`. The file never changes, so it can serve as a lock.
     pub(crate) fn open_definition(&self) -> Result<fs::File> {
         fs::File::open(self.0.join(DEFINITION)).map_err(|_| self.absent())
     }
@@ -133,7 +134,7 @@ impl WorkspaceDir {
         self.0.join("egress.trusted")
     }
 
-    /// The definition as the image store needs it: absent if the workspace has just gone.
+    /// The definition, or `None` if the workspace has just been deleted.
     pub fn definition_if_any(&self) -> Result<Option<Definition>, versioned::Error> {
         versioned::read(&self.0.join(DEFINITION))
     }
@@ -169,11 +170,12 @@ impl WorkspaceDir {
         self.write(RESULT, result)
     }
 
-    /// Removes the last boot's result and kill_note, and whatever a kill left half written.
+    /// Removes the last boot's result and kill note, and any file that a killed process left half written.
     pub fn clear_for_boot(&self) {
-        versioned::half_written(&self.0)
-            .chain([RESULT, KILL_NOTE].map(|file| self.0.join(file)))
-            .for_each(|path| _ = fs::remove_file(path));
+        let last_boot = [RESULT, KILL_NOTE].map(|file| self.0.join(file));
+        for path in versioned::half_written(&self.0).chain(last_boot) {
+            let _ = fs::remove_file(path);
+        }
     }
 
     pub(crate) fn read<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
@@ -184,12 +186,15 @@ impl WorkspaceDir {
     }
 
     fn require<T: DeserializeOwned>(&self, file: &str) -> Result<T> {
-        let whole = || !self.is_temporary() && self.0.exists() && !self.0.join(file).exists();
-        let missing = || match whole() {
-            true => self.damaged(format_args!("{} is missing", self.0.join(file).display())),
-            false => self.absent(),
-        };
-        self.read(file)?.ok_or_else(missing)
+        if let Some(content) = self.read(file)? {
+            return Ok(content);
+        }
+
+        let path = self.0.join(file);
+        if !self.is_temporary() && self.0.exists() && !path.exists() {
+            return Err(self.damaged(format_args!("{} is missing", path.display())));
+        }
+        Err(self.absent())
     }
 
     fn damaged(&self, what: impl std::fmt::Display) -> Error {
@@ -202,10 +207,11 @@ impl WorkspaceDir {
 
     pub(crate) fn write(&self, file: &str, content: &impl Serialize) -> Result<()> {
         let path = self.0.join(file);
-        Ok(if self.is_temporary() {
-            versioned::write_lightly(&path, content)
+        if self.is_temporary() {
+            versioned::write_lightly(&path, content)?;
         } else {
-            versioned::replace(&path, content)
-        }?)
+            versioned::replace(&path, content)?;
+        }
+        Ok(())
     }
 }

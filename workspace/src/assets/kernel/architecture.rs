@@ -13,14 +13,15 @@ macro_rules! configuration {
 }
 
 pub struct Architecture {
-    /// Rust's first.
+    /// Rust's name for it, and then Debian's.
     names: [&'static str; 2],
-    /// What is laid over `tinyconfig`.
+    /// The Kconfig options to apply on top of `tinyconfig`.
     pub configuration: &'static str,
-    /// What Linux's `make` calls it, and its kernel.
+    /// The value of `ARCH` for Linux's `make`.
     pub make_name: &'static str,
+    /// The `make` target that builds the kernel.
     pub make_target: &'static str,
-    /// Where that leaves the kernel.
+    /// The built kernel's path in the source tree.
     pub product: &'static str,
     cross_compiler: Tool,
 }
@@ -48,11 +49,12 @@ pub const OWN: &Architecture = &ALL[cfg!(target_arch = "aarch64") as usize];
 
 impl Architecture {
     pub fn named(name: &str) -> Result<&'static Self> {
-        let found = ALL.iter().find(|one| one.names.contains(&&*name.trim().to_ascii_lowercase()));
+        let name = name.trim().to_ascii_lowercase();
+        let found = ALL.iter().find(|architecture| architecture.names.contains(&name.as_str()));
         found.ok_or_else(|| Error::invalid("a kernel can be built for amd64 or arm64", "Name one of them."))
     }
 
-    /// The compiler that this host needs for it, if its own will not do.
+    /// The cross compiler to use, unless this is the host's architecture.
     pub fn cross_compiler(&self) -> Option<Tool> {
         (self.names != OWN.names).then_some(self.cross_compiler)
     }

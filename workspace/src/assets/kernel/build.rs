@@ -78,17 +78,19 @@ impl<'a> Source<'a> {
                 Ok(packages.unpack(PACKAGE, version, scratch)?.join(format!("usr/src/{PACKAGE}.tar.xz")))
             }
             Self::Upstream => {
-                let (path, download) = (scratch.join("linux.tar.xz"), fetch::fetch(UPSTREAM, progress)?);
+                let path = scratch.join("linux.tar.xz");
+                let download = fetch::fetch(UPSTREAM, progress)?;
                 let (digest, _) = File::create(&path)
                     .and_then(|file| Digest::copy(download, file))
                     .cannot("download Linux")?;
-                expect_hash(UPSTREAM, parse_sha256(UPSTREAM_SHA256)?, digest).map(|()| path)
+                expect_hash(UPSTREAM, parse_sha256(UPSTREAM_SHA256)?, digest)?;
+                Ok(path)
             }
         }
     }
 }
 
-/// Puts in `folder` a kernel, its record, its whole configuration and the source that it was built from.
+/// Builds a kernel, and copies it into `folder` with its build record, full configuration and source tarball.
 pub fn export(
     architecture: &Architecture,
     tarball: Option<&Path>,
@@ -100,13 +102,14 @@ pub fn export(
     let scratch = fs::create_dir_all(folder).and_then(|()| tempfile::tempdir_in(folder)).cannot(&action)?;
     let built = build(architecture, tarball, packages, progress)?;
     let source = Source::choose(tarball, packages)?.tarball(scratch.path(), packages, progress)?;
+
     let files = ["vmlinux", "build.json", "config"].map(|name| built.path.with_file_name(name));
-    let copy = |file: &PathBuf| {
-        let draft = scratch.path().join("draft");
-        fs::copy(file, &draft)
-            .and_then(|_| fs::rename(&draft, folder.join(file.file_name().unwrap_or_default())))
-    };
-    files.iter().chain([&source]).try_for_each(copy).cannot(&action)
+    let temp_path = scratch.path().join("draft");
+    for file in files.iter().chain([&source]) {
+        fs::copy(file, &temp_path).cannot(&action)?;
+        fs::rename(&temp_path, folder.join(file.file_name().unwrap_or_default())).cannot(&action)?;
+    }
+    Ok(())
 }
 
 pub fn build(
@@ -123,15 +126,19 @@ pub fn build(
             remedy,
         ));
     }
+
     let source = Source::choose(tarball, packages)?;
-    let (identity, cache) = (source.identity()?, cache_dir()?);
+    let identity = source.identity()?;
+    let cache = cache_dir()?;
     let key = Digest::of(format!("{identity}\n{}", architecture.configuration)).hex();
-    let (result, builds) = (cache.join("kernels").join(&key), cache.join("builds"));
+    let output_dir = cache.join("kernels").join(&key);
+    let builds = cache.join("builds");
 
     LockedFolder::collect_abandoned(&builds);
     let lock =
         LockedFolder::acquire(&builds.join(&key)).cannot(format_args!("create {}", builds.display()))?;
-    let (path, record) = (result.join("vmlinux"), result.join("build.json"));
+    let path = output_dir.join("vmlinux");
+    let record = output_dir.join("build.json");
     let hash = |path: &Path| File::open(path).and_then(|file| hash_file(&file));
     if let Ok(Some(built)) = versioned::read::<Built>(&record)
         && hash(&path).is_ok_and(|actual| actual == built.sha256)
@@ -139,18 +146,19 @@ pub fn build(
         return Ok(Built { path, ..built });
     }
 
-    packages
-        .provide(&[&TOOLS, architecture.cross_compiler().as_slice()].concat(), "building the guest kernel")?;
+    let tools = [&TOOLS, architecture.cross_compiler().as_slice()].concat();
+    packages.provide(&tools, "building the guest kernel")?;
     progress.notice(&format!("building the guest kernel from {identity}; this takes some minutes, once"));
     let tree = tempfile::tempdir_in(lock.path()).cannot("make a scratch folder")?;
     compile(architecture, &source.tarball(lock.path(), packages, progress)?, tree.path(), progress)?;
-    let keep = || {
-        fs::create_dir_all(&result)?;
-        fs::rename(tree.path().join(".config"), result.join("config"))?;
+
+    let move_to_cache = || {
+        fs::create_dir_all(&output_dir)?;
+        fs::rename(tree.path().join(".config"), output_dir.join("config"))?;
         fs::rename(tree.path().join(architecture.product), &path)?;
         hash(&path)
     };
-    let built = Built { sha256: keep().cannot("keep the kernel")?, source: identity, path };
+    let built = Built { sha256: move_to_cache().cannot("keep the kernel")?, source: identity, path };
     versioned::write(&record, &built)?;
     Ok(built)
 }
@@ -167,12 +175,10 @@ fn compile(architecture: &Architecture, tarball: &Path, tree: &Path, progress: &
         let mut make = Command::new("make");
         make.args([&format!("-j{jobs}"), &format!("ARCH={}", architecture.make_name), target])
             .current_dir(tree);
-        make.args(
-            architecture
-                .cross_compiler()
-                .map(|gcc| format!("CROSS_COMPILE={}", gcc.sign.trim_end_matches("gcc"))),
-        );
-        // Nothing of this host or this moment goes into the kernel, so a build can be repeated.
+        if let Some(gcc) = architecture.cross_compiler() {
+            make.arg(format!("CROSS_COMPILE={}", gcc.sign.trim_end_matches("gcc")));
+        }
+        // Keep the host's name, user and clock out of the kernel, so that the build is reproducible.
         make.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).envs([
             ("KBUILD_BUILD_TIMESTAMP", "1970-01-01"),
             ("KBUILD_BUILD_USER", "microagent"),
@@ -181,6 +187,7 @@ fn compile(architecture: &Architecture, tarball: &Path, tree: &Path, progress: &
         ]);
         run_step(progress, label, amount, make)
     };
+
     let path = tree.join(".config");
     make("Configuring Linux", "tinyconfig", Amount::Unknown)?;
     let appended = File::options()
@@ -190,8 +197,8 @@ fn compile(architecture: &Architecture, tarball: &Path, tree: &Path, progress: &
     appended.cannot("configure Linux")?;
     make("Configuring Linux", "olddefconfig", Amount::Unknown)?;
 
-    let dropped =
-        config::dropped(architecture.configuration, &fs::read_to_string(&path).cannot("configure Linux")?);
+    let actual = fs::read_to_string(&path).cannot("configure Linux")?;
+    let dropped = config::dropped(architecture.configuration, &actual);
     if !dropped.is_empty() {
         let message = format!("the kernel's configuration dropped {}", dropped.join(", "));
         return Err(Error::invalid(

@@ -9,7 +9,7 @@ fn settings(config: &str) -> impl Iterator<Item = (&str, &str)> {
     })
 }
 
-/// The settings of `wanted` that do not hold in `result`. Kconfig drops an option in silence when
+/// The settings of `wanted` that do not hold in `result`. Kconfig silently drops an option when
 /// something that it depends on is off.
 pub fn dropped(wanted: &str, result: &str) -> Vec<String> {
     let result: HashMap<_, _> = settings(result).collect();

@@ -20,6 +20,7 @@ pub fn fetch(url: &str, progress: &dyn Progress) -> Result<Download> {
         |error| Error::invalid(format!("the address is not valid: {error}"), "Give an http or https URL.");
     let url = reqwest::Url::parse(url).map_err(not_a_url)?;
     let origin = format!("{}{}", url.origin().ascii_serialization(), url.path());
+
     let client = rootfs::http_client()?.timeout(Duration::from_secs(60)).build();
     let response = client.and_then(|client| client.get(url).send()?.error_for_status()).map_err(|error| {
         if let Some(failure) = rootfs::proxy_failure(&error) {
@@ -36,6 +37,7 @@ pub fn fetch(url: &str, progress: &dyn Progress) -> Result<Download> {
             "Check the address and the network, or download it yourself and give the file.",
         )
     })?;
+
     let amount = response.content_length().map_or(Amount::Unknown, Amount::Bytes);
     Ok(Download { task: progress.begin(&format!("Downloading {origin}"), amount), origin, response })
 }

@@ -3,8 +3,8 @@
 //! ```text
 //! kernels/HEX.vmlinux   a kernel, named by its SHA-256
 //! kernels/HEX.json      where it came from
-//! kernels/HEX.stamp     how the file looked when it was last hashed
-//! kernels/default.json  the record of the one that boots
+//! kernels/HEX.stamp     its cached hash, valid while the file is unchanged
+//! kernels/default.json  the record of the default kernel
 //! ```
 
 mod architecture;
@@ -89,13 +89,13 @@ fn open(path: &Path) -> Result<File> {
     })
 }
 
-/// A kernel that has the hash that it should.
+/// A kernel whose hash matches the expected one.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct VerifiedKernel {
     /// Its file.
     pub path: PathBuf,
-    /// That hash.
+    /// Its SHA-256.
     pub sha256: String,
 }
 
@@ -107,12 +107,13 @@ pub struct Kernels<'a> {
 
 impl Kernels<'_> {
     pub fn build(&self, source: Option<&Path>) -> Result<KernelInfo> {
-        Ok(self.describe(&self.build_with(source, &Packages::new(self.progress, false))?, true))
+        let record = self.build_with(source, &Packages::new(self.progress, false))?;
+        Ok(self.describe(&record, true))
     }
 
     pub fn export(&self, arch: Option<&str>, source: Option<&Path>, folder: &Path) -> Result<()> {
-        let (architecture, progress) = (arch.map_or(Ok(OWN), Architecture::named)?, self.progress);
-        build::export(architecture, source, folder, &Packages::new(progress, false), progress)
+        let architecture = arch.map_or(Ok(OWN), Architecture::named)?;
+        build::export(architecture, source, folder, &Packages::new(self.progress, false), self.progress)
     }
 
     pub fn install_from(&self, source: &KernelSource, sha256: Option<&str>) -> Result<KernelInfo> {
@@ -132,24 +133,33 @@ impl Kernels<'_> {
     }
 
     pub fn verify(&self, path: Option<&Path>, sha256: Option<&str>) -> Result<VerifiedKernel> {
-        let default = || {
-            let none =
-                || Error::new(ErrorKind::NotFound, "no kernel is installed", "Run `microagent setup`.");
-            self.default_record()?.map(|record| record.sha256).ok_or_else(none)
+        let default_hash = || {
+            self.default_sha256()?.ok_or_else(|| {
+                Error::new(ErrorKind::NotFound, "no kernel is installed", "Run `microagent setup`.")
+            })
         };
-        let path = path
-            .map_or_else(|| default().map(|sha256| self.file(sha256, "vmlinux")), |path| Ok(path.into()))?;
-        let expected =
-            sha256.map_or_else(|| self.recorded_hash(&path).map_or_else(default, Ok), parse_sha256)?;
+        let path = match path {
+            Some(path) => path.to_owned(),
+            None => self.file(default_hash()?, "vmlinux"),
+        };
+        let expected = match sha256 {
+            Some(text) => parse_sha256(text)?,
+            None => match self.recorded_hash(&path) {
+                Some(recorded) => recorded,
+                None => default_hash()?,
+            },
+        };
+
         let actual = hash_file(&open(&path)?).cannot(format_args!("read {}", path.display()))?;
-        expect_hash(path.display(), expected, actual).map(|()| VerifiedKernel { path, sha256: actual.hex() })
+        expect_hash(path.display(), expected, actual)?;
+        Ok(VerifiedKernel { path, sha256: actual.hex() })
     }
 
     pub fn list(&self) -> Result<Vec<KernelInfo>> {
         let default = self.default_record()?.map(|record| record.sha256);
         let mut kernels = Vec::new();
-        for path in fs::read_dir(self.kernels_dir()).into_iter().flatten().flatten().map(|entry| entry.path())
-        {
+        for entry in fs::read_dir(self.kernels_dir()).into_iter().flatten().flatten() {
+            let path = entry.path();
             if path.extension() == Some("json".as_ref()) && !path.ends_with(DEFAULT_RECORD) {
                 let record = versioned::read::<Record>(&path)?;
                 kernels.extend(record.map(|record| self.describe(&record, Some(record.sha256) == default)));
@@ -165,11 +175,14 @@ impl Kernels<'_> {
         let (path, recorded) = match path {
             Some(path) => (path.to_owned(), self.recorded_hash(path)),
             None => {
-                let build = || self.obtain(&Packages::new(self.progress, false));
-                let sha256 = self.default_record()?.map_or_else(build, Ok)?.sha256;
+                let sha256 = match self.default_record()? {
+                    Some(record) => record.sha256,
+                    None => self.install_default(&Packages::new(self.progress, false))?.sha256,
+                };
                 (self.file(sha256, "vmlinux"), Some(sha256))
             }
         };
+
         let file = open(&path)?;
         if let Some(expected) = recorded {
             let actual = hash_if_changed(&file, &self.file(expected, "stamp")).cannot("read the kernel")?;
@@ -189,30 +202,32 @@ impl Kernels<'_> {
         self.file(sha256, "json").exists()
     }
 
-    /// Makes sure of a sound default kernel. One of our own is replaced if this program would make
-    /// another; one that the user installed is left alone.
+    /// Ensures that there is a default kernel. One that we built or unpacked is replaced if it is damaged or out of
+    /// date. One that the user installed is left alone.
     pub fn provide(&self, packages: &Packages<'_>) -> Result<KernelInfo> {
-        let is_current = |record: &Record, built_with| {
-            embedded_kernel().map_or(built_with == Digest::of(OWN.configuration), |(built, _)| {
-                built.sha256 == record.sha256
-            })
+        let should_keep = |record: &Record| {
+            let Some(built_with) = record.configuration else { return true };
+            let is_current = match embedded_kernel() {
+                Some((built, _)) => built.sha256 == record.sha256,
+                None => built_with == Digest::of(OWN.configuration),
+            };
+            is_current && self.verify(None, None).is_ok()
         };
-        let keep = |record: &Record| {
-            record
-                .configuration
-                .is_none_or(|built_with| is_current(record, built_with) && self.verify(None, None).is_ok())
+        let record = match self.default_record()? {
+            Some(record) if should_keep(&record) => record,
+            _ => self.install_default(packages)?,
         };
-        let record = self.default_record()?.filter(keep).map_or_else(|| self.obtain(packages), Ok)?;
         Ok(self.describe(&record, true))
     }
 
-    /// Installs the kernel that this program carries, and builds one if it carries none.
-    fn obtain(&self, packages: &Packages<'_>) -> Result<Record> {
+    /// Installs the embedded kernel, or builds one if none is embedded.
+    fn install_default(&self, packages: &Packages<'_>) -> Result<Record> {
         let Some((built, packed)) = embedded_kernel() else { return self.build_with(None, packages) };
         self.install(packed.open()?, built.source, Some(built.sha256), Some(Digest::of(OWN.configuration)))
     }
 
-    /// Nothing locks this folder, so only a file's age shows that its writer has gone.
+    /// Removes partial files that are over an hour old. Nothing locks this folder, so only age shows that a
+    /// writer died.
     pub fn collect_half_installed(&self) {
         let age = |path: &PathBuf| path.metadata().ok()?.modified().ok()?.elapsed().ok();
         for path in versioned::half_written(&self.kernels_dir()) {
@@ -250,13 +265,14 @@ impl Kernels<'_> {
         expect_hash(&source, expected.unwrap_or(sha256), sha256)?;
         vmm::check_kernel(&copy)?;
 
-        let mut keep = || {
+        let mut store = || {
             let mut file = AtomicWriteFile::open(self.file(sha256, "vmlinux"))?;
             std::io::Seek::rewind(&mut copy)?;
             std::io::copy(&mut copy, file.as_file_mut())?;
             file.commit()
         };
-        keep().cannot(&action)?;
+        store().cannot(&action)?;
+
         let record =
             Record { sha256, source, installed_at: base::text::timestamp(SystemTime::now()), configuration };
         versioned::write(&self.file(sha256, "json"), &record)?;
@@ -276,12 +292,11 @@ impl Kernels<'_> {
     }
 
     fn describe(&self, record: &Record, default: bool) -> KernelInfo {
-        let (source, installed_at) = (base::text::printable(&record.source), record.installed_at.clone());
         KernelInfo {
             path: self.file(record.sha256, "vmlinux"),
             sha256: record.sha256.hex(),
-            source,
-            installed_at,
+            source: base::text::printable(&record.source),
+            installed_at: record.installed_at.clone(),
             default,
         }
     }

@@ -1,4 +1,4 @@
-//! `local/busybox`, from the static BusyBox that this program carries, or else the distribution's.
+//! `local/busybox`, from the static BusyBox that is embedded in this program, or else the distribution's.
 
 use std::fs::{self, File};
 use std::io;
@@ -33,7 +33,7 @@ pub fn make(scratch: &Path, packages: &Packages<'_>) -> Result<(PathBuf, RunConf
     Ok((layer, RunConfig { cmd: vec!["sh".into()], ..RunConfig::default() }))
 }
 
-/// The program, and the paths of its commands.
+/// Finds a static BusyBox from the distribution. Returns the binary, and the paths of its applets.
 fn find(scratch: &Path, packages: &Packages<'_>) -> Result<(Vec<u8>, String)> {
     // The package is not installed, since that would replace the host's own BusyBox.
     let candidates = match packages.offered(PACKAGE)? {
@@ -44,6 +44,7 @@ fn find(scratch: &Path, packages: &Packages<'_>) -> Result<(Vec<u8>, String)> {
         // Alpine's static one has a name of its own.
         None => ["busybox", "busybox.static"].into_iter().flat_map(which::which_all).flatten().collect(),
     };
+
     let is_static =
         |binary: &Vec<u8>| goblin::elf::Elf::parse(binary).is_ok_and(|elf| elf.interpreter.is_none());
     let found = candidates.into_iter().find_map(|path| Some((fs::read(&path).ok().filter(is_static)?, path)));
@@ -57,6 +58,7 @@ fn find(scratch: &Path, packages: &Packages<'_>) -> Result<(Vec<u8>, String)> {
         };
         Error::new(ErrorKind::Unsupported, "local/busybox needs a static BusyBox, and none was found", remedy)
     })?;
+
     let applets = Command::new(path).arg("--list-full").output().cannot("list BusyBox's commands")?.stdout;
     Ok((binary, String::from_utf8_lossy(&applets).into()))
 }

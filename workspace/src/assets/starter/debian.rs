@@ -32,19 +32,23 @@ const TOOLS: [Tool; 3] = [
 
 /// The image's one layer, from the cache if it was made before.
 pub fn make(packages: &Packages<'_>, progress: &dyn Progress) -> Result<(PathBuf, RunConfig)> {
-    let (suite, cache) = (suite(), cache_dir()?);
+    let suite = suite();
+    let cache = cache_dir()?;
     let name = format!("debian-{suite}-{}.tar", Digest::of(OPTIONS.concat()).short());
     let layer = cache.join(&name);
     let scratch = LockedFolder::acquire(&cache.join("builds").join(&name)).cannot("make a scratch folder")?;
+
     if !layer.exists() {
         packages.provide(&TOOLS, "local/debian")?;
         progress
             .notice(&format!("making local/debian from Debian {suite}; this takes a minute or two, once"));
-        let (mut bootstrap, partial) = (Command::new("mmdebstrap"), scratch.path().join(name));
-        // mmdebstrap copies these two from the host, and the guest should know nothing of it.
-        let forget_host = r#"--customize-hook=rm -f "$1/etc/hostname" "$1/etc/resolv.conf""#;
-        bootstrap.args(OPTIONS).args([forget_host, &suite]).arg(&partial);
+        let partial = scratch.path().join(name);
+        // mmdebstrap copies these two files from the host, and the guest should know nothing about the host.
+        let remove_host_files = r#"--customize-hook=rm -f "$1/etc/hostname" "$1/etc/resolv.conf""#;
+        let mut bootstrap = Command::new("mmdebstrap");
+        bootstrap.args(OPTIONS).args([remove_host_files, &suite]).arg(&partial);
         run_step(progress, "Bootstrapping Debian", Amount::Unknown, bootstrap)?;
+
         fs::File::open(&partial).and_then(|file| file.sync_all()).cannot("keep the Debian layer")?;
         fs::rename(&partial, &layer).cannot("keep the Debian layer")?;
     }
@@ -60,10 +64,13 @@ pub fn is_outdated(image: &Image) -> bool {
     image.layer_count() == 1 && image.config.cmd == ["bash"] && image.config.env == ["LANG=C.UTF-8"]
 }
 
-/// A Debian host is sure to have the keys for its own release.
+/// The release to bootstrap. A Debian host uses its own, since it is sure to have the keys for that.
 fn suite() -> String {
     let release = fs::read_to_string("/etc/os-release").unwrap_or_default();
     let field =
         |name| release.lines().find_map(|line| line.strip_prefix(name)).map(|value| value.trim_matches('"'));
-    field("VERSION_CODENAME=").filter(|_| field("ID=") == Some("debian")).unwrap_or("stable").into()
+    match field("VERSION_CODENAME=") {
+        Some(codename) if field("ID=") == Some("debian") => codename.into(),
+        _ => "stable".into(),
+    }
 }

@@ -55,7 +55,7 @@ pub struct StarterImages<'a> {
 }
 
 impl StarterImages<'_> {
-    /// If `image` is the one that this program carries, makes sure that it is in the store.
+    /// If `image` is the embedded BusyBox image, ensures that it is in the store.
     pub fn unpack_embedded(&self, image: &ImageRef) -> Result<()> {
         let busybox = StarterImage::Busybox;
         if let ImageRef::Named(name) = image
@@ -69,7 +69,8 @@ impl StarterImages<'_> {
     }
 
     pub fn provide(&self, image: StarterImage, packages: &Packages<'_>) -> Result<ImageInfo> {
-        let (name, progress) = (image.name().parse()?, self.progress);
+        let name = image.name().parse()?;
+        let progress = self.progress;
         let scratch =
             LockedFolder::acquire(&self.state.path().join("setup")).cannot("make a scratch folder")?;
         if self.store.has(&name)? {
@@ -79,6 +80,7 @@ impl StarterImages<'_> {
             }
             progress.notice("renewing local/debian; workspaces that were made from the old one keep it");
         }
+
         let (layer, config) = match image {
             StarterImage::Busybox => busybox::make(scratch.path(), packages)?,
             StarterImage::Debian => debian::make(packages, progress)?,

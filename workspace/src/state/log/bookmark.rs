@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 
 use super::{Log, LogReader};
 
-/// The end that a log had. It holds no descriptor.
+/// The position of a log's end at some moment. It holds no file descriptor.
 pub struct Bookmark {
     log: Log,
     /// The inode and the length of the newer file, if there was one.
@@ -21,12 +21,13 @@ impl Log {
 }
 
 impl Bookmark {
-    /// Reads what has been added since. If the marked file has been dropped, that is all there is.
+    /// Reads what was added after the bookmark. If the marked file has been rotated away, it reads the whole log.
     pub fn reader(self) -> LogReader {
         let marked = self.end.and_then(|(inode, len)| {
-            let mut files = [self.log.path.clone(), self.log.older()].into_iter().flat_map(File::open);
+            let mut files = [self.log.path.clone(), self.log.rotated_path()].into_iter().flat_map(File::open);
             let mut file = files.find(|file| file.metadata().is_ok_and(|file| file.ino() == inode))?;
-            file.seek(SeekFrom::Start(len)).ok().map(|_| file)
+            file.seek(SeekFrom::Start(len)).ok()?;
+            Some(file)
         });
         let mut reader = self.log.reader(|| false);
         reader.file = marked.or(reader.file);
