@@ -20,21 +20,21 @@ use crate::vm::{
 };
 use crate::{Error, ErrorKind, Result};
 
-/// QEMU's machine has eight slots, and the rest are spoken for.
+/// QEMU's machine has eight device slots, and the other devices take the rest.
 const MAX_EMULATED_VOLUMES: usize = 3;
 
 /// A workspace whose kernel and image are checked and open.
 pub struct Boot {
     pub folder: WorkspaceDir,
     pub definition: Definition,
-    /// As it stands before this boot.
+    /// The record as it stands before this boot.
     pub record: Record,
     pub selected: SelectedBackend,
     pub kernel: File,
     /// Absent for a run that was given a kernel of its own.
     pub kernel_sha256: Option<Digest>,
     pub base: File,
-    /// Saved memory keeps the size in `record` instead.
+    /// Ignored when `memory` is restored, which keeps the size in `record`.
     pub resources: Resources,
     /// The folder of the saved memory to restore.
     pub memory: Option<PathBuf>,
@@ -55,9 +55,9 @@ pub enum Purpose {
         /// For the event that records the start.
         detail: String,
     },
-    /// Its setup lines. No port is published.
+    /// Running the workspace's setup lines. No port is published.
     Setup,
-    /// Reading and writing its files. It is connected to nothing, and takes none of the host's capacity.
+    /// Reading and writing the workspace's files. The VM has no network, and takes none of the host's capacity.
     Maintenance,
 }
 
@@ -93,7 +93,8 @@ impl Boot {
         owner: impl FnOnce() -> Result<File>,
         purpose: Purpose,
     ) -> Result<RunningVm> {
-        let (folder, definition) = (&self.folder, &self.definition);
+        let folder = &self.folder;
+        let definition = &self.definition;
         let resources = if self.memory.is_some() { self.record.resources } else { self.resources };
         let is_maintenance = matches!(purpose, Purpose::Maintenance);
         let (lifetime, boot_record) = match &purpose {
@@ -111,11 +112,17 @@ impl Boot {
             definition.volumes.len(),
         );
         self.selected.check_volumes(definition.volumes.len())?;
-        let admit = || context.state.admit(context.capacity, resources.memory_mib);
-        let slot = (!is_maintenance).then(admit).transpose()?;
-        let trace_path = definition.trace_devices.as_ref().filter(|_| boot_record.is_some());
-        let create = |path| File::create(path).cannot(format_args!("write the trace {path:?}"));
-        let trace = trace_path.map(create).transpose()?;
+        let slot = if is_maintenance {
+            None
+        } else {
+            Some(context.state.admit(context.capacity, resources.memory_mib)?)
+        };
+        let trace = match &definition.trace_devices {
+            Some(path) if boot_record.is_some() => {
+                Some(File::create(path).cannot(format_args!("write the trace {path:?}"))?)
+            }
+            _ => None,
+        };
 
         let mut configuration = self.configuration(lifetime)?;
         // The file grows now, and the guest grows its filesystem, at this boot or else the next.
@@ -181,8 +188,15 @@ impl Boot {
             Some(_) => (record.kernel_sha256, record.init_sha256),
             None => (self.kernel_sha256, init_sha256()),
         };
-        let (identity, detail) = (identity.clone(), detail.into());
-        BootRecord { record, identity, detail, kernel_sha256, init_sha256, ttl: self.definition.ttl }
+
+        BootRecord {
+            record,
+            identity: identity.clone(),
+            detail: detail.into(),
+            kernel_sha256,
+            init_sha256,
+            ttl: self.definition.ttl,
+        }
     }
 
     /// What init is told, apart from the network and the volumes.
@@ -232,7 +246,7 @@ impl Boot {
             let stack = stacks.iter().find(|stack| stack.base == bundle_name(index));
             let path = if stack.is_some() { folder.bundle(index) } else { volume.source.clone() };
             if matches!(purpose, Purpose::Maintenance) && !path.exists() {
-                // Its loss must not lock away the files on the other disks.
+                // A missing disk must not prevent access to the files on the other disks.
                 progress.notice(&format!(
                     "the disk {path:?} is missing, so nothing is mounted on {:?}",
                     volume.mountpoint

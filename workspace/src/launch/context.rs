@@ -26,7 +26,7 @@ pub struct Context {
     pub policy: Policy,
     pub cancel: Option<Cancel>,
     pub capacity: Capacity,
-    /// Whether no guest starts warm.
+    /// Whether warm starts are turned off.
     pub is_cold: bool,
     pub emulation_noticed: Arc<Once>,
 }
@@ -54,10 +54,10 @@ impl Context {
     }
 
     pub fn check_not_cancelled(&self) -> Result<()> {
-        self.cancel.iter().try_for_each(Cancel::check)
+        self.cancel.as_ref().map_or(Ok(()), Cancel::check)
     }
 
-    /// The back end for a guest that is about to start. Emulation is never chosen in silence.
+    /// The back end for a guest that is about to start. A fallback to emulation gives a notice, once.
     pub fn select_backend(&self) -> Result<SelectedBackend> {
         let selected = SelectedBackend::select(self.backend)?;
         require_tools(selected.needs(), "the emulated back end")?;

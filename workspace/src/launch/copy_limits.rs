@@ -19,11 +19,12 @@ impl Context {
         let root =
             folder.disks().list(definition).map_or(folder.disk(), |disks| folder.path().join(disks[0].top()));
         let disks = [self.base_path(definition), root].into_iter().chain(volumes);
-        let held = disks.filter_map(|path| path.metadata().ok()).map(|disk| disk.len()).sum::<u64>();
-        INFLATION * (held + (u64::from(definition.resources.memory_mib) << 20))
+        let disk_bytes = disks.filter_map(|path| path.metadata().ok()).map(|disk| disk.len()).sum::<u64>();
+        let memory_bytes = u64::from(definition.resources.memory_mib) << 20;
+        INFLATION * (disk_bytes + memory_bytes)
     }
 
-    /// A caller who could leave a symlink on the host could swap it in after a path has been checked.
+    /// The rules for a copy to the host. A server's callers get no symlinks, which could redirect a checked path.
     pub fn copy_rules(&self, folder: &WorkspaceDir, definition: &Definition) -> Rules {
         let rules = Rules::on_host(self.copy_limit(folder, definition));
         self.policy.bound_copy(rules.skipping_links(folder.is_served()))

@@ -23,19 +23,19 @@ use crate::{Error, ErrorKind, Result};
 /// A workspace that has been laid out under `runs/`. If it is dropped, it is removed.
 pub struct Draft {
     pub scratch: LockedFolder,
-    /// Its image is open, and so stays until the workspace pins it.
+    /// This holds the image open, so the image cannot be removed before the workspace pins it.
     pub boot: Boot,
     pub config: RunConfig,
     pub image: Option<ImageInfo>,
 }
 
 impl Draft {
-    /// Boots it where it is. Its supervisor removes it when the VM ends.
+    /// Boots the draft where it is. Its supervisor removes it when the VM ends.
     pub fn launch_throwaway(self, context: &Context, purpose: Purpose) -> Result<RunningVm> {
         self.boot.launch(context, || Ok(self.scratch.give_away()), purpose)
     }
 
-    /// Moves it into place. Returns it ready to boot there, and the lock that owns it.
+    /// Moves the draft into place. Returns it ready to boot there, and the lock that owns it.
     pub fn keep(self, context: &Context) -> Result<(Boot, File)> {
         let folder = context.state.kept_folder(self.boot.folder.name());
         let owner = context.keep(self.scratch, self.boot.record.clone())?;
@@ -53,8 +53,8 @@ impl Context {
                 match LockedFolder::try_acquire(&path)? {
                     Some(scratch) if fs::read_dir(&path)?.next().is_none() => {
                         // The state directory may be one that others can read.
-                        return fs::set_permissions(&path, Permissions::from_mode(0o700))
-                            .map(|()| Some(scratch));
+                        fs::set_permissions(&path, Permissions::from_mode(0o700))?;
+                        return Ok(Some(scratch));
                     }
                     Some(abandoned) => drop(abandoned),
                     None => std::thread::sleep(Duration::from_millis(10)),
@@ -62,11 +62,15 @@ impl Context {
             }
             Ok::<_, std::io::Error>(None)
         };
-        let claimed = claim().cannot(format_args!("create {}", path.display()))?;
-        let scratch = claimed
-            .filter(|_| !self.state.kept_folder(name).path().exists())
-            .ok_or_else(|| name_taken(name))?;
-        self.policy.claim_for_caller(&self.state, &WorkspaceDir::at(scratch.path())).map(|()| scratch)
+
+        let Some(scratch) = claim().cannot(format_args!("create {}", path.display()))? else {
+            return Err(name_taken(name));
+        };
+        if self.state.kept_folder(name).path().exists() {
+            return Err(name_taken(name));
+        }
+        self.policy.claim_for_caller(&self.state, &WorkspaceDir::at(scratch.path()))?;
+        Ok(scratch)
     }
 
     /// Fetches what the plan needs, and writes its disks and its definition.
@@ -74,10 +78,12 @@ impl Context {
         if let Some(snapshot) = &plan.snapshot {
             return self.draft_from_snapshot(plan, snapshot, is_run);
         }
+
         let selected = self.select_backend()?;
         selected.check_volumes(plan.volumes.len())?;
         let scratch = self.claim(&plan.name)?;
         let folder = WorkspaceDir::at(scratch.path());
+
         let (base, base_sha256, file, config, image) = match (&plan.image, &plan.spec.rootfs) {
             (Some(reference), _) => {
                 self.starter_images().unpack_embedded(reference)?;
@@ -96,6 +102,7 @@ impl Context {
             }
         };
         self.check_not_cancelled()?;
+
         let definition = plan.define(base, base_sha256, &config, is_run)?;
         let (kernel, mut kernel_sha256) = self.kernels().open_to_boot(definition.kernel.as_deref())?;
         if kernel_sha256.is_none() && (!is_run || plan.may_keep(&definition)) {
@@ -108,6 +115,7 @@ impl Context {
         self.copy_folders(plan, &definition, &folder)?;
         folder.disks().cover_folders(&definition)?;
         folder.write_definition(&definition)?;
+
         let identity = plan.spec.caller.identify(&plan.name, &plan.spec.caller, selected.backend())?;
         let detail = plan.spec.caller.detail(&format!("created from {}", definition.base.describe()));
         let event = Event::new(&identity, State::Prepared, &detail);
@@ -153,12 +161,8 @@ impl Context {
         let withheld: Vec<_> =
             plan.connectivity.source_files().chain(private).chain([self.state.path()]).collect();
 
-        let in_memory = definition
-            .extras
-            .for_init(&plan.volumes)?
-            .tmpfs
-            .into_iter()
-            .map(|tmpfs| (tmpfs.mountpoint, false));
+        let extras = definition.extras.for_init(&plan.volumes)?;
+        let in_memory = extras.tmpfs.into_iter().map(|tmpfs| (tmpfs.mountpoint, false));
         let on_disks = plan.volumes.iter().map(|volume| (volume.mountpoint.clone(), volume.is_file));
         let mounts: Vec<_> = on_disks
             .chain(in_memory)
@@ -171,23 +175,23 @@ impl Context {
         Ok(())
     }
 
-    /// Makes a finished folder durable, and gives it its place. Returns the lock that owns it.
+    /// Makes a finished folder durable, and moves it into place. Returns the lock that owns it.
     pub fn keep(&self, scratch: LockedFolder, record: Record) -> Result<File> {
         let draft = WorkspaceDir::at(scratch.path());
         let kept = self.state.kept_folder(draft.name());
         let parent = kept.path().parent().unwrap_or(kept.path());
         Journal { folder: draft, record }.commit()?;
+
         let place = || {
             sync_folder(&scratch)?;
             fs::create_dir_all(parent)?;
             fs::rename(scratch.path(), kept.path())
         };
         place().cannot(format_args!("create {}", kept.path().display()))?;
+
         let owner = scratch.give_away();
-        File::open(parent)
-            .and_then(|parent| parent.sync_all())
-            .map(|()| owner)
-            .cannot("sync the state directory")
+        File::open(parent).and_then(|parent| parent.sync_all()).cannot("sync the state directory")?;
+        Ok(owner)
     }
 }
 

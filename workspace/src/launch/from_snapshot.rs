@@ -53,9 +53,8 @@ impl Context {
                 draft.boot.record.resumes = true;
             }
         }
-        if let (true, Base::Image { digest, image_ref, resolved_ref, .. }) =
-            (is_run, &draft.boot.definition.base)
-        {
+
+        if is_run && let Base::Image { digest, image_ref, resolved_ref, .. } = &draft.boot.definition.base {
             let listed = self.store().by_digest(*digest)?.listed;
             draft.image = Some(ImageInfo::of(rootfs::Listed {
                 image_ref: image_ref.clone(),
@@ -75,13 +74,19 @@ impl Context {
         path: &Path,
         is_run: bool,
     ) -> Result<Draft> {
-        let (folder, selected) = (WorkspaceDir::at(scratch.path()), self.select_backend()?);
-        let (manifest, inherited) = (Manifest::read(path, parent)?, parent.definition()?);
-        (!plan.spec.cold).then(|| manifest.check_unchanged(path)).transpose()?;
+        let folder = WorkspaceDir::at(scratch.path());
+        let selected = self.select_backend()?;
+        let manifest = Manifest::read(path, parent)?;
+        let inherited = parent.definition()?;
+        if !plan.spec.cold {
+            manifest.check_unchanged(path)?;
+        }
+
         let rules = parent.rules(&inherited.connectivity.rules)?;
         let mut definition = self.policy.bound_definition(plan.inherit(inherited, rules, is_run)?)?;
         let Manifest { resources, formatted_mib, kernel_sha256, .. } = manifest;
         definition.resources = resources;
+
         let identity = plan.spec.caller.identify(&plan.name, &definition.creator, selected.backend())?;
         let detail = match &plan.snapshot {
             Some((name, tag)) if !tag.is_empty() => format!("created from the snapshot {name}:{tag}"),
@@ -92,22 +97,26 @@ impl Context {
             Record { formatted_mib, ..Record::prepared(event, resources, kernel_sha256, init_sha256()) };
 
         // This keeps the image from being removed until the new workspace pins it.
-        let _image = matches!(definition.base, Base::Image { .. })
-            .then(|| open_quiet_disk(&self.base_path(&definition)))
-            .transpose()?;
+        let _image = match definition.base {
+            Base::Image { .. } => Some(open_quiet_disk(&self.base_path(&definition))?),
+            Base::File(_) => None,
+        };
         let base = self.verified_base(parent, &definition)?;
         let (kernel, current_sha256) = self.verified_kernel(parent, &definition, &record)?;
+
         folder.disks().adopt(&manifest.disks, path)?;
         share_baselines(&definition, path, folder.path())?;
         folder.write_definition(&definition)?;
         folder.inherit_from(parent, plan.connectivity.secrets.is_empty())?;
+
         let memory = (manifest.has_memory && !plan.spec.cold).then(|| path.into());
-        match memory {
-            Some(_) => {
-                (record.init_sha256, record.holds_secrets) = (manifest.init_sha256, manifest.holds_secrets)
-            }
-            None => record.kernel_sha256 = Some(current_sha256),
+        if memory.is_some() {
+            record.init_sha256 = manifest.init_sha256;
+            record.holds_secrets = manifest.holds_secrets;
+        } else {
+            record.kernel_sha256 = Some(current_sha256);
         }
+
         let boot = Boot {
             folder,
             definition,

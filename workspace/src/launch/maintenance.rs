@@ -21,20 +21,26 @@ use crate::{Error, ErrorKind, Result};
 /// The disks that a maintenance VM boots.
 #[derive(Clone, Copy)]
 pub enum MaintenanceDisks<'a> {
-    /// The workspace's, for the holder of this lock on it.
+    /// The workspace's disks, for the holder of this lock on it.
     Owned(&'a File),
-    /// The workspace's, through layers that are thrown away.
+    /// The workspace's disks, under temporary layers that take the writes.
     Shielded,
-    /// Those of the snapshot in this folder, in the same way.
+    /// The disks of the snapshot in this folder, under temporary layers that take the writes.
     Snapshot(&'a [DiskStack], &'a Path),
 }
 
 impl Context {
     /// A scratch folder that has the `frozen` disks of the folder `source` under layers of its own.
-    fn shield(&self, frozen: &[DiskStack], source: &Path, definition: &Definition) -> Result<LockedFolder> {
+    fn temporary_overlay(
+        &self,
+        frozen: &[DiskStack],
+        source: &Path,
+        definition: &Definition,
+    ) -> Result<LockedFolder> {
         let scratch = self.state.private_scratch()?;
         let home = WorkspaceDir::at(scratch.path());
         home.disks().adopt(frozen, source)?;
+
         let mut disks = home.disks().list(definition)?;
         let is_written = |volume: &StoredVolume| volume.is_written_disk() && volume.source.exists();
         for (index, volume) in definition.volumes.iter().enumerate().filter(|(_, volume)| is_written(volume))
@@ -44,7 +50,8 @@ impl Context {
                 symlink(&volume.source, home.bundle(index)).and_then(|()| stack.covered(home.path(), 0));
             disks.push(covered.cannot("add a layer to a disk")?);
         }
-        home.disks().write(&disks).map(|()| scratch)
+        home.disks().write(&disks)?;
+        Ok(scratch)
     }
 
     /// Boots `disks` for `work` alone. None of the workspace's own commands starts, and its state does not change.
@@ -56,10 +63,14 @@ impl Context {
         work: impl FnOnce(Arc<dyn Guest>, &WorkspaceDir, &Definition) -> Result<T>,
     ) -> Result<T> {
         log::debug!("{} is not running, so a maintenance VM boots for `{verb}`", folder.name());
+
         let owner = if let MaintenanceDisks::Owned(owner) = disks { Some(owner) } else { None };
         // A disk too full to record a supervisor's death must not keep files from being rescued.
-        let opened = owner.and_then(|_| Journal::open(folder).ok());
-        let record = opened.map_or_else(|| folder.record(), |journal| Ok(journal.record))?;
+        let journal = owner.and_then(|_| Journal::open(folder).ok());
+        let record = match journal {
+            Some(journal) => journal.record,
+            None => folder.record()?,
+        };
         if record.is_rolling_back {
             let message =
                 format!("the disks of {} could not be put back after a failed rollback", folder.name());
@@ -69,22 +80,30 @@ impl Context {
                 "Free some disk space, and try again.",
             ));
         }
+
         let definition = &folder.definition()?;
-        writes.then(|| record.check_not_resuming(verb, folder.name())).transpose()?;
+        if writes {
+            record.check_not_resuming(verb, folder.name())?;
+        }
         let (kernel, kernel_sha256) = self.verified_kernel(folder, definition, &record)?;
         // The root filesystem is not checked, so that files can be rescued from over a damaged one.
         let path = self.base_path(definition);
         let base = File::open(&path).cannot(format_args!("open {}", path.display()))?;
-        let (selected, resources) = (self.select_backend()?, Profile::Tiny.resources());
+        let selected = self.select_backend()?;
+        let resources = Profile::Tiny.resources();
 
         // Even a mount writes to a disk.
-        let shield = match disks {
+        let overlay = match disks {
             MaintenanceDisks::Owned(_) if !record.resumes => None,
-            MaintenanceDisks::Snapshot(frozen, source) => Some(self.shield(frozen, source, definition)?),
-            _ => Some(self.shield(&folder.disks().list(definition)?, folder.path(), definition)?),
+            MaintenanceDisks::Snapshot(frozen, source) => {
+                Some(self.temporary_overlay(frozen, source, definition)?)
+            }
+            _ => {
+                Some(self.temporary_overlay(&folder.disks().list(definition)?, folder.path(), definition)?)
+            }
         };
-        let lock = shield.as_ref().map(LockedFolder::share).or(owner.map(File::try_clone));
-        let home = &shield.as_ref().map_or(folder.clone(), |shield| WorkspaceDir::at(shield.path()));
+        let lock = overlay.as_ref().map(LockedFolder::share).or(owner.map(File::try_clone));
+        let home = &overlay.as_ref().map_or(folder.clone(), |overlay| WorkspaceDir::at(overlay.path()));
         let boot = Boot {
             folder: home.clone(),
             definition: definition.clone(),
@@ -98,14 +117,16 @@ impl Context {
             secrets: SecretValues::new(),
             is_cold: false,
         };
+
         let lock = || lock.unwrap_or(Err(io::ErrorKind::NotFound.into())).cannot("share a lock");
         let vm = boot.launch(self, lock, Purpose::Maintenance)?.supervisor;
         let value = work(vm.clone(), folder, definition)?;
-        vm.finish(StopRequest::at_once(State::Stopped, "its work is done")).map(|()| value)
+        vm.finish(StopRequest::at_once(State::Stopped, "its work is done"))?;
+        Ok(value)
     }
 
     /// Fails if the workspace holds work that is not on the host. The caller owns it, so the answer stays true.
-    /// What the `replacement` for its disks holds too does not count.
+    /// Work that is also on the `replacement` disks does not count.
     pub fn check_no_unsynced_work(
         &self,
         folder: &WorkspaceDir,

@@ -1,4 +1,4 @@
-//! Gets a boot's connections ready: reads its secrets, and looks for its mediator.
+//! Prepares a boot's network: reads its secrets, and checks that its mediator is listening.
 
 use base::Progress;
 use net::relay::Settings;
@@ -28,7 +28,7 @@ impl Listener {
 }
 
 impl Connectivity {
-    /// Returns the supervisor's part, and puts the guest's in `guest`. Secrets that are `known` are not read.
+    /// Returns the supervisor's network settings, and puts the guest's in `guest`. `known` secrets are not read again.
     pub fn set_up(
         &self,
         folder: &WorkspaceDir,
@@ -40,16 +40,17 @@ impl Connectivity {
             Err(error) if self.mediator_is_optional => progress.notice(&error.to_string()),
             answered => answered?,
         }
-        let (mut kept_out, mut values) = (Vec::new(), Vec::new());
+
+        let mut intercepted = Vec::new();
+        let mut values = Vec::new();
         for secret in &self.secrets {
-            let known =
-                known.iter().find(|(name, _)| *name == secret.name).map(|(_, value)| Ok(value.clone()));
-            let read = || {
-                if secret.placeholder.is_some() { secret.read_line().map(Into::into) } else { secret.read() }
+            let value = match known.iter().find(|(name, _)| *name == secret.name) {
+                Some((_, value)) => value.clone(),
+                None if secret.placeholder.is_some() => secret.read_line()?.into(),
+                None => secret.read()?,
             };
-            let value = known.unwrap_or_else(read)?;
             match secret.placeholder.clone() {
-                Some(placeholder) => kept_out.push(secrets::Secret {
+                Some(placeholder) => intercepted.push(secrets::Secret {
                     placeholder,
                     value: String::from_utf8_lossy(&value).into(),
                     hosts: secret.hosts.clone(),
@@ -58,8 +59,9 @@ impl Connectivity {
             }
             values.push((secret.name.clone(), value));
         }
-        let hosts: Vec<_> = kept_out.iter().flat_map(|secret| secret.hosts.clone()).collect();
-        let authority = (!hosts.is_empty()).then(|| folder.authority(&hosts)).transpose()?;
+
+        let hosts: Vec<_> = intercepted.iter().flat_map(|secret| secret.hosts.clone()).collect();
+        let authority = if hosts.is_empty() { None } else { Some(folder.authority(&hosts)?) };
         let added = match self.mode {
             NetworkMode::User => folder.rules(&self.rules)?.authorities,
             _ => String::new(),
@@ -72,7 +74,7 @@ impl Connectivity {
         guest.network = (self.mode == NetworkMode::User).then_some(NETWORK);
 
         let interception = authority.map(|authority| Interception {
-            secrets: kept_out,
+            secrets: intercepted,
             authority,
             roots: self.authorities.clone(),
         });

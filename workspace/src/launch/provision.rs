@@ -51,7 +51,9 @@ impl Context {
         for file in &plan.spec.copy {
             Agent(&*guest).place(file, &definition.user)?;
         }
-        let (exec, mut log) = (Exec::default().timeout(timeout.unwrap_or_default()), folder.output());
+
+        let exec = Exec::default().timeout(timeout.unwrap_or_default());
+        let mut log = folder.output();
         for line in &plan.spec.setup {
             let shown = format!("`{:.60}`", printable(line.lossy().lines().next().unwrap_or_default()));
             let _task = self.progress.begin(&format!("Running {shown}"), Amount::Unknown);
@@ -63,23 +65,25 @@ impl Context {
             )?;
             // Setup is how a root that will be read-only gets what it needs.
             command.limits.read_only_root = false;
+
             let mut process = Process::start(guest.clone(), &command, &exec, self.cancel.as_ref())?;
             let mut tail = Tail::default();
             while let Some((_, bytes)) = process.read() {
                 tail.push(bytes);
                 let _ = log.append(bytes);
             }
+
             let exit = process.wait()?;
             if exit.status.code() != 0 {
-                let said = exit
-                    .status
-                    .start_failure()
-                    .map_or_else(|| tail.lines(SETUP_LINES), |reason| vec![reason.into()]);
+                let lines = match exit.status.start_failure() {
+                    Some(reason) => vec![reason.into()],
+                    None => tail.lines(SETUP_LINES),
+                };
                 let denials = folder.denials().into_iter().map(|denial| format!("microagent: {denial}"));
-                let said: String =
-                    said.into_iter().chain(denials).map(|line| format!("\n  {line}")).collect();
+                let output: String =
+                    lines.into_iter().chain(denials).map(|line| format!("\n  {line}")).collect();
                 let message =
-                    format!("the setup line {shown} ended with status {}{said}", exit.status.code());
+                    format!("the setup line {shown} ended with status {}{output}", exit.status.code());
                 let remedy = match &exit.full_disk {
                     _ if exit.oom_killed => "Raise --memory.".into(),
                     Some(disk) => disk.to_string(),

@@ -1,4 +1,4 @@
-//! Taking a workspace back to one of its own snapshots.
+//! Rolls a workspace back to one of its own snapshots.
 
 use std::path::PathBuf;
 
@@ -7,7 +7,7 @@ use crate::Result;
 use crate::state::{Definition, Manifest, Record, WorkspaceDir, share_baselines};
 use crate::vm::open_quiet_disk;
 
-/// A snapshot that has been checked, and not yet gone back to.
+/// A snapshot that has been checked, and not yet rolled back to.
 pub struct Rollback {
     tag: String,
     path: PathBuf,
@@ -15,12 +15,14 @@ pub struct Rollback {
 }
 
 impl Rollback {
-    /// `text` is its tag, with or without the workspace's name before that.
-    pub fn find(folder: &WorkspaceDir, text: &str, overlooks_times: bool) -> Result<Self> {
+    /// `text` is the snapshot's tag, as `TAG` or `NAME:TAG`.
+    pub fn find(folder: &WorkspaceDir, text: &str, allows_changed_files: bool) -> Result<Self> {
         let tag = text.strip_prefix(&format!("{}:", folder.name())).unwrap_or(text);
         let path = folder.snapshot(tag)?;
         let manifest = Manifest::read(&path, folder)?;
-        (!overlooks_times).then(|| manifest.check_unchanged(&path)).transpose()?;
+        if !allows_changed_files {
+            manifest.check_unchanged(&path)?;
+        }
         Ok(Self { tag: tag.into(), path, manifest })
     }
 
@@ -37,7 +39,7 @@ impl Rollback {
         self.manifest.resources.disk_mib
     }
 
-    /// Replaces the disks, and makes `record` what it was then. Returns the tag.
+    /// Replaces the disks, and resets `record` to what it was at the snapshot. Returns the tag.
     pub fn apply(
         self,
         folder: &WorkspaceDir,
@@ -46,11 +48,16 @@ impl Rollback {
     ) -> Result<String> {
         let Manifest { resources, formatted_mib, kernel_sha256, init_sha256, holds_secrets, .. } =
             self.manifest;
-        drop(open_quiet_disk(&folder.path().join(folder.disks().list(definition)?[0].top())));
+
+        // Wait until no machine is writing to the root disk.
+        let top_layer = folder.path().join(folder.disks().list(definition)?[0].top());
+        drop(open_quiet_disk(&top_layer));
+
         folder.begin_rollback(definition, record)?;
         *record =
             Record { resources, formatted_mib, kernel_sha256, init_sha256, holds_secrets, ..record.clone() };
         share_baselines(definition, &self.path, folder.path())?;
-        folder.disks().adopt(&self.manifest.disks, &self.path).map(|()| self.tag)
+        folder.disks().adopt(&self.manifest.disks, &self.path)?;
+        Ok(self.tag)
     }
 }

@@ -24,7 +24,9 @@ impl Context {
         folder.quarantine().check_allows("start")?;
         let mut record = Journal::open(folder)?.record;
         let mut definition = folder.definition()?;
-        definition.workload.take_if(|_| start.no_command);
+        if start.no_command {
+            definition.workload = None;
+        }
         definition.ttl = start.ttl.map(|time| time.0).or(definition.ttl);
 
         let selected = self.select_backend()?;
@@ -32,8 +34,10 @@ impl Context {
         let (kernel, kernel_sha256) = self.verified_kernel(folder, &definition, &record)?;
         let base = self.verified_base(folder, &definition)?;
 
-        let rollback =
-            start.from_snapshot.as_ref().map(|tag| Rollback::find(folder, tag, start.cold)).transpose()?;
+        let rollback = match &start.from_snapshot {
+            Some(tag) => Some(Rollback::find(folder, tag, start.cold)?),
+            None => None,
+        };
         let (memory, disk_mib) = match &rollback {
             Some(rollback) => (rollback.memory(), rollback.disk_mib()),
             None => (record.resumes.then(|| folder.origin()), disk_mib(folder, &definition)?),
@@ -44,13 +48,15 @@ impl Context {
             self.check_restorable(path, if rollback.is_some() { path } else { folder.path() })?;
         }
         let resources = start.resources(definition.resources, disk_mib)?;
-        if let Some(rollback) = rollback.as_ref().filter(|_| !start.force) {
+        if !start.force
+            && let Some(rollback) = &rollback
+        {
             self.check_no_unsynced_work(folder, &owner, Some(rollback.disks()))?;
         }
 
         // Nothing has changed until here.
         let _frozen = folder.disks().hold_frozen_files()?;
-        let goes_back = rollback.is_some();
+        let is_rollback = rollback.is_some();
         let boot = || {
             let what = match rollback {
                 Some(rollback) => {
@@ -84,7 +90,7 @@ impl Context {
 
         // Opening the journal undoes a rollback.
         if let Err(error) = &started
-            && goes_back
+            && is_rollback
             && let Err(cause) = Journal::open(folder)
         {
             let message = format!("{error}; and its earlier disks are not back yet: {cause}");

@@ -1,6 +1,6 @@
 //! Whether a workspace's kernel and root filesystem are still the ones that were recorded.
 //!
-//! A file is read only when it has changed since it was last hashed. See [`hashes`].
+//! A file is read only when it has changed since it was last hashed. See [`hash_if_changed`].
 
 use std::fs::File;
 use std::io;
@@ -16,7 +16,7 @@ use crate::guest::init_sha256;
 use crate::state::{Base, Definition, Record, WorkspaceDir, hash_if_changed};
 use crate::{Error, ErrorKind, Result};
 
-/// What a workspace boots, beside what was recorded for it.
+/// What a workspace boots, compared with what was recorded for it.
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
@@ -47,7 +47,7 @@ pub struct Measured {
     pub path: String,
     /// The SHA-256 that it has now, if it can be read.
     pub sha256: Option<String>,
-    /// The one that it had when the workspace was created or last started.
+    /// The SHA-256 that it had when the workspace was created or last started.
     #[serde(rename = "recordedSHA256")]
     pub recorded_sha256: Option<String>,
 }
@@ -66,7 +66,7 @@ pub struct Divergence {
     pub actual: String,
 }
 
-/// A file, as it was found.
+/// A kernel or root filesystem, opened and hashed.
 struct Inspected {
     artifact: &'static str,
     path: PathBuf,
@@ -87,10 +87,10 @@ impl Inspected {
 
     fn divergence(&self) -> Option<Divergence> {
         let expected = self.expected.filter(|expected| Some(*expected) != self.actual())?.hex();
-        let actual = self
-            .found
-            .as_ref()
-            .map_or_else(|error| format!("unreadable: {error}"), |(_, sha256)| sha256.hex());
+        let actual = match &self.found {
+            Ok((_, sha256)) => sha256.hex(),
+            Err(error) => format!("unreadable: {error}"),
+        };
         Some(Divergence { artifact: self.artifact, field: "sha256", expected, actual })
     }
 
@@ -104,7 +104,8 @@ impl Inspected {
     }
 
     fn require(self, remedy: &str) -> Result<(File, Digest)> {
-        let (artifact, path) = (self.artifact, self.path.display());
+        let artifact = self.artifact;
+        let path = self.path.display();
         match (self.divergence(), self.found) {
             (Some(Divergence { expected, actual, .. }), Ok(_)) => Err(Error::invalid(
                 format!("the {artifact} {path} has SHA-256 {actual}, but should have {expected}"),
@@ -129,9 +130,10 @@ impl Context {
     ) -> Result<Verification> {
         let is_live = record.state().is_live();
         let wanted = if is_live { None } else { self.kernels().default_sha256()? };
-        let (kernel, rootfs) =
-            (self.inspect_kernel(folder, definition, record, wanted), self.inspect_base(folder, definition));
+        let kernel = self.inspect_kernel(folder, definition, record, wanted);
+        let rootfs = self.inspect_base(folder, definition);
         let divergence: Vec<_> = [&kernel, &rootfs].into_iter().filter_map(Inspected::divergence).collect();
+
         let [image_ref, resolved_ref, image_digest] = match &definition.base {
             Base::Image { image_ref, resolved_ref, digest, .. } => {
                 [image_ref.clone(), resolved_ref.clone(), digest.to_string()].map(Some)
@@ -225,10 +227,8 @@ impl Context {
                     &folder.stamp("kernel"),
                     record.kernel_sha256,
                 );
-                Inspected {
-                    expected: given.actual().filter(|actual| self.kernels().has(*actual)).or(given.expected),
-                    ..given
-                }
+                let installed = given.actual().filter(|actual| self.kernels().has(*actual));
+                Inspected { expected: installed.or(given.expected), ..given }
             }
         }
     }

@@ -11,35 +11,35 @@ use crate::config::{Security, setters};
 #[derive(Debug, Clone, Default, PartialEq, Args)]
 #[command(about = None, long_about = None, next_help_heading = "What callers may use")]
 pub struct Bounds {
-    /// This file or folder of the host, and all that is in it; with :ro, only to read
+    /// Let callers use a host file or folder and all that is in it; with :ro, only to read
     #[arg(long, value_name = "PATH[:ro]")]
     pub(crate) allow_path: Vec<PathBuf>,
 
-    /// This secret, with --secret-host or --secret-deliver; a NAME alone is env:NAME
+    /// Let callers use a secret, with --secret-host or --secret-deliver; a NAME alone is env:NAME
     #[arg(long, value_name = "[NAME=]SOURCE")]
     pub(crate) allow_secret: Vec<String>,
 
-    /// Let that secret go only to these hosts, and never into a guest
+    /// Send the allowed secret NAME only to these hosts, and never into a guest
     #[arg(long, value_name = "NAME=HOST[,HOST]")]
     pub(crate) secret_host: Vec<String>,
 
-    /// Let that secret go into a guest, where callers can read it, or to any host
+    /// Let the allowed secret NAME go into a guest, where callers can read it, or to any host
     #[arg(long, value_name = "NAME")]
     pub(crate) secret_deliver: Vec<String>,
 
-    /// This private HOST or CIDR, with an optional :PORT, for guests and for pulls
+    /// Let callers use a private HOST or CIDR, with an optional :PORT, for guests and for pulls
     #[arg(long, value_name = "RULE", value_delimiter = ',')]
     pub(crate) egress_allow: Vec<String>,
 
-    /// This ADDRESS[:PORT] of the host, to publish ports on
+    /// Let callers publish ports on this address of the host
     #[arg(long, value_name = "ADDRESS[:PORT]", value_delimiter = ',')]
     pub(crate) allow_publish: Vec<String>,
 
-    /// The stored login for this registry, in pulls
+    /// Let callers' pulls use the stored login for this registry
     #[arg(long, value_name = "REGISTRY", value_delimiter = ',')]
     pub(crate) allow_login: Vec<String>,
 
-    /// The profile that workspaces get, which callers can only tighten
+    /// The security profile that workspaces get, which callers can only tighten
     #[arg(long, value_name = "PROFILE")]
     pub(crate) security: Option<Security>,
 
@@ -50,7 +50,7 @@ pub struct Bounds {
 
 impl Bounds {
     setters! {
-        /// The profile that workspaces get, which callers can only tighten.
+        /// The security profile that workspaces get, which callers can only tighten.
         security => security: Security;
         /// The most workspaces that callers may have, running or not.
         max_workspaces => max_workspaces: u64;
@@ -69,13 +69,13 @@ impl Bounds {
         self
     }
 
-    /// Lets that secret go only to the hosts that are given so, and never into a guest.
+    /// Lets the secret `name` go to `host`. It then goes only to such hosts, and never into a guest.
     pub fn secret_host(mut self, name: &str, host: &str) -> Self {
         self.secret_host.push(format!("{name}={host}"));
         self
     }
 
-    /// Lets that secret go into a guest, where callers can read it, or to any host.
+    /// Lets the secret `name` go into a guest, where callers can read it, or to any host.
     pub fn secret_deliver(mut self, name: &str) -> Self {
         self.secret_deliver.push(name.into());
         self

@@ -34,20 +34,23 @@ pub struct OperatorLimits {
     max_workspaces: Option<u64>,
 }
 
-/// `flag` is what the operator could add.
+/// The error for something that the limits deny. `flag` is what the operator could add to allow it.
 pub fn denied(what: impl Display, flag: impl Display) -> Error {
     let remedy = format!("Do without it, or ask the server's operator for {flag}.");
     Error::new(ErrorKind::PolicyDenied, format!("this server does not allow {what}"), remedy)
 }
 
-/// Whom a host works for. By default its caller is trusted, and every check passes.
+/// The limits on a host's callers. By default the caller is trusted, and every check passes.
 #[derive(Clone, Default)]
 pub struct Policy(Option<Arc<OperatorLimits>>);
 
 impl Policy {
     pub fn bounded(bounds: &Bounds, state: &StateDir) -> Result<Self> {
         let secrets = Grant::all(&bounds.allow_secret, &bounds.secret_host, &bounds.secret_deliver)?;
-        let project = (bounds.security == Some(Security::Permissive)).then(current_project).transpose()?;
+        let project = match bounds.security {
+            Some(Security::Permissive) => Some(current_project()?),
+            _ => None,
+        };
         let private = secrets.iter().filter_map(|grant| grant.source.file()).chain([state.path()]);
         let limits = OperatorLimits {
             paths: Paths::new(bounds.allow_path.iter().chain(&project), private)?,
@@ -65,14 +68,18 @@ impl Policy {
     }
 
     pub fn check_trusted(&self, what: &str) -> Result<()> {
+        if self.0.is_none() {
+            return Ok(());
+        }
         let remedy = "The server's operator can do it with the microagent command.";
-        let denied =
-            || Error::new(ErrorKind::PolicyDenied, format!("this server does not allow {what}"), remedy);
-        self.0.is_none().then_some(()).ok_or_else(denied)
+        Err(Error::new(ErrorKind::PolicyDenied, format!("this server does not allow {what}"), remedy))
     }
 
     pub fn check_path(&self, path: &Path, access: Access) -> Result<()> {
-        self.0.iter().try_for_each(|limits| limits.paths.check(path, access))
+        match &self.0 {
+            Some(limits) => limits.paths.check(path, access),
+            None => Ok(()),
+        }
     }
 
     /// Makes a copy out of a guest leave git's own folders alone, since git runs what their settings say.
@@ -96,16 +103,21 @@ impl OperatorLimits {
         self.network.check(connectivity, &self.paths)
     }
 
-    /// Servers with different limits can share a state directory.
+    /// Checks a stored definition, since servers with different limits can share a state directory.
     fn check_definition(&self, definition: &Definition) -> Result<()> {
-        let base = if let Base::File(path) = &definition.base { Some(path) } else { None };
-        base.into_iter()
-            .chain(&definition.kernel)
-            .try_for_each(|path| self.paths.check(path, Access::Read))?;
-        definition.trace_devices.iter().try_for_each(|path| self.paths.check(path, Access::Write))?;
+        if let Base::File(path) = &definition.base {
+            self.paths.check(path, Access::Read)?;
+        }
+        if let Some(path) = &definition.kernel {
+            self.paths.check(path, Access::Read)?;
+        }
+        if let Some(path) = &definition.trace_devices {
+            self.paths.check(path, Access::Write)?;
+        }
         for volume in &definition.volumes {
             self.check_volume(&volume.source, volume.kind, volume.read_only)?;
         }
+
         self.check_devices(&definition.devices)?;
         definition.safeguards.check_no_looser(self.security)?;
         self.check_connectivity(&definition.connectivity)
@@ -133,7 +145,13 @@ impl Display for OperatorLimits {
         let secrets = self.secrets.iter().map(ToString::to_string).collect();
         write!(f, " Secrets that you may name: {}.", list(secrets))?;
         write!(f, " Private addresses that you may allow: {}.", list(self.network.describe()))?;
-        self.security.iter().try_for_each(|profile| write!(f, " Security is {profile} or tighter."))?;
-        self.max_workspaces.iter().try_for_each(|count| write!(f, " You may have {count} workspaces."))
+
+        if let Some(profile) = self.security {
+            write!(f, " Security is {profile} or tighter.")?;
+        }
+        if let Some(count) = self.max_workspaces {
+            write!(f, " You may have {count} workspaces.")?;
+        }
+        Ok(())
     }
 }

@@ -31,26 +31,34 @@ impl NetworkLimits {
         })
     }
 
-    /// Puts a workspace's rules under ours. What a name leads to is known only when its guest uses it.
+    /// Sets the operator's rules as a workspace's ceiling, since a name's address is known only when it is used.
     pub fn cap(&self, rules: &mut Rules) {
         rules.ceiling = Some(self.ceiling.clone().into());
     }
 
-    /// Refuses now what the ceiling would only defeat later.
+    /// Refuses a rule now if the ceiling would only overrule it later.
     pub fn check_rules(&self, rules: &Rules) -> Result<()> {
         let overruled = rules.allow.iter().find(|rule| self.ceiling.would_overrule(rule, is_own));
-        overruled.map_or(Ok(()), |rule| Err(private(rule)))
+        overruled.map_or(Ok(()), |rule| Err(denied_private(rule)))
     }
 
     pub fn check(&self, connectivity: &Connectivity, paths: &Paths) -> Result<()> {
-        let theirs =
-            connectivity.rules.ceiling.as_ref().map_or(&connectivity.rules.allow, |rules| &rules.allow);
-        if let Some(rule) = theirs.iter().find(|rule| !self.ceiling.allow.contains(rule)) {
-            return Err(private(rule));
+        let requested = match &connectivity.rules.ceiling {
+            Some(ceiling) => &ceiling.allow,
+            None => &connectivity.rules.allow,
+        };
+        if let Some(rule) = requested.iter().find(|rule| !self.ceiling.allow.contains(rule)) {
+            return Err(denied_private(rule));
         }
+
         for host in connectivity.forwards.iter().map(|forward| forward.host) {
-            let (address, port) = (Some(host.ip()), host.port());
-            let to = Destination { address, port, reserved: None, names: vec![], is_unchecked: false };
+            let to = Destination {
+                address: Some(host.ip()),
+                port: host.port(),
+                reserved: None,
+                names: vec![],
+                is_unchecked: false,
+            };
             if !allows(&self.publish, &to) {
                 return Err(denied(
                     format_args!("publishing {host}"),
@@ -58,28 +66,33 @@ impl NetworkLimits {
                 ));
             }
         }
-        if let Some(server) = connectivity.dns.iter().find(|at| !self.opens(None, at.ip(), at.port())) {
-            return Err(private(server));
+
+        if let Some(server) =
+            connectivity.dns.iter().find(|at| !self.allows_address(None, at.ip(), at.port()))
+        {
+            return Err(denied_private(server));
         }
+
         connectivity.vsock_ports().try_for_each(|listener| match &listener.target {
             Target::Unix(path) => paths.check_socket(path),
-            Target::Tcp(host, port) if self.opens_unresolved(host, *port) => Ok(()),
-            target => Err(private(target)),
+            Target::Tcp(host, port) if self.allows_unresolved(host, *port) => Ok(()),
+            target => Err(denied_private(target)),
         })
     }
 
-    fn opens(&self, name: Option<Name>, address: IpAddr, port: u16) -> bool {
-        let (reserved, names) = (Reserved::of(address, is_own), name.into_iter().collect());
+    fn allows_address(&self, name: Option<Name>, address: IpAddr, port: u16) -> bool {
+        let reserved = Reserved::of(address, is_own);
+        let names = name.into_iter().collect();
         allows(
             &self.ceiling,
             &Destination { address: Some(address), port, reserved, names, is_unchecked: false },
         )
     }
 
-    /// A name that is resolved out of our sight could lead anywhere, so the operator must have given it.
-    fn opens_unresolved(&self, host: &str, port: u16) -> bool {
+    /// A name that something else resolves could lead anywhere, so the operator must have allowed that exact name.
+    fn allows_unresolved(&self, host: &str, port: u16) -> bool {
         match (host.parse(), host.parse::<Name>()) {
-            (Ok(address), _) => self.opens(None, address, port),
+            (Ok(address), _) => self.allows_address(None, address, port),
             (_, Ok(name)) if self.ceiling.name_exactly(&name) => {
                 let to = Destination {
                     address: None,
@@ -104,7 +117,7 @@ fn allows(rules: &Rules, to: &Destination) -> bool {
     matches!(rules.judge(to, &claim), Verdict::Allow { .. })
 }
 
-fn private(place: impl std::fmt::Display) -> crate::Error {
+fn denied_private(place: impl std::fmt::Display) -> crate::Error {
     denied(format_args!("reaching {place}"), format_args!("--egress-allow {place}"))
 }
 
@@ -121,10 +134,10 @@ impl rootfs::Guard for NetworkLimits {
     fn objection(&self, host: &str, address: Option<IpAddr>, port: u16) -> Option<String> {
         let name = host.parse::<Name>().ok();
         let Some(address) = address else {
-            let is_open = name.is_some_and(|name| !name.is_local()) || self.opens_unresolved(host, port);
+            let is_open = name.is_some_and(|name| !name.is_local()) || self.allows_unresolved(host, port);
             return (!is_open).then(|| "its name is a local one".into());
         };
-        let range = Reserved::of(address, is_own).filter(|_| !self.opens(name, address, port))?;
+        let range = Reserved::of(address, is_own).filter(|_| !self.allows_address(name, address, port))?;
         Some(format!("{} addresses are denied", range.what))
     }
 }

@@ -1,4 +1,4 @@
-//! Which workspaces are callers'. The rest are the operator's, and a bounded host does not see them.
+//! Which workspaces belong to callers. The rest are the operator's, and a bounded host does not see them.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -15,9 +15,12 @@ impl Policy {
     /// Marks a new folder as a caller's, if there is room for one more.
     pub fn claim_for_caller(&self, state: &StateDir, folder: &WorkspaceDir) -> Result<()> {
         let Some(limits) = &self.0 else { return Ok(()) };
-        let counted = limits.max_workspaces.map(|_| Self::count_served(state)).transpose();
-        let counted = counted.cannot("count the workspaces")?;
-        if let Some(((_, count), limit)) = counted.as_ref().zip(limits.max_workspaces)
+        let counted = match limits.max_workspaces {
+            Some(_) => Some(Self::count_served(state).cannot("count the workspaces")?),
+            None => None,
+        };
+        if let Some((_lock, count)) = &counted
+            && let Some(limit) = limits.max_workspaces
             && *count >= limit
         {
             let message = format!("this server allows {limit} workspaces, and has {count}");
@@ -27,12 +30,14 @@ impl Policy {
         folder.mark_served()
     }
 
-    /// The count holds for as long as the file is open.
+    /// Counts callers' workspaces. The count stays true for as long as the returned lock file is open.
     fn count_served(state: &StateDir) -> io::Result<(File, u64)> {
-        let (lock, mut names) = (File::open(state.runs_dir())?, HashSet::new());
+        let lock = File::open(state.runs_dir())?;
         lock.lock()?;
         LockedFolder::collect_abandoned(&state.runs_dir());
-        // In this order, one that is moved into place meanwhile is seen at least once.
+
+        // In this order, a workspace that is moved into place meanwhile is seen at least once.
+        let mut names = HashSet::new();
         for parent in [state.runs_dir(), state.kept_dir()] {
             let entries = fs::read_dir(parent).into_iter().flatten().flatten();
             let served = entries.filter(|entry| WorkspaceDir::at(entry.path()).is_served());

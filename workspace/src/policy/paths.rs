@@ -17,18 +17,18 @@ pub enum Access {
     Write,
     /// A folder is read, and whatever is private in it is left out.
     Copy,
-    /// Such a folder is written to, but for what was left out.
+    /// A folder that was copied is written to, except for what was left out of the copy.
     Sync,
 }
 
 pub struct Paths {
-    /// Each with no symlink in it, and whether it may be written to.
+    /// Each allowed path, canonicalized, and whether it may be written to.
     allowed: Vec<(PathBuf, bool)>,
-    /// The state directory and secrets' files, which no allowance opens.
+    /// The state directory and secrets' files, which no `--allow-path` gives access to.
     pub private: Vec<PathBuf>,
 }
 
-/// Where `path` leads, whether or not its last parts exist. A link to nothing leads nowhere that is known.
+/// Canonicalizes `path`, whether or not its last components exist. Returns `None` for a dangling symlink.
 fn resolved(path: &Path) -> Option<PathBuf> {
     let path = std::path::absolute(path).ok()?;
     let existing = path.ancestors().find(|ancestor| ancestor.symlink_metadata().is_ok())?;
@@ -49,14 +49,12 @@ impl Paths {
     ) -> Result<Self> {
         let allow = |typed: &PathBuf| {
             let bytes = typed.as_os_str().as_bytes();
-            let (path, mode) = bytes.split_at(bytes.len().saturating_sub(3));
-            let is = |wanted: &[u8]| mode.eq_ignore_ascii_case(wanted);
-            let path =
-                if is(b":ro") || is(b":rw") { Path::new(std::ffi::OsStr::from_bytes(path)) } else { typed };
-            Ok((
-                path.canonicalize().cannot(format_args!("open --allow-path {}", path.display()))?,
-                !is(b":ro"),
-            ))
+            let (prefix, suffix) = bytes.split_at(bytes.len().saturating_sub(3));
+            let is_read_only = suffix.eq_ignore_ascii_case(b":ro");
+            let has_mode = is_read_only || suffix.eq_ignore_ascii_case(b":rw");
+            let path = if has_mode { Path::new(std::ffi::OsStr::from_bytes(prefix)) } else { typed };
+            let real = path.canonicalize().cannot(format_args!("open --allow-path {}", path.display()))?;
+            Ok((real, !is_read_only))
         };
         let private = private.map(|path| resolved(path).unwrap_or(path.into())).collect();
         Ok(Self { allowed: allowed.map(allow).collect::<Result<_>>()?, private })
@@ -72,6 +70,7 @@ impl Paths {
         if path.as_os_str().len() >= MAX_PATH_LEN {
             return Err(Error::invalid(format!("the path {shown}… is too long"), "Give a shorter one."));
         }
+
         let real = resolved(path).unwrap_or_default();
         let holders = self.allowed.iter().filter(|(top, _)| real.starts_with(top));
         let Some((_, is_writable)) = holders.max_by_key(|(top, _)| top.as_os_str().len()) else {
@@ -82,18 +81,18 @@ impl Paths {
         if matches!(access, Access::Write | Access::Sync) && (!is_writable || holds_read_only()) {
             return Err(denied(format_args!("writing to {shown}"), "--allow-path without :ro"));
         }
-        // A `.git` may be a symlink, so the path counts as it was given too. A sync spares these folders itself.
+
+        // A `.git` may be a symlink, so the path counts as it was given too. A sync skips these folders itself.
         if access == Access::Write && (touches_git(&real) || touches_git(path)) {
             let message = format!("this server does not allow writing in git's own folders, as at {shown}");
             let remedy = "Name a place outside them. To bring commits back, write a bundle.";
             return Err(Error::new(ErrorKind::PolicyDenied, message, remedy));
         }
-        let takes_all = matches!(access, Access::Read | Access::Write);
-        if self
-            .private
-            .iter()
-            .any(|private| real.starts_with(private) || takes_all && private.starts_with(&real))
-        {
+
+        let includes_contents = matches!(access, Access::Read | Access::Write);
+        let overlaps =
+            |private: &PathBuf| real.starts_with(private) || includes_contents && private.starts_with(&real);
+        if self.private.iter().any(overlaps) {
             let message = format!("{shown} is, or holds, a secret's file or microagent's own state");
             return Err(Error::new(ErrorKind::PolicyDenied, message, "Name something beside it."));
         }

@@ -12,7 +12,7 @@ pub struct Grant {
     /// What a caller may give instead of its source.
     pub name: Option<String>,
     pub source: SecretSource,
-    /// If there are any, it may go nowhere else.
+    /// The only hosts that the secret may be sent to, if there are any.
     pub hosts: Vec<Name>,
     /// Whether callers may have its value. A grant has either this or `hosts`.
     can_deliver: bool,
@@ -22,27 +22,28 @@ pub struct Grant {
 impl Grant {
     pub fn all(allowed: &[String], pins: &[String], deliveries: &[String]) -> Result<Vec<Self>> {
         let mut grants = allowed.iter().map(|text| Self::new(text.trim())).collect::<Result<Vec<_>>>()?;
+
         for pin in pins {
             let (name, hosts) = pin.split_once('=').unwrap_or((pin, ""));
-            let grant = grants
-                .iter_mut()
-                .find(|grant| grant.name.as_deref() == Some(name.trim()))
-                .ok_or_else(|| {
-                    Error::invalid(
-                        "a --secret-host does not start with the NAME of any --allow-secret",
-                        "Correct it.",
-                    )
-                })?;
+            let Some(grant) = grants.iter_mut().find(|grant| grant.name.as_deref() == Some(name.trim()))
+            else {
+                let message = "a --secret-host does not start with the NAME of any --allow-secret";
+                return Err(Error::invalid(message, "Correct it."));
+            };
             for host in hosts.split(',') {
                 grant.hosts.push(parsed("--secret-host", host.trim(), "Give an exact name, with no port.")?);
             }
         }
+
         for name in deliveries.iter().map(|name| name.trim()) {
-            let unknown =
-                || Error::invalid("a --secret-deliver is not the NAME of any --allow-secret", "Correct it.");
             let is_named = |grant: &&mut Self| grant.name.as_ref().unwrap_or(&grant.typed) == name;
-            grants.iter_mut().find(is_named).ok_or_else(unknown)?.can_deliver = true;
+            let Some(grant) = grants.iter_mut().find(is_named) else {
+                let message = "a --secret-deliver is not the NAME of any --allow-secret";
+                return Err(Error::invalid(message, "Correct it."));
+            };
+            grant.can_deliver = true;
         }
+
         grants.iter().try_for_each(Self::check_has_one_use)?;
         Ok(grants)
     }
@@ -53,6 +54,7 @@ impl Grant {
             (false, true) => "has both --secret-host and --secret-deliver",
             _ => return Ok(()),
         };
+
         // `--allow-secret $KEY` puts the value where the name belongs, and names are seldom in lower case.
         let name = self.name.as_deref().filter(|name| !name.contains(char::is_lowercase));
         let subject = name.map_or("an --allow-secret".into(), |name| format!("--allow-secret {name}"));
@@ -85,18 +87,20 @@ impl fmt::Display for Grant {
 
 pub fn check(grants: &[Grant], connectivity: &Connectivity) -> Result<()> {
     for secret in &connectivity.secrets {
-        let (name, matching) = (&secret.name, grants.iter().filter(|grant| grant.source == secret.source));
+        let name = &secret.name;
+        let matching = grants.iter().filter(|grant| grant.source == secret.source);
         if matching.clone().next().is_none() {
             return Err(denied(format_args!("the source of the secret {name}"), "--allow-secret"));
         }
-        // With an authority of their own, a caller could pose as one of its hosts.
-        let is_kept_to = |grant: &Grant| {
+
+        // With a certificate authority of their own, a caller could pose as one of the secret's hosts.
+        let is_pinned_by = |grant: &Grant| {
             !secret.hosts.is_empty()
                 && secret.hosts.iter().all(|host| grant.hosts.contains(host))
                 && connectivity.authorities.is_empty()
                 && connectivity.rules.authorities.is_empty()
         };
-        if !matching.clone().any(|grant| grant.can_deliver || is_kept_to(grant)) {
+        if !matching.clone().any(|grant| grant.can_deliver || is_pinned_by(grant)) {
             let what =
                 format!("the secret {name} to be delivered, sent to another host, or used with --ca-cert");
             return Err(denied(what, "another --secret-host, or --secret-deliver"));

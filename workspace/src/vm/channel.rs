@@ -1,4 +1,4 @@
-//! Messages between our own processes: length-prefixed JSON, with descriptors riding along.
+//! Messages between our own processes: length-prefixed JSON, with descriptors passed as `SCM_RIGHTS`.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -62,7 +62,8 @@ impl Channel {
 
     pub fn send(&self, message: &impl Serialize) -> io::Result<()> {
         let json = serde_json::to_vec(message);
-        let (fds, json) = (IN_TRANSIT.take(), json?);
+        let fds = IN_TRANSIT.take();
+        let json = json?;
         let bytes = [&(json.len() as u32).to_le_bytes()[..], &json].concat();
         let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
         let sent = base::os::sockets::send(&*self.0, &[IoSlice::new(&bytes)], &fds)?;
@@ -74,14 +75,16 @@ impl Channel {
         self.receive_up_to(MAX_LEN)
     }
 
-    /// The same, for a message that may be longer, from a process that is trusted.
+    /// Blocks for the next message of up to `max_len` bytes. Raise the limit only for a trusted process.
     pub fn receive_up_to<M: DeserializeOwned>(&self, max_len: usize) -> io::Result<M> {
         let mut len = [0; 4];
         let start = base::os::sockets::receive(&*self.0, &mut len, RecvFlags::empty())?;
         (&*self.0).read_exact(&mut len[start.len..])?;
-        let len = Some(u32::from_le_bytes(len) as usize)
-            .filter(|len| *len <= max_len)
-            .ok_or(ErrorKind::InvalidData)?;
+        let len = u32::from_le_bytes(len) as usize;
+        if len > max_len {
+            return Err(ErrorKind::InvalidData.into());
+        }
+
         let mut json = vec![0; len];
         (&*self.0).read_exact(&mut json)?;
         if start.lost_fds {

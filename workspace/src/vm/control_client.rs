@@ -1,4 +1,4 @@
-//! A live workspace, as any caller reaches it: through its supervisor's socket.
+//! The client for a live workspace's control socket, through which any caller reaches its supervisor.
 
 use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
@@ -19,8 +19,8 @@ const CRASH_REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 
 const RELOAD_TIMEOUT: Duration = Duration::from_secs(30);
 
-const LOOK_EVERY: Duration = Duration::from_millis(250);
-const RETRY: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+const RETRY_DELAY: Duration = Duration::from_millis(10);
 
 pub struct ControlClient {
     pub folder: WorkspaceDir,
@@ -35,7 +35,7 @@ impl ControlClient {
         channel.socket().try_clone()
     }
 
-    /// The outer error means that the supervisor did not answer.
+    /// Sends `request` and returns the reply. The outer error means that the supervisor did not answer.
     pub fn ask<T: DeserializeOwned>(
         &self,
         request: &Request,
@@ -46,13 +46,13 @@ impl ControlClient {
         Channel::new(socket).receive()
     }
 
-    /// The same, for what cannot be done without a supervisor. It waits for as long as that takes, unless
-    /// a quarantine has stopped the work.
+    /// Sends a request that only a running supervisor can serve, and returns the reply. It has no timeout, but
+    /// fails if a quarantine has stopped the work.
     pub fn command<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
         let answered = self.request(request).and_then(|socket| {
-            let look =
-                || poll(&mut [PollFd::new(&socket, PollFlags::IN)], LOOK_EVERY.try_into().ok().as_ref());
-            while rustix::io::retry_on_intr(look)? == 0 {
+            let poll_socket =
+                || poll(&mut [PollFd::new(&socket, PollFlags::IN)], POLL_INTERVAL.try_into().ok().as_ref());
+            while rustix::io::retry_on_intr(poll_socket)? == 0 {
                 if let Err(refusal) = self.folder.quarantine().check_allows(self.verb) {
                     return Ok(Err(refusal));
                 }
@@ -61,7 +61,7 @@ impl ControlClient {
         });
         answered.unwrap_or_else(|error| match error.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
-                self.objection().and(Err(error).cannot("reach the supervisor"))
+                self.check_state().and(Err(error).cannot("reach the supervisor"))
             }
             _ => Err(self.explain(&error)),
         })
@@ -76,12 +76,14 @@ impl ControlClient {
             Err(error) if error.is_retryable() => Err(error),
             observed => Ok(observed.ok().and_then(|(record, pid)| pid.map(|_| record.boot))),
         };
-        let (started, Some(boot)) = (Instant::now(), live_boot()?) else { return Ok(true) };
+
+        let started = Instant::now();
+        let Some(boot) = live_boot()? else { return Ok(true) };
         loop {
             let left = timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
-            // A closed connection is only a hint. The supervisor may have had no room for it.
+            // A closed connection is only a hint, since the supervisor may have been out of descriptors.
             let _ = self.request(&request).and_then(|mut socket| {
-                base::os::sockets::limit_reads(&socket, left.map(|left| left.max(RETRY)))?;
+                base::os::sockets::limit_reads(&socket, left.map(|left| left.max(RETRY_DELAY)))?;
                 socket.read_exact(&mut [0])
             });
             if live_boot()? != Some(boot) {
@@ -90,7 +92,7 @@ impl ControlClient {
             if timeout.is_some_and(|timeout| started.elapsed() >= timeout) {
                 return Ok(false);
             }
-            std::thread::sleep(RETRY);
+            std::thread::sleep(RETRY_DELAY);
         }
     }
 
@@ -113,10 +115,12 @@ impl ControlClient {
         })
     }
 
-    /// The reason that the workspace itself gives for a failure, if it gives one.
-    fn objection(&self) -> Result<()> {
-        let ((record, _), name) = (self.folder.observe()?, self.folder.name());
+    /// Fails if the workspace's state, a quarantine or its protocol version rules out the caller's verb.
+    fn check_state(&self) -> Result<()> {
+        let (record, _) = self.folder.observe()?;
+        let name = self.folder.name();
         self.folder.quarantine().check_allows(self.verb)?;
+
         match record.state() {
             State::Running if record.protocol == protocol::VERSION => Ok(()),
             State::Running => Err(Error::new(
@@ -125,8 +129,8 @@ impl ControlClient {
                 "Halt it and start it again.",
             )),
             state => {
-                let (refusal, remedy) =
-                    (state.refuses(self.verb, name), self.remedy_for_own_command(&record));
+                let refusal = state.refuses(self.verb, name);
+                let remedy = self.remedy_for_own_command(&record);
                 let message = if state == State::Failed || remedy.is_some() {
                     format!("{refusal}: {}", record.event.detail)
                 } else {
@@ -137,18 +141,19 @@ impl ControlClient {
         }
     }
 
-    /// The way in to a workspace that ended with its own command, and so may do that again at the next start.
+    /// How to get into a workspace that ended with its own command, and so may do that again at the next start.
     fn remedy_for_own_command(&self, record: &Record) -> Option<String> {
         let has_ended = matches!(record.state(), State::Stopping | State::Stopped | State::Failed);
         let has_command = || self.folder.definition().is_ok_and(|definition| definition.workload.is_some());
         let has_result = || self.folder.result().is_ok_and(|result| result.is_some());
         let name = self.folder.name();
-        (has_ended && !record.ended_on_request && has_command() && has_result()).then(|| {
-            format!(
-                "It ends when its own command does, whose output is in `microagent logs {name}`. To get in \
-                 without that command, use `microagent start {name} --no-command`."
-            )
-        })
+        if !has_ended || record.ended_on_request || !has_command() || !has_result() {
+            return None;
+        }
+        Some(format!(
+            "It ends when its own command does, whose output is in `microagent logs {name}`. To get in \
+             without that command, use `microagent start {name} --no-command`."
+        ))
     }
 }
 
@@ -156,7 +161,7 @@ impl Guest for ControlClient {
     /// The supervisor passes this very socket to the machine, so there is no answer to wait for.
     fn open(&self, port: u32) -> Result<UnixStream> {
         let opened = self.request(&Request::Open { port, protocol: protocol::VERSION });
-        opened.or_else(|error| self.objection().and(Err(error).cannot("reach the supervisor")))
+        opened.or_else(|error| self.check_state().and(Err(error).cannot("reach the supervisor")))
     }
 
     /// The request may have reached the guest, so this must not read as a refusal unless it was one.
@@ -166,9 +171,10 @@ impl Guest for ControlClient {
             State::Running if record.protocol == protocol::VERSION => {
                 self.await_end(None, Some(CRASH_REPORT_TIMEOUT)).and_then(|_| observe())
             }
-            state if state.is_live() => self.objection().map(|()| record),
+            state if state.is_live() => self.check_state().map(|()| record),
             _ => Ok(record),
         });
+
         let name = self.folder.name();
         let remedy = settled.as_ref().ok().and_then(|record| self.remedy_for_own_command(record));
         match settled.map(|record| record.event) {

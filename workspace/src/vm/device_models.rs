@@ -67,7 +67,7 @@ fn with_model<T>(device: &AttachedDevice, work: impl FnOnce(&Model) -> Result<T>
     work(model)
 }
 
-/// Query strings are the format in which serde reads numbers and switches from text.
+/// Goes through a query string, since that is a format in which serde reads numbers and booleans from text.
 fn parse_options<Options: DeserializeOwned>(device: &AttachedDevice) -> Result<Options> {
     let invalid = |fault: String| {
         let message = format!("--device {} has an option that is not valid: {fault:.300}", device.model);

@@ -12,37 +12,34 @@ use crate::guest::WRITABLE_SERIAL;
 use crate::state::{DiskStack, ROOT_DISK, lock_within};
 use crate::{Error, ErrorKind, Result};
 
-/// A machine holds its disks until it is quite dead, which can be a little after its supervisor.
+/// A machine holds its disks until it has fully exited, which can be a little after its supervisor has.
 const OWN_DISK_TIMEOUT: Duration = Duration::from_secs(60);
 const SHARED_DISK_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Disk {
-    /// One of the host's files, which other workspaces may want too.
+    /// Opens a disk image on the host, which other workspaces may want too.
     pub fn of_file(serial: String, path: &Path, read_only: bool) -> Result<Self> {
         let access = if read_only { Access::ReadOnly } else { Access::Durable };
         Ok(Self {
             serial,
             location: path.display().to_string(),
-            file: locked(path, read_only, SHARED_DISK_TIMEOUT)?.into(),
+            file: open_locked(path, read_only, SHARED_DISK_TIMEOUT)?.into(),
             layers: Vec::new(),
             access,
         })
     }
 
-    /// One of a workspace's own, in `folder`. All but its top are opened only for reading.
+    /// Opens one of a workspace's own disks, in `folder`. Every layer but the top one is opened read-only.
     pub fn of_stack(stack: &DiskStack, folder: &Path) -> Result<Self> {
         let open = |name: &str| match folder.join(name) {
-            path if name == stack.top() => locked(&path, stack.read_only, OWN_DISK_TIMEOUT),
+            path if name == stack.top() => open_locked(&path, stack.read_only, OWN_DISK_TIMEOUT),
             path => File::open(&path).cannot(format_args!("open the disk {}", path.display())),
         };
         let layers = stack.layers.iter().map(|layer| Ok((open(&layer.name)?.into(), layer.len)));
+        let serial =
+            if stack.base == ROOT_DISK { WRITABLE_SERIAL } else { stack.base.trim_end_matches(".ext4") };
         Ok(Self {
-            serial: if stack.base == ROOT_DISK {
-                WRITABLE_SERIAL
-            } else {
-                stack.base.trim_end_matches(".ext4")
-            }
-            .into(),
+            serial: serial.into(),
             location: folder.display().to_string(),
             file: open(&stack.base)?.into(),
             layers: layers.collect::<Result<_>>()?,
@@ -51,19 +48,24 @@ impl Disk {
     }
 }
 
-/// The lock goes to the machine with the descriptor, so no disk ever has a writer and another user.
-fn locked(path: &Path, read_only: bool, timeout: Duration) -> Result<File> {
+/// Opens and locks a disk. The lock goes to the machine with the descriptor, so a disk's writer is its only user.
+fn open_locked(path: &Path, read_only: bool, timeout: Duration) -> Result<File> {
     let open = || {
         let file = File::options().read(true).write(!read_only).open(path)?;
         lock_within(&file, read_only, timeout).map(|locked| locked.then_some(file))
     };
-    open().cannot(format_args!("open the disk {}", path.display()))?.ok_or_else(|| {
+    let Some(file) = open().cannot(format_args!("open the disk {}", path.display()))? else {
         let remedy = "Halt the workspace that has it, or mount it read-only in both.";
-        Error::new(ErrorKind::Conflict, format!("the disk {} is in use", path.display()), remedy)
-    })
+        return Err(Error::new(
+            ErrorKind::Conflict,
+            format!("the disk {} is in use", path.display()),
+            remedy,
+        ));
+    };
+    Ok(file)
 }
 
 /// Waits until no machine can be writing to the disk at `path`, and opens it for reading.
 pub fn open_quiet_disk(path: &Path) -> Result<File> {
-    locked(path, true, OWN_DISK_TIMEOUT)
+    open_locked(path, true, OWN_DISK_TIMEOUT)
 }

@@ -1,4 +1,4 @@
-//! The hypervisor, on its way from a caller to the machine, which can open nothing.
+//! The hypervisor handle that a caller passes to the machine process, which can open nothing itself.
 
 use std::io;
 
@@ -29,7 +29,7 @@ impl Hypervisor {
     }
 }
 
-/// macOS's has no descriptor.
+/// Hypervisor.framework has no descriptor to pass.
 #[cfg(target_os = "macos")]
 #[derive(Serialize, Deserialize)]
 pub struct Hypervisor {}

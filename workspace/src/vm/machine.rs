@@ -25,10 +25,10 @@ use crate::error::Cannot;
 use crate::guest::boot_config;
 use crate::{Error, ErrorKind, Result};
 
-/// What the supervisor's orders act on.
+/// What the supervisor's commands act on.
 struct Handles {
     muxer: Muxer,
-    /// Those that are written to, by serial number.
+    /// The writable disks, by serial number.
     disks: HashMap<String, disk::Disk>,
 }
 
@@ -43,6 +43,7 @@ pub fn serve(supervisor: Channel) -> io::Result<()> {
             _ = supervisor.send(&FromMachine::Log(line))
         })));
     }
+
     let is_restored = config.saved.is_some();
     let locations: Vec<_> =
         config.disks.iter().map(|disk| (disk.serial.clone(), disk.location.clone())).collect();
@@ -50,16 +51,18 @@ pub fn serve(supervisor: Channel) -> io::Result<()> {
         Ok(started) => started,
         Err(error) => return supervisor.send(&FromMachine::Ended(Err(error))),
     };
+
     log::debug!("the guest {}", if is_restored { "resumes" } else { "boots" });
     controls.resume();
     supervisor.send(&FromMachine::Started { is_restored, confinement })?;
-    let orders = supervisor.clone();
-    thread::Builder::new().spawn(move || obey(&orders, controls, &handles))?;
-    // The reason goes before the machine is dropped, which closes its connections and takes time.
+
+    let commands = supervisor.clone();
+    thread::Builder::new().spawn(move || serve_commands(&commands, controls, &handles))?;
+    // The reason is sent before the machine is dropped, which closes its connections and takes time.
     supervisor.send(&FromMachine::Ended(machine.wait().map_err(|error| explain(error, &locations))))
 }
 
-/// Names the place on the host that is full. `locations` has each disk's serial number and location.
+/// Converts `error`, naming the host path if its disk is full. `locations` has each disk's serial and location.
 fn explain(error: vmm::Error, locations: &[(String, String)]) -> Error {
     let vmm::Error::StorageFull { device, source, .. } = &error else { return error.into() };
     let disk = locations.iter().find(|(serial, _)| device.strip_prefix("block:") == Some(serial));
@@ -82,13 +85,15 @@ fn confine_and_start(supervisor: &Channel, mut config: MachineConfig) -> Result<
             remedy,
         ));
     }
+
     let hypervisor = match config.hypervisor.take() {
         Some((hypervisor, kernel)) => Some((hypervisor.open(config.resources.memory_mib)?, kernel.0.into())),
         None => None,
     };
 
     let began = Instant::now();
-    let confined = (confine(&config)?, began.elapsed());
+    let layers = confine(&config)?;
+    let confined = (layers, began.elapsed());
     log::debug!("confined by {:?}", confined.0);
 
     let open_snapshot = |saved: SavedState| {
@@ -107,17 +112,18 @@ fn confine(config: &MachineConfig) -> Result<Vec<confinement::Layer>> {
     Ok(confinement::confine(config.resources.memory_mib, lens.into_iter().max().unwrap_or(0))?)
 }
 
-fn copy<T: From<OwnedFd>>(fd: &Fd) -> Result<T> {
+fn clone_fd<T: From<OwnedFd>>(fd: &Fd) -> Result<T> {
     fd.0.try_clone().map(T::from).cannot("copy a descriptor")
 }
 
-fn open(given: &Disk) -> Result<disk::Disk> {
-    let layer = |(file, len): &(Fd, u64)| Layer::open(copy(file)?, *len).cannot("open a disk");
-    disk::Disk::new(copy(&given.file)?, given.layers.iter().map(layer).collect::<Result<_>>()?)
-        .cannot("open a disk")
+fn open_disk(given: &Disk) -> Result<disk::Disk> {
+    let open_layer = |(file, len): &(Fd, u64)| Layer::open(clone_fd(file)?, *len).cannot("open a disk");
+    let base = clone_fd(&given.file)?;
+    let layers = given.layers.iter().map(open_layer).collect::<Result<_>>()?;
+    disk::Disk::new(base, layers).cannot("open a disk")
 }
 
-/// The order of the devices is a part of every snapshot.
+/// Builds the machine, paused. The order of the devices is a part of every snapshot.
 fn start(
     supervisor: &Channel,
     config: &MachineConfig,
@@ -126,32 +132,37 @@ fn start(
     attached: Vec<Box<dyn Device>>,
 ) -> Result<Started> {
     let (vsock, muxer) = Vsock::new().cannot("make the socket device")?;
-    muxer.accept_once(protocol::CONTROL_PORT, copy(&config.control)?).cannot("listen for init")?;
+    muxer.accept_once(protocol::CONTROL_PORT, clone_fd(&config.control)?).cannot("listen for init")?;
     for port in &config.listening {
         let supervisor = supervisor.clone();
         muxer.listen(*port, move |call| _ = supervisor.send(&FromMachine::Call(call)));
     }
 
-    let tracer =
-        config.trace.as_ref().map(copy::<File>).transpose()?.map_or_else(Tracer::default, Tracer::new);
-    let (mut builder, mut disks) = (
-        MachineBuilder::new().paused(true).tracer(tracer).device(vsock).device(Entropy::default()),
-        HashMap::new(),
-    );
+    let tracer = match &config.trace {
+        Some(file) => Tracer::new(clone_fd::<File>(file)?),
+        None => Tracer::default(),
+    };
+    let mut builder =
+        MachineBuilder::new().paused(true).tracer(tracer).device(vsock).device(Entropy::default());
+    let mut disks = HashMap::new();
+
     for given in &config.disks {
-        let disk = open(given)?;
+        let disk = open_disk(given)?;
         builder =
             builder.device(Block::new(disk.clone(), &given.serial, given.access).cannot("open a disk")?);
-        disks.extend((given.access != Access::ReadOnly).then(|| (given.serial.clone(), disk)));
+        if given.access != Access::ReadOnly {
+            disks.insert(given.serial.clone(), disk);
+        }
     }
     if let Some(link) = &config.link {
-        builder = builder.device(Net::new(Gateway::new(copy(link)?).cannot("make the gateway")?));
+        builder = builder.device(Net::new(Gateway::new(clone_fd(link)?).cannot("make the gateway")?));
     }
 
     if hypervisor.is_some() {
         builder = builder.device(Balloon::default());
     }
     builder = attached.into_iter().fold(builder, MachineBuilder::boxed_device);
+
     log::debug!(
         "devices: {:?}",
         Vec::from_iter(builder.descriptions().into_iter().map(|device| device.name))
@@ -182,7 +193,7 @@ fn ask_for_emulator(supervisor: &Channel, ids: Vec<u32>) -> io::Result<Vec<std::
     Ok(sockets.into_iter().map(|socket| socket.0.into()).collect())
 }
 
-fn obey(supervisor: &Channel, mut controls: Controls, handles: &Handles) {
+fn serve_commands(supervisor: &Channel, mut controls: Controls, handles: &Handles) {
     loop {
         // If this process or the device has no room, the socket closes, and that tells its other end.
         match supervisor.receive() {
@@ -191,8 +202,8 @@ fn obey(supervisor: &Channel, mut controls: Controls, handles: &Handles) {
                 handles.muxer.answer(call, socket.map(|socket| socket.0.into()))
             }
             Ok(ToMachine::MachineCommand) => {
-                let order = supervisor.receive().cannot("take an order");
-                let outcome = order.and_then(|order| carry_out(order, &mut controls, handles));
+                let command = supervisor.receive().cannot("take an order");
+                let outcome = command.and_then(|command| execute(command, &mut controls, handles));
                 _ = supervisor.send(&FromMachine::Done(outcome))
             }
             Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {}
@@ -201,8 +212,8 @@ fn obey(supervisor: &Channel, mut controls: Controls, handles: &Handles) {
     }
 }
 
-fn carry_out(order: MachineCommand, controls: &mut Controls, handles: &Handles) -> Result<String> {
-    match order {
+fn execute(command: MachineCommand, controls: &mut Controls, handles: &Handles) -> Result<String> {
+    match command {
         MachineCommand::Pause => controls.pause(),
         MachineCommand::Resume => controls.resume(),
         MachineCommand::Flush => {
@@ -210,8 +221,10 @@ fn carry_out(order: MachineCommand, controls: &mut Controls, handles: &Handles) 
         }
         MachineCommand::Restack(stacks) => {
             for given in stacks {
-                let opened = open(&given)?;
-                handles.disks.get(&given.serial).inspect(|disk| disk.replace(opened));
+                let opened = open_disk(&given)?;
+                if let Some(disk) = handles.disks.get(&given.serial) {
+                    disk.replace(opened);
+                }
             }
         }
         MachineCommand::Save { kept, layer } => return Ok(controls.save(kept, &layer.0.into())?),

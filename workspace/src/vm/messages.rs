@@ -29,12 +29,12 @@ pub struct Launch {
     /// The folder that counts it against the host's capacity, and its lock.
     pub slot: Option<(OsString, Fd)>,
     pub lifetime: Lifetime,
-    /// Without this, the VM is the caller's private tool, and no state shows it.
+    /// `None` for a setup or maintenance VM, which the workspace's state does not show.
     pub boot_record: Option<BootRecord>,
     pub resources: Resources,
     pub configuration: Configuration,
     pub stop_signal: i32,
-    /// Without this, the guest is emulated.
+    /// `None` if the guest is emulated.
     pub hypervisor: Option<Hypervisor>,
     pub kernel: Fd,
     /// The image comes first.
@@ -64,13 +64,13 @@ pub type SecretValues = Vec<(String, Vec<u8>)>;
 /// What a VM is connected to.
 #[derive(Default, Serialize, Deserialize)]
 pub struct NetworkSetup {
-    /// Without this, it has no network device.
+    /// `None` if the VM has no network device.
     pub gateway: Option<Settings>,
-    /// Those that it was created with.
+    /// The egress rules that the workspace was created with.
     pub rules: Rules,
     pub forwards: Vec<Forward>,
     pub listeners: Vec<Listener>,
-    /// For its forks to inherit.
+    /// The values of the workspace's secrets, for its forks to inherit.
     pub secrets: SecretValues,
     /// The caller's variables that hold secrets, which its helpers must not inherit.
     #[serde(skip)]
@@ -91,7 +91,7 @@ pub enum Lifetime {
 /// What the supervisor needs in order to keep a workspace's state.
 #[derive(Serialize, Deserialize)]
 pub struct BootRecord {
-    /// As it stands before this boot.
+    /// The record as it stands before this boot.
     pub record: Record,
     pub identity: Identity,
     pub detail: String,
@@ -106,7 +106,7 @@ pub struct Disk {
     /// The file or folder on the host that takes its writes, for errors to name.
     pub location: String,
     pub file: Fd,
-    /// What lies over that, lowest first, each with the length of the disk that it presents.
+    /// The layers over `file`, lowest first, each with the length of the disk that it presents.
     pub layers: Vec<(Fd, u64)>,
     pub access: Access,
 }
@@ -119,7 +119,7 @@ pub struct StopRequest {
     pub detail: String,
     /// How long its processes get to end. With none, the power is cut and nothing is written out.
     pub grace: Option<Duration>,
-    /// Who asked. With nobody, it goes to whoever started the VM.
+    /// Who asked. If this is `None`, the stop is recorded under whoever started the VM.
     pub identity: Option<Identity>,
     /// Whether `supervise` should leave it ended.
     pub is_final: bool,
@@ -150,9 +150,9 @@ impl StopRequest {
 
 #[derive(Serialize, Deserialize)]
 pub enum ToSupervisor {
-    /// Joins this socket to a port in the guest.
+    /// Connects this socket to a port in the guest.
     Open(u32, Fd),
-    /// A connection broke, for this reason. The VM is probably ending; say why.
+    /// A connection broke, for this reason. The VM is probably ending, and the supervisor should report why.
     Explain(String),
     Finish(Box<StopRequest>),
 }
@@ -162,7 +162,7 @@ pub enum FromSupervisor {
     /// For the user, if the guest then becomes ready.
     Notice(String),
     Ready(BootTimes, protocol::Features),
-    /// The last message, if the warm start from this place in the cache failed. The workspace is still
+    /// The last message, if the warm start from this cache entry failed. The workspace is still
     /// starting, and the caller should launch it again with [`Origin::Cold`].
     WarmStartFailed(OsString, Error),
     /// The last message. It is an error unless the VM ended as the caller asked.
@@ -174,9 +174,9 @@ pub struct BootTimes {
     /// From the machine's process being started until the guest's first instruction, but for `confinement`.
     pub machine: Duration,
     pub confinement: Duration,
-    /// From then until init's greeting. It is zero for a guest that was restored.
+    /// From the guest's first instruction until init's greeting. It is zero for a guest that was restored.
     pub kernel: Duration,
-    /// From then until the root is mounted.
+    /// From init's greeting until the root is mounted.
     pub root: Duration,
 }
 
@@ -195,7 +195,7 @@ impl BootTimes {
 /// other's workspace, so `End` and `Watch` never change.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Joins this connection to a port in the guest, if that speaks this version, or else closes it.
+    /// Passes this connection to a port in the guest, or closes it if the guest's protocol version differs.
     Open {
         port: u32,
         protocol: u32,
@@ -206,7 +206,7 @@ pub enum Request {
     Watch,
     /// Puts the stored egress rules in force, and then answers with a `Result<()>`.
     ReloadRules,
-    /// Each of these three records its event, and answers with a `Result<()>`.
+    /// `Pause`, `Resume` and `Quarantine` each record their event, and answer with a `Result<()>`.
     Pause(Event),
     Resume(Event),
     Quarantine(Event),
@@ -226,7 +226,7 @@ pub struct SaveRequest {
 #[derive(Serialize, Deserialize)]
 pub struct MachineConfig {
     pub resources: Resources,
-    /// With the kernel. Without these, the machine only serves its devices to QEMU.
+    /// The hypervisor and the kernel. Without them, the machine only serves its devices to QEMU.
     pub hypervisor: Option<(Hypervisor, Fd)>,
     pub saved: Option<SavedState>,
     pub disks: Vec<Disk>,
@@ -242,14 +242,14 @@ pub struct MachineConfig {
     pub sends_log: bool,
 }
 
-/// A machine to go on from.
+/// A saved machine to restore.
 #[derive(Serialize, Deserialize)]
 pub struct SavedState {
     pub state: String,
     pub layers: Vec<Fd>,
 }
 
-/// What the machine answers with [`FromMachine::Done`].
+/// A command that the machine answers with [`FromMachine::Done`].
 #[derive(Serialize, Deserialize)]
 pub enum MachineCommand {
     Pause,
@@ -266,7 +266,7 @@ pub enum MachineCommand {
 }
 
 impl MachineCommand {
-    pub fn give(&self, machine: &Channel) -> std::io::Result<()> {
+    pub fn send_to(&self, machine: &Channel) -> std::io::Result<()> {
         machine.send(&ToMachine::MachineCommand).and_then(|()| machine.send(self))
     }
 }
@@ -275,16 +275,16 @@ impl MachineCommand {
 pub enum ToMachine {
     /// The answer to [`FromMachine::NeedsEmulator`]: a vhost-user socket for each device.
     Emulator(Vec<Fd>),
-    /// Joins this socket to a port in the guest.
+    /// Connects this socket to a port in the guest.
     Connect(u32, Fd),
     /// The answer to [`FromMachine::Call`]: its socket, unless it is refused.
     Answer(Ports, Option<Fd>),
     /// A [`MachineCommand`] follows. A message is lost if there is no room for its descriptors, and the machine
-    /// must know whether the sender of that is waiting.
+    /// must know whether the supervisor is waiting for a reply to it.
     MachineCommand,
 }
 
-/// What a machine is under, and how long that took.
+/// The confinement layers that a machine runs under, and how long applying them took.
 pub type Confined = (Vec<vmm::confinement::Layer>, Duration);
 
 /// The machine faces the guest, so none of this is trusted.

@@ -50,12 +50,13 @@ const MACHINE: &str = "__machine";
 /// [supervisor](crate::HostBuilder::supervisor), with no `microagent` installed.
 pub fn serve_if_helper() -> Option<ExitCode> {
     // A wrapper that stands in for `microagent-supervisor` puts that verb first.
-    let word = std::env::args_os().skip(1).find(|word| word != "supervisor")?;
-    let role: fn(Channel) -> io::Result<()> = match word.to_str()? {
+    let verb = std::env::args_os().skip(1).find(|argument| argument != "supervisor")?;
+    let role: fn(Channel) -> io::Result<()> = match verb.to_str()? {
         SUPERVISOR => supervisor::serve,
         MACHINE => machine::serve,
         _ => return None,
     };
+
     // A pipe or lock that the caller's own parent left open would be held for the workspace's life.
     #[expect(unsafe_code, reason = "closes descriptors that nothing owns")]
     // SAFETY: this runs first in `main`, before anything has opened a file.
@@ -63,6 +64,7 @@ pub fn serve_if_helper() -> Option<ExitCode> {
         base::os::process::close_inherited_descriptors()
     };
     base::os::signals::reset_inherited();
+
     match io::stdin().as_fd().try_clone_to_owned().and_then(|fd| role(Channel::new(fd.into()))) {
         Ok(()) => Some(ExitCode::SUCCESS),
         Err(error) => {

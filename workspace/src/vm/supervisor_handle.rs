@@ -1,4 +1,4 @@
-//! The handle on a supervisor that its starter has.
+//! The handle on a supervisor process, held by the caller that started it.
 
 use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
@@ -21,14 +21,14 @@ use crate::{Error, ErrorKind, Result};
 /// Dropping this ends an attached VM.
 pub struct Supervisor {
     channel: Channel,
-    life: Mutex<Life>,
+    state: Mutex<ProcessState>,
     folder: PathBuf,
     lifetime: Lifetime,
     was_restored: bool,
     features: Features,
 }
 
-enum Life {
+enum ProcessState {
     Running(Child),
     Ended(Result<()>),
 }
@@ -37,7 +37,7 @@ impl Supervisor {
     /// Returns once the guest can run commands. If a warm start fails, the guest is booted cold.
     pub fn launch(program: &Path, mut launch: Launch, progress: &dyn Progress) -> Result<(Self, BootTimes)> {
         let mut supervisor = Self::spawn(program, &launch)?;
-        let (mut answer, mut notices) = supervisor.brief(&launch);
+        let (mut answer, mut notices) = supervisor.send_launch(&launch);
 
         let mut failed_warm_start = None;
         if let Ok(FromSupervisor::WarmStartFailed(entry, error)) = answer {
@@ -45,15 +45,16 @@ impl Supervisor {
             supervisor.wait_for_exit();
             launch.origin = Origin::Cold;
             supervisor = Self::spawn(program, &launch)?;
-            (answer, notices) = supervisor.brief(&launch);
+            (answer, notices) = supervisor.send_launch(&launch);
             failed_warm_start = Some((PathBuf::from(entry), error));
         }
         // Its descriptors hold the locks on the workspace, which now belong to the supervisor alone.
         drop(launch);
 
         let Ok(FromSupervisor::Ready(times, features)) = answer else {
-            return Err(unexpected(supervisor.conclude(|| answer)));
+            return Err(error_for_early_exit(supervisor.await_outcome(|| answer)));
         };
+
         // Had the cold boot failed too, the snapshot would not have been the cause.
         if let Some((entry, error)) = failed_warm_start {
             warm::discard(&entry);
@@ -64,7 +65,10 @@ impl Supervisor {
                  replaced; if this keeps happening, set MICROAGENT_COLD=1"
             ));
         }
-        notices.iter().for_each(|notice| progress.notice(notice));
+
+        for notice in &notices {
+            progress.notice(notice);
+        }
         log::debug!("the guest is ready: {times:?}");
         supervisor.features = features;
         supervisor.was_restored = times.kernel.is_zero();
@@ -73,31 +77,37 @@ impl Supervisor {
 
     fn spawn(program: &Path, launch: &Launch) -> Result<Self> {
         let (mut command, channel) = helper(program, SUPERVISOR).cannot("start the supervisor")?;
-        launch.network_setup.withheld.iter().for_each(|variable| _ = command.env_remove(variable));
+        for variable in &launch.network_setup.withheld {
+            command.env_remove(variable);
+        }
         // It holds none of our outputs, so whoever reads them need not wait for it.
         let spawned = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
         drop(command);
+
         let process = spawned.map_err(|error| {
             let error = Error::io(format_args!("cannot start the supervisor {}", program.display()), &error);
-            match error.is_retryable() {
-                true => error,
-                false => Error::new(
-                    error.kind(),
-                    error,
-                    "Put microagent on PATH, or name it in MICROAGENT_SUPERVISOR.",
-                ),
+            if error.is_retryable() {
+                return error;
             }
+            Error::new(error.kind(), error, "Put microagent on PATH, or name it in MICROAGENT_SUPERVISOR.")
         })?;
-        let (folder, lifetime) = (launch.folder.0.clone().into(), launch.lifetime);
+
         log::debug!("started {} as the supervisor, process {}", program.display(), process.id());
-        let life = Mutex::new(Life::Running(process));
-        Ok(Self { channel, life, folder, lifetime, was_restored: false, features: Features::default() })
+        let state = Mutex::new(ProcessState::Running(process));
+        Ok(Self {
+            channel,
+            state,
+            folder: launch.folder.0.clone().into(),
+            lifetime: launch.lifetime,
+            was_restored: false,
+            features: Features::default(),
+        })
     }
 
     /// Sends `launch`, and returns the answer with the notices that came before it.
-    fn brief(&self, launch: &Launch) -> (io::Result<FromSupervisor>, Vec<String>) {
+    fn send_launch(&self, launch: &Launch) -> (io::Result<FromSupervisor>, Vec<String>) {
         let mut notices = Vec::new();
-        // A supervisor that has died cannot be sent to, and the answer's absence shows it.
+        // If the supervisor has died, the send fails, and the receive below reports that.
         if let Err(error) = self.channel.send(&VERSION).and_then(|()| self.channel.send(launch))
             && !matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset)
         {
@@ -111,9 +121,11 @@ impl Supervisor {
         }
     }
 
-    /// For a supervisor that has sent its last message.
+    /// Reaps a supervisor that has sent its last message.
     fn wait_for_exit(&mut self) {
-        if let Life::Running(mut process) = std::mem::replace(self.life.get_mut(), Life::Ended(Ok(()))) {
+        if let ProcessState::Running(mut process) =
+            std::mem::replace(self.state.get_mut(), ProcessState::Ended(Ok(())))
+        {
             let _ = process.wait();
         }
     }
@@ -129,47 +141,53 @@ impl Supervisor {
     }
 
     fn end(&self, request: &ToSupervisor) -> Result<()> {
-        self.conclude(|| {
+        self.await_outcome(|| {
             let _ = self.channel.send(request);
             self.channel.receive()
         })
     }
 
-    fn conclude(&self, answer: impl FnOnce() -> io::Result<FromSupervisor>) -> Result<()> {
-        let mut life = self.life.lock();
-        let ending = match std::mem::replace(&mut *life, Life::Ended(Ok(()))) {
-            Life::Ended(ending) => ending,
-            Life::Running(process) => match answer() {
-                Ok(FromSupervisor::Ended(ending)) => {
+    /// Takes the supervisor's last message from `answer`. Later calls return the same outcome.
+    fn await_outcome(&self, answer: impl FnOnce() -> io::Result<FromSupervisor>) -> Result<()> {
+        let mut state = self.state.lock();
+        let outcome = match std::mem::replace(&mut *state, ProcessState::Ended(Ok(()))) {
+            ProcessState::Ended(outcome) => outcome,
+            ProcessState::Running(process) => match answer() {
+                Ok(FromSupervisor::Ended(outcome)) => {
                     reap_later(process);
-                    ending
+                    outcome
                 }
-                answer => Err(self.bury(process, answer.err())),
+                answer => Err(self.clean_up_after_crash(process, answer.err())),
             },
         };
-        *life = Life::Ended(ending.clone());
-        ending
+        *state = ProcessState::Ended(outcome.clone());
+        outcome
     }
 
-    fn bury(&self, mut process: Child, error: Option<io::Error>) -> Error {
+    /// Kills and reaps a supervisor that sent no outcome, cleans up its workspace, and returns the error to report.
+    fn clean_up_after_crash(&self, mut process: Child, error: Option<io::Error>) -> Error {
         let _ = process.kill();
         let status = process.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
-        let mut said = String::new();
-        if let Some(stderr) =
-            process.stderr.take().filter(|stderr| rustix::io::ioctl_fionbio(stderr, true).is_ok())
+
+        let mut output = String::new();
+        if let Some(stderr) = process.stderr.take()
+            && rustix::io::ioctl_fionbio(&stderr, true).is_ok()
         {
-            let _ = stderr.take(4096).read_to_string(&mut said);
+            let _ = stderr.take(4096).read_to_string(&mut output);
         }
+
         match self.lifetime {
             Lifetime::Throwaway => drop(base::LockedFolder::try_acquire(&self.folder)),
             _ => drop(WorkspaceDir::at(&self.folder).observe()),
         }
-        if let Some(error) =
-            error.map(|error| Error::io("cannot brief the supervisor", &error)).filter(Error::is_retryable)
-        {
-            return error;
+
+        if let Some(error) = error {
+            let error = Error::io("cannot brief the supervisor", &error);
+            if error.is_retryable() {
+                return error;
+            }
         }
-        let message = format!("the supervisor died ({status}) {said}");
+        let message = format!("the supervisor died ({status}) {output}");
         let remedy = "Try again. A supervisor that you name must be a microagent of the same version.";
         Error::new(ErrorKind::Transient, message.trim_end(), remedy)
     }
@@ -179,8 +197,10 @@ fn reap_later(mut process: Child) {
     let _ = std::thread::Builder::new().stack_size(64 << 10).spawn(move || process.wait());
 }
 
-fn unexpected(ending: Result<()>) -> Error {
-    ending.err().unwrap_or_else(|| Error::new(ErrorKind::Transient, "the guest ended too soon", "Try again."))
+fn error_for_early_exit(outcome: Result<()>) -> Error {
+    outcome
+        .err()
+        .unwrap_or_else(|| Error::new(ErrorKind::Transient, "the guest ended too soon", "Try again."))
 }
 
 impl Guest for Supervisor {
@@ -190,9 +210,9 @@ impl Guest for Supervisor {
         Ok(ours)
     }
 
-    /// This ends the VM.
+    /// Ends the VM, and returns the supervisor's reason for the broken connection.
     fn explain(&self, error: &io::Error) -> Error {
-        unexpected(self.end(&ToSupervisor::Explain(error.to_string())))
+        error_for_early_exit(self.end(&ToSupervisor::Explain(error.to_string())))
     }
 
     fn features(&self) -> Result<Features> {
@@ -204,7 +224,9 @@ impl Drop for Supervisor {
     fn drop(&mut self) {
         if self.lifetime != Lifetime::Detached {
             let _ = self.finish(StopRequest::at_once(State::Stopped, "its caller let go of it"));
-        } else if let Life::Running(process) = std::mem::replace(self.life.get_mut(), Life::Ended(Ok(()))) {
+        } else if let ProcessState::Running(process) =
+            std::mem::replace(self.state.get_mut(), ProcessState::Ended(Ok(())))
+        {
             reap_later(process);
         }
     }

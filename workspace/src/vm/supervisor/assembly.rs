@@ -1,4 +1,4 @@
-//! Puts together all that one boot needs: its network, its record, its machine and its socket.
+//! Sets up what one boot needs: the network, the recorder, the machine process and the control socket.
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -22,7 +22,7 @@ use crate::state::WorkspaceDir;
 use crate::vm::channel::{Channel, Fd};
 use crate::vm::messages::{Launch, MachineConfig};
 
-/// What must be cleared up, however the boot ends.
+/// What must be cleaned up, however the boot ends.
 #[derive(Default)]
 pub struct BootResources {
     pub children: Children,
@@ -51,9 +51,9 @@ pub fn assemble(
     folder: &WorkspaceDir,
     launch: Launch,
     sender: &SyncSender<SupervisorEvent>,
-    held: &mut BootResources,
+    boot_resources: &mut BootResources,
 ) -> Result<Assembly> {
-    let origin::Found { parts: saved, layers, warm, notice } = origin::find(folder, &launch)?;
+    let origin::RestorePoint { saved, layers, warm, notice } = origin::find(folder, &launch)?;
     let Launch {
         boot_record,
         resources,
@@ -67,36 +67,40 @@ pub fn assemble(
         ..
     } = launch;
     let secrets = std::mem::take(&mut network_setup.secrets);
-    // A port that is taken leaves the workspace's state as it was.
-    let (network, link) = Network::open(folder, network_setup)?;
-    held.network = Some(network.clone());
-    held.recorder = boot_record
-        .map(|boot_record| Recorder::open(folder, boot_record, resources))
-        .transpose()?
-        .map(|recorder| Arc::new(recorder.into()));
-    // There is a socket only while the record is live, so whoever records a death also removes it.
-    let listener = held.recorder.as_ref().map(|_| folder.socket().listen()).transpose()?;
-    // Whoever stores rules or a quarantine after this finds the socket, and says so.
-    network.reload_rules()?;
-    listener.as_ref().map(|_| folder.quarantine().check_allows("start")).transpose()?;
 
-    let (init, machines_end) = UnixStream::pair().cannot("make a socket")?;
+    // The network comes first, so that a port that is in use leaves the workspace's state unchanged.
+    let (network, link) = Network::open(folder, network_setup)?;
+    boot_resources.network = Some(network.clone());
+    if let Some(boot_record) = boot_record {
+        let recorder = Recorder::open(folder, boot_record, resources)?;
+        boot_resources.recorder = Some(Arc::new(Mutex::new(recorder)));
+    }
+
+    // There is a socket only while the record is live, so whoever records a crash also removes it.
+    let listener = if boot_resources.recorder.is_some() { Some(folder.socket().listen()?) } else { None };
+    // Whoever stores rules or a quarantine after this finds the socket, and notifies the supervisor.
+    network.reload_rules()?;
+    if listener.is_some() {
+        folder.quarantine().check_allows("start")?;
+    }
+
+    let (init, init_machine_end) = UnixStream::pair().cannot("make a socket")?;
     let memory = Mutex::new(hypervisor.as_ref().map(|_| layers));
     let (hypervisor, kernel_for_qemu) = match hypervisor {
         Some(hypervisor) => (Some((hypervisor, kernel)), None),
         None => (None, Some(kernel)),
     };
-    let machine = held.children.start_machine(Some(folder.output()), sender.clone())?;
-    let (control, link, listening) = (machines_end.into(), link.map(Into::into), network.vsock_ports());
-    // If a send to the machine fails because it has died, its channel's thread will say so.
+
+    let machine = boot_resources.children.start_machine(Some(folder.output()), sender.clone())?;
+    // If the send fails because the machine has died, the thread that reads its channel reports that.
     match machine.send(&MachineConfig {
         resources,
         hypervisor,
         saved,
         disks,
-        control,
-        link,
-        listening,
+        control: init_machine_end.into(),
+        link: link.map(Into::into),
+        listening: network.vsock_ports(),
         devices,
         trace,
         sends_log: base::debug_log::is_on(),
@@ -104,29 +108,36 @@ pub fn assemble(
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => {}
         sent => sent.cannot("brief the machine")?,
     }
-    let (answers, answered) = mpsc::sync_channel(1);
-    let machine_client = Arc::new(MachineClient::new(machine.clone(), answered));
-    events::from_machine(machine.clone(), machine_client.clone(), network.clone(), answers, sender.clone())?;
-    if let Some((recorder, listener)) = held.recorder.clone().zip(listener) {
-        let (folder, machine_client, children, events) =
-            (folder.clone(), machine_client.clone(), held.children.signaller.clone(), sender.clone());
-        let (turn, is_quarantined) = Default::default();
-        let control = VmControl {
-            folder,
+
+    let (reply_sender, replies) = mpsc::sync_channel(1);
+    let machine_client = Arc::new(MachineClient::new(machine.clone(), replies));
+    events::from_machine(
+        machine.clone(),
+        machine_client.clone(),
+        network.clone(),
+        reply_sender,
+        sender.clone(),
+    )?;
+
+    if let Some((recorder, listener)) = boot_resources.recorder.clone().zip(listener) {
+        let control = Arc::new(VmControl {
+            folder: folder.clone(),
             recorder,
-            machine_client,
+            machine_client: machine_client.clone(),
             network,
-            children,
-            events,
+            children: boot_resources.children.signaller.clone(),
+            events: sender.clone(),
             memory,
             secrets,
-            turn,
-            is_quarantined,
-        };
-        control_socket::serve(listener, held.control.insert(control.into()).clone())?;
+            operation: Mutex::new(0),
+            is_quarantined: Mutex::new(false),
+        });
+        boot_resources.control = Some(control.clone());
+        control_socket::serve(listener, control)?;
         events::from_clock(sender.clone())?;
     }
-    held.warm_snapshot = warm;
+
+    boot_resources.warm_snapshot = warm;
     Ok(Assembly {
         machine,
         machine_client,

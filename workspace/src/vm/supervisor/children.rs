@@ -34,11 +34,13 @@ pub struct Signaller(Arc<Mutex<Vec<Pid>>>);
 
 impl Signaller {
     pub fn signal(&self, which: RangeFrom<usize>, signal: Signal) {
-        self.0.lock().iter().skip(which.start).for_each(|child| _ = kill_process(*child, signal));
+        for child in self.0.lock().iter().skip(which.start) {
+            let _ = kill_process(*child, signal);
+        }
     }
 }
 
-/// What dead children left behind.
+/// The console output and exit statuses of children that have exited.
 #[derive(Default)]
 pub struct ExitReport {
     pub console: Tail,
@@ -56,6 +58,7 @@ impl Children {
         self.log = Arc::new(Mutex::new(log));
         let log = self.log.clone();
         self.console = Some((writer, spawn(move || read_console(reader, &log, &events))?));
+
         let (mut command, channel) = base::os::process::own_program()
             .and_then(|own| helper(&own, MACHINE))
             .cannot("start the machine")?;
@@ -76,13 +79,14 @@ impl Children {
 
         let (mut command, sockets) = vmm::emulated::command(boot, device_ids)?;
         let supervisor = getpid();
-        let die_with_us = move || {
+        let die_with_supervisor = move || {
             base::os::process::die_with_parent()?;
             if getppid() == Some(supervisor) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
         };
         #[expect(unsafe_code, reason = "code between fork and exec")]
         // SAFETY: the closure only makes system calls. It takes no lock and does not allocate.
-        let command = unsafe { command.pre_exec(die_with_us) };
+        let command = unsafe { command.pre_exec(die_with_supervisor) };
+
         self.start(command).cannot("start QEMU")?;
         Ok(sockets)
     }
@@ -98,6 +102,7 @@ impl Children {
             command.get_program(),
             command.get_args().collect::<Vec<_>>()
         );
+
         self.signaller.0.lock().push(Pid::from_child(&child));
         self.processes.push(child);
         Ok(())
@@ -107,14 +112,16 @@ impl Children {
         self.processes.iter().map(Child::id).collect()
     }
 
-    /// Nothing is written in the workspace's folder for them after this.
+    /// Stops copying the console to the log, so nothing more is written in the workspace's folder.
     pub fn close_log(&mut self) {
         self.log.lock().take();
     }
 
-    /// QEMU goes first, or it would complain of losing its devices.
+    /// Kills QEMU before the machine, or QEMU would report the loss of its devices.
     pub fn kill(&mut self) {
-        self.processes.iter_mut().rev().for_each(|child| _ = child.kill());
+        for child in self.processes.iter_mut().rev() {
+            let _ = child.kill();
+        }
     }
 
     pub fn reap(&mut self) -> Vec<ExitStatus> {
@@ -122,8 +129,8 @@ impl Children {
         self.processes.drain(..).filter_map(|mut child| child.wait().ok()).collect()
     }
 
-    /// Ends the children and reads their console to its end.
-    pub fn last_words(&mut self) -> ExitReport {
+    /// Kills and reaps the children, and reads their console to its end.
+    pub fn kill_and_report(&mut self) -> ExitReport {
         self.kill();
         let statuses = self.reap();
         let reader = self.console.take().map(|(_, reader)| reader);
@@ -136,13 +143,19 @@ fn read_console(
     log: &Mutex<Option<Log>>,
     events: &SyncSender<SupervisorEvent>,
 ) -> Tail {
-    let (mut tail, mut buffer) = (Tail::default(), [0; 4096]);
+    let mut tail = Tail::default();
+    let mut buffer = [0; 4096];
     while let Ok(len @ 1..) = console.read(&mut buffer) {
         let before = tail.last_words();
         tail.push(&buffer[..len]);
-        log.lock().iter_mut().for_each(|log| _ = log.append(&buffer[..len]));
-        if let Some(words) = tail.last_words().filter(|words| Some(*words) != before) {
-            let _ = events.send(SupervisorEvent::LastWords(words));
+        if let Some(log) = log.lock().as_mut() {
+            let _ = log.append(&buffer[..len]);
+        }
+
+        if let Some(message) = tail.last_words()
+            && Some(message) != before
+        {
+            let _ = events.send(SupervisorEvent::KernelStopping(message));
         }
     }
     tail

@@ -20,7 +20,7 @@ pub fn serve(listener: UnixListener, control: Arc<VmControl>) -> Result<()> {
             let control = control.clone();
             match client {
                 Ok(client) => _ = spawn(move || serve_client(&Channel::new(client), &control)),
-                // There are no descriptors to spare until a client leaves.
+                // The process is out of descriptors until a client disconnects.
                 Err(_) => thread::sleep(Duration::from_millis(50)),
             }
         }
@@ -35,24 +35,25 @@ fn serve_client(client: &Channel, control: &VmControl) -> io::Result<()> {
             if port == protocol::EXEC_PORT {
                 network.forget_recent_denials();
             }
-            return machine_client.pass(port, client.socket().try_clone()?);
+            return machine_client.connect_client(port, client.socket().try_clone()?);
         }
         Request::Open { .. } => return Ok(()),
         Request::End(stop_request) => _ = events.send(SupervisorEvent::End(*stop_request)),
         Request::ReloadRules => return client.send(&network.reload_rules()),
-        Request::Pause(event) => return answer(client, machine_client, control.pause(event)),
-        Request::Resume(event) => return answer(client, machine_client, control.resume(event)),
+        Request::Pause(event) => return reply(client, machine_client, control.pause(event)),
+        Request::Resume(event) => return reply(client, machine_client, control.resume(event)),
         Request::Quarantine(event) => return client.send(&control.quarantine(event)),
-        Request::Save(saving) => return answer(client, machine_client, control.save(&saving)),
+        Request::Save(request) => return reply(client, machine_client, control.save(&request)),
         Request::Watch => {}
     }
-    // The client learns of our end when this closes, so it stays open unless the client leaves first.
+
+    // The client learns that the supervisor has exited when this closes, so keep it open until the client leaves.
     client.receive()
 }
 
-/// Work that the VM's end cut short gets no answer. The connection closes once that end is recorded, and the
-/// client then reports it as a conflict, with the recorded reason.
-fn answer<T: Serialize>(
+/// Sends `outcome`, unless the request failed because the VM is ending. The connection then closes once the end is
+/// recorded, and the client reports a conflict with the recorded reason.
+fn reply<T: Serialize>(
     client: &Channel,
     machine_client: &MachineClient,
     outcome: Result<T>,

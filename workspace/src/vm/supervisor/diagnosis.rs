@@ -20,7 +20,7 @@ pub const CONSOLE_HEADING: &str = "; its console ended with:";
 pub enum Symptom {
     /// The guest halted or reset.
     Stopped,
-    /// The same, with no command of its own to cut short.
+    /// The guest halted or reset, and had no command of its own to cut short.
     PoweredOff,
     /// The machine's process went away.
     MachineLost,
@@ -32,12 +32,13 @@ pub enum Symptom {
     EmulatorStalled(Duration),
 }
 
-/// The failure, unless the guest only switched itself off.
+/// Returns the error to report, or `None` if the guest only powered itself off.
 pub fn explain(symptom: Symptom, report: ExitReport) -> Option<Error> {
     use ErrorKind::{Permanent, PolicyDenied, Transient};
     let forbidden = report.statuses.first().and_then(|status| forbidden_call(*status, &report.console));
     let emulator_failed =
         report.statuses.get(1).and_then(|status| status.code()).is_some_and(|code| code != 0);
+
     let (kind, cause, remedy) = match symptom {
         _ if forbidden.is_some() => (
             PolicyDenied,
@@ -88,13 +89,14 @@ pub fn explain(symptom: Symptom, report: ExitReport) -> Option<Error> {
             "Start it again. Writes that it had not synced are lost.",
         ),
     };
+
     let console: String =
         report.console.lines(CONSOLE_LINES).iter().map(|line| format!("\n  {line}")).collect();
     let heading = if console.is_empty() { "" } else { CONSOLE_HEADING };
     Some(Error::new(kind, format!("{cause}{heading}{console}"), remedy))
 }
 
-/// An oops is long enough to push its own first line out of the tail that is shown.
+/// Quotes the first line of an oops, which is long enough to push that line out of the tail that is shown.
 fn first_fault(console: &Tail) -> String {
     let first = console
         .lines(usize::MAX)

@@ -30,7 +30,7 @@ use crate::{ErrorKind, Result};
 struct EventLoop<'a> {
     caller: &'a Channel,
     folder: &'a WorkspaceDir,
-    held: &'a mut BootResources,
+    boot_resources: &'a mut BootResources,
     state: &'a mut StateMachine,
     assembly: Assembly,
     sender: SyncSender<SupervisorEvent>,
@@ -51,18 +51,18 @@ pub fn run(
     caller: &Channel,
     folder: &WorkspaceDir,
     launch: Launch,
-    held: &mut BootResources,
+    boot_resources: &mut BootResources,
     state: &mut StateMachine,
 ) -> Result<Infallible, Outcome> {
     let phase_began = Instant::now();
     let Launch { lifetime, resources, stop_signal, .. } = launch;
-    let (attends_workload, grows_disk) =
-        (launch.configuration.attends_workload, launch.configuration.grow_to.is_some());
+    let attends_workload = launch.configuration.attends_workload;
+    let grows_disk = launch.configuration.grow_to.is_some();
     let logs_to_file =
         base::debug_log::share().and_then(|log| log.metadata().ok()).is_some_and(|log| log.is_file());
 
     let (sender, receiver) = mpsc::sync_channel(0);
-    let mut assembly = assemble(folder, launch, &sender, held)?;
+    let mut assembly = assemble(folder, launch, &sender, boot_resources)?;
     if let Some(notice) = assembly.notice.take() {
         let _ = caller.send(&FromSupervisor::Notice(notice));
     }
@@ -70,12 +70,12 @@ pub fn run(
         Lifetime::Detached => events::from_signals(sender.clone())?,
         _ => events::from_caller(caller.clone(), sender.clone())?,
     }
-    state.begin_boot(Instant::now(), held.warm_snapshot.is_some() && !grows_disk);
+    state.begin_boot(Instant::now(), boot_resources.warm_snapshot.is_some() && !grows_disk);
 
     let mut event_loop = EventLoop {
         caller,
         folder,
-        held,
+        boot_resources,
         state,
         assembly,
         sender,
@@ -99,10 +99,11 @@ pub fn run(
 }
 
 impl EventLoop<'_> {
-    /// Timers are looked at first, so a flood of events cannot put one off.
+    /// Waits for the next input. Timers are checked first, so a flood of events cannot delay one.
     fn next_input(&mut self, receiver: &Receiver<SupervisorEvent>) -> Result<Input> {
         loop {
-            let (now, timer) = (Instant::now(), self.state.next_timer());
+            let now = Instant::now();
+            let timer = self.state.next_timer();
             if timer.is_some_and(|at| at <= now) {
                 return Ok(Input::Timer);
             }
@@ -111,7 +112,8 @@ impl EventLoop<'_> {
             }
 
             let next_check = self.stall.as_ref().map(|stall| stall.next_check);
-            let wait = timer.into_iter().chain(next_check).min().map_or(Duration::MAX, |at| at - now);
+            let wake_at = timer.into_iter().chain(next_check).min();
+            let wait = wake_at.map_or(Duration::MAX, |at| at - now);
             if let Ok(event) = receiver.recv_timeout(wait)
                 && let Some(input) = self.translate(event)?
             {
@@ -125,7 +127,7 @@ impl EventLoop<'_> {
         use SupervisorEvent::*;
         Ok(match event {
             Caller(Some(ToSupervisor::Open(port, socket))) => {
-                let _ = self.assembly.machine_client.pass(port, socket.0.into());
+                let _ = self.assembly.machine_client.connect_client(port, socket.0.into());
                 None
             }
             Caller(Some(ToSupervisor::Explain(reason))) => Some(Input::ConnectionBroke(reason)),
@@ -135,11 +137,14 @@ impl EventLoop<'_> {
 
             Machine(Some(message)) => self.translate_from_machine(message)?,
             Machine(None) => Some(Input::Crashed(Symptom::MachineLost)),
-            LastWords(vmm::console::LastWords::Halt) => Some(Input::GuestStopped),
+            KernelStopping(vmm::console::LastWords::Halt) => Some(Input::GuestStopped),
             // A panicking kernel resets itself once it has printed the details.
-            LastWords(_) => None,
+            KernelStopping(_) => None,
 
-            ClockJumped => self.in_background(|control| _ = control.correct_clock()).map(|()| None)?,
+            ClockJumped => {
+                self.in_background(|control| _ = control.correct_clock())?;
+                None
+            }
             Prepared => {
                 log::debug!("the kernel has booted, and init has answered");
                 self.times.kernel = self.end_phase();
@@ -166,12 +171,10 @@ impl EventLoop<'_> {
             FromMachine::NeedsEmulator(device_ids) => {
                 let Some(kernel) = self.assembly.kernel_for_qemu.take() else { return lost };
                 let boot = boot_config(kernel.0.into(), self.resources);
-                let sockets = self.held.children.start_emulator(boot, &device_ids)?;
-                self.stall = self.held.children.ids().pop().map(StallDetector::new);
-                let _ = self
-                    .assembly
-                    .machine
-                    .send(&ToMachine::Emulator(sockets.into_iter().map(Fd::from).collect()));
+                let sockets = self.boot_resources.children.start_emulator(boot, &device_ids)?;
+                self.stall = self.boot_resources.children.ids().pop().map(StallDetector::new);
+                let message = ToMachine::Emulator(sockets.into_iter().map(Fd::from).collect());
+                let _ = self.assembly.machine.send(&message);
             }
             FromMachine::Started { is_restored, confinement: (layers, spent) } => {
                 let Some(configuration) = self.assembly.configuration.take() else { return lost };
@@ -202,7 +205,7 @@ impl EventLoop<'_> {
             Step::RecordStopping(request) => self.record(|recorder| recorder.stopping(&request)),
             Step::ShutDownGuest { grace } => {
                 self.in_background(VmControl::wake)?;
-                // If init is gone, its thread will say so.
+                // If init is gone, the thread that reads from it reports that.
                 let request = ToInit::Shutdown { signal: self.stop_signal, grace };
                 let _ = protocol::frame::send(&self.assembly.init, &request);
             }
@@ -213,13 +216,13 @@ impl EventLoop<'_> {
     }
 
     fn become_ready(&mut self, features: Features) -> Result<()> {
-        self.held.warm_snapshot = None;
+        self.boot_resources.warm_snapshot = None;
         self.stall = None;
         self.assembly.machine_client.set_open(true);
 
-        let Some(recorder) = self.held.recorder.clone() else { return Ok(()) };
+        let Some(recorder) = self.boot_resources.recorder.clone() else { return Ok(()) };
         let mut recorder = recorder.lock();
-        recorder.running(self.held.children.ids(), features)?;
+        recorder.running(self.boot_resources.children.ids(), features)?;
         if self.attends_workload {
             self.start_workload(recorder.starter.clone())?;
         }
@@ -233,7 +236,8 @@ impl EventLoop<'_> {
         let exec = Exec { attachment: Attachment::Own, ..Exec::default() };
         let command = definition.command(self.folder.name(), argv, &exec, &base::Silent)?;
         let transcript = Transcript::new(self.folder, starter);
-        let (guest, sender) = (self.assembly.machine_client.clone(), self.sender.clone());
+        let guest = self.assembly.machine_client.clone();
+        let sender = self.sender.clone();
 
         let run = move || {
             let mut process = Process::start(guest, &command, &exec, None)?;
@@ -241,9 +245,9 @@ impl EventLoop<'_> {
             // Init waits for the connection to close, so the result is stored before the VM ends.
             process.finish()
         };
-        self.held.workload = Some(events::spawn(move || {
+        self.boot_resources.workload = Some(events::spawn(move || {
             let _ = sender.send(match run() {
-                // A broken connection is a dying VM, and the loop will hear a better reason.
+                // A broken connection means that the VM is crashing, and the event loop will get a better reason.
                 Err(error) if error.kind() == ErrorKind::Transient => {
                     SupervisorEvent::InitLost(io::Error::other(error))
                 }
@@ -254,19 +258,20 @@ impl EventLoop<'_> {
     }
 
     fn is_quarantined(&self) -> bool {
-        let is_frozen = self.held.control.as_ref().is_some_and(|control| *control.is_quarantined.lock());
+        let is_frozen =
+            self.boot_resources.control.as_ref().is_some_and(|control| *control.is_quarantined.lock());
         is_frozen && self.folder.quarantine().is_set()
     }
 
-    /// Does nothing for a VM that no state shows.
+    /// Applies `change` to the recorder. A setup or maintenance VM has none, and then this does nothing.
     fn record(&self, change: impl FnOnce(&mut Recorder)) {
-        if let Some(recorder) = &self.held.recorder {
+        if let Some(recorder) = &self.boot_resources.recorder {
             change(&mut recorder.lock());
         }
     }
 
     fn in_background(&self, work: fn(&VmControl)) -> Result<()> {
-        match self.held.control.clone() {
+        match self.boot_resources.control.clone() {
             Some(control) => events::spawn(move || work(&control)).map(drop),
             None => Ok(()),
         }

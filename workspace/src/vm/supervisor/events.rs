@@ -1,4 +1,4 @@
-//! What a supervisor hears. Each source has a thread that blocks on it, and decides nothing.
+//! The events that a supervisor receives. Each source has a thread that blocks on it, and decides nothing.
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -33,8 +33,8 @@ pub enum SupervisorEvent {
     ShutDown,
     InitFailed(Error),
     InitLost(io::Error),
-    /// The guest's kernel has said that it is stopping.
-    LastWords(vmm::console::LastWords),
+    /// The guest's kernel has printed a halt or panic message.
+    KernelStopping(vmm::console::LastWords),
 }
 
 pub fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<thread::JoinHandle<T>> {
@@ -45,12 +45,12 @@ pub fn from_caller(channel: Channel, events: SyncSender<SupervisorEvent>) -> Res
     from_channel(channel, move |message| _ = events.send(SupervisorEvent::Caller(message)))
 }
 
-/// The guest's calls are dealt with here, since answering can block on the machine.
+/// Reads the machine's messages. The guest's vsock connections are handled here, since replying can block.
 pub fn from_machine(
     channel: Channel,
     machine_client: Arc<MachineClient>,
     network: Arc<Network>,
-    answers: SyncSender<Result<String>>,
+    replies: SyncSender<Result<String>>,
     events: SyncSender<SupervisorEvent>,
 ) -> Result<()> {
     let mut log_lines = 0;
@@ -61,7 +61,7 @@ pub fn from_machine(
                 base::debug_log::relay("machine", &line);
             }
         }
-        Some(FromMachine::Done(answer)) => _ = answers.try_send(answer),
+        Some(FromMachine::Done(reply)) => _ = replies.try_send(reply),
         Some(FromMachine::Call(call)) => {
             let machine_client = machine_client.clone();
             network.call(call.host, move |socket| machine_client.answer(call, socket));
@@ -72,18 +72,18 @@ pub fn from_machine(
 
 pub fn from_channel<M: DeserializeOwned>(
     channel: Channel,
-    mut hear: impl FnMut(Option<M>) + Send + 'static,
+    mut on_message: impl FnMut(Option<M>) + Send + 'static,
 ) -> Result<()> {
     spawn(move || {
         while let Ok(message) = channel.receive() {
-            hear(Some(message));
+            on_message(Some(message));
         }
-        hear(None);
+        on_message(None);
     })
     .map(drop)
 }
 
-/// Returns whether init did as it was asked.
+/// Sends init's reply as an event. Returns whether init did as it was asked.
 fn report(
     events: &SyncSender<SupervisorEvent>,
     reply: io::Result<Result<Features>>,
@@ -106,7 +106,7 @@ fn greet(init: &mut Init, network: Option<control::Network>, events: &SyncSender
     report(events, prepared, |_| SupervisorEvent::Prepared)
 }
 
-/// Takes init as far as it can go without a workspace.
+/// Waits for a blank guest's init to greet, and prepares it as far as is possible without a workspace.
 pub fn from_blank_init(
     connection: UnixStream,
     network: Option<control::Network>,
@@ -115,7 +115,7 @@ pub fn from_blank_init(
     spawn(move || greet(&mut Init::new(connection), network, &events)).map(drop)
 }
 
-/// Takes init to a mounted root, and then waits for its last reply.
+/// Configures init, which mounts the root, and then waits for it to report a shutdown.
 pub fn from_init(
     connection: UnixStream,
     is_restored: bool,
@@ -124,23 +124,32 @@ pub fn from_init(
 ) -> Result<()> {
     spawn(move || {
         let mut init = Init::new(connection);
-        let _ = (is_restored || greet(&mut init, configuration.network, &events))
-            && report(&events, init.configure(configuration), SupervisorEvent::Configured)
-            && report(&events, init.await_shutdown(), |_| SupervisorEvent::ShutDown);
+        if !is_restored && !greet(&mut init, configuration.network, &events) {
+            return;
+        }
+        if report(&events, init.configure(configuration), SupervisorEvent::Configured) {
+            report(&events, init.await_shutdown(), |_| SupervisorEvent::ShutDown);
+        }
     })
     .map(drop)
 }
 
-/// A host that is shutting down sends SIGTERM, and the workspace's disk should be left whole. SIGCONT
-/// means that time has passed unseen.
+/// Halts the VM on SIGINT or SIGTERM, so that a host's shutdown leaves the workspace's disk consistent. SIGCONT
+/// means that the process was stopped, so the guest's clock is behind.
 pub fn from_signals(events: SyncSender<SupervisorEvent>) -> Result<()> {
     let mut signals =
         signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGCONT]).cannot("catch signals")?;
     let halt = StopRequest::halt("its supervisor was told to end");
-    let meaning = move |signal| {
-        if signal == SIGCONT { SupervisorEvent::ClockJumped } else { SupervisorEvent::End(halt.clone()) }
+    let forward = move || {
+        for signal in signals.forever() {
+            let event = match signal {
+                SIGCONT => SupervisorEvent::ClockJumped,
+                _ => SupervisorEvent::End(halt.clone()),
+            };
+            let _ = events.send(event);
+        }
     };
-    spawn(move || signals.forever().for_each(|signal| _ = events.send(meaning(signal)))).map(drop)
+    spawn(forward).map(drop)
 }
 
 pub fn from_clock(events: SyncSender<SupervisorEvent>) -> Result<()> {

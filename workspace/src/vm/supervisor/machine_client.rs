@@ -1,4 +1,4 @@
-//! The way in to the machine, and to the guest's ports.
+//! The supervisor's client for the machine process: sends it commands, and connects to the guest's vsock ports.
 
 use std::io;
 use std::os::unix::net::UnixStream;
@@ -18,8 +18,8 @@ use crate::{Error, ErrorKind, Result};
 /// Clients' threads use this directly, so a machine that stops reading cannot hold up a kill.
 pub struct MachineClient {
     machine: Mutex<Channel>,
-    answers: Mutex<Receiver<Result<String>>>,
-    /// Those of the guest's init, once it is ready.
+    replies: Mutex<Receiver<Result<String>>>,
+    /// The features of the guest's init, once it is ready.
     pub features: Mutex<Features>,
     is_open: AtomicBool,
     is_paused: AtomicBool,
@@ -27,10 +27,10 @@ pub struct MachineClient {
 }
 
 impl MachineClient {
-    pub fn new(machine: Channel, answers: Receiver<Result<String>>) -> Self {
+    pub fn new(machine: Channel, replies: Receiver<Result<String>>) -> Self {
         Self {
             machine: Mutex::new(machine),
-            answers: Mutex::new(answers),
+            replies: Mutex::new(replies),
             features: Mutex::default(),
             is_open: false.into(),
             is_paused: false.into(),
@@ -42,7 +42,7 @@ impl MachineClient {
         self.is_open.store(open, Ordering::SeqCst);
     }
 
-    /// The machine has died, or is about to be killed.
+    /// Notes that the machine has died, or is about to be killed.
     pub fn set_ending(&self) {
         self.is_ending.store(true, Ordering::SeqCst);
     }
@@ -51,44 +51,49 @@ impl MachineClient {
         self.is_ending.load(Ordering::SeqCst)
     }
 
-    /// While it is paused, only the supervisor itself can connect.
+    /// While the guest is paused, only the supervisor itself can connect to it.
     pub fn set_paused(&self, paused: bool) {
         self.is_paused.store(paused, Ordering::SeqCst);
     }
 
-    /// Joins `socket` to `port`, or closes it if the guest is not taking commands.
-    pub fn pass(&self, port: u32, socket: UnixStream) -> io::Result<()> {
-        if self.is_paused.load(Ordering::SeqCst) { Ok(()) } else { self.join(port, socket) }
+    /// Connects a client's `socket` to `port`, or closes it if the guest is not taking commands.
+    pub fn connect_client(&self, port: u32, socket: UnixStream) -> io::Result<()> {
+        if self.is_paused.load(Ordering::SeqCst) { Ok(()) } else { self.connect(port, socket) }
     }
 
-    fn join(&self, port: u32, socket: UnixStream) -> io::Result<()> {
-        match self.is_open.load(Ordering::SeqCst) {
-            true => self.machine.lock().send(&ToMachine::Connect(port, socket.into())),
-            false => Ok(()),
+    fn connect(&self, port: u32, socket: UnixStream) -> io::Result<()> {
+        if !self.is_open.load(Ordering::SeqCst) {
+            return Ok(());
         }
+        self.machine.lock().send(&ToMachine::Connect(port, socket.into()))
     }
 
-    /// Returns when the machine has carried it out, or has died.
-    pub fn order(&self, order: MachineCommand) -> Result<String> {
-        let answers = self.answers.lock();
-        answers.try_iter().take(1).for_each(drop);
-        let given = order.give(&self.machine.lock());
-        let answer = match given {
+    /// Sends `command`, and returns when the machine has executed it or has died.
+    pub fn execute(&self, command: MachineCommand) -> Result<String> {
+        let replies = self.replies.lock();
+        // Discard a reply that nothing asked for.
+        let _ = replies.try_recv();
+
+        let sent = command.send_to(&self.machine.lock());
+        let reply = match sent {
             Err(error)
                 if matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) =>
             {
                 None
             }
-            given => given.cannot("reach the machine").map(|()| answers.recv().ok())?,
+            sent => {
+                sent.cannot("reach the machine")?;
+                replies.recv().ok()
+            }
         };
-        let Some(answer) = answer else {
+        let Some(reply) = reply else {
             self.set_ending();
             return Err(self.explain(&io::ErrorKind::BrokenPipe.into()));
         };
-        answer.map_err(Error::distrusted)
+        reply.map_err(Error::distrusted)
     }
 
-    /// Lets a call from the guest through to `socket`, or with none refuses it.
+    /// Connects the guest's vsock `call` to `socket`, or refuses it if there is no socket.
     pub fn answer(&self, call: Ports, socket: Option<UnixStream>) {
         let _ = self.machine.lock().send(&ToMachine::Answer(call, socket.map(Into::into)));
     }
@@ -96,8 +101,9 @@ impl MachineClient {
 
 impl Guest for MachineClient {
     fn open(&self, port: u32) -> Result<UnixStream> {
-        let open = || UnixStream::pair().and_then(|(ours, theirs)| self.join(port, theirs).map(|()| ours));
-        open().cannot("connect to the guest")
+        let (ours, theirs) = UnixStream::pair().cannot("connect to the guest")?;
+        self.connect(port, theirs).cannot("connect to the guest")?;
+        Ok(ours)
     }
 
     fn explain(&self, _: &io::Error) -> Error {

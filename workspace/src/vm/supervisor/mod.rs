@@ -37,12 +37,13 @@ use crate::{Error, ErrorKind};
 pub use self::diagnosis::CONSOLE_HEADING;
 
 pub fn serve(caller: Channel) -> io::Result<()> {
-    // In a session of its own it is spared the terminal's Ctrl-C and hang-up.
+    // In a session of its own, the supervisor does not get the terminal's Ctrl-C and hang-up.
     let _ = rustix::process::setsid();
     // Each command and each connection takes descriptors, here and in the machine.
     let files = getrlimit(Resource::Nofile);
-    let _ =
-        setrlimit(Resource::Nofile, Rlimit { current: files.maximum.map(|most| most.min(1 << 16)), ..files });
+    let current = files.maximum.map(|maximum| maximum.min(1 << 16));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current, ..files });
+
     if caller.receive::<(u32, u32)>()? != VERSION {
         return Err(io::Error::other(format!(
             "it is version {}, and does not match its caller",
@@ -54,26 +55,36 @@ pub fn serve(caller: Channel) -> io::Result<()> {
     if let Some(log) = launch.log.take() {
         debug_log::start(Destination::File(log.0.into(), "supervisor"));
     }
-    let (folder, lifetime) = (WorkspaceDir::at(&launch.folder.0), launch.lifetime);
+
+    let folder = WorkspaceDir::at(&launch.folder.0);
+    let lifetime = launch.lifetime;
     let owner = File::from(launch.folder.1.0.try_clone()?);
     let slot = launch.slot.take().map(|(path, lock)| LockedFolder::adopt(path.into(), lock.0.into()));
-    let image = launch.disks.first().map(|disk| disk.file.0.try_clone()).transpose()?.map(File::from);
-    // It must not keep the caller's folder, or the filesystem that holds it, in use.
+    let image = match launch.disks.first() {
+        Some(disk) => Some(File::from(disk.file.0.try_clone()?)),
+        None => None,
+    };
+    // The supervisor must not keep the caller's working directory, or its filesystem, in use.
     std::env::set_current_dir(folder.path().parent().unwrap_or(folder.path()))?;
 
-    let mut held = BootResources::default();
+    let mut boot_resources = BootResources::default();
     let mut state = StateMachine::new(&launch, Instant::now());
-    let Err(stop) = event_loop::run(&caller, &folder, launch, &mut held, &mut state);
-    let ending = state.stop_request().cloned();
-    let BootResources { mut children, control, recorder, network, workload, warm_snapshot } = held;
-    control.iter().for_each(|control| control.machine_client.set_ending());
-    let may_boot_cold =
-        warm_snapshot.filter(|_| matches!(stop, Outcome::Died(_) | Outcome::Failed(_)) && ending.is_none());
+    let Err(stop) = event_loop::run(&caller, &folder, launch, &mut boot_resources, &mut state);
+    let pending_stop = state.stop_request().cloned();
+    let BootResources { mut children, control, recorder, network, workload, warm_snapshot } = boot_resources;
+    if let Some(control) = &control {
+        control.machine_client.set_ending();
+    }
+
+    let has_failed = matches!(stop, Outcome::Died(_) | Outcome::Failed(_));
+    let failed_warm_snapshot = warm_snapshot.filter(|_| has_failed && pending_stop.is_none());
     let failure = |error: Error| {
         let stop_request = StopRequest::at_once(State::Failed, error.to_string());
-        let (identity, is_final) = ending.map_or((None, false), |asked| (asked.identity, asked.is_final));
+        let (identity, is_final) =
+            pending_stop.map_or((None, false), |asked| (asked.identity, asked.is_final));
         (StopRequest { identity, is_final, ..stop_request }, Err(error))
     };
+
     let (stop_request, mut outcome) = match stop {
         Outcome::AsAsked(stop_request) => (*stop_request, Ok(())),
         Outcome::Interrupted(stop_request) => {
@@ -81,34 +92,56 @@ pub fn serve(caller: Channel) -> io::Result<()> {
             (*stop_request, Err(Error::new(ErrorKind::Conflict, message, "Start or run it again.")))
         }
         Outcome::Failed(error) => failure(error),
-        Outcome::Died(symptom) => diagnosis::explain(symptom, children.last_words())
-            .map_or((StopRequest::at_once(State::Stopped, "the guest switched itself off"), Ok(())), failure),
+        Outcome::Died(symptom) => match diagnosis::explain(symptom, children.kill_and_report()) {
+            Some(error) => failure(error),
+            None => (StopRequest::at_once(State::Stopped, "the guest switched itself off"), Ok(())),
+        },
     };
 
     log::debug!("the VM ends as {}", stop_request.state);
     children.close_log();
     children.kill();
-    network.inspect(|network| network.close());
-    if let (Some(entry), Err(error)) = (may_boot_cold, &outcome) {
+    if let Some(network) = network {
+        network.close();
+    }
+
+    if let (Some(entry), Err(error)) = (failed_warm_snapshot, &outcome) {
         // The caller shares our locks, so the folder and its disks pass to the next supervisor as they are.
         children.reap();
         drop(slot.map(LockedFolder::give_away));
-        recorder.inspect(|recorder| recorder.lock().hand_over());
+        if let Some(recorder) = recorder {
+            recorder.lock().hand_over();
+        }
         return caller.send(&FromSupervisor::WarmStartFailed(entry.into(), error.clone()));
     }
+
     if lifetime == Lifetime::Throwaway {
         // The caller is freed while the host is still reclaiming the guest's memory. The dying
         // machine has the image open, but need not keep it from being removed.
-        image.iter().for_each(|image| _ = image.unlock());
-        drop((LockedFolder::adopt(folder.path().into(), owner), slot));
+        if let Some(image) = &image {
+            let _ = image.unlock();
+        }
+        drop(LockedFolder::adopt(folder.path().into(), owner));
+        drop(slot);
     } else {
         children.reap();
         // A snapshot that is under way fails now, and no other may write to the folder.
-        control.inspect(|control| std::mem::forget(control.turn.lock()));
-        drop((workload.map(|thread| thread.join()), slot, image));
-        outcome = outcome.and(recorder.map_or(Ok(()), |recorder| recorder.lock().close(&stop_request)));
+        if let Some(control) = control {
+            std::mem::forget(control.operation.lock());
+        }
+        if let Some(thread) = workload {
+            let _ = thread.join();
+        }
+        drop(slot);
+        drop(image);
+
+        if let Some(recorder) = recorder {
+            let closed = recorder.lock().close(&stop_request);
+            outcome = outcome.and(closed);
+        }
         drop(owner);
     }
+
     // The caller's pipe must close when the caller does.
     debug_log::stop();
     let _ = caller.send(&FromSupervisor::Ended(outcome));

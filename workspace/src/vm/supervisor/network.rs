@@ -19,33 +19,43 @@ use crate::{Error, ErrorKind, Result};
 pub struct Network {
     relay: Arc<Relay>,
     folder: WorkspaceDir,
-    /// Locked while the rules are read, so that an earlier reading never replaces a later one.
+    /// The rules that it was created with. Locked during a reload, so that older rules never replace newer ones.
     created_with: Mutex<Rules>,
     listeners: Vec<Listener>,
     log: Arc<Mutex<Option<Log>>>,
 }
 
 impl Network {
-    /// Takes the published ports. Returns the gateway's link too, if the guest has a network.
+    /// Binds the published ports. Returns the gateway's link too, if the guest has a network.
     pub fn open(
         folder: &WorkspaceDir,
         network_setup: NetworkSetup,
     ) -> Result<(Arc<Self>, Option<UnixDatagram>)> {
         let ports = network_setup.forwards.iter().map(bind).collect::<Result<Vec<_>>>()?;
-        let (relay, log) = (Relay::new(), Arc::new(Mutex::new(Some(folder.decisions()))));
-        let pen = log.clone();
+        let relay = Relay::new();
+        let log = Arc::new(Mutex::new(Some(folder.decisions())));
+
+        let shared_log = log.clone();
         // A full disk must not stop the traffic.
         let record = move |decision: &_| {
             let line = serde_json::to_vec(&Decision::of(decision)).unwrap_or_default();
-            pen.lock().iter_mut().for_each(|log| _ = log.append_line(&line, false));
+            if let Some(log) = shared_log.lock().as_mut() {
+                let _ = log.append_line(&line, false);
+            }
         };
         let serve = |settings| {
             let proxies = Proxies::from_env().map_err(|error| Error::from(&error))?;
             relay.serve_gateway(settings, proxies, ports, record).cannot("start the network")
         };
         let link = network_setup.gateway.map(serve).transpose()?;
-        let (created_with, listeners) = (Mutex::new(network_setup.rules), network_setup.listeners);
-        let network = Self { relay, folder: folder.clone(), created_with, listeners, log };
+
+        let network = Self {
+            relay,
+            folder: folder.clone(),
+            created_with: Mutex::new(network_setup.rules),
+            listeners: network_setup.listeners,
+            log,
+        };
         // This process may hold secrets, which a core dump would put on a disk.
         let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
         Ok((Arc::new(network), link))
@@ -53,7 +63,9 @@ impl Network {
 
     pub fn reload_rules(&self) -> Result<()> {
         let created_with = self.created_with.lock();
-        self.folder.rules(&created_with).map(|rules| self.relay.set_rules(rules))
+        let rules = self.folder.rules(&created_with)?;
+        self.relay.set_rules(rules);
+        Ok(())
     }
 
     pub fn set_cut(&self, is_cut: bool) {

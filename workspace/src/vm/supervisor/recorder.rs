@@ -11,7 +11,7 @@ use crate::state::{Event, Journal, Record, State, WorkspaceDir};
 use crate::vm::messages::{BootRecord, StopRequest};
 
 /// Space that is set aside, so that the end can be recorded on a full disk.
-const RESERVE: usize = 64 << 10;
+const RESERVED_BYTES: usize = 64 << 10;
 
 pub struct Recorder {
     journal: Journal,
@@ -27,27 +27,35 @@ impl Recorder {
         let alive = folder.locks().become_supervisor()?;
         let mut recorder =
             Self { journal: Journal { folder: folder.clone(), record }, starter: identity, _alive: alive };
+
         if !folder.is_temporary() {
             folder.clear_for_boot();
             if !recorder.record().is_rolling_back {
                 folder.forget_undo();
             }
-            let _ = fs::write(recorder.reserve(), vec![0; RESERVE]);
+            let _ = fs::write(recorder.reserve_path(), vec![0; RESERVED_BYTES]);
         }
+
         let record = &mut recorder.journal.record;
         let changes = [
             ("kernel", std::mem::replace(&mut record.kernel_sha256, kernel_sha256), kernel_sha256),
             ("init", Some(std::mem::replace(&mut record.init_sha256, init_sha256)), Some(init_sha256)),
         ];
-        (record.resources, record.protocol, record.ended_on_request) = (resources, protocol::VERSION, false);
-        (record.boot, record.resumes) = (record.boot + 1, false);
+        record.resources = resources;
+        record.protocol = protocol::VERSION;
+        record.ended_on_request = false;
+        record.boot += 1;
+        record.resumes = false;
+
         for (part, old, new) in changes {
             if let Some((old, new)) = old.zip(new).filter(|(old, new)| old != new) {
                 let detail = format!("its {part} is now {}, in place of {}", new.hex(), old.hex());
                 folder.log_event(&Event::new(&recorder.starter, record.state(), &detail))?;
             }
         }
-        recorder.journal.advance(State::Starting, &recorder.starter, &detail).map(|()| recorder)
+
+        recorder.journal.advance(State::Starting, &recorder.starter, &detail)?;
+        Ok(recorder)
     }
 
     pub fn confined_by(&mut self, layers: &[Confinement]) {
@@ -57,7 +65,9 @@ impl Recorder {
     pub fn running(&mut self, helpers: Vec<u32>, init_features: protocol::Features) -> Result<()> {
         let record = &mut self.journal.record;
         record.init_features = init_features;
-        (record.helpers, record.formatted_mib) = (helpers, record.resources.disk_mib);
+        record.helpers = helpers;
+        record.formatted_mib = record.resources.disk_mib;
+
         let was_rolling_back = std::mem::take(&mut record.is_rolling_back);
         let recorded = self.journal.advance(State::Running, &self.starter, "it can run commands");
         match recorded {
@@ -85,8 +95,8 @@ impl Recorder {
         self.journal.folder.write_record(&self.journal.record)
     }
 
-    /// A quarantine has an event of its own.
-    pub fn pause_quietly(&mut self, event: Event) -> Result<()> {
+    /// Records `Paused` without logging an event, for a quarantine, which logs its own.
+    pub fn pause_without_event(&mut self, event: Event) -> Result<()> {
         self.journal.record.event = Event { state: State::Paused, ..event };
         self.store()
     }
@@ -96,9 +106,9 @@ impl Recorder {
         self.journal.record.formatted_mib = self.journal.record.resources.disk_mib;
     }
 
-    /// A disk too full to record this must not keep the VM from ending.
+    /// Records `Stopping`. Errors are ignored, since a full disk must not keep the VM from ending.
     pub fn stopping(&mut self, stop_request: &StopRequest) {
-        let _ = self.obey(stop_request, State::Stopping);
+        let _ = self.record_stop(stop_request, State::Stopping);
     }
 
     /// Leaves the workspace starting, for another supervisor to boot it cold.
@@ -109,13 +119,16 @@ impl Recorder {
 
     pub fn close(&mut self, stop_request: &StopRequest) -> Result<()> {
         self.journal.folder.socket().remove();
-        let _ = (fs::remove_file(self.reserve()), fs::remove_dir_all(self.journal.folder.origin()));
+        let _ = fs::remove_file(self.reserve_path());
+        let _ = fs::remove_dir_all(self.journal.folder.origin());
+
         let record = &mut self.journal.record;
-        (record.helpers, record.ended_on_request) = (Vec::new(), stop_request.is_final);
-        self.obey(stop_request, stop_request.state)
+        record.helpers = Vec::new();
+        record.ended_on_request = stop_request.is_final;
+        self.record_stop(stop_request, stop_request.state)
     }
 
-    fn obey(&mut self, stop_request: &StopRequest, state: State) -> Result<()> {
+    fn record_stop(&mut self, stop_request: &StopRequest, state: State) -> Result<()> {
         self.journal.advance(
             state,
             stop_request.identity.as_ref().unwrap_or(&self.starter),
@@ -123,7 +136,7 @@ impl Recorder {
         )
     }
 
-    fn reserve(&self) -> PathBuf {
+    fn reserve_path(&self) -> PathBuf {
         self.journal.folder.path().join("reserve")
     }
 }

@@ -1,10 +1,10 @@
-//! Tells a boot that is stuck from one that is slow: a slow QEMU still uses the processor.
+//! Tells a boot that is stuck from one that is slow: a slow QEMU still uses CPU time.
 
 use std::time::{Duration, Instant};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
-/// Checks are counted, not timed, so that a host's sleep is no stall.
+/// Checks are counted, not timed, so that the host's sleep does not count as a stall.
 const IDLE_CHECKS: u32 = 15;
 
 /// How long QEMU has been idle when it counts as stalled.
@@ -28,7 +28,8 @@ impl StallDetector {
             let cpu_time = base::os::process::usage(self.process).map(|usage| usage.cpu);
             let is_idle = cpu_time.is_some() && cpu_time == self.cpu_time;
             self.idle_checks = if is_idle { self.idle_checks + 1 } else { 0 };
-            (self.cpu_time, self.next_check) = (cpu_time, now + INTERVAL);
+            self.cpu_time = cpu_time;
+            self.next_check = now + INTERVAL;
         }
         self.idle_checks >= IDLE_CHECKS
     }

@@ -1,4 +1,4 @@
-//! Every decision about a VM's life, as inputs in and steps out. It does no I/O and reads no clock.
+//! Every decision about a VM's lifecycle, as inputs in and steps out. It does no I/O and reads no clock.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ const BOOT_DEADLINE: Duration = Duration::from_secs(180);
 /// A restored guest has only its disks to mount, and after this it is booted cold.
 const WARM_DEADLINE: Duration = Duration::from_secs(45);
 
-/// How long a guest gets to write out its disks, after its processes have had their grace.
+/// How long a guest gets to write out its disks, after its processes' grace period.
 const SYNC_DEADLINE: Duration = Duration::from_secs(60);
 
 /// How long to wait for a better reason, once a connection to init has broken.
@@ -89,7 +89,7 @@ pub struct StateMachine {
     phase: Phase,
     /// Whether any disk outlasts the VM.
     has_durable_disk: bool,
-    /// Whether it was started with no command of its own, so that powering off cuts nothing short.
+    /// Whether the VM was started with no command of its own, so that powering off cuts nothing short.
     is_idle: bool,
     /// When to give up on the guest, and why.
     deadline: Option<(Instant, Symptom)>,
@@ -114,7 +114,7 @@ impl StateMachine {
         self.deadline = Some((now + wait, Symptom::NeverReady(wait)));
     }
 
-    /// When to give it [`Input::Timer`]. A boot outlives its time to live, so that `start` has something to report.
+    /// When [`Input::Timer`] is next due. The time to live does not end a boot, so `start` has something to report.
     pub fn next_timer(&self) -> Option<Instant> {
         let expiry = self.expiry.filter(|_| !matches!(self.phase, Phase::Booting));
         self.deadline.iter().map(|(at, _)| *at).chain(expiry).min()
@@ -184,6 +184,7 @@ impl StateMachine {
             first.is_final |= request.is_final;
             return Vec::new();
         }
+
         if !self.has_durable_disk && grace.is_zero() {
             return vec![Step::RefuseConnections, exit(request, caller_asked)];
         }

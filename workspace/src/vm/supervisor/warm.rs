@@ -1,5 +1,5 @@
-//! Warm starts. A guest is booted once with empty disks, and saved just before it would learn its
-//! workspace. Later guests of that shape go on from there.
+//! Warm starts. A guest is booted once with empty disks, and saved just before init would be given its
+//! workspace. Later guests with the same CPUs, memory and devices are restored from it.
 
 use std::fs::{self, File};
 use std::io;
@@ -20,7 +20,7 @@ use crate::vm::hypervisor::Hypervisor;
 use crate::vm::messages::{Disk, FromMachine, Launch, MachineCommand, MachineConfig};
 use crate::{Error, Result};
 
-/// The snapshots that were used longest ago make way past either of these.
+/// The least recently used snapshots are removed when the cache exceeds `MAX_ENTRIES` or `MAX_BYTES`.
 const MAX_ENTRIES: usize = 8;
 const MAX_BYTES: u64 = 2 << 30;
 
@@ -33,7 +33,7 @@ fn entry(cache: &Path, launch: &Launch) -> io::Result<PathBuf> {
     let key = (
         // A restart may bring new microcode or another hypervisor, and may have lost what was never synced.
         base::os::host::boot_id()?,
-        // A host can lose trust in its clock while it runs.
+        // A host can mark its TSC as unstable while it runs.
         #[cfg(target_arch = "x86_64")]
         base::os::host::has_stable_tsc(),
         Stamp::of(&fs::metadata(base::os::process::own_program()?)?),
@@ -44,8 +44,8 @@ fn entry(cache: &Path, launch: &Launch) -> io::Result<PathBuf> {
     Ok(cache.join(&Digest::of(serde_json::to_vec(&key)?).hex()[..32]))
 }
 
-/// The snapshot for this guest and its place in `cache`. It is made if it is missing or damaged. There is
-/// none while another supervisor is making it.
+/// Returns the snapshot for this guest and its path in `cache`. It is built if it is missing or damaged. There is
+/// none while another supervisor is building it.
 pub fn obtain(cache: &Path, launch: &Launch) -> Result<(Option<SavedMachine>, PathBuf)> {
     let entry = entry(cache, launch).cannot("name its snapshot")?;
     if let Ok(saved) = SavedMachine::open(&entry, &entry) {
@@ -55,8 +55,8 @@ pub fn obtain(cache: &Path, launch: &Launch) -> Result<(Option<SavedMachine>, Pa
 
     let draft = LockedFolder::try_acquire(&entry.with_extension("new")).cannot("create a folder")?;
     let Some(draft) = draft else { return Ok((None, entry)) };
-    for left in fs::read_dir(draft.path()).cannot("list a folder")?.flatten() {
-        let _ = fs::remove_file(left.path());
+    for leftover in fs::read_dir(draft.path()).cannot("list a folder")?.flatten() {
+        let _ = fs::remove_file(leftover.path());
     }
     log::debug!("saving a blank guest in {}", entry.display());
     build(draft.path(), launch)?;
@@ -69,7 +69,7 @@ pub fn obtain(cache: &Path, launch: &Launch) -> Result<(Option<SavedMachine>, Pa
     Ok((Some(saved), entry))
 }
 
-/// Guests that are running from it keep what they have mapped.
+/// Removes a cache entry. Guests that were restored from it keep what they have mapped.
 pub fn discard(entry: &Path) {
     let _ = fs::remove_dir_all(entry);
 }
@@ -77,7 +77,11 @@ pub fn discard(entry: &Path) {
 fn trim(cache: &Path) {
     let paths = fs::read_dir(cache).into_iter().flatten().flatten().map(|entry| entry.path());
     let (drafts, mut entries): (Vec<_>, Vec<_>) = paths.partition(|path| path.extension().is_some());
-    drafts.iter().for_each(|abandoned| drop(LockedFolder::try_acquire(abandoned)));
+    for draft in &drafts {
+        // Dropping the lock removes a draft that its supervisor has abandoned.
+        drop(LockedFolder::try_acquire(draft));
+    }
+
     entries.sort_by_cached_key(|entry| {
         std::cmp::Reverse(entry.metadata().and_then(|entry| entry.modified()).ok())
     });
@@ -91,68 +95,82 @@ fn trim(cache: &Path) {
     }
 }
 
-/// The guest is given nothing of the workspace but its shape.
+/// Boots a blank guest, and saves it in `folder`.
 fn build(folder: &Path, launch: &Launch) -> Result<()> {
-    let copy = |fd: &Fd| fd.0.try_clone().map(Fd);
-    let parts = || {
-        let empty = |disk: &Disk| {
-            Ok(Disk {
-                serial: disk.serial.clone(),
-                location: String::new(),
-                file: File::open("/dev/null")?.into(),
-                layers: Vec::new(),
-                access: disk.access,
-            })
-        };
-        let ((init, control), (nowhere, link)) = (UnixStream::pair()?, UnixStream::pair()?);
-        let parts = MachineConfig {
-            resources: launch.resources,
-            hypervisor: launch
-                .hypervisor
-                .as_ref()
-                .map(Hypervisor::try_clone)
-                .transpose()?
-                .zip(Some(copy(&launch.kernel)?)),
-            saved: None,
-            disks: launch.disks.iter().map(empty).collect::<io::Result<_>>()?,
-            control: control.into(),
-            link: launch.configuration.network.map(|_| link.into()),
-            listening: Vec::new(),
-            devices: launch.devices.clone(),
-            trace: None,
-            sends_log: false,
-        };
-        Ok::<_, io::Error>((parts, init.try_clone()?, (init, nowhere)))
-    };
-    let (parts, init, _kept_open) = parts().cannot("gather the machine's parts")?;
-    let (mut children, deadline) = (Children::default(), Instant::now() + DEADLINE);
-    let built = (|| {
-        let (sender, events) = mpsc::sync_channel(0);
-        let machine = children.start_machine(None, sender.clone())?;
-        let tell = |order: MachineCommand| order.give(&machine).cannot("reach the machine");
-        let hear = || loop {
-            match events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-                Ok(SupervisorEvent::Machine(Some(FromMachine::Started { .. }))) => {}
-                Ok(SupervisorEvent::Prepared) => return Ok(String::new()),
-                Ok(SupervisorEvent::Machine(Some(FromMachine::Done(outcome)))) => return outcome,
-                Ok(SupervisorEvent::Machine(Some(FromMachine::Ended(Err(error))))) => {
-                    return Err(error.distrusted());
-                }
-                _ => return Err(Error::invalid("the blank guest did not boot", "")),
-            }
-        };
-        machine.send(&parts).cannot("brief the machine")?;
-        let relay = sender.clone();
-        events::from_channel(machine.clone(), move |message| {
-            _ = relay.send(SupervisorEvent::Machine(message))
-        })?;
-        events::from_blank_init(init, launch.configuration.network, sender)?;
-        hear()?;
-        tell(MachineCommand::Pause).and_then(|()| hear())?;
-        SavedMachine::write(folder, &[], [], |layer| {
-            tell(MachineCommand::Save { kept: 0, layer: layer.into() }).and_then(|()| hear())
-        })
-    })();
-    children.last_words();
+    let (config, init, _kept_open) = blank_config(launch).cannot("gather the machine's parts")?;
+    let mut children = Children::default();
+    let built = boot_and_save(&mut children, &config, init, folder, launch);
+    children.kill_and_report();
     built
+}
+
+/// A machine with the CPUs, memory and devices of `launch`, and none of its data. Also returns the connection to
+/// init, and sockets that must stay open while the machine runs.
+fn blank_config(launch: &Launch) -> io::Result<(MachineConfig, UnixStream, [UnixStream; 2])> {
+    let empty_disk = |disk: &Disk| {
+        Ok(Disk {
+            serial: disk.serial.clone(),
+            location: String::new(),
+            file: File::open("/dev/null")?.into(),
+            layers: Vec::new(),
+            access: disk.access,
+        })
+    };
+    let (init, control) = UnixStream::pair()?;
+    let (unread_link, link) = UnixStream::pair()?;
+    let hypervisor = launch.hypervisor.as_ref().map(Hypervisor::try_clone).transpose()?;
+    let kernel = Fd(launch.kernel.0.try_clone()?);
+
+    let config = MachineConfig {
+        resources: launch.resources,
+        hypervisor: hypervisor.map(|hypervisor| (hypervisor, kernel)),
+        saved: None,
+        disks: launch.disks.iter().map(empty_disk).collect::<io::Result<_>>()?,
+        control: control.into(),
+        link: launch.configuration.network.map(|_| link.into()),
+        listening: Vec::new(),
+        devices: launch.devices.clone(),
+        trace: None,
+        sends_log: false,
+    };
+    Ok((config, init.try_clone()?, [init, unread_link]))
+}
+
+fn boot_and_save(
+    children: &mut Children,
+    config: &MachineConfig,
+    init: UnixStream,
+    folder: &Path,
+    launch: &Launch,
+) -> Result<()> {
+    let deadline = Instant::now() + DEADLINE;
+    let (sender, events) = mpsc::sync_channel(0);
+    let machine = children.start_machine(None, sender.clone())?;
+    let send = |command: MachineCommand| command.send_to(&machine).cannot("reach the machine");
+    let await_reply = || loop {
+        match events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            Ok(SupervisorEvent::Machine(Some(FromMachine::Started { .. }))) => {}
+            Ok(SupervisorEvent::Prepared) => return Ok(String::new()),
+            Ok(SupervisorEvent::Machine(Some(FromMachine::Done(outcome)))) => return outcome,
+            Ok(SupervisorEvent::Machine(Some(FromMachine::Ended(Err(error))))) => {
+                return Err(error.distrusted());
+            }
+            _ => return Err(Error::invalid("the blank guest did not boot", "")),
+        }
+    };
+
+    machine.send(config).cannot("brief the machine")?;
+    let machine_events = sender.clone();
+    events::from_channel(machine.clone(), move |message| {
+        _ = machine_events.send(SupervisorEvent::Machine(message))
+    })?;
+    events::from_blank_init(init, launch.configuration.network, sender)?;
+    await_reply()?;
+
+    send(MachineCommand::Pause)?;
+    await_reply()?;
+    SavedMachine::write(folder, &[], [], |layer| {
+        send(MachineCommand::Save { kept: 0, layer: layer.into() })?;
+        await_reply()
+    })
 }
