@@ -1,4 +1,4 @@
-//! Making a guest's edits on the host. An edit is made only where the host still has what the baseline
+//! Applies a guest's edits on the host. An edit is made only where the host still has what the baseline
 //! says. Where it already has the result there is nothing to do, so a sync can be run again.
 
 use std::collections::{BTreeSet, HashSet};
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::baseline::Baseline;
 use super::git::Repository;
-use super::host_tree::{Found, HostTree, Spot};
+use super::host_tree::{Found, HostEntry, HostTree};
 use super::item::{Edit, Item, Place, as_path, is_within};
 use super::links::Links;
 use crate::{Error, ErrorKind, Result};
@@ -15,12 +15,12 @@ use crate::{Error, ErrorKind, Result};
 struct Pass<'a> {
     baseline: &'a Baseline,
     tree: HostTree,
-    /// The places of the new symlinks that must not be made. What each would replace stays whole.
+    /// The paths of the new symlinks that must not be made. Whatever each would replace is left intact.
     refused_links: HashSet<&'a Path>,
-    /// In a rehearsal, what would have gone by now.
+    /// In a dry run, the paths that would have been removed by now. `None` when the edits are really made.
     removed: Option<HashSet<&'a [u8]>>,
     conflicts: BTreeSet<Place>,
-    /// The edits that have been made whole.
+    /// The edits that have been completed.
     done: Vec<&'a Edit>,
 }
 
@@ -35,7 +35,7 @@ enum Put {
 /// The edit at which a pass stopped, and why.
 type Failure<'a> = (&'a Edit, io::Error);
 
-/// The places of the edits that [`apply`] would refuse.
+/// Returns the paths of the edits that [`apply`] would refuse.
 pub fn find_conflicts(baseline: &Baseline, edits: &[Edit]) -> Result<BTreeSet<Place>> {
     let Ok(tree) = HostTree::open(baseline.volume.top(), "") else {
         return Ok(edits.iter().map(|edit| edit.place.clone()).collect());
@@ -46,7 +46,7 @@ pub fn find_conflicts(baseline: &Baseline, edits: &[Edit]) -> Result<BTreeSet<Pl
     Ok(pass.conflicts)
 }
 
-/// Makes the edits, which are in order of place, but for those whose places it returns.
+/// Applies `edits`, which are sorted by path. Returns the paths of those that conflict, and so were not made.
 pub fn apply(baseline: &Baseline, edits: &[Edit], workspace: &str) -> Result<BTreeSet<Place>> {
     let top = baseline.volume.top();
     let tree = HostTree::open(top, workspace).map_err(|error| {
@@ -57,6 +57,7 @@ pub fn apply(baseline: &Baseline, edits: &[Edit], workspace: &str) -> Result<BTr
             "Put it back, or get the changes with `microagent diff --patch`.",
         )
     })?;
+
     let mut pass = Pass::new(baseline, tree, edits, None);
     let outcome = pass.run(edits);
     let recorded = if pass.done.is_empty() { Ok(()) } else { baseline.advance(pass.done.iter().copied()) };
@@ -64,7 +65,7 @@ pub fn apply(baseline: &Baseline, edits: &[Edit], workspace: &str) -> Result<BTr
     recorded.map(|()| pass.conflicts)
 }
 
-/// The host's folder, to be compared with edits. One that is gone has none of them.
+/// The host's folder, to be compared with edits. If it is gone, no edit counts as applied.
 pub struct HostFolder(Option<HostTree>);
 
 impl HostFolder {
@@ -73,31 +74,37 @@ impl HostFolder {
     }
 
     pub fn has_result_of(&self, edit: &Edit) -> bool {
-        match self.0.as_ref().map(|tree| tree.spot(&edit.place, false)) {
-            // A folder stays for what only the host has in it.
+        match self.0.as_ref().map(|tree| tree.entry(&edit.place, false)) {
+            // A deleted folder stays on the host if it holds files that only the host has.
             _ if edit.was_folder() && edit.new.is_none() => true,
-            Some(Ok(spot)) => spot.look().and_then(|found| is(&found, &edit.new)).unwrap_or(false),
-            Some(Err(error)) => edit.new.is_none() && is_absence(&error),
+            Some(Ok(entry)) => {
+                entry.read_item().and_then(|found| matches_item(&found, &edit.new)).unwrap_or(false)
+            }
+            Some(Err(error)) => edit.new.is_none() && is_not_found(&error),
             None => false,
         }
     }
 }
 
-fn is_absence(error: &io::Error) -> bool {
+fn is_not_found(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
 }
 
 /// Refuses if the host has checked out something else since the copy, in a repository that `edits` would change.
 pub fn check_same_branch(baseline: &Baseline, edits: &[Edit]) -> Result<()> {
-    for (place, then) in &baseline.heads {
+    for (place, copied_head) in &baseline.heads {
         let folder = baseline.volume.top().join(as_path(place));
         let is_edited = edits.iter().any(|edit| is_within(&edit.place, place));
-        let now = is_edited.then(|| Repository::holding(&folder)?.head()).flatten();
-        if let Some(now) = now.filter(|now| now != then) {
+        if is_edited
+            && let Some(current_head) = Repository::holding(&folder).and_then(|repository| repository.head())
+            && current_head != *copied_head
+        {
             let folder = folder.components().as_path().display();
             return Err(Error::new(
                 ErrorKind::Conflict,
-                format!("{folder} was copied on {then}, and the host has since switched to {now}"),
+                format!(
+                    "{folder} was copied on {copied_head}, and the host has since switched to {current_head}"
+                ),
                 "Nothing was synced. Switch back, or add --allow-branch-change to make the changes there.",
             ));
         }
@@ -105,18 +112,19 @@ pub fn check_same_branch(baseline: &Baseline, edits: &[Edit]) -> Result<()> {
     Ok(())
 }
 
-fn is(found: &Found, item: &Option<Item>) -> io::Result<bool> {
+fn matches_item(found: &Found, item: &Option<Item>) -> io::Result<bool> {
     match (found, item) {
         (Found::Item(found), Some(item)) => found.is_same(item),
         (found, item) => Ok(matches!((found, item), (Found::Nothing, None))),
     }
 }
 
-/// One path that the host keeps us from is a conflict, and must not hold up the rest.
+/// Turns a permission error into `conflict`, so that one such path does not stop the rest.
 fn unless_denied<T>(outcome: io::Result<T>, conflict: T) -> io::Result<T> {
-    outcome.or_else(
-        |error| if error.kind() == io::ErrorKind::PermissionDenied { Ok(conflict) } else { Err(error) },
-    )
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(conflict),
+        outcome => outcome,
+    }
 }
 
 impl<'a> Pass<'a> {
@@ -158,23 +166,29 @@ impl<'a> Pass<'a> {
                 continue;
             }
             for edit in removals {
-                match unless_denied(self.remove(edit), false).map_err(|error| (edit, error))? {
-                    true => self.done.extend(edit.new.is_none().then_some(edit)),
-                    false => _ = self.conflicts.insert(edit.place.clone()),
+                let is_removed = unless_denied(self.remove(edit), false).map_err(|error| (edit, error))?;
+                if !is_removed {
+                    self.conflicts.insert(edit.place.clone());
+                } else if edit.new.is_none() {
+                    self.done.push(edit);
                 }
             }
+
             unwritten.retain(|(edit, _)| !self.conflicts.contains(&edit.place));
             for (edit, outcome) in &mut unwritten {
                 *outcome = unless_denied(self.put(edit), Put::Blocked).map_err(|error| (*edit, error))?;
-                self.done.extend((*outcome == Put::Written).then_some(*edit));
+                if *outcome == Put::Written {
+                    self.done.push(*edit);
+                }
             }
             unwritten.retain(|(_, outcome)| *outcome != Put::Written);
         }
 
         for (edit, outcome) in unwritten {
-            match outcome {
-                Put::Blocked => _ = self.conflicts.insert(edit.place.clone()),
-                _ => self.done.push(edit),
+            if outcome == Put::Blocked {
+                self.conflicts.insert(edit.place.clone());
+            } else {
+                self.done.push(edit);
             }
         }
         Ok(())
@@ -202,33 +216,40 @@ impl<'a> Pass<'a> {
         Error::new(error.kind(), error, remedy)
     }
 
+    /// Returns false if the removal is a conflict.
     fn remove(&mut self, edit: &'a Edit) -> io::Result<bool> {
-        let spot = match self.tree.spot(&edit.place, false) {
+        let entry = match self.tree.entry(&edit.place, false) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(true),
             Err(error) if error.kind() == io::ErrorKind::NotADirectory => return Ok(edit.new.is_none()),
-            spot => spot?,
+            entry => entry?,
         };
-        let found = spot.look()?;
-        if matches!(found, Found::Nothing) || is(&found, &edit.new)? {
+        let found = entry.read_item()?;
+        if matches!(found, Found::Nothing) || matches_item(&found, &edit.new)? {
             return Ok(true);
         }
-        if !is(&found, &edit.old)? || self.is_at_refused_link(edit) {
+        if !matches_item(&found, &edit.old)? || self.is_at_refused_link(edit) {
             return Ok(false);
         }
-        // A folder stays for what only the host has in it. That matters only if something needs its place.
-        if edit.was_folder() && !self.is_empty(&spot, &edit.place)? {
+
+        // A folder that holds files that only the host has stays. That is a conflict only if something replaces it.
+        if edit.was_folder() && !self.is_empty(&entry, &edit.place)? {
             return Ok(edit.new.is_none());
         }
-        self.removed.as_mut().map_or_else(|| spot.remove(), |removed| Ok(removed.insert(&edit.place)))
+        match &mut self.removed {
+            Some(removed) => Ok(removed.insert(&edit.place)),
+            None => entry.remove(),
+        }
     }
 
-    fn is_empty(&self, folder: &Spot<'_>, place: &[u8]) -> io::Result<bool> {
+    fn is_empty(&self, folder: &HostEntry<'_>, place: &[u8]) -> io::Result<bool> {
         Ok(folder.names()?.iter().all(|name| self.is_removed(&[place, name].join(&b'/'))))
     }
 
+    /// Whether a dry run has removed `place`, or a folder above it.
     fn is_removed(&self, place: &[u8]) -> bool {
-        let ends = (0..place.len()).filter(|end| place[*end] == b'/').chain([place.len()]);
-        self.removed.as_ref().is_some_and(|removed| { ends }.any(|end| removed.contains(&place[..end])))
+        let Some(removed) = &self.removed else { return false };
+        let mut ends = (0..place.len()).filter(|end| place[*end] == b'/').chain([place.len()]);
+        ends.any(|end| removed.contains(&place[..end]))
     }
 
     fn is_at_refused_link(&self, edit: &Edit) -> bool {
@@ -236,22 +257,27 @@ impl<'a> Pass<'a> {
     }
 
     fn put(&self, edit: &Edit) -> io::Result<Put> {
-        let (expected, is_real) = (if edit.removes() { &None } else { &edit.old }, self.removed.is_none());
+        let expected = if edit.removes() { &None } else { &edit.old };
+        let is_real = self.removed.is_none();
         let is_allowed = !self.is_at_refused_link(edit);
         let written_if =
             |is_written: bool| if is_written && is_allowed { Put::Written } else { Put::Blocked };
-        let spot = match self.tree.spot(&edit.place, is_real && is_allowed && expected.is_none()) {
+
+        let entry = match self.tree.entry(&edit.place, is_real && is_allowed && expected.is_none()) {
             _ if self.is_removed(&edit.place) => return Ok(written_if(true)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 return Ok(written_if(expected.is_none() && !is_real));
             }
             Err(error) if error.kind() == io::ErrorKind::NotADirectory => return Ok(Put::Blocked),
-            spot => spot?,
+            entry => entry?,
         };
-        let found = spot.look()?;
+
+        let found = entry.read_item()?;
         match &edit.new {
-            new if is(&found, new)? => Ok(Put::AlreadyThere),
-            Some(new) if is_allowed && is(&found, expected)? => Ok(written_if(!is_real || spot.put(new)?)),
+            new if matches_item(&found, new)? => Ok(Put::AlreadyThere),
+            Some(new) if is_allowed && matches_item(&found, expected)? => {
+                Ok(written_if(!is_real || entry.put(new)?))
+            }
             _ => Ok(Put::Blocked),
         }
     }

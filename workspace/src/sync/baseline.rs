@@ -35,7 +35,7 @@ pub struct Original {
     pub entries: Vec<(Text, Item)>,
     /// What was left out although no pattern excludes it: secrets, and the state directory.
     pub withheld: Vec<Text>,
-    /// What was checked out in the repository at each of these places, or around it.
+    /// What was checked out in the repository at each of these paths, or in the one that contains it.
     #[serde(default)]
     pub heads: Vec<(Text, String)>,
 }
@@ -49,7 +49,7 @@ struct Bundled {
 
 pub struct Known {
     pub item: Item,
-    /// The guest's file is still this one if it has this mark. One that has been synced has none.
+    /// The guest's file is unchanged if it still has this mark. A file that has been synced has none.
     pub mark: Option<Mark>,
 }
 
@@ -59,9 +59,9 @@ pub struct Baseline {
     pub known: BTreeMap<Place, Known>,
     pub withheld: BTreeSet<Place>,
     pub heads: Vec<(Place, String)>,
-    /// Of the files that were copied in, and that a sync has since deleted on the host.
+    /// The lengths of the files that were copied in, and that a sync has since deleted on the host.
     pub deleted_lengths: BTreeSet<u64>,
-    /// The most that its disk can hold.
+    /// The most bytes that the folder's disk can hold.
     pub capacity: u64,
     /// Whether a new symlink is a conflict, as it is from the callers of a server.
     pub refuses_links: bool,
@@ -86,11 +86,13 @@ impl Baseline {
         };
         let Original { second, entries, withheld, heads } =
             versioned::read(&original_path)?.ok_or_else(lost)?;
+
         let disk = Arc::new(File::open(folder.bundle(index)).cannot("open the folder's disk")?);
-        let know = |((place, item), number): ((Text, Item), u32)| {
+        let to_known = |((place, item), number): ((Text, Item), u32)| {
             (place.bytes(), Known { item: stored_in(item, &disk), mark: Some((second, number)) })
         };
-        let mut known: BTreeMap<_, _> = entries.into_iter().zip(0..).map(know).collect();
+        let mut known: BTreeMap<_, _> = entries.into_iter().zip(0..).map(to_known).collect();
+
         let synced = read_synced(&synced_path).cannot(format_args!("read {}", synced_path.display()))?;
         let mut deleted_lengths = BTreeSet::new();
         for (place, item) in synced.clone() {
@@ -100,6 +102,7 @@ impl Baseline {
                 deleted_lengths.insert(content.len());
             }
         }
+
         Ok(Self {
             volume: volume.clone(),
             index,
@@ -130,27 +133,30 @@ impl Baseline {
         Ok(versioned::replace(&self.bundled_path, &Bundled { tips })?)
     }
 
-    /// Keeps other syncs of this copy waiting, those of its forks too, until it is dropped.
+    /// Blocks other syncs of this copy, including those of its forks, until the returned file is dropped.
     pub fn lock(folder: &WorkspaceDir, index: usize) -> Result<File> {
-        let lock = || {
-            File::open(folder.path().join(&baseline_names(index)[0]))
-                .and_then(|file| file.lock().map(|()| file))
-        };
-        lock().cannot("lock the record of what was copied")
+        let path = folder.path().join(&baseline_names(index)[0]);
+        let file = File::open(path).cannot("lock the record of what was copied")?;
+        file.lock().cannot("lock the record of what was copied")?;
+        Ok(file)
     }
 
-    /// Records that the host now has these too.
+    /// Records that `edits` have been applied on the host.
     pub fn advance<'a>(&self, edits: impl Iterator<Item = &'a Edit>) -> Result<()> {
         let write = || {
             let mut synced = self.synced.clone();
             synced.extend(edits.map(|edit| (edit.place.clone(), edit.new.clone())));
-            let (mut file, mut end) = (BufWriter::new(AtomicWriteFile::open(&self.synced_path)?), 0u64);
+
+            let mut file = BufWriter::new(AtomicWriteFile::open(&self.synced_path)?);
+            let mut end = 0u64;
             for item in synced.values_mut() {
                 if let Some(Item::File { content, .. }) = item {
                     let len = io::copy(&mut content.reader(), &mut file)?;
-                    (content.extents, end) = (vec![(end, len)], end + len);
+                    content.extents = vec![(end, len)];
+                    end += len;
                 }
             }
+
             let index: Vec<_> = synced.into_iter().map(|(place, item)| (Text::of(place), item)).collect();
             serde_json::to_writer(&mut file, &index)?;
             file.write_all(&end.to_le_bytes())?;
@@ -174,9 +180,12 @@ fn read_synced(path: &Path) -> io::Result<BTreeMap<Place, Option<Item>>> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(BTreeMap::new()),
         file => Arc::new(file?),
     };
-    let (end, mut start) = (file.metadata()?.len().saturating_sub(8), [0; 8]);
-    file.read_exact_at(&mut start, end)?;
-    let start = (&*file).seek(SeekFrom::Start(u64::from_le_bytes(start)))?;
+
+    let end = file.metadata()?.len().saturating_sub(8);
+    let mut index_offset = [0; 8];
+    file.read_exact_at(&mut index_offset, end)?;
+
+    let start = (&*file).seek(SeekFrom::Start(u64::from_le_bytes(index_offset)))?;
     let index: Vec<(Text, Option<Item>)> =
         serde_json::from_reader(BufReader::new((&*file).take(end.saturating_sub(start))))?;
     Ok(index

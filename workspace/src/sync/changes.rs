@@ -18,7 +18,7 @@ use crate::{Error, ErrorKind, Result};
 
 const MAX_PATHS: usize = 4096;
 
-/// A volume's index, and the places in it that were asked for.
+/// A volume, with its index and the paths in it that were asked for.
 type Choice<'a> = (usize, &'a StoredVolume, Vec<Vec<u8>>);
 
 pub fn choose_folders<'a>(
@@ -39,6 +39,7 @@ pub fn choose_folders<'a>(
     if paths.len() > MAX_PATHS {
         return Err(Error::invalid(format!("more than {MAX_PATHS} paths were given"), "Name their folders."));
     }
+
     let whole = [PathBuf::from(".")];
     for path in if paths.is_empty() { &whole } else { paths } {
         let place = |volume: &StoredVolume| {
@@ -48,12 +49,18 @@ pub fn choose_folders<'a>(
             let is_plain = inside.components().all(|part| matches!(part, Component::Normal(_)));
             (is_plain && !path.as_os_str().is_empty()).then(|| inside.as_os_str().as_bytes().to_vec())
         };
-        // Volumes are in the order of mounting, so the last that holds an absolute path is the one that shows there.
-        let holders = all
-            .iter_mut()
-            .rev()
-            .filter_map(|(_, volume, wanted)| place(volume).map(|place| wanted.push(place)));
-        if holders.take(if path.is_absolute() { 1 } else { usize::MAX }).count() == 0 {
+
+        let mut is_found = false;
+        for (_, volume, wanted) in all.iter_mut().rev() {
+            let Some(place) = place(volume) else { continue };
+            wanted.push(place);
+            is_found = true;
+            // Volumes are in the order of mounting, so the last that holds an absolute path is the visible one.
+            if path.is_absolute() {
+                break;
+            }
+        }
+        if !is_found {
             let remedy = "Give a path from the top of a folder, with no `..`, or its path in the guest.";
             return Err(Error::invalid(format!("{path:?} is not in a folder that was copied"), remedy));
         }
@@ -62,12 +69,18 @@ pub fn choose_folders<'a>(
     Ok(all)
 }
 
-/// What was found in each folder, and a fingerprint for each edit in all of them.
-struct Examined(Vec<(Baseline, Findings)>, Vec<Digest>);
+/// The changes that were found in the chosen folders.
+struct Examined {
+    folders: Vec<(Baseline, Findings)>,
+    /// One for each edit in all the folders.
+    fingerprints: Vec<Digest>,
+}
 
 impl Examined {
     fn digest(&self) -> String {
-        Digest::of(self.1.iter().flat_map(|print| *print.as_bytes()).collect::<Vec<_>>()).to_string()
+        let bytes: Vec<_> =
+            self.fingerprints.iter().flat_map(|fingerprint| *fingerprint.as_bytes()).collect();
+        Digest::of(bytes).to_string()
     }
 }
 
@@ -78,27 +91,40 @@ impl Agent<'_> {
         definition: &Definition,
         options: &SyncOptions,
     ) -> Result<Examined> {
-        let (mut examined, choices) =
-            (Examined(Vec::new(), Vec::new()), choose_folders(folder, definition, &options.paths)?);
+        let mut examined = Examined { folders: Vec::new(), fingerprints: Vec::new() };
+        let choices = choose_folders(folder, definition, &options.paths)?;
         let mut found = HashSet::new();
         for (index, volume, wanted) in &choices {
             let baseline = Baseline::read(folder, *index, volume)?;
             let findings = Survey::take(self, &baseline, wanted)?.finish(folder, !options.dry_run)?;
             found.extend(wanted.iter().filter(|place| !findings.unknown.contains(place)));
-            examined.1.extend(findings.fingerprints(&baseline)?);
-            examined.0.push((baseline, findings));
+            examined.fingerprints.extend(findings.fingerprints(&baseline)?);
+            examined.folders.push((baseline, findings));
         }
-        choices.iter().flat_map(|(.., wanted)| wanted).find(|place| !found.contains(place)).map_or(
-            Ok(examined),
-            |place| {
-                let message = format!("there is nothing to sync at {:?}", String::from_utf8_lossy(place));
-                Err(Error::new(
-                    ErrorKind::NotFound,
-                    message,
-                    "Give a path from the top of the folder, as `microagent diff` lists it.",
-                ))
-            },
-        )
+
+        let mut wanted = choices.iter().flat_map(|(.., wanted)| wanted);
+        if let Some(place) = wanted.find(|place| !found.contains(place)) {
+            let message = format!("there is nothing to sync at {:?}", String::from_utf8_lossy(place));
+            let remedy = "Give a path from the top of the folder, as `microagent diff` lists it.";
+            return Err(Error::new(ErrorKind::NotFound, message, remedy));
+        }
+        Ok(examined)
+    }
+
+    /// Whether `examined` is a subset of all the changes, and `expected` is the digest of all the changes.
+    fn is_subset_of_expected(
+        &self,
+        folder: &WorkspaceDir,
+        definition: &Definition,
+        examined: &Examined,
+        expected: &str,
+    ) -> Result<bool> {
+        let whole = self.examine(folder, definition, &SyncOptions::default())?;
+        if !is_digest(expected, &whole.digest()) {
+            return Ok(false);
+        }
+        let seen: HashSet<_> = whole.fingerprints.into_iter().collect();
+        Ok(examined.fingerprints.iter().all(|fingerprint| seen.contains(fingerprint)))
     }
 
     pub(crate) fn sync(
@@ -111,15 +137,14 @@ impl Agent<'_> {
         let _locks = writes.map(|(index, _)| Baseline::lock(folder, index)).collect::<Result<Vec<_>>>()?;
         let examined = self.examine(folder, definition, options)?;
         let digest = examined.digest();
-        if let Some(expected) = options.expect.as_ref().filter(|expected| !is_digest(expected, &digest)) {
+
+        if let Some(expected) = &options.expect
+            && !is_digest(expected, &digest)
+        {
             // A caller may look at all the changes, and then take some.
-            let whole = (!options.paths.is_empty())
-                .then(|| self.examine(folder, definition, &SyncOptions::default()))
-                .transpose()?;
-            let seen = whole
-                .filter(|whole| is_digest(expected, &whole.digest()))
-                .map(|whole| HashSet::<_>::from_iter(whole.1));
-            if !seen.is_some_and(|seen| examined.1.iter().all(|print| seen.contains(print))) {
+            if options.paths.is_empty()
+                || !self.is_subset_of_expected(folder, definition, &examined, expected)?
+            {
                 let remedy = "Nothing was synced. Look again with `microagent diff`, and give the digest that it prints.";
                 return Err(Error::new(
                     ErrorKind::Conflict,
@@ -129,18 +154,19 @@ impl Agent<'_> {
             }
         }
         if !options.allow_branch_change {
-            for (baseline, findings) in &examined.0 {
+            for (baseline, findings) in &examined.folders {
                 check_same_branch(baseline, &findings.edits)?;
             }
         }
-        let conclude = |(baseline, findings): (Baseline, Findings)| {
+
+        let sync_folder = |(baseline, findings): (Baseline, Findings)| {
             let conflicts = match options.dry_run {
                 true => find_conflicts(&baseline, &findings.edits),
                 false => apply(&baseline, &findings.edits, folder.name()),
             };
             FolderDiff::new(&baseline, findings, &conflicts?)
         };
-        Ok(Diff { digest, folders: examined.0.into_iter().map(conclude).collect::<Result<_>>()? })
+        Ok(Diff { digest, folders: examined.folders.into_iter().map(sync_folder).collect::<Result<_>>()? })
     }
 
     /// Whether deleting the workspace would lose an edit or a commit.

@@ -14,15 +14,15 @@ use rustix::io::Errno;
 use super::item::{Content, Item, as_path};
 use crate::config::Text;
 
-/// Starts the name that a file has until it is whole.
-pub const DRAFT_PREFIX: &str = ".microagent-sync.";
+/// The prefix of the temporary name that a file has until it is completely written.
+pub const TEMP_PREFIX: &str = ".microagent-sync.";
 
 const NO_LINKS: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC);
 
 pub struct HostTree {
     top: OwnedFd,
-    /// The same at each attempt, so that the next replaces what a kill has left.
-    draft: String,
+    /// The temporary name. It is the same at each attempt, so the next replaces what a killed sync has left.
+    temp_name: String,
 }
 
 pub enum Found {
@@ -32,30 +32,32 @@ pub enum Found {
     Special,
 }
 
-/// One name in an open folder, and how it looked when it was found.
-pub struct Spot<'a> {
+/// One name in an open folder, and its `stat` from when it was looked up.
+pub struct HostEntry<'a> {
     folder: OwnedFd,
     name: &'a Path,
-    draft: &'a str,
+    temp_name: &'a str,
     seen: Option<Stat>,
 }
 
-/// `NotADirectory` means that a file or a symlink is in the way.
-fn descend(from: &OwnedFd, path: &Path, makes_missing: bool) -> io::Result<OwnedFd> {
+/// Opens the folder at `path` under `from`. `NotADirectory` means that a file or a symlink is in the way.
+fn open_folder(from: &OwnedFd, path: &Path, makes_missing: bool) -> io::Result<OwnedFd> {
     path.components().try_fold(from.try_clone()?, |folder, part| {
         let (Component::RootDir | Component::Normal(_)) = part else {
             return Err(io::ErrorKind::InvalidInput.into());
         };
-        match makes_missing.then(|| fs::mkdirat(&folder, part.as_os_str(), Mode::from_raw_mode(0o777))) {
-            Some(Ok(())) => inherit_owner(&folder, part.as_ref(), None),
-            None | Some(Err(Errno::EXIST)) => {}
-            Some(Err(error)) => return Err(error.into()),
+        if makes_missing {
+            match fs::mkdirat(&folder, part.as_os_str(), Mode::from_raw_mode(0o777)) {
+                Ok(()) => inherit_owner(&folder, part.as_ref(), None),
+                Err(Errno::EXIST) => {}
+                Err(error) => return Err(error.into()),
+            }
         }
         Ok(fs::openat(&folder, part.as_os_str(), NO_LINKS | SEARCH_ONLY | OFlags::DIRECTORY, Mode::empty())?)
     })
 }
 
-/// Only root can do this, and it is root whose files would otherwise be out of place.
+/// Gives `name` the owner of the file it replaces, or else of `folder`. Only root can, and only root needs to.
 fn inherit_owner(folder: &OwnedFd, name: &Path, replaced: Option<Stat>) {
     if let Ok(model) = replaced.map_or_else(|| fs::fstat(folder), Ok) {
         let (uid, gid) = (Uid::from_raw(model.st_uid), Gid::from_raw(model.st_gid));
@@ -64,33 +66,33 @@ fn inherit_owner(folder: &OwnedFd, name: &Path, replaced: Option<Stat>) {
 }
 
 impl HostTree {
-    /// `top` is absolute. `owner` tells this writer's drafts from those of others.
+    /// `top` is absolute. `owner` tells this writer's temporary files from those of others.
     pub fn open(top: &Path, owner: &str) -> io::Result<Self> {
         let root = fs::openat(CWD, "/", NO_LINKS | SEARCH_ONLY, Mode::empty())?;
-        Ok(Self { top: descend(&root, top, false)?, draft: format!("{DRAFT_PREFIX}{owner}") })
+        Ok(Self { top: open_folder(&root, top, false)?, temp_name: format!("{TEMP_PREFIX}{owner}") })
     }
 
     /// Opens the regular file at an absolute path.
     pub fn open_file(path: &Path) -> io::Result<File> {
         let tree = Self::open(path.parent().unwrap_or(path), "")?;
-        tree.spot(path.file_name().unwrap_or_default().as_bytes(), false)?.open_file()
+        tree.entry(path.file_name().unwrap_or_default().as_bytes(), false)?.open_file()
     }
 
-    pub fn spot<'a>(&'a self, place: &'a [u8], makes_parents: bool) -> io::Result<Spot<'a>> {
+    pub fn entry<'a>(&'a self, place: &'a [u8], makes_parents: bool) -> io::Result<HostEntry<'a>> {
         let path = as_path(place);
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
-        let mut spot = Spot {
-            folder: descend(&self.top, parent, makes_parents)?,
+        let mut entry = HostEntry {
+            folder: open_folder(&self.top, parent, makes_parents)?,
             name: name.as_ref(),
-            draft: &self.draft,
+            temp_name: &self.temp_name,
             seen: None,
         };
-        spot.seen = spot.stat()?;
-        Ok(spot)
+        entry.seen = entry.stat()?;
+        Ok(entry)
     }
 }
 
-impl Spot<'_> {
+impl HostEntry<'_> {
     fn stat(&self) -> io::Result<Option<Stat>> {
         match fs::statat(&self.folder, self.name, AtFlags::SYMLINK_NOFOLLOW) {
             Err(Errno::NOENT) => Ok(None),
@@ -103,11 +105,13 @@ impl Spot<'_> {
     }
 
     fn open_file(&self) -> io::Result<File> {
-        self.kind().filter(|kind| kind.is_file()).ok_or(io::ErrorKind::NotFound)?;
+        if !self.kind().is_some_and(|kind| kind.is_file()) {
+            return Err(io::ErrorKind::NotFound.into());
+        }
         Ok(fs::openat(&self.folder, self.name, NO_LINKS | OFlags::NONBLOCK, Mode::empty())?.into())
     }
 
-    pub fn look(&self) -> io::Result<Found> {
+    pub fn read_item(&self) -> io::Result<Found> {
         let Some((seen, kind)) = self.seen.zip(self.kind()) else { return Ok(Found::Nothing) };
         Ok(Found::Item(match kind {
             FileType::Directory => Item::Folder,
@@ -133,7 +137,7 @@ impl Spot<'_> {
         Ok(names)
     }
 
-    fn is_as_seen(&self) -> io::Result<bool> {
+    fn is_unchanged(&self) -> io::Result<bool> {
         let stamp = |found: Stat| (found.st_ino, found.st_size, found.st_ctime, found.st_ctime_nsec);
         Ok(self.stat()?.map(stamp) == self.seen.map(stamp))
     }
@@ -142,39 +146,53 @@ impl Spot<'_> {
     pub fn remove(&self) -> io::Result<bool> {
         let flags =
             if self.kind() == Some(FileType::Directory) { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-        Ok(self.is_as_seen()?
-            && fs::unlinkat(&self.folder, self.name, flags).map(|()| true)?
-            && self.settle()?)
+        if !self.is_unchanged()? {
+            return Ok(false);
+        }
+        fs::unlinkat(&self.folder, self.name, flags)?;
+        self.sync_folder()?;
+        Ok(true)
     }
 
     /// Replaces what is there, whole or not at all, so nothing is written through a hard link either.
     /// Returns false, and leaves it, if it has changed since it was found.
     pub fn put(&self, item: &Item) -> io::Result<bool> {
-        let discard = || _ = fs::unlinkat(&self.folder, self.draft, AtFlags::empty());
+        let discard = || _ = fs::unlinkat(&self.folder, self.temp_name, AtFlags::empty());
         discard();
-        let place = || {
+
+        let replace = || -> io::Result<bool> {
             match item {
-                Item::Folder => return descend(&self.folder, self.name, true).map(|_| true),
-                Item::Symlink(target) => fs::symlinkat(target.bytes(), &self.folder, self.draft)?,
+                Item::Folder => return open_folder(&self.folder, self.name, true).map(|_| true),
+                Item::Symlink(target) => fs::symlinkat(target.bytes(), &self.folder, self.temp_name)?,
                 Item::File { mode, content } => {
                     let flags = NO_LINKS | OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
-                    let mut file = File::from(fs::openat(&self.folder, self.draft, flags, Mode::RUSR)?);
-                    io::copy(&mut content.reader(), &mut file).and_then(|_| file.flush())?;
+                    let mut file = File::from(fs::openat(&self.folder, self.temp_name, flags, Mode::RUSR)?);
+                    io::copy(&mut content.reader(), &mut file)?;
+                    file.flush()?;
                     fs::fchmod(&file, Mode::from_raw_mode(*mode as _))?;
                     file.sync_all()?;
                 }
             }
-            inherit_owner(&self.folder, self.draft.as_ref(), self.seen);
-            Ok(self.is_as_seen()?
-                && fs::renameat(&self.folder, self.draft, &self.folder, self.name).map(|()| true)?)
+            inherit_owner(&self.folder, self.temp_name.as_ref(), self.seen);
+            if !self.is_unchanged()? {
+                return Ok(false);
+            }
+            fs::renameat(&self.folder, self.temp_name, &self.folder, self.name)?;
+            Ok(true)
         };
-        let placed = place();
+
+        let replaced = replace();
         discard();
-        Ok(placed? && self.settle()?)
+        if !replaced? {
+            return Ok(false);
+        }
+        self.sync_folder()?;
+        Ok(true)
     }
 
     /// A run's workspace is deleted once it has been synced, so the folder's change must be durable.
-    fn settle(&self) -> io::Result<bool> {
-        Ok(fs::fsync(fs::openat(&self.folder, ".", NO_LINKS, Mode::empty())?).map(|()| true)?)
+    fn sync_folder(&self) -> io::Result<()> {
+        let folder = fs::openat(&self.folder, ".", NO_LINKS, Mode::empty())?;
+        Ok(fs::fsync(folder)?)
     }
 }

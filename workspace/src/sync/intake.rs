@@ -87,21 +87,20 @@ fn notices(selection: &mut Selection, volume: &StoredVolume) -> Vec<String> {
     let source = volume.source.display();
 
     let mut notices = std::mem::take(&mut selection.repository_faults);
-    notices.extend(named(&selection.left_out).map(|paths| {
-        format!(
+    if let Some(paths) = named(&selection.left_out) {
+        notices.push(format!(
             "copied {source} without its ignored and .env files: {paths}. --include PATTERN brings one in"
-        )
-    }));
-    notices.extend(
-        named(&selection.special)
-            .map(|paths| format!("copied {source} without its sockets, pipes and devices: {paths}")),
-    );
-    notices.extend(named(&selection.filtered).map(|paths| {
-        format!(
+        ));
+    }
+    if let Some(paths) = named(&selection.special) {
+        notices.push(format!("copied {source} without its sockets, pipes and devices: {paths}"));
+    }
+    if let Some(paths) = named(&selection.filtered) {
+        notices.push(format!(
             "git filters such as LFS stay on the host, so the guest's git takes these as unchanged: {paths}. \
              `microagent sync` brings changes to them back"
-        )
-    }));
+        ));
+    }
     notices
 }
 

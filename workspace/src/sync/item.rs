@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Text;
 
-/// Names joined by `/`, from the top of a folder. They sort with each folder before what is in it.
+/// A relative path from the top of a folder, as bytes. These sort with each folder before what is in it.
 pub type Place = Vec<u8>;
 
 pub fn as_path(place: &[u8]) -> &Path {
@@ -33,11 +33,11 @@ pub enum Item {
     Symlink(Text),
 }
 
-/// A file's bytes, as pieces of a file of our own.
+/// A file's bytes, as extents of the file `store`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Content {
-    /// The offset and length of each.
+    /// The offset and length of each extent.
     pub extents: Vec<(u64, u64)>,
     #[serde(skip)]
     pub store: Option<Arc<File>>,
@@ -52,7 +52,7 @@ pub struct Edit {
 }
 
 impl Edit {
-    /// Whether what is there must go before anything else can come.
+    /// Whether the old item must be removed: it is deleted, or changes to or from a folder.
     pub fn removes(&self) -> bool {
         self.old.is_some() && (self.new.is_none() || self.was_folder() != self.is_folder())
     }
@@ -108,7 +108,7 @@ impl Content {
 
 struct Reader {
     store: Option<Arc<File>>,
-    /// The last first.
+    /// The extents that are still to be read, in reverse order.
     left: Vec<(u64, u64)>,
 }
 
@@ -116,11 +116,11 @@ impl Read for Reader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let Some((offset, len)) = self.left.pop() else { return Ok(0) };
         let taken = len.min(buffer.len() as u64);
-        self.store
-            .as_ref()
-            .ok_or(io::ErrorKind::NotFound)?
-            .read_exact_at(&mut buffer[..taken as usize], offset)?;
-        self.left.extend((taken < len).then_some((offset + taken, len - taken)));
+        let store = self.store.as_ref().ok_or(io::ErrorKind::NotFound)?;
+        store.read_exact_at(&mut buffer[..taken as usize], offset)?;
+        if taken < len {
+            self.left.push((offset + taken, len - taken));
+        }
         Ok(taken as usize)
     }
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use super::git::is_named_git;
 use super::item::{Edit, Item, as_path};
 
-/// Linux follows no more.
+/// The most symlinks that Linux follows in one path.
 const MAX_HOPS: usize = 40;
 
 /// The host's folder as it will be after some edits.
@@ -41,7 +41,8 @@ fn names(path: &[u8]) -> impl DoubleEndedIterator<Item = Vec<u8>> {
 
 /// `..` may only start a target. After a name, where it leads would change if that name became a link later.
 fn resolves_inside(place: &[u8], target: &[u8], link_at: impl Fn(&[u8]) -> Option<Vec<u8>>) -> bool {
-    let (mut reached, mut ahead): (Vec<_>, Vec<_>) = (names(place).collect(), Vec::new());
+    let mut reached: Vec<_> = names(place).collect();
+    let mut remaining = Vec::new();
     let mut target = target.to_vec();
     for _ in 0..MAX_HOPS {
         if target.starts_with(b"/")
@@ -49,18 +50,23 @@ fn resolves_inside(place: &[u8], target: &[u8], link_at: impl Fn(&[u8]) -> Optio
         {
             return false;
         }
+
         reached.pop();
-        ahead.extend(names(&target).rev());
+        remaining.extend(names(&target).rev());
         target = loop {
-            let Some(name) = ahead.pop() else { return true };
-            if is_named_git(&name) || name == b".." && reached.pop().is_none() {
+            let Some(name) = remaining.pop() else { return true };
+            if is_named_git(&name) {
                 return false;
             }
-            if name != b".." {
-                reached.push(name);
-                if let Some(next) = link_at(&reached.join(&b'/')) {
-                    break next;
+            if name == b".." {
+                if reached.pop().is_none() {
+                    return false;
                 }
+                continue;
+            }
+            reached.push(name);
+            if let Some(next) = link_at(&reached.join(&b'/')) {
+                break next;
             }
         };
     }

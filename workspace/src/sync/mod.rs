@@ -1,8 +1,8 @@
-//! Folders of the host that a workspace has a copy of, and the way back for what it changes.
+//! Copying host folders into a workspace, and syncing its changes back.
 //!
 //! [`walk`] chooses what to copy, and [`intake`] writes that to a disk. The disk is then frozen under a layer,
 //! and so is also the [`baseline`] that changes are measured from. The [`survey`] asks the guest what is there
-//! now, and believes none of it beyond the names and bytes. [`patch`] shows the result, and [`apply`] puts it on
+//! now, and trusts nothing but the names and bytes. [`patch`] shows the result, and [`apply`] puts it on
 //! the host, which it reaches only through [`host_tree`].
 
 mod apply;

@@ -13,7 +13,7 @@ use crate::config::setters;
 #[command(about = None, long_about = None)]
 #[serde(default)]
 pub struct SyncOptions {
-    /// Take only these, even if they are ignored; each from the top of its folder, or absolute
+    /// Sync only these paths, even if they are ignored; each relative to its folder, or absolute
     #[arg(value_name = "PATH")]
     pub(crate) paths: Vec<PathBuf>,
 
@@ -21,7 +21,7 @@ pub struct SyncOptions {
     #[arg(long)]
     pub(crate) dry_run: bool,
 
-    /// Refuse unless the changes are still those for which `diff` printed this
+    /// Refuse unless the changes are still those for which `diff` printed this digest
     #[arg(long, value_name = "DIGEST")]
     pub(crate) expect: Option<String>,
 
@@ -42,7 +42,7 @@ impl SyncOptions {
         self
     }
 
-    /// Changes nothing.
+    /// Reports what would be done, and changes nothing.
     pub fn dry_run(self, dry_run: bool) -> Self {
         Self { dry_run, ..self }
     }
@@ -52,7 +52,7 @@ impl SyncOptions {
         Self { allow_branch_change, ..self }
     }
 
-    /// Whether it changes nothing.
+    /// Whether this is a dry run.
     #[doc(hidden)]
     pub fn is_dry_run(&self) -> bool {
         self.dry_run

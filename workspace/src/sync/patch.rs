@@ -20,7 +20,7 @@ const MAX_LINES: usize = 1_000_000;
 const BASE85: &[u8; 85] =
     b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
 
-/// The old and the new. Git knows nothing of folders.
+/// The old and the new item. A folder counts as `None`, since git does not track folders.
 type Sides<'a> = [Option<&'a Item>; 2];
 
 pub fn sides(edit: &Edit) -> Sides<'_> {
@@ -47,20 +47,25 @@ fn mode_of(item: &Item) -> &'static str {
 pub struct Hunks(String);
 
 impl Hunks {
-    /// Nothing, unless both are text and what differs is safe to show.
+    /// Returns `None` unless both sides are text, and what differs is safe to show on a terminal.
     pub fn between(sides: Sides<'_>, deadline: Instant) -> io::Result<Option<Self>> {
-        let text = |(len, mut reader): (u64, Box<dyn Read>)| {
+        let text = |(len, mut reader): (u64, Box<dyn Read>)| -> io::Result<Option<String>> {
+            if len > MAX_TEXT_LEN {
+                return Ok(None);
+            }
             let mut bytes = Vec::new();
-            (len <= MAX_TEXT_LEN).then(|| reader.read_to_end(&mut bytes)).transpose()?;
-            let text = String::from_utf8(bytes).ok().filter(|_| len <= MAX_TEXT_LEN);
-            io::Result::Ok(text.filter(|text| !text.contains('\0') && text.lines().count() <= MAX_LINES))
+            reader.read_to_end(&mut bytes)?;
+            let text = String::from_utf8(bytes).ok();
+            Ok(text.filter(|text| !text.contains('\0') && text.lines().count() <= MAX_LINES))
         };
         let (Some(old), Some(new)) = (text(bytes_of(sides[0]))?, text(bytes_of(sides[1]))?) else {
             return Ok(None);
         };
+
         let [old, new]: [Vec<_>; 2] = [&old, &new].map(|text| text.split_inclusive('\n').collect());
         let lines = TextDiff::configure().deadline(deadline).newline_terminated(true).diff_slices(&old, &new);
         let hunks = lines.unified_diff().to_string();
+
         let ends_in_return =
             [&old, &new].iter().any(|lines| lines.last().is_some_and(|line| line.ends_with('\r')));
         let is_safe =
@@ -86,8 +91,9 @@ pub fn write(within: &Path, edit: &Edit, deadline: Instant, sink: &mut impl Writ
 }
 
 fn write_one(place: &[u8], sides: Sides<'_>, deadline: Instant, sink: &mut impl Write) -> io::Result<()> {
-    let ([a, b], [old, new]) =
-        (["a/", "b/"].map(|side| quoted(side, place)), [id_of(sides[0])?, id_of(sides[1])?]);
+    let [a, b] = ["a/", "b/"].map(|side| quoted(side, place));
+    let old = blob_id(sides[0])?;
+    let new = blob_id(sides[1])?;
     let modes = match sides.map(|side| side.map(mode_of)) {
         [None, Some(mode)] => format!("new file mode {mode}\n"),
         [Some(mode), None] => format!("deleted file mode {mode}\n"),
@@ -96,25 +102,29 @@ fn write_one(place: &[u8], sides: Sides<'_>, deadline: Instant, sink: &mut impl 
         _ if old == new => return Ok(()),
         _ => String::new(),
     };
+
     write!(sink, "diff --git {a} {b}\n{modes}")?;
     if old == new {
         return Ok(());
     }
-    let same_mode =
-        sides[0].filter(|_| modes.is_empty()).map_or(String::new(), |item| format!(" {}", mode_of(item)));
+
+    let same_mode = match sides[0] {
+        Some(item) if modes.is_empty() => format!(" {}", mode_of(item)),
+        _ => String::new(),
+    };
     writeln!(sink, "index {old}..{new}{same_mode}")?;
     match Hunks::between(sides, deadline)? {
         Some(Hunks(hunks)) if hunks.is_empty() => Ok(()),
         Some(Hunks(hunks)) => {
-            let [a, b] =
-                [(sides[0], &a), (sides[1], &b)].map(|(side, name)| side.map_or("/dev/null", |_| name));
+            let a = if sides[0].is_some() { a.as_str() } else { "/dev/null" };
+            let b = if sides[1].is_some() { b.as_str() } else { "/dev/null" };
             write!(sink, "--- {a}\n+++ {b}\n{hunks}")
         }
         None => writeln!(sink, "GIT binary patch").and_then(|()| write_literal(sides[1], sink)),
     }
 }
 
-/// As git quotes a name that is not plain ASCII. A space is quoted too, so that no name is ambiguous.
+/// Quotes a name that is not plain ASCII, as git does. A space is quoted too, so that no name is ambiguous.
 fn quoted(side: &str, place: &[u8]) -> String {
     let is_plain = |byte: &u8| byte.is_ascii_graphic() && !b"\"\\".contains(byte);
     let escape = |byte: &u8| {
@@ -124,9 +134,10 @@ fn quoted(side: &str, place: &[u8]) -> String {
     if place.iter().all(is_plain) { format!("{side}{name}") } else { format!("\"{side}{name}\"") }
 }
 
-/// Git's name for a blob. A binary patch is refused without it.
-fn id_of(side: Option<&Item>) -> io::Result<String> {
-    let ((len, mut reader), mut buffer) = (bytes_of(side), vec![0; 64 << 10]);
+/// Git's object ID for a blob. A binary patch is refused without it.
+fn blob_id(side: Option<&Item>) -> io::Result<String> {
+    let (len, mut reader) = bytes_of(side);
+    let mut buffer = vec![0; 64 << 10];
     let mut hash = Sha1::new_with_prefix(format!("blob {len}\0"));
     while let read @ 1.. = reader.read(&mut buffer)? {
         hash.update(&buffer[..read]);
@@ -138,14 +149,18 @@ fn id_of(side: Option<&Item>) -> io::Result<String> {
 fn write_literal(side: Option<&Item>, sink: &mut impl Write) -> io::Result<()> {
     let (len, reader) = bytes_of(side);
     writeln!(sink, "literal {len}")?;
-    let (mut packed, mut bytes) =
-        (io::BufReader::new(ZlibEncoder::new(reader, Compression::fast())), Vec::new());
+
+    let mut packed = io::BufReader::new(ZlibEncoder::new(reader, Compression::fast()));
+    let mut bytes = Vec::new();
     while let count @ 1.. = packed.by_ref().take(52).read_to_end(&mut bytes)? {
         bytes.resize(count.next_multiple_of(4), 0);
         let words = bytes.as_chunks().0.iter().map(|word| u32::from_be_bytes(*word));
         let digits = words
             .flat_map(|word| (0..5).rev().map(move |place| BASE85[(word / 85u32.pow(place) % 85) as usize]));
-        sink.write_all(&[BASE85[9 + count]].into_iter().chain(digits).chain(*b"\n").collect::<Vec<_>>())?;
+        let mut line = vec![BASE85[9 + count]];
+        line.extend(digits);
+        line.push(b'\n');
+        sink.write_all(&line)?;
         bytes.clear();
     }
     writeln!(sink)

@@ -25,7 +25,7 @@ const MATCHING_TIME: Duration = Duration::from_secs(10);
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Diff {
-    /// Stands for exactly these changes. See [`SyncOptions::expect`](crate::SyncOptions::expect).
+    /// Identifies exactly these changes. See [`SyncOptions::expect`](crate::SyncOptions::expect).
     pub digest: String,
     /// Each writable folder.
     pub folders: Vec<FolderDiff>,
@@ -56,7 +56,7 @@ pub struct FolderDiff {
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Change {
-    /// From the top of its folder. A folder's own ends in `/`.
+    /// The path from the top of the copied folder. A folder's path ends in `/`.
     #[serde(serialize_with = "lossy")]
     pub path: PathBuf,
     /// What happened to it.
@@ -74,11 +74,11 @@ pub struct Change {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ChangeKind {
-    /// There was nothing.
+    /// The path is new.
     Added,
     /// Its content, mode or type is new.
     Modified,
-    /// There is nothing.
+    /// The path no longer exists.
     Deleted,
 }
 
@@ -86,10 +86,10 @@ pub enum ChangeKind {
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Skipped {
-    /// From the top of its folder.
+    /// The path from the top of the copied folder.
     #[serde(serialize_with = "lossy")]
     pub path: PathBuf,
-    /// Why.
+    /// Why it is not synced.
     pub reason: SkipReason,
     /// How many files are there, if it is ignored only by a `.gitignore` that the guest wrote.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -111,7 +111,7 @@ pub enum SkipReason {
     Special,
 }
 
-/// The first few of `paths`, and how many more there are, as text that is safe to print. Nothing, if there are none.
+/// The first few of `paths`, and how many more there are, as text that is safe to print. `None` if there are none.
 pub fn some_of<'a>(mut paths: impl Iterator<Item = &'a Path>) -> Option<String> {
     const NAMED: usize = 5;
     let named: Vec<_> =
@@ -128,7 +128,7 @@ fn lossy<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
 }
 
 impl Findings {
-    /// One for each edit. Two edits have the same only if they do the same.
+    /// A digest of each edit. Two edits have the same digest only if they make the same change.
     pub fn fingerprints(&self, baseline: &Baseline) -> Result<Vec<Digest>> {
         let describe = |item: &Option<Item>| match item {
             Some(Item::File { mode, content }) => {
@@ -136,24 +136,26 @@ impl Findings {
             }
             other => Ok(serde_json::to_string(other)?),
         };
-        let of = |edit: &Edit| {
+        let fingerprint = |edit: &Edit| {
             let parts =
                 (&baseline.volume.mountpoint, &edit.place, describe(&edit.old)?, describe(&edit.new)?);
             Ok(Digest::of(serde_json::to_vec(&parts)?))
         };
-        self.edits.iter().map(of).collect::<io::Result<_>>().cannot("read the changes")
+        self.edits.iter().map(fingerprint).collect::<io::Result<_>>().cannot("read the changes")
     }
 }
 
 impl FolderDiff {
     pub(crate) fn new(baseline: &Baseline, findings: Findings, conflicts: &BTreeSet<Place>) -> Result<Self> {
-        let (Findings { edits, skipped, hidden_files, moved_repositories, .. }, deadline) =
-            (findings, Instant::now() + MATCHING_TIME);
+        let Findings { edits, skipped, hidden_files, moved_repositories, .. } = findings;
+        let deadline = Instant::now() + MATCHING_TIME;
+
         let parents: BTreeSet<_> = edits.iter().filter_map(|edit| as_path(&edit.place).parent()).collect();
         let is_only_folder = |edit: &Edit| patch::sides(edit).iter().all(Option::is_none);
         let is_implied = |edit: &&Edit| {
             is_only_folder(edit) && parents.contains(as_path(&edit.place)) && !conflicts.contains(&edit.place)
         };
+
         let change = |edit: &Edit| {
             let hunks = Hunks::between(patch::sides(edit), deadline)?;
             let path = as_path(&edit.place);
@@ -169,6 +171,7 @@ impl FolderDiff {
                 deletions: hunks.as_ref().map(|hunks| hunks.count('-')),
             })
         };
+
         let changes = edits.iter().filter(|edit| !is_implied(edit)).map(change).collect::<io::Result<_>>();
         Ok(Self {
             source: baseline.volume.source.clone(),
@@ -194,9 +197,13 @@ impl Diff {
     #[doc(hidden)]
     pub fn start_of_patch(&self, limit: usize) -> Result<(String, bool)> {
         let mut patch = io::Cursor::new(vec![0; limit].into_boxed_slice());
-        let (written, len) = (self.write_patch(&mut patch), patch.position() as usize);
-        let is_cut =
-            written.map(|()| false).or_else(|error| if len == limit { Ok(true) } else { Err(error) })?;
+        let written = self.write_patch(&mut patch);
+        let len = patch.position() as usize;
+        let is_cut = match written {
+            Ok(()) => false,
+            Err(_) if len == limit => true,
+            Err(error) => return Err(error),
+        };
         Ok((String::from_utf8_lossy(&patch.get_ref()[..len]).into(), is_cut))
     }
 
@@ -206,7 +213,7 @@ impl Diff {
     }
 
     /// Writes a patch for `git apply`, to be run in the folder. It is UTF-8, and holds nothing that a terminal
-    /// would obey: a file with such text is given as binary. It is an error if several folders have changes.
+    /// would interpret: a file with such text is given as binary. It is an error if several folders have changes.
     pub fn write_patch(&self, mut sink: impl Write) -> Result<()> {
         let changed: Vec<_> = self.folders.iter().filter(|folder| !folder.edits.is_empty()).collect();
         if let [one, other, ..] = changed[..] {
@@ -219,9 +226,10 @@ impl Diff {
                 format!("Name one, as in `microagent diff NAME --patch {}`.", one.mountpoint),
             ));
         }
+
         let deadline = Instant::now() + MATCHING_TIME;
         let written = changed.iter().try_for_each(|folder| {
-            // Git reads a patch's paths from the top of the working tree, and passes over any others in silence.
+            // Git reads a patch's paths from the top of the working tree, and silently skips any others.
             let top = working_tree(&folder.top).and_then(|top| folder.top.strip_prefix(top).ok());
             folder
                 .edits

@@ -13,7 +13,7 @@ use crate::{Error, Result};
 
 const MAX_IGNORE_FILE: u64 = 1 << 20;
 
-/// A matcher of about ten times as many cannot be built.
+/// A matcher cannot be built from about ten times this many lines.
 const LINES_IN_A_MATCHER: usize = 1000;
 
 /// A name that only a pattern for every name matches.
@@ -28,14 +28,18 @@ fn builder_for(folder: &Path) -> GitignoreBuilder {
 
 /// A pattern as a line of a `.gitignore`. A shell completes a path with `./`, with which git would match nothing.
 fn as_line(pattern: &str) -> String {
-    let (negation, pattern) = pattern.trim().split_at(pattern.trim().starts_with('!').into());
+    let pattern = pattern.trim();
+    let negation_len = usize::from(pattern.starts_with('!'));
+    let (negation, pattern) = pattern.split_at(negation_len);
     let pattern = pattern.strip_prefix('.').filter(|rest| rest.starts_with('/')).unwrap_or(pattern);
     format!("{negation}{pattern}")
 }
 
 /// To git, braces are ordinary characters. The matcher would take them for alternatives.
 fn with_plain_braces(line: &str) -> String {
-    let (mut plain, mut is_escaped, mut is_in_class) = (String::new(), false, false);
+    let mut plain = String::new();
+    let mut is_escaped = false;
+    let mut is_in_class = false;
     for character in line.chars() {
         match character {
             '[' | ']' if !is_escaped => is_in_class = character == '[',
@@ -64,7 +68,7 @@ pub struct Patterns {
     excluded_in_git: Gitignore,
     included: Gitignore,
     /// The folders that an included path is in.
-    on_the_way: Gitignore,
+    included_parents: Gitignore,
 }
 
 impl Patterns {
@@ -72,7 +76,7 @@ impl Patterns {
         let top = volume.top();
         let excluded = volume.exclude.iter().map(|pattern| as_line(pattern));
         let included: Vec<_> = volume.include.iter().map(|pattern| as_line(pattern)).collect();
-        let on_the_way = included.iter().filter(|line| !line.starts_with('!')).flat_map(|line| {
+        let included_parents = included.iter().filter(|line| !line.starts_with('!')).flat_map(|line| {
             let line = line.trim_matches('/');
             line.match_indices('/').map(move |(slash, _)| format!("/{}", &line[..slash]))
         });
@@ -83,7 +87,7 @@ impl Patterns {
                 excluded.clone().filter(|line| line.contains(".git/")),
             )?,
             excluded: matcher("--exclude", top, excluded)?,
-            on_the_way: matcher("--include", top, on_the_way)?,
+            included_parents: matcher("--include", top, included_parents)?,
             included: matcher("--include", top, included)?,
         })
     }
@@ -92,20 +96,20 @@ impl Patterns {
         self.excluded.matched(path, is_folder).is_ignore()
     }
 
-    /// `path` is in a git directory, and that is in the volume.
+    /// Whether `path`, which is inside a git directory of the volume, is excluded.
     pub fn excludes_in_git(&self, path: &Path, is_folder: bool) -> bool {
         !self.excluded_in_git.is_empty()
             && self.excluded_in_git.matched_path_or_any_parents(path, is_folder).is_ignore()
     }
 
-    /// Whether a pattern includes it, or with `!` takes it out again.
+    /// `Some(true)` if a pattern includes `path`, `Some(false)` if a `!` pattern takes it out again, or else `None`.
     pub fn includes(&self, path: &Path, is_folder: bool) -> Option<bool> {
         let verdict = self.included.matched(path, is_folder);
         (!verdict.is_none()).then(|| verdict.is_ignore())
     }
 
     pub fn may_include_inside(&self, folder: &Path) -> bool {
-        self.on_the_way.matched(folder, true).is_ignore()
+        self.included_parents.matched(folder, true).is_ignore()
     }
 }
 
@@ -115,13 +119,13 @@ pub fn is_dotenv(name: &[u8]) -> bool {
     name == b".env" || name.starts_with(b".env.")
 }
 
-/// The lists of patterns that bear on one folder, the nearest first.
+/// The lists of patterns that apply in one folder, the nearest first.
 #[derive(Clone, Default)]
 pub struct Ignores(Option<Rc<(Gitignore, Ignores)>>);
 
 impl Ignores {
-    /// Those that apply in a folder that was named as a source, with its own `.gitignore`. Rules that ignore
-    /// all of the folder have no say, unless the repository tracks files there in spite of them.
+    /// The patterns that apply in a folder that was named as a source, with its own `.gitignore`. Rules that ignore
+    /// all of the folder are left out, unless the repository tracks files there in spite of them.
     pub fn of_source(top: &Path, repository: Option<&Repository>) -> Self {
         let Some(repository) = repository else { return Self::default().inside_unless_all(top) };
         let mut ignores = Self::of_repository(repository);
@@ -154,16 +158,18 @@ impl Ignores {
         texts.fold(Self::default(), |ignores, text| ignores.with_text(&repository.root, &text))
     }
 
-    /// These, under the `.gitignore` in `folder`.
+    /// Adds the `.gitignore` in `folder`, which takes precedence over these patterns.
     pub fn inside(&self, folder: &Path) -> Self {
         read_patterns(&folder.join(".gitignore")).map_or(self.clone(), |text| self.with_text(folder, &text))
     }
 
+    /// Adds the `.gitignore` in `folder`, unless it would ignore everything there.
     fn inside_unless_all(self, folder: &Path) -> Self {
-        Some(self.inside(folder)).filter(|ignores| !ignores.matches_all_in(folder)).unwrap_or(self)
+        let ignores = self.inside(folder);
+        if ignores.matches_all_in(folder) { self } else { ignores }
     }
 
-    /// These, under the lines of `text`, which are patterns for `folder`.
+    /// Adds the lines of `text`, which are patterns for `folder` and take precedence over these patterns.
     pub fn with_text(&self, folder: &Path, text: &str) -> Self {
         let lines: Vec<_> = text.lines().collect();
         lines
@@ -173,8 +179,13 @@ impl Ignores {
 
     fn with_lines(self, folder: &Path, lines: &[&str]) -> Self {
         let mut builder = builder_for(folder);
-        lines.iter().for_each(|line| _ = builder.add_line(None, &with_plain_braces(line)));
-        builder.build().map_or(self.clone(), |rules| Self(Some(Rc::new((rules, self)))))
+        for line in lines {
+            let _ = builder.add_line(None, &with_plain_braces(line));
+        }
+        match builder.build() {
+            Ok(rules) => Self(Some(Rc::new((rules, self)))),
+            Err(_) => self,
+        }
     }
 
     pub fn matches(&self, path: &Path, is_folder: bool) -> bool {
@@ -188,7 +199,7 @@ impl Ignores {
     }
 }
 
-/// As in git, a file that is a symlink does not count.
+/// Reads a file of patterns. As in git, a file that is a symlink does not count.
 pub fn read_patterns(path: &Path) -> Option<String> {
     let mut bytes = Vec::new();
     HostTree::open_file(path).ok()?.take(MAX_IGNORE_FILE).read_to_end(&mut bytes).ok()?;

@@ -1,4 +1,4 @@
-//! Work that is only in a workspace. No verb discards it unless the caller says to.
+//! Work that is only in a workspace. No command discards it unless the caller says to.
 
 use std::collections::{BTreeSet, HashSet};
 use std::path::PathBuf;
@@ -19,10 +19,10 @@ use crate::{Error, ErrorKind, Result};
 /// The most repositories that git is asked about. Any others whose references have moved count as unsaved.
 const MAX_REPOSITORIES: usize = 64;
 
-/// Its paths are the guest's.
+/// The changes and commits that are not on the host. The paths are the guest's.
 #[derive(Default)]
 pub struct Unsynced {
-    /// Each with what tells it from any other change.
+    /// Each changed path, and the fingerprint of its change.
     changes: Vec<(PathBuf, Digest)>,
     /// Each git directory that has commits of its own, and those commits if git could list them.
     repositories: Vec<(PathBuf, Option<BTreeSet<String>>)>,
@@ -33,7 +33,7 @@ impl Unsynced {
         self.changes.is_empty() && self.repositories.is_empty()
     }
 
-    /// What `other` does not hold too.
+    /// Removes the work that `other` holds too.
     pub fn without(mut self, other: Self) -> Self {
         let changes: HashSet<_> = other.changes.into_iter().map(|(_, fingerprint)| fingerprint).collect();
         let commits: BTreeSet<_> =
@@ -44,7 +44,7 @@ impl Unsynced {
     }
 }
 
-/// A workspace whose definition is damaged has one if the record of a copy is there.
+/// Whether the workspace has a writable copy of a folder. A damaged definition is an error only if a baseline exists.
 pub fn has_writable_folder(folder: &WorkspaceDir) -> Result<bool> {
     match folder.definition() {
         Ok(definition) => Ok(definition.writable_folders().next().is_some()),
@@ -58,7 +58,8 @@ pub fn find_unsynced(
     folder: &WorkspaceDir,
     definition: &Definition,
 ) -> Result<Unsynced> {
-    let (mut unsynced, everything) = (Unsynced::default(), [Vec::new()]);
+    let mut unsynced = Unsynced::default();
+    let everything = [Vec::new()];
     for (index, volume) in definition.writable_folders() {
         let baseline = Baseline::read(folder, index, volume)?;
         let findings = Survey::take(&Agent(&*guest), &baseline, &everything)?.finish(folder, false)?;
@@ -99,14 +100,15 @@ pub fn refuse_if_unsynced(name: &str, found: Result<Unsynced>) -> Result<()> {
         Error::new(error.kind(), message, remedy)
     })?;
 
-    let (mut held, mut ways_out) = (Vec::new(), Vec::new());
+    let mut held = Vec::new();
+    let mut remedies = Vec::new();
     if let Some(paths) = some_of(changes.iter().map(|(path, _)| path.as_path())) {
         held.push(format!("unsynced changes to {paths}"));
-        ways_out.push(format!("`microagent sync {name} [PATH]`"));
+        remedies.push(format!("`microagent sync {name} [PATH]`"));
     }
     if let Some(paths) = some_of(repositories.iter().map(|(path, _)| path.as_path())) {
         held.push(format!("unfetched commits in {paths}"));
-        ways_out.push(format!("`microagent diff {name} --bundle FILE PATH`"));
+        remedies.push(format!("`microagent diff {name} --bundle FILE PATH`"));
     }
     if held.is_empty() {
         return Ok(());
@@ -114,6 +116,6 @@ pub fn refuse_if_unsynced(name: &str, found: Result<Unsynced>) -> Result<()> {
     Err(Error::new(
         ErrorKind::Conflict,
         format!("{name} holds {}", held.join(", and ")),
-        format!("Save them with {}, or discard them with --force.", ways_out.join(" and ")),
+        format!("Save them with {}, or discard them with --force.", remedies.join(" and ")),
     ))
 }

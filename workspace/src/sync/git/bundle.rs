@@ -54,7 +54,8 @@ pub fn write_bundle(git: &GuestGit<'_>, folder: &WorkspaceDir, target: &Path) ->
 
 /// The lines before the empty one at which the pack starts.
 fn read_header(bundle: &mut impl BufRead) -> Result<Vec<u8>> {
-    let (mut header, mut bundle) = (Vec::new(), bundle.take(MAX_HEADER));
+    let mut header = Vec::new();
+    let mut bundle = bundle.take(MAX_HEADER);
     while !header.ends_with(b"\n\n") {
         if bundle.read_until(b'\n', &mut header).cannot("read the bundle")? == 0 {
             return Err(Error::invalid("the guest's git gave no bundle", "Check that it is git."));
@@ -64,7 +65,7 @@ fn read_header(bundle: &mut impl BufRead) -> Result<Vec<u8>> {
     Ok(header)
 }
 
-/// The ID and the name of each.
+/// The object ID and the name of each reference in a bundle's header.
 fn references(header: &[u8]) -> Vec<(String, String)> {
     let header = String::from_utf8_lossy(header);
     let pairs = header.lines().filter_map(|line| line.split_once(' '));

@@ -20,7 +20,7 @@ use crate::{Error, ErrorKind, Result};
 const MAX_STDERR: u64 = 1 << 20;
 const MAX_LISTED_BYTES: u64 = 64 << 20;
 
-/// Commits are named on git's command line, of which Linux allows 2 MiB. So many digits never stand for two.
+/// Commits are named on git's command line, of which Linux allows 2 MiB. This many digits are enough to be unique.
 const SHORT_ID_LEN: usize = 16;
 const MAX_TIPS: usize = 64_000;
 
@@ -36,7 +36,7 @@ pub struct GuestGit<'a> {
     pub place: &'a [u8],
 }
 
-/// The commits that were neither copied in, nor bundled, nor pushed. Nothing, if the guest's git cannot say.
+/// The commits that were neither copied in, nor bundled, nor pushed. `None` if the guest's git cannot list them.
 pub fn unsaved_commits(git: &GuestGit<'_>) -> Result<Option<BTreeSet<String>>> {
     let mut saved = copied_tips(git.baseline)?;
     saved.extend(git.baseline.bundled()?);
@@ -49,7 +49,7 @@ pub fn unsaved_commits(git: &GuestGit<'_>) -> Result<Option<BTreeSet<String>>> {
     Ok(list().ok())
 }
 
-/// The words with which git names what its references and `stashes` reach, and `tips` do not.
+/// The `rev-list` arguments for the commits that the references and `stashes` reach, and `tips` do not.
 pub fn range_beyond<'a>(stashes: &'a BTreeSet<String>, tips: &'a BTreeSet<String>) -> Result<Vec<&'a str>> {
     if stashes.len() + tips.len() > MAX_TIPS {
         let message = format!("the repository's branches and tags are at more than {MAX_TIPS} commits");
@@ -60,12 +60,11 @@ pub fn range_beyond<'a>(stashes: &'a BTreeSet<String>, tips: &'a BTreeSet<String
         ));
     }
     let short = |ids: &'a BTreeSet<String>| ids.iter().filter_map(|id| id.get(..SHORT_ID_LEN));
-    Ok(["--ignore-missing", "--all"]
-        .into_iter()
-        .chain(short(stashes))
-        .chain(["--not"])
-        .chain(short(tips))
-        .collect())
+    let mut arguments = vec!["--ignore-missing", "--all"];
+    arguments.extend(short(stashes));
+    arguments.push("--not");
+    arguments.extend(short(tips));
+    Ok(arguments)
 }
 
 pub fn is_object_id(word: &str) -> bool {
@@ -77,7 +76,7 @@ pub fn copied_tips(baseline: &Baseline) -> Result<BTreeSet<String>> {
     let mut tips = BTreeSet::new();
     for (place, known) in &baseline.known {
         let holds_tips = repository_of_reference(place).is_some() || place.ends_with(b".git/logs/refs/stash");
-        if let (true, Item::File { content, .. }) = (holds_tips, &known.item) {
+        if holds_tips && let Item::File { content, .. } = &known.item {
             let mut bytes = Vec::new();
             content.reader().read_to_end(&mut bytes).cannot("read the folder's disk")?;
             let text = String::from_utf8_lossy(&bytes);
@@ -88,7 +87,7 @@ pub fn copied_tips(baseline: &Baseline) -> Result<BTreeSet<String>> {
 }
 
 impl GuestGit<'_> {
-    /// Only the latest of these has a reference.
+    /// Lists the stashes from the reflog, since only the latest has a reference.
     pub fn stashes(&self) -> Result<BTreeSet<String>> {
         self.list_commits(&["--walk-reflogs", "--ignore-missing", "refs/stash", "--"])
     }
@@ -98,10 +97,10 @@ impl GuestGit<'_> {
         self.run(&[&["rev-list"], range].concat(), LIST_TIMEOUT, &mut listed, MAX_LISTED_BYTES)?;
         let not_git = || Error::invalid("the guest's git gave no list of commits", "Check that it is git.");
         let listed = String::from_utf8_lossy(&listed);
-        listed.lines().map(|id| is_object_id(id).then(|| id.into()).ok_or_else(not_git)).collect()
+        listed.lines().map(|id| if is_object_id(id) { Ok(id.into()) } else { Err(not_git()) }).collect()
     }
 
-    /// Takes at most `limit` bytes of its output.
+    /// Runs git in the guest, and writes its stdout to `sink`. More than `limit` bytes of that is an error.
     pub fn run(&self, arguments: &[&str], timeout: Duration, sink: &mut dyn Write, limit: u64) -> Result<()> {
         let repository = [self.baseline.volume.mountpoint.as_bytes(), self.place].join(&b'/');
         let mut words = Vec::from(["git", "-c", "safe.directory=*", "-C"].map(Text::from));
@@ -117,15 +116,17 @@ impl GuestGit<'_> {
 fn drain(mut git: Process, sink: &mut dyn Write, mut stdout_room: u64) -> Result<()> {
     let too_long =
         || Error::new(ErrorKind::PolicyDenied, "the guest's git printed too much", "Check that it is git.");
-    let (mut complaints, mut stderr_room) = (Tail::default(), MAX_STDERR);
+    let mut stderr = Tail::default();
+    let mut stderr_room = MAX_STDERR;
     while let Some((stream, bytes)) = git.read() {
         let room = if stream == Stream::Stdout { &mut stdout_room } else { &mut stderr_room };
         *room = room.checked_sub(bytes.len() as u64).ok_or_else(too_long)?;
         match stream {
             Stream::Stdout => sink.write_all(bytes).cannot("keep what git printed")?,
-            Stream::Stderr => complaints.push(bytes),
+            Stream::Stderr => stderr.push(bytes),
         }
     }
+
     match git.wait()?.status {
         ExitStatus::Exited(0) => Ok(()),
         ExitStatus::NotFound(_) => Err(Error::new(
@@ -134,11 +135,7 @@ fn drain(mut git: Process, sink: &mut dyn Write, mut stdout_room: u64) -> Result
             "Install it in the workspace, or use --patch.",
         )),
         status => Err(Error::invalid(
-            format!(
-                "git ended with status {} in the guest: {}",
-                status.code(),
-                complaints.lines(5).join("; ")
-            ),
+            format!("git ended with status {} in the guest: {}", status.code(), stderr.lines(5).join("; ")),
             "Check that the folder was copied with its .git.",
         )),
     }

@@ -4,9 +4,9 @@ use std::io;
 
 use gix_config::file::Metadata;
 
-use super::repository::{Repository, is_repositorys};
+use super::repository::{Repository, is_repository_setting};
 
-/// Sections, and their keys that say how files are stored and who commits. The user's own count for these.
+/// Sections, and their keys that say how files are stored and who commits. These are taken from any config file.
 const PERSONAL: &[(&str, &str)] = &[
     ("user", "name email"),
     ("author", "name email"),
@@ -14,7 +14,7 @@ const PERSONAL: &[(&str, &str)] = &[
     ("core", "autocrlf eol"),
 ];
 
-/// Those that describe the repository. None names a program or a file of the host.
+/// Sections, and their keys that describe the repository. None names a program or a file of the host.
 const DESCRIPTIVE: &[(&str, &str)] = &[
     (
         "core",
@@ -33,7 +33,7 @@ const DESCRIPTIVE: &[(&str, &str)] = &[
     ("lfs", "url repositoryformatversion"),
 ];
 
-fn lists(table: &[(&str, &str)], section: &[u8], key: &str) -> bool {
+fn is_listed(table: &[(&str, &str)], section: &[u8], key: &str) -> bool {
     table.iter().any(|(name, keys)| {
         name.as_bytes().eq_ignore_ascii_case(section)
             && keys.split_whitespace().any(|known| known.eq_ignore_ascii_case(key))
@@ -47,7 +47,8 @@ pub fn for_guest(repository: &Repository) -> io::Result<Vec<u8>> {
     for section in repository.config.sections() {
         let name = section.header().name();
         let is_kept = |key: &str| {
-            lists(PERSONAL, name, key) || is_repositorys(section.meta()) && lists(DESCRIPTIVE, name, key)
+            is_listed(PERSONAL, name, key)
+                || is_repository_setting(section.meta()) && is_listed(DESCRIPTIVE, name, key)
         };
         let kept: Vec<_> = section.body().into_iter().filter(|(key, _)| is_kept(key)).collect();
         if kept.is_empty() {

@@ -18,11 +18,11 @@ use crate::sync::walk::Source;
 /// What all the working trees of a repository share.
 const SHARED: [&str; 6] = ["refs", "packed-refs", "shallow", "info", "logs", "rr-cache"];
 
-/// The parts of those that each working tree has its own of.
+/// The parts of `SHARED` that each working tree has its own copy of.
 const NOT_SHARED: [&str; 5] =
     ["logs/HEAD", "refs/bisect", "refs/worktree", "refs/rewritten", "info/sparse-checkout"];
 
-/// How the names of the other files of one working tree start: its index, and any operation that is under way.
+/// The name prefixes of the other files of one working tree: its index, and any operation that is under way.
 const OWN: [&str; 13] = [
     "HEAD",
     "index",
@@ -42,15 +42,15 @@ const OWN: [&str; 13] = [
 /// Content that is stored by its hash. It is read only as it is written to the disk.
 const OBJECT_STORES: [&str; 3] = ["objects", "lfs/objects", "annex/objects"];
 
-/// The most that is held in memory of all the rest.
+/// The most bytes that are held in memory, for everything outside `OBJECT_STORES`.
 const MAX_BYTES: u64 = 1 << 30;
 
 /// Paths from the top of `.git`. A folder that holds something may be missing.
 pub type Contents = BTreeMap<PathBuf, Source>;
 
-/// `borrowed_objects` is the way from its `objects` to a copy that the guest already has.
+/// `borrowed_objects` is the relative path from its `objects` to a copy that the guest already has.
 pub fn contents(repository: &Repository, borrowed_objects: Option<&Path>) -> io::Result<Contents> {
-    let (git_dir, common_dir) = (&repository.git_dir, &repository.common_dir);
+    let Repository { git_dir, common_dir, .. } = repository;
     let mut files = Files { contents: Contents::new(), room: MAX_BYTES };
 
     // References are read before objects are listed, so that a commit made meanwhile leaves none dangling.
@@ -116,12 +116,14 @@ impl Files {
                 }
                 entry => entry?,
             };
+
             let inside = path.strip_prefix(folder).unwrap_or(&path).to_owned();
             let file_name = path.file_name().unwrap_or_default().as_bytes();
             let is_unfinished = file_name.ends_with(b".lock") || !reads_now && file_name.starts_with(b"tmp_");
             if is_unfinished && found.is_file() || inside.ends_with("info/http-alternates") {
                 continue;
             }
+
             if !(reads_now && found.is_file()) {
                 self.contents.insert(inside, Source::Host(path, found.into()));
             } else if let Some(bytes) = read_file(&path, self.room)? {

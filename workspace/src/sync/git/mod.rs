@@ -15,5 +15,5 @@ pub use self::commits::{GuestGit, unsaved_commits};
 pub use self::contents::{Contents, contents};
 pub use self::repository::{Index, Repository, working_tree};
 pub use self::reserved::{
-    is_git_dir_at, is_in_git, is_named_git, is_reserved_for_git, repository_of_reference, spare,
+    is_git_dir_at, is_in_git, is_named_git, is_reserved_for_git, remove_git_edits, repository_of_reference,
 };

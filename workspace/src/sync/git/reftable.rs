@@ -37,7 +37,8 @@ fn read_table(table: &[u8], references: &mut References) -> Option<()> {
     };
 
     // The blocks of references come first. The first one's length includes the file's header.
-    let (mut block_start, mut type_at) = (0, header_len);
+    let mut block_start = 0;
+    let mut type_at = header_len;
     while table.get(type_at) == Some(&b'r') {
         let block_end = block_start + big_endian(table.get(type_at + 1..type_at + 4)?);
         let block = table.get(type_at + 4..block_end)?;

@@ -35,7 +35,7 @@ pub fn working_tree(folder: &Path) -> Option<&Path> {
     folder.ancestors().find(|folder| folder.join(".git").exists())
 }
 
-/// The bytes of a regular file, or nothing if there is none. A pipe or a device never blocks this.
+/// The bytes of a regular file, or `None` if there is none. A pipe or a device never blocks this.
 pub fn read_file(path: &Path, limit: u64) -> io::Result<Option<Vec<u8>>> {
     let about = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", path.display()));
     let file = match File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path) {
@@ -111,15 +111,15 @@ impl Repository {
     /// repository, so one that `is_copied` does not cover must name this working tree in return.
     pub fn belongs_to_root(&self, is_copied: impl Fn(&Path) -> bool) -> bool {
         let named_worktree = read_pointer(&self.git_dir.join("gitdir"), "").ok().flatten();
-        let named_root = self.config.string_filter("core.worktree", is_repositorys);
+        let named_root = self.config.string_filter("core.worktree", is_repository_setting);
         let named_root =
             named_root.and_then(|path| self.git_dir.join(OsStr::from_bytes(&path)).canonicalize().ok());
         let names_root =
             named_worktree == Some(self.root.join(".git")) || named_root.as_ref() == Some(&self.root);
 
         let is_registered = self.git_dir.parent() == Some(&self.common_dir.join("worktrees"));
-        let shares_rightly = !self.is_linked_worktree() || is_registered;
-        (names_root || is_copied(&self.git_dir)) && shares_rightly
+        let has_valid_common_dir = !self.is_linked_worktree() || is_registered;
+        (names_root || is_copied(&self.git_dir)) && has_valid_common_dir
     }
 
     pub fn uses_reftable(&self) -> bool {
@@ -143,15 +143,16 @@ impl Repository {
     pub fn excludes_file(&self) -> Option<(PathBuf, bool)> {
         let home = std::env::home_dir();
         let Some(setting) = self.config.path("core.excludesFile") else {
-            let configs = std::env::var_os("XDG_CONFIG_HOME").filter(|path| !path.is_empty());
-            return Some((
-                configs.map(PathBuf::from).or(home.map(|home| home.join(".config")))?.join("git/ignore"),
-                true,
-            ));
+            let config_home = match std::env::var_os("XDG_CONFIG_HOME") {
+                Some(path) if !path.is_empty() => PathBuf::from(path),
+                _ => home?.join(".config"),
+            };
+            return Some((config_home.join("git/ignore"), true));
         };
+
         let context =
             gix_config::path::interpolate::Context { home_dir: home.as_deref(), ..Default::default() };
-        let is_users = self.config.string_filter("core.excludesFile", is_repositorys).is_none();
+        let is_users = self.config.string_filter("core.excludesFile", is_repository_setting).is_none();
         Some((self.root.join(setting.interpolate(context).ok()?), is_users))
     }
 
@@ -180,7 +181,7 @@ impl Repository {
 }
 
 /// Whether a setting is the repository's own, and not the user's or the system's.
-pub fn is_repositorys(origin: &Metadata) -> bool {
+pub fn is_repository_setting(origin: &Metadata) -> bool {
     origin.source.kind() == source::Kind::Repository
 }
 

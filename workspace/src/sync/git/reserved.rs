@@ -7,15 +7,15 @@ use std::path::Path;
 use super::repository::Repository;
 use crate::sync::item::{Item, Place, as_path, is_within};
 
-/// Git takes a folder of any name for its own if that has `HEAD`, and either `commondir` or both of the others.
-const SIGNS: [&str; 4] = ["HEAD", "commondir", "objects", "refs"];
+/// Git takes a folder of any name for a git directory if it has `HEAD`, and either `commondir` or `objects` and `refs`.
+const MARKERS: [&str; 4] = ["HEAD", "commondir", "objects", "refs"];
 
 /// Whether some filesystem would take `name` for `.git`.
 pub fn is_named_git(name: &[u8]) -> bool {
     is_spelling_of(name, ".git") || is_spelling_of(name, "git~1")
 }
 
-/// Whether `place` is such a folder, or is inside one.
+/// Whether any component of `place` is a spelling of `.git`.
 pub fn is_in_git(place: &[u8]) -> bool {
     place.split(|byte| *byte == b'/').any(is_named_git)
 }
@@ -24,11 +24,11 @@ pub fn is_in_git(place: &[u8]) -> bool {
 fn is_spelling_of(name: &[u8], plain: &str) -> bool {
     let is_invisible = |c| matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
     let name = String::from_utf8_lossy(name).replace(is_invisible, "");
-    name.split([':', '\\']).next().unwrap_or_default().trim_end_matches(['.', ' ']).to_uppercase()
-        == plain.to_uppercase()
+    let without_stream = name.split([':', '\\']).next().unwrap_or_default();
+    without_stream.trim_end_matches(['.', ' ']).to_uppercase() == plain.to_uppercase()
 }
 
-/// The git directory that keeps a branch, a tag or `HEAD` at this place, if one does.
+/// The git directory that keeps a branch, a tag or `HEAD` at this path, if one does.
 pub fn repository_of_reference(place: &[u8]) -> Option<Place> {
     let names: Vec<_> = place.split(|byte| *byte == b'/').collect();
     let inside = names.iter().position(|name| is_named_git(name))? + 1;
@@ -41,71 +41,83 @@ pub fn repository_of_reference(place: &[u8]) -> Option<Place> {
     (names[start] != b"logs").then(|| names[..start].join(&b'/'))
 }
 
-/// Whether a folder that `has` these signs is one of git's own.
+/// Whether a folder is a git directory. `has` says which of the `MARKERS` it holds.
 fn is_git_dir(has: &dyn Fn(&str) -> bool) -> bool {
     has("HEAD") && (has("commondir") || has("objects") && has("refs"))
 }
 
-fn is_at(folder: &Path, sign: &str) -> bool {
-    folder.join(sign).symlink_metadata().is_ok()
+fn has_marker(folder: &Path, marker: &str) -> bool {
+    folder.join(marker).symlink_metadata().is_ok()
 }
 
 /// Whether git would take `folder` for one of its own.
 pub fn is_git_dir_at(folder: &Path) -> bool {
-    is_git_dir(&|sign| is_at(folder, sign))
+    is_git_dir(&|marker| has_marker(folder, marker))
 }
 
 /// Whether writing `name` in `folder` would change one of git's own folders, or make one. The folders above
 /// `folder` are not looked at.
 pub fn is_reserved_for_git(folder: &Path, name: &OsStr) -> bool {
     let name = name.as_encoded_bytes();
-    is_named_git(name) || is_git_dir(&|sign| is_spelling_of(name, sign) || is_at(folder, sign))
+    is_named_git(name) || is_git_dir(&|marker| is_spelling_of(name, marker) || has_marker(folder, marker))
 }
 
-/// Takes out the edits that are in a folder under `top` that git would take for its own, or that would make
-/// one such. Returns the places at which it cut.
-pub fn spare(top: &Path, edits: &mut BTreeMap<Place, Option<Item>>) -> Vec<Place> {
+/// Removes the edits that are inside a git directory under `top`, or that would turn a folder into one.
+/// Returns the paths at and under which edits were removed.
+pub fn remove_git_edits(top: &Path, edits: &mut BTreeMap<Place, Option<Item>>) -> Vec<Place> {
     // People keep a bare repository's worktrees inside it.
     let worktree = Repository::holding(top)
         .filter(|found| found.is_linked_worktree() && found.belongs_to_root(|_| false));
     let is_above_worktree =
         |folder: &Path| worktree.as_ref().is_some_and(|found| !folder.starts_with(&found.root));
-    let is_in_gits = top.ancestors().take_while(|folder| !is_above_worktree(folder)).any(|folder| {
+    let is_inside_git_dir = top.ancestors().take_while(|folder| !is_above_worktree(folder)).any(|folder| {
         is_named_git(folder.file_name().unwrap_or_default().as_encoded_bytes()) || is_git_dir_at(folder)
     });
-    let (mut folders, mut signs) = (BTreeSet::new(), BTreeMap::<_, Vec<_>>::new());
+
+    let mut folders = BTreeSet::new();
+    let mut markers = BTreeMap::<_, Vec<_>>::new();
     for (place, new) in edits.iter() {
         let (folder, name) = split(place);
-        std::iter::successors(Some(folder), |folder| (!folder.is_empty()).then(|| split(folder).0))
-            .all(|folder| folders.insert(folder));
-        if let Some(sign) = SIGNS.into_iter().find(|sign| new.is_some() && is_spelling_of(name, sign)) {
-            signs.entry(folder).or_default().push((sign, place));
+        let mut ancestor = folder;
+        while folders.insert(ancestor) && !ancestor.is_empty() {
+            ancestor = split(ancestor).0;
+        }
+        if let Some(marker) = MARKERS.into_iter().find(|marker| new.is_some() && is_spelling_of(name, marker))
+        {
+            markers.entry(folder).or_default().push((marker, place));
         }
     }
+
     let mut cuts = BTreeSet::new();
     for folder in folders {
-        let (path, coming) = (top.join(as_path(folder)), signs.remove(folder).unwrap_or_default());
-        if is_in_gits || is_git_dir_at(&path) {
+        let path = top.join(as_path(folder));
+        let added = markers.remove(folder).unwrap_or_default();
+        if is_inside_git_dir || is_git_dir_at(&path) {
             cuts.insert(folder.to_vec());
-        } else if is_git_dir(&|sign| is_at(&path, sign) || coming.iter().any(|(coming, _)| *coming == sign)) {
-            cuts.extend(coming.into_iter().map(|(_, place)| place.clone()));
+        } else if is_git_dir(&|marker| {
+            has_marker(&path, marker) || added.iter().any(|(added, _)| *added == marker)
+        }) {
+            cuts.extend(added.into_iter().map(|(_, place)| place.clone()));
         }
     }
+
     for cut in &cuts {
         let sharing =
             edits.range(cut.clone()..).map(|(place, _)| place).take_while(|place| place.starts_with(cut));
         let within: Vec<_> = sharing.filter(|place| is_within(place, cut)).cloned().collect();
-        within.iter().for_each(|place| _ = edits.remove(place));
+        for place in &within {
+            edits.remove(place);
+        }
     }
     cuts.into_iter().collect()
 }
 
-/// A place's folder, and its name in that.
+/// Splits a path into its folder and its last name.
 fn split(place: &[u8]) -> (&[u8], &[u8]) {
-    place
-        .iter()
-        .rposition(|byte| *byte == b'/')
-        .map_or((b"", place), |slash| (&place[..slash], &place[slash + 1..]))
+    match place.iter().rposition(|byte| *byte == b'/') {
+        Some(slash) => (&place[..slash], &place[slash + 1..]),
+        None => (b"", place),
+    }
 }
 
 #[cfg(test)]
@@ -155,11 +167,11 @@ mod tests {
         ];
         let mut edits = BTreeMap::from(places.map(|place| (Place::from(place), Some(Item::Folder))));
         assert_eq!(
-            spare(top.path(), &mut edits),
+            remove_git_edits(top.path(), &mut edits),
             ["bare", "half/head", "new/HEAD", "new/commondir"].map(Place::from)
         );
         assert!(edits.keys().eq(&["bare.txt", "half/x", "refs", "refs/x"].map(Place::from)));
-        spare(&top.path().join("bare/refs"), &mut edits);
+        remove_git_edits(&top.path().join("bare/refs"), &mut edits);
         assert!(edits.is_empty());
     }
 }

@@ -49,7 +49,7 @@ pub enum Bytes {
 pub struct Selection {
     /// Each folder comes before what is in it.
     pub entries: Vec<FolderEntry>,
-    /// The path and the bytes of each of those.
+    /// The path and the bytes of each of `entries`.
     pub origins: Vec<(PathBuf, Bytes)>,
     /// What a sync must never write: secrets' sources, `.env` files and the state directory.
     pub withheld: Vec<PathBuf>,
@@ -57,7 +57,7 @@ pub struct Selection {
     pub left_out: Vec<PathBuf>,
     /// Sockets, pipes and devices.
     pub special: Vec<PathBuf>,
-    /// Files that the host's git stores through a filter, which the guest's lacks.
+    /// Files that the host's git stores through a filter, which the guest's git lacks.
     pub filtered: Vec<PathBuf>,
     /// What each repository has checked out.
     pub heads: Vec<(PathBuf, String)>,
@@ -65,7 +65,7 @@ pub struct Selection {
     pub repository_faults: Vec<String>,
 }
 
-/// What holds for everything in one folder.
+/// The rules that apply to everything in one folder.
 #[derive(Clone, Default)]
 struct Scope {
     checkout: Option<Rc<Checkout>>,
@@ -82,7 +82,9 @@ impl Scope {
     }
 
     fn hide_from_git(&self, path: &Path) {
-        if let Some(checkout) = self.checkout.as_ref().filter(|_| self.tracks(path)) {
+        if let Some(checkout) = &self.checkout
+            && checkout.index.tracks(path)
+        {
             checkout.hidden.borrow_mut().push(path.into());
         }
     }
@@ -103,7 +105,7 @@ pub fn select(volume: &StoredVolume, withheld: &[&Path], mounts: &[Mount]) -> Re
     let mut walk = Walk {
         top,
         patterns: Patterns::of(volume)?,
-        withheld: withheld.iter().flat_map(|path| ways_to(path)).collect(),
+        withheld: withheld.iter().flat_map(|path| identities_along(path)).collect(),
         now: UNIX_EPOCH.elapsed().map_or(0, |now| now.as_secs() as i64),
         selection: Selection::default(),
     };
@@ -159,7 +161,9 @@ impl Walk<'_> {
         };
         let mut names = list().map_err(|error| unreadable(folder, &error))?;
         names.sort_unstable();
-        if let (Some(checkout), true) = (&scope.checkout, names.iter().any(|name| name == ".gitattributes")) {
+        if let Some(checkout) = &scope.checkout
+            && names.iter().any(|name| name == ".gitattributes")
+        {
             scope.filters = checkout.add_filters(&scope.filters, folder, &folder.join(".gitattributes"));
         }
 
@@ -179,7 +183,9 @@ impl Walk<'_> {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             found => found.map_err(|error| unreadable(path, &error))?,
         };
-        let (is_folder, is_tracked) = (found.is_dir(), outer.tracks(path));
+
+        let is_folder = found.is_dir();
+        let is_tracked = outer.tracks(path);
         let is_withheld = self.withheld.contains(&identity(&found));
         if is_withheld && is_tracked && found.is_file() && self.copies_history(outer) {
             let message = format!(
@@ -206,9 +212,11 @@ impl Walk<'_> {
         scope.is_ignored = !scope.is_included && (outer.is_ignored || outer.ignores.matches(path, is_folder));
         let is_secret = is_dotenv(path.file_name().unwrap_or_default().as_bytes()) && is_named != Some(true);
         let is_unwanted = !is_tracked && (is_secret || scope.is_ignored);
-        let is_on_the_way = is_folder && self.patterns.may_include_inside(path);
-        if is_unwanted && !is_on_the_way {
-            self.selection.withheld.extend(is_secret.then(|| self.inside_top(path)));
+        let may_hold_included = is_folder && self.patterns.may_include_inside(path);
+        if is_unwanted && !may_hold_included {
+            if is_secret {
+                self.selection.withheld.push(self.inside_top(path));
+            }
             self.selection.left_out.push(self.inside_top(path));
             return Ok(());
         }
@@ -259,7 +267,8 @@ impl Walk<'_> {
     /// Makes whatever is missing for something else to be mounted at `place`. If the guest made it, that would be a
     /// change to the folder, and it could not in a read-only one.
     fn add_mount_point(&mut self, place: &Path, is_file: bool) -> Result<()> {
-        let (mut parent, mut reached) = (0, PathBuf::new());
+        let mut parent = 0;
+        let mut reached = PathBuf::new();
         for name in place {
             if !matches!(self.selection.entries[parent].kind, FolderEntryKind::Folder) {
                 return Ok(());
@@ -313,6 +322,7 @@ impl Walk<'_> {
                 return Ok(None);
             }
         };
+
         let name = path.file_name().map_or(&b""[..], OsStr::as_bytes).into();
         entries.push(FolderEntry { parent, name, kind, mode, modified, changed: (0, 0) });
         origins.push((place, bytes));
@@ -324,18 +334,18 @@ fn identity(found: &Metadata) -> (u64, u64) {
     (found.dev(), found.ino())
 }
 
-/// What is at `path`, and each symlink on the way there. A guest that could change one of those would choose
-/// which of the host's files is the secret.
-fn ways_to(path: &Path) -> Vec<(u64, u64)> {
-    let (mut found, mut ahead) =
-        (Vec::from_iter(path.metadata().as_ref().map(identity)), vec![path.to_owned()]);
-    while let Some(path) = ahead.pop() {
+/// The device and inode of `path`, and of each symlink on the way there. A guest that could change one of those
+/// symlinks would choose which of the host's files is the secret.
+fn identities_along(path: &Path) -> Vec<(u64, u64)> {
+    let mut found = Vec::from_iter(path.metadata().as_ref().map(identity));
+    let mut pending = vec![path.to_owned()];
+    while let Some(path) = pending.pop() {
         for part in path.ancestors() {
             if let (Ok(link), Ok(target)) = (part.symlink_metadata(), part.read_link())
                 && !found.contains(&identity(&link))
             {
                 found.push(identity(&link));
-                ahead.push(part.with_file_name("").join(target));
+                pending.push(part.with_file_name("").join(target));
             }
         }
     }

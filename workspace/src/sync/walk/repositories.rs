@@ -27,7 +27,7 @@ impl Checkout {
         self.add_filters(&Ignores::default(), root, &common_dir.join("info/attributes"))
     }
 
-    /// `filters`, under the patterns for `folder` that have a filter by the file `attributes`.
+    /// Adds to `filters` the patterns for `folder` that the file `attributes` gives a filter.
     pub fn add_filters(&self, filters: &Ignores, folder: &Path, attributes: &Path) -> Ignores {
         let pattern = |line: &str| {
             let mut words = line.split_whitespace();
@@ -56,7 +56,9 @@ impl Walk<'_> {
         // The branch of a repository around the folder matters only if that has files in it.
         if root.starts_with(self.top) || checkout.index.tracks(self.top) {
             let place = root.strip_prefix(self.top).unwrap_or("".as_ref());
-            self.selection.heads.extend(checkout.repository.head().map(|head| (place.into(), head)));
+            if let Some(head) = checkout.repository.head() {
+                self.selection.heads.push((place.into(), head));
+            }
         }
         Some(checkout.into())
     }
@@ -120,11 +122,13 @@ impl Walk<'_> {
                 checkout.index.with_skip_worktree(&hidden).map_err(|error| unreadable(&dot_git, &error))?;
             contents.insert("index".into(), Source::Bytes(index));
         }
-        let index = self.push(Some(parent), &dot_git, Source::NewFolder)?;
-        index.map_or(Ok(()), |index| self.push_git_dir(index, &dot_git, contents))
+        match self.push(Some(parent), &dot_git, Source::NewFolder)? {
+            Some(index) => self.push_git_dir(index, &dot_git, contents),
+            None => Ok(()),
+        }
     }
 
-    /// Nothing, if it must not or cannot be copied. The reason is noted.
+    /// Returns `None`, and notes the reason, if the repository must not or cannot be copied.
     fn read_repository(
         &mut self,
         repository: &Repository,
@@ -132,8 +136,8 @@ impl Walk<'_> {
     ) -> Option<Contents> {
         let root = &repository.root;
         let is_copied = |git_dir: &Path| {
-            let mut on_the_way = git_dir.ancestors().take_while(|folder| *folder != self.top);
-            git_dir.starts_with(self.top) && !on_the_way.any(|folder| self.patterns.excludes(folder, true))
+            let mut ancestors = git_dir.ancestors().take_while(|folder| *folder != self.top);
+            git_dir.starts_with(self.top) && !ancestors.any(|folder| self.patterns.excludes(folder, true))
         };
         if !repository.belongs_to_root(is_copied) {
             self.selection.repository_faults.push(format!(
@@ -143,6 +147,7 @@ impl Walk<'_> {
             ));
             return None;
         }
+
         if repository.common_dir.join("objects/info/alternates").metadata().is_ok_and(|file| file.len() > 0) {
             self.selection.repository_faults.push(format!(
                 "the git repository of {root:?} borrows objects from another, which is not copied. \
@@ -151,9 +156,13 @@ impl Walk<'_> {
         }
         let mut needed = ["objects", "refs"].iter().map(|name| repository.common_dir.join(name));
         if let Some(link) = needed.find(|path| path.is_symlink()) {
-            self.selection.repository_faults.push(format!("the git repository of {root:?} is left out, because {link:?} is a symlink. Copy a clone of it instead"));
+            self.selection.repository_faults.push(format!(
+                "the git repository of {root:?} is left out, because {link:?} is a symlink. \
+                 Copy a clone of it instead"
+            ));
             return None;
         }
+
         let contents = git::contents(repository, borrowed_objects);
         contents.inspect_err(|error| self.note_unreadable_repository(root, error)).ok()
     }
