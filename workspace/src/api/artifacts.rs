@@ -1,4 +1,4 @@
-//! What a workspace was declared to take in and give out.
+//! A workspace's volumes and declared outputs.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -15,9 +15,9 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Artifacts {
-    /// Its volumes.
+    /// The volumes.
     pub ingress: Vec<Artifact>,
-    /// Its outputs.
+    /// The declared outputs.
     pub egress: Vec<Artifact>,
 }
 
@@ -25,13 +25,13 @@ pub struct Artifacts {
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Artifact {
-    /// Its name.
+    /// The name of the volume or output.
     pub name: String,
     /// A volume's path on the host, or an output's in the guest.
     pub path: String,
     /// Where a volume is mounted.
     pub mountpoint: Option<String>,
-    /// A volume's `ro` or `rw`.
+    /// A volume's mode: `ro` or `rw`.
     pub mode: Option<&'static str>,
     /// `disk`, `bundle`, `folder` or `output`.
     pub kind: &'static str,
@@ -62,7 +62,7 @@ impl Artifacts {
 }
 
 impl Workspace {
-    /// Its volumes and declared outputs.
+    /// The workspace's volumes and declared outputs.
     pub fn artifacts(&self) -> Result<Artifacts> {
         let definition = self.folder()?.definition()?;
         Ok(Artifacts::of(&definition.volumes, &definition.artifacts))
@@ -79,6 +79,6 @@ impl Workspace {
             );
             Error::new(ErrorKind::NotFound, format!("{} has no output named {output:?}", self.name), remedy)
         })?;
-        self.fetch(path.as_ref(), true, target.as_ref())
+        self.copy_to_host(path.as_ref(), true, target.as_ref())
     }
 }

@@ -11,10 +11,12 @@ impl Workspace {
     /// Makes a workspace called `name`, with the same settings and copies of this one's own disks. It
     /// is `Prepared`, with no history. A disk that was attached from the host is shared, not copied.
     pub fn clone_as(&self, name: &str) -> Result<Workspace> {
-        let (clone, source) = (self.sibling(name)?, self.folder()?);
+        let clone = self.sibling(name)?;
+        let source = self.folder()?;
         source.quarantine().check_allows("clone")?;
         let _owner = source.locks().own("clone")?;
-        let (Journal { record, .. }, mut definition) = (Journal::open(&source)?, source.definition()?);
+        let Journal { record, .. } = Journal::open(&source)?;
+        let mut definition = source.definition()?;
         definition.connectivity.rules = source.rules(&definition.connectivity.rules)?;
         let definition = self.context.policy.bound_definition(definition)?;
         let identity = clone.identify(&definition, record.event.identity.backend)?;
@@ -27,7 +29,8 @@ impl Workspace {
         let target = WorkspaceDir::at(scratch.path());
         let disks = source.disks().list(&definition)?;
         for stack in &disks {
-            let (from, to) = (source.path().join(stack.top()), target.path().join(stack.top()));
+            let from = source.path().join(stack.top());
+            let to = target.path().join(stack.top());
             copy_sparse(&open_quiet_disk(&from)?, &to).cannot(format_args!("copy {}", from.display()))?;
             link(stack.names().filter(|name| *name != stack.top()), source.path(), target.path())?;
         }
@@ -38,6 +41,7 @@ impl Workspace {
                 format!("{name} shares the writable disk {} with {}", volume.source.display(), self.name);
             self.context.progress.notice(&base::text::printable(&notice));
         }
+
         target.write_definition(&definition)?;
         let event = Event::new(
             &identity,

@@ -24,22 +24,22 @@ impl Workspace {
         if exec.argv.is_empty() {
             return Err(Error::invalid("there is no command to run", "Give one after the workspace's name."));
         }
-        self.spawn_words(exec, |_| exec.argv.iter().map(Text::from).collect())
+        self.spawn_argv(exec, |_| exec.argv.iter().map(Text::from).collect())
     }
 
-    /// Starts `line` in the workspace's shell, with the settings of `exec` but not its words.
+    /// Starts `line` in the workspace's shell, with the settings of `exec` but not its arguments.
     pub fn spawn_line(&self, line: impl Into<OsString>, exec: &Exec) -> Result<Process> {
-        self.spawn_words(exec, |definition| definition.shell_words(line))
+        self.spawn_argv(exec, |definition| definition.shell_words(line))
     }
 
-    /// Starts the workspace's shell, with the settings of `exec` but not its words.
+    /// Starts the workspace's shell, with the settings of `exec` but not its arguments.
     ///
-    /// Given a terminal, it returns to the shell that [`Controller::detach`](crate::Controller::detach) last left
-    /// with those settings, and starts with its recent output. A new one is then bash, if the image has that
-    /// and the workspace names no other.
+    /// With a terminal, this reattaches to the shell with those settings that
+    /// [`Controller::detach`](crate::Controller::detach) last left, and replays its recent output. If there is none,
+    /// the new shell is bash, provided that the image has it and the workspace names no other.
     pub fn connect(&self, exec: &Exec) -> Result<Process> {
         let attachment = if exec.terminal.is_some() { Attachment::Resumed } else { Attachment::Attached };
-        self.spawn_words(&Exec { attachment, ..exec.clone() }.stdin(true), |definition| {
+        self.spawn_argv(&Exec { attachment, ..exec.clone() }.stdin(true), |definition| {
             if exec.terminal.is_some() && !definition.shell_was_given && definition.shell == "/bin/sh" {
                 definition.shell_words(PREFER_BASH)
             } else {
@@ -48,23 +48,25 @@ impl Workspace {
         })
     }
 
-    fn spawn_words(&self, exec: &Exec, words: impl FnOnce(&Definition) -> Vec<Text>) -> Result<Process> {
-        let remote = self.remote("run a command in")?;
+    fn spawn_argv(&self, exec: &Exec, argv: impl FnOnce(&Definition) -> Vec<Text>) -> Result<Process> {
+        let control = self.control_client("run a command in")?;
         let exec = &exec.within(&self.context.policy, &*self.context.progress)?;
-        let definition = remote.folder.definition()?;
-        let command = definition.command(&self.name, &words(&definition), exec, &*self.context.progress)?;
+        let definition = control.folder.definition()?;
+        let command = definition.command(&self.name, &argv(&definition), exec, &*self.context.progress)?;
+
         // An agent runs thousands of commands, so only those whose caller says who it is are recorded.
         if self.caller != Caller::default()
-            && let (record, _) = remote.folder.observe()?
+            && let (record, _) = control.folder.observe()?
             && record.state() == State::Running
         {
             let identity = self.identify(&definition, record.event.identity.backend)?;
             let program = String::from_utf8_lossy(&command.argv[0]);
             let detail = self.caller.detail(&format!("exec {program:.200}"));
-            remote.folder.log_event(&Event::new(&identity, State::Running, &detail))?;
+            control.folder.log_event(&Event::new(&identity, State::Running, &detail))?;
         }
-        let denials = DenialWatch(remote.folder.decisions().bookmark());
-        let mut process = Process::start(remote, &command, exec, self.context.cancel.as_ref())?;
+
+        let denials = DenialWatch(control.folder.decisions().bookmark());
+        let mut process = Process::start(control, &command, exec, self.context.cancel.as_ref())?;
         process.denials = Some(denials);
         Ok(process)
     }

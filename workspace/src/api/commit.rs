@@ -21,21 +21,23 @@ impl Workspace {
                 "Give a name and a tag.",
             ));
         }
+
         let scratch = self.context.state.private_scratch()?;
-        let (layer, store) = (scratch.path().join("layer.tar"), self.context.store());
+        let layer = scratch.path().join("layer.tar");
+        let store = self.context.store();
         let base = self.with_maintenance_vm(("commit", false), |guest, folder, definition| {
             let agent = Agent(&*guest);
-            // A layer of differences means nothing over any other filesystem.
+            // The layer holds only differences, so the base must be the one that the guest started from.
             self.context.verified_base(folder, definition)?;
             let base = match definition.base {
                 Base::Image { digest, .. } => Some(store.by_digest(digest)?),
                 Base::File(_) => None,
             };
             let _task = self.context.progress.begin("Reading the changes", Amount::Unknown);
-            agent
-                .save_layer(base.is_none(), &layer, self.context.copy_limit(folder, definition))
-                .map(|()| base)
+            agent.save_layer(base.is_none(), &layer, self.context.copy_limit(folder, definition))?;
+            Ok(base)
         })?;
+
         Ok(ImageInfo::of(match base {
             Some(base) => store.extend(&base, &layer, &format!("microagent commit {}", self.name), &name)?,
             None => store.import(&layer, RunConfig::default(), &name)?,

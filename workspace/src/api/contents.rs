@@ -1,4 +1,4 @@
-//! Single files in a workspace, as streams that touch no file of the host's.
+//! Reading and writing single files in a workspace as streams, without touching the host's files.
 
 use std::io::{self, Read, Write};
 use std::ops::Range;
@@ -18,29 +18,29 @@ use crate::error::Cannot;
 use crate::guest::{AGENT_TIMEOUT, Agent, Copied, guest_error};
 use crate::{Error, Result};
 
-/// Some of what is in a guest's folder.
+/// One page of the entries in a guest's folder.
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Files {
-    /// In order of name.
+    /// The entries, sorted by name.
     pub entries: Vec<FileEntry>,
-    /// How many the folder has in all.
+    /// The number of entries in the whole folder.
     pub total: u64,
 }
 
-/// One name in a folder. Its texts are the guest's: escape them for display.
+/// One entry in a folder. Its strings come from the guest: escape them for display.
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct FileEntry {
-    /// Its name.
+    /// The entry's name.
     pub name: String,
     /// `file`, `folder`, `symlink` or `special`.
     pub kind: &'static str,
     /// A file's length.
     pub size: Option<u64>,
-    /// Where a symlink leads.
+    /// A symlink's target.
     pub target: Option<String>,
-    /// Its permissions, in octal.
+    /// The permissions, in octal.
     pub mode: String,
 }
 
@@ -71,8 +71,8 @@ impl Workspace {
         guest_path(field, Path::new(&workdir).join(path).as_path())
     }
 
-    /// Writes this range of a file's bytes to `sink`, and returns the whole file's length. It need not be
-    /// running. Symlinks are followed. Here and below, a relative path starts from the working directory.
+    /// Writes this range of a file's bytes to `sink`, and returns the whole file's length. The workspace need not
+    /// be running. Symlinks are followed. A relative path starts from the working directory.
     pub fn read_file(&self, path: impl AsRef<Path>, range: Range<u64>, mut sink: impl Write) -> Result<u64> {
         let path = self.resolve_guest_path("the path", path.as_ref())?;
         let request = AgentRequest::ReadFile { path: bytes_of(&path), range: range.clone() };
@@ -99,10 +99,10 @@ impl Workspace {
         })
     }
 
-    /// Makes or replaces a file, whole or not at all, and any missing parents. It need not be running.
+    /// Atomically creates or replaces a file, and creates any missing parents. The workspace need not be running.
     ///
-    /// Symlinks are followed. A file that is there keeps its owner, and its mode unless one is given. A new one
-    /// belongs to the workspace's user, and its mode is 0644 by default.
+    /// A relative path starts from the working directory. Symlinks are followed. An existing file keeps its owner,
+    /// and its mode unless one is given. A new one belongs to the workspace's user, and its mode is 0644 by default.
     pub fn write_file(
         &self,
         path: impl AsRef<Path>,
@@ -110,7 +110,7 @@ impl Workspace {
         mode: Option<u32>,
     ) -> Result<Copied> {
         let path = self.resolve_guest_path("the path", path.as_ref())?;
-        self.check_will_last(&path)?;
+        self.check_target_persists(&path)?;
         self.with_guest(("write to", true), |guest, _, definition| {
             let request =
                 AgentRequest::WriteFile { path: bytes_of(&path), mode, user: definition.user.clone() };
@@ -118,10 +118,11 @@ impl Workspace {
         })
     }
 
-    /// Makes a folder with this mode, and any missing parents. One that is there is left as it is.
+    /// Makes a folder with this mode, and any missing parents. An existing folder is left as it is. A relative
+    /// path starts from the working directory.
     pub fn make_folder(&self, path: impl AsRef<Path>, mode: u32) -> Result<Copied> {
         let path = self.resolve_guest_path("the path", path.as_ref())?;
-        self.check_will_last(&path)?;
+        self.check_target_persists(&path)?;
         self.with_guest(("write to", true), |guest, _, definition| {
             let request =
                 AgentRequest::CopyIn { path: bytes_of(&path), name: None, user: definition.user.clone() };
@@ -129,22 +130,25 @@ impl Workspace {
         })
     }
 
-    /// Makes a symlink to `target`, in place of any file or symlink that is there, and any missing parents.
+    /// Makes a symlink to `target`, in place of any existing file or symlink, and any missing parents. A relative
+    /// `path` starts from the working directory.
     pub fn make_symlink(&self, path: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<Copied> {
         let path = self.resolve_guest_path("the path", path.as_ref())?;
-        self.check_will_last(&path)?;
+        self.check_target_persists(&path)?;
         let Some((parent, name)) = path.parent().zip(path.file_name()) else {
             return Err(Error::invalid("/ cannot be a symlink", "Give another path."));
         };
         // With a final slash, a parent that is missing is made.
-        let (parent, name) = (bytes_of(&parent.join("")), Some(name.as_bytes().into()));
+        let parent = bytes_of(&parent.join(""));
+        let name = Some(name.as_bytes().into());
         self.with_guest(("write to", true), |guest, _, definition| {
             let request = AgentRequest::CopyIn { path: parent, name, user: definition.user.clone() };
             Agent(&*guest).upload(&request, |sink| tree::send_symlink(&bytes_of(target.as_ref()), sink))
         })
     }
 
-    /// This range of a folder's entries, up to 900 at a time. It need not be running.
+    /// Lists this range of a folder's entries, up to 900 at a time. The workspace need not be running. A relative
+    /// path starts from the working directory.
     pub fn list_files(&self, path: impl AsRef<Path>, range: Range<u64>) -> Result<Files> {
         let path = self.resolve_guest_path("the path", path.as_ref())?;
         let request = AgentRequest::ListFiles { path: bytes_of(&path), range };

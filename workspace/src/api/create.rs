@@ -1,4 +1,4 @@
-//! Making a workspace, whole or not at all.
+//! Creating a workspace atomically, and dry runs of that.
 
 use std::path::Path;
 
@@ -21,27 +21,27 @@ use crate::{Error, Result};
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct DryRun {
-    /// Its name.
+    /// The workspace's name.
     pub name: String,
-    /// Its image, or its root filesystem.
+    /// The image, or the path of the root filesystem.
     pub image: String,
-    /// Its size.
+    /// The memory, CPUs and disk.
     pub resources: Resources,
     /// When the registry would be asked for the image.
     pub pull: PullPolicy,
-    /// Whether a guest that sets it up would boot its kernel afresh.
+    /// Whether the setup guest would boot its kernel instead of being restored.
     pub cold: bool,
     /// What would be copied in, each as `SRC:DST`.
     pub copy: Vec<String>,
-    /// The lines that would run once.
+    /// The shell lines that would run once, at creation.
     pub setup: Vec<String>,
-    /// Its volumes and outputs.
+    /// The workspace's volumes and outputs.
     pub artifacts: Artifacts,
-    /// Its network.
+    /// The network settings.
     pub network: Network,
-    /// Its channel to a mediator, if it has one.
+    /// The vsock channel to a mediator service on the host, if there is one.
     pub mediation: Option<Mediation>,
-    /// The secrets that it may use.
+    /// The secrets that the workspace may use.
     pub secrets: Vec<SecretInfo>,
 }
 
@@ -56,37 +56,38 @@ impl Host {
 
     /// Makes the checks that [`create`](Self::create) makes first. It creates nothing, and asks no registry.
     pub fn dry_run(&self, spec: &Spec) -> Result<DryRun> {
-        let (mut plan, mut inherited_image) =
-            (Plan::new(self.context.for_plans(), spec, &[], "workspace")?, None);
+        let mut plan = Plan::new(self.context.for_plans(), spec, &[], "workspace")?;
         SelectedBackend::select(self.context.backend)?.check_volumes(plan.volumes.len())?;
         if self.context.state.locate(&plan.name).is_ok() {
             return Err(name_taken(&plan.name));
         }
+
+        let mut inherited_image = None;
         if let Some(snapshot) = &plan.snapshot {
             let (parent, path) = self.context.find_snapshot(snapshot)?;
-            let (resources, inherited) = (Manifest::read(&path, &parent)?.resources, parent.definition()?);
+            let resources = Manifest::read(&path, &parent)?.resources;
+            let inherited = parent.definition()?;
             let rules = parent.rules(&inherited.connectivity.rules)?;
             let child = self.context.policy.bound_definition(plan.inherit(inherited, rules, false)?)?;
-            (plan.volumes, plan.artifacts, plan.connectivity) =
-                (child.volumes, child.artifacts, child.connectivity);
-            (plan.resources, inherited_image) = (resources, Some(child.base.describe()));
+            plan.volumes = child.volumes;
+            plan.artifacts = child.artifacts;
+            plan.connectivity = child.connectivity;
+            plan.resources = resources;
+            inherited_image = Some(child.base.describe());
         }
-        plan.image.iter().try_for_each(|image| self.context.starter_images().unpack_embedded(image))?;
-        let is_local = |image: &&ImageRef| !matches!(image, ImageRef::Named(name) if !name.is_local());
-        plan.image
-            .as_ref()
-            .filter(is_local)
-            .map(|image| self.context.store().resolve(image, Pull::Never))
-            .transpose()?;
+
+        if let Some(image) = &plan.image {
+            self.context.starter_images().unpack_embedded(image)?;
+            let is_in_registry = matches!(image, ImageRef::Named(name) if !name.is_local());
+            if !is_in_registry {
+                self.context.store().resolve(image, Pull::Never)?;
+            }
+        }
+
+        let image = plan.image.as_ref().map(ToString::to_string);
         let rootfs = plan.spec.rootfs.as_ref().map(|path| path.display().to_string());
         Ok(DryRun {
-            image: plan
-                .image
-                .as_ref()
-                .map(ToString::to_string)
-                .or(rootfs)
-                .or(inherited_image)
-                .unwrap_or_default(),
+            image: image.or(rootfs).or(inherited_image).unwrap_or_default(),
             resources: plan.resources,
             pull: plan.spec.pull.unwrap_or_default(),
             cold: plan.spec.cold,

@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind, Result};
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Verdict {
-    /// Fully.
+    /// It works fully.
     Ok,
     /// Workspaces run, but less well than they could.
     Degraded,
@@ -30,11 +30,11 @@ pub enum Verdict {
 pub struct Finding {
     /// What was checked: `backend`, `kernel`, `image`, `boot` or `confinement`.
     pub check: &'static str,
-    /// How it went.
+    /// The outcome of the check.
     pub verdict: Verdict,
     /// What was found.
     pub message: String,
-    /// What to do, unless all is well.
+    /// How to fix it, if the check did not pass.
     pub remediation: Option<String>,
 }
 
@@ -42,13 +42,13 @@ pub struct Finding {
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct HostFacts {
-    /// Its operating system.
+    /// The host's operating system.
     pub os: &'static str,
-    /// Its processor's architecture.
+    /// The host's CPU architecture.
     pub arch: &'static str,
-    /// The release of its own kernel.
+    /// The release of the host's kernel.
     pub release: String,
-    /// The processors that we may use.
+    /// The number of CPUs that we may use.
     pub cpus: usize,
     /// The memory that we may use: all of it, or the limit of our cgroup.
     pub memory_mib: u64,
@@ -72,25 +72,25 @@ impl HostFacts {
 pub struct Diagnosis {
     /// Whether workspaces can run.
     pub ok: bool,
-    /// The worst finding's.
+    /// The worst verdict among the findings.
     pub verdict: Verdict,
-    /// The back end that would run them.
+    /// The back end that would run workspaces.
     pub backend: Option<Backend>,
-    /// What would keep them in.
+    /// What would isolate guests from the host.
     pub isolation: Option<Isolation>,
-    /// What would keep in the processes that face them.
+    /// The sandbox layers available for the host processes that serve guests.
     #[schemars(with = "Vec<String>")]
     pub confinement: Vec<Confinement>,
-    /// The machine.
+    /// The host's system, CPUs and memory.
     pub host: HostFacts,
     /// The default kernel.
     pub kernel: Option<KernelInfo>,
-    /// Each check.
+    /// The result of each check.
     pub findings: Vec<Finding>,
 }
 
 impl Finding {
-    /// A check that passed with this message, or else is as bad as `verdict`.
+    /// A check that passed with the message in `result`, or that failed with `verdict`.
     fn new(check: &'static str, result: Result<String>, verdict: Verdict) -> Self {
         match result {
             Ok(message) => Self { check, verdict: Verdict::Ok, message, remediation: None },
@@ -106,7 +106,7 @@ impl Finding {
 
 impl Host {
     /// Checks the back end, the kernel and the starter image, and boots a guest if they allow it.
-    /// It builds nothing, and installs only what this program carries.
+    /// It builds nothing, and installs only what is embedded in this program.
     pub fn doctor(&self) -> Diagnosis {
         let selected = SelectedBackend::select(self.context.backend);
         let unpacked = embedded_kernel().map(|_| self.context.kernels().open_to_boot(None)).transpose();
@@ -120,6 +120,7 @@ impl Host {
             Finding::new("kernel", kernel, Verdict::Failed),
             Finding::new("image", image, Verdict::Degraded),
         ];
+
         if has_image && findings.iter().all(|finding| finding.verdict != Verdict::Failed) {
             let mut trusted = self.clone();
             trusted.context.policy = Policy::default();
@@ -133,6 +134,7 @@ impl Host {
             }
             findings.push(finding);
         }
+
         let confinement = vmm::confinement::available();
         findings.push(check_confinement(&confinement));
         let verdict = findings.iter().map(|finding| finding.verdict).max().unwrap_or(Verdict::Ok);
@@ -150,27 +152,25 @@ impl Host {
 
     fn check_starter_image(&self) -> Result<String> {
         let name = StarterImage::Busybox.name();
-        let missing = || {
-            Error::new(
-                ErrorKind::NotFound,
-                format!("{name} is missing, so no guest was booted"),
-                "Run `microagent setup`.",
-            )
-        };
         self.context.starter_images().unpack_embedded(&name.parse()?)?;
-        self.context.store().has(&name.parse()?)?.then(|| format!("{name} is present")).ok_or_else(missing)
+        if !self.context.store().has(&name.parse()?)? {
+            let message = format!("{name} is missing, so no guest was booted");
+            return Err(Error::new(ErrorKind::NotFound, message, "Run `microagent setup`."));
+        }
+        Ok(format!("{name} is present"))
     }
 }
 
 fn check_confinement(layers: &[Confinement]) -> Finding {
     let active = layers.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-    let lacking = || {
-        let remedy = "Use Linux 5.13 or later, with landlock in its lsm= parameter.";
-        Error::invalid(format!("{active}, but no Landlock, without which QEMU can reach your files"), remedy)
-    };
     let hides_files =
         layers.iter().any(|layer| matches!(layer, Confinement::Landlock | Confinement::Sandbox));
-    let found = if hides_files { Ok(active.clone()) } else { Err(lacking()) };
+    let found = if hides_files {
+        Ok(active)
+    } else {
+        let message = format!("{active}, but no Landlock, without which QEMU can reach your files");
+        Err(Error::invalid(message, "Use Linux 5.13 or later, with landlock in its lsm= parameter."))
+    };
     Finding::new("confinement", found, Verdict::Degraded)
 }
 

@@ -15,45 +15,46 @@ use crate::{Error, ErrorKind, Result};
 const RULES_LOCK: &str = "egress.lock";
 
 impl Workspace {
-    /// What its egress rules have decided, oldest first. The newest 4 to 8 MiB are kept. With `follow`,
+    /// The decisions of the egress rules, oldest first. The newest 4 to 8 MiB are kept. With `follow`,
     /// the iterator waits for more until the workspace has ended.
     pub fn decisions(&self, follow: bool) -> Result<impl Iterator<Item = Result<Decision>> + Send + use<>> {
         self.read_log(WorkspaceDir::decisions, follow).map(json_lines)
     }
 
-    /// Replaces all its egress rules, for good. If it is live, connections that the new ones forbid have
-    /// been cut when this returns.
+    /// Permanently replaces all the workspace's egress rules. If it is live, connections that the new rules
+    /// forbid have been closed when this returns.
     pub fn set_egress(&self, egress: &Egress) -> Result<Status> {
         self.context.policy.check_trusted("replacing egress rules")?;
         let rules = egress.checked()?;
         self.change_rules("replaced", |old| Ok(Rules { authorities: old.authorities, ..rules }))
     }
 
-    /// Adds to its egress rules, and trusts the certificate authorities in these PEM files too, for good. Its
-    /// supervisor trusts them at once, and its guest from its next start.
+    /// Permanently adds egress rules, and trusts the certificate authorities in these PEM files too. The
+    /// supervisor trusts them at once, and the guest from its next start.
     pub fn add_egress(&self, egress: &Egress, ca_certs: &[PathBuf]) -> Result<Status> {
         self.context.policy.check_trusted("adding egress rules")?;
         self.change_rules("added to", |old| egress.added_to(old, ca_certs))
     }
 
     fn change_rules(&self, how: &str, change: impl FnOnce(Rules) -> Result<Rules>) -> Result<Status> {
-        let remote = self.remote("set the rules of")?;
-        let (definition, (record, _)) = (remote.folder.definition()?, remote.folder.observe()?);
+        let control = self.control_client("set the rules of")?;
+        let definition = control.folder.definition()?;
+        let (record, _) = control.folder.observe()?;
         if definition.connectivity.mode == NetworkMode::Isolated {
             let message = format!("{} is isolated, and has no network to set rules for", self.name);
             return Err(Error::new(ErrorKind::Conflict, message, "Create a workspace with --network user."));
         }
         let identity = self.identify(&definition, record.event.identity.backend)?;
 
-        // Without this, an addition could bring back the rules that another caller has just replaced.
-        let changing = File::create(remote.folder.path().join(RULES_LOCK));
-        let changing =
-            changing.and_then(|file| file.lock().map(|()| file)).cannot("lock the egress rules")?;
-        let rules = change(remote.folder.rules(&definition.connectivity.rules)?)?;
-        remote.folder.write_rules(&rules)?;
-        drop(changing);
+        // Without this lock, an addition could bring back the rules that another caller has just replaced.
+        let lock_file =
+            File::create(control.folder.path().join(RULES_LOCK)).cannot("lock the egress rules")?;
+        lock_file.lock().cannot("lock the egress rules")?;
+        let rules = change(control.folder.rules(&definition.connectivity.rules)?)?;
+        control.folder.write_rules(&rules)?;
+        drop(lock_file);
 
-        remote.reload_rules()?;
+        control.reload_rules()?;
         let lock = if rules.locked { "locked" } else { "not locked" };
         let what = format!(
             "its egress rules were {how}: {} allow, {} deny, {lock}",
@@ -61,9 +62,7 @@ impl Workspace {
             rules.deny.len()
         );
         let status = self.status()?;
-        remote
-            .folder
-            .log_event(&Event::new(&identity, status.state, &self.caller.detail(&what)))
-            .map(|()| status)
+        control.folder.log_event(&Event::new(&identity, status.state, &self.caller.detail(&what)))?;
+        Ok(status)
     }
 }

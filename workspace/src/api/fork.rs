@@ -1,4 +1,4 @@
-//! New workspaces that go on from a snapshot, or from another workspace as it is now.
+//! Forking a workspace into running copies.
 
 use std::num::NonZero;
 
@@ -20,21 +20,23 @@ const MAX_CHILDREN: usize = 256;
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Forked {
-    /// Whether they go on with their parent's memory. If not, they have booted afresh on its disks.
+    /// Whether the children have their parent's memory. If not, they booted afresh on copies of its disks.
     pub memory: bool,
-    /// Each of them, in the order that they were named.
+    /// The status of each child, in the order that they were named.
     pub workspaces: Vec<Status>,
 }
 
 impl Workspace {
-    /// Makes and starts workspaces with these names, each of which goes on from where this one is now. They
-    /// owe nothing to it afterwards. If one cannot start, none is left.
+    /// Creates and starts workspaces with these names, each a copy of this one as it is now. They do not depend
+    /// on it afterwards. If one cannot start, all are deleted.
     pub fn fork(&self, names: impl IntoIterator<Item = impl Into<String>>, fork: &Fork) -> Result<Forked> {
-        let (remote, context) = (self.remote("fork")?, &self.context);
+        let control = self.control_client("fork")?;
+        let context = &self.context;
         // A plan can be large, so each is made only as it is needed.
         let plan = |name: &String| {
             Plan::new(context.for_plans(), &fork.spec(&self.name, name.clone(), &self.caller), &[], "fork")
         };
+
         let checked = |name: String| checked_name("--name", &name);
         let names = names
             .into_iter()
@@ -48,48 +50,61 @@ impl Workspace {
                 "Give that many names.",
             ));
         }
-        let parent = remote.folder.definition()?;
+
+        let parent = control.folder.definition()?;
+        // Check that the children's settings are valid before taking the snapshot.
         plan(&names[0])?.inherit(parent, Default::default(), false)?;
         let claims = names.iter().map(|name| context.claim(name)).collect::<Result<Vec<_>>>()?;
-        let (snapshot, secrets) = self.capture(&remote, false, fork.includes_secrets())?;
-        let memory = Manifest::read(snapshot.path(), &remote.folder)?.has_memory;
+        let (snapshot, secrets) = self.capture(&control, false, fork.includes_secrets())?;
+        let memory = Manifest::read(snapshot.path(), &control.folder)?.has_memory;
 
-        let work = parking_lot::Mutex::new(names.iter().zip(claims));
-        let (made, next) = (parking_lot::Mutex::new(Vec::new()), || work.lock().next());
-        let worker = || {
+        let queue = parking_lot::Mutex::new(names.iter().zip(claims));
+        let created = parking_lot::Mutex::new(Vec::new());
+        // A closure, so that the queue is not locked for the body of the loop.
+        let next = || queue.lock().next();
+        let start_children = || {
             while let Some((name, scratch)) = next() {
                 let plan = &plan(name)?;
-                let mut draft = context.draft_child(plan, scratch, &remote.folder, snapshot.path(), false)?;
+                let mut draft =
+                    context.draft_child(plan, scratch, &control.folder, snapshot.path(), false)?;
                 if plan.connectivity.secrets.is_empty() {
                     draft.boot.secrets = secrets.clone();
                 }
                 let purpose =
                     Purpose::work(Lifetime::Detached, draft.boot.record.event.identity.clone(), &self.caller);
                 let (boot, owner) = draft.keep(context)?;
-                made.lock().push(self.sibling(name)?);
+                created.lock().push(self.sibling(name)?);
                 boot.launch(context, || Ok(owner), purpose)?;
             }
             Ok(())
         };
-        let worker = || worker().inspect_err(|_: &Error| work.lock().by_ref().for_each(drop));
-        let helpers = if names.len() == 1 {
+        // After a failure, emptying the queue stops the other workers.
+        let worker = || start_children().inspect_err(|_: &Error| queue.lock().by_ref().for_each(drop));
+
+        let extra_threads = if names.len() == 1 {
             0
         } else {
             std::thread::available_parallelism().map_or(1, NonZero::get) - 1
         };
         let started = std::thread::scope(|scope| {
             let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, worker).ok();
-            let helpers: Vec<_> = (0..helpers.min(names.len() - 1)).filter_map(spawn).collect();
-            let own = worker();
-            helpers
-                .into_iter()
-                .map(|helper| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-                .fold(own, Result::and)
+            let threads: Vec<_> = (0..extra_threads.min(names.len() - 1)).filter_map(spawn).collect();
+            let mut result = worker();
+            for thread in threads {
+                let joined = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+                result = result.and(joined);
+            }
+            result
         });
-        started.inspect_err(|_| made.lock().iter().for_each(|child| _ = child.delete(true)))?;
+        if let Err(error) = started {
+            for child in created.lock().iter() {
+                let _ = child.delete(true);
+            }
+            return Err(error);
+        }
 
         // The children exist, whether or not their parent still does.
-        let _ = self.note_event(&remote, &format!("it was forked into {:.500}", names.join(", ")));
+        let _ = self.record_event(&control, &format!("it was forked into {:.500}", names.join(", ")));
         let workspaces = names.iter().map(|name| self.sibling(name)?.status()).collect::<Result<_>>()?;
         Ok(Forked { memory, workspaces })
     }

@@ -15,14 +15,14 @@ impl Workspace {
         (verb, writes): (&'static str, bool),
         work: impl FnOnce(Arc<dyn Guest>, &WorkspaceDir, &Definition) -> Result<T>,
     ) -> Result<T> {
-        let remote = self.remote(verb)?;
-        match remote.folder.state()? {
-            State::Running => work(remote.clone(), &remote.folder, &remote.folder.definition()?),
+        let control = self.control_client(verb)?;
+        match control.folder.state()? {
+            State::Running => work(control.clone(), &control.folder, &control.folder.definition()?),
             _ => self.with_maintenance_vm((verb, writes), work),
         }
     }
 
-    /// Boots the workspace's disks for `work` alone, since the host never reads what a guest wrote.
+    /// Boots a VM on the workspace's disks only to do `work`, since the host never parses a guest's filesystem.
     /// None of its own commands starts, and its state does not change.
     pub(crate) fn with_maintenance_vm<T>(
         &self,
@@ -30,15 +30,14 @@ impl Workspace {
         work: impl FnOnce(Arc<dyn Guest>, &WorkspaceDir, &Definition) -> Result<T>,
     ) -> Result<T> {
         let folder = &self.folder()?;
-        let is_frozen = !writes && folder.quarantine().is_set();
-        let owner = (!is_frozen)
-            .then(|| folder.quarantine().check_allows(verb).and_then(|()| folder.locks().own(verb)))
-            .transpose()?;
-        self.context.maintain(
-            folder,
-            owner.as_ref().map_or(MaintenanceDisks::Shielded, MaintenanceDisks::Owned),
-            (verb, writes),
-            work,
-        )
+        let reads_quarantined = !writes && folder.quarantine().is_set();
+        let owner = if reads_quarantined {
+            None
+        } else {
+            folder.quarantine().check_allows(verb)?;
+            Some(folder.locks().own(verb)?)
+        };
+        let disks = owner.as_ref().map_or(MaintenanceDisks::Shielded, MaintenanceDisks::Owned);
+        self.context.maintain(folder, disks, (verb, writes), work)
     }
 }

@@ -7,13 +7,13 @@ use crate::Result;
 use crate::state::{Event, Log, LogReader, State, WorkspaceDir, json_lines};
 
 impl Workspace {
-    /// Its console, and the output of its setup and its own command, as they came. The newest 4 to
+    /// The guest's console, interleaved with the output of its setup and its own command. The newest 4 to
     /// 8 MiB are kept. With `follow`, reading waits for more until the workspace has ended.
     pub fn logs(&self, follow: bool) -> Result<impl Read + Send + use<>> {
         self.read_log(WorkspaceDir::output, follow)
     }
 
-    /// Its events, oldest first. With `follow`, the iterator waits for more until the workspace has ended.
+    /// The workspace's events, oldest first. With `follow`, the iterator waits for more until it has ended.
     pub fn events(&self, follow: bool) -> Result<impl Iterator<Item = Result<Event>> + Send + use<>> {
         self.read_log(WorkspaceDir::events, follow).map(json_lines)
     }
@@ -21,8 +21,8 @@ impl Workspace {
     pub(crate) fn read_log(&self, log: fn(&WorkspaceDir) -> Log, follow: bool) -> Result<LogReader> {
         let folder = self.folder()?;
         folder.observe()?;
-        let has_future = |state: State| state.is_live() || state == State::Prepared;
+        let may_log_more = |state: State| state.is_live() || state == State::Prepared;
         Ok(log(&folder)
-            .reader(move || follow && folder.observe().is_ok_and(|(record, _)| has_future(record.state()))))
+            .reader(move || follow && folder.observe().is_ok_and(|(record, _)| may_log_more(record.state()))))
     }
 }

@@ -115,29 +115,36 @@ impl HostBuilder {
         if let Some(file) = open_log(self.debug)? {
             debug_log::start(Destination::File(file, "caller"));
         }
-        let state_dir = match self.state_dir.or_else(|| setting("MICROAGENT_STATE_DIR").map(PathBuf::from)) {
+
+        let state_dir = match self.state_dir.or_else(|| env_var("MICROAGENT_STATE_DIR").map(PathBuf::from)) {
             Some(path) => std::path::absolute(path).cannot("find the state directory")?,
             None => home()?.join(".microagent"),
         };
-        let named = ["SUPERVISOR", "FIRECRACKER_SUPERVISOR", "APPLEVF_SUPERVISOR"].into_iter();
-        let named = named.filter_map(|name| setting(&format!("MICROAGENT_{name}"))).map(PathBuf::from);
-        let supervisor = match self.supervisor.into_iter().chain(named).next() {
+        let named = self.supervisor.or_else(|| {
+            ["MICROAGENT_SUPERVISOR", "MICROAGENT_FIRECRACKER_SUPERVISOR", "MICROAGENT_APPLEVF_SUPERVISOR"]
+                .into_iter()
+                .find_map(env_var)
+                .map(PathBuf::from)
+        });
+        let supervisor = match named {
+            Some(program) => program,
             None if self.supervises_itself => env::current_exe().cannot("find this program")?,
-            program => program.unwrap_or_else(|| "microagent".into()),
+            None => "microagent".into(),
         };
+
         log::debug!("microagent {}, with its state in {}", crate::VERSION, state_dir.display());
         let context = Context {
-            backend: or_setting(self.backend, "MICROAGENT_BACKEND")?.unwrap_or_default(),
+            backend: or_env_var(self.backend, "MICROAGENT_BACKEND")?.unwrap_or_default(),
             supervisor,
             capacity: Capacity {
-                workspaces: or_setting(self.capacity.workspaces, "MICROAGENT_MAX_WORKSPACES")?,
-                memory_mib: or_setting(self.capacity.memory_mib, "MICROAGENT_MAX_MEMORY_MIB")?,
+                workspaces: or_env_var(self.capacity.workspaces, "MICROAGENT_MAX_WORKSPACES")?,
+                memory_mib: or_env_var(self.capacity.memory_mib, "MICROAGENT_MAX_MEMORY_MIB")?,
             },
             progress: self.progress.unwrap_or_else(|| Arc::new(Silent)),
             registries: RegistryOptions { mirrors: mirrors(&self.mirrors)?, ..self.registries },
             policy: Policy::default(),
             cancel: None,
-            is_cold: setting("MICROAGENT_COLD").is_some_and(|value| value != "0"),
+            is_cold: env_var("MICROAGENT_COLD").is_some_and(|value| value != "0"),
             emulation_noticed: Arc::new(Once::new()),
             state: StateDir::open(state_dir)?,
         };
@@ -148,7 +155,7 @@ impl HostBuilder {
 /// Where the diagnostic log goes, if it is on.
 fn open_log(debug: bool) -> Result<Option<File>> {
     let stderr = || Ok(Some(io::stderr().as_fd().try_clone_to_owned().cannot("open the log")?.into()));
-    let value = setting("MICROAGENT_LOG").unwrap_or_default();
+    let value = env_var("MICROAGENT_LOG").unwrap_or_default();
     match value.to_string_lossy().trim().to_lowercase().as_str() {
         "" | "0" | "false" | "off" if !debug => Ok(None),
         "" | "0" | "false" | "off" | "1" | "true" | "on" | "debug" | "stderr" => stderr(),
@@ -173,15 +180,19 @@ fn mirrors(texts: &[String]) -> Result<Vec<Mirror>> {
     texts.iter().filter(|text| !text.trim().is_empty()).map(|text| text.parse().map_err(invalid)).collect()
 }
 
-fn setting(name: &str) -> Option<std::ffi::OsString> {
+/// An environment variable, unless it is unset or empty.
+fn env_var(name: &str) -> Option<std::ffi::OsString> {
     env::var_os(name).filter(|value| !value.is_empty())
 }
 
-fn or_setting<T: FromStr<Err: Display>>(given: Option<T>, name: &str) -> Result<Option<T>> {
+/// `given`, or else the parsed value of the environment variable `name`.
+fn or_env_var<T: FromStr<Err: Display>>(given: Option<T>, name: &str) -> Result<Option<T>> {
+    if given.is_some() {
+        return Ok(given);
+    }
+    let Some(text) = env_var(name) else { return Ok(None) };
     let invalid = |error| Error::invalid(format!("{name} is not valid: {error}"), "Correct or unset it.");
-    let from_environment =
-        || setting(name).map(|text| text.to_string_lossy().trim().parse().map_err(invalid));
-    given.map(Ok).or_else(from_environment).transpose()
+    text.to_string_lossy().trim().parse().map(Some).map_err(invalid)
 }
 
 impl Host {
@@ -195,17 +206,17 @@ impl Host {
         self.context.state.path()
     }
 
-    /// This host, with its notices and progress going elsewhere.
+    /// Returns this host with its notices and progress sent to `progress`.
     pub fn with_progress(self, progress: impl Progress + 'static) -> Self {
         Self { context: Context { progress: Arc::new(progress), ..self.context } }
     }
 
-    /// This host, with all that it runs ending when `cancel` says so.
+    /// Returns this host with everything that it runs ending when `cancel` is cancelled.
     pub fn with_cancel(self, cancel: Cancel) -> Self {
         Self { context: Context { cancel: Some(cancel), ..self.context } }
     }
 
-    /// This host, for callers who are not trusted. It sees only the workspaces that bounded hosts have made,
+    /// Returns this host restricted for untrusted callers. It sees only workspaces that bounded hosts have made,
     /// and refuses whatever would use more of this machine than `bounds` allow. It does not set up, benchmark or
     /// supervise, manage kernels, replace egress rules or release a quarantine. It only lists, pulls and removes images.
     pub fn within(&self, bounds: &Bounds) -> Result<Self> {
@@ -216,7 +227,7 @@ impl Host {
         Ok(Self { context: Context { policy, ..context } })
     }
 
-    /// What its callers may use, as sentences for them. It is empty unless this host is [bounded](Self::within).
+    /// Describes what callers may use, in sentences. It is empty unless this host is [bounded](Self::within).
     #[doc(hidden)]
     pub fn allowances(&self) -> String {
         self.context.policy.limits().map_or(String::new(), ToString::to_string)

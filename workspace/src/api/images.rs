@@ -14,13 +14,13 @@ use crate::policy::Access;
 use crate::state::{Base, Definition};
 use crate::{Error, ErrorKind, Result};
 
-/// What a removal removed.
+/// The result of removing or pruning images.
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Removal {
-    /// The names that are gone.
+    /// The names that were removed.
     pub untagged: Vec<String>,
-    /// The digests of the images that are gone.
+    /// The digests of the images that were deleted.
     pub deleted: Vec<String>,
     /// The disk space that was freed.
     pub reclaimed_bytes: u64,
@@ -93,7 +93,9 @@ impl Host {
     /// Fetches an image, or brings its tag up to date.
     pub fn pull_image(&self, image: &str) -> Result<ImageInfo> {
         let image: ImageRef = image.parse()?;
-        image.path().iter().try_for_each(|path| self.context.policy.check_path(path, Access::Read))?;
+        if let Some(path) = image.path() {
+            self.context.policy.check_path(path, Access::Read)?;
+        }
         self.context.starter_images().unpack_embedded(&image)?;
         Ok(ImageInfo::of(self.context.store().get(&image, Pull::Always)?.listed))
     }
@@ -107,7 +109,7 @@ impl Host {
     pub fn tag_image(&self, image: &str, name: &str) -> Result<ImageInfo> {
         self.context.policy.check_trusted("tagging images")?;
         let name = name.parse()?;
-        Ok(ImageInfo::of(self.context.store().tag(&self.image_at_hand(image)?, &name)?))
+        Ok(ImageInfo::of(self.context.store().tag(&self.stored_image(image)?, &name)?))
     }
 
     /// Adds the images in an OCI layout, an OCI archive or the output of `docker save`. With `tag`
@@ -121,7 +123,7 @@ impl Host {
     /// Writes images to one archive, which OCI tools and `docker load` both read.
     pub fn save_images(&self, images: &[&str], path: &Path) -> Result<Vec<ImageInfo>> {
         self.context.policy.check_trusted("saving images")?;
-        let images = images.iter().map(|image| self.image_at_hand(image)).collect::<Result<Vec<_>>>()?;
+        let images = images.iter().map(|image| self.stored_image(image)).collect::<Result<Vec<_>>>()?;
         self.context.store().save(&images, path)?;
         Ok(images.into_iter().map(|image| ImageInfo::of(image.listed)).collect())
     }
@@ -129,7 +131,8 @@ impl Host {
     /// Uploads an image to the registry that `name` is in. Its digest does not change.
     pub fn push_image(&self, image: &str, name: &str) -> Result<ImageInfo> {
         self.context.policy.check_trusted("pushing images")?;
-        let (image, name) = (self.image_at_hand(image)?, name.parse::<rootfs::ImageName>()?);
+        let image = self.stored_image(image)?;
+        let name: rootfs::ImageName = name.parse()?;
         self.context.store().push(&image, &name)?;
         let resolved_ref = name.pinned(image.listed.digest).to_string();
         Ok(ImageInfo { image_ref: name.to_string(), resolved_ref, ..ImageInfo::of(image.listed) })
@@ -138,15 +141,16 @@ impl Host {
     /// Removes names, and each image whose last name that was. A digest, or its first 12 digits,
     /// stands for all of an image's names. An image in use is a conflict, and then nothing is removed.
     pub fn remove_images(&self, images: &[&str]) -> Result<Removal> {
-        // A caller may remove only what can be pulled again.
-        let may_be_ours = |text: &&str| {
+        // An untrusted caller may remove only what can be pulled again.
+        let is_local_or_digest = |text: &&str| {
             let digits = text.trim_start_matches("sha256:");
-            digits.len() >= 12 && digits.chars().all(|c| c.is_ascii_hexdigit())
+            let is_digest = digits.len() >= 12 && digits.chars().all(|c| c.is_ascii_hexdigit());
+            is_digest
                 || text
                     .parse::<rootfs::ImageName>()
                     .is_ok_and(|name| name.is_local() || name.digest().is_some())
         };
-        if images.iter().any(may_be_ours) {
+        if images.iter().any(is_local_or_digest) {
             self.context.policy.check_trusted("removing a local image, or one by its digest")?;
         }
         Ok(Removal::of(self.context.store().remove(images, &|| self.pinned_images())?))
@@ -162,10 +166,11 @@ impl Host {
     /// images that have no name and are not in use.
     pub fn collect_garbage(&self) -> Result<Removal> {
         self.context.policy.check_trusted("collecting garbage")?;
-        let scratch = [self.context.state.runs_dir(), self.state_dir().join("slots")]
-            .into_iter()
-            .chain(cache_dir().map(|cache| cache.join("builds")));
-        scratch.for_each(|parent| base::LockedFolder::collect_abandoned(&parent));
+        let scratch_parents = [self.context.state.runs_dir(), self.state_dir().join("slots")];
+        let builds = cache_dir().map(|cache| cache.join("builds"));
+        for parent in scratch_parents.into_iter().chain(builds) {
+            base::LockedFolder::collect_abandoned(&parent);
+        }
         self.context.kernels().collect_half_installed();
         self.context.state.reclaim_workspace_space(&*self.context.progress);
         self.prune_images(false)
@@ -175,13 +180,14 @@ impl Host {
     pub fn build_rootfs(&self, build: &RootfsBuild) -> Result<ImageInfo> {
         self.context.policy.check_trusted("building filesystems")?;
         let reference: ImageRef = build.image.parse()?;
-        build.size_mib.map(checked_disk_mib).transpose()?;
-        let store = self
-            .context
-            .store()
-            .for_platform(build.arch.as_deref().map_or_else(Platform::of_guests, Platform::linux));
+        if let Some(size_mib) = build.size_mib {
+            checked_disk_mib(size_mib)?;
+        }
+        let platform = build.arch.as_deref().map_or_else(Platform::of_guests, Platform::linux);
+        let store = self.context.store().for_platform(platform);
+
         if !(reference.is_pinned() || build.allow_mutable) {
-            let now = match store.resolve(&reference, build.pull.for_store()) {
+            let advice = match store.resolve(&reference, build.pull.for_store()) {
                 Ok(pinned) => format!("Pin what it gives now with --image {pinned}"),
                 Err(error) => format!("Its digest could not be found ({error}). Give one"),
             };
@@ -189,9 +195,10 @@ impl Host {
             return Err(Error::new(
                 ErrorKind::PolicyDenied,
                 message,
-                format!("{now}, or pass --allow-mutable."),
+                format!("{advice}, or pass --allow-mutable."),
             ));
         }
+
         let image = store.get(&reference, build.pull.for_store())?;
         let (sha256, size_bytes) = store.write_filesystem(&image, &build.out, build.size_mib)?;
         Ok(ImageInfo {
@@ -218,7 +225,8 @@ impl Host {
         Ok(pinned)
     }
 
-    fn image_at_hand(&self, image: &str) -> Result<Image> {
+    /// Finds an image in the store, without asking a registry.
+    fn stored_image(&self, image: &str) -> Result<Image> {
         Ok(self.context.store().find(&image.parse()?, Pull::Never)?)
     }
 }

@@ -31,7 +31,9 @@ impl Host {
     /// Reads a kernel in full and compares its hash. The path defaults to the default kernel's,
     /// and the hash to the one recorded for that file, or else for the default kernel.
     pub fn verify_kernel(&self, path: Option<&Path>, sha256: Option<&str>) -> Result<VerifiedKernel> {
-        path.iter().try_for_each(|path| self.context.policy.check_path(path, Access::Read))?;
+        if let Some(path) = path {
+            self.context.policy.check_path(path, Access::Read)?;
+        }
         self.context.kernels().verify(path, sha256)
     }
 

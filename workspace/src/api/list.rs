@@ -16,25 +16,25 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Listing {
-    /// Its name.
+    /// The workspace's name.
     pub name: String,
-    /// Its state.
+    /// The workspace's state.
     pub state: State,
     #[serde(skip)]
     is_live: bool,
     /// The back end that runs it, or last did.
     pub backend: Backend,
-    /// The preset that it was created with.
+    /// The preset size that the workspace was created with.
     pub profile: Profile,
-    /// When `supervise` starts it again.
+    /// When `supervise` restarts the workspace.
     pub restart: Restart,
-    /// Its network's mode.
+    /// The network mode.
     pub network: NetworkMode,
-    /// When it entered its state, in RFC 3339 form.
+    /// When the workspace entered its state, in RFC 3339 form.
     pub observed_at: String,
-    /// Its image, or its root filesystem.
+    /// The image, or the path of the root filesystem.
     pub image: String,
-    /// Its labels.
+    /// The workspace's labels.
     pub labels: BTreeMap<String, String>,
 }
 
@@ -43,9 +43,9 @@ pub struct Listing {
 #[serde(try_from = "String")]
 #[non_exhaustive]
 pub enum Filter {
-    /// It has this label, with this value if one is given.
+    /// The workspace has this label, with this value if one is given.
     Label(String, Option<String>),
-    /// It has a VM.
+    /// The workspace has a VM.
     Live,
 }
 
@@ -65,7 +65,7 @@ impl FromStr for Filter {
 }
 
 impl Filter {
-    fn admits(&self, listing: &Listing) -> bool {
+    fn matches(&self, listing: &Listing) -> bool {
         match self {
             Self::Label(key, wanted) => listing
                 .labels
@@ -81,18 +81,15 @@ impl Host {
     /// left out, with a notice.
     pub fn workspaces(&self, filters: &[Filter]) -> Result<Vec<Listing>> {
         let mut listings = Vec::new();
-        for folder in self
-            .context
-            .state
-            .folders()
-            .cannot("list the workspaces")?
-            .into_iter()
-            .filter(|folder| self.context.policy.sees(folder))
-        {
+        for folder in self.context.state.folders().cannot("list the workspaces")? {
+            if !self.context.policy.sees(&folder) {
+                continue;
+            }
             match describe(&folder) {
-                Ok(listing) => {
-                    listings.extend(filters.iter().all(|filter| filter.admits(&listing)).then_some(listing))
+                Ok(listing) if filters.iter().all(|filter| filter.matches(&listing)) => {
+                    listings.push(listing)
                 }
+                Ok(_) => {}
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 Err(error) if error.is_retryable() => return Err(error),
                 Err(error) => {
@@ -105,7 +102,8 @@ impl Host {
 }
 
 fn describe(folder: &WorkspaceDir) -> Result<Listing> {
-    let ((record, _), definition) = (folder.observe()?, folder.definition()?);
+    let (record, _) = folder.observe()?;
+    let definition = folder.definition()?;
     let event = folder.quarantine().visible_event(&record);
     Ok(Listing {
         is_live: record.state().is_live(),

@@ -1,4 +1,4 @@
-//! A workspace's ways to other machines, as its status shows them.
+//! A workspace's network settings, as its status shows them.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -13,19 +13,19 @@ use crate::config::{Connectivity, NetworkMode, StoredSecret};
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Network {
-    /// Whether it has a network.
+    /// Whether the guest has a network.
     pub mode: NetworkMode,
-    /// Its published ports.
+    /// The published ports.
     pub port_forwards: Vec<PortForward>,
     /// The name servers that are asked instead of the host's resolver.
     pub dns: Vec<SocketAddr>,
-    /// Its allow rules.
+    /// The egress allow rules.
     pub allow: Vec<String>,
-    /// Its deny rules.
+    /// The egress deny rules.
     pub deny: Vec<String>,
     /// Whether even public addresses need an allow rule.
     pub lock_allowlist: bool,
-    /// The vsock ports that it may call, besides its mediator's.
+    /// The host's vsock ports that the guest may connect to, besides the mediator's.
     pub vsock_listeners: Vec<VsockListener>,
 }
 
@@ -48,40 +48,40 @@ pub struct PortForward {
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct VsockListener {
-    /// Its number.
+    /// The port number.
     pub port: u32,
-    /// Where it leads: `HOST:PORT` or `unix:PATH`.
+    /// Where connections are forwarded: `HOST:PORT` or `unix:PATH`.
     pub target: String,
 }
 
-/// A guest's channel to its mediator.
+/// A guest's vsock channel to its mediator, a service on the host.
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Mediation {
     enabled: bool,
-    /// Whether the workspace refuses to start without it.
+    /// Whether the workspace refuses to start when the mediator is unreachable.
     pub required: bool,
-    /// The vsock port that the guest calls.
+    /// The vsock port that the guest connects to.
     pub port: u32,
-    /// Where that leads.
+    /// Where connections are forwarded.
     pub target: String,
     fail_closed: bool,
 }
 
-/// A secret that a guest may use. Its value is never known here.
+/// A secret that a guest may use, without its value.
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct SecretInfo {
-    /// Its name.
+    /// The secret's name.
     pub name: String,
-    /// The hosts that receive it.
+    /// The hosts that receive the secret.
     pub hosts: Vec<String>,
-    /// Whether the guest is given it.
+    /// Whether the guest gets the real value instead of a placeholder.
     pub deliver: bool,
 }
 
-fn texts<T: ToString>(items: &[T]) -> Vec<String> {
+fn to_strings<T: ToString>(items: &[T]) -> Vec<String> {
     items.iter().map(T::to_string).collect()
 }
 
@@ -99,15 +99,16 @@ impl Connectivity {
             mode: self.mode,
             port_forwards: self.forwards.iter().map(forward).collect(),
             dns: self.dns.clone(),
-            allow: texts(&rules.allow),
-            deny: texts(&rules.deny),
+            allow: to_strings(&rules.allow),
+            deny: to_strings(&rules.deny),
             lock_allowlist: rules.locked,
             vsock_listeners: listeners.collect(),
         }
     }
 
     pub fn describe_mediation(&self) -> Option<Mediation> {
-        let (mediator, required) = (self.mediator.as_ref()?, !self.mediator_is_optional);
+        let mediator = self.mediator.as_ref()?;
+        let required = !self.mediator_is_optional;
         Some(Mediation {
             enabled: true,
             required,
@@ -120,7 +121,7 @@ impl Connectivity {
     pub fn describe_secrets(&self) -> Vec<SecretInfo> {
         let describe = |one: &StoredSecret| SecretInfo {
             name: one.name.clone(),
-            hosts: texts(&one.hosts),
+            hosts: to_strings(&one.hosts),
             deliver: one.placeholder.is_none(),
         };
         self.secrets.iter().map(describe).collect()

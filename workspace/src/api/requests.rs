@@ -52,7 +52,7 @@ pub struct RunRequest {
     #[arg(long)]
     pub keep: bool,
 
-    /// Make its changes to folders on the host, whatever the command's status
+    /// Apply its changes to the folders on the host, whatever the command's status
     #[arg(long)]
     sync: bool,
 
@@ -66,7 +66,7 @@ pub struct RunRequest {
 }
 
 impl RunRequest {
-    /// The spec, and a command that has only the timeout.
+    /// Returns the spec, and an `Exec` that has only the timeout set.
     pub fn into_parts(self) -> Result<(Spec, Exec)> {
         let Self { timeout, rm, keep, sync, artifacts_dir, spec } = self;
         if keep && rm {
@@ -112,7 +112,7 @@ pub struct QuarantineRequest {
     #[serde(flatten)]
     target: Target,
 
-    /// Lift the quarantine instead; a server's callers can only if it trusts them
+    /// Lift the quarantine instead; a server allows this only for trusted callers
     #[arg(long)]
     #[serde(default)]
     release: bool,
@@ -157,7 +157,7 @@ pub struct DeleteSnapshotRequest {
     #[serde(flatten)]
     pub target: Target,
 
-    /// The snapshot
+    /// The snapshot's tag
     #[arg(long)]
     pub tag: String,
 }
@@ -169,7 +169,7 @@ pub struct GetArtifactRequest {
     /// The output's name
     #[arg(id = "artifact", value_name = "OUTPUT")]
     output: String,
-    /// Where to put it
+    /// The host path to copy it to
     target: PathBuf,
 }
 
@@ -181,9 +181,9 @@ impl GetArtifactRequest {
 
 #[derive(Args, Deserialize, JsonSchema)]
 pub struct CopyRequest {
-    /// A path on the host, or NAME:/path in a workspace. One that ends in /. stands for what is in it
+    /// A host path, or NAME:/path in a workspace. End it with /. to copy a folder's contents
     source: PathBuf,
-    /// A path on the other side. If it is a folder, the copy goes inside it
+    /// The destination: NAME:/path, or a host path. If it is a folder, the copy goes inside it
     target: PathBuf,
 }
 

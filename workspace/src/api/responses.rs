@@ -7,17 +7,21 @@ use serde_json::{Value, json};
 use crate::Error;
 use crate::config::{Profile, Resources};
 
-/// An error as JSON. With no ID from the caller, it gets one of its own.
+/// An error as JSON. Without a `correlation_id`, a random one is generated.
 pub fn failure(error: &Error, correlation_id: Option<&str>) -> Value {
     let mut error = json!(error);
     error["correlation_id"] = correlation_id.map_or_else(base::text::random_id, Into::into).into();
     json!({ "ok": false, "error": error })
 }
 
-/// `value`, which is an object, with `ok` first.
+/// `value`, which must be an object, as JSON with `"ok": true` as its first field.
 pub fn success(value: &impl Serialize) -> Value {
-    let fields = if let Value::Object(fields) = json!(value) { fields } else { Default::default() };
-    [("ok".to_owned(), true.into())].into_iter().chain(fields).collect::<serde_json::Map<_, _>>().into()
+    let mut document = serde_json::Map::new();
+    document.insert("ok".to_owned(), true.into());
+    if let Value::Object(fields) = json!(value) {
+        document.extend(fields);
+    }
+    document.into()
 }
 
 /// The preset sizes.
@@ -35,7 +39,7 @@ struct Preset {
 }
 
 impl Profiles {
-    /// Smallest first.
+    /// Every preset, smallest first.
     pub fn all() -> Self {
         let preset =
             |&name: &Profile| Preset { size: name.resources(), name, default: name == Profile::default() };

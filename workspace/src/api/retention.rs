@@ -1,5 +1,5 @@
-//! The workspace of a run that may outlast it. One with a folder is made durable before its command starts,
-//! and is deleted only once it is known to hold no edit, so that no crash can lose one.
+//! Decides whether a run's workspace is kept after the run. A run with a copied folder is made durable before
+//! its command starts, and is deleted only once it is known to hold no changes, so a crash cannot lose any.
 
 use protocol::agent::AgentRequest;
 
@@ -21,15 +21,15 @@ pub struct Retention {
     sync: bool,
 }
 
-/// How a run's folders stand when its command has ended.
-pub struct Settled {
-    /// Whether an edit or a commit may be in the workspace alone.
+/// The state of a run's copied folders after its command has ended.
+pub struct FolderOutcome {
+    /// Whether the workspace may hold the only copy of an edit or a commit.
     holds_work: bool,
     synced: Result<Option<Diff>>,
 }
 
 impl Retention {
-    /// Nothing, for a run whose files are thrown away.
+    /// Returns `None` for a run whose files are always thrown away.
     pub fn of(
         host: &Host,
         plan: &Plan,
@@ -39,16 +39,19 @@ impl Retention {
         if plan.spec.sync && definition.writable_folders().next().is_none() {
             return Err(Error::invalid("--sync was given, but no writable folder", "Add -v FOLDER:/path."));
         }
-        for (_, volume) in definition.writable_folders().filter(|_| plan.spec.sync) {
-            host.context.policy.check_path(&volume.source, Access::Sync)?;
+        if plan.spec.sync {
+            for (_, volume) in definition.writable_folders() {
+                host.context.policy.check_path(&volume.source, Access::Sync)?;
+            }
         }
-        // What could not be synced is kept, even so.
+
+        // With --sync, --rm is ignored, so that changes which could not be synced are kept.
         let keep = plan.spec.keep.filter(|keep| *keep || !plan.spec.sync);
         let workspace = host.workspace(&plan.name)?.caller(plan.spec.caller.clone().id(&identity.request_id));
         Ok(plan.may_keep(definition).then_some(Self { workspace, keep, sync: plan.spec.sync }))
     }
 
-    /// For a run whose guest did not boot.
+    /// Removes the workspace of a run whose guest did not boot, unless the caller asked to keep it.
     pub fn discard_unless_asked_to_keep(&self) {
         if self.keep != Some(true) {
             self.discard();
@@ -60,16 +63,18 @@ impl Retention {
         let _ = self.remove();
     }
 
-    /// Without looking for work in it. One that has been quarantined meanwhile stays.
+    /// Removes the workspace without checking for unsynced work. A quarantined one stays.
     fn remove(&self) -> Result<bool> {
         self.workspace.remove(false, true)
     }
 
-    /// `guest` is absent if it has been lost.
-    pub fn settle(&self, guest: Option<&Supervisor>, folder: &WorkspaceDir) -> Settled {
+    /// Syncs the copied folders if that was asked for, and checks for changes that remain. `guest` is `None` if
+    /// the connection to it was lost.
+    pub fn sync_and_check(&self, guest: Option<&Supervisor>, folder: &WorkspaceDir) -> FolderOutcome {
         let Some(guest) = guest.filter(|_| self.sync || self.keep.is_none()) else {
-            return Settled { holds_work: true, synced: Ok(None) };
+            return FolderOutcome { holds_work: true, synced: Ok(None) };
         };
+
         let agent = Agent(guest);
         // What the command left running must not edit a file after it has been looked at.
         let definition = agent
@@ -77,12 +82,13 @@ impl Retention {
             .and(folder.definition());
         if !self.sync {
             let holds_work = definition.and_then(|definition| agent.has_changes(folder, &definition));
-            return Settled { holds_work: holds_work.unwrap_or(true), synced: Ok(None) };
+            return FolderOutcome { holds_work: holds_work.unwrap_or(true), synced: Ok(None) };
         }
+
         let synced = definition
             .clone()
             .and_then(|definition| agent.sync(folder, &definition, &SyncOptions::default()));
-        // What was skipped by the host's old rules may count by those that it has now.
+        // Files that the old .gitignore rules skipped may not be ignored by the new ones.
         let has_new_rules = |diff: &Diff| {
             diff.folders
                 .iter()
@@ -100,16 +106,20 @@ impl Retention {
                 || !folder.skipped.is_empty()
                     && folder.changes.iter().any(|change| change.kind == ChangeKind::Deleted)
         };
-        let is_whole = |diff: &Diff| {
+        let is_fully_synced = |diff: &Diff| {
             diff.conflicts().next().is_none()
                 && !diff.folders.iter().any(may_hold_more)
                 && !(has_new_rules(diff) && has_more())
         };
-        Settled { holds_work: !synced.as_ref().is_ok_and(is_whole), synced: synced.map(Some) }
+
+        FolderOutcome { holds_work: !synced.as_ref().is_ok_and(is_fully_synced), synced: synced.map(Some) }
     }
 
-    /// Once the VM has ended. Returns whether the workspace is kept, and what was synced.
-    pub fn conclude(self, Settled { holds_work, synced }: Settled) -> Result<(bool, Option<Diff>)> {
+    /// Call this once the VM has ended. Returns whether the workspace is kept, and what was synced.
+    pub fn keep_or_remove(
+        self,
+        FolderOutcome { holds_work, synced }: FolderOutcome,
+    ) -> Result<(bool, Option<Diff>)> {
         let Workspace { context, name, .. } = &self.workspace;
         let kept = self.keep.unwrap_or(holds_work) || self.remove().is_err();
         if kept && self.keep.is_none() {

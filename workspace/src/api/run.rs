@@ -32,11 +32,11 @@ pub struct Summary {
     pub workspace: String,
     /// The back end that ran it. This is never `Auto`.
     pub backend: Backend,
-    /// What kept the guest in.
+    /// What isolated the guest from the host.
     pub isolation: Isolation,
-    /// What it booted from.
+    /// The image that the guest booted from.
     pub image: ImageInfo,
-    /// Its size.
+    /// The guest's memory, CPUs and disk.
     pub resources: Resources,
     /// How the command ended.
     pub exit: Exit,
@@ -44,11 +44,11 @@ pub struct Summary {
     pub final_state: State,
     /// The outputs that were copied into [`Spec::artifacts_dir`].
     pub artifacts: Vec<Collected>,
-    /// The first ten different things that its egress rules denied.
+    /// The first ten distinct denials by the egress rules.
     pub denials: Vec<Decision>,
-    /// Whether its workspace is still there: because it was asked to be, or to keep changes to a folder.
+    /// Whether the workspace still exists, because the caller asked or because it holds changes to a folder.
     pub kept: bool,
-    /// What [`Spec::sync`] took to the host, or left for a conflict.
+    /// The changes that [`Spec::sync`] applied to the host, or left out as conflicts.
     pub synced: Option<Diff>,
     pub(crate) phases: Vec<(&'static str, Duration)>,
 }
@@ -80,7 +80,7 @@ struct Stopwatch {
 }
 
 impl Stopwatch {
-    /// Ends a phase, whose last part another process has timed as the phases in `within`.
+    /// Ends the phase `name`. The phases in `within` were its last part, and another process timed them.
     fn lap(&mut self, name: &'static str, within: &[(&'static str, Duration)]) {
         let elapsed = std::mem::replace(&mut self.last, Instant::now()).elapsed();
         self.laps.push((name, elapsed.saturating_sub(within.iter().map(|(_, time)| *time).sum())));
@@ -101,26 +101,28 @@ impl Host {
         let plan = Plan::new(self.context.for_plans(), spec, &exec.argv, "run")?;
         let exec = &exec.within(&self.context.policy, &*self.context.progress)?;
         let artifacts_dir = check_run(&plan, exec)?;
+
         let mut draft = self.context.draft(&plan, true)?;
         let image = draft
             .image
             .take()
             .ok_or_else(|| Error::invalid("a run needs an image", "Create a workspace instead."))?;
-        let (definition, identity) =
-            (draft.boot.definition.clone(), draft.boot.record.event.identity.clone());
+        let definition = draft.boot.definition.clone();
+        let identity = draft.boot.record.event.identity.clone();
         let command = definition.command(
             &plan.name,
             &plan.spec.argv(&draft.config, &exec.argv, &definition.shell)?,
             exec,
             &*self.context.progress,
         )?;
-        let (backend, mut folder) = (draft.boot.selected.backend(), draft.boot.folder.clone());
-        let wanted_artifacts = |to| WantedArtifacts {
+
+        let backend = draft.boot.selected.backend();
+        let mut folder = draft.boot.folder.clone();
+        let wanted_artifacts = artifacts_dir.map(|artifacts_dir| WantedArtifacts {
             outputs: definition.artifacts.clone(),
-            folder: to,
+            folder: artifacts_dir,
             rules: self.context.copy_rules(&folder, &definition),
-        };
-        let wanted_artifacts = artifacts_dir.map(wanted_artifacts);
+        });
         let retention = Retention::of(self, &plan, &definition, &identity)?;
         clock.lap("prepare", &[]);
 
@@ -134,12 +136,15 @@ impl Host {
         } else {
             draft.launch_throwaway(&self.context, work(Lifetime::Throwaway))?
         };
+
         // Setup runs in the command's own boot, so what it leaves running or in memory is there for the command.
         if let Err(error) =
             self.context.provision(&plan, &folder, &definition, vm.clone(), exec.timeout.map(|time| time.0))
         {
             drop(vm);
-            retention.inspect(Retention::discard);
+            if let Some(retention) = retention {
+                retention.discard();
+            }
             return Err(error);
         }
         clock.lap("processes", &times.phases());
@@ -159,7 +164,7 @@ impl Host {
         })
     }
 
-    /// A guest with no command, for as long as its supervisor's handle is kept.
+    /// Boots a guest that runs no command. It lives until the supervisor's handle is dropped.
     pub(crate) fn idle_guest(&self, spec: &Spec, is_durable: bool) -> Result<(Arc<Supervisor>, Workspace)> {
         let plan = Plan::new(self.context.for_plans(), spec, &[], "perf")?;
         let draft = self.context.draft(&plan, true)?;
@@ -169,7 +174,8 @@ impl Host {
     }
 }
 
-/// Returns the folder for artifacts, which is made now so that the command's work cannot be lost for want of it.
+/// Checks a run's options. Creates and returns the artifacts folder now, so that a bad path cannot lose the
+/// command's work.
 fn check_run(plan: &Plan, exec: &Exec) -> Result<Option<PathBuf>> {
     if exec.attachment != Attachment::Attached {
         return Err(Error::invalid("a run cannot be detached", "Create a workspace, and start it."));
@@ -202,23 +208,35 @@ impl Run {
         let exit = process.finish();
         drop(process);
         clock.lap("command", &[]);
-        let collect =
-            |WantedArtifacts { outputs, folder, rules }| Agent(&*vm).collect(&outputs, &folder, rules);
-        let artifacts = wanted_artifacts.filter(|_| exit.is_ok()).map_or(Ok(Vec::new()), collect);
-        let settled =
-            retention.as_ref().map(|retention| retention.settle(exit.is_ok().then_some(&*vm), &folder));
+
+        // These need the guest, so they come before the VM ends. Their errors wait until it has.
+        let artifacts = match wanted_artifacts {
+            Some(wanted) if exit.is_ok() => {
+                Agent(&*vm).collect(&wanted.outputs, &wanted.folder, wanted.rules)
+            }
+            _ => Ok(Vec::new()),
+        };
+        let guest = exit.is_ok().then_some(&*vm);
+        let outcome = retention.as_ref().map(|retention| retention.sync_and_check(guest, &folder));
         let denials = folder.denials();
+
         let stop_request = StopRequest::after_command(exit.clone().map(|exit| exit.status.code()));
-        let (final_state, finished) = (stop_request.state, vm.finish(stop_request));
-        let concluded = retention.zip(settled).map(|(retention, settled)| retention.conclude(settled));
-        let (exit, artifacts, (kept, synced)) =
-            (exit?, finished.and(artifacts)?, concluded.transpose()?.unwrap_or_default());
+        let final_state = stop_request.state;
+        let finished = vm.finish(stop_request);
+        let retained = match retention.zip(outcome) {
+            Some((retention, outcome)) => retention.keep_or_remove(outcome),
+            None => Ok((false, None)),
+        };
+
+        let exit = exit?;
+        finished?;
+        let artifacts = artifacts?;
+        let (kept, synced) = retained?;
         clock.lap("cleanup", &[]);
-        let (isolation, phases) = (backend.isolation(), clock.laps);
         Ok(Summary {
             workspace: folder.name().into(),
             backend,
-            isolation,
+            isolation: backend.isolation(),
             image,
             resources,
             exit,
@@ -227,7 +245,7 @@ impl Run {
             denials,
             kept,
             synced,
-            phases,
+            phases: clock.laps,
         })
     }
 

@@ -20,9 +20,9 @@ use crate::sync::Diff;
 pub struct Output {
     /// What ran, and how it ended.
     pub summary: Summary,
-    /// Its standard output.
+    /// The command's stdout.
     pub stdout: Captured,
-    /// Its standard error.
+    /// The command's stderr.
     pub stderr: Captured,
 }
 
@@ -33,9 +33,10 @@ struct RunResult {
     exited_at: String,
     stdout: String,
     stderr: String,
-    /// Its bytes, if they are not UTF-8.
+    /// The bytes of stdout, if they are not UTF-8.
     #[serde(skip_serializing_if = "Option::is_none")]
     stdout_base64: Option<String>,
+    /// The bytes of stderr, if they are not UTF-8.
     #[serde(skip_serializing_if = "Option::is_none")]
     stderr_base64: Option<String>,
 }
@@ -57,14 +58,15 @@ struct RunDocument {
 
 impl From<Output> for RunDocument {
     fn from(Output { summary: run, stdout, stderr }: Output) -> Self {
-        let exact = |bytes: &[u8]| str::from_utf8(bytes).is_err().then(|| BASE64_STANDARD.encode(bytes));
+        let base64_if_binary =
+            |bytes: &[u8]| str::from_utf8(bytes).is_err().then(|| BASE64_STANDARD.encode(bytes));
         let result = RunResult {
             ending: ExitDocument::of(&run.exit, &stdout, &stderr),
             exited_at: timestamp(run.exit.completed_at),
             stdout: stdout.text().into(),
             stderr: stderr.text().into(),
-            stdout_base64: exact(&stdout.bytes),
-            stderr_base64: exact(&stderr.bytes),
+            stdout_base64: base64_if_binary(&stdout.bytes),
+            stderr_base64: base64_if_binary(&stderr.bytes),
         };
         let Summary { workspace, backend, isolation, final_state, image, resources, .. } = run;
         let Summary { artifacts, denials, kept, synced, .. } = run;

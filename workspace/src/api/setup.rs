@@ -13,7 +13,7 @@ use crate::spec::Spec;
 use crate::vm::SelectedBackend;
 use crate::{Error, Result};
 
-/// What [`Host::setup`] may do, and should make.
+/// Settings for [`Host::setup`].
 #[derive(Debug, Clone, Default, Args)]
 #[command(about = None, long_about = None)]
 pub struct Setup {
@@ -45,7 +45,7 @@ impl Setup {
 pub struct SetupReport {
     /// The back end that booted the test guest.
     pub backend: Backend,
-    /// What kept that guest in.
+    /// What isolated the test guest from the host.
     pub isolation: Isolation,
     /// The default kernel.
     pub kernel: KernelInfo,
@@ -54,17 +54,19 @@ pub struct SetupReport {
 }
 
 impl Host {
-    /// Provides whatever is missing, and boots a guest to prove it. It is safe to repeat.
+    /// Installs or builds whatever is missing, and boots a test guest. It is safe to repeat.
     pub fn setup(&self, setup: &Setup) -> Result<SetupReport> {
         self.context.policy.check_trusted("setting the host up")?;
         let packages = Packages::new(&*self.context.progress, setup.yes);
         packages.provide(SelectedBackend::select(self.context.backend)?.needs(), "the emulated back end")?;
         let kernel = self.context.kernels().provide(&packages)?;
+
         let extra = setup.image.iter().copied().filter(|image| *image != StarterImage::Busybox);
         let wanted = [StarterImage::Busybox].into_iter().chain(extra);
         let images = wanted
             .map(|image| self.context.starter_images().provide(image, &packages))
             .collect::<Result<_>>()?;
+
         let Summary { backend, isolation, .. } = self.test_boot()?;
         Ok(SetupReport { backend, isolation, kernel, images })
     }

@@ -1,9 +1,9 @@
-//! SaveRequest a workspace as it is now.
+//! Taking, listing and deleting a workspace's snapshots.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::SystemTime;
 
 use base::LockedFolder;
@@ -20,98 +20,107 @@ use crate::state::{Freeze, Journal, Manifest, WorkspaceDir};
 use crate::vm::{ControlClient, Request, SaveRequest, SecretValues, SelectedBackend, open_quiet_disk};
 use crate::{Error, ErrorKind, Result};
 
-/// A workspace as it once was.
+/// A saved copy of a workspace's disks, and perhaps its memory.
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Snapshot {
     /// The workspace's name.
     pub workspace: String,
-    /// Its own name.
+    /// The snapshot's name.
     pub tag: String,
     /// When it was taken, in RFC 3339 form.
     pub created_at: String,
-    /// Whether it holds the guest's memory. If not, whatever starts from it boots afresh.
+    /// Whether it holds the guest's memory. If not, a workspace started from it boots afresh.
     pub memory: bool,
-    /// The size of the workspace then.
+    /// The workspace's memory, CPUs and disk when the snapshot was taken.
     pub resources: Resources,
     /// The space that its files take, much of which they share with the workspace and others.
     pub size_bytes: u64,
 }
 
 impl Workspace {
-    /// Saves its disks, and its memory too if it is live under a hypervisor. It goes on as it was.
+    /// Saves the workspace's disks, and its memory too if it is live under a hypervisor. Its state does not change.
     pub fn snapshot(&self, new: &NewSnapshot) -> Result<Snapshot> {
         let now = || timestamp(SystemTime::now()).replace(['-', ':'], "");
-        let (remote, tag) = (self.remote("snapshot")?, new.tag.clone().unwrap_or_else(now));
-        let (name, folder) = (&self.name, &remote.folder);
+        let control = self.control_client("snapshot")?;
+        let tag = new.tag.clone().unwrap_or_else(now);
+        let name = &self.name;
+        let folder = &control.folder;
         let path = folder.snapshot(&tag)?;
-        let taken = || {
+        let tag_taken = || {
             let remedy = format!("Choose another, or run `microagent snapshot delete {name} --tag {tag}`.");
             Error::new(ErrorKind::Conflict, format!("{name} already has a snapshot tagged {tag}"), remedy)
         };
         if path.exists() {
-            return Err(taken());
+            return Err(tag_taken());
         }
         self.caller.check()?;
-        let (scratch, _) = self.capture(&remote, true, new.include_secrets)?;
-        let place = || {
+
+        let (scratch, _) = self.capture(&control, true, new.include_secrets)?;
+        let move_into_place = || -> io::Result<()> {
             sync_folder(&scratch)?;
-            fs::create_dir(folder.snapshots())
-                .or_else(|error| if folder.snapshots().is_dir() { Ok(()) } else { Err(error) })?;
+            if let Err(error) = fs::create_dir(folder.snapshots())
+                && !folder.snapshots().is_dir()
+            {
+                return Err(error);
+            }
             fs::rename(scratch.path(), &path)?;
-            [folder.snapshots().as_path(), folder.path()]
-                .iter()
-                .try_for_each(|path| File::open(path)?.sync_all())
+            File::open(folder.snapshots())?.sync_all()?;
+            File::open(folder.path())?.sync_all()
         };
-        match place() {
-            Err(error) if io::Error::kind(&error) == io::ErrorKind::DirectoryNotEmpty => return Err(taken()),
-            placed => placed.cannot("store the snapshot")?,
+        match move_into_place() {
+            Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => return Err(tag_taken()),
+            moved => moved.cannot("store the snapshot")?,
         }
         drop(scratch.give_away());
-        self.note_event(&remote, &format!("the snapshot {tag} was taken"))?;
+
+        self.record_event(&control, &format!("the snapshot {tag} was taken"))?;
         describe(folder, &path)
     }
 
-    /// Its snapshots, oldest first. One that cannot be read is left out, with a notice.
+    /// The workspace's snapshots, oldest first. One that cannot be read is left out, with a notice.
     pub fn snapshots(&self) -> Result<Vec<Snapshot>> {
         let folder = self.folder()?;
-        let paths =
-            fs::read_dir(folder.snapshots()).into_iter().flatten().flatten().map(|entry| entry.path());
-        let read = |path: PathBuf| {
-            describe(&folder, &path)
-                .inspect_err(|error| self.context.progress.notice(&error.to_string()))
-                .ok()
-        };
-        let mut snapshots: Vec<_> = paths.filter_map(read).collect();
+        let mut snapshots = Vec::new();
+        for entry in fs::read_dir(folder.snapshots()).into_iter().flatten().flatten() {
+            match describe(&folder, &entry.path()) {
+                Ok(snapshot) => snapshots.push(snapshot),
+                Err(error) => self.context.progress.notice(&error.to_string()),
+            }
+        }
         snapshots.sort_by(|one, other| one.created_at.cmp(&other.created_at));
         Ok(snapshots)
     }
 
-    /// Removes a snapshot. What was made from it is unharmed. Returns false if there was none.
+    /// Removes a snapshot. Workspaces that were made from it are not affected. Returns false if there was none.
     pub fn delete_snapshot(&self, tag: &str) -> Result<bool> {
-        let remote = self.remote("delete a snapshot of")?;
-        remote.folder.quarantine().check_allows(remote.verb)?;
+        let control = self.control_client("delete a snapshot of")?;
+        control.folder.quarantine().check_allows(control.verb)?;
         self.caller.check()?;
-        match self.context.state.remove_whole(&remote.folder.snapshot(tag)?, None) {
+        match self.context.state.remove_whole(&control.folder.snapshot(tag)?, None) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
             removed => removed?,
         }
         // The snapshot is gone, whether or not its space comes back now. `gc` tries again.
-        let _ = remote.folder.disks().reclaim_space();
-        self.note_event(&remote, &format!("the snapshot {tag} was deleted")).map(|()| true)
+        let _ = control.folder.disks().reclaim_space();
+        self.record_event(&control, &format!("the snapshot {tag} was deleted"))?;
+        Ok(true)
     }
 
-    /// Writes a snapshot into a scratch folder. With `sync`, its disks are whole without its memory.
+    /// Writes a snapshot into a scratch folder. With `sync`, the guest flushes first, so the disks are complete
+    /// without the memory.
     pub(crate) fn capture(
         &self,
-        remote: &ControlClient,
+        control: &ControlClient,
         sync: bool,
         include_secrets: bool,
     ) -> Result<(LockedFolder, SecretValues)> {
-        let (folder, verb) = (&remote.folder, remote.verb);
+        let ControlClient { folder, verb } = control;
         folder.quarantine().check_allows(verb)?;
-        let (definition, (record, _)) = (folder.definition()?, folder.observe()?);
+        let definition = folder.definition()?;
+        let (record, _) = folder.observe()?;
+
         let refuse = |why: String, remedy: &str| {
             Err(Error::new(
                 ErrorKind::Conflict,
@@ -135,7 +144,7 @@ impl Workspace {
             return refuse(why, "Add --include-secrets to write them to the host's disk, or halt it first.");
         }
 
-        // Only a fork leaves writes in memory alone, and its children must be able to restore that.
+        // Only a fork leaves unflushed writes in memory, so its children must be able to restore memory.
         if saves_memory
             && !sync
             && SelectedBackend::select(self.context.backend)?.backend() == Backend::Emulated
@@ -149,9 +158,11 @@ impl Workspace {
         let _frozen = folder.disks().hold_frozen_files()?;
         let scratch = self.context.state.private_scratch()?;
         if record.state().is_live() {
-            let saving = SaveRequest { into: scratch.path().into(), sync };
-            return remote.command(&Request::Save(saving)).map(|secrets| (scratch, secrets));
+            let request = SaveRequest { into: scratch.path().into(), sync };
+            let secrets = control.command(&Request::Save(request))?;
+            return Ok((scratch, secrets));
         }
+
         let _owner = folder.locks().own(verb)?;
         let record = Journal::open(folder)?.record;
         record.check_not_resuming(verb, &self.name)?;
@@ -159,9 +170,10 @@ impl Workspace {
             open_quiet_disk(&folder.path().join(stack.top()))?.sync_all().cannot("write out a disk")?;
         }
         let freeze = Freeze::prepare(folder, &definition)?;
-        freeze.commit().and_then(|()| freeze.share(scratch.path()))?;
-        Manifest::write(scratch.path(), folder, &record, &freeze.frozen, false)
-            .map(|()| (scratch, Vec::new()))
+        freeze.commit()?;
+        freeze.share(scratch.path())?;
+        Manifest::write(scratch.path(), folder, &record, &freeze.frozen, false)?;
+        Ok((scratch, Vec::new()))
     }
 }
 

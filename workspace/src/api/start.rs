@@ -7,7 +7,7 @@ use crate::spec::Start;
 use crate::{Error, ErrorKind, Result};
 
 impl Workspace {
-    /// Boots it, and returns once it can run commands. It runs on after this process has ended.
+    /// Boots the workspace, and returns once it can run commands. It keeps running after this process has ended.
     ///
     /// It must not be live, and its kernel and root filesystem must have the hashes recorded for them.
     pub fn start(&self, start: &Start) -> Result<Status> {
@@ -15,7 +15,7 @@ impl Workspace {
         self.status()
     }
 
-    /// Halts it if it is live, and starts it again.
+    /// Halts the workspace if it is live, and starts it again.
     pub fn restart(&self) -> Result<Status> {
         let folder = self.folder()?;
         folder.quarantine().check_allows("restart")?;

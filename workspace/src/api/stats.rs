@@ -14,30 +14,30 @@ use crate::config::Resources;
 use crate::guest::Agent;
 use crate::state::State;
 
-/// A guest that is too busy to answer in this time is left out.
+/// The usage of a guest that does not answer in this time is left out.
 const USAGE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a workspace is using. For one that is not live, only its disks count.
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Its name.
+    /// The workspace's name.
     pub name: String,
-    /// Its state.
+    /// The workspace's state.
     pub state: State,
     /// When this was measured, in RFC 3339 form.
     pub observed_at: String,
-    /// Its size at this boot, or the last.
+    /// The memory, CPUs and disk of the current or last boot.
     pub resources: Resources,
-    /// The processor time that its processes on the host have used in this boot.
+    /// The CPU time that the workspace's host processes have used in this boot.
     pub cpu_seconds: f64,
-    /// Their resident memory.
+    /// The resident memory of the workspace's host processes.
     pub memory_bytes: u64,
-    /// The same, with each page that processes share divided among them.
+    /// Resident memory, with each shared page divided among the processes that share it.
     pub proportional_memory_bytes: u64,
-    /// The space that its files take on the host.
+    /// The space that the workspace's files take on the host.
     pub disk_bytes: u64,
-    /// The view from inside, which a hostile guest can forge.
+    /// The usage that the guest reports, which a hostile guest can forge.
     pub guest: Option<GuestUsage>,
 }
 
@@ -45,27 +45,27 @@ pub struct Stats {
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct GuestUsage {
-    /// The memory that its kernel manages.
+    /// The memory that the guest kernel manages.
     pub memory_total_bytes: u64,
-    /// How much of that programs could still have.
+    /// The memory that is still available to programs.
     pub memory_available_bytes: u64,
-    /// The size of its root filesystem.
+    /// The size of the root filesystem.
     pub disk_total_bytes: u64,
-    /// How much of that is free.
+    /// The free space on the root filesystem.
     pub disk_available_bytes: u64,
     /// The processes and threads that commands have started.
     pub tasks: u64,
-    /// The time since it booted.
+    /// The time since the guest booted.
     pub uptime_seconds: u64,
 }
 
 impl Workspace {
-    /// What it is using now.
+    /// The workspace's current use of CPU, memory and disk.
     pub fn stats(&self) -> Result<Stats> {
         let mut stats = self.host_stats()?;
         if stats.state == State::Running
             && let Ok(usage) =
-                Agent(&*self.remote("measure")?).ask::<Usage>(&AgentRequest::Usage, USAGE_TIMEOUT)
+                Agent(&*self.control_client("measure")?).ask::<Usage>(&AgentRequest::Usage, USAGE_TIMEOUT)
         {
             stats.guest = Some(GuestUsage {
                 memory_total_bytes: usage.memory_total,
@@ -79,7 +79,7 @@ impl Workspace {
         Ok(stats)
     }
 
-    /// The same, without waking the guest.
+    /// The usage that the host can measure without waking the guest.
     pub(crate) fn host_stats(&self) -> Result<Stats> {
         let folder = self.folder()?;
         let (record, supervisor) = folder.observe()?;
@@ -95,6 +95,7 @@ impl Workspace {
             disk_bytes: files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum(),
             guest: None,
         };
+
         let ids =
             supervisor.into_iter().flat_map(|id| [id].into_iter().chain(record.helpers.iter().copied()));
         // A process that has just ended has nothing to add.

@@ -1,4 +1,4 @@
-//! The true state of a workspace.
+//! A workspace's status, and waiting for it to end.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
@@ -23,44 +23,44 @@ use crate::{Error, ErrorKind, Result};
 #[non_exhaustive]
 pub struct Status {
     ok: bool,
-    /// Its name.
+    /// The workspace's name.
     pub name: String,
-    /// Its state.
+    /// The workspace's state.
     pub state: State,
     /// The back end that runs it, or last did.
     pub backend: Backend,
-    /// What keeps its guest in.
+    /// What isolates the guest from the host.
     pub isolation: Isolation,
-    /// What keeps in the processes that face its guest, while it is live.
+    /// The sandbox layers around the host processes that serve the guest, while it is live.
     #[schemars(with = "Vec<String>")]
     pub confinement: Vec<Confinement>,
-    /// What its commands may do inside its guest.
+    /// The limits on commands inside the guest.
     pub security: Safeguards,
-    /// Its last change of state.
+    /// The last change of state.
     pub event: Event,
-    /// What it is ready for.
+    /// What the workspace is ready for.
     pub readiness: Readiness,
-    /// Whether it still boots what was recorded.
+    /// Whether the kernel, init and root filesystem still have their recorded hashes.
     pub verification: Verification,
-    /// How the command of its last start ended, if it has.
+    /// How the workspace's own command ended at its last start, if it has ended.
     pub result: Option<WorkloadResult>,
-    /// Its volumes and outputs.
+    /// The workspace's volumes and outputs.
     pub artifacts: Artifacts,
-    /// Its network.
+    /// The network settings.
     pub network: Network,
-    /// Its channel to a mediator, if it has one.
+    /// The vsock channel to a mediator service on the host, if there is one.
     pub mediation: Option<Mediation>,
-    /// The secrets that it may use.
+    /// The secrets that the workspace may use.
     pub secrets: Vec<SecretInfo>,
-    /// When [`supervise`](Workspace::supervise) starts it again.
+    /// When [`supervise`](Workspace::supervise) restarts the workspace.
     pub restart_policy: Restart,
-    /// Its supervisor's process ID, while it is live.
+    /// The supervisor's process ID, while the workspace is live.
     pub pid: Option<u32>,
-    /// The preset that it was created with.
+    /// The preset size that the workspace was created with.
     pub profile: Profile,
-    /// Its size at this boot, or the last.
+    /// The memory, CPUs and disk of the current or last boot.
     pub resources: Resources,
-    /// Its labels.
+    /// The workspace's labels.
     pub labels: BTreeMap<String, String>,
 }
 
@@ -69,15 +69,15 @@ pub struct Status {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Readiness {
-    /// Its guest has booted and mounted its root.
+    /// The guest has booted and mounted its root.
     pub guest_ready: Ready,
-    /// It takes connections for a shell. Whether its image has that shell is not checked.
+    /// The guest accepts shell connections. Whether its image has the shell is not checked.
     pub shell_ready: Ready,
-    /// It takes commands.
+    /// The guest accepts commands.
     pub exec_ready: Ready,
-    /// Its own command has ended, and left a result.
+    /// The workspace's own command has ended, and left a result.
     pub result_ready: Ready,
-    /// It is running, and its mediator has just taken a connection.
+    /// The workspace is running, and its mediator has just accepted a connection.
     pub mediation_ready: Ready,
 }
 
@@ -88,16 +88,16 @@ pub struct Readiness {
 pub struct Ready {
     /// Whether it is ready.
     pub ready: bool,
-    /// When that was seen, in RFC 3339 form.
+    /// When this was checked, in RFC 3339 form.
     pub observed_at: String,
     /// Why or why not, for people.
     pub detail: String,
-    /// The failure, if one is in the way.
+    /// The error that prevents readiness, if any.
     pub error: Option<String>,
 }
 
 impl Readiness {
-    /// `suspended` is one of its processes on the host that a signal has stopped.
+    /// `suspended` is the ID of one of the workspace's host processes, if a signal has stopped it.
     fn of(event: &Event, has_result: bool, mediator: Option<&Listener>, suspended: Option<u32>) -> Self {
         let observed_at = timestamp(SystemTime::now());
         let ready = |ready, detail: &str| Ready {
@@ -106,6 +106,7 @@ impl Readiness {
             detail: detail.into(),
             error: None,
         };
+
         let error = (event.state == State::Failed).then(|| event.detail.clone());
         let running = match suspended.filter(|_| event.state == State::Running) {
             Some(pid) => Ready {
@@ -118,14 +119,18 @@ impl Readiness {
                 Ready { error, ..ready(event.state == State::Running, &format!("it is {}", event.state)) }
             }
         };
-        let mediation_ready = match mediator.map(|mediator| running.ready.then(|| mediator.answers())) {
-            Some(Some(Ok(()))) => ready(true, "its mediator answers"),
-            Some(Some(Err(error))) => {
-                Ready { error: Some(error.to_string()), ..ready(false, "its mediator is lost") }
-            }
-            Some(None) => running.clone(),
+
+        let mediation_ready = match mediator {
+            Some(mediator) if running.ready => match mediator.answers() {
+                Ok(()) => ready(true, "its mediator answers"),
+                Err(error) => {
+                    Ready { error: Some(error.to_string()), ..ready(false, "its mediator is lost") }
+                }
+            },
+            Some(_) => running.clone(),
             None => ready(false, "it has no mediator"),
         };
+
         Self {
             guest_ready: running.clone(),
             shell_ready: running.clone(),
@@ -140,7 +145,7 @@ impl Readiness {
 }
 
 impl Status {
-    /// The status of a run, which has no folder left to read, after it has obeyed `stop_request`.
+    /// The status of a temporary run after `stop_request` has ended it, when it has no folder left to read.
     pub(crate) fn after(self, stop_request: &StopRequest) -> Self {
         let event = Event::new(
             stop_request.identity.as_ref().unwrap_or(&self.event.identity),
@@ -158,7 +163,7 @@ impl Status {
     }
 
     /// What `microagent wait` exits with: the status of the workspace's own command, or 137 if that
-    /// was cut off. With no command it is 0. A workspace that failed never gives 0.
+    /// was killed. With no command it is 0. A workspace that failed never gives 0.
     pub fn exit_code(&self) -> u8 {
         match (self.state, self.result.as_ref().map(|result| result.exit_code)) {
             (State::Failed, code) => code.flatten().unwrap_or(1).max(1),
@@ -168,16 +173,21 @@ impl Status {
 }
 
 impl Workspace {
-    /// Its state now. A supervisor that has died is noticed here, and recorded as a failure.
+    /// The workspace's current status. A supervisor that has died is noticed here, and recorded as a failure.
     pub fn status(&self) -> Result<Status> {
         let folder = self.folder()?;
-        let ((record, pid), definition, result) = (folder.observe()?, folder.definition()?, folder.result()?);
-        let (backend, connectivity) = (record.event.identity.backend, &definition.connectivity);
+        let (record, pid) = folder.observe()?;
+        let definition = folder.definition()?;
+        let result = folder.result()?;
+        let backend = record.event.identity.backend;
+        let connectivity = &definition.connectivity;
         let event = folder.quarantine().visible_event(&record);
+
         // The IDs mean nothing here if the supervisor is in another PID namespace, which gives it the ID 0.
         let supervisor = pid.filter(|pid| *pid != 0);
         let mut processes = supervisor.iter().flat_map(|pid| [pid].into_iter().chain(&record.helpers));
         let suspended = processes.find(|pid| base::os::process::is_stopped(**pid)).copied();
+
         Ok(Status {
             ok: true,
             name: self.name.clone(),
@@ -202,24 +212,26 @@ impl Workspace {
         })
     }
 
-    /// Blocks until it is no longer live. Returns `None` if `timeout` passes first.
+    /// Blocks until the workspace is no longer live. Returns `None` if `timeout` passes first.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<Option<Status>> {
-        let (remote, started) = (self.remote("wait for")?, Instant::now());
+        let control = self.control_client("wait for")?;
+        let started = Instant::now();
         loop {
-            match remote.folder.state()? {
+            match control.folder.state()? {
                 state @ State::Prepared => return Err(state.refuses("wait for", &self.name)),
                 state if state.is_live() => {}
                 _ => return self.status().map(Some),
             }
-            if !remote.await_end(None, timeout.map(|timeout| timeout.saturating_sub(started.elapsed())))? {
+            if !control.await_end(None, timeout.map(|timeout| timeout.saturating_sub(started.elapsed())))? {
                 return Ok(None);
             }
         }
     }
 
-    /// How the command of its last start ended. It is an error if there is none yet.
+    /// How the workspace's own command ended at its last start. It is an error if there is no result yet.
     pub fn result(&self) -> Result<WorkloadResult> {
-        let (folder, name) = (self.folder()?, &self.name);
+        let folder = self.folder()?;
+        let name = &self.name;
         let state = folder.state()?;
         let (kind, remedy) = match (folder.result()?, folder.definition()?.workload) {
             (Some(result), _) => return Ok(result),

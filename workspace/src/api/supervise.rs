@@ -16,14 +16,15 @@ use crate::state::State;
 use crate::vm::{ControlClient, StopRequest};
 use crate::{Error, ErrorKind, Result};
 
-/// The wait before a restart doubles from the first of these to the second.
-const BACKOFF: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(30));
+/// The delay before a restart starts here, and doubles up to [`MAX_BACKOFF`].
+const MIN_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
-/// A boot that lasts this long starts the waits afresh.
-const STABLE: Duration = Duration::from_secs(60);
+/// A boot that lasts this long resets the delay before a restart.
+const STABLE_UPTIME: Duration = Duration::from_secs(60);
 
-/// How often an interruption is looked for.
-const TICK: Duration = Duration::from_millis(200);
+/// How often to check for an interruption.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Settings for [`Workspace::supervise`].
 #[derive(Debug, Clone, Default, Args)]
@@ -57,48 +58,57 @@ impl Supervision {
 }
 
 impl Workspace {
-    /// Starts it if it is not live, and blocks until it has ended for good: a caller halted, stopped or
-    /// killed it, or its restart rule leaves it ended. Each restart is told as a notice.
+    /// Starts the workspace if it is not live, and blocks until it will not be restarted: a caller halted, stopped
+    /// or killed it, or its restart rule leaves it ended. Each restart is reported as a notice.
     pub fn supervise(&self, supervision: &Supervision) -> Result<Status> {
         self.context.policy.check_trusted("supervising")?;
-        let remote = self.remote("supervise")?;
-        let definition = remote.folder.definition()?;
-        let (rule, mut backoff) = (supervision.restart.unwrap_or(definition.restart), BACKOFF.0);
+        let control = self.control_client("supervise")?;
+        let definition = control.folder.definition()?;
+        let rule = supervision.restart.unwrap_or(definition.restart);
+        let mut backoff = MIN_BACKOFF;
+
         for restarts in 0.. {
             let may_restart =
-                rule != Restart::Never && supervision.max_restarts.is_none_or(|most| restarts < most);
+                rule != Restart::Never && supervision.max_restarts.is_none_or(|max| restarts < max);
             let began = Instant::now();
             let started =
-                remote.folder.locks().own("start").and_then(|owner| match remote.folder.record()? {
-                    // Only the owner can be sure that nobody has just asked for it to stay ended.
+                control.folder.locks().own("start").and_then(|owner| match control.folder.record()? {
+                    // Only while holding the owner lock can we be sure that nobody has just stopped it.
                     record if restarts > 0 && record.ended_on_request => Ok(()),
-                    _ => self.context.start(&remote.folder, owner, &self.caller, &Start::default()).map(drop),
+                    _ => {
+                        self.context.start(&control.folder, owner, &self.caller, &Start::default()).map(drop)
+                    }
                 });
             match started {
                 Err(error) if restarts > 0 && error.is_retryable() => {
                     self.context.progress.notice(&error.to_string())
                 }
-                Err(_) if remote.folder.state()?.is_live() => {}
+                Err(_) if control.folder.state()?.is_live() => {}
                 started => started?,
             }
-            self.watch(&remote, definition.health.as_ref(), rule, supervision)?;
+            self.watch(&control, definition.health.as_ref(), rule, supervision)?;
 
-            backoff = if began.elapsed() > STABLE { BACKOFF.0 } else { backoff };
-            let (resume, mut announced) = (Instant::now() + backoff, false);
-            while Instant::now() < resume {
-                let (record, _) = remote.folder.observe()?;
-                let is_wanted = may_restart && (rule == Restart::Always || record.state() == State::Failed);
-                if self.should_stop(supervision) || record.ended_on_request || !is_wanted {
+            if began.elapsed() > STABLE_UPTIME {
+                backoff = MIN_BACKOFF;
+            }
+            let restart_at = Instant::now() + backoff;
+            let mut announced = false;
+            while Instant::now() < restart_at {
+                let (record, _) = control.folder.observe()?;
+                let should_restart =
+                    may_restart && (rule == Restart::Always || record.state() == State::Failed);
+                if self.should_stop(supervision) || record.ended_on_request || !should_restart {
                     return self.status();
                 }
-                if !std::mem::replace(&mut announced, true) {
-                    let (name, wait, why) =
-                        (&self.name, humantime::format_duration(backoff), record.event.detail);
-                    self.context.progress.notice(&format!("restarting {name} in {wait}: {why}"));
+                if !announced {
+                    announced = true;
+                    let delay = humantime::format_duration(backoff);
+                    let notice = format!("restarting {} in {delay}: {}", self.name, record.event.detail);
+                    self.context.progress.notice(&notice);
                 }
-                std::thread::sleep(TICK.min(resume.saturating_duration_since(Instant::now())));
+                std::thread::sleep(POLL_INTERVAL.min(restart_at.saturating_duration_since(Instant::now())));
             }
-            backoff = BACKOFF.1.min(backoff * 2);
+            backoff = MAX_BACKOFF.min(backoff * 2);
         }
         self.status()
     }
@@ -107,70 +117,76 @@ impl Workspace {
         supervision.is_interrupted() || self.context.check_not_cancelled().is_err()
     }
 
-    /// Returns once the workspace is not live.
+    /// Runs the health check at its interval, and returns once the workspace is not live.
     fn watch(
         &self,
-        remote: &ControlClient,
+        control: &ControlClient,
         health: Option<&Health>,
         rule: Restart,
         supervision: &Supervision,
     ) -> Result<()> {
         let began = Instant::now();
-        let (mut checked, mut failures, mut has_passed) = (began, 0, false);
-        while !remote.await_end(None, Some(TICK))? {
+        let mut last_check = began;
+        let mut failures = 0;
+        let mut has_passed = false;
+
+        while !control.await_end(None, Some(POLL_INTERVAL))? {
             if self.should_stop(supervision) {
                 return self.halt().map(drop);
             }
-            let Some(health) = health.filter(|health| checked.elapsed() >= health.interval) else { continue };
-            let probed = self.probe(remote, health);
-            checked = Instant::now();
+            let Some(health) = health.filter(|health| last_check.elapsed() >= health.interval) else {
+                continue;
+            };
+            let probed = self.probe(control, health);
+            last_check = Instant::now();
             match probed {
-                // It is starting, paused or ending, which is no sign of illness.
+                // The workspace is starting, paused or ending, which does not count as a failure.
                 Err(error) if error.kind() == ErrorKind::Conflict => {}
-                _ if remote.folder.record()?.state() == State::Paused => {}
+                _ if control.folder.record()?.state() == State::Paused => {}
                 Err(_) if !has_passed && began.elapsed() < health.start_period => {}
                 Err(error) => {
                     failures += 1;
                     if failures == health.retries {
-                        self.declare_unhealthy(remote, &format!("it is unhealthy: {error}"), rule)?;
+                        self.declare_unhealthy(control, &format!("it is unhealthy: {error}"), rule)?;
                     }
                 }
                 Ok(()) => {
                     if !has_passed || failures >= health.retries {
-                        self.note(remote, "it is healthy")?;
+                        self.report_health(control, "it is healthy")?;
                     }
-                    (failures, has_passed) = (0, true);
+                    failures = 0;
+                    has_passed = true;
                 }
             }
         }
         Ok(())
     }
 
-    /// With no rule to start it again, ending it would only lose its work.
-    fn declare_unhealthy(&self, remote: &ControlClient, detail: &str, rule: Restart) -> Result<()> {
+    /// Ends the VM so that it is restarted. With no restart rule that would only lose work, so it is left running.
+    fn declare_unhealthy(&self, control: &ControlClient, detail: &str, rule: Restart) -> Result<()> {
         if rule == Restart::Never {
-            return self.note(remote, detail);
+            return self.report_health(control, detail);
         }
-        let stop_request = self.stop_request(remote, State::Failed, detail, Some(StopRequest::GRACE))?;
-        self.end(remote, &StopRequest { is_final: false, ..stop_request })
+        let stop_request = self.stop_request(control, State::Failed, detail, Some(StopRequest::GRACE))?;
+        self.end_vm(control, &StopRequest { is_final: false, ..stop_request })
     }
 
-    fn note(&self, remote: &ControlClient, detail: &str) -> Result<()> {
-        let event = self.event(remote, remote.folder.state()?, detail)?;
+    fn report_health(&self, control: &ControlClient, detail: &str) -> Result<()> {
+        let event = self.event(control, control.folder.state()?, detail)?;
         self.context.progress.notice(&format!("{}: {}", self.name, event.detail));
-        remote.folder.log_event(&event)
+        control.folder.log_event(&event)
     }
 
-    fn probe(&self, remote: &ControlClient, health: &Health) -> Result<()> {
-        let (exec, unrecorded) =
-            (Exec::default().timeout(health.timeout), self.clone().caller(Caller::default()));
+    fn probe(&self, control: &ControlClient, health: &Health) -> Result<()> {
+        let exec = Exec::default().timeout(health.timeout);
+        // The default caller's commands are not logged as events.
+        let unrecorded = self.clone().caller(Caller::default());
         let process = match &health.probe {
             Probe::Line(line) => unrecorded.spawn_line(line, &exec),
             Probe::Words(words) => unrecorded.spawn(&exec.args(words)),
             Probe::HttpGet { port, path } => {
-                return match Agent(remote)
-                    .ask(&AgentRequest::HttpGet { port: *port, path: path.clone() }, health.timeout)?
-                {
+                let request = AgentRequest::HttpGet { port: *port, path: path.clone() };
+                return match Agent(control).ask(&request, health.timeout)? {
                     200..400u16 => Ok(()),
                     status => Err(Error::invalid(format!("{path} answered with status {status}"), "")),
                 };

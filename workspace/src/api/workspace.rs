@@ -1,4 +1,4 @@
-//! The handle on a workspace. Its verbs are in the files beside this one.
+//! The handle on a workspace. Its operations are in the other files of this folder.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ pub struct Workspace {
 }
 
 impl Host {
-    /// The workspace called `name`. If there is none, its methods say so.
+    /// A handle on the workspace called `name`. If there is none, the handle's methods fail with `NotFound`.
     pub fn workspace(&self, name: &str) -> Result<Workspace> {
         Ok(Workspace {
             context: self.context.clone(),
@@ -30,12 +30,12 @@ impl Host {
 }
 
 impl Workspace {
-    /// Its name.
+    /// The workspace's name.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The same workspace, with `caller` on the events that this handle causes.
+    /// Returns this handle with `caller` recorded on the events that it causes.
     pub fn caller(self, caller: Caller) -> Self {
         Self { caller, ..self }
     }
@@ -53,17 +53,22 @@ impl Workspace {
         self.caller.identify(&self.name, &definition.creator, backend)
     }
 
-    pub(crate) fn event(&self, remote: &ControlClient, state: State, what: &str) -> Result<Event> {
-        let identity =
-            self.identify(&remote.folder.definition()?, remote.folder.record()?.event.identity.backend)?;
+    /// A new event of this workspace, attributed to this handle's caller.
+    pub(crate) fn event(&self, control: &ControlClient, state: State, what: &str) -> Result<Event> {
+        let definition = control.folder.definition()?;
+        let backend = control.folder.record()?.event.identity.backend;
+        let identity = self.identify(&definition, backend)?;
         Ok(Event::new(&identity, state, &self.caller.detail(what)))
     }
 
-    pub(crate) fn note_event(&self, remote: &ControlClient, what: &str) -> Result<()> {
-        remote.folder.log_event(&self.event(remote, remote.folder.record()?.state(), what)?)
+    /// Logs an event that does not change the workspace's state.
+    pub(crate) fn record_event(&self, control: &ControlClient, what: &str) -> Result<()> {
+        let state = control.folder.record()?.state();
+        control.folder.log_event(&self.event(control, state, what)?)
     }
 
-    pub(crate) fn remote(&self, verb: &'static str) -> Result<Arc<ControlClient>> {
+    /// A client for the workspace's supervisor. `verb` names the operation in error messages.
+    pub(crate) fn control_client(&self, verb: &'static str) -> Result<Arc<ControlClient>> {
         Ok(Arc::new(ControlClient { folder: self.folder()?, verb }))
     }
 }

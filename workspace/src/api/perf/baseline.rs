@@ -34,27 +34,28 @@ pub fn read(path: &Path, subject: Subject) -> Result<EarlierReport> {
     let text = read_text("--baseline", path, 1024)?;
     let baseline: EarlierReport =
         serde_json::from_str(&text).map_err(|error| refuse(format!("is not a report: {error}")))?;
-    match baseline.benchmark == json!(subject) {
-        true => Ok(baseline),
-        false => Err(refuse(format!("is a report of {}, not {}", baseline.benchmark, json!(subject)))),
+    if baseline.benchmark != json!(subject) {
+        return Err(refuse(format!("is a report of {}, not {}", baseline.benchmark, json!(subject))));
     }
+    Ok(baseline)
 }
 
 impl EarlierReport {
     pub fn compare(&self, report: &mut BenchmarkReport, progress: &dyn Progress) {
-        if (&self.backend, &self.profile) != (&json!(report.backend), &json!(report.profile)) {
+        if self.backend != json!(report.backend) || self.profile != json!(report.profile) {
             progress.notice(&format!(
                 "the baseline is of a {} guest on {}, and this is not",
                 self.profile, self.backend
             ));
         }
-        for now in &mut report.measurements {
-            now.baseline_p50 =
-                self.measurements.iter().find(|then| then.name == now.name).map(|then| then.p50);
-            now.change_percent = now
-                .baseline_p50
-                .filter(|then| *then != 0.0)
-                .map(|then| ((now.p50 / then - 1.0) * 1e3).round() / 10.0);
+
+        for current in &mut report.measurements {
+            let earlier = self.measurements.iter().find(|earlier| earlier.name == current.name);
+            current.baseline_p50 = earlier.map(|earlier| earlier.p50);
+            current.change_percent = match current.baseline_p50 {
+                Some(p50) if p50 != 0.0 => Some(((current.p50 / p50 - 1.0) * 1e3).round() / 10.0),
+                _ => None,
+            };
         }
     }
 }

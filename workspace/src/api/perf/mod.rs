@@ -34,7 +34,7 @@ pub enum Subject {
     Exec,
     /// The host's memory and disk that a newly started workspace takes.
     Footprint,
-    /// The host's processor time and memory that an idle workspace takes, second by second.
+    /// The host's CPU time and memory that an idle workspace takes, second by second.
     Steady,
     /// Throughput, operations per second and flush latency, on a durable disk.
     Disk,
@@ -50,7 +50,7 @@ pub struct Benchmark {
     #[arg(long, value_name = "COUNT")]
     iterations: Option<u32>,
 
-    /// How many to take first and leave out [default: 1]
+    /// How many warm-up samples to take and discard [default: 1]
     #[arg(long, value_name = "COUNT")]
     warmups: Option<u32>,
 
@@ -70,7 +70,7 @@ pub struct Benchmark {
     #[arg(long, value_name = "NAME[:KEY=VALUE,...]")]
     device: Vec<AttachedDevice>,
 
-    /// Trace devices to this file, which keeps the last guest's
+    /// Write a device trace to this file; only the last guest's is kept
     #[arg(long, value_name = "FILE")]
     trace_devices: Option<PathBuf>,
 
@@ -90,7 +90,7 @@ impl Benchmark {
     setters! {
         /// Takes this many samples. The default is 10.
         iterations => iterations: u32;
-        /// Takes this many first, and leaves them out. The default is 1.
+        /// Takes and discards this many warm-up samples. The default is 1.
         warmups => warmups: u32;
         /// Boots this image, which must have `true`, instead of `local/busybox`.
         image => image: impl Into<String>;
@@ -98,28 +98,27 @@ impl Benchmark {
         profile => profile: Profile;
         /// Whether the guest has a network. By default it does.
         network => network: NetworkMode;
-        /// Traces devices to this file, which keeps the last guest's.
+        /// Writes a device trace to this file. Only the last guest's is kept.
         trace_devices => trace_devices: impl Into<PathBuf>;
         /// Compares with the JSON of an earlier report.
         baseline => baseline: impl Into<PathBuf>;
-        /// How guests start. The default is warm, and all but that and cold are only for [`Subject::Ready`].
+        /// How guests start. The default is warm. Kinds other than warm and cold need [`Subject::Ready`].
         start => start: StartKind;
     }
 }
 
 impl Host {
-    /// Measures this host. A sample that fails is listed, and it is an error only if all do.
+    /// Runs a benchmark on this host. Failed samples are listed in the report. It is an error only if all fail.
     #[doc(hidden)]
     pub fn benchmark(&self, subject: Subject, benchmark: &Benchmark) -> Result<BenchmarkReport> {
         self.context.policy.check_trusted("benchmarks")?;
-        let (iterations, warmups) = (benchmark.iterations.unwrap_or(10), benchmark.warmups.unwrap_or(1));
+        let iterations = benchmark.iterations.unwrap_or(10);
+        let warmups = benchmark.warmups.unwrap_or(1);
         if iterations == 0 {
             return Err(Error::invalid("--iterations is 0", "Give 1 or more."));
         }
-        let start = benchmark
-            .start
-            .unwrap_or_default()
-            .here(self, benchmark.cold || benchmark.trace_devices.is_some());
+        let is_cold = benchmark.cold || benchmark.trace_devices.is_some();
+        let start = benchmark.start.unwrap_or_default().effective(self, is_cold);
         if subject != Subject::Ready && !matches!(start, StartKind::Cold | StartKind::Warm) {
             return Err(Error::invalid(
                 format!("only `ready` measures a {start} start"),
@@ -127,28 +126,35 @@ impl Host {
             ));
         }
         let baseline = benchmark.baseline.as_ref().map(|path| baseline::read(path, subject)).transpose()?;
-        let (profile, network) =
-            (benchmark.profile.unwrap_or_default(), benchmark.network.unwrap_or_default());
-        let spec =
-            Spec::new(benchmark.image.as_deref().unwrap_or(StarterImage::Busybox.name())).profile(profile);
-        let spec = Spec { device: benchmark.device.clone(), ..spec };
-        let spec = benchmark
-            .trace_devices
-            .iter()
-            .fold(spec.network(network).cold(start == StartKind::Cold), Spec::trace_devices);
+
+        let profile = benchmark.profile.unwrap_or_default();
+        let network = benchmark.network.unwrap_or_default();
+        let image = benchmark.image.as_deref().unwrap_or(StarterImage::Busybox.name());
+        let mut spec = Spec { device: benchmark.device.clone(), ..Spec::new(image).profile(profile) };
+        spec = spec.network(network).cold(start == StartKind::Cold);
+        if let Some(path) = &benchmark.trace_devices {
+            spec = spec.trace_devices(path);
+        }
 
         let task = self
             .context
             .progress
             .begin("Measuring", Amount::Items(u64::from(warmups) + u64::from(iterations)));
         let mut trial = trials::Trial::new(self, subject, spec, start);
-        let mut sample = |_| (trial.sample(), task.advance(1)).0;
-        (0..warmups).for_each(|number| drop(sample(number)));
-        let (mut samples, mut failures) = (Vec::new(), Vec::new());
-        (0..iterations)
-            .map(sample)
-            .for_each(|taken| taken.map_or_else(|error| failures.push(error), |sample| samples.push(sample)));
-        let (Some((backend, image)), false) = (trial.booted.take(), samples.is_empty()) else {
+        for _ in 0..warmups {
+            let _ = trial.sample();
+            task.advance(1);
+        }
+        let mut samples = Vec::new();
+        let mut failures = Vec::new();
+        for _ in 0..iterations {
+            match trial.sample() {
+                Ok(sample) => samples.push(sample),
+                Err(error) => failures.push(error),
+            }
+            task.advance(1);
+        }
+        let Some((backend, image)) = trial.booted.take().filter(|_| !samples.is_empty()) else {
             return Err(failures.swap_remove(0));
         };
 
@@ -166,7 +172,9 @@ impl Host {
             failures: failures.iter().map(Error::to_string).collect(),
             measurements: Measurement::summarise(&samples),
         };
-        baseline.inspect(|baseline| baseline.compare(&mut report, &*self.context.progress));
+        if let Some(baseline) = baseline {
+            baseline.compare(&mut report, &*self.context.progress);
+        }
         Ok(report)
     }
 }

@@ -8,7 +8,7 @@ use base::text::random_id;
 use serde::{Deserialize, Serialize};
 
 use super::report::Sample;
-use super::trials::{ms, succeeded};
+use super::trials::{check_success, ms};
 use crate::api::host::Host;
 use crate::api::status::Status;
 use crate::api::workspace::Workspace;
@@ -19,7 +19,7 @@ use crate::{Error, Result};
 
 const TAG: &str = "ready";
 
-/// What a killed benchmark leaves behind halts by itself, and can be found by this label.
+/// Workspaces that a killed benchmark leaves behind have this label, and halt after [`TTL`].
 const LABEL: &str = "microagent.perf";
 const TTL: Duration = Duration::from_secs(3600);
 
@@ -28,14 +28,14 @@ const TTL: Duration = Duration::from_secs(3600);
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum StartKind {
-    /// Its kernel boots.
+    /// The guest's kernel boots.
     Cold,
     /// A blank guest is restored.
     #[default]
     Warm,
     /// A running workspace is forked.
     SnapshotFork,
-    /// A workspace goes back to its snapshot.
+    /// A workspace is restored from its snapshot.
     SnapshotRestore,
     /// A paused workspace is resumed.
     PausedResume,
@@ -58,15 +58,15 @@ impl fmt::Display for StartKind {
 }
 
 impl StartKind {
-    /// What this comes to on `host`.
-    pub(crate) fn here(self, host: &Host, is_cold: bool) -> Self {
+    /// The kind of start that `host` will really do: a warm one needs a hypervisor.
+    pub(crate) fn effective(self, host: &Host, is_cold: bool) -> Self {
         let can_be_warm = !(is_cold || host.context.is_cold)
             && matches!(SelectedBackend::select(host.context.backend), Ok(SelectedBackend::Hardware(_)));
         if self == Self::Warm && !can_be_warm { Self::Cold } else { self }
     }
 }
 
-/// A workspace that is deleted with this.
+/// A workspace that is deleted on drop.
 struct Temporary(Workspace);
 
 impl Drop for Temporary {
@@ -75,7 +75,7 @@ impl Drop for Temporary {
     }
 }
 
-pub struct Readier {
+pub struct ReadySampler {
     kind: StartKind,
     /// The workspace that samples start from.
     source: Option<Temporary>,
@@ -85,7 +85,7 @@ fn new_name() -> String {
     format!("perf-{:.12}", random_id())
 }
 
-impl Readier {
+impl ReadySampler {
     pub fn new(kind: StartKind) -> Self {
         Self { kind, source: None }
     }
@@ -96,7 +96,11 @@ impl Readier {
         let source = match self.source.take() {
             Some(source) => source,
             None if is_fresh => create()?,
-            None => create().and_then(|source| self.set_up(&source.0).map(|()| source))?,
+            None => {
+                let source = create()?;
+                self.set_up(&source.0)?;
+                source
+            }
         };
         match self.kind {
             StartKind::SnapshotRestore => drop(source.0.kill()?),
@@ -104,16 +108,18 @@ impl Readier {
             _ => {}
         }
 
-        let (started, mut child) = (Instant::now(), None);
-        let (first, within) = match self.kind {
+        let started = Instant::now();
+        let mut child = None;
+        let (first_phase, boot_phases) = match self.kind {
             StartKind::SnapshotFork => {
-                source.0.fork(
-                    [child.insert(Temporary(host.workspace(&new_name())?)).0.name()],
-                    &Fork::default(),
-                )?;
+                let child = child.insert(Temporary(host.workspace(&new_name())?));
+                source.0.fork([child.0.name()], &Fork::default())?;
                 ("fork", Vec::new())
             }
-            StartKind::PausedResume => source.0.resume().map(|_| ("resume", Vec::new()))?,
+            StartKind::PausedResume => {
+                source.0.resume()?;
+                ("resume", Vec::new())
+            }
             kind => {
                 let start = if is_fresh {
                     Start::default().cold(kind == StartKind::Cold)
@@ -124,12 +130,16 @@ impl Readier {
                 ("processes", times.phases().into())
             }
         };
-        let (workspace, ready) = (&child.as_ref().unwrap_or(&source).0, started.elapsed());
-        succeeded(&workspace.spawn(&Exec::new(["true"]))?.wait()?)?;
+        let workspace = &child.as_ref().unwrap_or(&source).0;
+        let ready = started.elapsed();
+        check_success(&workspace.spawn(&Exec::new(["true"]))?.wait()?)?;
         let total = started.elapsed();
-        let rest = ready.saturating_sub(within.iter().map(|(_, time)| *time).sum());
-        let phases =
-            [(first, rest)].into_iter().chain(within).chain([("command", total - ready), ("total", total)]);
+
+        let first_time = ready.saturating_sub(boot_phases.iter().map(|(_, time)| *time).sum());
+        let phases = [(first_phase, first_time)]
+            .into_iter()
+            .chain(boot_phases)
+            .chain([("command", total - ready), ("total", total)]);
         let status = workspace.status()?;
         self.source = (!is_fresh).then_some(source);
         Ok((phases.map(|(name, time)| (name, "ms", ms(time))).collect(), status))
@@ -137,10 +147,10 @@ impl Readier {
 
     fn set_up(&self, source: &Workspace) -> Result<()> {
         source.start(&Start::default())?;
-        succeeded(&source.spawn(&Exec::new(["true"]))?.wait()?)?;
-        (self.kind == StartKind::SnapshotRestore)
-            .then(|| source.snapshot(&NewSnapshot::default().tag(TAG)))
-            .transpose()
-            .map(drop)
+        check_success(&source.spawn(&Exec::new(["true"]))?.wait()?)?;
+        if self.kind == StartKind::SnapshotRestore {
+            source.snapshot(&NewSnapshot::default().tag(TAG))?;
+        }
+        Ok(())
     }
 }

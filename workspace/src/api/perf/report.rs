@@ -17,25 +17,25 @@ pub struct BenchmarkReport {
     pub ok: bool,
     /// What was measured.
     pub benchmark: Subject,
-    /// What ran the guests.
+    /// The back end that ran the guests.
     pub backend: Backend,
-    /// What kept them in.
+    /// What isolated the guests from the host.
     pub isolation: Isolation,
-    /// The machine.
+    /// The host that was measured.
     pub host: HostFacts,
     /// The image, by a name that pins it.
     pub image: String,
     /// The size of the guests.
     pub profile: Profile,
-    /// Whether they had a network.
+    /// The guests' network mode.
     pub network: NetworkMode,
-    /// How they started. It is cold where warm was asked for and any guest had to boot.
+    /// How the guests started. A warm start is reported as cold if any guest had to boot.
     pub start: StartKind,
     /// How many samples were taken.
     pub iterations: u32,
     /// The error of each sample that failed. The measurements leave those out.
     pub failures: Vec<String>,
-    /// Each quantity. For phases, they are in order, and then comes `total`.
+    /// The measured quantities. Phases are in order, followed by `total`.
     pub measurements: Vec<Measurement>,
 }
 
@@ -43,34 +43,35 @@ pub struct BenchmarkReport {
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct Measurement {
-    /// The quantity.
+    /// The name of the quantity.
     pub name: &'static str,
     /// `ms`, `MiB`, `%`, `MiB/s` or `ops/s`. More is better only for the last two.
     pub unit: &'static str,
-    /// The least.
+    /// The minimum.
     pub min: f64,
     /// The median.
     pub p50: f64,
     /// The 95th percentile.
     pub p95: f64,
-    /// The most.
+    /// The maximum.
     pub max: f64,
     /// The baseline's median.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub baseline_p50: Option<f64>,
-    /// How far the median has moved from that.
+    /// The change of the median from the baseline's, in percent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub change_percent: Option<f64>,
 }
 
 impl Measurement {
-    /// Every sample has the same quantities, and there is at least one.
+    /// `samples` must not be empty, and every sample must have the same quantities in the same order.
     pub(crate) fn summarise(samples: &[Sample]) -> Vec<Self> {
         let spread = |(index, &(name, unit, _)): (usize, &(&'static str, &'static str, f64))| {
             let mut values: Vec<_> = samples.iter().map(|sample| sample[index].2).collect();
             values.sort_by(f64::total_cmp);
             let rank = |percent: usize| {
-                (values[(values.len() * percent).div_ceil(100).max(1) - 1] * 1e3).round() / 1e3
+                let index = (values.len() * percent).div_ceil(100).max(1) - 1;
+                (values[index] * 1e3).round() / 1e3
             };
             Self {
                 name,

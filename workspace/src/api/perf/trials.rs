@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use protocol::agent::{AgentRequest, Answer, DiskBench};
 use protocol::frame::{self, CHUNK, Frame, Stream};
 
-use super::ready::Readier;
+use super::ready::ReadySampler;
 use super::report::Sample;
 use super::{StartKind, Subject};
 use crate::api::host::Host;
@@ -28,12 +28,12 @@ pub struct Trial<'a> {
     host: &'a Host,
     subject: Subject,
     spec: Spec,
-    readier: Readier,
+    ready_sampler: ReadySampler,
     /// The guest that all samples share. It ends with this process, however that ends.
     guest: Option<(std::sync::Arc<Supervisor>, Workspace)>,
     /// The back end and the image, once a guest has booted.
     pub booted: Option<(Backend, String)>,
-    /// Whether any guest booted its kernel, and was not restored.
+    /// Whether any guest booted its kernel instead of being restored.
     pub any_booted_cold: bool,
 }
 
@@ -45,7 +45,7 @@ fn mib(bytes: u64) -> f64 {
     bytes as f64 / f64::from(MIB)
 }
 
-pub fn succeeded(exit: &Exit) -> Result<()> {
+pub fn check_success(exit: &Exit) -> Result<()> {
     match exit.status.code() {
         0 => Ok(()),
         _ => {
@@ -60,7 +60,7 @@ impl<'a> Trial<'a> {
             host,
             subject,
             spec,
-            readier: Readier::new(start),
+            ready_sampler: ReadySampler::new(start),
             guest: None,
             booted: None,
             any_booted_cold: false,
@@ -70,15 +70,15 @@ impl<'a> Trial<'a> {
     pub fn sample(&mut self) -> Result<Sample> {
         let sample = match self.subject {
             Subject::Boot => self.boot(),
-            Subject::Ready => self.readier.sample(self.host, &self.spec).map(|(sample, status)| {
+            Subject::Ready => self.ready_sampler.sample(self.host, &self.spec).map(|(sample, status)| {
                 self.booted = Some((status.backend, status.verification.resolved_ref.unwrap_or_default()));
                 sample
             }),
             Subject::Exec => exec(&self.workspace()?),
             Subject::Footprint => self.footprint(),
             Subject::Steady => steady(&self.workspace()?),
-            Subject::Disk => disk(&Agent(&*self.workspace()?.remote("measure")?)),
-            Subject::Vsock => vsock(&Agent(&*self.workspace()?.remote("measure")?)),
+            Subject::Disk => disk(&Agent(&*self.workspace()?.control_client("measure")?)),
+            Subject::Vsock => vsock(&Agent(&*self.workspace()?.control_client("measure")?)),
         }?;
         self.any_booted_cold |= sample.iter().any(|(phase, _, time)| *phase == "kernel" && *time > 0.0);
         Ok(sample)
@@ -92,12 +92,13 @@ impl<'a> Trial<'a> {
         self.any_booted_cold |= !vm.was_restored();
         let status = workspace.status()?;
         self.booted = Some((status.backend, status.verification.resolved_ref.unwrap_or_default()));
-        Ok(self.guest.insert((vm, workspace)).1.clone())
+        self.guest = Some((vm, workspace.clone()));
+        Ok(workspace)
     }
 
     fn boot(&mut self) -> Result<Sample> {
         let run = self.host.spawn(&self.spec.clone().entrypoint("true"), &Exec::default())?.wait()?;
-        succeeded(&run.exit)?;
+        check_success(&run.exit)?;
         self.booted = Some((run.backend, run.image.resolved_ref));
         let total = ("total", run.phases.iter().map(|(_, time)| *time).sum());
         Ok(run.phases.into_iter().chain([total]).map(|(name, time)| (name, "ms", ms(time))).collect())
@@ -105,10 +106,9 @@ impl<'a> Trial<'a> {
 
     fn footprint(&mut self) -> Result<Sample> {
         let stats = self.workspace()?.host_stats()?;
-        self.guest
-            .take()
-            .map(|(vm, _)| vm.finish(StopRequest::at_once(State::Stopped, "it was measured")))
-            .transpose()?;
+        if let Some((vm, _)) = self.guest.take() {
+            vm.finish(StopRequest::at_once(State::Stopped, "it was measured"))?;
+        }
         Ok(vec![
             ("resident", "MiB", mib(stats.memory_bytes)),
             ("proportional", "MiB", mib(stats.proportional_memory_bytes)),
@@ -121,13 +121,14 @@ fn exec(workspace: &Workspace) -> Result<Sample> {
     let started = Instant::now();
     let process = workspace.spawn(&Exec::new(["true"]))?;
     let sent = started.elapsed();
-    succeeded(&process.wait()?)?;
+    check_success(&process.wait()?)?;
     let total = started.elapsed();
     Ok(vec![("request", "ms", ms(sent)), ("command", "ms", ms(total - sent)), ("total", "ms", ms(total))])
 }
 
 fn steady(workspace: &Workspace) -> Result<Sample> {
-    let (before, started) = (workspace.host_stats()?, Instant::now());
+    let before = workspace.host_stats()?;
+    let started = Instant::now();
     std::thread::sleep(Duration::from_secs(1));
     let after = workspace.host_stats()?;
     if after.state != State::Running {
@@ -139,15 +140,14 @@ fn steady(workspace: &Workspace) -> Result<Sample> {
 
 fn disk(agent: &Agent<'_>) -> Result<Sample> {
     let per_second = |block, count, write, flush_every| {
-        let drill = DiskBench { span: DISK_SPAN, block, count, write, flush_every };
-        agent
-            .ask::<Duration>(&AgentRequest::DiskBench(drill), AGENT_TIMEOUT)
-            .map(|time| f64::from(count) / time.as_secs_f64())
+        let bench = DiskBench { span: DISK_SPAN, block, count, write, flush_every };
+        let time: Duration = agent.ask(&AgentRequest::DiskBench(bench), AGENT_TIMEOUT)?;
+        Ok::<_, Error>(f64::from(count) / time.as_secs_f64())
     };
-    let whole = DISK_SPAN / MIB;
+    let span_mib = DISK_SPAN / MIB;
     Ok(vec![
-        ("sequential write", "MiB/s", per_second(MIB, whole, true, whole)?),
-        ("sequential read", "MiB/s", per_second(MIB, whole, false, 0)?),
+        ("sequential write", "MiB/s", per_second(MIB, span_mib, true, span_mib)?),
+        ("sequential read", "MiB/s", per_second(MIB, span_mib, false, 0)?),
         ("random write", "ops/s", per_second(PAGE, 256, true, 256)?),
         ("random read", "ops/s", per_second(PAGE, 256, false, 0)?),
         ("write and flush", "ms", 1e3 / per_second(PAGE, 16, true, 1)?),
@@ -156,6 +156,7 @@ fn disk(agent: &Agent<'_>) -> Result<Sample> {
 
 fn vsock(agent: &Agent<'_>) -> Result<Sample> {
     let data = vec![0x5a; CHUNK];
+    // The mean time of a round in which the guest reads `take` bytes and then writes `give` bytes.
     let time = |take: u32, give: u32, rounds: u32| {
         let started = Instant::now();
         let mut frames = agent.begin(&AgentRequest::StreamBench { take, give }, AGENT_TIMEOUT)?;
@@ -172,9 +173,12 @@ fn vsock(agent: &Agent<'_>) -> Result<Sample> {
             {}
             Ok(())
         };
-        (0..rounds).try_for_each(|_| round()).map_err(|error| agent.broke(&error))?;
+        for _ in 0..rounds {
+            round().map_err(|error| agent.broke(&error))?;
+        }
         Ok::<_, Error>(started.elapsed() / rounds)
     };
+
     let rate = |time: Duration| mib(STREAM_LEN.into()) / time.as_secs_f64();
     Ok(vec![
         ("host to guest", "MiB/s", rate(time(STREAM_LEN, 1, 1)?)),
