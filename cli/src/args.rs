@@ -1,4 +1,4 @@
-//! What can be typed.
+//! The top-level parser and the global flags.
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
@@ -35,7 +35,7 @@ pub struct Globals {
     #[arg(long, global = true)]
     json: bool,
 
-    /// The format, given before the verb [default: text on a terminal, else json]
+    /// The output format, given before the verb [default: text on a terminal, else json]
     #[arg(long, value_enum, ignore_case = true, env = "MICROAGENT_OUTPUT", value_name = "FORMAT")]
     output: Option<Format>,
 
@@ -43,7 +43,7 @@ pub struct Globals {
     #[arg(long, global = true, value_enum, ignore_case = true, env = "MICROAGENT_MODE")]
     mode: Option<Mode>,
 
-    /// The microagent that supervises VMs [default: $MICROAGENT_SUPERVISOR, or this one]
+    /// The microagent program that supervises VMs [default: $MICROAGENT_SUPERVISOR, or this one]
     #[arg(long, global = true, value_name = "PATH")]
     supervisor: Option<PathBuf>,
 

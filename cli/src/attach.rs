@@ -26,13 +26,14 @@ const FORWARDED: [(i32, Signal); 6] = [
 ];
 
 /// Three interrupts within this time end a command that ignores them.
-const IMTIMEOUT: Duration = Duration::from_secs(2);
+const INTERRUPT_WINDOW: Duration = Duration::from_secs(2);
 
-/// The size of our terminal, or the usual one if there is none.
+/// The size of our terminal, or 24 by 80 if there is none.
 pub fn terminal_size() -> TerminalSize {
-    let size =
-        tcgetwinsize(io::stdout()).or_else(|_| tcgetwinsize(io::stdin())).ok().filter(|size| size.ws_row > 0);
-    size.map_or(TerminalSize::new(24, 80), |size| TerminalSize::new(size.ws_row, size.ws_col))
+    match tcgetwinsize(io::stdout()).or_else(|_| tcgetwinsize(io::stdin())) {
+        Ok(size) if size.ws_row > 0 => TerminalSize::new(size.ws_row, size.ws_col),
+        _ => TerminalSize::new(24, 80),
+    }
 }
 
 /// Holds our terminal in raw mode, so that the guest's own does the editing and echoing.
@@ -40,7 +41,7 @@ pub struct RawMode(Option<Termios>);
 
 impl RawMode {
     fn enter(wanted: bool) -> Self {
-        let saved = (wanted && io::stdin().is_terminal()).then(|| tcgetattr(io::stdin()).ok()).flatten();
+        let saved = if wanted && io::stdin().is_terminal() { tcgetattr(io::stdin()).ok() } else { None };
         if let Some(mut raw) = saved.clone() {
             raw.make_raw();
             let _ = tcsetattr(io::stdin(), OptionalActions::Now, &raw);
@@ -51,7 +52,9 @@ impl RawMode {
 
 impl Drop for RawMode {
     fn drop(&mut self) {
-        self.0.iter().for_each(|saved| _ = tcsetattr(io::stdin(), OptionalActions::Now, saved));
+        if let Some(saved) = &self.0 {
+            let _ = tcsetattr(io::stdin(), OptionalActions::Now, saved);
+        }
     }
 }
 
@@ -59,7 +62,7 @@ impl Drop for RawMode {
 pub enum Input {
     /// Our stdin, byte for byte.
     Stdin,
-    /// Our stdin, up to the keys that detach.
+    /// Our stdin, until Ctrl-] or Ctrl-P Ctrl-Q detaches.
     Keys,
     File(File),
 }
@@ -69,8 +72,11 @@ pub fn forward_input(process: &mut Process, input: Input, raw: bool) -> Result<R
     let failed = |error| Error::io("cannot attach to the command", &error);
     let signals =
         Signals::new(FORWARDED.map(|(number, _)| number).into_iter().chain([SIGWINCH])).map_err(failed)?;
-    let (mode, controller) = (RawMode::enter(raw), process.controller());
-    let (saved, shell) = (mode.0.clone(), raw.then(|| controller.clone()));
+    let mode = RawMode::enter(raw);
+    let controller = process.controller();
+    let saved = mode.0.clone();
+    let shell = raw.then(|| controller.clone());
+
     thread::Builder::new().spawn(move || forward_signals(signals, &controller, saved)).map_err(failed)?;
     // Neither thread is joined: a stdin that stays open must not delay our exit.
     if let Some(stdin) = process.take_stdin() {
@@ -83,14 +89,14 @@ fn forward_signals(mut signals: Signals, controller: &Controller, saved: Option<
     let mut interrupts: Vec<Instant> = Vec::new();
     for number in signals.forever() {
         if number == SIGINT {
-            interrupts.retain(|at| at.elapsed() < IMTIMEOUT);
+            interrupts.retain(|at| at.elapsed() < INTERRUPT_WINDOW);
             interrupts.push(Instant::now());
             if interrupts.len() == 3 {
                 drop(RawMode(saved));
                 std::process::exit(128 + SIGINT);
             }
         }
-        // A hostile guest can make a send block, and this thread must stay free to give up on it.
+        // A hostile guest can make a send block, and this thread must stay free to handle three interrupts.
         let controller = controller.clone();
         let _ = thread::Builder::new().spawn(move || {
             match FORWARDED.iter().find(|(forwarded, _)| *forwarded == number) {
@@ -101,20 +107,26 @@ fn forward_signals(mut signals: Signals, controller: &Controller, saved: Option<
     }
 }
 
-/// With no `shell` to detach from, the keys only end the input.
+/// Copies `input` to the command. With no `shell` to detach from, the detach keys only end the input.
 fn forward_stdin(input: &Input, mut stdin: Stdin, shell: Option<Controller>) {
-    let (ours, mut buffer, mut keys) = (io::stdin(), vec![0; 256 << 10], DetachKeys::default());
-    let source = if let Input::File(file) = input { file.as_fd() } else { ours.as_fd() };
+    let our_stdin = io::stdin();
+    let source = if let Input::File(file) = input { file.as_fd() } else { our_stdin.as_fd() };
+    let mut buffer = vec![0; 256 << 10];
+    let mut keys = DetachKeys::default();
+
     while let Ok(len @ 1..) = blocking(source, PollFlags::IN, |fd| rustix::io::read(fd, &mut buffer[..])) {
         let (bytes, detaches) = match input {
-            Input::Keys => keys.sift(&buffer[..len]),
+            Input::Keys => keys.filter(&buffer[..len]),
             _ => (buffer[..len].into(), false),
         };
         if stdin.write_all(&bytes).is_err() {
             return;
         }
         if detaches {
-            return shell.iter().for_each(Controller::detach);
+            if let Some(shell) = &shell {
+                shell.detach();
+            }
+            return;
         }
     }
 }
@@ -127,25 +139,34 @@ struct DetachKeys {
 
 impl DetachKeys {
     /// Returns the bytes to pass on, and whether to detach after them.
-    fn sift(&mut self, typed: &[u8]) -> (Cow<'static, [u8]>, bool) {
+    fn filter(&mut self, typed: &[u8]) -> (Cow<'static, [u8]>, bool) {
         const CTRL_P: u8 = 0x10;
+        const CTRL_Q: u8 = 0x11;
+        const CTRL_RIGHT_BRACKET: u8 = 0x1d;
+
         let mut passed = Vec::new();
         for &key in typed {
-            match (std::mem::replace(&mut self.holds_ctrl_p, key == CTRL_P), key) {
-                (_, 0x1d) | (true, 0x11) => return (passed.into(), true),
-                (held, _) => {
-                    passed.extend(held.then_some(CTRL_P).into_iter().chain((key != CTRL_P).then_some(key)))
-                }
+            // A Ctrl-P is held back until the next key shows whether it starts the sequence.
+            let follows_ctrl_p = std::mem::replace(&mut self.holds_ctrl_p, key == CTRL_P);
+            if key == CTRL_RIGHT_BRACKET || (follows_ctrl_p && key == CTRL_Q) {
+                return (passed.into(), true);
+            }
+            if follows_ctrl_p {
+                passed.push(CTRL_P);
+            }
+            if key != CTRL_P {
+                passed.push(key);
             }
         }
         (passed.into(), false)
     }
 }
 
-/// Copies the command's output to ours, unbuffered, until it ends. When a reader goes away, the
-/// command meets the broken pipe that it would have met here.
+/// Copies the command's output to ours, unbuffered, until it ends. When our stdout or stderr is a closed pipe,
+/// the command's is closed too, so that it gets a broken pipe.
 pub fn forward_output(process: &mut Process) -> Result<()> {
-    let (controller, stdout, stderr) = (process.controller(), io::stdout(), io::stderr());
+    let controller = process.controller();
+    let (stdout, stderr) = (io::stdout(), io::stderr());
     let mut closed = Vec::new();
     while let Some((stream, mut bytes)) = process.read() {
         let sink = if stream == Stream::Stdout { stdout.as_fd() } else { stderr.as_fd() };
@@ -188,8 +209,8 @@ mod tests {
     #[test]
     fn detach_keys_are_found_across_reads_and_a_lone_ctrl_p_is_passed_on() {
         let mut keys = DetachKeys::default();
-        let sifted = [&b"a\x10"[..], b"b\x11\x10\x10", b"\x11c"].map(|typed| keys.sift(typed));
-        assert_eq!(sifted, [(b"a".into(), false), (b"\x10b\x11\x10".into(), false), (b"".into(), true)]);
-        assert_eq!(DetachKeys::default().sift(b"x\x1dy"), (b"x".into(), true));
+        let filtered = [&b"a\x10"[..], b"b\x11\x10\x10", b"\x11c"].map(|typed| keys.filter(typed));
+        assert_eq!(filtered, [(b"a".into(), false), (b"\x10b\x11\x10".into(), false), (b"".into(), true)]);
+        assert_eq!(DetachKeys::default().filter(b"x\x1dy"), (b"x".into(), true));
     }
 }

@@ -7,10 +7,11 @@ use clap::{Command, CommandFactory};
 use crate::args::Cli;
 use crate::verbs::GROUPS;
 
-/// The whole command line parser, with that page.
+/// The whole command line parser, with the verbs grouped by task in `--help`.
 pub fn grouped_command() -> Command {
     let command = Cli::command();
-    let (heading, literal) = (*command.get_styles().get_header(), *command.get_styles().get_literal());
+    let heading = *command.get_styles().get_header();
+    let literal = *command.get_styles().get_literal();
 
     let mut verbs = String::new();
     for (title, names) in GROUPS {

@@ -27,10 +27,10 @@ const USAGE: u8 = 2;
 const RETRY_LATER: u8 = 75;
 const TIMED_OUT: u8 = 124;
 
-/// For `run` and `exec`, every other status may be the command's own.
+/// The status of our own failure in `run` and `exec`, where every other status may be the command's.
 const OWN_FAILURE: u8 = 125;
 
-/// What was typed, as far as it bears on reporting an error.
+/// The parts of the command line that decide how an error is reported.
 struct Reporter {
     format: Format,
     runs_a_command: bool,
@@ -42,7 +42,8 @@ pub fn main() -> ExitCode {
     if let Some(code) = microagent::serve_if_helper() {
         return code;
     }
-    let status = match parse(&words()).and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches))) {
+    let parsed = parse(&arguments()).and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
+    let status = match parsed {
         Ok((Cli { globals, verb }, matches)) => {
             let reporter = Reporter::new(&globals, &matches);
             verbs::dispatch(verb, &globals, reporter.format)
@@ -53,31 +54,34 @@ pub fn main() -> ExitCode {
     status.into()
 }
 
-/// Copying the global flags into every verb takes longer than a whole `exec` in the guest. So a line
-/// that starts with its verb is first read by a parser that knows no other. `exec` is short enough
-/// that even listing the others shows.
-fn parse(words: &[OsString]) -> Result<ArgMatches, clap::Error> {
-    let verb = words.get(1).and_then(|word| match word.to_str()? {
+/// Parses the command line. Copying the global flags into every verb takes longer than a whole `exec` in the
+/// guest, so a line that starts with its verb is first tried with a parser for that verb alone. For `exec`, even
+/// building the list of verbs is a measurable cost.
+fn parse(args: &[OsString]) -> Result<ArgMatches, clap::Error> {
+    let verb = args.get(1).and_then(|arg| match arg.to_str()? {
         "exec" => Some(ExecArgs::augment_args(clap::Command::new("exec"))),
         other => Cli::command().find_subcommand(other).cloned(),
     });
-    let narrow = verb.map(|verb| Globals::augment_args(clap::Command::new("microagent")).subcommand(verb));
-    narrow
-        .and_then(|narrow| narrow.try_get_matches_from(words).ok())
-        .map_or_else(|| help::grouped_command().try_get_matches_from(words), Ok)
+    if let Some(verb) = verb {
+        let parser = Globals::augment_args(clap::Command::new("microagent")).subcommand(verb);
+        if let Ok(matches) = parser.try_get_matches_from(args) {
+            return Ok(matches);
+        }
+    }
+    help::grouped_command().try_get_matches_from(args)
 }
 
 fn status_for(error: &Error) -> u8 {
     if error.is_retryable() { RETRY_LATER } else { FAILED }
 }
 
-/// Under the name `microagent-supervisor`, the verb is implied.
-fn words() -> Vec<OsString> {
-    let mut words: Vec<_> = std::env::args_os().collect();
-    if words.first().is_some_and(|program| Path::new(program).ends_with("microagent-supervisor")) {
-        words.insert(1, "supervisor".into());
+/// The program's arguments. Under the name `microagent-supervisor`, the `supervisor` verb is implied.
+fn arguments() -> Vec<OsString> {
+    let mut args: Vec<_> = std::env::args_os().collect();
+    if args.first().is_some_and(|program| Path::new(program).ends_with("microagent-supervisor")) {
+        args.insert(1, "supervisor".into());
     }
-    words
+    args
 }
 
 impl Reporter {
@@ -104,8 +108,9 @@ fn report_usage(error: &clap::Error) -> u8 {
         let _ = error.print();
         return 0;
     }
-    // Read what can be read of the line, to learn how its author wants errors reported.
-    let partial = Cli::command().ignore_errors(true).try_get_matches_from(words()).unwrap_or_default();
+
+    // Parse as much of the line as possible, to learn which format the error should have.
+    let partial = Cli::command().ignore_errors(true).try_get_matches_from(arguments()).unwrap_or_default();
     let reporter = Reporter::new(&Globals::from_arg_matches(&partial).unwrap_or_default(), &partial);
     if reporter.format == Format::Text
         || error.kind() == clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
@@ -114,7 +119,7 @@ fn report_usage(error: &clap::Error) -> u8 {
         return reporter.status(USAGE);
     }
     reporter.report(
-        &Error::new(ErrorKind::Permanent, render::usage_fault(error), "Add --help to see the usage."),
+        &Error::new(ErrorKind::Permanent, render::usage_message(error), "Add --help to see the usage."),
         USAGE,
     )
 }

@@ -17,8 +17,12 @@ pub struct Bars {
 impl Bars {
     /// For programs there are no bars, and each notice is a line of JSON.
     pub fn new(for_programs: bool) -> Self {
-        let hidden = || MultiProgress::with_draw_target(ProgressDrawTarget::hidden()).into();
-        Self { bars: for_programs.then(hidden).unwrap_or_default(), for_programs }
+        let bars = if for_programs {
+            OnceLock::from(MultiProgress::with_draw_target(ProgressDrawTarget::hidden()))
+        } else {
+            OnceLock::new()
+        };
+        Self { bars, for_programs }
     }
 }
 

@@ -16,19 +16,19 @@ pub enum Format {
 }
 
 impl Format {
-    /// Prints `value` as JSON, or the lines that `text` makes. A reader that has gone is no error.
+    /// Prints `value` as JSON, or the lines that `text` makes. A closed pipe is not an error.
     pub fn print(self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
         let rendered = match self {
             Self::Json => serde_json::to_string_pretty(value).map_err(io::Error::from),
             Self::Text => Ok(text()),
         };
-        finish(rendered.and_then(|rendered| writeln!(io::stdout(), "{rendered}"))).map(drop)
+        check_stdout_write(rendered.and_then(|rendered| writeln!(io::stdout(), "{rendered}"))).map(drop)
     }
 
-    /// Prints one of a series, on one line if it is JSON. Returns false once the reader has gone.
+    /// Prints one item of a series, on one line if it is JSON. Returns false once the pipe is closed.
     pub fn print_next(self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<bool> {
         let rendered = if self == Self::Json { json!(value).to_string() } else { text() };
-        finish(writeln!(io::stdout(), "{rendered}"))
+        check_stdout_write(writeln!(io::stdout(), "{rendered}"))
     }
 
     pub fn error(self, error: &Error, correlation_id: Option<&str>) {
@@ -43,8 +43,8 @@ impl Format {
     }
 }
 
-/// Whether output that has been written still has a reader.
-pub fn finish(written: io::Result<()>) -> Result<bool> {
+/// Checks a write to stdout. Returns false if the pipe is closed, which is not an error.
+pub fn check_stdout_write(written: io::Result<()>) -> Result<bool> {
     match written {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(write_error(Stream::Stdout, &error)),
         written => Ok(written.is_ok()),
@@ -65,8 +65,8 @@ pub fn write_error(stream: Stream, error: &io::Error) -> Error {
     }
 }
 
-/// What is wrong with some flags, without the usage that follows it.
-pub fn usage_fault(error: &clap::Error) -> String {
+/// The message of a clap error, without the usage that follows it.
+pub fn usage_message(error: &clap::Error) -> String {
     error.to_string().trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().into()
 }
 
@@ -74,13 +74,13 @@ pub fn to_stderr(line: &impl std::fmt::Display) {
     let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
-/// Something that the user should know, apart from the output.
+/// Prints a notice on stderr.
 pub fn notice(message: &str) {
     to_stderr(&format_args!("microagent: {message}"));
 }
 
-/// Lines up values beside their names, and leaves out those that are empty.
-pub fn sheet<const N: usize>(rows: [(&str, String); N]) -> String {
+/// Formats name and value pairs in two columns, and leaves out empty values.
+pub fn key_values<const N: usize>(rows: [(&str, String); N]) -> String {
     let line = |(name, value): (&str, String)| {
         format!("{name:14}{}", escape_controls(&value, "\n").replace('\n', "\n              "))
     };
@@ -89,11 +89,11 @@ pub fn sheet<const N: usize>(rows: [(&str, String); N]) -> String {
 
 /// Lines up `rows` under `headings`.
 pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = [headings.map(str::to_owned)]
-        .into_iter()
-        .chain(rows.into_iter().map(|row| row.map(|cell| escape_controls(&cell, ""))))
-        .collect();
-    let width = |column: usize| rows.iter().map(|row| measure_text_width(&row[column])).max().unwrap_or(0);
+    let mut all_rows = vec![headings.map(str::to_owned)];
+    all_rows.extend(rows.into_iter().map(|row| row.map(|cell| escape_controls(&cell, ""))));
+
+    let width =
+        |column: usize| all_rows.iter().map(|row| measure_text_width(&row[column])).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(width);
     let line = |row: &[String; N]| {
         let cells = row
@@ -102,5 +102,5 @@ pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item =
             .map(|(cell, width)| console::pad_str(cell, width + 2, console::Alignment::Left, None));
         cells.collect::<String>().trim_end().to_owned()
     };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+    all_rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }

@@ -23,7 +23,7 @@ pub const GROUPS: [(&str, &[&str]); 8] = [
     ("Set up this host", &["setup", "doctor", "kernel", "perf", "profiles", "completions", "version"]),
 ];
 
-// Only the flags of the verb that was typed are built, which `exec` would otherwise wait for.
+// `defer` builds only the flags of the verb that was typed, which keeps `exec` quick to start.
 #[derive(Subcommand)]
 #[command(defer = true)]
 pub enum Verb {

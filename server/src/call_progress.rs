@@ -1,4 +1,4 @@
-//! What one call is busy with, and what it has had to say.
+//! The current step and the notices of one call.
 
 use std::sync::Arc;
 
@@ -10,19 +10,23 @@ const MAX_NOTICES: usize = 20;
 #[derive(Clone)]
 pub struct CallProgress {
     shared: Arc<Mutex<Shared>>,
-    /// The operator hears notices too.
+    /// The server's log, which gets every notice too.
     log: Arc<dyn Progress>,
 }
 
 #[derive(Default)]
 struct Shared {
     notices: Vec<String>,
-    /// The latest step: what it is, how much is done, and how much there is.
+    /// The current step: its label, how much is done, and the total.
     step: Option<(String, u64, Option<u64>)>,
     steps_begun: u64,
 }
 
-struct Step(Arc<Mutex<Shared>>, u64);
+struct Step {
+    shared: Arc<Mutex<Shared>>,
+    /// The value of `steps_begun` when this began. Only the newest step is reported.
+    number: u64,
+}
 
 impl CallProgress {
     pub fn new(log: Arc<dyn Progress>) -> Self {
@@ -45,21 +49,24 @@ impl Progress for CallProgress {
     fn notice(&self, message: &str) {
         self.log.notice(message);
         let notices = &mut self.shared.lock().notices;
-        notices.extend((notices.len() < MAX_NOTICES).then(|| message.into()));
+        if notices.len() < MAX_NOTICES {
+            notices.push(message.into());
+        }
     }
 
     fn begin(&self, label: &str, amount: Amount) -> Box<dyn Task> {
         let total = if let Amount::Bytes(total) | Amount::Items(total) = amount { Some(total) } else { None };
         let mut shared = self.shared.lock();
-        (shared.step, shared.steps_begun) = (Some((label.into(), 0, total)), shared.steps_begun + 1);
-        Box::new(Step(self.shared.clone(), shared.steps_begun))
+        shared.step = Some((label.into(), 0, total));
+        shared.steps_begun += 1;
+        Box::new(Step { shared: self.shared.clone(), number: shared.steps_begun })
     }
 }
 
 impl Task for Step {
     fn advance(&self, by: u64) {
-        if let Shared { step: Some((_, done, _)), steps_begun, .. } = &mut *self.0.lock()
-            && *steps_begun == self.1
+        if let Shared { step: Some((_, done, _)), steps_begun, .. } = &mut *self.shared.lock()
+            && *steps_begun == self.number
         {
             *done += by;
         }
@@ -68,8 +75,8 @@ impl Task for Step {
 
 impl Drop for Step {
     fn drop(&mut self) {
-        let mut shared = self.0.lock();
-        if shared.steps_begun == self.1 {
+        let mut shared = self.shared.lock();
+        if shared.steps_begun == self.number {
             shared.step = None;
         }
     }

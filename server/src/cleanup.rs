@@ -4,8 +4,8 @@ use std::thread;
 
 use microagent::{Caller, ErrorKind, Filter, Host, Listing, Progress, Result, State};
 
-/// Each deletion may wait for a guest to shut down, or boot one to look for unsynced work.
-const AT_ONCE: usize = 8;
+/// How many deletions run at once. Each may wait for a guest to shut down, or boot one to check for unsynced work.
+const MAX_PARALLEL_DELETES: usize = 8;
 
 #[derive(clap::Args)]
 #[group(id = "cleanup")]
@@ -34,14 +34,13 @@ fn delete_matching(host: &Host, filters: &[Filter], force: bool, log: &dyn Progr
     listings.retain(|listing| listing.state != State::Quarantined);
 
     let mut outcomes = Vec::new();
-    for batch in listings.chunks(AT_ONCE) {
+    for batch in listings.chunks(MAX_PARALLEL_DELETES) {
         thread::scope(|scope| {
             let workers: Vec<_> =
                 batch.iter().map(|listing| scope.spawn(move || delete(host, listing, force, log))).collect();
-            let joined = workers.into_iter().map(|worker| worker.join());
-            outcomes.extend(
-                joined.map(|outcome| outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
-            );
+            for worker in workers {
+                outcomes.push(worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            }
         });
     }
     outcomes.into_iter().collect()
@@ -49,9 +48,9 @@ fn delete_matching(host: &Host, filters: &[Filter], force: bool, log: &dyn Progr
 
 fn delete(host: &Host, listing: &Listing, force: bool, log: &dyn Progress) -> Result<()> {
     let workspace = host.workspace(&listing.name)?;
-    let Err(refusal) = workspace.delete(force) else { return Ok(()) };
+    let Err(error) = workspace.delete(force) else { return Ok(()) };
 
-    log.notice(&format!("kept the workspace {}: {refusal}. {}", listing.name, refusal.remediation()));
+    log.notice(&format!("kept the workspace {}: {error}. {}", listing.name, error.remediation()));
     workspace.caller(Caller::default().reason("its server ended, and could not delete it")).halt()?;
-    if refusal.kind() == ErrorKind::Conflict { Ok(()) } else { Err(refusal) }
+    if error.kind() == ErrorKind::Conflict { Ok(()) } else { Err(error) }
 }

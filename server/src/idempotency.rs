@@ -1,4 +1,4 @@
-//! The answers to calls that had an idempotency key, for as long as the server lives and has room.
+//! An in-memory cache of the answers to calls that had an idempotency key.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,15 +17,16 @@ const MAX_KEYS: usize = 1024;
 const MAX_BYTES: usize = 32 << 20;
 const MAX_KEY_LEN: usize = 255;
 
-/// How soon a repeat that is waiting notices that its caller has gone.
-const WAIT_SLICE: Duration = Duration::from_millis(200);
+/// How often a repeated call that is waiting checks whether its caller has gone.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Oldest first.
+/// One slot for each key, oldest first.
 #[derive(Default)]
 pub struct IdempotencyKeys(Mutex<VecDeque<Arc<Slot>>>);
 
 struct Slot {
     key: String,
+    /// The SHA-256 of the operation's name and arguments.
     request: [u8; 32],
     /// Locked while the call runs, so that a repeat waits for it.
     answer: Mutex<Option<Result<Value>>>,
@@ -39,7 +40,7 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    /// What a repeat is told. With nothing, the repeat does the work again.
+    /// The answer to give a repeated call. `None` means that the repeat runs the operation again.
     fn replay(&self) -> Option<Result<Value>> {
         match &self.answer {
             Err(error) if error.is_retryable() => self.has_started_command.then(|| {
@@ -54,7 +55,7 @@ impl Attempt {
 }
 
 impl IdempotencyKeys {
-    /// Does `work`, unless this key already has an answer. While another call with the key is at work, this
+    /// Does `work`, unless this key already has an answer. While another call with the key is running, this
     /// waits for it, or until `caller_left` is cancelled.
     pub fn once(
         &self,
@@ -68,7 +69,7 @@ impl IdempotencyKeys {
         let slot = self.slot(key, Sha256::digest(request.to_string()).into())?;
 
         let mut kept = loop {
-            match slot.answer.try_lock_for(WAIT_SLICE) {
+            match slot.answer.try_lock_for(POLL_INTERVAL) {
                 Some(kept) => break kept,
                 None if caller_left.is_cancelled() => {
                     return Err(Error::new(ErrorKind::Transient, "it was cancelled", "Ask again."));
@@ -86,6 +87,7 @@ impl IdempotencyKeys {
         attempt.answer
     }
 
+    /// Finds or adds the slot for `key`. Adding one evicts the oldest idle slots if the cache is full.
     fn slot(&self, key: &str, request: [u8; 32]) -> Result<Arc<Slot>> {
         if !(1..=MAX_KEY_LEN).contains(&key.len()) {
             return Err(invalid(
@@ -93,21 +95,29 @@ impl IdempotencyKeys {
                 "Give one such as a UUID.",
             ));
         }
+
         let mut slots = self.0.lock();
         if let Some(slot) = slots.iter().find(|slot| slot.key == key) {
-            let message = "this idempotency_key was given with another call, or other arguments";
-            let reused = || Error::new(ErrorKind::Conflict, message, "Give each new call a new key.");
-            return (slot.request == request).then(|| slot.clone()).ok_or_else(reused);
+            if slot.request != request {
+                let message = "this idempotency_key was given with another call, or other arguments";
+                return Err(Error::new(ErrorKind::Conflict, message, "Give each new call a new key."));
+            }
+            return Ok(slot.clone());
         }
+
         let size = |slot: &Slot| slot.size.load(Ordering::Relaxed);
-        let (mut count, mut bytes) = (slots.len(), slots.iter().map(|slot| size(slot)).sum::<usize>());
+        let mut count = slots.len();
+        let mut bytes: usize = slots.iter().map(|slot| size(slot)).sum();
         slots.retain(|slot| {
-            let stays = count < MAX_KEYS && bytes <= MAX_BYTES || Arc::strong_count(slot) > 1;
+            let has_room = count < MAX_KEYS && bytes <= MAX_BYTES;
+            let stays = has_room || Arc::strong_count(slot) > 1;
             if !stays {
-                (count, bytes) = (count - 1, bytes.saturating_sub(size(slot)));
+                count -= 1;
+                bytes = bytes.saturating_sub(size(slot));
             }
             stays
         });
+
         let slot = Arc::new(Slot { key: key.into(), request, answer: Mutex::default(), size: 0.into() });
         slots.push_back(slot.clone());
         Ok(slot)
@@ -127,7 +137,9 @@ mod tests {
         };
         assert_eq!(call("a", Err(Error::new(ErrorKind::Transient, "", ""))), None);
         assert_eq!([call("a", Ok(json!(1))), call("a", Ok(json!(2)))], [Some(json!(1)), Some(json!(1))]);
-        (1..MAX_KEYS).for_each(|key| _ = call(&key.to_string(), Ok(json!(0))));
+        for key in 1..MAX_KEYS {
+            call(&key.to_string(), Ok(json!(0)));
+        }
         assert_eq!(call("a", Ok(json!(3))), Some(json!(1)));
         call("large", Ok("x".repeat(MAX_BYTES).into()));
         assert_eq!(call("a", Ok(json!(4))), Some(json!(4)));

@@ -25,14 +25,14 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::service::Service;
 
-/// What to speak.
+/// The protocol to serve.
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
 #[expect(missing_docs, reason = "clap would show a comment on a flattened field")]
 pub enum Protocol {
-    /// Speak the Model Context Protocol on stdin and stdout
+    /// Serve the Model Context Protocol on stdin and stdout
     Mcp(Options),
-    /// Speak HTTP, on loopback or a Unix socket
+    /// Serve HTTP, on loopback or a Unix socket
     Http {
         #[command(flatten)]
         http: http::Options,
@@ -45,7 +45,7 @@ pub enum Protocol {
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct Options {
-    /// The most calls to work on at once; more are refused, to be tried again
+    /// The most calls to run at once; more are refused with a retryable error
     #[arg(long, value_name = "COUNT", default_value = "128", value_parser = clap::value_parser!(u16).range(1..))]
     max_requests: u16,
 
@@ -63,11 +63,11 @@ pub struct Options {
 /// Where the HTTP server is, once it takes connections.
 #[derive(serde::Serialize)]
 pub struct Listening {
-    /// Its address.
+    /// The server's address.
     pub url: String,
-    /// The file that holds its token.
+    /// The file that holds the bearer token.
     pub token_file: String,
-    /// Its process.
+    /// The server's process ID.
     pub pid: u32,
 }
 
@@ -91,10 +91,12 @@ pub fn serve(
             return Err(Error::new(ErrorKind::Permanent, message, "Give one or the other."));
         }
     };
+
     // Each call holds a few descriptors. If this fails, calls past the old limit are told to try again.
     let files = getrlimit(Resource::Nofile);
-    let most = files.maximum.map_or(1 << 16, |most| most.min(1 << 16));
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.current.map(|now| now.max(most)), ..files });
+    let wanted = files.maximum.map_or(1 << 16, |maximum| maximum.min(1 << 16));
+    let current = files.current.map(|current| current.max(wanted));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current, ..files });
 
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.enable_all().max_blocking_threads(usize::from(options.max_requests) + 4).build();
@@ -109,13 +111,16 @@ pub fn serve(
         service.finish().await;
         served
     });
+
     // A read of stdin cannot be interrupted.
     runtime.shutdown_background();
-    served.and_then(|()| cleanup::run(&host, &options.cleanup, &service.progress()))
+    served?;
+    cleanup::run(&host, &options.cleanup, &service.progress())
 }
 
 fn interruption() -> std::io::Result<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     Ok(async move {
         tokio::select! {
             _ = interrupt.recv() => {}

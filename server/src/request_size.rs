@@ -2,10 +2,11 @@
 
 use microagent::{Error, ErrorKind, Result};
 
-/// The most bytes.
+/// The maximum size of a request, in bytes.
 pub const MAX_REQUEST_LEN: usize = 16 << 20;
 
-/// The most values, in all its lists and objects. A parsed value takes some 70 bytes, and its text as few as 2.
+/// The maximum number of values in a request's lists and objects. A parsed value takes about 70 bytes, and its
+/// text as few as 2.
 const MAX_VALUES: usize = 100_000;
 
 pub fn too_large() -> Error {
@@ -15,7 +16,9 @@ pub fn too_large() -> Error {
 
 /// Refuses JSON that has too many values, without parsing it. A comma or a closing bracket follows each value.
 pub fn check_value_count(json: &[u8]) -> Result<()> {
-    let (mut bytes, mut in_string, mut values) = (json.iter(), false, 0);
+    let mut bytes = json.iter();
+    let mut in_string = false;
+    let mut values = 0;
     while let Some(byte) = bytes.next() {
         match byte {
             b'"' => in_string = !in_string,

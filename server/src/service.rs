@@ -13,7 +13,7 @@ use super::call_progress::CallProgress;
 use super::idempotency::{Attempt, IdempotencyKeys};
 use super::operations::{Call, IDEMPOTENCY_KEY, Operation, Transport};
 
-/// How long cancelled calls get to clear up when the server ends. A pull may take longer, and is abandoned.
+/// How long cancelled calls get to clean up when the server ends. A pull may take longer, and is abandoned.
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct Service {
@@ -22,10 +22,10 @@ pub struct Service {
     pub max_requests: u16,
     idempotency: IdempotencyKeys,
     pub log: Arc<dyn Progress>,
-    ending: CancellationToken,
+    shutdown: CancellationToken,
 }
 
-/// Room for one call.
+/// Permission to run one call, which counts against `max_requests`.
 pub struct Permit(#[expect(dead_code, reason = "it is only held")] OwnedSemaphorePermit);
 
 struct CancelOnDrop(Cancel);
@@ -65,7 +65,7 @@ impl Service {
             max_requests,
             idempotency: IdempotencyKeys::default(),
             log,
-            ending: CancellationToken::new(),
+            shutdown: CancellationToken::new(),
         }
     }
 
@@ -80,8 +80,8 @@ impl Service {
         })
     }
 
-    /// Dropping the future cancels the call, which keeps its place until it has cleared up. A call with an
-    /// idempotency key goes on instead, since its caller may come back for the answer.
+    /// Runs an operation. Dropping the future cancels the call, which holds its permit until it has cleaned up. A
+    /// call with an idempotency key keeps running instead, since its caller may come back for the answer.
     pub async fn call(
         self: Arc<Self>,
         permit: Permit,
@@ -107,9 +107,9 @@ impl Service {
             })
         });
 
-        // This task outlives a dropped future, so that the server's end still cancels the call.
+        // This task outlives a dropped future, so that shutting the server down still cancels the call.
         let watcher = tokio::spawn(async move {
-            match self.ending.run_until_cancelled(&mut worker).await {
+            match self.shutdown.run_until_cancelled(&mut worker).await {
                 Some(ended) => ended,
                 None => {
                     cancel.cancel();
@@ -124,7 +124,7 @@ impl Service {
     }
 
     pub fn cancel_all(&self) {
-        self.ending.cancel();
+        self.shutdown.cancel();
     }
 
     /// Cancels every call, and waits for them.

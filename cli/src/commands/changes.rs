@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 
 use base::text::escape_controls;
 use microagent::frontend::{SyncRequest, Target, success};
-use microagent::{Change, ChangeKind, Diff, Error, ErrorKind, FolderDiff, Host, Result, SkipReason, some_of};
+use microagent::{
+    Change, ChangeKind, Diff, Error, ErrorKind, FolderDiff, Host, Result, SkipReason, Workspace, some_of,
+};
 use serde_json::json;
 
 use crate::render::{Format, notice, table};
@@ -16,7 +18,7 @@ const MAX_PATCH_IN_JSON: usize = 64 << 20;
 pub struct DiffArgs {
     #[command(flatten)]
     target: Target,
-    /// Show only these, even if they are ignored; each from the top of its folder, or absolute
+    /// Show only these paths, even if ignored; each relative to the top of its folder, or absolute
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// List the changed files, which is the default
@@ -33,30 +35,9 @@ pub struct DiffArgs {
 pub fn diff(host: &Host, args: DiffArgs, format: Format) -> Result<u8> {
     let workspace = args.target.open(host)?;
     if let Some(file) = &args.bundle {
-        let folder = match &args.paths[..] {
-            [] | [_] => args.paths.first().map(PathBuf::as_path),
-            _ => {
-                return Err(Error::new(
-                    ErrorKind::Permanent,
-                    "a bundle is for one folder",
-                    "Name only that.",
-                ));
-            }
-        };
-        let commits = workspace.bundle(folder, file)?;
-        let text = || {
-            match commits {
-            0 => "That repository has no new commits, so no bundle was written. For one inside it, add its path".into(),
-            _ => format!(
-                "Wrote {}; get them with `{}`",
-                count(commits as usize, "commit"),
-                fetch_command(file, workspace.name())
-            ),
-        }
-        };
-        let bundle = (commits > 0).then(|| file.to_string_lossy());
-        return format.print(&json!({ "ok": true, "commits": commits, "bundle": bundle }), text).map(|()| 0);
+        return bundle(&workspace, &args.paths, file, format);
     }
+
     let diff = workspace.diff(&args.paths)?;
     if args.patch && format == Format::Text {
         diff.write_patch(BufWriter::new(io::stdout().lock()))?;
@@ -67,12 +48,33 @@ pub fn diff(host: &Host, args: DiffArgs, format: Format) -> Result<u8> {
     if args.patch {
         document["patch"] = patch_in_memory(&diff)?.into();
     }
-    format
-        .print(&document, || format!("{}\nDigest {}", describe(&diff, workspace.name()), diff.digest))
-        .map(|()| 0)
+    format.print(&document, || format!("{}\nDigest {}", describe(&diff, workspace.name()), diff.digest))?;
+    Ok(0)
 }
 
-/// `+` lets a second bundle replace commits that the guest has amended since the first.
+/// `diff --bundle`.
+fn bundle(workspace: &Workspace, paths: &[PathBuf], file: &Path, format: Format) -> Result<u8> {
+    const NO_COMMITS: &str =
+        "That repository has no new commits, so no bundle was written. For one inside it, add its path";
+    if paths.len() > 1 {
+        return Err(Error::new(ErrorKind::Permanent, "a bundle is for one folder", "Name only that."));
+    }
+    let commits = workspace.bundle(paths.first().map(PathBuf::as_path), file)?;
+
+    let text = || match commits {
+        0 => NO_COMMITS.into(),
+        _ => format!(
+            "Wrote {}; get them with `{}`",
+            count(commits as usize, "commit"),
+            fetch_command(file, workspace.name())
+        ),
+    };
+    let bundle = (commits > 0).then(|| file.to_string_lossy());
+    format.print(&json!({ "ok": true, "commits": commits, "bundle": bundle }), text)?;
+    Ok(0)
+}
+
+/// The git command that fetches a bundle. `+` lets a later bundle replace commits that the guest has amended.
 fn fetch_command(bundle: &Path, name: &str) -> String {
     let path = std::path::absolute(bundle).unwrap_or(bundle.into());
     let path =
@@ -89,27 +91,29 @@ fn patch_in_memory(diff: &Diff) -> Result<String> {
 }
 
 pub fn sync(host: &Host, args: SyncRequest, format: Format) -> Result<u8> {
-    let (workspace, is_dry_run) = (args.target.open(host)?, args.options.is_dry_run());
+    let workspace = args.target.open(host)?;
+    let is_dry_run = args.options.is_dry_run();
     let diff = workspace.sync(&args.options)?;
-    let (mut document, verdict) = (success(&diff), check_conflicts(&diff, workspace.name()));
-    (document["ok"], document["dry_run"]) = (verdict.is_ok().into(), is_dry_run.into());
+    let conflict_check = check_conflicts(&diff, workspace.name());
+
+    let mut document = success(&diff);
+    document["ok"] = conflict_check.is_ok().into();
+    document["dry_run"] = is_dry_run.into();
     let verb = if is_dry_run { "Would sync" } else { "Synced" };
     format.print(&document, || format!("{}\n{verb} {}", describe(&diff, workspace.name()), synced(&diff)))?;
-    verdict.map(|()| 0)
+    conflict_check.map(|()| 0)
 }
 
-/// What `run --sync` says.
-pub fn announce(diff: &Diff) {
+/// Prints the notice of what `run --sync` has synced.
+pub fn report_synced(diff: &Diff) {
     let skipped = diff.folders.iter().flat_map(|folder| &folder.skipped).map(|skipped| &*skipped.path);
     let skipped = some_of(skipped).map_or(String::new(), |paths| format!(", and skipped {paths}"));
     notice(&format!("synced {}{skipped}", synced(diff)));
 }
 
 fn synced(diff: &Diff) -> String {
-    count(
-        diff.folders.iter().flat_map(|folder| &folder.changes).filter(|change| !change.conflict).count(),
-        "change",
-    )
+    let changes = diff.folders.iter().flat_map(|folder| &folder.changes);
+    count(changes.filter(|change| !change.conflict).count(), "change")
 }
 
 pub fn check_conflicts(diff: &Diff, name: &str) -> Result<()> {
@@ -140,18 +144,20 @@ fn describe_folder(folder: &FolderDiff, name: &str) -> String {
             ChangeKind::Deleted => "deleted",
             _ => "modified",
         };
-        let lines = change
-            .insertions
-            .zip(change.deletions)
-            .map_or("binary".into(), |(more, fewer)| format!("+{more} -{fewer}"));
+        let lines = match (change.insertions, change.deletions) {
+            (Some(insertions), Some(deletions)) => format!("+{insertions} -{deletions}"),
+            _ => "binary".into(),
+        };
         [kind.into(), lines, change.path.to_string_lossy().into()]
     };
     let mut lines =
         vec![escape_controls(&format!("{}, from {}", folder.mountpoint, folder.source.display()), "")];
-    lines.push(match folder.changes.is_empty() {
-        true => "No changes".into(),
-        false => table(["CHANGE", "LINES", "PATH"], folder.changes.iter().map(row)),
-    });
+    if folder.changes.is_empty() {
+        lines.push("No changes".into());
+    } else {
+        lines.push(table(["CHANGE", "LINES", "PATH"], folder.changes.iter().map(row)));
+    }
+
     for (reason, label) in [
         (SkipReason::Ignored, "Ignored, unless named"),
         (SkipReason::Excluded, "Excluded"),
@@ -160,16 +166,20 @@ fn describe_folder(folder: &FolderDiff, name: &str) -> String {
     ] {
         let skipped =
             folder.skipped.iter().filter(|skipped| skipped.reason == reason && skipped.files.is_none());
-        lines.extend(some_of(skipped.map(|skipped| &*skipped.path)).map(|paths| format!("{label}: {paths}")));
+        if let Some(paths) = some_of(skipped.map(|skipped| &*skipped.path)) {
+            lines.push(format!("{label}: {paths}"));
+        }
     }
+
     let hidden = folder.skipped.iter().filter(|skipped| skipped.files.is_some());
     let files = count(hidden.clone().filter_map(|skipped| skipped.files).sum::<u64>() as usize, "file");
-    let paths = some_of(hidden.map(|skipped| &*skipped.path));
-    lines.extend(
-        paths.map(|paths| format!("Ignored by the guest's own rules, unless named: {files} in {paths}")),
-    );
-    lines.extend(folder.commits.then(|| {
-        format!("Its git history has moved: `microagent diff {name} --bundle FILE` saves new commits")
-    }));
+    if let Some(paths) = some_of(hidden.map(|skipped| &*skipped.path)) {
+        lines.push(format!("Ignored by the guest's own rules, unless named: {files} in {paths}"));
+    }
+    if folder.commits {
+        lines.push(format!(
+            "Its git history has moved: `microagent diff {name} --bundle FILE` saves new commits"
+        ));
+    }
     lines.join("\n")
 }

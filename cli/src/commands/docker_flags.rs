@@ -4,7 +4,7 @@ use microagent::{Error, ErrorKind, Result};
 
 #[derive(clap::Args)]
 pub struct DockerFlags {
-    /// Every guest has an init that reaps orphans and passes signals on
+    /// Ignored, since every guest has an init that reaps orphans and forwards signals
     #[arg(long, hide = true)]
     init: bool,
 

@@ -7,7 +7,7 @@ use microagent::frontend::Target;
 use microagent::{Action, Decision, Egress, Host, Network, NetworkMode, Result, SecretInfo};
 
 use super::inspect::print_series;
-use crate::render::{Format, notice, sheet};
+use crate::render::{Format, key_values, notice};
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
@@ -16,7 +16,7 @@ pub struct EgressArgs {
     #[arg(required = true)]
     name: Option<String>,
 
-    /// Keep printing until it ends. JSON is then one object on each line
+    /// Keep printing until the workspace ends. JSON is then one object on each line
     #[arg(short, long)]
     follow: bool,
 
@@ -51,10 +51,12 @@ pub fn run(host: &Host, args: EgressArgs, format: Format) -> Result<u8> {
             Verb::Add { target, egress, ca_cert } => target.open(host)?.add_egress(&egress, &ca_cert)?,
             Verb::Set { target, egress } => target.open(host)?.set_egress(&egress)?,
         };
-        return format.print(&status, || sheet([("Network", describe(&status.network))])).map(|()| 0);
+        return format.print(&status, || key_values([("Network", describe(&status.network))])).map(|()| 0);
     }
+
     let name = args.name.unwrap_or_default();
-    let (decisions, has_denial) = (host.workspace(&name)?.decisions(args.follow)?, Cell::new(false));
+    let decisions = host.workspace(&name)?.decisions(args.follow)?;
+    let has_denial = Cell::new(false);
     let line = |one: &Decision| {
         has_denial.set(has_denial.get() || one.action == Action::Deny);
         format!("{}  {one}", one.at)
@@ -68,7 +70,7 @@ pub fn run(host: &Host, args: EgressArgs, format: Format) -> Result<u8> {
     Ok(status)
 }
 
-/// Its mode, and then a line for each rule and port.
+/// The network's mode, and then a line for each rule and port.
 pub fn describe(network: &Network) -> String {
     let reach = match network.mode {
         NetworkMode::User if network.lock_allowlist => ": only what is allowed",
@@ -87,9 +89,12 @@ pub fn describe(network: &Network) -> String {
 }
 
 pub fn describe_secrets(secrets: &[SecretInfo]) -> String {
-    let line = |secret: &SecretInfo| match secret.deliver {
-        true => format!("{}, delivered", secret.name),
-        false => format!("{}, for {}", secret.name, secret.hosts.join(", ")),
+    let line = |secret: &SecretInfo| {
+        if secret.deliver {
+            format!("{}, delivered", secret.name)
+        } else {
+            format!("{}, for {}", secret.name, secret.hosts.join(", "))
+        }
     };
     secrets.iter().map(line).collect::<Vec<_>>().join("\n")
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::IsTerminal;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use microagent::frontend::Target;
 use microagent::{Error, Exec, Exit, ExitStatus, Host, Process, Result};
@@ -24,7 +24,8 @@ pub struct Streams {
 
 impl Streams {
     pub fn apply(&self, exec: Exec) -> Exec {
-        self.tty.then(attach::terminal_size).into_iter().fold(exec.stdin(self.interactive), Exec::terminal)
+        let exec = exec.stdin(self.interactive);
+        if self.tty { exec.terminal(attach::terminal_size()) } else { exec }
     }
 
     pub fn is_raw(&self) -> bool {
@@ -44,7 +45,7 @@ pub struct ExecArgs {
     #[command(flatten)]
     streams: Streams,
 
-    /// Pass this file to the command as its stdin; - is ours
+    /// Pass this file to the command as its stdin; - means this program's stdin
     #[arg(long, value_name = "PATH")]
     stdin: Option<PathBuf>,
 
@@ -52,7 +53,7 @@ pub struct ExecArgs {
     #[arg(short, long, conflicts_with_all = ["interactive", "stdin"])]
     detach: bool,
 
-    /// Output always streams
+    /// Ignored, since output always streams
     #[arg(long, hide = true)]
     stream: bool,
 
@@ -75,44 +76,41 @@ pub struct ConnectArgs {
 
 pub fn exec(host: &Host, mut args: ExecArgs, format: Format) -> Result<u8> {
     args.streams.interactive |= args.stdin.is_some();
-    let input =
-        match args.stdin.filter(|path| path != "-") {
-            Some(path) => {
-                let refuse_folder = |file: File| {
-                    if file.metadata()?.is_dir() {
-                        Err(std::io::ErrorKind::IsADirectory.into())
-                    } else {
-                        Ok(file)
-                    }
-                };
-                let opened = File::open(&path).and_then(refuse_folder);
-                Input::File(opened.map_err(|error| {
-                    Error::io(format_args!("cannot read --stdin {}", path.display()), &error)
-                })?)
-            }
-            None => Input::Stdin,
-        };
+    let input = match args.stdin {
+        Some(path) if path != Path::new("-") => Input::File(open_stdin_file(&path)?),
+        _ => Input::Stdin,
+    };
     let process =
         args.target.open(host)?.spawn(&args.streams.apply(args.exec.args(args.argv)).detach(args.detach))?;
     let raw = args.streams.is_raw() && matches!(input, Input::Stdin);
-    attend(process, input, raw, format)
+    attach_and_wait(process, input, raw, format)
+}
+
+fn open_stdin_file(path: &Path) -> Result<File> {
+    let failed = |error| Error::io(format_args!("cannot read --stdin {}", path.display()), &error);
+    let file = File::open(path).map_err(failed)?;
+    if file.metadata().map_err(failed)?.is_dir() {
+        return Err(failed(std::io::ErrorKind::IsADirectory.into()));
+    }
+    Ok(file)
 }
 
 pub fn connect(host: &Host, args: ConnectArgs, format: Format) -> Result<u8> {
     let workspace = args.target.open(host)?;
     if let Some(line) = args.send {
-        return attend(workspace.spawn_line(line, &args.exec)?, Input::Stdin, false, format);
+        return attach_and_wait(workspace.spawn_line(line, &args.exec)?, Input::Stdin, false, format);
     }
+
     let has_terminal = std::io::stdin().is_terminal() && format == Format::Text;
-    let shell = workspace
-        .connect(&has_terminal.then(attach::terminal_size).into_iter().fold(args.exec, Exec::terminal))?;
+    let exec = if has_terminal { args.exec.terminal(attach::terminal_size()) } else { args.exec };
+    let shell = workspace.connect(&exec)?;
     if has_terminal {
         notice(&format!("connected to {}; Ctrl-] detaches", workspace.name()));
     }
-    attend(shell, Input::Keys, has_terminal, format)
+    attach_and_wait(shell, Input::Keys, has_terminal, format)
 }
 
-fn attend(mut process: Process, input: Input, raw: bool, format: Format) -> Result<u8> {
+fn attach_and_wait(mut process: Process, input: Input, raw: bool, format: Format) -> Result<u8> {
     let raw_mode = attach::forward_input(&mut process, input, raw)?;
     if format == Format::Json {
         let output = process.collect()?;
@@ -120,27 +118,34 @@ fn attend(mut process: Process, input: Input, raw: bool, format: Format) -> Resu
         format.print(&output, String::new)?;
         return Ok(output.exit.status.code());
     }
+
     attach::forward_output(&mut process)?;
     drop(raw_mode);
     let exit = process.wait()?;
     if raw && exit.status == ExitStatus::Detached {
         notice("detached; the shell runs on, and the same `microagent connect` returns to it");
     }
-    Ok(explain(&exit))
+    Ok(report_exit(&exit))
 }
 
-/// Says what the exit status alone would not, and returns that status.
-pub fn explain(exit: &Exit) -> u8 {
-    exit.status.start_failure().inspect(|reason| notice(reason));
+/// Prints notices for what the exit status alone would not say, and returns that status.
+pub fn report_exit(exit: &Exit) -> u8 {
+    if let Some(reason) = exit.status.start_failure() {
+        notice(reason);
+    }
     if exit.status == ExitStatus::TimedOut {
         notice("the command was killed at its --timeout");
     }
     if exit.oom_killed {
         notice("the guest ran out of memory and killed a process; raise --memory");
     }
-    exit.full_disk.iter().for_each(|disk| notice(&disk.to_string()));
+    if let Some(disk) = &exit.full_disk {
+        notice(&disk.to_string());
+    }
     if exit.status.code() != 0 {
-        exit.denials.iter().for_each(|denial| notice(&denial.to_string()));
+        for denial in &exit.denials {
+            notice(&denial.to_string());
+        }
         if !exit.denials.is_empty() {
             notice("`microagent egress add NAME` adds rules to a workspace that exists");
         }

@@ -11,14 +11,14 @@ use serde_json::json;
 
 use crate::args::Globals;
 use crate::progress::Bars;
-use crate::render::{Format, finish, table};
+use crate::render::{Format, check_stdout_write, table};
 
 pub fn setup(host: &Host, setup: &Setup, format: Format) -> Result<u8> {
     let report = host.setup(setup)?;
     format.print(&success(&report), || {
         let images: Vec<_> = report.images.iter().map(|image| image.image_ref.as_str()).collect();
-        let (backend, source, images) = (report.backend, &report.kernel.source, images.join(", "));
-        format!("Ready: a guest booted on {backend}.\nKernel: {source}\nImages: {images}")
+        let (backend, source) = (report.backend, &report.kernel.source);
+        format!("Ready: a guest booted on {backend}.\nKernel: {source}\nImages: {}", images.join(", "))
     })?;
     Ok(0)
 }
@@ -47,8 +47,8 @@ pub fn serve(globals: &Globals, protocol: server::Protocol, format: Format) -> R
         let text = || format!("Listening on {}, with the token in {}", server.url, server.token_file);
         format.print_next(&success(server), text).map(drop)
     };
-    server::serve(globals.host()?, protocol, Arc::new(Bars::new(globals.is_for_programs())), announce)
-        .map(|()| 0)
+    server::serve(globals.host()?, protocol, Arc::new(Bars::new(globals.is_for_programs())), announce)?;
+    Ok(0)
 }
 
 pub fn profiles(format: Format) -> Result<u8> {
@@ -70,15 +70,14 @@ pub fn profiles(format: Format) -> Result<u8> {
 pub fn completions(shell: clap_complete::Shell) -> Result<u8> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut crate::args::Cli::command(), "microagent", &mut script);
-    finish(std::io::stdout().write_all(&script)).map(|_| 0)
+    check_stdout_write(std::io::stdout().write_all(&script)).map(|_| 0)
 }
 
 pub fn man_pages(folder: &std::path::Path) -> Result<u8> {
-    let written = std::fs::create_dir_all(folder)
-        .and_then(|()| clap_mangen::generate_to(crate::args::Cli::command(), folder));
-    written
-        .map(|()| 0)
-        .map_err(|error| microagent::Error::io(format_args!("cannot write to {}", folder.display()), &error))
+    let failed = |error| microagent::Error::io(format_args!("cannot write to {}", folder.display()), &error);
+    std::fs::create_dir_all(folder).map_err(failed)?;
+    clap_mangen::generate_to(crate::args::Cli::command(), folder).map_err(failed)?;
+    Ok(0)
 }
 
 pub fn version(format: Format) -> Result<u8> {

@@ -18,7 +18,7 @@ pub enum Verb {
     List,
     /// Give an image another name
     Tag { image: String, name: String },
-    /// Remove names, and each image whose last name that was
+    /// Remove image names, and delete each image that is left with none
     #[command(visible_alias = "delete", alias = "remove")]
     Rm {
         /// Names, or digests of at least 12 digits
@@ -35,7 +35,7 @@ pub enum Verb {
     Load {
         #[arg(value_name = "FILE_OR_DIR")]
         path: PathBuf,
-        /// The name to give the image [default: the names that it carries]
+        /// The name to give the image [default: the names in the archive]
         #[arg(long, value_name = "REF")]
         tag: Option<String>,
     },
@@ -61,7 +61,7 @@ pub enum RootfsVerb {
     Build(RootfsBuild),
 }
 
-fn borrowed(names: &[String]) -> Vec<&str> {
+fn as_strs(names: &[String]) -> Vec<&str> {
     names.iter().map(String::as_str).collect()
 }
 
@@ -71,15 +71,16 @@ pub fn run(host: &Host, verb: Verb, format: Format) -> Result<u8> {
         Verb::List => host.images()?,
         Verb::Tag { image, name } => vec![host.tag_image(&image, &name)?],
         Verb::Load { path, tag } => host.load_images(&path, tag.as_deref())?,
-        Verb::Save { images, out } => host.save_images(&borrowed(&images), &out)?,
+        Verb::Save { images, out } => host.save_images(&as_strs(&images), &out)?,
         Verb::Push { image, name } => vec![host.push_image(&image, name.as_ref().unwrap_or(&image))?],
-        Verb::Rm { images } => return report(&host.remove_images(&borrowed(&images))?, format),
+        Verb::Rm { images } => return report(&host.remove_images(&as_strs(&images))?, format),
         Verb::Prune { all } => return report(&host.prune_images(all)?, format),
     };
+
     let row = |image: &ImageInfo| {
         let name = if image.image_ref == image.digest { "<none>" } else { &image.image_ref };
-        let (digest, size) =
-            (&image.digest["sha256:".len()..][..12], HumanBytes(image.size_bytes).to_string());
+        let digest = &image.digest["sha256:".len()..][..12];
+        let size = HumanBytes(image.size_bytes).to_string();
         [name, digest, &image.platform, &size, &image.last_used_at].map(str::to_owned)
     };
     let headings = ["IMAGE", "DIGEST", "PLATFORM", "SIZE", "LAST USED"];

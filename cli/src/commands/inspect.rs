@@ -9,7 +9,7 @@ use microagent::frontend::{WaitRequest, success};
 use microagent::{Error, Event, Filter, Host, Listing, Measured, Resources, Result, Stats, Workspace};
 use serde_json::json;
 
-use crate::render::{Format, finish, notice, sheet, table};
+use crate::render::{Format, check_stdout_write, key_values, notice, table};
 
 #[derive(clap::Args)]
 pub struct ListArgs {
@@ -17,11 +17,11 @@ pub struct ListArgs {
     #[arg(long, value_name = "label=KEY[=VALUE]")]
     filter: Vec<Filter>,
 
-    /// Show those that are not live too, as `list` always does
+    /// Also show workspaces that are not live, as `list` always does
     #[arg(short, long)]
     all: bool,
 
-    /// Print only the names, one on each line, in any format
+    /// Print only the names, one on each line, whatever the format
     #[arg(short, long)]
     quiet: bool,
 }
@@ -31,7 +31,7 @@ pub struct FollowArgs {
     /// The workspace
     name: String,
 
-    /// Keep printing until it ends. JSON is then one object on each line
+    /// Keep printing until the workspace ends. JSON is then one object on each line
     #[arg(short, long)]
     follow: bool,
 }
@@ -69,62 +69,52 @@ fn security(given: &microagent::Safeguards) -> String {
 
 pub fn status(workspace: &Workspace, format: Format) -> Result<u8> {
     let status = workspace.status()?;
-    let (checked, lines) = (&status.verification, |lines: Vec<String>| lines.join("\n"));
+    let checked = &status.verification;
     let hash = |part: &Measured| part.sha256.clone().unwrap_or("unreadable".into());
+    let exit_code = status.result.as_ref().and_then(|result| result.exit_code);
+    let mediation = status.mediation.as_ref().map_or(String::new(), |channel| {
+        format!("vsock {} to {}; {}", channel.port, channel.target, status.readiness.mediation_ready.detail)
+    });
+    let labels: Vec<_> = status.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let diverged: Vec<_> = checked
+        .divergence
+        .iter()
+        .map(|part| format!("the {} should be {}", part.artifact, part.expected))
+        .collect();
+
     let rows = [
         ("Name", status.name.clone()),
         ("State", format!("{} since {}: {}", status.state, status.event.observed_at, status.event.detail)),
-        (
-            "Exit status",
-            status
-                .result
-                .as_ref()
-                .and_then(|result| result.exit_code)
-                .map_or(String::new(), |code| code.to_string()),
-        ),
+        ("Exit status", exit_code.map_or(String::new(), |code| code.to_string())),
         ("Back end", status.backend.to_string()),
         ("Confinement", status.confinement.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")),
         ("Security", security(&status.security)),
         ("Supervisor", status.pid.map_or(String::new(), |pid| format!("process {pid}"))),
         ("Size", size(status.resources)),
         ("Network", super::egress::describe(&status.network)),
-        (
-            "Mediation",
-            status.mediation.as_ref().map_or(String::new(), |channel| {
-                format!(
-                    "vsock {} to {}; {}",
-                    channel.port, channel.target, status.readiness.mediation_ready.detail
-                )
-            }),
-        ),
+        ("Mediation", mediation),
         ("Secrets", super::egress::describe_secrets(&status.secrets)),
         ("Restart", status.restart_policy.to_string()),
-        ("Labels", lines(status.labels.iter().map(|(key, value)| format!("{key}={value}")).collect())),
+        ("Labels", labels.join("\n")),
         ("Image", checked.resolved_ref.clone().unwrap_or(checked.rootfs.path.clone())),
         ("Root SHA-256", hash(&checked.rootfs)),
         ("Kernel", hash(&checked.kernel)),
         ("Init", hash(&checked.init)),
-        (
-            "DIVERGED",
-            lines(
-                checked
-                    .divergence
-                    .iter()
-                    .map(|part| format!("the {} should be {}", part.artifact, part.expected))
-                    .collect(),
-            ),
-        ),
+        ("DIVERGED", diverged.join("\n")),
     ];
-    format.print(&status, || sheet(rows)).map(|()| 0)
+    format.print(&status, || key_values(rows)).map(|()| 0)
 }
 
 pub fn list(host: &Host, mut args: ListArgs, only_live: bool, format: Format) -> Result<u8> {
-    args.filter.extend((only_live && !args.all).then_some(Filter::Live));
+    if only_live && !args.all {
+        args.filter.push(Filter::Live);
+    }
     let workspaces = host.workspaces(&args.filter)?;
     if args.quiet {
         let names: String = workspaces.iter().map(|one| format!("{}\n", one.name)).collect();
-        return finish(io::stdout().write_all(names.as_bytes())).map(|_| 0);
+        return check_stdout_write(io::stdout().write_all(names.as_bytes())).map(|_| 0);
     }
+
     let row = |one: &Listing| {
         [
             one.name.clone(),
@@ -163,7 +153,7 @@ pub fn result(workspace: &Workspace, format: Format) -> Result<u8> {
         ("Stdout", result.stdout.trim_end().into()),
         ("Stderr", result.stderr.trim_end().into()),
     ];
-    format.print(&workspace.status()?, || sheet(rows)).map(|()| 0)
+    format.print(&workspace.status()?, || key_values(rows)).map(|()| 0)
 }
 
 /// How many bytes of the log come before its last `lines`.
@@ -180,6 +170,7 @@ pub fn logs(host: &Host, LogsArgs { log: args, tail }: &LogsArgs, format: Format
     let mut log = BufReader::new(workspace.logs(args.follow)?);
     io::copy(&mut log.by_ref().take(skipped), &mut io::sink())
         .map_err(|error| Error::io("cannot read the log", &error))?;
+
     let document = |bytes: &[u8]| json!({ "name": args.name, "logs": String::from_utf8_lossy(bytes) });
     loop {
         let mut bytes = Vec::new();
@@ -192,13 +183,16 @@ pub fn logs(host: &Host, LogsArgs { log: args, tail }: &LogsArgs, format: Format
                 .and_then(|len| log.by_ref().take(len as u64).read_to_end(&mut bytes)),
         };
         read.map_err(|error| Error::io("cannot read the log", &error))?;
-        let goes_on = match (format, args.follow) {
+
+        let has_more = match (format, args.follow) {
             (Format::Json, false) => format.print(&document(&bytes), String::new).map(|()| false)?,
             _ if bytes.is_empty() => false,
             (Format::Json, true) => format.print_next(&document(&bytes), String::new)?,
-            (Format::Text, _) => finish(io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush()))?,
+            (Format::Text, _) => {
+                check_stdout_write(io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush()))?
+            }
         };
-        if !goes_on {
+        if !has_more {
             return Ok(0);
         }
     }
@@ -208,15 +202,13 @@ pub fn events(host: &Host, args: &FollowArgs, format: Format) -> Result<u8> {
     let events = host.workspace(&args.name)?.events(args.follow)?;
     let line = |event: &Event| {
         let detail = event.detail.lines().next().unwrap_or_default();
-        escape_controls(
-            &format!(
-                "{}  {:8}  {}: {detail}",
-                event.observed_at,
-                event.state.to_string(),
-                event.identity.role
-            ),
-            "",
-        )
+        let line = format!(
+            "{}  {:8}  {}: {detail}",
+            event.observed_at,
+            event.state.to_string(),
+            event.identity.role
+        );
+        escape_controls(&line, "")
     };
     print_series("events", events, args.follow, format, line)
 }
@@ -233,7 +225,8 @@ pub fn print_series<T: serde::Serialize>(
         return format.print(&json!({ key: items.collect::<Result<Vec<_>>>()? }), String::new).map(|()| 0);
     }
     for item in items {
-        if !item.and_then(|item| format.print_next(&item, || line(&item)))? {
+        let item = item?;
+        if !format.print_next(&item, || line(&item))? {
             break;
         }
     }
@@ -244,22 +237,25 @@ pub fn stats(host: &Host, args: &FollowArgs, format: Format) -> Result<u8> {
     let workspace = host.workspace(&args.name)?;
     let line = |stats: &Stats| {
         let inside = stats.guest.as_ref().map_or(String::new(), |guest| {
-            let (memory, disk) =
-                (HumanBytes(guest.memory_available_bytes), HumanBytes(guest.disk_available_bytes));
+            let memory = HumanBytes(guest.memory_available_bytes);
+            let disk = HumanBytes(guest.disk_available_bytes);
             format!("; inside, {} tasks, with {memory} of memory and {disk} of disk free", guest.tasks)
         });
-        let (memory, disk) = (HumanBytes(stats.memory_bytes), HumanBytes(stats.disk_bytes));
+        let memory = HumanBytes(stats.memory_bytes);
+        let disk = HumanBytes(stats.disk_bytes);
         format!(
             "{} is {}: {:.2} s of CPU, {memory} of memory, {disk} of disk{inside}",
             stats.name, stats.state, stats.cpu_seconds
         )
     };
+
     loop {
         let stats = workspace.stats()?;
         if !args.follow {
             return format.print(&success(&stats), || line(&stats)).map(|()| 0);
         }
-        if !(format.print_next(&success(&stats), || line(&stats))? && stats.state.is_live()) {
+        let has_reader = format.print_next(&success(&stats), || line(&stats))?;
+        if !has_reader || !stats.state.is_live() {
             return Ok(0);
         }
         std::thread::sleep(Duration::from_secs(1));

@@ -15,22 +15,22 @@ pub enum Verb {
         /// A Linux 6.12 source tarball [default: the distribution's, or kernel.org's]
         #[arg(long, value_name = "TARBALL")]
         source: Option<PathBuf>,
-        /// Install nothing, and put it in this folder with its configuration and source
+        /// Write the kernel to this folder with its configuration and source, instead of installing it
         #[arg(long, value_name = "FOLDER")]
         out: Option<PathBuf>,
-        /// Build it for amd64 or arm64 [default: this host's]
+        /// Build for amd64 or arm64 [default: this host's]
         #[arg(long, requires = "out")]
         arch: Option<String>,
     },
     /// Install an uncompressed kernel and make it the default
     Install {
-        /// Copy it from this file
+        /// Copy the kernel from this file
         #[arg(long, value_name = "FILE", required_unless_present = "url", conflicts_with = "url")]
         from: Option<PathBuf>,
-        /// Download it from here
+        /// Download the kernel from this URL
         #[arg(long, requires = "sha256")]
         url: Option<String>,
-        /// The hash that it must have
+        /// The SHA-256 that the kernel must have
         #[arg(long, value_name = "HASH")]
         sha256: Option<String>,
     },
@@ -39,7 +39,7 @@ pub enum Verb {
         /// The kernel to read [default: the default kernel]
         #[arg(long)]
         path: Option<PathBuf>,
-        /// The hash that it must have [default: the recorded one]
+        /// The SHA-256 that the kernel must have [default: the recorded one]
         #[arg(long, value_name = "HASH")]
         sha256: Option<String>,
     },

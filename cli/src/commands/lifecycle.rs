@@ -12,7 +12,7 @@ use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::docker_flags::DockerFlags;
-use crate::render::{Format, sheet};
+use crate::render::{Format, key_values};
 
 const DEFAULT_FILE: &str = "microagent.yaml";
 
@@ -22,7 +22,7 @@ pub struct CreateArgs {
     #[arg(value_name = "NAME")]
     workspace: Option<String>,
 
-    /// Docker takes a command here
+    /// Refused with advice, since Docker takes a command here
     #[arg(hide = true)]
     command: Vec<String>,
 
@@ -52,7 +52,7 @@ pub struct NamesArgs {
     #[command(flatten)]
     caller: Caller,
 
-    /// Nothing is ever asked
+    /// Ignored, since there is never a prompt
     #[arg(short, long, hide = true)]
     yes: bool,
 }
@@ -71,7 +71,7 @@ pub struct DeleteArgs {
     #[arg(short, long)]
     force: bool,
 
-    /// Nothing is ever asked
+    /// Ignored, since there is never a prompt
     #[arg(short, long, hide = true)]
     yes: bool,
 
@@ -109,13 +109,14 @@ pub fn report(status: &Status, format: Format) -> Result<u8> {
 }
 
 fn summary(status: &Status) -> String {
-    let has_story = status.state == microagent::State::Failed || status.result.is_some();
-    let detail = if has_story { format!(": {}", status.event.detail) } else { String::new() };
+    let shows_detail = status.state == microagent::State::Failed || status.result.is_some();
+    let detail = if shows_detail { format!(": {}", status.event.detail) } else { String::new() };
     format!("{} is {}{detail}", status.name, status.state)
 }
 
-/// The word after `create` is the name. As in Docker, it is the image if there is a --name, or if no name could be it.
-fn with_first_word(spec: Spec, word: String) -> Result<Spec> {
+/// Applies the argument after `create`. It is the name, or as in Docker the image, if there is a --name or it
+/// cannot be a name.
+fn with_positional(spec: Spec, word: String) -> Result<Spec> {
     match (spec.has_name(), spec.has_image()) {
         (true, true) => {
             let message = format!("there is a name and an image already, so {word:?} is one word too many");
@@ -135,14 +136,18 @@ pub fn create(host: &Host, args: CreateArgs, format: Format) -> Result<u8> {
             "Use `create NAME --image IMAGE`, and give the command for each start as --service 'LINE'.";
         return Err(Error::new(ErrorKind::Permanent, message, remedy));
     }
-    let CreateRequest { spec, dry_run } = args.request;
-    let mut spec = args.workspace.into_iter().try_fold(spec, with_first_word)?;
+
+    let CreateRequest { mut spec, dry_run } = args.request;
+    if let Some(word) = args.workspace {
+        spec = with_positional(spec, word)?;
+    }
     if !spec.has_image() && Path::new(DEFAULT_FILE).exists() {
         spec = spec.file(DEFAULT_FILE);
     }
     if !dry_run {
         return report(&host.create(&spec)?.status()?, format);
     }
+
     let plan = host.dry_run(&spec)?;
     let mut document = success(&plan);
     document["dry_run"] = true.into();
@@ -154,7 +159,7 @@ pub fn create(host: &Host, args: CreateArgs, format: Format) -> Result<u8> {
         ("Secrets", super::egress::describe_secrets(&plan.secrets)),
         ("Setup", plan.setup.join("\n")),
     ];
-    format.print(&document, || sheet(rows)).map(|()| 0)
+    format.print(&document, || key_values(rows)).map(|()| 0)
 }
 
 pub fn start(host: &Host, args: StartArgs, format: Format) -> Result<u8> {
@@ -169,7 +174,7 @@ pub fn start(host: &Host, args: StartArgs, format: Format) -> Result<u8> {
     report(&workspace.caller(args.caller).start(&args.start)?, format)
 }
 
-/// A failure with one workspace does not spare the rest.
+/// Applies `verb` to every workspace, even if it fails for one, and then returns the first error.
 fn for_each<T>(
     host: &Host,
     names: &[String],
@@ -200,21 +205,18 @@ pub fn delete(host: &Host, mut args: DeleteArgs, format: Format) -> Result<u8> {
         args.names = host.workspaces(&args.filter)?.into_iter().map(|listing| listing.name).collect();
     }
     let deleted = for_each(host, &args.names, &args.caller, |one| one.delete(args.force))?;
-    let each = || args.names.iter().zip(&deleted);
-    let entries: Vec<_> = each().map(|(name, deleted)| json!({ "name": name, "deleted": deleted })).collect();
-    let line = |(name, deleted): (&String, &bool)| {
-        if *deleted { format!("Deleted {name}") } else { format!("There is no {name}") }
-    };
-    let text = || {
-        if deleted.is_empty() {
-            "No workspace matches".into()
-        } else {
-            each().map(line).collect::<Vec<_>>().join("\n")
-        }
-    };
-    format
-        .print(&json!({ "ok": true, "deleted": deleted.contains(&true), "workspaces": entries }), text)
-        .map(|()| 0)
+
+    let mut entries = Vec::new();
+    let mut lines = Vec::new();
+    for (name, &was_deleted) in args.names.iter().zip(&deleted) {
+        entries.push(json!({ "name": name, "deleted": was_deleted }));
+        lines.push(if was_deleted { format!("Deleted {name}") } else { format!("There is no {name}") });
+    }
+    let document = json!({ "ok": true, "deleted": deleted.contains(&true), "workspaces": entries });
+    format.print(&document, || {
+        if lines.is_empty() { "No workspace matches".into() } else { lines.join("\n") }
+    })?;
+    Ok(0)
 }
 
 pub fn clone(host: &Host, args: CloneArgs, format: Format) -> Result<u8> {
@@ -223,19 +225,19 @@ pub fn clone(host: &Host, args: CloneArgs, format: Format) -> Result<u8> {
 
 pub fn commit(host: &Host, args: CommitArgs, format: Format) -> Result<u8> {
     let image = args.target.open(host)?.commit(&args.image)?;
-    format
-        .print(&success(&image), || format!("Committed {} as {}", image.image_ref, image.digest))
-        .map(|()| 0)
+    format.print(&success(&image), || format!("Committed {} as {}", image.image_ref, image.digest))?;
+    Ok(0)
 }
 
 /// Ctrl-C halts the workspace. A second one gives up waiting for that.
 pub fn supervise(host: &Host, args: SuperviseArgs, format: Format) -> Result<u8> {
     let interrupt = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
-        let caught = signal_hook::flag::register_conditional_default(signal, interrupt.clone());
-        let caught = caught.and_then(|_| signal_hook::flag::register(signal, interrupt.clone()));
-        caught.map_err(|error| Error::io("cannot catch signals", &error))?;
+        let failed = |error| Error::io("cannot catch signals", &error);
+        signal_hook::flag::register_conditional_default(signal, interrupt.clone()).map_err(failed)?;
+        signal_hook::flag::register(signal, interrupt.clone()).map_err(failed)?;
     }
+
     let status = args.target.open(host)?.supervise(&args.supervision.interrupt(interrupt))?;
     report(&status, format)?;
     Ok(if status.state == microagent::State::Failed { crate::FAILED } else { 0 })

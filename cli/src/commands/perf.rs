@@ -42,15 +42,14 @@ pub enum Verb {
 
 pub fn run(host: &Host, args: PerfArgs, format: Format) -> Result<u8> {
     let Some(verb) = args.verb else {
-        let (boot, footprint) = (
-            host.benchmark(Subject::Boot, &args.benchmark)?,
-            host.benchmark(Subject::Footprint, &args.benchmark)?,
-        );
+        let boot = host.benchmark(Subject::Boot, &args.benchmark)?;
+        let footprint = host.benchmark(Subject::Footprint, &args.benchmark)?;
         let ok = boot.ok && footprint.ok;
         let both = serde_json::json!({ "ok": ok, "boot": boot, "footprint": footprint });
         format.print(&both, || format!("{}\n\n{}", describe(&boot), describe(&footprint)))?;
         return Ok(if ok { 0 } else { crate::FAILED });
     };
+
     let (subject, benchmark) = match verb {
         Verb::Boot(benchmark) => (Subject::Boot, benchmark),
         Verb::Ready { start, benchmark } => (Subject::Ready, benchmark.start(start)),
@@ -70,16 +69,17 @@ fn describe(report: &BenchmarkReport) -> String {
     let total = report.measurements.iter().find(|one| one.name == "total").map(|total| total.p50);
     let row = |one: &Measurement| {
         let [min, p50, p95, max] = [one.min, one.p50, one.p95, one.max].map(|value| format!("{value:9.2}"));
-        let aside =
-            match (one.baseline_p50, one.change_percent) {
-                (Some(was), Some(change)) => format!("{change:+.1}% from {was:.2}"),
-                (Some(was), None) => format!("from {was:.2}"),
-                _ => "█"
-                    .repeat(total.map_or(0.0, |total| one.p50 / total * BAR_WIDTH).round().min(BAR_WIDTH)
-                        as usize),
-            };
-        [one.name.into(), one.unit.into(), min, p50, p95, max, aside]
+        let last_column = match (one.baseline_p50, one.change_percent) {
+            (Some(baseline), Some(change)) => format!("{change:+.1}% from {baseline:.2}"),
+            (Some(baseline), None) => format!("from {baseline:.2}"),
+            _ => {
+                let width = total.map_or(0.0, |total| one.p50 / total * BAR_WIDTH);
+                "█".repeat(width.round().min(BAR_WIDTH) as usize)
+            }
+        };
+        [one.name.into(), one.unit.into(), min, p50, p95, max, last_column]
     };
+
     let headings = ["", "UNIT", "      MIN", "      P50", "      P95", "      MAX", ""];
     let values = table(headings, report.measurements.iter().map(row));
     let failures: String = report.failures.iter().map(|failure| format!("\nfailed: {failure}")).collect();

@@ -7,7 +7,7 @@ use microagent::{Host, Result, Summary};
 
 use super::changes;
 use super::docker_flags::DockerFlags;
-use super::exec::{Streams, explain};
+use super::exec::{Streams, report_exit};
 use crate::attach::{self, Input};
 use crate::render::{Format, notice};
 
@@ -16,7 +16,7 @@ use crate::render::{Format, notice};
     override_usage = "microagent run [OPTIONS] IMAGE [ARGV]...\n       microagent run [OPTIONS] --image IMAGE --exec LINE\n       microagent run [OPTIONS] --file FILE [ARGV]...\n       microagent run [OPTIONS] --from-snapshot WORKSPACE:TAG -- ARGV..."
 )]
 pub struct RunArgs {
-    /// The image, then the command. Every word after the image belongs to the guest
+    /// The image, then the command. Everything after the image is passed to the guest
     #[arg(value_name = "IMAGE [ARGV]", trailing_var_arg = true, required_unless_present_any = ["image", "file", "from_snapshot"])]
     words: Vec<OsString>,
 
@@ -52,20 +52,31 @@ pub fn run(host: &Host, args: RunArgs, format: Format) -> Result<u8> {
     attach::forward_output(&mut run)?;
     drop(raw_mode);
     let summary = run.wait()?;
+
     for output in &summary.artifacts {
-        output.error.as_ref().inspect(|error| notice(&format!("{} was not collected: {error}", output.name)));
+        if let Some(error) = &output.error {
+            notice(&format!("{} was not collected: {error}", output.name));
+        }
     }
     if summary.exit.status.code() != 0 {
-        summary.denials.iter().for_each(|denial| notice(&denial.to_string()));
+        for denial in &summary.denials {
+            notice(&denial.to_string());
+        }
     }
     if is_kept {
         notice(&format!("kept the workspace {}", summary.workspace));
     }
-    summary.synced.iter().for_each(changes::announce);
-    let status = explain(&summary.exit);
-    check_sync(&summary).map(|()| status)
+    if let Some(diff) = &summary.synced {
+        changes::report_synced(diff);
+    }
+    let status = report_exit(&summary.exit);
+    check_sync(&summary)?;
+    Ok(status)
 }
 
 fn check_sync(summary: &Summary) -> Result<()> {
-    summary.synced.iter().try_for_each(|diff| changes::check_conflicts(diff, &summary.workspace))
+    match &summary.synced {
+        Some(diff) => changes::check_conflicts(diff, &summary.workspace),
+        None => Ok(()),
+    }
 }

@@ -1,4 +1,4 @@
-//! The verbs that pause, save, branch and quarantine workspaces.
+//! `snapshot`, `fork` and `quarantine`.
 
 use microagent::frontend::{DeleteSnapshotRequest, QuarantineRequest, SnapshotRequest, Target, success};
 use microagent::{Fork, Host, Result, Snapshot};
@@ -24,7 +24,7 @@ pub enum Verb {
 pub struct ForkArgs {
     #[command(flatten)]
     source: Target,
-    /// The names of its children
+    /// The names of the copies
     #[arg(required = true)]
     children: Vec<String>,
     #[command(flatten)]
@@ -35,7 +35,7 @@ pub struct ForkArgs {
 pub struct QuarantineArgs {
     #[command(flatten)]
     request: QuarantineRequest,
-    /// Nothing is ever asked
+    /// Ignored, since there is never a prompt
     #[arg(short, long, hide = true)]
     yes: bool,
 }

@@ -9,7 +9,7 @@ use microagent::frontend::{failure, success};
 use microagent::{Error, ErrorKind, Host, HostBuilder, NewSnapshot, Result, Spec, Start, Status, Workspace};
 use serde_json::{Value, json};
 
-use self::request::{Config, Request, given};
+use self::request::{Config, Request, non_default};
 use crate::args::Globals;
 use crate::render::Format;
 
@@ -24,12 +24,13 @@ fn invalid(message: impl std::fmt::Display) -> Error {
     )
 }
 
-/// A failure is a response too, so it goes to stdout.
+/// Answers the request on stdin. A failure is a response too, so it goes to stdout.
 pub fn answer(globals: &Globals) -> Result<u8> {
     let request = read_request();
     let correlation_id =
         request.as_ref().ok().and_then(|request| request.identity.as_ref()?.correlation_id.clone());
-    let (status, response) = match request.and_then(|request| obey(request, globals.host_builder())) {
+    let (status, response) = match request.and_then(|request| handle_request(request, globals.host_builder()))
+    {
         Ok(response) => (if response["ok"] == true { 0 } else { crate::FAILED }, response),
         Err(error) => (crate::status_for(&error), failure(&error, correlation_id.as_deref())),
     };
@@ -42,22 +43,28 @@ fn read_request() -> Result<Request> {
     if read.map_err(|error| Error::io("cannot read the request", &error))? > MAX_LEN {
         return Err(invalid("the request is over 1 MiB"));
     }
+
     let text = encoding_rs::UTF_8.decode(&bytes).0;
     let json = &mut serde_json::Deserializer::from_str(&text);
     let request = serde_path_to_error::deserialize(&mut *json)
         .map_err(|error| invalid(format!("the request is not valid: {error}")))?;
-    json.end().map(|()| request).map_err(|error| invalid(format!("the request is not valid: {error}")))
+    json.end().map_err(|error| invalid(format!("the request is not valid: {error}")))?;
+    Ok(request)
 }
 
-fn obey(request: Request, host: HostBuilder) -> Result<Value> {
-    let (identity, config) = (request.identity.unwrap_or_default(), request.config.unwrap_or_default());
-    let backend = given(&identity.backend).next().map(|name| name.parse()).transpose()?;
-    let host = given(&config.state_dir)
-        .fold(backend.into_iter().fold(host, HostBuilder::backend), HostBuilder::state_dir)
-        .build()?;
+fn handle_request(request: Request, mut builder: HostBuilder) -> Result<Value> {
+    let identity = request.identity.unwrap_or_default();
+    let config = request.config.unwrap_or_default();
+    if let Some(name) = non_default(&identity.backend) {
+        builder = builder.backend(name.parse()?);
+    }
+    if let Some(path) = non_default(&config.state_dir) {
+        builder = builder.state_dir(path);
+    }
+    let host = builder.build()?;
+
     let name = || {
-        given(&identity.runtime_id)
-            .next()
+        non_default(&identity.runtime_id)
             .ok_or_else(|| invalid("identity.runtimeID, the workspace's name, is missing"))
     };
     let workspace = || Ok::<_, Error>(host.workspace(&name()?)?.caller(identity.caller()));
@@ -67,7 +74,10 @@ fn obey(request: Request, host: HostBuilder) -> Result<Value> {
         "check" => success(&host.dry_run(&spec()?)?),
         "prepare" => json!(host.create(&spec()?)?.status()?),
         "start" => json!(start(&host, &workspace()?, &config, spec)?),
-        "run" => json!(start(&host, &workspace()?, &config, spec).and_then(|_| workspace()?.wait(None))?),
+        "run" => {
+            start(&host, &workspace()?, &config, spec)?;
+            json!(workspace()?.wait(None)?)
+        }
         "inspect" => json!(workspace()?.status()?),
         "halt" => json!(workspace()?.halt()?),
         "quarantine" if config.release == Some(true) => json!(workspace()?.release()?),
@@ -75,8 +85,11 @@ fn obey(request: Request, host: HostBuilder) -> Result<Value> {
         "pause" => json!(workspace()?.pause()?),
         "resume" => json!(workspace()?.resume()?),
         "snapshot" => {
-            let new = given(&config.tag).fold(NewSnapshot::default(), NewSnapshot::tag);
-            success(&workspace()?.snapshot(&new.include_secrets(config.include_secrets == Some(true)))?)
+            let mut new = NewSnapshot::default().include_secrets(config.include_secrets == Some(true));
+            if let Some(tag) = non_default(&config.tag) {
+                new = new.tag(tag);
+            }
+            success(&workspace()?.snapshot(&new)?)
         }
         "stop" => json!(workspace()?.stop()?),
         "kill" => json!(workspace()?.kill()?),
@@ -93,17 +106,27 @@ fn obey(request: Request, host: HostBuilder) -> Result<Value> {
     })
 }
 
-/// A workspace that does not exist is prepared first, if the request says how.
+/// Starts a workspace. If it does not exist and the request has a root filesystem, it is created first.
 fn start(
     host: &Host,
     workspace: &Workspace,
     config: &Config,
     spec: impl Fn() -> Result<Spec>,
 ) -> Result<Status> {
-    let start = given(&config.memory_mib).fold(Start::default(), Start::memory_mib);
-    let start = given(&config.cpu_count).fold(start, Start::cpus);
-    let start = given(&config.timeout_seconds).map(Duration::from_secs).fold(start, Start::ttl);
-    let start = given(&config.tag).fold(start, Start::snapshot).force(config.force == Some(true));
+    let mut start = Start::default().force(config.force == Some(true));
+    if let Some(mib) = non_default(&config.memory_mib) {
+        start = start.memory_mib(mib);
+    }
+    if let Some(count) = non_default(&config.cpu_count) {
+        start = start.cpus(count);
+    }
+    if let Some(seconds) = non_default(&config.timeout_seconds) {
+        start = start.ttl(Duration::from_secs(seconds));
+    }
+    if let Some(tag) = non_default(&config.tag) {
+        start = start.snapshot(tag);
+    }
+
     if config.rootfs_path.is_some()
         && workspace.artifacts().is_err_and(|error| error.kind() == ErrorKind::NotFound)
     {

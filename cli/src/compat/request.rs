@@ -108,67 +108,119 @@ struct Disk {
     mode: Option<String>,
 }
 
-/// Go writes an absent value as an empty or zero one.
-pub fn given<T: Default + PartialEq + Clone>(value: &Option<T>) -> impl Iterator<Item = T> + use<T> {
-    value.clone().filter(|value| *value != T::default()).into_iter()
+/// The value, unless it is absent, empty or zero. Go clients write an absent value as an empty or zero one.
+pub fn non_default<T: Default + PartialEq + Clone>(value: &Option<T>) -> Option<T> {
+    value.clone().filter(|value| *value != T::default())
 }
 
 impl Identity {
     pub fn caller(&self) -> Caller {
-        let caller = given(&self.request_id).fold(Caller::default(), Caller::id);
-        let caller = given(&self.role).fold(caller, Caller::role);
-        let caller = given(&self.purpose).fold(caller, Caller::purpose);
-        given(&self.correlation_id).fold(caller, Caller::correlation_id)
+        let mut caller = Caller::default();
+        if let Some(id) = non_default(&self.request_id) {
+            caller = caller.id(id);
+        }
+        if let Some(role) = non_default(&self.role) {
+            caller = caller.role(role);
+        }
+        if let Some(purpose) = non_default(&self.purpose) {
+            caller = caller.purpose(purpose);
+        }
+        if let Some(id) = non_default(&self.correlation_id) {
+            caller = caller.correlation_id(id);
+        }
+        caller
     }
 }
 
 impl Config {
     pub fn spec(&self) -> Result<Spec> {
-        let rootfs =
-            given(&self.rootfs_path).next().ok_or_else(|| invalid("config.rootfsPath is missing"))?;
-        let spec = given(&self.kernel_path).fold(Spec::default().rootfs(rootfs), Spec::kernel);
-        let spec = given(&self.memory_mib).fold(spec, Spec::memory_mib);
-        let spec = given(&self.cpu_count).fold(spec, Spec::cpus);
-        let spec = given(&self.hostname).fold(spec, Spec::hostname);
-        let spec = given(&self.timeout_seconds).map(Duration::from_secs).fold(spec, Spec::ttl);
-        let spec = self.network.iter().try_fold(spec, |spec, network| network.apply(spec))?;
-        let spec = self.mediation.iter().try_fold(spec, |spec, mediation| mediation.apply(spec))?;
-        let spec =
-            self.vsock_listeners.iter().flatten().fold(spec, |spec, one| spec.vsock(one.port, &one.target));
-        let spec = self.secrets.iter().flatten().fold(spec, |spec, one| {
-            let secret = Secret::new(&one.name, &one.from).deliver(one.deliver == Some(true));
-            let secret = given(&one.prefix).fold(secret, Secret::prefix);
-            spec.secret(one.hosts.iter().flatten().fold(secret, Secret::host))
-        });
-        self.disks.iter().flatten().try_fold(spec, |spec, disk| {
-            let volume = given(&disk.name).fold(Volume::disk(&disk.path, &disk.mountpoint), Volume::name);
-            Ok(spec.volume(given(&disk.mode).try_fold(volume, |volume, mode| volume.mode(&mode))?))
-        })
+        let rootfs = non_default(&self.rootfs_path).ok_or_else(|| invalid("config.rootfsPath is missing"))?;
+        let mut spec = Spec::default().rootfs(rootfs);
+        if let Some(path) = non_default(&self.kernel_path) {
+            spec = spec.kernel(path);
+        }
+        if let Some(mib) = non_default(&self.memory_mib) {
+            spec = spec.memory_mib(mib);
+        }
+        if let Some(count) = non_default(&self.cpu_count) {
+            spec = spec.cpus(count);
+        }
+        if let Some(hostname) = non_default(&self.hostname) {
+            spec = spec.hostname(hostname);
+        }
+        if let Some(seconds) = non_default(&self.timeout_seconds) {
+            spec = spec.ttl(Duration::from_secs(seconds));
+        }
+
+        if let Some(network) = &self.network {
+            spec = network.apply(spec)?;
+        }
+        if let Some(mediation) = &self.mediation {
+            spec = mediation.apply(spec)?;
+        }
+        for listener in self.vsock_listeners.iter().flatten() {
+            spec = spec.vsock(listener.port, &listener.target);
+        }
+        for entry in self.secrets.iter().flatten() {
+            spec = spec.secret(entry.secret());
+        }
+        for disk in self.disks.iter().flatten() {
+            spec = spec.volume(disk.volume()?);
+        }
+        Ok(spec)
+    }
+}
+
+impl SecretEntry {
+    fn secret(&self) -> Secret {
+        let mut secret = Secret::new(&self.name, &self.from).deliver(self.deliver == Some(true));
+        if let Some(prefix) = non_default(&self.prefix) {
+            secret = secret.prefix(prefix);
+        }
+        self.hosts.iter().flatten().fold(secret, Secret::host)
+    }
+}
+
+impl Disk {
+    fn volume(&self) -> Result<Volume> {
+        let mut volume = Volume::disk(&self.path, &self.mountpoint);
+        if let Some(name) = non_default(&self.name) {
+            volume = volume.name(name);
+        }
+        if let Some(mode) = non_default(&self.mode) {
+            volume = volume.mode(&mode)?;
+        }
+        Ok(volume)
     }
 }
 
 impl Network {
     fn apply(&self, spec: Spec) -> Result<Spec> {
         let egress = Egress::default().lock_allowlist(self.lock_allowlist == Some(true));
-        let egress = self
-            .deny
-            .iter()
-            .flatten()
-            .fold(self.allow.iter().flatten().fold(egress, Egress::allow), Egress::deny);
-        let port = |one: &Forward| {
-            let or = |text: &Option<String>, default: &str| given(text).next().unwrap_or(default.into());
-            let (host, protocol) = (or(&one.host, "localhost"), or(&one.protocol, "tcp"));
-            format!("[{}]:{}:{}/{protocol}", host.trim_matches(['[', ']']), one.host_port, one.guest_port)
-        };
-        let spec = self.port_forwards.iter().flatten().map(port).fold(spec.egress(egress), Spec::publish);
-        let spec = self.dns.iter().flatten().fold(spec, Spec::dns);
-        given(&self.mode).try_fold(spec, |spec, mode| Ok(spec.network(mode.parse()?)))
+        let egress = self.allow.iter().flatten().fold(egress, Egress::allow);
+        let egress = self.deny.iter().flatten().fold(egress, Egress::deny);
+        let mut spec = spec.egress(egress);
+
+        for forward in self.port_forwards.iter().flatten() {
+            let host = non_default(&forward.host).unwrap_or("localhost".into());
+            let host = host.trim_matches(['[', ']']);
+            let protocol = non_default(&forward.protocol).unwrap_or("tcp".into());
+            spec = spec.publish(format!("[{host}]:{}:{}/{protocol}", forward.host_port, forward.guest_port));
+        }
+        for server in self.dns.iter().flatten() {
+            spec = spec.dns(server);
+        }
+        if let Some(mode) = non_default(&self.mode) {
+            spec = spec.network(mode.parse()?);
+        }
+        Ok(spec)
     }
 }
 
 impl Mediation {
     fn apply(&self, spec: Spec) -> Result<Spec> {
-        let (port, target) = (self.port.unwrap_or(0), self.target.as_deref().unwrap_or_default());
+        let port = self.port.unwrap_or(0);
+        let target = self.target.as_deref().unwrap_or_default();
         match (self.enabled, self.required, self.fail_closed) {
             (Some(false), ..) => Ok(spec),
             (None, None, None) if port == 0 && target.is_empty() => Ok(spec),

@@ -22,15 +22,15 @@ use super::READ_TIMEOUT;
 use super::error_response::ErrorResponse;
 use super::routes::Route;
 use crate::invalid;
-use crate::operations::{Encoding, Payload, Piece, Transport};
+use crate::operations::{Chunk, Encoding, Payload, Transport};
 use crate::request_size::{MAX_REQUEST_LEN, check_value_count, too_large};
 use crate::service::{CallError, Service};
 
 const OUTPUT_LIMIT: u64 = 10 << 20;
 
-/// What a call that streams gives, in order.
+/// One item from a streaming call: its chunks, and then its result.
 enum Step {
-    Piece(Piece),
+    Chunk(Chunk),
     Ended(Result<Value, CallError>),
 }
 
@@ -39,24 +39,27 @@ pub async fn answer(
     route: Arc<Route>,
     request: Request,
 ) -> Result<Response, ErrorResponse> {
-    let ((mut head, body), permit) = (request.into_parts(), service.admit()?);
+    let (mut head, body) = request.into_parts();
+    let permit = service.admit()?;
+
     let has_stalled = Arc::new(AtomicBool::new(false));
     let (given, upload) = match route.payload {
         Payload::Upload => (Object::new(), Some(reader(body, has_stalled.clone()))),
         _ if route.takes_json() => (read_json(body).await?, None),
         _ => (Object::new(), None),
     };
-    let arguments = with_url(&route, &mut head, given).await?;
+    let arguments = add_url_arguments(&route, &mut head, given).await?;
+
     let id = arguments.get("correlation_id").and_then(Value::as_str).map(|id| format!("{id:.1024}"));
-    let refuse = move |error: CallError| {
-        let refusal = if has_stalled.load(Ordering::SeqCst) { too_slow() } else { error.into() };
-        refusal.correlated(id.clone())
+    let error_response = move |error: CallError| {
+        let response = if has_stalled.load(Ordering::SeqCst) { too_slow() } else { error.into() };
+        response.correlated(id.clone())
     };
 
     let accepted = head.headers.get(header::ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let wants_events =
         route.payload == Payload::Events && accepted.to_ascii_lowercase().contains("text/event-stream");
-    let (live, pieces) =
+    let (live, chunks) =
         (wants_events || route.payload == Payload::Download).then(|| mpsc::channel(4)).unzip();
     let transport = Transport {
         default_limit: OUTPUT_LIMIT,
@@ -66,31 +69,31 @@ pub async fn answer(
         upload,
     };
     let call = service.clone().call(permit, route.operation, arguments, (transport, service.progress()));
-    let Some(pieces) = pieces else {
-        return call.await.map(|result| axum::Json(success(&result)).into_response()).map_err(refuse);
+    let Some(chunks) = chunks else {
+        return call.await.map(|result| axum::Json(success(&result)).into_response()).map_err(error_response);
     };
 
-    // The status is sent only once the call has got going.
-    let mut steps = Box::pin(steps(call, pieces));
+    // The status is sent only once the call has started, so that an early error gets its own status.
+    let mut steps = Box::pin(steps(call, chunks));
     let steps = match steps.next().await {
-        Some(Step::Ended(Err(error))) => return Err(refuse(error)),
+        Some(Step::Ended(Err(error))) => return Err(error_response(error)),
         first => stream::iter(first).chain(steps),
     };
-    Ok(if wants_events { events(steps, refuse) } else { download(steps) })
+    Ok(if wants_events { events(steps, error_response) } else { download(steps) })
 }
 
-/// Dropping the stream cancels the call.
+/// Streams a call's chunks, and then its result. Dropping the stream cancels the call.
 fn steps(
     call: impl Future<Output = Result<Value, CallError>>,
-    pieces: mpsc::Receiver<Piece>,
+    chunks: mpsc::Receiver<Chunk>,
 ) -> impl Stream<Item = Step> {
-    stream::unfold(Some((Box::pin(call), None, pieces)), |state| async {
-        let (mut call, mut ending, mut pieces) = state?;
+    stream::unfold(Some((Box::pin(call), None, chunks)), |state| async {
+        let (mut call, mut ending, mut chunks) = state?;
         loop {
             tokio::select! {
                 ended = &mut call, if ending.is_none() => ending = Some(ended),
-                piece = pieces.recv() => return Some(match (piece, ending) {
-                    (Some(piece), ending) => (Step::Piece(piece), Some((call, ending, pieces))),
+                chunk = chunks.recv() => return Some(match (chunk, ending) {
+                    (Some(chunk), ending) => (Step::Chunk(chunk), Some((call, ending, chunks))),
                     (None, Some(ended)) => (Step::Ended(ended), None),
                     (None, None) => (Step::Ended(call.await), None),
                 }),
@@ -101,25 +104,25 @@ fn steps(
 
 fn events(
     steps: impl Stream<Item = Step> + Send + 'static,
-    refuse: impl Fn(CallError) -> ErrorResponse + Send + 'static,
+    error_response: impl Fn(CallError) -> ErrorResponse + Send + 'static,
 ) -> Response {
     let named = |name, data: String| Event::default().event(name).data(data);
     let event = move |step| match step {
-        Step::Piece(Piece::Begun) => Event::default().comment("started"),
-        Step::Piece(Piece::Output(stream, bytes)) => named(
+        Step::Chunk(Chunk::Started) => Event::default().comment("started"),
+        Step::Chunk(Chunk::Output(stream, bytes)) => named(
             if stream == microagent::Stream::Stdout { "stdout" } else { "stderr" },
             Encoding::Base64.encode(&bytes),
         ),
         Step::Ended(Ok(result)) => named("result", success(&result).to_string()),
-        Step::Ended(Err(error)) => named("error", refuse(error).document().to_string()),
+        Step::Ended(Err(error)) => named("error", error_response(error).document().to_string()),
     };
     Sse::new(steps.map(event).map(Ok::<_, io::Error>)).keep_alive(KeepAlive::default()).into_response()
 }
 
-/// A failure part of the way through breaks the connection, so that half a file is not taken for all of it.
+/// A failure midway breaks the connection, so that the client cannot mistake part of a file for all of it.
 fn download(steps: impl Stream<Item = Step> + Send + 'static) -> Response {
     let bytes = steps.map(|step| match step {
-        Step::Piece(Piece::Output(_, bytes)) => Ok(Bytes::from(bytes)),
+        Step::Chunk(Chunk::Output(_, bytes)) => Ok(Bytes::from(bytes)),
         Step::Ended(Err(error)) => Err(Error::from(error)),
         _ => Ok(Bytes::new()),
     });
@@ -136,49 +139,59 @@ fn too_slow() -> ErrorResponse {
     )
 }
 
+/// A blocking reader of `body`. It sets `has_stalled` if a chunk does not arrive in time.
 fn reader(body: Body, has_stalled: Arc<AtomicBool>) -> Box<dyn io::Read + Send> {
-    let pieces = body.into_data_stream().map_err(io::Error::other);
-    let pieces = stream::unfold((pieces, has_stalled), async |(mut pieces, has_stalled)| {
-        let piece = timeout(READ_TIMEOUT, pieces.next()).await;
-        has_stalled.fetch_or(piece.is_err(), Ordering::SeqCst);
-        Some((piece.unwrap_or(Some(Err(io::ErrorKind::TimedOut.into())))?, (pieces, has_stalled)))
+    let chunks = body.into_data_stream().map_err(io::Error::other);
+    let chunks = stream::unfold((chunks, has_stalled), async |(mut chunks, has_stalled)| {
+        let chunk = match timeout(READ_TIMEOUT, chunks.next()).await {
+            Ok(chunk) => chunk?,
+            Err(_) => {
+                has_stalled.store(true, Ordering::SeqCst);
+                Err(io::ErrorKind::TimedOut.into())
+            }
+        };
+        Some((chunk, (chunks, has_stalled)))
     });
-    Box::new(SyncIoBridge::new(StreamReader::new(Box::pin(pieces.fuse()))))
+    Box::new(SyncIoBridge::new(StreamReader::new(Box::pin(chunks.fuse()))))
 }
 
 async fn read_json(body: Body) -> Result<Object, ErrorResponse> {
     let is_too_large = |len: u64| len > MAX_REQUEST_LEN as u64;
-    let (mut bytes, mut claimed) = (Vec::new(), axum::body::HttpBody::size_hint(&body).lower());
+    let mut bytes = Vec::new();
+    // The length that the client declared, and then the length that has been read.
+    let mut len = axum::body::HttpBody::size_hint(&body).lower();
     let read = async {
-        let mut pieces = body.into_data_stream();
-        while !is_too_large(claimed)
-            && let Some(piece) = pieces.try_next().await?
+        let mut chunks = body.into_data_stream();
+        while !is_too_large(len)
+            && let Some(chunk) = chunks.try_next().await?
         {
-            bytes.extend_from_slice(&piece);
-            claimed = bytes.len() as u64;
+            bytes.extend_from_slice(&chunk);
+            len = bytes.len() as u64;
         }
         Ok::<_, axum::Error>(())
     };
     let read = timeout(READ_TIMEOUT, read).await.map_err(|_| too_slow())?;
     read.map_err(|error| invalid(format!("the body cannot be read: {error}"), "Send it again."))?;
-    if is_too_large(claimed) {
+    if is_too_large(len) {
         return Err(ErrorResponse::new(StatusCode::PAYLOAD_TOO_LARGE, too_large()));
     }
+
     let refused = |fault: &dyn std::fmt::Display| {
         invalid(format!("the body is not a JSON object: {fault:.300}"), "Correct it.")
     };
-    match encoding_rs::UTF_8.decode(&bytes) {
-        (_, _, true) => Err(refused(&"it is not UTF-8").into()),
-        (text, ..) if text.trim().is_empty() => Ok(Object::new()),
-        (text, ..) => {
-            check_value_count(text.as_bytes())?;
-            Ok(serde_json::from_str(&text).map_err(|fault| refused(&fault))?)
-        }
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed {
+        return Err(refused(&"it is not UTF-8").into());
     }
+    if text.trim().is_empty() {
+        return Ok(Object::new());
+    }
+    check_value_count(text.as_bytes())?;
+    Ok(serde_json::from_str(&text).map_err(|fault| refused(&fault))?)
 }
 
 /// Adds the arguments that are in the path and the query.
-async fn with_url(route: &Route, head: &mut Parts, mut arguments: Object) -> Result<Object> {
+async fn add_url_arguments(route: &Route, head: &mut Parts, mut arguments: Object) -> Result<Object> {
     let malformed =
         |fault: &dyn std::fmt::Display| invalid(format!("the URL is not valid: {fault}"), "Correct it.");
     let Query(query) =
@@ -186,6 +199,7 @@ async fn with_url(route: &Route, head: &mut Parts, mut arguments: Object) -> Res
     if route.takes_json() && !query.is_empty() {
         return Err(invalid("a POST takes no query", "Put its fields in the JSON body."));
     }
+
     let parts = RawPathParams::from_request_parts(head, &()).await.map_err(|fault| malformed(&fault))?;
     let parts = parts.iter().map(|(part, text)| (route.field_for(part).to_owned(), text.to_owned()));
     for (name, text) in parts.chain(query) {
@@ -195,7 +209,7 @@ async fn with_url(route: &Route, head: &mut Parts, mut arguments: Object) -> Res
     Ok(arguments)
 }
 
-/// What a field would be in JSON, given that a URL has it as `text`, after `earlier`.
+/// Converts a field's `text` from a URL to JSON. `earlier` is the value that the field already has, if any.
 fn from_url(field: &Field, text: String, earlier: Option<Value>) -> Result<Value> {
     let mismatch = || field.shape.mismatch(&field.name);
     match (&field.shape, earlier) {
@@ -225,7 +239,7 @@ mod tests {
     use crate::operations::{Effect, Nothing, operation};
 
     #[tokio::test]
-    async fn a_panic_is_a_500_and_gives_up_its_place() {
+    async fn a_panic_is_a_500_and_releases_its_permit() {
         let state = tempfile::tempdir().unwrap();
         let host = microagent::Host::builder().state_dir(state.path()).build().unwrap();
         let service = Arc::new(Service::new(host, 1, Arc::new(base::Silent)));

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::service::CallError;
 
-/// Every status of a refusal, and what it means.
+/// Every error status, and what it means.
 pub const STATUSES: [(StatusCode, &str); 11] = [
     (StatusCode::BAD_REQUEST, "permanent: the request, or something that it needs, is wrong"),
     (StatusCode::UNAUTHORIZED, "policy_denied: the token is missing or wrong"),
@@ -47,7 +47,7 @@ impl ErrorResponse {
     }
 }
 
-/// A 5xx would say that the server is at fault, and have proxies repeat a command.
+/// Never a 5xx, which would say that the server is at fault and make proxies repeat a command.
 impl From<Error> for ErrorResponse {
     fn from(error: Error) -> Self {
         let status = match error.kind() {
@@ -74,13 +74,13 @@ impl From<CallError> for ErrorResponse {
 
 impl IntoResponse for ErrorResponse {
     fn into_response(self) -> Response {
-        let advice = match self.status {
+        let headers = match self.status {
             StatusCode::TOO_MANY_REQUESTS => Some([(header::RETRY_AFTER, HeaderValue::from(1))]),
             StatusCode::UNAUTHORIZED => {
                 Some([(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))])
             }
             _ => None,
         };
-        (self.status, advice, Json(self.document())).into_response()
+        (self.status, headers, Json(self.document())).into_response()
     }
 }

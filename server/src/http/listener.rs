@@ -1,4 +1,4 @@
-//! The socket.
+//! The HTTP server's listening socket.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
@@ -19,8 +19,10 @@ pub enum Listener {
 
 /// The address that `host` stands for, if that is loopback.
 pub fn loopback(host: &str) -> Option<IpAddr> {
-    let named = host.eq_ignore_ascii_case("localhost").then_some(Ipv4Addr::LOCALHOST.into());
-    named.or(host.trim_matches(['[', ']']).parse().ok()).filter(IpAddr::is_loopback)
+    if host.eq_ignore_ascii_case("localhost") {
+        return Some(Ipv4Addr::LOCALHOST.into());
+    }
+    host.trim_matches(['[', ']']).parse().ok().filter(IpAddr::is_loopback)
 }
 
 fn cannot_listen(place: impl std::fmt::Display, error: io::Error) -> Error {
@@ -36,18 +38,19 @@ fn cannot_listen(place: impl std::fmt::Display, error: io::Error) -> Error {
     }
 }
 
-/// One that a killed server left is replaced.
+/// Binds a Unix socket that only its owner can use. A stale socket that a killed server left is replaced.
 fn bind_socket(path: &Path) -> io::Result<UnixListener> {
     let is_socket = path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket());
-    let refuses = || {
+    let is_stale = || {
         std::os::unix::net::UnixStream::connect(path)
             .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
     };
-    if is_socket && refuses() {
+    if is_socket && is_stale() {
         fs::remove_file(path)?;
     }
     let listener = UnixListener::bind(path)?;
-    fs::set_permissions(path, PermissionsExt::from_mode(0o600)).map(|()| listener)
+    fs::set_permissions(path, PermissionsExt::from_mode(0o600))?;
+    Ok(listener)
 }
 
 impl Listener {
@@ -57,17 +60,17 @@ impl Listener {
                 bind_socket(path).and_then(|listener| Ok(Self::Unix(listener, std::path::absolute(path)?)));
             return bound.map_err(|error| cannot_listen(path.display(), error));
         }
+
         let address = loopback(options.host.trim()).ok_or_else(|| {
             let remedy =
                 "Give 127.0.0.1 or ::1. Reach it from elsewhere through SSH, or a proxy that adds TLS.";
             invalid(format!("--host {:.100} is not a loopback address", options.host), remedy)
         })?;
         let address = SocketAddr::new(address, options.port);
-        let bound =
-            TcpListener::bind(address).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
-        bound
-            .map(|(address, listener)| Self::Tcp(listener, address))
-            .map_err(|error| cannot_listen(address, error))
+        let failed = |error| cannot_listen(address, error);
+        let listener = TcpListener::bind(address).await.map_err(failed)?;
+        let bound_address = listener.local_addr().map_err(failed)?;
+        Ok(Self::Tcp(listener, bound_address))
     }
 
     pub fn url(&self) -> String {
@@ -77,7 +80,7 @@ impl Listener {
         }
     }
 
-    /// axum's listeners wait out a failure, such as a want of descriptors.
+    /// Accepts through axum, which retries after a failure such as running out of file descriptors.
     pub async fn accept(&mut self) -> Either<TcpStream, UnixStream> {
         match self {
             Self::Tcp(listener, _) => {

@@ -17,8 +17,8 @@ use super::{calls, openapi};
 use crate::operations::{self, Operation, Payload};
 use crate::service::{CallError, Service};
 
-/// These need no token.
-pub const OPEN_PATHS: [&str; 2] = ["/v1/health", "/v1/openapi.json"];
+/// The paths that need no token.
+pub const PUBLIC_PATHS: [&str; 2] = ["/v1/health", "/v1/openapi.json"];
 
 #[derive(Clone)]
 pub struct Route {
@@ -34,7 +34,7 @@ impl Route {
         self.method == Method::POST
     }
 
-    /// The field that a `{part}` of its path gives.
+    /// The request field that a `{part}` of the path fills. For fork and clone, `{name}` is the `source`.
     pub fn field_for<'a>(&self, part: &'a str) -> &'a str {
         if part == "name" && self.operation.fields().get("name").is_err() { "source" } else { part }
     }
@@ -54,11 +54,10 @@ pub fn all() -> Vec<Route> {
 
 pub fn router(service: &Arc<Service>, auth: Auth) -> Router {
     let add = |router: Router, route: Route| {
-        let (path, method) = (
-            route.path.clone(),
-            MethodFilter::try_from(route.method.clone()).expect("the methods are usual ones"),
-        );
-        let (service, route) = (service.clone(), Arc::new(route));
+        let path = route.path.clone();
+        let method = MethodFilter::try_from(route.method.clone()).expect("the methods are usual ones");
+        let service = service.clone();
+        let route = Arc::new(route);
         let handler = move |request: Request| async move {
             let answer = AssertUnwindSafe(calls::answer(service, route, request)).catch_unwind().await;
             answer.unwrap_or_else(|_| Err(CallError::Panicked.into()))
@@ -70,11 +69,12 @@ pub fn router(service: &Arc<Service>, auth: Auth) -> Router {
             ErrorResponse::new(status, Error::new(kind, what, "See /v1/openapi.json for the routes."))
         }
     };
+
     all()
         .into_iter()
         .fold(Router::new(), add)
-        .route(OPEN_PATHS[0], get(async || Json(json!({ "ok": true, "version": microagent::VERSION }))))
-        .route(OPEN_PATHS[1], get(async || Json(&*openapi::DOCUMENT)))
+        .route(PUBLIC_PATHS[0], get(async || Json(json!({ "ok": true, "version": microagent::VERSION }))))
+        .route(PUBLIC_PATHS[1], get(async || Json(&*openapi::DOCUMENT)))
         .fallback(unknown(StatusCode::NOT_FOUND, ErrorKind::NotFound, "there is no such route"))
         .method_not_allowed_fallback(unknown(
             StatusCode::METHOD_NOT_ALLOWED,

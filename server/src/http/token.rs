@@ -1,4 +1,4 @@
-//! The file that holds the token.
+//! The file that holds the HTTP server's bearer token.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -16,13 +16,16 @@ pub fn read_or_make(path: &Path, log: &dyn Progress) -> Result<String> {
     if path.symlink_metadata().is_err() {
         make(path).map_err(|error| Error::io(format_args!("cannot write the token to {shown}"), &error))?;
     }
+
     let mut bytes = Vec::new();
     let read =
         File::open(path).and_then(|file| (&file).take(8 << 10).read_to_end(&mut bytes).and(file.metadata()));
-    let found = read.map_err(|error| Error::io(format_args!("cannot read the token in {shown}"), &error))?;
-    if found.is_file() && found.mode() & 0o077 != 0 {
+    let metadata =
+        read.map_err(|error| Error::io(format_args!("cannot read the token in {shown}"), &error))?;
+    if metadata.is_file() && metadata.mode() & 0o077 != 0 {
         log.notice(&format!("other users can read the token in {shown}; run `chmod 600` on it"));
     }
+
     match encoding_rs::UTF_8.decode(&bytes).0.trim() {
         token if LEN.contains(&token.len()) && token.chars().all(|c| c.is_ascii_graphic()) => {
             Ok(token.into())
@@ -38,9 +41,10 @@ pub fn read_or_make(path: &Path, log: &dyn Progress) -> Result<String> {
     }
 }
 
-/// It appears whole and private, and a server that starts at the same time gets the same one.
+/// Creates the token file atomically, readable only by its owner. If two servers race, both use the first token.
 fn make(path: &Path) -> io::Result<()> {
-    let (mut file, mut secret) = (tempfile::NamedTempFile::new_in(path.with_file_name("."))?, [0; 32]);
+    let mut file = tempfile::NamedTempFile::new_in(path.with_file_name("."))?;
+    let mut secret = [0; 32];
     getrandom::fill(&mut secret)?;
     writeln!(file, "{}", hex::encode(secret))?;
     file.as_file().sync_all()?;

@@ -20,17 +20,17 @@ use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use self::transport::Lines;
+use self::transport::LineTransport;
 use super::call_progress::CallProgress;
 use super::operations::{Encoding, Operation, Transport};
 use super::request_size::{MAX_REQUEST_LEN, too_large};
 use super::service::Service;
 
-const PROGRESS_EVERY: Duration = Duration::from_secs(1);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Calls that are still running this long after the client has closed its end are cancelled. A script that
 /// writes a few requests and closes still gets the answers to quick ones.
-const LAST_CALLS: Duration = Duration::from_millis(500);
+const CLOSE_GRACE: Duration = Duration::from_millis(500);
 
 const INSTRUCTIONS: &str = "These tools run commands in Linux microVMs, apart from the host. For one command, \
     use workspace_run. For more, use workspace_create, workspace_start and workspace_exec, and workspace_delete \
@@ -45,7 +45,7 @@ struct Server(Arc<Service>);
 pub async fn serve(service: Arc<Service>, interrupt: impl Future<Output = ()>) -> Result<()> {
     let closed = CancellationToken::new();
     let session = async {
-        match Server(service.clone()).serve(Lines::new(closed.clone())).await {
+        match Server(service.clone()).serve(LineTransport::new(closed.clone())).await {
             Ok(session) => _ = session.waiting().await,
             Err(ServerInitializeError::ConnectionClosed(_)) => {}
             Err(error) => {
@@ -55,16 +55,16 @@ pub async fn serve(service: Arc<Service>, interrupt: impl Future<Output = ()>) -
         }
         Ok(())
     };
-    let clearing_up = async {
+    let cancel_after_close = async {
         closed.cancelled().await;
-        tokio::time::sleep(LAST_CALLS).await;
+        tokio::time::sleep(CLOSE_GRACE).await;
         service.cancel_all();
         std::future::pending().await
     };
     tokio::select! {
         ended = session => ended,
         () = interrupt => Ok(()),
-        never = clearing_up => never,
+        never = cancel_after_close => never,
     }
 }
 
@@ -79,7 +79,8 @@ impl Server {
         if json!(arguments).to_string().len() > MAX_REQUEST_LEN {
             return Err(too_large());
         }
-        // A model pays for every byte that it reads.
+
+        // The limits are small, since a model pays for every byte that it reads.
         let transport = Transport {
             default_limit: 64 << 10,
             max_limit: 1 << 20,
@@ -90,12 +91,13 @@ impl Server {
         let mut call =
             pin!(self.0.clone().call(self.0.admit()?, operation, arguments, (transport, progress.clone())));
         let Some(token) = context.meta.get_progress_token() else { return Ok(call.await?) };
+
         let mut seconds = 0.0;
         loop {
-            if let Ok(answer) = tokio::time::timeout(PROGRESS_EVERY, &mut call).await {
+            if let Ok(answer) = tokio::time::timeout(PROGRESS_INTERVAL, &mut call).await {
                 return Ok(answer?);
             }
-            seconds += PROGRESS_EVERY.as_secs_f64();
+            seconds += PROGRESS_INTERVAL.as_secs_f64();
             let activity = progress.activity().unwrap_or_else(|| format!("{} is running", operation.name));
             let progress = ProgressNotificationParam::new(token.clone(), seconds).with_message(activity);
             let _ = context.peer.notify_progress(progress).await;
@@ -125,15 +127,18 @@ impl ServerHandler for Server {
     ) -> Result<CallToolResponse, ErrorData> {
         let Some(operation) = tools::operation(&request.name) else {
             let message = format!("there is no tool named \"{:.100}\"", request.name);
-            return Err(transport::refusal(
+            return Err(transport::rpc_error(
                 ErrorData::invalid_params,
                 Error::new(ErrorKind::NotFound, message, "List the tools."),
             ));
         };
-        let (mut arguments, progress) = (request.arguments.unwrap_or_default(), self.0.progress());
+
+        let mut arguments = request.arguments.unwrap_or_default();
+        let progress = self.0.progress();
         arguments.remove(CLIENT_FIELD);
         let correlation_id =
             arguments.get("correlation_id").and_then(Value::as_str).map(|id| format!("{id:.1024}"));
+
         let answer =
             context.ct.run_until_cancelled(self.perform(operation, arguments, &progress, &context)).await;
         Ok(match answer.ok_or(ErrorData::internal_error("it was cancelled", None))? {

@@ -10,11 +10,11 @@ use crate::operations::Operation;
 
 const MAX_LEN: usize = 128 << 10;
 
-/// No name, digest or time is this long, so none is ever cut.
-const SHORTEST_CUT: usize = 256;
+/// Strings up to this long are never truncated, which protects names, digests and times.
+const MIN_TRUNCATED_LEN: usize = 256;
 
 pub fn envelope(operation: &Operation, mut result: Value, mut notices: Vec<String>) -> Value {
-    if !operation.bounds_itself && fit(&mut result) {
+    if !operation.limits_own_output && fit(&mut result) {
         notices.push(format!(
             "Long texts and lists in this result were cut to fit {} KiB. Ask for less.",
             MAX_LEN >> 10
@@ -27,17 +27,17 @@ pub fn envelope(operation: &Operation, mut result: Value, mut notices: Vec<Strin
     envelope
 }
 
-/// Returns whether anything was cut.
+/// Truncates strings and lists until `value` fits in [`MAX_LEN`] bytes. Returns whether anything was truncated.
 fn fit(value: &mut Value) -> bool {
     let mut len = MAX_LEN;
     while value.to_string().len() > MAX_LEN && len > 0 {
         len /= 2;
-        cut(value, len.max(SHORTEST_CUT), len / 64);
+        truncate(value, len.max(MIN_TRUNCATED_LEN), len / 64);
     }
     len < MAX_LEN
 }
 
-fn cut(value: &mut Value, max_bytes: usize, max_items: usize) {
+fn truncate(value: &mut Value, max_bytes: usize, max_items: usize) {
     match value {
         Value::String(text) if text.len() > max_bytes => {
             text.truncate(text.floor_char_boundary(max_bytes));
@@ -45,9 +45,15 @@ fn cut(value: &mut Value, max_bytes: usize, max_items: usize) {
         }
         Value::Array(items) => {
             items.truncate(max_items);
-            items.iter_mut().for_each(|item| cut(item, max_bytes, max_items));
+            for item in items {
+                truncate(item, max_bytes, max_items);
+            }
         }
-        Value::Object(fields) => fields.values_mut().for_each(|field| cut(field, max_bytes, max_items)),
+        Value::Object(fields) => {
+            for field in fields.values_mut() {
+                truncate(field, max_bytes, max_items);
+            }
+        }
         _ => {}
     }
 }
@@ -56,9 +62,14 @@ pub fn schema(operation: &Operation) -> Object {
     let settings =
         SchemaSettings::draft2020_12().for_serialize().with(|settings| settings.inline_subschemas = true);
     let mut result = (operation.result_schema)(&mut settings.into_generator());
+
     // Some clients complain of formats that they do not know.
-    RecursiveTransform(|schema: &mut Schema| _ = ["description", "format"].map(|key| schema.remove(key)))
-        .transform(&mut result);
+    let strip_annotations = |schema: &mut Schema| {
+        schema.remove("description");
+        schema.remove("format");
+    };
+    RecursiveTransform(strip_annotations).transform(&mut result);
+
     let properties = json!({
         "ok": { "type": "boolean" },
         "result": result,
@@ -77,7 +88,8 @@ mod tests {
 
     #[test]
     fn a_large_result_is_cut_and_keeps_its_shape() {
-        let (digest, mut small) = ("0".repeat(71), json!({ "items": vec![1; 5000] }));
+        let digest = "0".repeat(71);
+        let mut small = json!({ "items": vec![1; 5000] });
         let mut large = json!({ "digest": digest, "text": "é".repeat(1 << 20), "items": vec![json!({ "a": 1 }); 100_000] });
         assert!(fit(&mut large) && !fit(&mut small));
         assert!((MAX_LEN / 4..=MAX_LEN).contains(&large.to_string().len()));

@@ -11,8 +11,8 @@ use crate::operations::{self, Effect, Operation};
 const RUN: &str = "workspace_run";
 const DISPATCH: &str = "workspace_dispatch";
 
-/// A second copy of all that a run takes would only fill a model's context.
-const DISPATCH_SHOWS: [&str; 8] =
+/// The fields that the alias lists. Repeating all of `workspace_run`'s would only fill a model's context.
+const DISPATCH_FIELDS: [&str; 8] =
     ["image", "argv", "exec", "env", "timeout", "network", "profile", "idempotency_key"];
 
 pub fn operation(name: &str) -> Option<&'static Operation> {
@@ -27,7 +27,7 @@ pub fn all() -> Vec<Tool> {
 fn describe(name: &'static str, operation: &Operation) -> Tool {
     let is_alias = name != operation.name;
     let mut input =
-        operation.fields().schema(Detail::Usual, |field| !is_alias || DISPATCH_SHOWS.contains(&field));
+        operation.fields().schema(Detail::Usual, |field| !is_alias || DISPATCH_FIELDS.contains(&field));
     input["additionalProperties"] = is_alias.into();
     let description = if is_alias {
         "Another name for workspace_run, with the same fields."

@@ -1,5 +1,5 @@
-//! One message on each line. rmcp's own transport passes over a line that is not JSON in silence, which
-//! leaves its sender waiting.
+//! The stdio transport, with one JSON message on each line. rmcp's own transport silently skips a line that is
+//! not JSON, which leaves the client waiting.
 
 use std::io;
 
@@ -19,27 +19,28 @@ use tokio_util::sync::CancellationToken;
 use crate::invalid;
 use crate::request_size::{MAX_REQUEST_LEN, check_value_count, too_large};
 
-/// A request that is somewhat too large is still read, so that its refusal can have its ID.
+/// A request that is somewhat too large is still read, so that the error response can have its ID.
 const MAX_LINE_LEN: usize = 4 * MAX_REQUEST_LEN;
 
-pub struct Lines {
+pub struct LineTransport {
     input: BufReader<StdioReader>,
-    /// What has been read of the next line. It is kept here, since a read can be given up at any point.
+    /// What has been read of the next line. It is kept here, since a read can be cancelled at any point.
     line: Vec<u8>,
     is_too_long: bool,
     closed: CancellationToken,
     output: Option<(mpsc::Sender<ServerJsonRpcMessage>, JoinHandle<io::Result<()>>)>,
 }
 
-/// A protocol error, with ours as its data.
-pub fn refusal(class: fn(String, Option<Value>) -> ErrorData, error: Error) -> ErrorData {
+/// A JSON-RPC error of the given `class`, with our error document as its data.
+pub fn rpc_error(class: fn(String, Option<Value>) -> ErrorData, error: Error) -> ErrorData {
     class(error.to_string(), Some(failure(&error, None)))
 }
 
-impl Lines {
+impl LineTransport {
     /// `closed` is cancelled when the input ends.
     pub fn new(closed: CancellationToken) -> Self {
-        let ((input, mut stdout), (sender, mut messages)) = (stdio_pipes(), mpsc::channel(16));
+        let (input, mut stdout) = stdio_pipes();
+        let (sender, mut messages) = mpsc::channel(16);
         let writer = tokio::spawn(async move {
             while let Some(message) = messages.recv().await {
                 let mut line = serde_json::to_vec(&message)?;
@@ -58,18 +59,22 @@ impl Lines {
         }
     }
 
-    /// Nothing at the end of the input.
+    /// Returns `None` at the end of the input.
     async fn next_line(&mut self) -> Option<Result<Vec<u8>, ErrorData>> {
         loop {
-            let room = (MAX_LINE_LEN - self.line.len()) as u64;
-            (&mut self.input).take(room).read_until(b'\n', &mut self.line).await.ok()?;
-            match std::mem::take(&mut self.line) {
-                line if line.len() == MAX_LINE_LEN && !line.ends_with(b"\n") => self.is_too_long = true,
-                _ if std::mem::take(&mut self.is_too_long) => {
-                    return Some(Err(refusal(ErrorData::invalid_request, too_large())));
-                }
-                line => return (!line.is_empty()).then_some(Ok(line)),
+            let remaining = (MAX_LINE_LEN - self.line.len()) as u64;
+            (&mut self.input).take(remaining).read_until(b'\n', &mut self.line).await.ok()?;
+
+            let line = std::mem::take(&mut self.line);
+            if line.len() == MAX_LINE_LEN && !line.ends_with(b"\n") {
+                // Discard the rest of the line before reporting it.
+                self.is_too_long = true;
+                continue;
             }
+            if std::mem::take(&mut self.is_too_long) {
+                return Some(Err(rpc_error(ErrorData::invalid_request, too_large())));
+            }
+            return if line.is_empty() { None } else { Some(Ok(line)) };
         }
     }
 }
@@ -87,38 +92,38 @@ fn request_id(line: &[u8]) -> Option<RequestId> {
     serde_json::from_str(id).ok()
 }
 
-/// Nothing for a blank line, or a notification that cannot be read.
+/// Returns the message, or the error response to send. A blank line or an invalid notification gives `None`.
 fn parse(line: &[u8]) -> Option<Result<ClientJsonRpcMessage, ServerJsonRpcMessage>> {
     let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
     if let Err(error) = check_value_count(line) {
         return Some(Err(ServerJsonRpcMessage::error(
-            refusal(ErrorData::invalid_params, error),
+            rpc_error(ErrorData::invalid_params, error),
             request_id(line),
         )));
     }
+
     let fault = match serde_json::from_slice(line) {
         Err(_) if line.is_empty() => return None,
         Err(fault) => fault,
         Ok(message) => return Some(Ok(message)),
     };
+
     let (error, id) = match serde_json::from_slice::<Value>(line) {
         Ok(message) if message.get("method").is_some() && message.get("id").is_none() => return None,
         Ok(message) => {
             let error = invalid("it is not a request that MCP has", "Check its method and params.");
-            (
-                refusal(ErrorData::invalid_request, error),
-                serde_json::from_value(message.get("id").cloned().into()).ok(),
-            )
+            let id = serde_json::from_value(message.get("id").cloned().into()).ok();
+            (rpc_error(ErrorData::invalid_request, error), id)
         }
         Err(_) => {
             let error = invalid(format!("the line is not JSON: {fault}"), "Send one message on each line.");
-            (refusal(ErrorData::parse_error, error), None)
+            (rpc_error(ErrorData::parse_error, error), None)
         }
     };
     Some(Err(ServerJsonRpcMessage::error(error, id)))
 }
 
-impl Transport<RoleServer> for Lines {
+impl Transport<RoleServer> for LineTransport {
     type Error = io::Error;
 
     fn send(
@@ -127,24 +132,24 @@ impl Transport<RoleServer> for Lines {
     ) -> impl Future<Output = io::Result<()>> + Send + 'static {
         let sender = self.output.as_ref().map(|(sender, _)| sender.clone());
         async move {
-            sender
-                .ok_or(io::ErrorKind::NotConnected)?
-                .send(message)
-                .await
-                .map_err(|_| io::ErrorKind::BrokenPipe.into())
+            let sender = sender.ok_or(io::ErrorKind::NotConnected)?;
+            sender.send(message).await.map_err(|_| io::ErrorKind::BrokenPipe.into())
         }
     }
 
     async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
-        // Room for a refusal is found first, so a client that reads nothing is not read from.
-        while let Ok(room) = self.output.as_ref()?.0.clone().reserve_owned().await {
-            match self.next_line().await.map(|line| line.map(|line| parse(&line))) {
-                Some(Ok(Some(Ok(message)))) => return Some(message),
-                Some(Ok(Some(Err(refusal)))) => drop(room.send(refusal)),
-                Some(Err(error)) => drop(room.send(ServerJsonRpcMessage::error(error, None))),
-                Some(Ok(None)) => {}
+        // Reserve space for an error response first, so a client that reads nothing is not read from.
+        while let Ok(permit) = self.output.as_ref()?.0.clone().reserve_owned().await {
+            let response = match self.next_line().await {
+                Some(Ok(line)) => match parse(&line) {
+                    Some(Ok(message)) => return Some(message),
+                    Some(Err(response)) => response,
+                    None => continue,
+                },
+                Some(Err(error)) => ServerJsonRpcMessage::error(error, None),
                 None => break,
-            }
+            };
+            permit.send(response);
         }
         self.closed.cancel();
         None
@@ -152,7 +157,7 @@ impl Transport<RoleServer> for Lines {
 
     async fn close(&mut self) -> io::Result<()> {
         match self.output.take().map(|(_, writer)| writer) {
-            Some(writer) => tokio::time::timeout(super::LAST_CALLS, writer).await??,
+            Some(writer) => tokio::time::timeout(super::CLOSE_GRACE, writer).await??,
             None => Ok(()),
         }
     }

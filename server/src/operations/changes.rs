@@ -44,10 +44,10 @@ pub fn all() -> Vec<Operation> {
 struct DiffRequest {
     #[serde(flatten)]
     target: Target,
-    /// Show only these, even if they are ignored; each from the top of its folder, or absolute
+    /// Show only these paths, even if ignored; each relative to the top of its folder, or absolute
     #[serde(default)]
     paths: Vec<PathBuf>,
-    /// List the changed files, as is always done
+    /// List the changed files, which is always done
     #[serde(default)]
     #[expect(dead_code, reason = "it asks for the default")]
     stat: bool,
@@ -67,9 +67,11 @@ struct Compared {
 
 fn diff(call: &mut Call, args: DiffRequest) -> Result<Compared> {
     let diff = args.target.open(&call.host)?.diff(&args.paths)?;
-    let (patch, is_cut) =
-        args.patch.then(|| diff.start_of_patch(call.transport.default_limit as usize)).transpose()?.unzip();
-    Ok(Compared { diff, patch, patch_truncated: is_cut == Some(true) })
+    if !args.patch {
+        return Ok(Compared { diff, patch: None, patch_truncated: false });
+    }
+    let (patch, patch_truncated) = diff.start_of_patch(call.transport.default_limit as usize)?;
+    Ok(Compared { diff, patch: Some(patch), patch_truncated })
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -99,6 +101,6 @@ struct BundleRequest {
 
 #[derive(Serialize, JsonSchema)]
 struct Bundled {
-    /// With none, no file is written.
+    /// The number of commits in the bundle. If it is 0, no file is written.
     commits: u64,
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Effect::Destroys;
-use super::{Call, Encoding, Operation, Payload, Piece, Transport, operation};
+use super::{Call, Chunk, Encoding, Operation, Payload, Transport, operation};
 use crate::invalid;
 
 pub fn all() -> Vec<Operation> {
@@ -24,7 +24,7 @@ pub fn all() -> Vec<Operation> {
         operation("workspace_run", Destroys, run_once, run)
             .route(Method::POST, "/run", Payload::Events)
             .conflicts(&[["stdin", "stdin_base64"]])
-            .bounding_itself(),
+            .limits_own_output(),
         operation("workspace_exec", Destroys, exec_in, exec)
             .route(Method::POST, "~/exec", Payload::Events)
             .conflicts(&[
@@ -34,7 +34,7 @@ pub fn all() -> Vec<Operation> {
                 ["detach", "stdin"],
                 ["detach", "stdin_base64"],
             ])
-            .bounding_itself(),
+            .limits_own_output(),
     ]
 }
 
@@ -43,16 +43,16 @@ struct Streams {
     /// The program and its arguments, with no shell
     #[serde(default)]
     argv: Vec<String>,
-    /// Text for its standard input
+    /// Text for the command's stdin
     stdin: Option<String>,
-    /// Bytes for its standard input, in base64
+    /// Bytes for the command's stdin, in base64
     stdin_base64: Option<String>,
-    /// Give it a terminal; all its output is then stdout
+    /// Give the command a terminal; all its output is then stdout
     #[serde(default)]
     tty: bool,
-    /// The most standard output to return; stdout_truncated says if there was more
+    /// The most bytes of stdout to return; stdout_truncated says if there was more
     output_limit_bytes_stdout: Option<u64>,
-    /// The most standard error to return
+    /// The most bytes of stderr to return
     output_limit_bytes_stderr: Option<u64>,
 }
 
@@ -74,7 +74,7 @@ struct ExecRequest {
     streams: Streams,
     /// Kill the command and its descendants after this many milliseconds
     timeout_ms: Option<u64>,
-    /// Start it and return, discarding its output; for servers
+    /// Start the command and return, discarding its output; for servers
     #[serde(default)]
     detach: bool,
     /// How stdout and stderr are given: utf-8 or base64 [default: utf-8 over MCP, base64 over HTTP]
@@ -93,22 +93,22 @@ impl Streams {
         let bytes =
             self.stdin_base64.map(|text| Encoding::Base64.decode("stdin_base64", text)).transpose()?;
         let input = bytes.or(self.stdin.map(Into::into));
-        let exec = exec
+        let stdout_limit = transport.limit("output_limit_bytes_stdout", self.output_limit_bytes_stdout)?;
+        let stderr_limit = transport.limit("output_limit_bytes_stderr", self.output_limit_bytes_stderr)?;
+
+        let mut exec = exec
             .args(self.argv)
             .stdin(input.is_some())
-            .limit(
-                Stream::Stdout,
-                transport.limit("output_limit_bytes_stdout", self.output_limit_bytes_stdout)?,
-            )
-            .limit(
-                Stream::Stderr,
-                transport.limit("output_limit_bytes_stderr", self.output_limit_bytes_stderr)?,
-            );
-        Ok((if self.tty { exec.terminal(TerminalSize::new(24, 80)) } else { exec }, input))
+            .limit(Stream::Stdout, stdout_limit)
+            .limit(Stream::Stderr, stderr_limit);
+        if self.tty {
+            exec = exec.terminal(TerminalSize::new(24, 80));
+        }
+        Ok((exec, input))
     }
 }
 
-/// Gives a command its input, and passes on its output if the caller wants that as it comes.
+/// Writes a command's stdin, and streams its output if the caller asked for streaming.
 fn pass_streams(process: &mut Process, input: Option<Vec<u8>>, transport: &Transport) -> Result<()> {
     if let Some((mut stdin, input)) = process.take_stdin().zip(input) {
         // The command need not read it all, and the thread ends when the command does.
@@ -118,10 +118,11 @@ fn pass_streams(process: &mut Process, input: Option<Vec<u8>>, transport: &Trans
     if transport.live.is_none() {
         return Ok(());
     }
-    // If the caller has gone, the command is cancelled, or else goes on unheard for its idempotency key.
-    let _ = transport.send(Piece::Begun);
+
+    // If the caller has gone, the command is cancelled, or keeps running if it has an idempotency key.
+    let _ = transport.send(Chunk::Started);
     while let Some((stream, bytes)) = process.read() {
-        let _ = transport.send(Piece::Output(stream, bytes.into()));
+        let _ = transport.send(Chunk::Output(stream, bytes.into()));
     }
     Ok(())
 }
@@ -139,17 +140,26 @@ fn exec(call: &mut Call, args: ExecRequest) -> Result<Executed> {
     if args.command.is_none() && args.streams.argv.is_empty() {
         return Err(invalid("there is no command to run", "Give command or argv."));
     }
-    let exec = args.timeout_ms.map(Duration::from_millis).into_iter().fold(args.exec, Exec::timeout);
-    let ((exec, input), workspace) =
-        (args.streams.apply(exec.detach(args.detach), &call.transport)?, args.target.open(&call.host)?);
-    let mut process =
-        args.command.map_or_else(|| workspace.spawn(&exec), |line| workspace.spawn_line(line, &exec))?;
+
+    let mut exec = args.exec;
+    if let Some(ms) = args.timeout_ms {
+        exec = exec.timeout(Duration::from_millis(ms));
+    }
+    let (exec, input) = args.streams.apply(exec.detach(args.detach), &call.transport)?;
+    let workspace = args.target.open(&call.host)?;
+
+    let mut process = match args.command {
+        Some(line) => workspace.spawn_line(line, &exec)?,
+        None => workspace.spawn(&exec)?,
+    };
     call.has_started_command = true;
     pass_streams(&mut process, input, &call.transport)?;
     let output = process.collect()?;
+
     let mut document = json!(output);
     if args.encoding.unwrap_or(call.transport.encoding) == Encoding::Utf8 {
-        (document["stdout"], document["stderr"]) = (output.stdout.text().into(), output.stderr.text().into());
+        document["stdout"] = output.stdout.text().into();
+        document["stderr"] = output.stderr.text().into();
     }
     Ok(Executed(document))
 }

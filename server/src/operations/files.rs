@@ -13,7 +13,7 @@ use super::Effect::{Destroys, Reads};
 use super::records::Name;
 use super::{Call, Encoding, Operation, Payload, operation};
 
-const USUAL_ENTRIES: u64 = 500;
+const DEFAULT_ENTRIES: u64 = 500;
 
 pub fn all() -> Vec<Operation> {
     vec![
@@ -23,7 +23,7 @@ pub fn all() -> Vec<Operation> {
             "Read a file in a workspace, running or not. If truncated is true, call again with offset set to next_offset.",
             read,
         )
-        .bounding_itself(),
+        .limits_own_output(),
         operation(
             "workspace_write_file",
             Destroys,
@@ -35,10 +35,18 @@ pub fn all() -> Vec<Operation> {
         ),
         operation("workspace_list_files", Reads, "List a folder in a workspace, running or not.", list).get("~/listing"),
         operation("workspace_download", Reads, "Get a file's bytes.", |call, args: RangeRequest| {
-            let (start, workspace) = (args.offset.unwrap_or(0), call.host.workspace(&args.name)?);
-            workspace.read_file(args.path, start..start.saturating_add(args.limit.unwrap_or(u64::MAX)), &call.transport)
+            let start = args.offset.unwrap_or(0);
+            let end = start.saturating_add(args.limit.unwrap_or(u64::MAX));
+            call.host.workspace(&args.name)?.read_file(args.path, start..end, &call.transport)
         }).route(Method::GET, "~/files", Payload::Download),
-        operation("workspace_upload", Destroys, "Make or replace a file, whole or not at all, or make a folder or a symlink.", upload).route(Method::PUT, "~/files", Payload::Upload).conflicts(&[["symlink", "folder"], ["symlink", "mode"]]),
+        operation(
+            "workspace_upload",
+            Destroys,
+            "Make or replace a file, whole or not at all, or make a folder or a symlink.",
+            upload,
+        )
+        .route(Method::PUT, "~/files", Payload::Upload)
+        .conflicts(&[["symlink", "folder"], ["symlink", "mode"]]),
         operation(
             "cp",
             Destroys,
@@ -49,7 +57,12 @@ pub fn all() -> Vec<Operation> {
         operation("artifacts_list", Reads, "List a workspace's volumes and declared outputs.", |call, Name { name }| {
             Ok(Declared { artifacts: call.host.workspace(&name)?.artifacts()? })
         }).get("~/artifacts"),
-        operation("artifacts_get", Destroys, "Copy a declared output to an allowed path on the host.", |call, args: GetArtifactRequest| args.run(&call.host)).post("~/artifacts/{output}"),
+        operation(
+            "artifacts_get",
+            Destroys,
+            "Copy a declared output to an allowed path on the host.",
+            |call, args: GetArtifactRequest| args.run(&call.host),
+        ).post("~/artifacts/{output}"),
     ]
 }
 
@@ -57,11 +70,11 @@ pub fn all() -> Vec<Operation> {
 struct RangeRequest {
     /// The workspace
     name: String,
-    /// A path in it, absolute or from its working directory
+    /// A guest path, absolute or relative to the working directory
     path: String,
     /// How many bytes, or entries of a folder, to skip
     offset: Option<u64>,
-    /// The most to return
+    /// The most bytes, or entries of a folder, to return
     limit: Option<u64>,
 }
 
@@ -69,7 +82,7 @@ struct RangeRequest {
 struct ReadRequest {
     #[serde(flatten)]
     range: RangeRequest,
-    /// utf-8 or base64 [default: utf-8 if the bytes are that, else base64]
+    /// utf-8 or base64 [default: utf-8 if the bytes are valid UTF-8, else base64]
     encoding: Option<Encoding>,
 }
 
@@ -79,19 +92,22 @@ struct Content {
     encoding: Encoding,
     /// The whole file's length.
     size: u64,
-    /// Whether the file goes on after this.
+    /// Whether the file has more bytes after these.
     truncated: bool,
     next_offset: u64,
 }
 
 fn read(call: &mut Call, ReadRequest { range, encoding }: ReadRequest) -> Result<Content> {
-    let (start, room, mut bytes) =
-        (range.offset.unwrap_or(0), call.transport.limit("limit", range.limit)?, Vec::new());
-    // One byte more shows whether there is more.
-    let wanted = start..start.saturating_add(room as u64 + 1);
+    let start = range.offset.unwrap_or(0);
+    let limit = call.transport.limit("limit", range.limit)?;
+
+    // Reading one extra byte shows whether the result is truncated.
+    let wanted = start..start.saturating_add(limit as u64 + 1);
+    let mut bytes = Vec::new();
     let size = call.host.workspace(&range.name)?.read_file(range.path, wanted, &mut bytes)?;
-    let truncated = bytes.len() > room;
-    bytes.truncate(room);
+    let truncated = bytes.len() > limit;
+    bytes.truncate(limit);
+
     // A character that the limit has split is left for the next call.
     if let Err(error) = str::from_utf8(&bytes)
         && truncated
@@ -101,6 +117,7 @@ fn read(call: &mut Call, ReadRequest { range, encoding }: ReadRequest) -> Result
     {
         bytes.truncate(error.valid_up_to());
     }
+
     let encoding = encoding.unwrap_or(str::from_utf8(&bytes).map_or(Encoding::Base64, |_| Encoding::Utf8));
     Ok(Content {
         content: encoding.encode(&bytes),
@@ -115,9 +132,9 @@ fn read(call: &mut Call, ReadRequest { range, encoding }: ReadRequest) -> Result
 struct FileRequest {
     /// The workspace
     name: String,
-    /// A path in it, absolute or from its working directory
+    /// A guest path, absolute or relative to the working directory
     path: String,
-    /// Its permissions in octal, such as 755 [default: the old file's, or 644]
+    /// The permissions in octal, such as 755 [default: the old file's, or 644]
     mode: Option<String>,
 }
 
@@ -131,7 +148,7 @@ impl FileRequest {
 struct WriteRequest {
     #[serde(flatten)]
     file: FileRequest,
-    /// All that it is to hold
+    /// The file's whole content
     content: String,
     /// How content is given: utf-8 or base64 [default: utf-8]
     encoding: Option<Encoding>,
@@ -145,10 +162,10 @@ fn write(call: &Call, file: FileRequest, contents: impl Read) -> Result<Copied> 
 struct UploadRequest {
     #[serde(flatten)]
     file: FileRequest,
-    /// Make a folder instead, if there is none; its mode is 755 by default
+    /// Make a folder instead of a file, unless it exists; its mode is 755 by default
     #[serde(default)]
     folder: bool,
-    /// Make a symlink to this instead
+    /// Make a symlink to this target instead of a file
     symlink: Option<PathBuf>,
 }
 
@@ -173,7 +190,7 @@ struct Page {
 
 fn list(call: &mut Call, args: RangeRequest) -> Result<Page> {
     let start = args.offset.unwrap_or(0);
-    let wanted = start..start.saturating_add(args.limit.unwrap_or(USUAL_ENTRIES));
+    let wanted = start..start.saturating_add(args.limit.unwrap_or(DEFAULT_ENTRIES));
     let files = call.host.workspace(&args.name)?.list_files(args.path, wanted)?;
     Ok(Page { truncated: start.saturating_add(files.entries.len() as u64) < files.total, files })
 }

@@ -41,7 +41,7 @@ pub fn all() -> Vec<Operation> {
 
 #[derive(Deserialize, JsonSchema)]
 struct Image {
-    /// Its name, such as python:3.13-slim
+    /// The image's name, such as python:3.13-slim
     image: String,
 }
 

@@ -1,4 +1,4 @@
-//! Making, steering, copying and removing workspaces.
+//! Operations that create, start, stop, copy and remove workspaces.
 
 use std::time::{Duration, Instant};
 
@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::Effect::{Adds, Destroys, Reads};
 use super::{Call, Operation, operation};
 
-/// How soon a wait notices that its caller has gone.
-const WAIT_SLICE: Duration = Duration::from_millis(500);
+/// How often a wait checks whether its caller has gone.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub fn all() -> Vec<Operation> {
     vec![
@@ -121,10 +121,10 @@ enum Created {
 
 fn create(call: &mut Call, args: CreateRequest) -> Result<Created> {
     let spec = args.spec;
-    Ok(match args.dry_run {
-        true => Created::Planned { plan: call.host.dry_run(&spec)?.into(), dry_run: true },
-        false => Created::Made(call.host.create(&spec)?.status()?.into()),
-    })
+    if args.dry_run {
+        return Ok(Created::Planned { plan: call.host.dry_run(&spec)?.into(), dry_run: true });
+    }
+    Ok(Created::Made(call.host.create(&spec)?.status()?.into()))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -139,17 +139,18 @@ struct StartRequest {
 struct Waited {
     #[serde(flatten)]
     status: Status,
-    /// Whether it is still live.
+    /// Whether the timeout passed while the workspace was still live.
     timed_out: bool,
 }
 
 fn wait(call: &mut Call, args: WaitRequest) -> Result<Waited> {
     let timeout = args.timeout().unwrap_or(Duration::MAX);
-    let (workspace, started) = (args.target.open(&call.host)?, Instant::now());
+    let workspace = args.target.open(&call.host)?;
+    let started = Instant::now();
     while !call.cancel.is_cancelled()
         && let Some(left) = timeout.checked_sub(started.elapsed())
     {
-        if let Some(status) = workspace.wait(Some(left.min(WAIT_SLICE)))? {
+        if let Some(status) = workspace.wait(Some(left.min(POLL_INTERVAL)))? {
             return Ok(Waited { status, timed_out: false });
         }
     }
@@ -170,7 +171,7 @@ struct DeleteRequest {
 
 #[derive(Serialize, JsonSchema)]
 struct Deleted {
-    /// False if there was none, or for a dry run.
+    /// Whether it was deleted. False if it did not exist, or for a dry run.
     deleted: bool,
 }
 
@@ -188,7 +189,7 @@ struct ForkRequest {
     source: String,
     /// The name of the copy
     target: Option<String>,
-    /// The names of several
+    /// The names of the copies, to make several
     #[serde(default)]
     targets: Vec<String>,
     #[serde(flatten)]

@@ -1,4 +1,4 @@
-//! What can be called. Each operation is a typed request, a function, the type that it returns, and its routes.
+//! The table of operations. Each has a typed request, a handler, a result type and its HTTP routes.
 
 mod changes;
 mod commands;
@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 
 use crate::invalid;
 
-pub use self::transport::{Encoding, Piece, Transport};
+pub use self::transport::{Chunk, Encoding, Transport};
 
 pub const IDEMPOTENCY_KEY: &str = "idempotency_key";
 
@@ -44,7 +44,7 @@ pub struct Call {
     pub has_started_command: bool,
 }
 
-/// The worst that an operation can do.
+/// The most destructive effect that an operation can have.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effect {
     Reads,
@@ -52,15 +52,15 @@ pub enum Effect {
     Destroys,
 }
 
-type Work = dyn Fn(&mut Call, &Fields, &Object) -> Result<Value> + Send + Sync;
+type Handler = dyn Fn(&mut Call, &Fields, &Object) -> Result<Value> + Send + Sync;
 
 pub struct Operation {
     pub name: &'static str,
     pub effect: Effect,
-    /// For a model to read.
+    /// The MCP tool description, which a model reads.
     pub description: &'static str,
-    /// Whether its result is no larger than its caller asked for.
-    pub bounds_itself: bool,
+    /// Whether the handler limits the size of its result, so that MCP need not truncate it.
+    pub limits_own_output: bool,
     pub result_schema: fn(&mut SchemaGenerator) -> Schema,
     /// Its method and path under `/v1`. `~` stands for `/workspaces/{name}`.
     pub routes: Vec<(Method, &'static str, Payload)>,
@@ -68,7 +68,7 @@ pub struct Operation {
     conflicts: &'static [[&'static str; 2]],
     fields_of_request: fn() -> Fields,
     fields: OnceLock<Fields>,
-    work: Box<Work>,
+    handler: Box<Handler>,
 }
 
 /// What a route carries besides JSON.
@@ -81,7 +81,7 @@ pub enum Payload {
     Upload,
 }
 
-/// For an operation that takes nothing.
+/// The request of an operation that takes no arguments.
 #[derive(Deserialize, JsonSchema)]
 pub struct Nothing {}
 
@@ -89,7 +89,7 @@ pub fn operation<Request, Response>(
     name: &'static str,
     effect: Effect,
     description: &'static str,
-    work: fn(&mut Call, Request) -> Result<Response>,
+    handler: fn(&mut Call, Request) -> Result<Response>,
 ) -> Operation
 where
     Request: DeserializeOwned + JsonSchema + 'static,
@@ -99,13 +99,13 @@ where
         name,
         effect,
         description,
-        bounds_itself: false,
+        limits_own_output: false,
         result_schema: SchemaGenerator::subschema_for::<Response>,
         routes: Vec::new(),
         conflicts: &[],
         fields_of_request: Fields::of::<Request>,
         fields: OnceLock::new(),
-        work: Box::new(move |call, fields, given| Ok(json!(work(call, fields.parse(given)?)?))),
+        handler: Box::new(move |call, fields, given| Ok(json!(handler(call, fields.parse(given)?)?))),
     }
 }
 
@@ -127,15 +127,15 @@ impl Operation {
         self.route(Method::DELETE, path, Payload::Json)
     }
 
-    fn bounding_itself(self) -> Self {
-        Self { bounds_itself: true, ..self }
+    fn limits_own_output(self) -> Self {
+        Self { limits_own_output: true, ..self }
     }
 
     fn conflicts(self, conflicts: &'static [[&'static str; 2]]) -> Self {
         Self { conflicts, ..self }
     }
 
-    /// Whether it moves a file's bytes, and so is no MCP tool.
+    /// Whether it uploads or downloads raw bytes, and so is not offered as an MCP tool.
     pub fn is_stream(&self) -> bool {
         self.routes.iter().any(|(.., payload)| matches!(payload, Payload::Download | Payload::Upload))
     }
@@ -169,8 +169,9 @@ impl Operation {
         }
     }
 
-    /// The library names options as flags, and a caller knows them as fields.
+    /// Runs the handler. Flag names in its errors are rewritten as the field names that the caller knows.
     pub fn run(&self, call: &mut Call, given: &Object) -> Result<Value> {
-        (self.work)(call, self.fields(), given).map_err(|error| self.fields().respell(&error, str::to_owned))
+        (self.handler)(call, self.fields(), given)
+            .map_err(|error| self.fields().respell(&error, str::to_owned))
     }
 }

@@ -1,4 +1,4 @@
-//! Looking at workspaces.
+//! Operations that list and inspect workspaces.
 
 use std::collections::VecDeque;
 use std::io::Read;
@@ -16,7 +16,9 @@ const ITEM_LEN: u64 = 400;
 pub fn all() -> Vec<Operation> {
     vec![
         operation("workspace_list", Reads, "List the workspaces.", |call, mut args: ListRequest| {
-            args.filter.extend(args.live.then_some(Filter::Live));
+            if args.live {
+                args.filter.push(Filter::Live);
+            }
             Ok(Listings { workspaces: call.host.workspaces(&args.filter)? })
         }).get("/workspaces"),
         operation(
@@ -37,7 +39,7 @@ pub fn all() -> Vec<Operation> {
             "Read the end of a workspace's console and its own command's output.",
             logs,
         ).get("~/logs")
-        .bounding_itself(),
+        .limits_own_output(),
         operation(
             "workspace_events",
             Reads,
@@ -75,10 +77,10 @@ pub struct Name {
 
 #[derive(Deserialize, JsonSchema)]
 struct ListRequest {
-    /// Only those that have a label, as label=KEY or label=KEY=VALUE
+    /// Only workspaces with this label, as label=KEY or label=KEY=VALUE
     #[serde(default)]
     filter: Vec<Filter>,
-    /// Only those that have a VM
+    /// Only workspaces that have a VM
     #[serde(default)]
     live: bool,
 }
@@ -100,47 +102,56 @@ struct Listings {
 struct Logs {
     name: String,
     logs: String,
-    /// Whether there is more before this.
+    /// Whether earlier output was left out.
     truncated: bool,
 }
 
 #[derive(Serialize, JsonSchema)]
 struct Events {
     events: VecDeque<Event>,
-    /// Whether there are more before these.
+    /// Whether earlier events were left out.
     truncated: bool,
 }
 
 #[derive(Serialize, JsonSchema)]
 struct Decisions {
     decisions: VecDeque<Decision>,
-    /// Whether there are more before these.
+    /// Whether earlier decisions were left out.
     truncated: bool,
 }
 
 fn result(call: &mut Call, Name { name }: Name) -> Result<Status> {
     let workspace = call.host.workspace(&name)?;
-    workspace.result().and_then(|_| workspace.status())
+    // This fails if there is no result yet.
+    workspace.result()?;
+    workspace.status()
 }
 
 fn logs(call: &mut Call, TailRequest { name, limit }: TailRequest) -> Result<Logs> {
-    let (room, mut bytes) = (call.transport.limit("limit", limit)?, Vec::new());
+    let limit = call.transport.limit("limit", limit)?;
+    let mut bytes = Vec::new();
     let read = call.host.workspace(&name)?.logs(false)?.read_to_end(&mut bytes);
-    let start = read.map_err(|error| Error::io("cannot read the log", &error))?.saturating_sub(room);
+    let len = read.map_err(|error| Error::io("cannot read the log", &error))?;
+    let start = len.saturating_sub(limit);
     Ok(Logs { name, logs: String::from_utf8_lossy(&bytes[start..]).into(), truncated: start > 0 })
 }
 
+/// The last `limit` items, and whether any were left out.
 fn latest<T>(
     call: &Call,
     limit: Option<u64>,
     items: impl Iterator<Item = Result<T>>,
 ) -> Result<(VecDeque<T>, bool)> {
-    let room =
+    let max_items =
         limit.unwrap_or(call.transport.default_limit / ITEM_LEN).min(call.transport.max_limit / ITEM_LEN);
-    let (mut kept, mut truncated) = (VecDeque::new(), false);
+    let mut kept = VecDeque::new();
+    let mut truncated = false;
     for item in items {
         kept.push_back(item?);
-        truncated |= kept.len() as u64 > room && kept.pop_front().is_some();
+        if kept.len() as u64 > max_items {
+            kept.pop_front();
+            truncated = true;
+        }
     }
     Ok((kept, truncated))
 }

@@ -8,22 +8,22 @@ use tokio::sync::mpsc;
 
 use crate::invalid;
 
-/// What a protocol can carry.
+/// The limits and streams that a protocol gives to one call.
 pub struct Transport {
     /// The bytes of output in a result, unless its caller asks for more.
     pub default_limit: u64,
-    /// The most that a caller can ask for.
+    /// The largest limit that a caller can ask for.
     pub max_limit: u64,
-    /// How `exec` gives its output, unless its caller says.
+    /// The default encoding of `exec`'s output.
     pub encoding: Encoding,
-    /// Where output goes as it comes, if the caller wants it so.
-    pub live: Option<mpsc::Sender<Piece>>,
+    /// Where output is streamed, if the caller asked for streaming.
+    pub live: Option<mpsc::Sender<Chunk>>,
     pub upload: Option<Box<dyn Read + Send>>,
 }
 
-pub enum Piece {
-    /// There will be no refusal now.
-    Begun,
+pub enum Chunk {
+    /// The command has started, so the response's status can be sent.
+    Started,
     Output(Stream, Vec<u8>),
 }
 
@@ -69,24 +69,24 @@ impl Encoding {
 }
 
 impl Transport {
-    /// The bytes to give a caller whose `field` asked for these.
+    /// The byte limit for a result. `asked` is the value of the request's `field`, if it was given.
     pub fn limit(&self, field: &str, asked: Option<u64>) -> Result<usize> {
         match asked.unwrap_or(self.default_limit) {
-            room if room <= self.max_limit => Ok(room as usize),
+            limit if limit <= self.max_limit => Ok(limit as usize),
             _ => Err(invalid(format!("{field} is over {} bytes", self.max_limit), "Ask for less at a time.")),
         }
     }
 
-    /// Waits for a caller who is slow. It fails once the caller has gone.
-    pub fn send(&self, piece: Piece) -> io::Result<()> {
-        let sent = self.live.as_ref().and_then(|live| live.blocking_send(piece).ok());
-        sent.ok_or(io::ErrorKind::BrokenPipe.into())
+    /// Streams a chunk to the caller. It blocks while the caller is slow, and fails once the caller has gone.
+    pub fn send(&self, chunk: Chunk) -> io::Result<()> {
+        let Some(live) = &self.live else { return Err(io::ErrorKind::BrokenPipe.into()) };
+        live.blocking_send(chunk).map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 }
 
 impl Write for &Transport {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.send(Piece::Output(Stream::Stdout, bytes.into())).map(|()| bytes.len())
+        self.send(Chunk::Output(Stream::Stdout, bytes.into())).map(|()| bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
