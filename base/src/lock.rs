@@ -57,13 +57,13 @@ impl LockedFolder {
         }
     }
 
-    /// Takes over a folder that [`give_away`](Self::give_away) left.
+    /// Takes over a folder that [`into_lock_file`](Self::into_lock_file) left.
     pub fn adopt(path: PathBuf, lock: File) -> Self {
         Self { path, lock: Some(lock) }
     }
 
     /// Leaves the folder in place, held for as long as the file is open in any process.
-    pub fn give_away(mut self) -> File {
+    pub fn into_lock_file(mut self) -> File {
         self.lock.take().expect("it is taken only here")
     }
 

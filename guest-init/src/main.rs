@@ -122,7 +122,7 @@ fn configure(configuration: &Configuration, unmounted: Option<Disks>) -> Result<
 
     if is_restored {
         log::step("thawing the commands that were saved");
-        if !configuration.attends_workload {
+        if !configuration.runs_workload {
             exec::workload::abandon()?;
         }
         freezer::forget().context("cannot thaw the commands")?;

@@ -40,7 +40,7 @@ pub struct Configuration {
     /// Fresh entropy for the kernel's generator.
     pub seed: [u8; 32],
     /// Whether the host will take over an [own command](crate::exec::Attachment::Own) that is running.
-    pub attends_workload: bool,
+    pub runs_workload: bool,
     /// The serial number of the read-only disk that holds the image.
     pub image_disk: String,
     /// The serial number of the disk that takes the guest's writes.

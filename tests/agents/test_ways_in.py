@@ -143,7 +143,7 @@ def test_bad_input_gets_the_same_answer_with_the_field_as_it_was_spelled(ways_in
         ("size_mib", 3, "3 MiB is out of range"),
         ("size_mib", "lots", "it is not a size"),
         ("egress_deny", ["10.0.0/8"], '"10.0.0/8" is not valid'),
-        ("cap_drop", ["FLY"], '"FLY" is no capability'),
+        ("cap_drop", ["FLY"], '"FLY" is not a Linux capability'),
         ("device", ["shout:loud"], "has no `=`"),
         ("stop_signal", "SIGNOPE", "is not a signal"),
         ("add_host", ["db"], "has no address"),

@@ -61,7 +61,7 @@ fn a_folder_that_cannot_be_copied_is_named_with_the_way_round() {
         ),
         ("--include x", 1, &["--include", "but no folder"]),
         ("--exclude x", 1, &["but no folder"]),
-        ("--cap-drop NETRAW", 1, &["is no capability"]),
+        ("--cap-drop NETRAW", 1, &["is not a Linux capability"]),
         ("--file spec.yaml", 1, &["holds a secret", "volumes"]),
     ] {
         sandbox.cli(&format!("create w --image local/busybox {flags}")).failed(code, words);

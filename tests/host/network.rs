@@ -115,7 +115,7 @@ fn a_bad_setting_is_refused_by_name_and_no_value_is_shown() {
         ("--egress-only ''", "--egress-only \"\" is not valid"),
         ("-p 80", "--publish \"80\" is not valid: it needs a host port"),
         ("-p 80:1 -p 80:2", "the tcp port 127.0.0.1:80 is given twice"),
-        ("-p 80:1 -p 0.0.0.0:80:2", "the tcp port 0.0.0.0:80 covers another"),
+        ("-p 80:1 -p 0.0.0.0:80:2", "the tcp port 0.0.0.0:80 overlaps another"),
         (&format!("--vsock 9=unix:{}", "a".repeat(108)), "too long for a socket"),
         ("-p 80:80 --no-network", "--publish needs a network"),
         ("--dns ns.example", "--dns \"ns.example\" is not valid"),

@@ -11,25 +11,25 @@ const KEPT_BYTES: usize = 16 << 10;
 /// The kind of panic or halt message that a kernel printed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum LastWords {
+pub enum KernelExit {
     /// It panicked, and will reset once it has printed the details.
     Panic,
     /// It halted or powered off, and its vCPUs will now idle for ever.
     Halt,
 }
 
-const STOP_MESSAGES: [(&[u8], LastWords); 4] = [
-    (b"Kernel panic - not syncing", LastWords::Panic),
-    (b"reboot: System halted", LastWords::Halt),
-    (b"reboot: Power down", LastWords::Halt),
-    (b"reboot: Power off not available", LastWords::Halt),
+const STOP_MESSAGES: [(&[u8], KernelExit); 4] = [
+    (b"Kernel panic - not syncing", KernelExit::Panic),
+    (b"reboot: System halted", KernelExit::Halt),
+    (b"reboot: Power down", KernelExit::Halt),
+    (b"reboot: Power off not available", KernelExit::Halt),
 ];
 
 /// The last 16 KiB of a console.
 #[derive(Debug, Default)]
 pub struct Tail {
     bytes: VecDeque<u8>,
-    last_words: Option<LastWords>,
+    kernel_exit: Option<KernelExit>,
 }
 
 impl Tail {
@@ -43,14 +43,14 @@ impl Tail {
             let ends_with =
                 |message: &[u8]| self.bytes.iter().rev().take(message.len()).eq(message.iter().rev());
             if let Some((_, meaning)) = STOP_MESSAGES.iter().find(|(message, _)| ends_with(message)) {
-                self.last_words = Some(*meaning);
+                self.kernel_exit = Some(*meaning);
             }
         }
     }
 
     /// The kernel's panic or halt message, if it has printed one.
-    pub fn last_words(&self) -> Option<LastWords> {
-        self.last_words
+    pub fn kernel_exit(&self) -> Option<KernelExit> {
+        self.kernel_exit
     }
 
     /// The last `count` lines that are not blank. They are the guest's text: escape them for display.
@@ -69,11 +69,11 @@ mod tests {
     fn a_panic_message_is_found_across_writes_and_outlives_a_flood() {
         let mut tail = Tail::default();
         tail.push(b"[    1.0] Kernel panic - no");
-        assert_eq!(tail.last_words(), None);
+        assert_eq!(tail.kernel_exit(), None);
         tail.push(b"t syncing: test\r\n");
         tail.push(&b"noise\r\n".repeat(100_000));
         tail.push(b"\r\nlast\r\n");
-        assert_eq!(tail.last_words(), Some(LastWords::Panic));
+        assert_eq!(tail.kernel_exit(), Some(KernelExit::Panic));
         assert_eq!(tail.lines(2), ["noise", "last"]);
         assert_eq!(tail.bytes.len(), KEPT_BYTES);
     }

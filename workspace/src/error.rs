@@ -96,7 +96,7 @@ impl Error {
     }
 
     /// Rebuilds an error from a less trusted process, escaping its text and recomputing `retryable`.
-    pub(crate) fn distrusted(self) -> Self {
+    pub(crate) fn sanitized(self) -> Self {
         Self::new(self.kind, self.message, self.remediation)
     }
 
@@ -122,7 +122,7 @@ impl Error {
 }
 
 /// The remedy when a snapshot's memory cannot be restored.
-pub const DISKS_STILL_OPEN: &str = "Add --cold to boot from its disks alone.";
+pub const COLD_BOOT_REMEDY: &str = "Add --cold to boot from its disks alone.";
 
 pub const RUN_DOCTOR: &str = "Run `microagent doctor` to check this host.";
 
@@ -243,7 +243,7 @@ impl From<vmm::Error> for Error {
             Vmm::Kernel(_) => {
                 (Permanent, "Give an uncompressed kernel for this host, or run `microagent kernel build`.")
             }
-            Vmm::Snapshot(_) => (Unsupported, DISKS_STILL_OPEN),
+            Vmm::Snapshot(_) => (Unsupported, COLD_BOOT_REMEDY),
             Vmm::Unsupported(_) => (Unsupported, "Ask for a different machine, or use another back end."),
             _ => (Permanent, RUN_DOCTOR),
         };

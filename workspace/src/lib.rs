@@ -68,7 +68,7 @@ pub use policy::Bounds;
 pub use spec::{Fork, NewSnapshot, Spec, Start};
 pub use state::{Action, Decision, Event, FullDisk, State, WorkloadResult};
 #[doc(hidden)]
-pub use sync::some_of;
+pub use sync::summarize_paths;
 pub use sync::{Change, ChangeKind, Diff, FolderDiff, SkipReason, Skipped, SyncOptions};
 pub use vm::{register_device, serve_if_helper};
 pub use vmm::confinement::Layer as Confinement;

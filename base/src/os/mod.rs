@@ -23,7 +23,7 @@ pub use self::system::{events, files, host, memory, process};
 /// Unix sockets.
 pub mod sockets {
     pub use crate::os::fd_passing::{NO_SIGNAL, Received, receive, send};
-    pub use crate::os::shutdown::{cut, finish, limit_reads};
+    pub use crate::os::shutdown::{cut, finish, set_read_timeout};
     pub use crate::os::system::sockets::{connect_at_once, message_pair, with_short_path};
 }
 

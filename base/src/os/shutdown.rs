@@ -11,7 +11,7 @@ fn ignoring(harmless: ErrorKind, outcome: io::Result<()>) -> io::Result<()> {
 }
 
 /// Sets the read timeout, which must not be zero.
-pub fn limit_reads(stream: &UnixStream, timeout: Option<Duration>) -> io::Result<()> {
+pub fn set_read_timeout(stream: &UnixStream, timeout: Option<Duration>) -> io::Result<()> {
     ignoring(ErrorKind::InvalidInput, stream.set_read_timeout(timeout))
 }
 

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use base::text::escape_controls;
 use microagent::frontend::{SyncRequest, Target, success};
 use microagent::{
-    Change, ChangeKind, Diff, Error, ErrorKind, FolderDiff, Host, Result, SkipReason, Workspace, some_of,
+    Change, ChangeKind, Diff, Error, ErrorKind, FolderDiff, Host, Result, SkipReason, Workspace,
+    summarize_paths,
 };
 use serde_json::json;
 
@@ -57,7 +58,11 @@ fn bundle(workspace: &Workspace, paths: &[PathBuf], file: &Path, format: Format)
     const NO_COMMITS: &str =
         "That repository has no new commits, so no bundle was written. For one inside it, add its path";
     if paths.len() > 1 {
-        return Err(Error::new(ErrorKind::Permanent, "a bundle is for one folder", "Name only that."));
+        return Err(Error::new(
+            ErrorKind::Permanent,
+            "a bundle is for one folder",
+            "Give at most one PATH with --bundle.",
+        ));
     }
     let commits = workspace.bundle(paths.first().map(PathBuf::as_path), file)?;
 
@@ -84,7 +89,7 @@ fn fetch_command(bundle: &Path, name: &str) -> String {
 
 fn patch_in_memory(diff: &Diff) -> Result<String> {
     let message = format!("the patch is over {} MiB, which is too long for JSON", MAX_PATCH_IN_JSON >> 20);
-    match diff.start_of_patch(MAX_PATCH_IN_JSON)? {
+    match diff.truncated_patch(MAX_PATCH_IN_JSON)? {
         (_, true) => Err(Error::new(ErrorKind::Permanent, message, "Name fewer paths, or ask for text.")),
         (patch, false) => Ok(patch),
     }
@@ -107,7 +112,7 @@ pub fn sync(host: &Host, args: SyncRequest, format: Format) -> Result<u8> {
 /// Prints the notice of what `run --sync` has synced.
 pub fn report_synced(diff: &Diff) {
     let skipped = diff.folders.iter().flat_map(|folder| &folder.skipped).map(|skipped| &*skipped.path);
-    let skipped = some_of(skipped).map_or(String::new(), |paths| format!(", and skipped {paths}"));
+    let skipped = summarize_paths(skipped).map_or(String::new(), |paths| format!(", and skipped {paths}"));
     notice(&format!("synced {}{skipped}", synced(diff)));
 }
 
@@ -117,7 +122,7 @@ fn synced(diff: &Diff) -> String {
 }
 
 pub fn check_conflicts(diff: &Diff, name: &str) -> Result<()> {
-    let Some(paths) = some_of(diff.conflicts().map(|change| &*change.path)) else { return Ok(()) };
+    let Some(paths) = summarize_paths(diff.conflicts().map(|change| &*change.path)) else { return Ok(()) };
     let remedy = format!(
         "Merge `microagent diff {name} --patch` by hand, or undo the host's change and sync again. A symlink that leads out of the folder comes only by that patch."
     );
@@ -166,19 +171,19 @@ fn describe_folder(folder: &FolderDiff, name: &str) -> String {
     ] {
         let skipped =
             folder.skipped.iter().filter(|skipped| skipped.reason == reason && skipped.files.is_none());
-        if let Some(paths) = some_of(skipped.map(|skipped| &*skipped.path)) {
+        if let Some(paths) = summarize_paths(skipped.map(|skipped| &*skipped.path)) {
             lines.push(format!("{label}: {paths}"));
         }
     }
 
     let hidden = folder.skipped.iter().filter(|skipped| skipped.files.is_some());
     let files = count(hidden.clone().filter_map(|skipped| skipped.files).sum::<u64>() as usize, "file");
-    if let Some(paths) = some_of(hidden.map(|skipped| &*skipped.path)) {
+    if let Some(paths) = summarize_paths(hidden.map(|skipped| &*skipped.path)) {
         lines.push(format!("Ignored by the guest's own rules, unless named: {files} in {paths}"));
     }
     if folder.commits {
         lines.push(format!(
-            "Its git history has moved: `microagent diff {name} --bundle FILE` saves new commits"
+            "It has new git commits: `microagent diff {name} --bundle FILE` saves new commits"
         ));
     }
     lines.join("\n")

@@ -163,8 +163,20 @@ fn bytes_before_tail(workspace: &Workspace, lines: usize) -> Result<u64> {
     Ok(log.split_inclusive(|byte| *byte == b'\n').rev().skip(lines).map(|line| line.len() as u64).sum())
 }
 
+/// Reads a line, or about 64 KiB of a longer one. It never stops inside a character.
+fn read_line_or_part(log: &mut impl BufRead, bytes: &mut Vec<u8>) -> io::Result<usize> {
+    log.take(64 << 10).read_until(b'\n', bytes)?;
+    // A character has at most three bytes after its first.
+    for _ in 0..3 {
+        let is_cut = bytes.utf8_chunks().last().is_some_and(|chunk| !chunk.invalid().is_empty());
+        if !is_cut || log.take(1).read_to_end(bytes)? == 0 {
+            break;
+        }
+    }
+    Ok(bytes.len())
+}
+
 pub fn logs(host: &Host, LogsArgs { log: args, tail }: &LogsArgs, format: Format) -> Result<u8> {
-    const LONGEST_LINE: u64 = 64 << 10;
     let workspace = host.workspace(&args.name)?;
     let skipped = tail.map_or(Ok(0), |lines| bytes_before_tail(&workspace, lines))?;
     let mut log = BufReader::new(workspace.logs(args.follow)?);
@@ -176,7 +188,7 @@ pub fn logs(host: &Host, LogsArgs { log: args, tail }: &LogsArgs, format: Format
         let mut bytes = Vec::new();
         let read = match (format, args.follow) {
             (Format::Json, false) => log.read_to_end(&mut bytes),
-            (Format::Json, true) => log.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes),
+            (Format::Json, true) => read_line_or_part(&mut log, &mut bytes),
             (Format::Text, _) => log
                 .fill_buf()
                 .map(<[u8]>::len)
@@ -259,5 +271,16 @@ pub fn stats(host: &Host, args: &FollowArgs, format: Format) -> Result<u8> {
             return Ok(0);
         }
         std::thread::sleep(Duration::from_secs(1));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_long_line_is_never_split_inside_a_character() {
+        let text = format!("{}😀b\n", "a".repeat((64 << 10) - 1));
+        let (mut log, mut part) = (text.as_bytes(), Vec::new());
+        super::read_line_or_part(&mut log, &mut part).unwrap();
+        assert!(part.ends_with("a😀".as_bytes()) && log == b"b\n");
     }
 }

@@ -165,7 +165,7 @@ pub fn create(host: &Host, args: CreateArgs, format: Format) -> Result<u8> {
 pub fn start(host: &Host, args: StartArgs, format: Format) -> Result<u8> {
     let workspace = match &args.name {
         Some(name) => host.workspace(name)?,
-        None if Path::new(DEFAULT_FILE).exists() => host.workspace_of_file(DEFAULT_FILE)?,
+        None if Path::new(DEFAULT_FILE).exists() => host.workspace_from_file(DEFAULT_FILE)?,
         None => {
             let message = format!("no workspace was named, and there is no {DEFAULT_FILE} here");
             return Err(Error::new(ErrorKind::Permanent, message, "Give a name from `microagent list`."));

@@ -14,13 +14,13 @@ use crate::error::Result;
 /// What a pull may use.
 pub trait Guard: Send + Sync {
     /// Whether the login that is stored for `registry` may be used.
-    fn lends_login(&self, registry: &str) -> bool;
+    fn allows_login(&self, registry: &str) -> bool;
 
     /// Whether a proxy may be asked for `host`, whose address cannot be found here.
     fn allows_unchecked(&self, host: &str, port: u16) -> bool;
 
     /// Why `host` may not be reached there, if it may not. There is no `address` if only a proxy can find one.
-    fn objection(&self, host: &str, address: Option<IpAddr>, port: u16) -> Option<String>;
+    fn denial_reason(&self, host: &str, address: Option<IpAddr>, port: u16) -> Option<String>;
 }
 
 /// The HTTP client's resolver. It answers only with addresses that were checked, which prevents DNS rebinding
@@ -40,7 +40,7 @@ impl GuardedResolver {
     pub fn check(&self, url: &Url, route: Route) -> Result<()> {
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
         let port = url.port_or_known_default().unwrap_or_default();
-        let objection = |address: &SocketAddr| self.guard.objection(host, Some(address.ip()), port);
+        let denial_reason = |address: &SocketAddr| self.guard.denial_reason(host, Some(address.ip()), port);
 
         let mut pinned = self.pinned.lock();
         let addresses = pinned.entry(host.into()).or_default();
@@ -48,23 +48,23 @@ impl GuardedResolver {
             let found: Vec<_> = (host, 0).to_socket_addrs().into_iter().flatten().collect();
             // A proxy could choose any of them, so then all must pass.
             addresses.extend(
-                found.iter().filter(|address| route != Route::Direct || objection(address).is_none()),
+                found.iter().filter(|address| route != Route::Direct || denial_reason(address).is_none()),
             );
             if addresses.is_empty() {
                 return fail_on_objection(
                     url,
-                    found.first().map_or_else(|| self.unresolved(host, port, route), objection),
+                    found.first().map_or_else(|| self.unresolved(host, port, route), denial_reason),
                 );
             }
         }
-        fail_on_objection(url, addresses.iter().find_map(objection))
+        fail_on_objection(url, addresses.iter().find_map(denial_reason))
     }
 
-    /// The objection to a name that has no address here.
+    /// The denial_reason to a name that has no address here.
     fn unresolved(&self, host: &str, port: u16, route: Route) -> Option<String> {
         let is_unchecked = route == Route::Proxy && !self.guard.allows_unchecked(host, port);
         let reason = "only the proxy can resolve it, so its address cannot be checked";
-        self.guard.objection(host, None, port).or_else(|| is_unchecked.then(|| reason.into()))
+        self.guard.denial_reason(host, None, port).or_else(|| is_unchecked.then(|| reason.into()))
     }
 }
 
@@ -77,10 +77,11 @@ pub enum Route {
     TrustedProxy,
 }
 
-fn fail_on_objection(url: &Url, objection: Option<String>) -> Result<()> {
+fn fail_on_objection(url: &Url, denial_reason: Option<String>) -> Result<()> {
     let place =
         format!("{}:{}", url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
-    objection.map_or(Ok(()), |reason| Err(Error::Barred(format!("a pull may not reach {place}: {reason}"))))
+    denial_reason
+        .map_or(Ok(()), |reason| Err(Error::Barred(format!("a pull may not reach {place}: {reason}"))))
 }
 
 impl Resolve for GuardedResolver {

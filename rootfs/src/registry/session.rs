@@ -130,7 +130,7 @@ impl<'a> Session<'a> {
     }
 
     fn new_login(&self, registry: &str, repository: &str) -> Login {
-        let may_log_in = self.guard.iter().all(|guard| guard.lends_login(registry));
+        let may_log_in = self.guard.iter().all(|guard| guard.allows_login(registry));
         Login::new(registry, repository, self.access, may_log_in)
     }
 

@@ -51,7 +51,7 @@ fn document() -> Value {
     for (path, summary) in
         PUBLIC_PATHS.into_iter().zip(["Check that the server is up.", "Get this document."])
     {
-        let success = json!({ "description": "It is.", "content": json_body(json!({ "type": "object" })) });
+        let success = json!({ "description": "Success.", "content": json_body(json!({ "type": "object" })) });
         paths[path]["get"] = json!({ "summary": summary, "security": [], "responses": responses(success) });
     }
     for route in routes::all() {
@@ -122,7 +122,7 @@ fn describe(route: &Route, types: &mut SchemaGenerator) -> Value {
         "operationId": operation.name.to_owned() + if parts.contains(&"tag") { "_by_tag" } else { "" },
         "description": operation.description,
         "parameters": parts.iter().map(in_path).chain(query.map(in_query)).collect::<Value>(),
-        "responses": responses(json!({ "description": "It was done.", "content": content })),
+        "responses": responses(json!({ "description": "Success.", "content": content })),
     });
     if route.takes_json() {
         let schema = arguments.schema(Detail::Exact, is_not_in_path);

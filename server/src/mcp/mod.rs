@@ -109,7 +109,7 @@ impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("microagent", microagent::VERSION))
-            .with_instructions(format!("{INSTRUCTIONS} {}", self.0.host.allowances()).trim_end())
+            .with_instructions(format!("{INSTRUCTIONS} {}", self.0.host.describe_limits()).trim_end())
     }
 
     async fn list_tools(

@@ -111,7 +111,7 @@ fn parse(line: &[u8]) -> Option<Result<ClientJsonRpcMessage, ServerJsonRpcMessag
     let (error, id) = match serde_json::from_slice::<Value>(line) {
         Ok(message) if message.get("method").is_some() && message.get("id").is_none() => return None,
         Ok(message) => {
-            let error = invalid("it is not a request that MCP has", "Check its method and params.");
+            let error = invalid("it is not a valid MCP request", "Check its method and params.");
             let id = serde_json::from_value(message.get("id").cloned().into()).ok();
             (rpc_error(ErrorData::invalid_request, error), id)
         }

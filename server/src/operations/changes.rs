@@ -22,7 +22,7 @@ pub fn all() -> Vec<Operation> {
         operation(
             "workspace_sync",
             Destroys,
-            "Make those changes on the host. Give the digest from workspace_diff as expect. A file that the host has \
+            "Apply a workspace's changes to the host's folders. Give the digest from workspace_diff as expect. A file that the host has \
              changed too is a conflict: it is left alone, and ok is false.",
             sync,
         ).post("~/sync"),
@@ -70,7 +70,7 @@ fn diff(call: &mut Call, args: DiffRequest) -> Result<Compared> {
     if !args.patch {
         return Ok(Compared { diff, patch: None, patch_truncated: false });
     }
-    let (patch, patch_truncated) = diff.start_of_patch(call.transport.default_limit as usize)?;
+    let (patch, patch_truncated) = diff.truncated_patch(call.transport.default_limit as usize)?;
     Ok(Compared { diff, patch: Some(patch), patch_truncated })
 }
 

@@ -113,7 +113,7 @@ fn pass_streams(process: &mut Process, input: Option<Vec<u8>>, transport: &Trans
     if let Some((mut stdin, input)) = process.take_stdin().zip(input) {
         // The command need not read it all, and the thread ends when the command does.
         let feeder = std::thread::Builder::new().spawn(move || stdin.write_all(&input));
-        feeder.map_err(|error| Error::io("cannot pass stdin on", &error))?;
+        feeder.map_err(|error| Error::io("cannot forward stdin", &error))?;
     }
     if transport.live.is_none() {
         return Ok(());

@@ -46,13 +46,13 @@ pub fn all() -> Vec<Operation> {
         operation(
             "workspace_stop",
             Destroys,
-            "The same as workspace_halt, but recorded as stopped.",
+            "Shut a workspace down, keep its disk, and record it as stopped.",
             |call, target: Target| target.open(&call.host)?.stop(),
         ).post("~/stop"),
         operation(
             "workspace_kill",
             Destroys,
-            "Cut a workspace's power. Writes that it had not synced are lost.",
+            "End a workspace at once, keeping its disk. Its programs get no time to finish.",
             |call, target: Target| target.open(&call.host)?.kill(),
         ).post("~/kill"),
         operation(

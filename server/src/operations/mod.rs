@@ -172,6 +172,6 @@ impl Operation {
     /// Runs the handler. Flag names in its errors are rewritten as the field names that the caller knows.
     pub fn run(&self, call: &mut Call, given: &Object) -> Result<Value> {
         (self.handler)(call, self.fields(), given)
-            .map_err(|error| self.fields().respell(&error, str::to_owned))
+            .map_err(|error| self.fields().rename_flags(&error, str::to_owned))
     }
 }

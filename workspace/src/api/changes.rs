@@ -45,10 +45,8 @@ impl Workspace {
         let conflicts = diff.conflicts().count();
         if !options.dry_run && changes > conflicts {
             // The files are already on the host, so a failure to log the event is ignored.
-            let _ = self.record_event(
-                &*self.control_client(verb)?,
-                &format!("{} of its changes were synced to the host", changes - conflicts),
-            );
+            let detail = format!("{} of its changes were synced to the host", changes - conflicts);
+            let _ = self.control_client(verb).and_then(|client| self.record_event(&client, &detail));
         }
         Ok(diff)
     }

@@ -5,7 +5,7 @@ use crate::Result;
 use crate::config::Caller;
 use crate::error::Cannot;
 use crate::state::{Base, Event, Journal, Record, State, WorkspaceDir, copy_sparse, link, share_baselines};
-use crate::vm::open_quiet_disk;
+use crate::vm::open_idle_disk;
 
 impl Workspace {
     /// Makes a workspace called `name`, with the same settings and copies of this one's own disks. It
@@ -18,10 +18,10 @@ impl Workspace {
         let Journal { record, .. } = Journal::open(&source)?;
         let mut definition = source.definition()?;
         definition.connectivity.rules = source.rules(&definition.connectivity.rules)?;
-        let definition = self.context.policy.bound_definition(definition)?;
+        let definition = self.context.policy.restrict_definition(definition)?;
         let identity = clone.identify(&definition, record.event.identity.backend)?;
         let _image = match &definition.base {
-            Base::Image { .. } => Some(open_quiet_disk(&self.context.base_path(&definition))?),
+            Base::Image { .. } => Some(open_idle_disk(&self.context.base_path(&definition))?),
             Base::File(_) => None,
         };
 
@@ -31,12 +31,12 @@ impl Workspace {
         for stack in &disks {
             let from = source.path().join(stack.top());
             let to = target.path().join(stack.top());
-            copy_sparse(&open_quiet_disk(&from)?, &to).cannot(format_args!("copy {}", from.display()))?;
+            copy_sparse(&open_idle_disk(&from)?, &to).cannot(format_args!("copy {}", from.display()))?;
             link(stack.names().filter(|name| *name != stack.top()), source.path(), target.path())?;
         }
         target.disks().write(&disks)?;
         share_baselines(&definition, source.path(), target.path())?;
-        for volume in definition.volumes.iter().filter(|volume| volume.is_written_disk()) {
+        for volume in definition.volumes.iter().filter(|volume| volume.is_writable_disk()) {
             let notice =
                 format!("{name} shares the writable disk {} with {}", volume.source.display(), self.name);
             self.context.progress.notice(&base::text::printable(&notice));

@@ -29,7 +29,7 @@ impl Workspace {
 
     /// Starts `line` in the workspace's shell, with the settings of `exec` but not its arguments.
     pub fn spawn_line(&self, line: impl Into<OsString>, exec: &Exec) -> Result<Process> {
-        self.spawn_argv(exec, |definition| definition.shell_words(line))
+        self.spawn_argv(exec, |definition| definition.shell_argv(line))
     }
 
     /// Starts the workspace's shell, with the settings of `exec` but not its arguments.
@@ -41,7 +41,7 @@ impl Workspace {
         let attachment = if exec.terminal.is_some() { Attachment::Resumed } else { Attachment::Attached };
         self.spawn_argv(&Exec { attachment, ..exec.clone() }.stdin(true), |definition| {
             if exec.terminal.is_some() && !definition.shell_was_given && definition.shell == "/bin/sh" {
-                definition.shell_words(PREFER_BASH)
+                definition.shell_argv(PREFER_BASH)
             } else {
                 vec![(&definition.shell).into()]
             }

@@ -82,18 +82,19 @@ impl Workspace {
                 range.end.saturating_sub(range.start).min(self.context.copy_limit(folder, definition));
             let mut frames = agent.begin(&request, AGENT_TIMEOUT)?;
             loop {
-                match frames.receive::<Answer<u64>>().map_err(|error| agent.broke(&error))? {
+                match frames.receive::<Answer<u64>>().map_err(|error| agent.connection_error(&error))? {
                     Some(Frame::Message(answer)) => return answer.map_err(guest_error),
                     Some(Frame::Data(_)) if (1..=left).contains(&(frames.data().len() as u64)) => {
                         left -= frames.data().len() as u64;
-                        sink.write_all(frames.data()).cannot("pass the file on")?;
+                        sink.write_all(frames.data()).cannot("write the file's contents")?;
                     }
                     Some(Frame::Data(_)) => {
-                        return Err(
-                            agent.broke(&io::Error::new(io::ErrorKind::InvalidData, "it is too long"))
-                        );
+                        return Err(agent.connection_error(&io::Error::new(
+                            io::ErrorKind::InvalidData,
+                            "it is too long",
+                        )));
                     }
-                    None => return Err(agent.broke(&io::ErrorKind::UnexpectedEof.into())),
+                    None => return Err(agent.connection_error(&io::ErrorKind::UnexpectedEof.into())),
                 }
             }
         })

@@ -49,14 +49,14 @@ impl Host {
     /// Makes a workspace, without starting it. On first use this fetches the image and provides the
     /// kernel. If the spec has files or setup lines, a guest boots to apply them.
     pub fn create(&self, spec: &Spec) -> Result<Workspace> {
-        let plan = Plan::new(self.context.for_plans(), spec, &[], "workspace")?;
+        let plan = Plan::new(self.context.plan_context(), spec, &[], "workspace")?;
         self.context.create(&plan)?;
         self.workspace(&plan.name)
     }
 
     /// Makes the checks that [`create`](Self::create) makes first. It creates nothing, and asks no registry.
     pub fn dry_run(&self, spec: &Spec) -> Result<DryRun> {
-        let mut plan = Plan::new(self.context.for_plans(), spec, &[], "workspace")?;
+        let mut plan = Plan::new(self.context.plan_context(), spec, &[], "workspace")?;
         SelectedBackend::select(self.context.backend)?.check_volumes(plan.volumes.len())?;
         if self.context.state.locate(&plan.name).is_ok() {
             return Err(name_taken(&plan.name));
@@ -68,7 +68,7 @@ impl Host {
             let resources = Manifest::read(&path, &parent)?.resources;
             let inherited = parent.definition()?;
             let rules = parent.rules(&inherited.connectivity.rules)?;
-            let child = self.context.policy.bound_definition(plan.inherit(inherited, rules, false)?)?;
+            let child = self.context.policy.restrict_definition(plan.inherit(inherited, rules, false)?)?;
             plan.volumes = child.volumes;
             plan.artifacts = child.artifacts;
             plan.connectivity = child.connectivity;
@@ -107,9 +107,9 @@ impl Host {
     }
 
     /// The workspace that a `microagent.yaml` names. It is created if there is none.
-    pub fn workspace_of_file(&self, path: impl AsRef<Path>) -> Result<Workspace> {
+    pub fn workspace_from_file(&self, path: impl AsRef<Path>) -> Result<Workspace> {
         let path = path.as_ref();
-        let Some(name) = name_in_file(path, self.context.for_plans())? else {
+        let Some(name) = name_in_file(path, self.context.plan_context())? else {
             let remedy = "Add a line such as `name: app` to it, or give the workspace's name.";
             return Err(Error::invalid(format!("{} has no name", path.display()), remedy));
         };

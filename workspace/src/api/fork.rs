@@ -34,7 +34,7 @@ impl Workspace {
         let context = &self.context;
         // A plan can be large, so each is made only as it is needed.
         let plan = |name: &String| {
-            Plan::new(context.for_plans(), &fork.spec(&self.name, name.clone(), &self.caller), &[], "fork")
+            Plan::new(context.plan_context(), &fork.spec(&self.name, name.clone(), &self.caller), &[], "fork")
         };
 
         let checked = |name: String| checked_name("--name", &name);
@@ -47,7 +47,7 @@ impl Workspace {
         if !(1..=MAX_CHILDREN).contains(&names.len()) {
             return Err(Error::invalid(
                 format!("a fork makes 1 to {MAX_CHILDREN} workspaces"),
-                "Give that many names.",
+                "Give a number of names in that range.",
             ));
         }
 

@@ -37,7 +37,7 @@ impl Workspace {
             folder.quarantine().check_allows(verb)?;
             Some(folder.locks().own(verb)?)
         };
-        let disks = owner.as_ref().map_or(MaintenanceDisks::Shielded, MaintenanceDisks::Owned);
+        let disks = owner.as_ref().map_or(MaintenanceDisks::Overlaid, MaintenanceDisks::Owned);
         self.context.maintain(folder, disks, (verb, writes), work)
     }
 }

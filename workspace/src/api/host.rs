@@ -229,7 +229,7 @@ impl Host {
 
     /// Describes what callers may use, in sentences. It is empty unless this host is [bounded](Self::within).
     #[doc(hidden)]
-    pub fn allowances(&self) -> String {
+    pub fn describe_limits(&self) -> String {
         self.context.policy.limits().map_or(String::new(), ToString::to_string)
     }
 }

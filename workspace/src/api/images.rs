@@ -188,7 +188,7 @@ impl Host {
 
         if !(reference.is_pinned() || build.allow_mutable) {
             let advice = match store.resolve(&reference, build.pull.for_store()) {
-                Ok(pinned) => format!("Pin what it gives now with --image {pinned}"),
+                Ok(pinned) => format!("Pin its current digest with --image {pinned}"),
                 Err(error) => format!("Its digest could not be found ({error}). Give one"),
             };
             let message = format!("{reference} is not pinned, so it may give another image tomorrow");

@@ -59,7 +59,10 @@ impl FromStr for Filter {
             [kind, key, ref value @ ..] if kind.eq_ignore_ascii_case("label") && !key.is_empty() => {
                 Ok(Self::Label(key.into(), value.first().map(|value| value.to_string())))
             }
-            _ => Err(Error::invalid("a filter is label=KEY or label=KEY=VALUE", "Write it so.")),
+            _ => Err(Error::invalid(
+                "a filter is label=KEY or label=KEY=VALUE",
+                "For example, --filter label=team=ml.",
+            )),
         }
     }
 }

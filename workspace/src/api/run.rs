@@ -98,7 +98,7 @@ impl Host {
     /// kernel.
     pub fn spawn(&self, spec: &Spec, exec: &Exec) -> Result<Run> {
         let mut clock = Stopwatch { last: Instant::now(), laps: Vec::new() };
-        let plan = Plan::new(self.context.for_plans(), spec, &exec.argv, "run")?;
+        let plan = Plan::new(self.context.plan_context(), spec, &exec.argv, "run")?;
         let exec = &exec.within(&self.context.policy, &*self.context.progress)?;
         let artifacts_dir = check_run(&plan, exec)?;
 
@@ -166,7 +166,7 @@ impl Host {
 
     /// Boots a guest that runs no command. It lives until the supervisor's handle is dropped.
     pub(crate) fn idle_guest(&self, spec: &Spec, is_durable: bool) -> Result<(Arc<Supervisor>, Workspace)> {
-        let plan = Plan::new(self.context.for_plans(), spec, &[], "perf")?;
+        let plan = Plan::new(self.context.plan_context(), spec, &[], "perf")?;
         let draft = self.context.draft(&plan, true)?;
         let Event { identity, detail, .. } = draft.boot.record.event.clone();
         let purpose = Purpose::Work { lifetime: Lifetime::Throwaway, is_durable, identity, detail };

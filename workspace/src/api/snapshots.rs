@@ -17,7 +17,7 @@ use crate::error::Cannot;
 use crate::launch::sync_folder;
 use crate::spec::NewSnapshot;
 use crate::state::{Freeze, Journal, Manifest, WorkspaceDir};
-use crate::vm::{ControlClient, Request, SaveRequest, SecretValues, SelectedBackend, open_quiet_disk};
+use crate::vm::{ControlClient, Request, SaveRequest, SecretValues, SelectedBackend, open_idle_disk};
 use crate::{Error, ErrorKind, Result};
 
 /// A saved copy of a workspace's disks, and perhaps its memory.
@@ -73,7 +73,7 @@ impl Workspace {
             Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => return Err(tag_taken()),
             moved => moved.cannot("store the snapshot")?,
         }
-        drop(scratch.give_away());
+        drop(scratch.into_lock_file());
 
         self.record_event(&control, &format!("the snapshot {tag} was taken"))?;
         describe(folder, &path)
@@ -98,7 +98,7 @@ impl Workspace {
         let control = self.control_client("delete a snapshot of")?;
         control.folder.quarantine().check_allows(control.verb)?;
         self.caller.check()?;
-        match self.context.state.remove_whole(&control.folder.snapshot(tag)?, None) {
+        match self.context.state.remove_atomically(&control.folder.snapshot(tag)?, None) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
             removed => removed?,
         }
@@ -131,7 +131,7 @@ impl Workspace {
         if folder.is_temporary() {
             return refuse("it is a run that ends with its command".into(), "Run it with --keep.");
         }
-        if let Some(shared) = definition.volumes.iter().find(|volume| volume.is_written_disk()) {
+        if let Some(shared) = definition.volumes.iter().find(|volume| volume.is_writable_disk()) {
             let why = format!("it writes to the host's disk {}", shared.source.display());
             return refuse(why, "Attach that disk read-only, or give its files as a bundle.");
         }
@@ -150,7 +150,7 @@ impl Workspace {
             && SelectedBackend::select(self.context.backend)?.backend() == Backend::Emulated
         {
             return refuse(
-                "the emulated back end cannot go on from its memory".into(),
+                "the emulated back end cannot restore its memory".into(),
                 "Use the back end that runs it, or halt it first.",
             );
         }
@@ -167,7 +167,7 @@ impl Workspace {
         let record = Journal::open(folder)?.record;
         record.check_not_resuming(verb, &self.name)?;
         for stack in folder.disks().list(&definition)? {
-            open_quiet_disk(&folder.path().join(stack.top()))?.sync_all().cannot("write out a disk")?;
+            open_idle_disk(&folder.path().join(stack.top()))?.sync_all().cannot("write out a disk")?;
         }
         let freeze = Freeze::prepare(folder, &definition)?;
         freeze.commit()?;

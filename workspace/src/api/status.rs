@@ -124,7 +124,7 @@ impl Readiness {
             Some(mediator) if running.ready => match mediator.answers() {
                 Ok(()) => ready(true, "its mediator answers"),
                 Err(error) => {
-                    Ready { error: Some(error.to_string()), ..ready(false, "its mediator is lost") }
+                    Ready { error: Some(error.to_string()), ..ready(false, "its mediator is unreachable") }
                 }
             },
             Some(_) => running.clone(),
@@ -222,7 +222,9 @@ impl Workspace {
                 state if state.is_live() => {}
                 _ => return self.status().map(Some),
             }
-            if !control.await_end(None, timeout.map(|timeout| timeout.saturating_sub(started.elapsed())))? {
+            if !control
+                .wait_for_end(None, timeout.map(|timeout| timeout.saturating_sub(started.elapsed())))?
+            {
                 return Ok(None);
             }
         }

@@ -83,7 +83,7 @@ impl Workspace {
         if !discards_work {
             self.context.check_no_unsynced_work(&control.folder, &owner, None)?;
         }
-        self.context.state.remove_whole(control.folder.path(), Some(owner))?;
+        self.context.state.remove_atomically(control.folder.path(), Some(owner))?;
         Ok(true)
     }
 
@@ -134,7 +134,7 @@ impl Workspace {
     /// Returns once the VM that is live now has ended.
     pub(crate) fn end_vm(&self, control: &ControlClient, stop_request: &StopRequest) -> Result<()> {
         let timeout = if stop_request.grace.is_none() { KILL_TIMEOUT } else { SHUTDOWN_TIMEOUT };
-        if !control.await_end(Some(stop_request), Some(timeout))? {
+        if !control.wait_for_end(Some(stop_request), Some(timeout))? {
             self.kill_unresponsive_supervisor(&control.folder, stop_request)?;
         }
         if !stop_request.is_final || control.folder.is_temporary() {

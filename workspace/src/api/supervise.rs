@@ -130,7 +130,7 @@ impl Workspace {
         let mut failures = 0;
         let mut has_passed = false;
 
-        while !control.await_end(None, Some(POLL_INTERVAL))? {
+        while !control.wait_for_end(None, Some(POLL_INTERVAL))? {
             if self.should_stop(supervision) {
                 return self.halt().map(drop);
             }

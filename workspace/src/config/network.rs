@@ -127,7 +127,7 @@ impl Networking {
     }
 
     /// Removes from a spec file's settings those that these options override. Egress rules are merged instead.
-    pub(crate) fn displace(&self, file: &mut Self) {
+    pub(crate) fn remove_overridden(&self, file: &mut Self) {
         if self.mode().is_some() {
             file.network = None;
             file.no_network = false;
@@ -147,7 +147,7 @@ impl Networking {
         let host_port =
             |text: &String| text.parse::<Forward>().ok().map(|port| (port.host.port(), port.is_udp));
         file.publish.retain(|theirs| self.publish.iter().all(|ours| host_port(ours) != host_port(theirs)));
-        self.secrets.displace(&mut file.secrets);
+        self.secrets.remove_overridden(&mut file.secrets);
     }
 
     /// Validates the ports, DNS servers and egress rules one by one. It reads no files and looks for no
@@ -236,7 +236,7 @@ fn conflict_in(given: &Connectivity) -> Option<(String, &'static str)> {
     for wildcard in &given.forwards {
         if given.forwards.iter().any(|other| covers(wildcard, other)) {
             let fault = format!(
-                "the {} port {} covers another that is published",
+                "the {} port {} overlaps another that is published",
                 wildcard.protocol(),
                 wildcard.host
             );

@@ -209,7 +209,7 @@ impl Secrets {
 
     /// Removes a spec file's `secret_host` and `secret_deliver` entries for each secret that these options
     /// already give hosts or deliver.
-    pub(crate) fn displace(&self, file: &mut Self) {
+    pub(crate) fn remove_overridden(&self, file: &mut Self) {
         let name = |text: &str| text.split('=').next().unwrap_or_default().trim().to_owned();
         let flags = self.secret_host.iter().chain(&self.secret_deliver).map(|text| name(text));
         let built = self.whole.iter().filter(|secret| secret.deliver || !secret.hosts.is_empty());

@@ -117,7 +117,10 @@ fn capability(flag: &str, typed: &str) -> Result<&'static str> {
     let found =
         CAPABILITIES.split(' ').chain(["ALL"]).find(|known| *known == name.trim_start_matches("CAP_"));
     found.ok_or_else(|| {
-        Error::invalid(format!("{flag} {typed:?} is no capability"), "Give one such as NET_RAW, or ALL.")
+        Error::invalid(
+            format!("{flag} {typed:?} is not a Linux capability"),
+            "Give one such as NET_RAW, or ALL.",
+        )
     })
 }
 

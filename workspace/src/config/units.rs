@@ -13,7 +13,7 @@ pub fn parse_mib(text: &str) -> Result<u32> {
     let units = parse_size::Config::new().with_binary().with_default_factor(1 << 20);
     let bytes =
         units.parse_size(text.trim()).map_err(|_| invalid("it is not a size such as 512, 512M or 2g"))?;
-    bytes.div_ceil(1 << 20).try_into().map_err(|_| invalid("no machine has that much"))
+    bytes.div_ceil(1 << 20).try_into().map_err(|_| invalid("the size is too large"))
 }
 
 /// Reads `4096` as bytes, and `64k` or `1M` in binary units.

@@ -86,7 +86,7 @@ impl StoredVolume {
     }
 
     /// Whether this is a user's disk file that the guest can write to.
-    pub fn is_written_disk(&self) -> bool {
+    pub fn is_writable_disk(&self) -> bool {
         self.kind == VolumeKind::Disk && !self.read_only
     }
 }

@@ -20,12 +20,12 @@ pub struct Agent<'a>(pub &'a dyn Guest);
 impl Agent<'_> {
     /// Starts a request that streams data. `timeout` limits how long the guest may be idle.
     pub fn begin(&self, request: &AgentRequest, timeout: Duration) -> Result<Receiver<TimedReader>> {
-        Ok(Receiver::new(TimedReader::while_flowing(self.send(request)?, timeout)))
+        Ok(Receiver::new(TimedReader::with_idle_timeout(self.send(request)?, timeout)))
     }
 
     /// Runs a request that has one answer.
     pub fn ask<T: DeserializeOwned>(&self, request: &AgentRequest, timeout: Duration) -> Result<T> {
-        self.answer(&mut Receiver::new(TimedReader::in_all(self.send(request)?, Some(timeout))))
+        self.answer(&mut Receiver::new(TimedReader::with_total_timeout(self.send(request)?, Some(timeout))))
     }
 
     fn send(&self, request: &AgentRequest) -> Result<UnixStream> {
@@ -45,18 +45,18 @@ impl Agent<'_> {
             Ok(()) => Ok(socket),
             Err(error) => {
                 drop(socket);
-                Err(self.broke(&error))
+                Err(self.connection_error(&error))
             }
         }
     }
 
     pub fn answer<T: DeserializeOwned>(&self, frames: &mut Receiver<TimedReader>) -> Result<T> {
-        let answer = frames.message::<Answer<T>>().map_err(|error| self.broke(&error))?;
+        let answer = frames.message::<Answer<T>>().map_err(|error| self.connection_error(&error))?;
         answer.map_err(guest_error)
     }
 
     /// Converts an I/O error on an agent connection.
-    pub fn broke(&self, error: &io::Error) -> Error {
+    pub fn connection_error(&self, error: &io::Error) -> Error {
         match error.kind() {
             io::ErrorKind::WouldBlock => Error::new(
                 ErrorKind::Transient,

@@ -37,11 +37,7 @@ impl Cancel {
 
     pub(crate) fn check(&self) -> Result<()> {
         if self.is_cancelled() {
-            return Err(Error::new(
-                ErrorKind::Transient,
-                "it was cancelled",
-                "Ask again, if it is still wanted.",
-            ));
+            return Err(Error::new(ErrorKind::Transient, "it was cancelled", "Retry the request."));
         }
         Ok(())
     }

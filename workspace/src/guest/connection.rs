@@ -124,7 +124,7 @@ impl Connection {
         let timeout = command.timeout.and_then(|timeout| timeout.checked_add(TIMEOUT_GRACE));
         let controller = Controller(Arc::new(shared));
         Ok(Self {
-            frames: Receiver::new(TimedReader::in_all(stream, timeout)),
+            frames: Receiver::new(TimedReader::with_total_timeout(stream, timeout)),
             stdin: command.stdin.then(|| Stdin(controller.clone())),
             controller,
         })

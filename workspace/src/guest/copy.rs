@@ -104,7 +104,7 @@ impl Agent<'_> {
             Ok(Totals { entries, bytes, skipped }) => Ok(Copied { entries, bytes, skipped }),
             Err(Fault::Here(failure)) => Err(host_error(failure)),
             Err(Fault::There(failure)) => Err(guest_error(failure)),
-            Err(Fault::Link(error)) => Err(self.broke(&error)),
+            Err(Fault::Link(error)) => Err(self.connection_error(&error)),
         }
     }
 }

@@ -55,7 +55,7 @@ impl Init {
         Self(Receiver::new(connection))
     }
 
-    pub fn await_greeting(&mut self) -> io::Result<Result<()>> {
+    pub fn await_hello(&mut self) -> io::Result<Result<()>> {
         let Hello { version } = self.0.message()?;
         if version == protocol::VERSION {
             return Ok(Ok(()));

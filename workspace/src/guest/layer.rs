@@ -26,11 +26,14 @@ impl Agent<'_> {
             match frame {
                 Ok(Frame::Data(_)) => {}
                 Ok(Frame::Message(answer)) => return answer.map_err(guest_error),
-                Err(error) => return Err(self.broke(&error)),
+                Err(error) => return Err(self.connection_error(&error)),
             }
 
             let too_large = || {
-                self.broke(&io::Error::new(io::ErrorKind::InvalidData, "it is more than the guest can hold"))
+                self.connection_error(&io::Error::new(
+                    io::ErrorKind::InvalidData,
+                    "it is more than the guest can hold",
+                ))
             };
             limit = limit.checked_sub(frames.data().len().max(1) as u64).ok_or_else(too_large)?;
             file.write_all(frames.data()).cannot("write the layer")?;

@@ -18,12 +18,12 @@ pub struct TimedReader {
 
 impl TimedReader {
     /// Waits for at most `timeout` over all reads, or forever if it is `None`.
-    pub fn in_all(stream: UnixStream, timeout: Option<Duration>) -> Self {
+    pub fn with_total_timeout(stream: UnixStream, timeout: Option<Duration>) -> Self {
         Self { stream, remaining: timeout, refill_limit: None }
     }
 
     /// Starts with a budget of `timeout`, which arriving data refills.
-    pub fn while_flowing(stream: UnixStream, timeout: Duration) -> Self {
+    pub fn with_idle_timeout(stream: UnixStream, timeout: Duration) -> Self {
         Self { stream, remaining: Some(timeout), refill_limit: Some(timeout) }
     }
 }
@@ -35,7 +35,7 @@ impl Read for TimedReader {
             return Err(io::ErrorKind::WouldBlock.into());
         }
 
-        base::os::sockets::limit_reads(&self.stream, Some(*remaining))?;
+        base::os::sockets::set_read_timeout(&self.stream, Some(*remaining))?;
         let started = Instant::now();
         let read = self.stream.read(buffer);
 
@@ -55,7 +55,10 @@ mod tests {
 
     #[test]
     fn a_trickle_does_not_keep_a_connection_alive() {
-        for limit in [|stream, time| TimedReader::in_all(stream, Some(time)), TimedReader::while_flowing] {
+        for limit in [
+            |stream, time| TimedReader::with_total_timeout(stream, Some(time)),
+            TimedReader::with_idle_timeout,
+        ] {
             let (ours, mut theirs) = UnixStream::pair().unwrap();
             std::thread::spawn(move || {
                 while theirs.write_all(b".").is_ok() {

@@ -161,7 +161,7 @@ impl Boot {
 
         let launch = Launch {
             folder: (folder.path().into(), owner()?.into()),
-            slot: slot.map(|slot| (slot.path().into(), slot.give_away().into())),
+            slot: slot.map(|slot| (slot.path().into(), slot.into_lock_file().into())),
             lifetime,
             boot_record,
             resources,
@@ -206,7 +206,7 @@ impl Boot {
             hostname: definition.hostname(self.folder.name()).into(),
             now: UNIX_EPOCH,
             seed: [0; 32],
-            attends_workload: lifetime == Lifetime::Detached && definition.workload.is_some(),
+            runs_workload: lifetime == Lifetime::Detached && definition.workload.is_some(),
             image_disk: IMAGE_SERIAL.into(),
             writable_disk: WRITABLE_SERIAL.into(),
             grow_to: None,

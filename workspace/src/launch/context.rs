@@ -44,7 +44,7 @@ impl Context {
         StarterImages { state: &self.state, store: self.store(), progress: &*self.progress }
     }
 
-    pub fn for_plans(&self) -> PlanContext<'_> {
+    pub fn plan_context(&self) -> PlanContext<'_> {
         PlanContext { state: &self.state, policy: &self.policy, progress: &*self.progress }
     }
 

@@ -27,6 +27,6 @@ impl Context {
     /// The rules for a copy to the host. A server's callers get no symlinks, which could redirect a checked path.
     pub fn copy_rules(&self, folder: &WorkspaceDir, definition: &Definition) -> Rules {
         let rules = Rules::on_host(self.copy_limit(folder, definition));
-        self.policy.bound_copy(rules.skipping_links(folder.is_served()))
+        self.policy.restrict_copy_rules(rules.skipping_links(folder.is_caller_owned()))
     }
 }

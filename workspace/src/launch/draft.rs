@@ -32,7 +32,7 @@ pub struct Draft {
 impl Draft {
     /// Boots the draft where it is. Its supervisor removes it when the VM ends.
     pub fn launch_throwaway(self, context: &Context, purpose: Purpose) -> Result<RunningVm> {
-        self.boot.launch(context, || Ok(self.scratch.give_away()), purpose)
+        self.boot.launch(context, || Ok(self.scratch.into_lock_file()), purpose)
     }
 
     /// Moves the draft into place. Returns it ready to boot there, and the lock that owns it.
@@ -189,7 +189,7 @@ impl Context {
         };
         place().cannot(format_args!("create {}", kept.path().display()))?;
 
-        let owner = scratch.give_away();
+        let owner = scratch.into_lock_file();
         File::open(parent).and_then(|parent| parent.sync_all()).cannot("sync the state directory")?;
         Ok(owner)
     }

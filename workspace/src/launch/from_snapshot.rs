@@ -9,11 +9,11 @@ use super::boot::Boot;
 use super::context::Context;
 use super::draft::Draft;
 use crate::assets::ImageInfo;
-use crate::error::DISKS_STILL_OPEN;
+use crate::error::COLD_BOOT_REMEDY;
 use crate::guest::init_sha256;
 use crate::spec::Plan;
 use crate::state::{Base, Event, Manifest, Record, SavedMachine, State, WorkspaceDir, share_baselines};
-use crate::vm::{SecretValues, SelectedBackend, open_quiet_disk};
+use crate::vm::{SecretValues, SelectedBackend, open_idle_disk};
 use crate::{Error, ErrorKind, Result};
 
 impl Context {
@@ -22,7 +22,7 @@ impl Context {
     pub fn check_restorable(&self, path: &Path, disks: &Path) -> Result<()> {
         let SelectedBackend::Hardware(hypervisor) = SelectedBackend::select(self.backend)? else {
             let message = "the saved memory cannot be restored on the emulated back end";
-            return Err(Error::new(ErrorKind::Unsupported, message, DISKS_STILL_OPEN));
+            return Err(Error::new(ErrorKind::Unsupported, message, COLD_BOOT_REMEDY));
         };
         let saved = SavedMachine::open(path, disks)?;
         Ok(hypervisor.check(&vmm::Snapshot::new(&saved.state, saved.files)?)?)
@@ -83,7 +83,7 @@ impl Context {
         }
 
         let rules = parent.rules(&inherited.connectivity.rules)?;
-        let mut definition = self.policy.bound_definition(plan.inherit(inherited, rules, is_run)?)?;
+        let mut definition = self.policy.restrict_definition(plan.inherit(inherited, rules, is_run)?)?;
         let Manifest { resources, formatted_mib, kernel_sha256, .. } = manifest;
         definition.resources = resources;
 
@@ -98,7 +98,7 @@ impl Context {
 
         // This keeps the image from being removed until the new workspace pins it.
         let _image = match definition.base {
-            Base::Image { .. } => Some(open_quiet_disk(&self.base_path(&definition))?),
+            Base::Image { .. } => Some(open_idle_disk(&self.base_path(&definition))?),
             Base::File(_) => None,
         };
         let base = self.verified_base(parent, &definition)?;

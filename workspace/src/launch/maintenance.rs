@@ -24,7 +24,7 @@ pub enum MaintenanceDisks<'a> {
     /// The workspace's disks, for the holder of this lock on it.
     Owned(&'a File),
     /// The workspace's disks, under temporary layers that take the writes.
-    Shielded,
+    Overlaid,
     /// The disks of the snapshot in this folder, under temporary layers that take the writes.
     Snapshot(&'a [DiskStack], &'a Path),
 }
@@ -42,7 +42,7 @@ impl Context {
         home.disks().adopt(frozen, source)?;
 
         let mut disks = home.disks().list(definition)?;
-        let is_written = |volume: &StoredVolume| volume.is_written_disk() && volume.source.exists();
+        let is_written = |volume: &StoredVolume| volume.is_writable_disk() && volume.source.exists();
         for (index, volume) in definition.volumes.iter().enumerate().filter(|(_, volume)| is_written(volume))
         {
             let stack = DiskStack { base: bundle_name(index), read_only: false, layers: Vec::new() };

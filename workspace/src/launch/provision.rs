@@ -59,7 +59,7 @@ impl Context {
             let _task = self.progress.begin(&format!("Running {shown}"), Amount::Unknown);
             let mut command = definition.command(
                 &plan.name,
-                &definition.shell_words(line.clone()),
+                &definition.shell_argv(line.clone()),
                 &exec,
                 &*self.progress,
             )?;

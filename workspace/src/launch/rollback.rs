@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::maintenance::MaintenanceDisks;
 use crate::Result;
 use crate::state::{Definition, Manifest, Record, WorkspaceDir, share_baselines};
-use crate::vm::open_quiet_disk;
+use crate::vm::open_idle_disk;
 
 /// A snapshot that has been checked, and not yet rolled back to.
 pub struct Rollback {
@@ -51,7 +51,7 @@ impl Rollback {
 
         // Wait until no machine is writing to the root disk.
         let top_layer = folder.path().join(folder.disks().list(definition)?[0].top());
-        drop(open_quiet_disk(&top_layer));
+        drop(open_idle_disk(&top_layer));
 
         folder.begin_rollback(definition, record)?;
         *record =

@@ -93,7 +93,7 @@ impl Context {
             && is_rollback
             && let Err(cause) = Journal::open(folder)
         {
-            let message = format!("{error}; and its earlier disks are not back yet: {cause}");
+            let message = format!("{error}; and its previous disks have not been restored yet: {cause}");
             return Err(Error::new(error.kind(), message, "The next command that uses them puts them back."));
         }
         started

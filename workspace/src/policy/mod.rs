@@ -83,12 +83,12 @@ impl Policy {
     }
 
     /// Makes a copy out of a guest leave git's own folders alone, since git runs what their settings say.
-    pub fn bound_copy(&self, rules: Rules) -> Rules {
+    pub fn restrict_copy_rules(&self, rules: Rules) -> Rules {
         if self.0.is_some() { rules.skipping_names(is_reserved_for_git) } else { rules }
     }
 
     /// Makes a definition that was taken from another workspace keep to the limits.
-    pub fn bound_definition(&self, mut definition: Definition) -> Result<Definition> {
+    pub fn restrict_definition(&self, mut definition: Definition) -> Result<Definition> {
         if let Some(limits) = &self.0 {
             limits.network.cap(&mut definition.connectivity.rules);
             limits.check_definition(&definition)?;
@@ -119,7 +119,7 @@ impl OperatorLimits {
         }
 
         self.check_devices(&definition.devices)?;
-        definition.safeguards.check_no_looser(self.security)?;
+        definition.safeguards.check_at_least(self.security)?;
         self.check_connectivity(&definition.connectivity)
     }
 

@@ -122,7 +122,7 @@ fn denied_private(place: impl std::fmt::Display) -> crate::Error {
 }
 
 impl rootfs::Guard for NetworkLimits {
-    fn lends_login(&self, registry: &str) -> bool {
+    fn allows_login(&self, registry: &str) -> bool {
         self.logins.iter().any(|allowed| allowed.trim().eq_ignore_ascii_case(registry))
     }
 
@@ -131,7 +131,7 @@ impl rootfs::Guard for NetworkLimits {
         allows(&self.ceiling, &Destination { address: None, port, reserved: None, names, is_unchecked: true })
     }
 
-    fn objection(&self, host: &str, address: Option<IpAddr>, port: u16) -> Option<String> {
+    fn denial_reason(&self, host: &str, address: Option<IpAddr>, port: u16) -> Option<String> {
         let name = host.parse::<Name>().ok();
         let Some(address) = address else {
             let is_open = name.is_some_and(|name| !name.is_local()) || self.allows_unresolved(host, port);

@@ -40,7 +40,7 @@ impl Policy {
         let mut names = HashSet::new();
         for parent in [state.runs_dir(), state.kept_dir()] {
             let entries = fs::read_dir(parent).into_iter().flatten().flatten();
-            let served = entries.filter(|entry| WorkspaceDir::at(entry.path()).is_served());
+            let served = entries.filter(|entry| WorkspaceDir::at(entry.path()).is_caller_owned());
             names.extend(
                 served.map(|entry| entry.file_name()).filter(|name| name.as_encoded_bytes()[0] != b'.'),
             );
@@ -49,14 +49,14 @@ impl Policy {
     }
 
     pub fn sees(&self, folder: &WorkspaceDir) -> bool {
-        self.0.is_none() || folder.is_served()
+        self.0.is_none() || folder.is_caller_owned()
     }
 
     /// The folder of a workspace that this host may act on.
     pub fn find(&self, state: &StateDir, name: &str) -> Result<WorkspaceDir> {
         let folder = state.locate(name)?;
         match &self.0 {
-            Some(_) if !folder.is_served() => Err(folder.absent()),
+            Some(_) if !folder.is_caller_owned() => Err(folder.absent()),
             Some(limits) => match limits.check_definition(&folder.definition()?) {
                 Ok(()) => Ok(folder),
                 Err(error) => Err(error.about(format_args!("{name} was made under wider limits"))),

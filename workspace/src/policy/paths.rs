@@ -94,7 +94,11 @@ impl Paths {
             |private: &PathBuf| real.starts_with(private) || includes_contents && private.starts_with(&real);
         if self.private.iter().any(overlaps) {
             let message = format!("{shown} is, or holds, a secret's file or microagent's own state");
-            return Err(Error::new(ErrorKind::PolicyDenied, message, "Name something beside it."));
+            return Err(Error::new(
+                ErrorKind::PolicyDenied,
+                message,
+                "Give a path that neither is nor contains it.",
+            ));
         }
         Ok(())
     }

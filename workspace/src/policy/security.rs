@@ -6,7 +6,7 @@ use crate::config::{Safeguards, Security, SecurityOptions};
 
 impl Safeguards {
     /// Fails if these safeguards allow a command anything that the operator's profile `floor` would not.
-    pub(crate) fn check_no_looser(&self, floor: Option<Security>) -> Result<()> {
+    pub(crate) fn check_at_least(&self, floor: Option<Security>) -> Result<()> {
         let required = SecurityOptions { security: floor, ..SecurityOptions::default() }.checked()?.limits();
         let ours = self.limits();
         let kept_capabilities = ours.capabilities.unwrap_or(u64::MAX);

@@ -255,8 +255,8 @@ impl Fields {
     }
 
     /// `error`, with each flag that stands for one of these fields spelled as `spell` gives that field.
-    pub fn respell(&self, error: &Error, spell: impl Fn(&str) -> String) -> Error {
-        let respell = |text: &str| {
+    pub fn rename_flags(&self, error: &Error, spell: impl Fn(&str) -> String) -> Error {
+        let rename_flags = |text: &str| {
             // What is in quotes is the caller's own text, or a command to type.
             let mut is_quoted = false;
             let word = |word: &str| {
@@ -273,9 +273,9 @@ impl Fields {
         // A caller who is denied must ask the operator for a flag of the server's.
         let remedy = match error.kind() {
             ErrorKind::PolicyDenied => error.remediation().into(),
-            _ => respell(error.remediation()),
+            _ => rename_flags(error.remediation()),
         };
-        Error::new(error.kind(), respell(&error.to_string()), remedy)
+        Error::new(error.kind(), rename_flags(&error.to_string()), remedy)
     }
 }
 
@@ -301,7 +301,7 @@ mod tests {
     fn flags_are_respelled_unless_they_are_quoted_or_are_no_field() {
         let error =
             Error::invalid("--size-mib, not \"a --cpus b\" or --json", "Use `start --cold`, or --cold.");
-        let error = Fields::of::<Spec>().respell(&error, str::to_uppercase);
+        let error = Fields::of::<Spec>().rename_flags(&error, str::to_uppercase);
         assert_eq!(error.to_string(), "SIZE_MIB, not \"a --cpus b\" or --json");
         assert_eq!(error.remediation(), "Use `start --cold`, or COLD.");
     }

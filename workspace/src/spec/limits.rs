@@ -72,7 +72,7 @@ impl Spec {
     ) -> Result<Self> {
         if !has_parent {
             self.security_options.security = self.security_options.security.or(limits.security);
-            self.security_options.checked()?.check_no_looser(limits.security)?;
+            self.security_options.checked()?.check_at_least(limits.security)?;
         }
         limits.check_devices(&self.device)?;
         self.environment.keep_within(limits, progress)?;

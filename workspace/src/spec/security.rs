@@ -84,7 +84,7 @@ impl Spec {
 
 impl Safeguards {
     pub(crate) fn check_spec(&self, spec: &Spec) -> Result<()> {
-        let is_written_disk = |volume: &Volume| volume.kind == VolumeKind::Disk && !volume.read_only;
+        let is_writable_disk = |volume: &Volume| volume.kind == VolumeKind::Disk && !volume.read_only;
         let has_folder =
             spec.volume.iter().any(Volume::is_folder) || spec.copy.iter().any(|file| file.source.is_dir());
         self.check([
@@ -95,7 +95,7 @@ impl Safeguards {
                 !spec.networking.vsock.is_empty() || spec.networking.mediation.is_some(),
             ),
             ("a folder of the host", has_folder),
-            ("a disk that it can write to", spec.volume.iter().any(is_written_disk)),
+            ("a disk that it can write to", spec.volume.iter().any(is_writable_disk)),
         ])
     }
 }

@@ -37,12 +37,12 @@ pub fn checked_volumes(spec: &Spec) -> Result<Vec<StoredVolume>> {
     }
     for (index, one) in volumes.iter().enumerate() {
         for other in &volumes[..index] {
-            let is_written_disk = |volume: &StoredVolume| volume.is_written_disk();
+            let is_writable_disk = |volume: &StoredVolume| volume.is_writable_disk();
             let clash = if other.name == one.name {
                 format!("are named {}", one.name)
             } else if other.mountpoint == one.mountpoint {
                 format!("are mounted on {}", one.mountpoint)
-            } else if other.source == one.source && (is_written_disk(one) || is_written_disk(other)) {
+            } else if other.source == one.source && (is_writable_disk(one) || is_writable_disk(other)) {
                 format!("are {}, and one can write to it", one.source.display())
             } else {
                 continue;

@@ -104,7 +104,7 @@ impl Definition {
     }
 
     /// The argv that runs `line` in the workspace's shell.
-    pub fn shell_words(&self, line: impl Into<Text>) -> Vec<Text> {
+    pub fn shell_argv(&self, line: impl Into<Text>) -> Vec<Text> {
         vec![(&self.shell).into(), "-c".into(), line.into()]
     }
 

@@ -81,7 +81,7 @@ impl Record {
     pub fn check_not_resuming(&self, verb: &str, name: &str) -> Result<()> {
         if self.resumes {
             let message =
-                format!("cannot {verb} {name}, because it has yet to go on from its snapshot's memory");
+                format!("cannot {verb} {name}, because its snapshot's memory has not been restored yet");
             return Err(Error::new(ErrorKind::Conflict, message, "Start it first."));
         }
         Ok(())

@@ -19,7 +19,7 @@ use base::{Digest, versioned};
 use serde::{Deserialize, Serialize};
 
 use super::disks::link;
-use crate::error::{Cannot, DISKS_STILL_OPEN};
+use crate::error::{COLD_BOOT_REMEDY, Cannot};
 use crate::{Error, ErrorKind, Result};
 
 const MACHINE: &str = "machine.json";
@@ -27,7 +27,7 @@ const INDEX: &str = "memory.json";
 
 /// A file's name, length and mtime. Its inode and ctime are left out, since a link or a backup changes them.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Stamped {
+pub struct FileIdentity {
     pub name: String,
     len: u64,
     modified: (i64, i64),
@@ -39,16 +39,16 @@ struct Index {
     sha256: Digest,
     /// The protocol version of the saved guest's init.
     protocol: u32,
-    layers: Vec<Stamped>,
+    layers: Vec<FileIdentity>,
     /// The files that the guest has cached parts of.
-    disks: Vec<Stamped>,
+    disks: Vec<FileIdentity>,
 }
 
 /// A saved machine whose files have been checked to be unchanged.
 pub struct SavedMachine {
     pub state: String,
     /// The lowest first.
-    pub layers: Vec<Stamped>,
+    pub layers: Vec<FileIdentity>,
     pub files: Vec<File>,
 }
 
@@ -59,7 +59,7 @@ pub fn seal(path: &Path) -> io::Result<()> {
     File::open(path)?.set_modified(UNIX_EPOCH + Duration::from_secs(now.saturating_sub(2) & !1))
 }
 
-impl Stamped {
+impl FileIdentity {
     pub fn of(folder: &Path, name: &str) -> io::Result<Self> {
         let found = folder.join(name).metadata()?;
         Ok(Self { name: name.into(), len: found.len(), modified: (found.mtime(), found.mtime_nsec()) })
@@ -86,11 +86,11 @@ impl Stamped {
 fn cannot_restore(folder: &Path, name: &str, fault: &str) -> Error {
     Error::invalid(
         format!("the saved memory cannot be restored: {} {fault}", folder.join(name).display()),
-        DISKS_STILL_OPEN,
+        COLD_BOOT_REMEDY,
     )
 }
 
-fn digest(state: &str, layers: &[Stamped]) -> Digest {
+fn digest(state: &str, layers: &[FileIdentity]) -> Digest {
     Digest::of(layers.iter().fold(state.to_owned(), |text, layer| text + &layer.name))
 }
 
@@ -99,7 +99,7 @@ impl SavedMachine {
     /// a new layer and returns the state. Nothing is synced.
     pub fn write<'a>(
         folder: &Path,
-        kept: &[Stamped],
+        kept: &[FileIdentity],
         disks: impl IntoIterator<Item = &'a str>,
         save: impl FnOnce(File) -> Result<String>,
     ) -> Result<()> {
@@ -111,8 +111,9 @@ impl SavedMachine {
             layer.write_all(name.as_bytes())?;
             seal(&folder.join(&name))?;
             fs::write(folder.join(MACHINE), &state)?;
-            let layers = [kept, &[Stamped::of(folder, &name)?]].concat();
-            let disks = disks.into_iter().map(|name| Stamped::of(folder, name)).collect::<io::Result<_>>()?;
+            let layers = [kept, &[FileIdentity::of(folder, &name)?]].concat();
+            let disks =
+                disks.into_iter().map(|name| FileIdentity::of(folder, name)).collect::<io::Result<_>>()?;
             Ok::<_, io::Error>(Index {
                 sha256: digest(&state, &layers),
                 protocol: protocol::VERSION,
@@ -129,8 +130,8 @@ impl SavedMachine {
     pub fn open(folder: &Path, disks: &Path) -> Result<Self> {
         let index = Self::index(folder)?;
         if index.protocol != protocol::VERSION {
-            let message = "the saved memory cannot be restored: it is from a later release";
-            return Err(Error::new(ErrorKind::Unsupported, message, DISKS_STILL_OPEN));
+            let message = "the saved memory cannot be restored: its init speaks another protocol";
+            return Err(Error::new(ErrorKind::Unsupported, message, COLD_BOOT_REMEDY));
         }
 
         let state = fs::read_to_string(folder.join(MACHINE)).unwrap_or_default();

@@ -65,7 +65,7 @@ pub use self::hashes::{Stamp, hash_file, hash_if_changed};
 pub use self::journal::{Journal, KillNote, Record};
 pub use self::locks::lock_within;
 pub use self::log::{Log, LogReader, json_lines};
-pub use self::memory::{SavedMachine, Stamped};
+pub use self::memory::{FileIdentity, SavedMachine};
 pub use self::result::{FullDisk, WorkloadResult};
 pub use self::snapshot::Manifest;
 pub use self::state_dir::StateDir;

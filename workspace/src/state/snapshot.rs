@@ -9,7 +9,7 @@ use base::{Digest, versioned};
 use serde::{Deserialize, Serialize};
 
 use super::baselines::share_baselines;
-use super::{DiskStack, Record, Stamped, WorkspaceDir};
+use super::{DiskStack, FileIdentity, Record, WorkspaceDir};
 use crate::config::{Resources, checked_name};
 use crate::error::Cannot;
 use crate::{Error, ErrorKind, Result};
@@ -28,7 +28,7 @@ pub struct Manifest {
     pub init_sha256: Digest,
     pub disks: Vec<DiskStack>,
     /// The length and mtime of each file in `disks`.
-    files: Vec<Stamped>,
+    files: Vec<FileIdentity>,
     pub has_memory: bool,
     /// Whether secrets were ever delivered into the saved memory.
     pub holds_secrets: bool,
@@ -46,7 +46,7 @@ impl Manifest {
         let Record { resources, formatted_mib, kernel_sha256, init_sha256, .. } = *record;
         let created_at = timestamp(SystemTime::now());
         let definition_sha256 = folder.definition_sha256()?;
-        let files = disks.iter().flat_map(DiskStack::names).map(|name| Stamped::of(into, name));
+        let files = disks.iter().flat_map(DiskStack::names).map(|name| FileIdentity::of(into, name));
         let files = files.collect::<Result<_, _>>().cannot("read the snapshot's disks")?;
 
         let definition = folder.definition()?;
@@ -108,7 +108,7 @@ impl Manifest {
             let message = format!("the snapshot's disk {} has changed", path.join(&file.name).display());
             return Err(Error::invalid(
                 message,
-                "If only its time has, as after a copy, add --cold to boot from it.",
+                "If only its modification time has changed, as after a copy, add --cold to boot from it.",
             ));
         }
         Ok(())

@@ -53,7 +53,7 @@ impl StateDir {
 
     /// Removes a folder atomically, by renaming it under `runs/` first. If that fails, as on a full disk, its files
     /// are removed in place. `owner` is its lock, if it has one.
-    pub fn remove_whole(&self, path: &Path, owner: Option<File>) -> Result<()> {
+    pub fn remove_atomically(&self, path: &Path, owner: Option<File>) -> Result<()> {
         let trash = self.scratch_path();
         let renamed = fs::create_dir_all(self.runs_dir()).and_then(|()| fs::rename(path, &trash));
         // Dropping a `LockedFolder` removes it.

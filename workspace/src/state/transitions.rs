@@ -62,7 +62,7 @@ impl State {
             Running if verb == "start" => format!("Use it with `microagent exec {name}`, or halt it first."),
             Running => format!("Halt it first with `microagent halt {name}`."),
             Paused => format!("Resume it with `microagent resume {name}`, or halt it."),
-            Quarantined => format!("Lift that with `microagent quarantine {name} --release`."),
+            Quarantined => format!("Release it with `microagent quarantine {name} --release`."),
             Stopping => format!("Wait for it with `microagent wait {name}`."),
             Prepared | Halted | Stopped | Failed => format!("Start it with `microagent start {name}`."),
         };

@@ -19,7 +19,7 @@ impl WorkspaceDir {
     /// Links the current disks into `undo/`, and then sets [`Record::is_rolling_back`].
     pub fn begin_rollback(&self, definition: &Definition, record: &mut Record) -> Result<()> {
         let undo = self.undo();
-        self.forget_undo();
+        self.remove_undo_dir();
         fs::create_dir(undo.path()).cannot(format_args!("create {}", undo.path().display()))?;
         self.disks().set_aside(&self.disks().list(definition)?, undo.path())?;
         share_baselines(definition, self.path(), undo.path())?;
@@ -40,12 +40,12 @@ impl WorkspaceDir {
         self.disks().restore(&undo.disks().list(&definition)?, undo.path())?;
         share_baselines(&definition, undo.path(), self.path())?;
         self.write_record(&record)?;
-        self.forget_undo();
+        self.remove_undo_dir();
         Ok(record)
     }
 
     /// Removes `undo/`. Call it only when the stored record does not have `is_rolling_back` set.
-    pub fn forget_undo(&self) {
+    pub fn remove_undo_dir(&self) {
         let _ = fs::remove_dir_all(self.undo().path());
     }
 }

@@ -45,7 +45,7 @@ impl WorkspaceDir {
     }
 
     /// Whether it was created by an untrusted client of a server.
-    pub fn is_served(&self) -> bool {
+    pub fn is_caller_owned(&self) -> bool {
         self.path().join(SERVED_MARK).exists()
     }
 

@@ -111,7 +111,7 @@ impl Baseline {
             withheld: withheld.iter().map(Text::bytes).collect(),
             heads: heads.into_iter().map(|(place, head)| (place.bytes(), head)).collect(),
             capacity: folder.disks().volume_size(index)?,
-            refuses_links: folder.is_served(),
+            refuses_links: folder.is_caller_owned(),
             synced,
             synced_path,
             bundled_path,

@@ -148,7 +148,7 @@ impl Agent<'_> {
                 let remedy = "Nothing was synced. Look again with `microagent diff`, and give the digest that it prints.";
                 return Err(Error::new(
                     ErrorKind::Conflict,
-                    "the changes are not those that --expect stands for",
+                    "the changes no longer match the --expect digest",
                     remedy,
                 ));
             }

@@ -12,7 +12,7 @@ use rootfs::{FolderEntry, FolderEntryKind};
 
 use super::baseline::Original;
 use super::item::{Content, Item};
-use super::report::some_of;
+use super::report::summarize_paths;
 use super::walk::{Bytes, Mount, Selection, select, unreadable};
 use crate::config::{MAX_DISK_MIB, StoredVolume, Text};
 use crate::error::Cannot;
@@ -83,7 +83,7 @@ pub fn copy_to_disk(
 fn notices(selection: &mut Selection, volume: &StoredVolume) -> Vec<String> {
     // Only the first few are named, and a path near the top says more than a cache deep inside.
     selection.left_out.sort_by_key(|path| path.components().count());
-    let named = |paths: &[PathBuf]| some_of(paths.iter().map(PathBuf::as_path));
+    let named = |paths: &[PathBuf]| summarize_paths(paths.iter().map(PathBuf::as_path));
     let source = volume.source.display();
 
     let mut notices = std::mem::take(&mut selection.repository_faults);

@@ -26,7 +26,7 @@ pub use self::changes::choose_folders;
 pub use self::git::{GuestGit, is_reserved_for_git, write_bundle};
 pub use self::intake::copy_to_disk;
 pub use self::options::SyncOptions;
-pub use self::report::{Change, ChangeKind, Diff, FolderDiff, SkipReason, Skipped, some_of};
+pub use self::report::{Change, ChangeKind, Diff, FolderDiff, SkipReason, Skipped, summarize_paths};
 pub use self::rules::Patterns;
 pub use self::unsynced::{find_unsynced, has_writable_folder, refuse_if_unsynced};
 pub use self::walk::Mount;

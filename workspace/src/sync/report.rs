@@ -112,7 +112,7 @@ pub enum SkipReason {
 }
 
 /// The first few of `paths`, and how many more there are, as text that is safe to print. `None` if there are none.
-pub fn some_of<'a>(mut paths: impl Iterator<Item = &'a Path>) -> Option<String> {
+pub fn summarize_paths<'a>(mut paths: impl Iterator<Item = &'a Path>) -> Option<String> {
     const NAMED: usize = 5;
     let named: Vec<_> =
         paths.by_ref().take(NAMED).map(|path| escape_controls(&path.to_string_lossy(), "")).collect();
@@ -195,7 +195,7 @@ impl FolderDiff {
 impl Diff {
     /// At most `limit` bytes of its patch, and whether there is more.
     #[doc(hidden)]
-    pub fn start_of_patch(&self, limit: usize) -> Result<(String, bool)> {
+    pub fn truncated_patch(&self, limit: usize) -> Result<(String, bool)> {
         let mut patch = io::Cursor::new(vec![0; limit].into_boxed_slice());
         let written = self.write_patch(&mut patch);
         let len = patch.position() as usize;

@@ -10,7 +10,7 @@ use super::apply::HostFolder;
 use super::baseline::Baseline;
 use super::git::{GuestGit, unsaved_commits};
 use super::item::as_path;
-use super::report::some_of;
+use super::report::summarize_paths;
 use super::survey::Survey;
 use crate::guest::{Agent, Guest};
 use crate::state::{Definition, WorkspaceDir};
@@ -96,17 +96,18 @@ pub fn find_unsynced(
 pub fn refuse_if_unsynced(name: &str, found: Result<Unsynced>) -> Result<()> {
     let Unsynced { changes, repositories } = found.map_err(|error| {
         let message = format!("cannot tell whether {name} holds work that is not on the host: {error}");
-        let remedy = format!("{} --force goes on without looking, and discards any.", error.remediation());
+        let remedy =
+            format!("{} --force skips the check, and discards any unsynced work.", error.remediation());
         Error::new(error.kind(), message, remedy)
     })?;
 
     let mut held = Vec::new();
     let mut remedies = Vec::new();
-    if let Some(paths) = some_of(changes.iter().map(|(path, _)| path.as_path())) {
+    if let Some(paths) = summarize_paths(changes.iter().map(|(path, _)| path.as_path())) {
         held.push(format!("unsynced changes to {paths}"));
         remedies.push(format!("`microagent sync {name} [PATH]`"));
     }
-    if let Some(paths) = some_of(repositories.iter().map(|(path, _)| path.as_path())) {
+    if let Some(paths) = summarize_paths(repositories.iter().map(|(path, _)| path.as_path())) {
         held.push(format!("unfetched commits in {paths}"));
         remedies.push(format!("`microagent diff {name} --bundle FILE PATH`"));
     }

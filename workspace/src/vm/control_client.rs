@@ -42,7 +42,7 @@ impl ControlClient {
         timeout: Option<Duration>,
     ) -> io::Result<Result<T>> {
         let socket = self.request(request)?;
-        base::os::sockets::limit_reads(&socket, timeout)?;
+        base::os::sockets::set_read_timeout(&socket, timeout)?;
         Channel::new(socket).receive()
     }
 
@@ -69,7 +69,11 @@ impl ControlClient {
 
     /// Waits for the supervisor to end, after giving it `stop_request` if there is one. Returns false if
     /// `timeout` ran out first.
-    pub fn await_end(&self, stop_request: Option<&StopRequest>, timeout: Option<Duration>) -> Result<bool> {
+    pub fn wait_for_end(
+        &self,
+        stop_request: Option<&StopRequest>,
+        timeout: Option<Duration>,
+    ) -> Result<bool> {
         let request =
             stop_request.map_or(Request::Watch, |stop_request| Request::End(stop_request.clone().into()));
         let live_boot = || match self.folder.observe() {
@@ -83,7 +87,7 @@ impl ControlClient {
             let left = timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
             // A closed connection is only a hint, since the supervisor may have been out of descriptors.
             let _ = self.request(&request).and_then(|mut socket| {
-                base::os::sockets::limit_reads(&socket, left.map(|left| left.max(RETRY_DELAY)))?;
+                base::os::sockets::set_read_timeout(&socket, left.map(|left| left.max(RETRY_DELAY)))?;
                 socket.read_exact(&mut [0])
             });
             if live_boot()? != Some(boot) {
@@ -169,7 +173,7 @@ impl Guest for ControlClient {
         let observe = || self.folder.observe().map(|(record, _)| record);
         let settled = observe().and_then(|record| match record.state() {
             State::Running if record.protocol == protocol::VERSION => {
-                self.await_end(None, Some(CRASH_REPORT_TIMEOUT)).and_then(|_| observe())
+                self.wait_for_end(None, Some(CRASH_REPORT_TIMEOUT)).and_then(|_| observe())
             }
             state if state.is_live() => self.check_state().map(|()| record),
             _ => Ok(record),

@@ -66,6 +66,6 @@ fn open_locked(path: &Path, read_only: bool, timeout: Duration) -> Result<File> 
 }
 
 /// Waits until no machine can be writing to the disk at `path`, and opens it for reading.
-pub fn open_quiet_disk(path: &Path) -> Result<File> {
+pub fn open_idle_disk(path: &Path) -> Result<File> {
     open_locked(path, true, OWN_DISK_TIMEOUT)
 }

@@ -174,7 +174,7 @@ fn start(
             builder.boot(hypervisor, boot_config(kernel, config.resources), io::stdout())
         }
         #[cfg(target_os = "macos")]
-        (None, _) => return Err(Backend::Emulated.wrong_system()),
+        (None, _) => return Err(crate::config::Backend::Emulated.wrong_system()),
         #[cfg(target_os = "linux")]
         (None, _) => {
             let ids = builder.descriptions().iter().map(|device| device.id).collect();
@@ -202,7 +202,7 @@ fn serve_commands(supervisor: &Channel, mut controls: Controls, handles: &Handle
                 handles.muxer.answer(call, socket.map(|socket| socket.0.into()))
             }
             Ok(ToMachine::MachineCommand) => {
-                let command = supervisor.receive().cannot("take an order");
+                let command = supervisor.receive().cannot("receive a command from the supervisor");
                 let outcome = command.and_then(|command| execute(command, &mut controls, handles));
                 _ = supervisor.send(&FromMachine::Done(outcome))
             }

@@ -33,7 +33,7 @@ pub use self::backend::SelectedBackend;
 use self::channel::Channel;
 pub use self::control_client::ControlClient;
 pub use self::device_models::{check_device, register_device};
-pub use self::disks::open_quiet_disk;
+pub use self::disks::open_idle_disk;
 pub use self::hypervisor::Hypervisor;
 pub use self::messages::{
     BootRecord, BootTimes, Disk, Launch, Lifetime, NetworkSetup, Origin, Request, SaveRequest, SecretValues,

@@ -182,7 +182,7 @@ impl Supervisor {
         }
 
         if let Some(error) = error {
-            let error = Error::io("cannot brief the supervisor", &error);
+            let error = Error::io("cannot send the launch request to the supervisor", &error);
             if error.is_retryable() {
                 return error;
             }
@@ -223,7 +223,7 @@ impl Guest for Supervisor {
 impl Drop for Supervisor {
     fn drop(&mut self) {
         if self.lifetime != Lifetime::Detached {
-            let _ = self.finish(StopRequest::at_once(State::Stopped, "its caller let go of it"));
+            let _ = self.finish(StopRequest::at_once(State::Stopped, "its caller dropped its handle"));
         } else if let ProcessState::Running(process) =
             std::mem::replace(self.state.get_mut(), ProcessState::Ended(Ok(())))
         {

@@ -122,7 +122,7 @@ impl Host {
         if subject != Subject::Ready && !matches!(start, StartKind::Cold | StartKind::Warm) {
             return Err(Error::invalid(
                 format!("only `ready` measures a {start} start"),
-                "Measure that instead.",
+                "Run `microagent perf ready --start KIND`.",
             ));
         }
         let baseline = benchmark.baseline.as_ref().map(|path| baseline::read(path, subject)).transpose()?;

@@ -174,7 +174,7 @@ fn vsock(agent: &Agent<'_>) -> Result<Sample> {
             Ok(())
         };
         for _ in 0..rounds {
-            round().map_err(|error| agent.broke(&error))?;
+            round().map_err(|error| agent.connection_error(&error))?;
         }
         Ok::<_, Error>(started.elapsed() / rounds)
     };

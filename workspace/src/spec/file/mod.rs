@@ -35,7 +35,7 @@ impl Spec {
         if is_run {
             file.leave_name_and_ports(context);
         }
-        self.displace(&mut file, words);
+        self.remove_overridden(&mut file, words);
         Ok(self.over(file))
     }
 
@@ -55,7 +55,7 @@ impl Spec {
     }
 
     /// Takes out of `file` whatever this spec replaces with an option of another name, or with an item of a list.
-    fn displace(&self, file: &mut Self, words: &[OsString]) {
+    fn remove_overridden(&self, file: &mut Self, words: &[OsString]) {
         if self.profile.is_some() {
             (file.memory, file.cpus, file.size_mib) = (None, None, None);
         }
@@ -79,7 +79,7 @@ impl Spec {
         };
         file.volume.retain(|theirs| !self.volume.iter().any(|ours| replaces(ours, theirs)));
         file.artifact.retain(|(theirs, _)| self.artifact.iter().all(|(ours, _)| ours != theirs));
-        self.networking.displace(&mut file.networking);
+        self.networking.remove_overridden(&mut file.networking);
     }
 }
 

@@ -30,7 +30,7 @@ pub fn read_option(node: &Node<'_>, field: &Field, fields: &Fields, policy: &Pol
             option.check_in_file(policy).map(|()| option)
         };
         let spell = |name: &str| if name == field.name { item.name.clone() } else { name.into() };
-        spec = read().map_err(|error| item.blame(fields.respell(&error, spell)))?.over(spec);
+        spec = read().map_err(|error| item.blame(fields.rename_flags(&error, spell)))?.over(spec);
     }
     Ok(spec)
 }

@@ -44,7 +44,7 @@ impl Survey<'_> {
     fn receive_ignore_file(&mut self) -> Result<Option<Vec<u8>>> {
         let mut bytes = Vec::new();
         loop {
-            match self.frames.receive::<Seen>().map_err(|error| self.agent.broke(&error))? {
+            match self.frames.receive::<Seen>().map_err(|error| self.agent.connection_error(&error))? {
                 Some(Frame::Data(_)) if !self.frames.data().is_empty() => {
                     self.ignore_bytes_received += self.frames.data().len() as u64;
                     self.check_size(self.ignore_bytes_received)?;
@@ -56,8 +56,8 @@ impl Survey<'_> {
                     return Ok((bytes.len() <= MAX_GUEST_IGNORE_FILE).then_some(bytes));
                 }
                 Some(Frame::Message(Seen::Gone | Seen::Failed(_))) => return Ok(None),
-                Some(_) => return Err(refusal("a file's data was due")),
-                None => return Err(self.agent.broke(&io::ErrorKind::UnexpectedEof.into())),
+                Some(_) => return Err(refusal("expected a file's data")),
+                None => return Err(self.agent.connection_error(&io::ErrorKind::UnexpectedEof.into())),
             }
         }
     }

@@ -165,13 +165,13 @@ impl<'a> Survey<'a> {
     }
 
     fn request(&self, looks: Vec<Look>) -> Result<()> {
-        frame::send(&self.frames.source().stream, &looks).map_err(|error| self.agent.broke(&error))
+        frame::send(&self.frames.source().stream, &looks).map_err(|error| self.agent.connection_error(&error))
     }
 
     fn receive(&mut self) -> Result<Frame<Seen>> {
         match self.frames.receive().and_then(|frame| frame.ok_or(io::ErrorKind::UnexpectedEof.into())) {
             Ok(Frame::Message(Seen::Failed(failure))) => Err(guest_error(failure)),
-            received => received.map_err(|error| self.agent.broke(&error)),
+            received => received.map_err(|error| self.agent.connection_error(&error)),
         }
     }
 
@@ -185,7 +185,7 @@ impl<'a> Survey<'a> {
             let entry = match self.receive()? {
                 Frame::Message(Seen::Entry(entry)) => entry,
                 Frame::Message(Seen::End | Seen::Gone) => return Ok(()),
-                _ => return Err(refusal("a listing was due")),
+                _ => return Err(refusal("expected a folder listing")),
             };
             self.listed += 1;
             if self.listed > MAX_ENTRIES {
@@ -380,7 +380,7 @@ impl<'a> Survey<'a> {
         if durable {
             self.request(vec![Look::Flush])?;
             let Frame::Message(Seen::End) = self.receive()? else {
-                return Err(refusal("the end of a flush was due"));
+                return Err(refusal("expected the reply to a flush"));
             };
         }
 
@@ -406,7 +406,7 @@ impl<'a> Survey<'a> {
                 Frame::Data(_) if !self.frames.data().is_empty() => end += self.frames.data().len() as u64,
                 Frame::Message(Seen::End) => return Ok(Some(Content::within(spool, start, end - start))),
                 Frame::Message(Seen::Gone) => return Ok(None),
-                _ => return Err(refusal("a file's data was due")),
+                _ => return Err(refusal("expected a file's data")),
             }
             self.check_size(end)?;
             (&**spool).write_all(self.frames.data()).cannot("keep the guest's changes")?;
@@ -434,7 +434,7 @@ fn check_entry(entry: &Entry, parent: &PendingFolder) -> Result<(), &'static str
         Err("is too deep")
     } else if matches!(&entry.kind, Kind::Symlink(to) if !(1..=MAX_PATH).contains(&to.len()) || to.contains(&0))
     {
-        Err("is a symlink to no possible path")
+        Err("is a symlink with an invalid target")
     } else {
         Ok(())
     }

@@ -106,7 +106,7 @@ pub fn assemble(
         sends_log: base::debug_log::is_on(),
     }) {
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => {}
-        sent => sent.cannot("brief the machine")?,
+        sent => sent.cannot("send the machine its configuration")?,
     }
 
     let (reply_sender, replies) = mpsc::sync_channel(1);

@@ -68,7 +68,7 @@ impl Children {
 
     #[cfg(target_os = "macos")]
     pub fn start_emulator(&mut self, _: vmm::Boot, _: &[u32]) -> Result<Vec<UnixStream>> {
-        Err(Backend::Emulated.wrong_system())
+        Err(crate::config::Backend::Emulated.wrong_system())
     }
 
     #[cfg(target_os = "linux")]
@@ -146,13 +146,13 @@ fn read_console(
     let mut tail = Tail::default();
     let mut buffer = [0; 4096];
     while let Ok(len @ 1..) = console.read(&mut buffer) {
-        let before = tail.last_words();
+        let before = tail.kernel_exit();
         tail.push(&buffer[..len]);
         if let Some(log) = log.lock().as_mut() {
             let _ = log.append(&buffer[..len]);
         }
 
-        if let Some(message) = tail.last_words()
+        if let Some(message) = tail.kernel_exit()
             && Some(message) != before
         {
             let _ = events.send(SupervisorEvent::KernelStopping(message));

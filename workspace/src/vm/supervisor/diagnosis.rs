@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use vmm::confinement::forbidden_call;
-use vmm::console::{LastWords, Tail};
+use vmm::console::{KernelExit, Tail};
 
 use super::children::ExitReport;
 use crate::error::RUN_DOCTOR;
@@ -49,7 +49,7 @@ pub fn explain(symptom: Symptom, report: ExitReport) -> Option<Error> {
             "If a device of yours needs it, allow it in vmm/src/confinement/linux/machine.rs. If not, the guest may \
              have tried to escape: see SECURITY.md.",
         ),
-        _ if report.console.last_words() == Some(LastWords::Panic) => (
+        _ if report.console.kernel_exit() == Some(KernelExit::Panic) => (
             Permanent,
             format!("the guest's kernel panicked{}", first_fault(&report.console)),
             "If it ran out of memory, raise --memory. If you gave --kernel, try without it.",

@@ -37,7 +37,7 @@ struct EventLoop<'a> {
     resources: Resources,
     stop_signal: i32,
     /// Whether to start the workspace's own command.
-    attends_workload: bool,
+    runs_workload: bool,
     /// A supervisor that outlives its caller must not keep the caller's terminal or pipe open.
     closes_log_when_ready: bool,
     /// Watches QEMU, until the guest is ready.
@@ -56,7 +56,7 @@ pub fn run(
 ) -> Result<Infallible, Outcome> {
     let phase_began = Instant::now();
     let Launch { lifetime, resources, stop_signal, .. } = launch;
-    let attends_workload = launch.configuration.attends_workload;
+    let runs_workload = launch.configuration.runs_workload;
     let grows_disk = launch.configuration.grow_to.is_some();
     let logs_to_file =
         base::debug_log::share().and_then(|log| log.metadata().ok()).is_some_and(|log| log.is_file());
@@ -81,7 +81,7 @@ pub fn run(
         sender,
         resources,
         stop_signal,
-        attends_workload,
+        runs_workload,
         closes_log_when_ready: lifetime == Lifetime::Detached && !logs_to_file,
         stall: None,
         times: BootTimes::default(),
@@ -137,7 +137,7 @@ impl EventLoop<'_> {
 
             Machine(Some(message)) => self.translate_from_machine(message)?,
             Machine(None) => Some(Input::Crashed(Symptom::MachineLost)),
-            KernelStopping(vmm::console::LastWords::Halt) => Some(Input::GuestStopped),
+            KernelStopping(vmm::console::KernelExit::Halt) => Some(Input::GuestStopped),
             // A panicking kernel resets itself once it has printed the details.
             KernelStopping(_) => None,
 
@@ -185,7 +185,7 @@ impl EventLoop<'_> {
                 self.record(|recorder| recorder.confined_by(&layers));
             }
             FromMachine::Ended(Ok(())) => return Ok(Some(Input::GuestStopped)),
-            FromMachine::Ended(Err(error)) => return Err(error.distrusted()),
+            FromMachine::Ended(Err(error)) => return Err(error.sanitized()),
             FromMachine::Call(_) | FromMachine::Done(_) | FromMachine::Log(_) => {}
         }
         Ok(None)
@@ -223,7 +223,7 @@ impl EventLoop<'_> {
         let Some(recorder) = self.boot_resources.recorder.clone() else { return Ok(()) };
         let mut recorder = recorder.lock();
         recorder.running(self.boot_resources.children.ids(), features)?;
-        if self.attends_workload {
+        if self.runs_workload {
             self.start_workload(recorder.starter.clone())?;
         }
         Ok(())

@@ -34,7 +34,7 @@ pub enum SupervisorEvent {
     InitFailed(Error),
     InitLost(io::Error),
     /// The guest's kernel has printed a halt or panic message.
-    KernelStopping(vmm::console::LastWords),
+    KernelStopping(vmm::console::KernelExit),
 }
 
 pub fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<thread::JoinHandle<T>> {
@@ -99,7 +99,7 @@ fn report(
 }
 
 fn greet(init: &mut Init, network: Option<control::Network>, events: &SyncSender<SupervisorEvent>) -> bool {
-    let prepared = init.await_greeting().and_then(|greeted| match greeted {
+    let prepared = init.await_hello().and_then(|greeted| match greeted {
         Ok(()) => init.prepare(network),
         Err(error) => Ok(Err(error)),
     });

@@ -90,7 +90,7 @@ impl MachineClient {
             self.set_ending();
             return Err(self.explain(&io::ErrorKind::BrokenPipe.into()));
         };
-        reply.map_err(Error::distrusted)
+        reply.map_err(Error::sanitized)
     }
 
     /// Connects the guest's vsock `call` to `socket`, or refuses it if there is no socket.

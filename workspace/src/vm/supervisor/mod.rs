@@ -108,7 +108,7 @@ pub fn serve(caller: Channel) -> io::Result<()> {
     if let (Some(entry), Err(error)) = (failed_warm_snapshot, &outcome) {
         // The caller shares our locks, so the folder and its disks pass to the next supervisor as they are.
         children.reap();
-        drop(slot.map(LockedFolder::give_away));
+        drop(slot.map(LockedFolder::into_lock_file));
         if let Some(recorder) = recorder {
             recorder.lock().hand_over();
         }

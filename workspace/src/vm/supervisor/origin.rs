@@ -7,13 +7,13 @@ use base::text::printable;
 
 use super::warm;
 use crate::Result;
-use crate::state::{SavedMachine, Stamped, WorkspaceDir, link};
+use crate::state::{FileIdentity, SavedMachine, WorkspaceDir, link};
 use crate::vm::messages::{Launch, Origin, SavedState};
 
 #[derive(Default)]
 pub struct RestorePoint {
     pub saved: Option<SavedState>,
-    pub layers: Vec<Stamped>,
+    pub layers: Vec<FileIdentity>,
     /// The entry in the warm cache, if this is a warm start.
     pub warm: Option<PathBuf>,
     /// Why a start that should have been warm is cold.
@@ -49,7 +49,7 @@ pub fn find(folder: &WorkspaceDir, launch: &Launch) -> Result<RestorePoint> {
 
 /// Hard-links the memory layers into the workspace, so that its own snapshots can share them even if the source is
 /// deleted. If this fails, those snapshots only have more to save.
-fn link_layers(layers: &[Stamped], from: &Path, to: &Path) {
+fn link_layers(layers: &[FileIdentity], from: &Path, to: &Path) {
     let _ = fs::create_dir(to);
     let _ = link(layers.iter().map(|layer| &*layer.name), from, to);
 }

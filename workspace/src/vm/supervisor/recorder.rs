@@ -31,7 +31,7 @@ impl Recorder {
         if !folder.is_temporary() {
             folder.clear_for_boot();
             if !recorder.record().is_rolling_back {
-                folder.forget_undo();
+                folder.remove_undo_dir();
             }
             let _ = fs::write(recorder.reserve_path(), vec![0; RESERVED_BYTES]);
         }
@@ -72,7 +72,7 @@ impl Recorder {
         let recorded = self.journal.advance(State::Running, &self.starter, "it can run commands");
         match recorded {
             Err(_) => self.journal.record.is_rolling_back = was_rolling_back,
-            Ok(()) if was_rolling_back => self.journal.folder.forget_undo(),
+            Ok(()) if was_rolling_back => self.journal.folder.remove_undo_dir(),
             Ok(()) => {}
         }
         recorded

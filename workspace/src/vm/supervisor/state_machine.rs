@@ -103,7 +103,7 @@ impl StateMachine {
         Self {
             phase: Phase::Booting,
             has_durable_disk: launch.disks.iter().any(|disk| disk.access == devices::block::Access::Durable),
-            is_idle: launch.lifetime == Lifetime::Detached && !launch.configuration.attends_workload,
+            is_idle: launch.lifetime == Lifetime::Detached && !launch.configuration.runs_workload,
             deadline: None,
             expiry: ttl.and_then(|ttl| now.checked_add(ttl)),
         }
@@ -144,7 +144,7 @@ impl StateMachine {
             (Input::ConnectionBroke(_) | Input::GuestReady, Phase::ShuttingDown { .. }) => Vec::new(),
             (Input::ConnectionBroke(reason), _) => self.await_crash_report(reason, now),
             (Input::GuestShutDown | Input::GuestReady, _) => {
-                self.await_crash_report("init spoke out of turn".into(), now)
+                self.await_crash_report("init sent an unexpected message".into(), now)
             }
             (Input::GuestStopped, Phase::Running | Phase::ShuttingDown { .. }) if self.is_idle => {
                 died(Symptom::PoweredOff)
@@ -348,7 +348,7 @@ mod tests {
 
         let mut vm = Vm::running();
         assert!(vm.give(Input::GuestShutDown).is_empty());
-        assert_eq!(vm.wait_for_timer(), [r#"LostInit("init spoke out of turn")"#]);
+        assert_eq!(vm.wait_for_timer(), [r#"LostInit("init sent an unexpected message")"#]);
     }
 
     #[test]

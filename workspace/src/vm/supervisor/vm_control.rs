@@ -15,7 +15,9 @@ use super::machine_client::MachineClient;
 use super::network::Network;
 use super::recorder::Recorder;
 use crate::guest::Agent;
-use crate::state::{DiskStack, Event, Freeze, Manifest, SavedMachine, Stamped, State, WorkspaceDir, link};
+use crate::state::{
+    DiskStack, Event, FileIdentity, Freeze, Manifest, SavedMachine, State, WorkspaceDir, link,
+};
 use crate::vm::messages::{Disk, MachineCommand, SaveRequest, SecretValues, StopRequest};
 use crate::{Error, ErrorKind, Result};
 
@@ -34,7 +36,7 @@ pub struct VmControl {
     pub children: Signaller,
     pub events: SyncSender<SupervisorEvent>,
     /// The layers that the guest's memory was restored from. `None` if the guest is emulated.
-    pub memory: Mutex<Option<Vec<Stamped>>>,
+    pub memory: Mutex<Option<Vec<FileIdentity>>>,
     /// The values of the workspace's secrets, for its forks to inherit.
     pub secrets: SecretValues,
     /// Locked while a pause, resume or save is under way. It holds the sequence number of the last freeze or thaw.

@@ -47,7 +47,7 @@ fn entry(cache: &Path, launch: &Launch) -> io::Result<PathBuf> {
 /// Returns the snapshot for this guest and its path in `cache`. It is built if it is missing or damaged. There is
 /// none while another supervisor is building it.
 pub fn obtain(cache: &Path, launch: &Launch) -> Result<(Option<SavedMachine>, PathBuf)> {
-    let entry = entry(cache, launch).cannot("name its snapshot")?;
+    let entry = entry(cache, launch).cannot("compute the cache key of its warm start")?;
     if let Ok(saved) = SavedMachine::open(&entry, &entry) {
         let _ = File::open(&entry).and_then(|entry| entry.set_modified(SystemTime::now()));
         return Ok((Some(saved), entry));
@@ -63,7 +63,7 @@ pub fn obtain(cache: &Path, launch: &Launch) -> Result<(Option<SavedMachine>, Pa
 
     discard(&entry);
     fs::rename(draft.path(), &entry).cannot("move the snapshot into place")?;
-    drop(draft.give_away());
+    drop(draft.into_lock_file());
     let saved = SavedMachine::open(&entry, &entry)?;
     trim(cache);
     Ok((Some(saved), entry))
@@ -97,7 +97,8 @@ fn trim(cache: &Path) {
 
 /// Boots a blank guest, and saves it in `folder`.
 fn build(folder: &Path, launch: &Launch) -> Result<()> {
-    let (config, init, _kept_open) = blank_config(launch).cannot("gather the machine's parts")?;
+    let (config, init, _kept_open) =
+        blank_config(launch).cannot("prepare the blank guest's configuration")?;
     let mut children = Children::default();
     let built = boot_and_save(&mut children, &config, init, folder, launch);
     children.kill_and_report();
@@ -153,13 +154,13 @@ fn boot_and_save(
             Ok(SupervisorEvent::Prepared) => return Ok(String::new()),
             Ok(SupervisorEvent::Machine(Some(FromMachine::Done(outcome)))) => return outcome,
             Ok(SupervisorEvent::Machine(Some(FromMachine::Ended(Err(error))))) => {
-                return Err(error.distrusted());
+                return Err(error.sanitized());
             }
             _ => return Err(Error::invalid("the blank guest did not boot", "")),
         }
     };
 
-    machine.send(config).cannot("brief the machine")?;
+    machine.send(config).cannot("send the machine its configuration")?;
     let machine_events = sender.clone();
     events::from_channel(machine.clone(), move |message| {
         _ = machine_events.send(SupervisorEvent::Machine(message))
