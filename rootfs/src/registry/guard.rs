@@ -51,16 +51,16 @@ impl GuardedResolver {
                 found.iter().filter(|address| route != Route::Direct || denial_reason(address).is_none()),
             );
             if addresses.is_empty() {
-                return fail_on_objection(
+                return fail_if_denied(
                     url,
                     found.first().map_or_else(|| self.unresolved(host, port, route), denial_reason),
                 );
             }
         }
-        fail_on_objection(url, addresses.iter().find_map(denial_reason))
+        fail_if_denied(url, addresses.iter().find_map(denial_reason))
     }
 
-    /// The denial_reason to a name that has no address here.
+    /// The reason to refuse a name that has no address here.
     fn unresolved(&self, host: &str, port: u16, route: Route) -> Option<String> {
         let is_unchecked = route == Route::Proxy && !self.guard.allows_unchecked(host, port);
         let reason = "only the proxy can resolve it, so its address cannot be checked";
@@ -77,7 +77,7 @@ pub enum Route {
     TrustedProxy,
 }
 
-fn fail_on_objection(url: &Url, denial_reason: Option<String>) -> Result<()> {
+fn fail_if_denied(url: &Url, denial_reason: Option<String>) -> Result<()> {
     let place =
         format!("{}:{}", url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
     denial_reason
