@@ -35,7 +35,6 @@ pub struct Rules {
     /// Whether even public addresses need an allow rule.
     pub locked: bool,
     /// The operator's rules, which limit these. If there are any, a reserved address must be allowed by both.
-    #[serde(default)]
     pub ceiling: Option<Box<Rules>>,
     /// Certificate authorities that were added after the workspace was created, as PEM.
     #[serde(default)]

@@ -51,7 +51,6 @@ pub struct StoredVolume {
     pub mountpoint: String,
     pub read_only: bool,
     /// Patterns for the files that were left out when a folder was copied.
-    #[serde(default)]
     pub exclude: Vec<String>,
     /// Patterns for the files that were copied even though git ignores them.
     #[serde(default)]

@@ -50,9 +50,7 @@ pub struct Definition {
     #[serde(default)]
     pub devices: Vec<AttachedDevice>,
     pub trace_devices: Option<PathBuf>,
-    #[serde(default = "Connectivity::none")]
     pub connectivity: Connectivity,
-    #[serde(default)]
     pub safeguards: Safeguards,
     #[serde(default)]
     pub extras: Extras,

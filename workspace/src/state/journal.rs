@@ -17,7 +17,6 @@ pub struct Record {
     /// The last change of state.
     pub event: Event,
     /// A number that differs for each boot.
-    #[serde(default)]
     pub boot: u64,
     /// The resources of the current boot, or of the last one.
     pub resources: Resources,
@@ -36,13 +35,10 @@ pub struct Record {
     /// The PIDs of the supervisor's children. They are used for statistics, and are never signalled.
     pub helpers: Vec<u32>,
     /// Whether its first start will restore saved memory. Its disks must not change until then.
-    #[serde(default)]
     pub resumes: bool,
     /// Whether its memory comes from a guest that had secrets delivered.
-    #[serde(default)]
     pub holds_secrets: bool,
     /// The sandbox layers around its VMM in the current boot, or in the last one.
-    #[serde(default)]
     pub confinement: Vec<Confinement>,
     /// Whether its disks are being replaced by a snapshot's. See [`undo`](super::undo).
     #[serde(default)]
