@@ -4,8 +4,9 @@
 //! headers and URLs, which can hold credentials.
 
 use std::fs::File;
-use std::io::Write;
-use std::time::SystemTime;
+use std::io::{self, Write};
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::time::{Duration, SystemTime};
 
 use log::{LevelFilter, Log, Metadata, Record};
 use parking_lot::Mutex;
@@ -14,12 +15,58 @@ use crate::text::{escape_controls, timestamp};
 
 const MAX_LINE_CHARS: usize = 2000;
 
-/// Where this process's lines go.
+const MAX_QUEUED_LINES: usize = 1000;
+
+/// How long [`stop`] waits for queued lines to be written.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Where this process's lines go. A written line shows the time, this process's ID and the name that is given here.
 pub enum Destination {
-    /// A file or a terminal. Each line shows the time, this name of the process, and its ID.
+    /// A file or a terminal. The thread that logs waits for the write.
     File(File, &'static str),
+    /// A file or a terminal, for a process that must never wait for its reader.
+    Queue(Queue, &'static str),
     /// A function that passes each line to another process.
     Forward(Box<dyn Fn(String) + Send>),
+}
+
+/// Lines that a thread of their own will write. When it is full, further lines are dropped.
+pub struct Queue {
+    lines: SyncSender<String>,
+    /// Disconnects once the thread has closed the file.
+    closed: Receiver<()>,
+}
+
+impl Queue {
+    /// Starts the thread that writes to `file`.
+    pub fn new(mut file: File) -> io::Result<Self> {
+        let (lines, queued) = mpsc::sync_channel::<String>(MAX_QUEUED_LINES);
+        let (is_open, closed) = mpsc::channel();
+        std::thread::Builder::new().spawn(move || {
+            for line in queued {
+                let _ = file.write_all(line.as_bytes());
+            }
+            drop(file);
+            drop(is_open);
+        })?;
+        Ok(Self { lines, closed })
+    }
+}
+
+impl Destination {
+    /// Each line is one write, so that the lines of several processes do not mix.
+    fn write(&self, source: Option<&str>, line: String) {
+        let format = |process: &str| {
+            let line = escape_controls(&format!("{line:.MAX_LINE_CHARS$}"), "");
+            let time = timestamp(SystemTime::now());
+            format!("{time} {} {}: {line}\n", std::process::id(), source.unwrap_or(process))
+        };
+        match self {
+            Self::File(file, process) => _ = { file }.write_all(format(process).as_bytes()),
+            Self::Queue(queue, process) => _ = queue.lines.try_send(format(process)),
+            Self::Forward(forward) => forward(line),
+        }
+    }
 }
 
 struct Logger(Mutex<Option<Destination>>);
@@ -36,7 +83,11 @@ pub fn start(destination: Destination) {
 
 /// Turns the log off, and closes its file.
 pub fn stop() {
-    LOGGER.0.lock().take();
+    let destination = LOGGER.0.lock().take();
+    if let Some(Destination::Queue(Queue { lines, closed }, _)) = destination {
+        drop(lines);
+        let _ = closed.recv_timeout(DRAIN_TIMEOUT);
+    }
 }
 
 /// Whether lines are being kept.
@@ -54,16 +105,9 @@ pub fn share() -> Option<File> {
 
 /// Writes a line for `source`, which has no file of its own. The line is not trusted.
 pub fn relay(source: &str, line: &str) {
-    if let Some(Destination::File(file, _)) = &*LOGGER.0.lock() {
-        write_line(file, source, line);
+    if let Some(destination) = &*LOGGER.0.lock() {
+        destination.write(Some(source), line.into());
     }
-}
-
-/// One write, so that the lines of several processes do not mix.
-fn write_line(mut file: &File, source: &str, line: &str) {
-    let line = escape_controls(&format!("{line:.MAX_LINE_CHARS$}"), "");
-    let (time, id) = (timestamp(SystemTime::now()), std::process::id());
-    let _ = file.write_all(format!("{time} {id} {source}: {line}\n").as_bytes());
 }
 
 impl Log for Logger {
@@ -76,10 +120,8 @@ impl Log for Logger {
             return;
         }
         let line = record.args().to_string();
-        match &*self.0.lock() {
-            Some(Destination::File(file, process)) => write_line(file, process, &line),
-            Some(Destination::Forward(forward)) => forward(line),
-            None => {}
+        if let Some(destination) = &*self.0.lock() {
+            destination.write(None, line);
         }
     }
 
@@ -103,5 +145,19 @@ mod tests {
         let text = std::fs::read_to_string(file.path()).unwrap();
         let lines: Vec<_> = text.lines().map(|line| line.splitn(3, ' ').nth(2).unwrap()).collect();
         assert_eq!(lines, ["caller: ours", r"init: a\n\u{1b}[2J"]);
+    }
+
+    #[test]
+    fn a_queue_never_waits_for_a_reader_that_has_stopped() {
+        let (reader, writer) = io::pipe().unwrap();
+        let queue =
+            Destination::Queue(Queue::new(std::os::fd::OwnedFd::from(writer).into()).unwrap(), "supervisor");
+        for _ in 0..3 * MAX_QUEUED_LINES {
+            queue.write(None, "x".repeat(1000));
+        }
+        drop(queue);
+
+        let written = io::read_to_string(reader).unwrap().lines().count();
+        assert!((MAX_QUEUED_LINES..2 * MAX_QUEUED_LINES).contains(&written), "{written}");
     }
 }

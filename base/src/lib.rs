@@ -5,12 +5,12 @@
 
 pub mod debug_log;
 mod digest;
-mod lock;
 pub mod os;
 mod progress;
+mod scratch_folder;
 pub mod text;
 pub mod versioned;
 
 pub use digest::Digest;
-pub use lock::LockedFolder;
 pub use progress::{Amount, Progress, Silent, Task, Tracked};
+pub use scratch_folder::ScratchFolder;

@@ -1,6 +1,6 @@
 //! PID 1 of a guest. It is static and is the whole initramfs, so it needs nothing from the image.
 //!
-//! Init prepares all that every guest shares, then greets the host. Only then does it learn which
+//! Init greets the host, and prepares all that every guest shares. Only then does it learn which
 //! workspace it is, mount that workspace's root, and run commands in it.
 
 mod agent;

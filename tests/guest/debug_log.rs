@@ -19,6 +19,10 @@ fn every_process_logs_and_no_secret_is_in_the_log() {
         assert!(run.stderr.contains(part), "{part:?} is not in: {}", run.stderr);
     }
     assert!(!run.stderr.contains("hunter"), "{}", run.stderr);
+
+    let mut run = sandbox.command(&["run", "--profile", "tiny", "local/busybox", "curl -u hunter"]);
+    sandbox.start(run.env("MICROAGENT_LOG", "run.log")).finish().exited(127);
+    assert!(sandbox.read("run.log").contains("status 127") && !sandbox.read("run.log").contains("hunter"));
 }
 
 #[test]

@@ -287,6 +287,24 @@ fn a_spec_file_cannot_undo_the_callers_limits_or_write_outside_its_folder() {
     with_keys("secret: ['KEY=helper:echo value', KEY]\nsecretDeliver: KEY");
     sandbox.cli(create).failed(1, &["would run this on the host"]);
 
+    with_keys("traceDevices: notes");
+    sandbox.write("project/notes", "whole");
+    sandbox.cli("run -f project/microagent.yaml true").failed(125, &["is not a trace"]);
+    assert_eq!(sandbox.read("project/notes"), "whole");
+
+    with_keys(&format!("kernel: {}", Sandbox::fixture_kernel().display()));
+    sandbox.cli(&format!("{create} --read-only")).failed(1, &["policy_denied", "`kernel`"]);
+
+    let secret = "--secret KEY=env:KEY --secret-host KEY=api.example";
+    sandbox.write("project/ca.pem", rcgen::generate_simple_self_signed([]).unwrap().cert.pem());
+    with_keys("caCert: ca.pem");
+    sandbox.cli(&format!("{create} {secret}")).failed(1, &["policy_denied", "`caCert`"]);
+
+    sandbox.create("parent", secret);
+    sandbox.cli("snapshot create parent --tag a").json(0);
+    sandbox.write("project/microagent.yaml", "fromSnapshot: parent:a");
+    sandbox.cli(create).failed(1, &["policy_denied", "`fromSnapshot`"]);
+
     with_keys("capAdd: ALL\nsecretHost: KEY=other.example\ntrace_devices: trace");
     let flags = "--security moderate --secret KEY=env:KEY --secret-host KEY=api.example";
     let stored = definition(&sandbox, &format!("{create} {flags}"));

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use base::LockedFolder;
+use base::ScratchFolder;
 
 /// The host's git.
 pub const GIT: &str = "/usr/bin/git";
@@ -31,7 +31,7 @@ pub fn cached(name: &str, script: &str) -> Result<PathBuf> {
         .unwrap_or_else(|| std::env::home_dir().unwrap().join(".cache"))
         .join("microagent/tests")
         .join(name);
-    let scratch = LockedFolder::acquire(&folder.with_added_extension("partial"))?;
+    let scratch = ScratchFolder::acquire(&folder.with_added_extension("partial"))?;
     if !folder.exists() {
         let work = tempfile::tempdir_in(scratch.path())?;
         output_of(Command::new("sh").args(["-ec", script]).current_dir(&work))?;

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::thread;
 
-use base::{Amount, Digest, LockedFolder, Tracked, versioned};
+use base::{Amount, Digest, ScratchFolder, Tracked, versioned};
 use parking_lot::Mutex;
 
 use super::{DiskRecord, Store};
@@ -28,7 +28,7 @@ pub fn ingest(
     check_expanded(size)?;
 
     let folder = store.root.join("staging").join(digest.hex());
-    let staging = Staging { store, folder: LockedFolder::acquire(&folder).at(&folder)? };
+    let staging = Staging { store, folder: ScratchFolder::acquire(&folder).at(&folder)? };
     if store.disk_path(digest).exists() {
         // Another process did the work while we waited.
         return Ok(());
@@ -74,7 +74,7 @@ pub fn ingest(
 /// attempt resumes its downloads.
 struct Staging<'a> {
     store: &'a Store<'a>,
-    folder: LockedFolder,
+    folder: ScratchFolder,
 }
 
 impl Staging<'_> {

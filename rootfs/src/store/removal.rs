@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use base::{Digest, LockedFolder, versioned};
+use base::{Digest, ScratchFolder, versioned};
 
 use super::Store;
 use crate::error::{At, Result};
@@ -78,7 +78,7 @@ impl Store<'_> {
         for path in versioned::half_written(&self.root.join("tags")) {
             reclaimed.remove(&path)?;
         }
-        LockedFolder::collect_abandoned(&self.root.join("staging"));
+        ScratchFolder::collect_abandoned(&self.root.join("staging"));
         Ok(reclaimed)
     }
 

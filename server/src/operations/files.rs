@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Effect::{Destroys, Reads};
-use super::records::Name;
+use super::inspect::Name;
 use super::{Call, Encoding, Operation, Payload, operation};
 
 const DEFAULT_ENTRIES: u64 = 500;

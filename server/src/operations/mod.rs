@@ -4,9 +4,9 @@ mod changes;
 mod commands;
 mod files;
 mod host;
+mod inspect;
 mod lifecycle;
-mod records;
-mod transport;
+mod payload;
 
 use std::sync::{LazyLock, OnceLock};
 
@@ -20,12 +20,12 @@ use serde_json::{Value, json};
 
 use crate::invalid;
 
-pub use self::transport::{Chunk, Encoding, Transport};
+pub use self::payload::{Chunk, Encoding, Transport};
 
 pub const IDEMPOTENCY_KEY: &str = "idempotency_key";
 
 pub static ALL: LazyLock<Vec<Operation>> = LazyLock::new(|| {
-    [commands::all, lifecycle::all, files::all, changes::all, records::all, host::all]
+    [commands::all, lifecycle::all, files::all, changes::all, inspect::all, host::all]
         .iter()
         .flat_map(|all| all())
         .collect()

@@ -12,7 +12,7 @@ use super::network::{Mediation, Network, SecretInfo};
 use super::workspace::Workspace;
 use crate::config::{PullPolicy, Resources, Text};
 use crate::launch::name_taken;
-use crate::spec::{Plan, Spec, name_in_file};
+use crate::spec::{Plan, PlanKind, Spec, name_in_file};
 use crate::state::Manifest;
 use crate::vm::SelectedBackend;
 use crate::{Error, Result};
@@ -49,14 +49,14 @@ impl Host {
     /// Makes a workspace, without starting it. On first use this fetches the image and provides the
     /// kernel. If the spec has files or setup lines, a guest boots to apply them.
     pub fn create(&self, spec: &Spec) -> Result<Workspace> {
-        let plan = Plan::new(self.context.plan_context(), spec, &[], "workspace")?;
+        let plan = Plan::new(self.context.plan_context(), spec, &[], PlanKind::Workspace)?;
         self.context.create(&plan)?;
         self.workspace(&plan.name)
     }
 
     /// Makes the checks that [`create`](Self::create) makes first. It creates nothing, and asks no registry.
     pub fn dry_run(&self, spec: &Spec) -> Result<DryRun> {
-        let mut plan = Plan::new(self.context.plan_context(), spec, &[], "workspace")?;
+        let mut plan = Plan::new(self.context.plan_context(), spec, &[], PlanKind::Workspace)?;
         SelectedBackend::select(self.context.backend)?.check_volumes(plan.volumes.len())?;
         if self.context.state.locate(&plan.name).is_ok() {
             return Err(name_taken(&plan.name));

@@ -9,7 +9,7 @@ use super::status::Status;
 use super::workspace::Workspace;
 use crate::config::checked_name;
 use crate::launch::Purpose;
-use crate::spec::{Fork, Plan};
+use crate::spec::{Fork, Plan, PlanKind};
 use crate::state::Manifest;
 use crate::vm::Lifetime;
 use crate::{Error, Result};
@@ -34,7 +34,12 @@ impl Workspace {
         let context = &self.context;
         // A plan can be large, so each is made only as it is needed.
         let plan = |name: &String| {
-            Plan::new(context.plan_context(), &fork.spec(&self.name, name.clone(), &self.caller), &[], "fork")
+            Plan::new(
+                context.plan_context(),
+                &fork.spec(&self.name, name.clone(), &self.caller),
+                &[],
+                PlanKind::Fork,
+            )
         };
 
         let checked = |name: String| checked_name("--name", &name);

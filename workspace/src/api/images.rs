@@ -169,7 +169,7 @@ impl Host {
         let scratch_parents = [self.context.state.runs_dir(), self.state_dir().join("slots")];
         let builds = cache_dir().map(|cache| cache.join("builds"));
         for parent in scratch_parents.into_iter().chain(builds) {
-            base::LockedFolder::collect_abandoned(&parent);
+            base::ScratchFolder::collect_abandoned(&parent);
         }
         self.context.kernels().collect_half_installed();
         self.context.state.reclaim_workspace_space(&*self.context.progress);

@@ -10,7 +10,7 @@ use protocol::exec::Attachment;
 use protocol::tree::Rules;
 
 use super::host::Host;
-use super::retention::Retention;
+use super::keep_run::Retention;
 use super::run_output::Output;
 use super::workspace::Workspace;
 use crate::assets::ImageInfo;
@@ -18,10 +18,10 @@ use crate::config::{Backend, Exec, Isolation, Resources};
 use crate::error::Cannot;
 use crate::guest::{Agent, Collected, Exit, Process, Transcript};
 use crate::launch::{Purpose, RunningVm};
-use crate::spec::{Plan, Spec};
+use crate::spec::{Plan, PlanKind, Spec};
 use crate::state::{Decision, Event, State, WorkspaceDir};
 use crate::sync::Diff;
-use crate::vm::{Lifetime, StopRequest, Supervisor};
+use crate::vm::{Lifetime, StopRequest, SupervisorHandle};
 use crate::{Error, Result};
 
 /// What ran, and how it ended.
@@ -57,7 +57,7 @@ pub struct Summary {
 /// files are removed unless the spec says to [`keep`](Spec::keep) them or they may hold changes to a folder.
 pub struct Run {
     process: Process,
-    vm: Arc<Supervisor>,
+    vm: Arc<SupervisorHandle>,
     clock: Stopwatch,
     folder: WorkspaceDir,
     backend: Backend,
@@ -98,7 +98,7 @@ impl Host {
     /// kernel.
     pub fn spawn(&self, spec: &Spec, exec: &Exec) -> Result<Run> {
         let mut clock = Stopwatch { last: Instant::now(), laps: Vec::new() };
-        let plan = Plan::new(self.context.plan_context(), spec, &exec.argv, "run")?;
+        let plan = Plan::new(self.context.plan_context(), spec, &exec.argv, PlanKind::Run)?;
         let exec = &exec.within(&self.context.policy, &*self.context.progress)?;
         let artifacts_dir = check_run(&plan, exec)?;
 
@@ -111,7 +111,7 @@ impl Host {
         let identity = draft.boot.record.event.identity.clone();
         let command = definition.command(
             &plan.name,
-            &plan.spec.argv(&draft.config, &exec.argv, &definition.shell)?,
+            &plan.spec.argv(&draft.image_config, &exec.argv, &definition.shell)?,
             exec,
             &*self.context.progress,
         )?;
@@ -165,8 +165,12 @@ impl Host {
     }
 
     /// Boots a guest that runs no command. It lives until the supervisor's handle is dropped.
-    pub(crate) fn idle_guest(&self, spec: &Spec, is_durable: bool) -> Result<(Arc<Supervisor>, Workspace)> {
-        let plan = Plan::new(self.context.plan_context(), spec, &[], "perf")?;
+    pub(crate) fn idle_guest(
+        &self,
+        spec: &Spec,
+        is_durable: bool,
+    ) -> Result<(Arc<SupervisorHandle>, Workspace)> {
+        let plan = Plan::new(self.context.plan_context(), spec, &[], PlanKind::Benchmark)?;
         let draft = self.context.draft(&plan, true)?;
         let Event { identity, detail, .. } = draft.boot.record.event.clone();
         let purpose = Purpose::Work { lifetime: Lifetime::Throwaway, is_durable, identity, detail };

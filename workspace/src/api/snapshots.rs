@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::SystemTime;
 
-use base::LockedFolder;
+use base::ScratchFolder;
 use base::text::timestamp;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -115,7 +115,7 @@ impl Workspace {
         control: &ControlClient,
         sync: bool,
         include_secrets: bool,
-    ) -> Result<(LockedFolder, SecretValues)> {
+    ) -> Result<(ScratchFolder, SecretValues)> {
         let ControlClient { folder, verb } = control;
         folder.quarantine().check_allows(verb)?;
         let definition = folder.definition()?;

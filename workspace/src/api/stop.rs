@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use base::LockedFolder;
+use base::ScratchFolder;
 use protocol::agent::AgentRequest;
 
 use super::status::Status;
@@ -176,7 +176,7 @@ impl Workspace {
         let _ =
             folder.record().and_then(|record| folder.write_kill_note(&KillNote { boot: record.boot, event }));
         folder.locks().kill_supervisor()?;
-        LockedFolder::collect_abandoned(&self.context.state.runs_dir());
+        ScratchFolder::collect_abandoned(&self.context.state.runs_dir());
         Ok(())
     }
 }

@@ -7,9 +7,9 @@ use net::rules::{Rule, Rules};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::network::{MAX_AUTHORITIES_KIB, authorities, parsed};
+use super::json_forms::split_commas;
+use super::network_options::{MAX_AUTHORITIES_KIB, authorities, parsed};
 use super::overlay;
-use super::values::split_commas;
 use crate::{Error, Result};
 
 const MAX_RULES: usize = 1000;

@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::Deserializer;
 
-use super::values::Pairs;
+use super::json_forms::Pairs;
 use super::{check_count, overlay};
 use crate::{Error, Result};
 

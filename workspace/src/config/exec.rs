@@ -9,8 +9,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::environment::Environment;
+use super::json_forms::Time;
 use super::units::parse_bytes;
-use super::values::Time;
 
 /// A command to run, and how it is attached to its caller.
 #[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]

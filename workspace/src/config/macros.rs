@@ -26,7 +26,7 @@ macro_rules! from_string {
 
 pub(crate) use from_string;
 
-/// Lets a type that is made from [`TextOrParts`](super::values::TextOrParts) be a flag.
+/// Lets a type that is made from [`TextOrParts`](super::json_forms::TextOrParts) be a flag.
 macro_rules! from_text_or_parts {
     ($type:ty) => {
         impl std::str::FromStr for $type {

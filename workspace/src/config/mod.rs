@@ -1,17 +1,19 @@
 //! Validated values: names, sizes, network rules, security, commands and references to secrets.
 
+mod attached_device;
 mod backend;
-mod caller;
-mod connectivity;
-mod device;
+mod caller_identity;
 mod egress;
 mod environment;
 mod exec;
-mod extras;
+mod hosts_and_tmpfs;
+mod json_forms;
 mod macros;
 mod merge;
 mod name;
-mod network;
+mod network_options;
+mod network_settings;
+mod os_text;
 mod placed_file;
 mod pull_policy;
 mod resources;
@@ -19,27 +21,27 @@ mod secret;
 mod secret_value;
 mod security;
 mod supervision;
-mod text;
 mod text_file;
 mod units;
-mod values;
 mod volume;
 mod volume_options;
 
+pub use self::attached_device::AttachedDevice;
 pub use self::backend::{Backend, Isolation};
-pub use self::caller::{Caller, Identity};
-pub use self::connectivity::{Connectivity, Listener, SecretSource, StoredSecret};
-pub use self::device::AttachedDevice;
+pub use self::caller_identity::{Caller, Identity};
 pub use self::egress::{Egress, egress_rule};
 pub use self::environment::{Environment, Variable, Variables};
 pub use self::exec::{Exec, Signal, Stream, TerminalSize};
-pub use self::extras::Extras;
+pub use self::hosts_and_tmpfs::Extras;
+pub use self::json_forms::{Cpus, Mib, Pairs, Time, deserialize_pairs};
 pub(crate) use self::macros::{from_string, setters};
 pub(crate) use self::merge::{Overlay, overlay};
 pub use self::name::{checked_name, guest_path, is_reserved};
-pub use self::network::{
+pub use self::network_options::{
     NetworkMode, Networking, check_connectivity, forward, listener, name_server, parsed, repeated,
 };
+pub use self::network_settings::{Connectivity, Listener, SecretSource, StoredSecret};
+pub use self::os_text::Text;
 pub use self::placed_file::{PlacedFile, parse_mode};
 pub use self::pull_policy::PullPolicy;
 pub use self::resources::{
@@ -49,9 +51,7 @@ pub use self::resources::{
 pub use self::secret::{MAX_SECRETS, Secret, Secrets, parse_secret_source};
 pub use self::security::{PROJECT, Safeguards, Security, SecurityOptions, current_folder, current_project};
 pub use self::supervision::{Health, HealthOption, Probe, Restart};
-pub use self::text::Text;
 pub use self::text_file::read_text;
 pub use self::units::{check_count, parse_cpus, parse_mib, parse_pair};
-pub use self::values::{Cpus, Mib, Pairs, Time, deserialize_pairs};
 pub use self::volume::{MAX_VOLUMES, StoredVolume, Volume, VolumeKind, check_ext4, regular_file};
 pub use self::volume_options::NamedVolume;

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::json_forms::TextOrParts;
 use super::macros::from_text_or_parts;
 use super::name::guest_path;
-use super::values::TextOrParts;
 use crate::error::Cannot;
 use crate::{Error, Result};
 

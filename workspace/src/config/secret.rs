@@ -7,8 +7,8 @@ use clap::Args;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::connectivity::{SecretSource, StoredSecret};
-use super::network::{parsed, repeated};
+use super::network_options::{parsed, repeated};
+use super::network_settings::{SecretSource, StoredSecret};
 use super::{check_count, overlay};
 use crate::error::Cannot;
 use crate::{Error, ErrorKind, Result};

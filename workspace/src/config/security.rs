@@ -10,10 +10,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::environment::Variables;
+use super::json_forms::split_commas;
 use super::macros::from_string;
 use super::overlay;
 use super::units::check_count;
-use super::values::split_commas;
 use crate::error::Cannot;
 use crate::{Error, ErrorKind, Result};
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::json_forms::{TextOrList, TextOrParts, Time};
 use super::macros::{from_string, from_text_or_parts};
-use super::values::{TextOrList, TextOrParts, Time};
 use crate::{Error, Result};
 
 /// When a workspace that has ended by itself is started again.

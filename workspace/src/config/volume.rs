@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::json_forms::TextOrParts;
 use super::name::is_reserved;
-use super::values::TextOrParts;
 use super::volume_options::VolumeParts;
 use super::{checked_name, guest_path};
 use crate::error::Cannot;

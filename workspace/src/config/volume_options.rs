@@ -6,8 +6,8 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::json_forms::TextOrParts;
 use super::macros::{from_string, from_text_or_parts};
-use super::values::TextOrParts;
 use super::volume::{Volume, VolumeKind};
 use crate::{Error, Result};
 

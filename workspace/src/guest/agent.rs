@@ -8,7 +8,7 @@ use protocol::agent::{AgentRequest, Answer, Cause, Failure};
 use protocol::frame::{self, Receiver};
 use serde::de::DeserializeOwned;
 
-use super::init::Guest;
+use super::init_client::Guest;
 use super::timed_reader::TimedReader;
 use crate::{Error, ErrorKind, Result};
 

@@ -9,7 +9,7 @@ use protocol::exec::Command;
 
 use super::cancel::Cancel;
 use super::connection::{Connection, Controller, Ending, Stdin, Step};
-use super::init::Guest;
+use super::init_client::Guest;
 use super::output::{Captured, ExecOutput};
 use super::transcript::Transcript;
 use super::{Exit, ExitStatus};
@@ -153,7 +153,7 @@ impl Process {
         let Ending { outcome, oom_killed, full_disk } = ending;
         let status = ExitStatus::of(outcome)?;
         let full_disk = full_disk.map(FullDisk::of);
-        log::debug!("the command ended: {status:?}");
+        log::debug!("the command ended with status {}", status.code());
         let denials = self.denials.take().map(DenialWatch::finish).unwrap_or_default();
         Ok(Exit { status, oom_killed, full_disk, denials, started_at: self.started_at, completed_at })
     }

@@ -1,7 +1,8 @@
 //! Gathers the descriptors that a VM needs, and hands them to a supervisor.
 
 use std::fs::File;
-use std::path::PathBuf;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
@@ -16,7 +17,7 @@ use crate::guest::{IMAGE_SERIAL, WRITABLE_SERIAL, init_sha256};
 use crate::state::{Definition, DiskStack, Record, WorkspaceDir, bundle_name, volume_serial};
 use crate::vm::{
     BootRecord, BootTimes, Disk, Hypervisor, Launch, Lifetime, Origin, SecretValues, SelectedBackend,
-    Supervisor,
+    SupervisorHandle,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -71,7 +72,7 @@ impl Purpose {
 
 /// A guest that can run commands.
 pub struct RunningVm {
-    pub supervisor: Arc<Supervisor>,
+    pub supervisor: Arc<SupervisorHandle>,
     pub times: BootTimes,
 }
 
@@ -118,9 +119,7 @@ impl Boot {
             Some(context.state.admit(context.capacity, resources.memory_mib)?)
         };
         let trace = match &definition.trace_devices {
-            Some(path) if boot_record.is_some() => {
-                Some(File::create(path).cannot(format_args!("write the trace {path:?}"))?)
-            }
+            Some(path) if boot_record.is_some() => Some(create_trace(path)?),
             _ => None,
         };
 
@@ -176,7 +175,7 @@ impl Boot {
             trace: trace.map(Into::into),
             log: base::debug_log::share().map(Into::into),
         };
-        let (supervisor, times) = Supervisor::launch(&context.supervisor, launch, &*context.progress)?;
+        let (supervisor, times) = SupervisorHandle::launch(&context.supervisor, launch, &*context.progress)?;
         Ok(RunningVm { supervisor: Arc::new(supervisor), times })
     }
 
@@ -269,4 +268,21 @@ impl Boot {
         }
         Ok(disks)
     }
+}
+
+/// Replaces an earlier trace, but no other file: the path may come from a spec file, and is opened at every start.
+fn create_trace(path: &Path) -> Result<File> {
+    const TRACE_START: &[u8] = br#"{"ns":"#;
+    let action = format!("write the trace {path:?}");
+    if path.is_file() {
+        let mut start = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(TRACE_START.len() as u64).read_to_end(&mut start))
+            .cannot(&action)?;
+        if !TRACE_START.starts_with(&start) {
+            let message = format!("cannot {action}: that file exists, and is not a trace");
+            return Err(Error::new(ErrorKind::Conflict, message, "Name another file, or remove that one."));
+        }
+    }
+    File::create(path).cannot(&action)
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use base::{Digest, LockedFolder};
+use base::{Digest, ScratchFolder};
 use rootfs::RunConfig;
 
 use super::boot::{Boot, Purpose, RunningVm};
@@ -22,10 +22,10 @@ use crate::{Error, ErrorKind, Result};
 
 /// A workspace that has been laid out under `runs/`. If it is dropped, it is removed.
 pub struct Draft {
-    pub scratch: LockedFolder,
+    pub scratch: ScratchFolder,
     /// This holds the image open, so the image cannot be removed before the workspace pins it.
     pub boot: Boot,
-    pub config: RunConfig,
+    pub image_config: RunConfig,
     pub image: Option<ImageInfo>,
 }
 
@@ -45,12 +45,12 @@ impl Draft {
 
 impl Context {
     /// Reserves a name, with an empty folder under `runs/`.
-    pub fn claim(&self, name: &str) -> Result<LockedFolder> {
+    pub fn claim(&self, name: &str) -> Result<ScratchFolder> {
         let path = self.state.runs_dir().join(name);
         let claim = || {
             // A command that is collecting abandoned folders holds each for a moment.
             for _ in 0..20 {
-                match LockedFolder::try_acquire(&path)? {
+                match ScratchFolder::try_acquire(&path)? {
                     Some(scratch) if fs::read_dir(&path)?.next().is_none() => {
                         // The state directory may be one that others can read.
                         fs::set_permissions(&path, Permissions::from_mode(0o700))?;
@@ -84,7 +84,7 @@ impl Context {
         let scratch = self.claim(&plan.name)?;
         let folder = WorkspaceDir::at(scratch.path());
 
-        let (base, base_sha256, file, config, image) = match (&plan.image, &plan.spec.rootfs) {
+        let (base, base_sha256, file, image_config, image) = match (&plan.image, &plan.spec.rootfs) {
             (Some(reference), _) => {
                 self.starter_images().unpack_embedded(reference)?;
                 let image = self.store().get(reference, plan.spec.pull.unwrap_or_default().for_store())?;
@@ -103,7 +103,7 @@ impl Context {
         };
         self.check_not_cancelled()?;
 
-        let definition = plan.define(base, base_sha256, &config, is_run)?;
+        let definition = plan.define(base, base_sha256, &image_config, is_run)?;
         let (kernel, mut kernel_sha256) = self.kernels().open_to_boot(definition.kernel.as_deref())?;
         if kernel_sha256.is_none() && (!is_run || plan.may_keep(&definition)) {
             let sha256: Digest = hash_if_changed(&kernel, &folder.stamp("kernel")).cannot("read --kernel")?;
@@ -132,7 +132,7 @@ impl Context {
             secrets: SecretValues::new(),
             is_cold: plan.spec.cold,
         };
-        Ok(Draft { scratch, boot, config, image })
+        Ok(Draft { scratch, boot, image_config, image })
     }
 
     fn write_bundles(&self, plan: &Plan, folder: &WorkspaceDir) -> Result<()> {
@@ -176,7 +176,7 @@ impl Context {
     }
 
     /// Makes a finished folder durable, and moves it into place. Returns the lock that owns it.
-    pub fn keep(&self, scratch: LockedFolder, record: Record) -> Result<File> {
+    pub fn keep(&self, scratch: ScratchFolder, record: Record) -> Result<File> {
         let draft = WorkspaceDir::at(scratch.path());
         let kept = self.state.kept_folder(draft.name());
         let parent = kept.path().parent().unwrap_or(kept.path());
@@ -196,7 +196,7 @@ impl Context {
 }
 
 /// Makes a folder and the files in it durable, before it is moved into place.
-pub fn sync_folder(scratch: &LockedFolder) -> std::io::Result<()> {
+pub fn sync_folder(scratch: &ScratchFolder) -> std::io::Result<()> {
     fs::read_dir(scratch.path())?.try_for_each(|file| File::open(file?.path())?.sync_all())?;
     scratch.share()?.sync_all()
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use base::LockedFolder;
+use base::ScratchFolder;
 use rootfs::RunConfig;
 
 use super::boot::Boot;
@@ -69,7 +69,7 @@ impl Context {
     pub fn draft_child(
         &self,
         plan: &Plan,
-        scratch: LockedFolder,
+        scratch: ScratchFolder,
         parent: &WorkspaceDir,
         path: &Path,
         is_run: bool,
@@ -130,6 +130,6 @@ impl Context {
             secrets: SecretValues::new(),
             is_cold: plan.spec.cold,
         };
-        Ok(Draft { scratch, boot, config: RunConfig::default(), image: None })
+        Ok(Draft { scratch, boot, image_config: RunConfig::default(), image: None })
     }
 }

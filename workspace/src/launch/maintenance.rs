@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::sync::Arc;
 
-use base::LockedFolder;
+use base::ScratchFolder;
 
 use super::boot::{Boot, Purpose};
 use super::context::Context;
@@ -36,7 +36,7 @@ impl Context {
         frozen: &[DiskStack],
         source: &Path,
         definition: &Definition,
-    ) -> Result<LockedFolder> {
+    ) -> Result<ScratchFolder> {
         let scratch = self.state.private_scratch()?;
         let home = WorkspaceDir::at(scratch.path());
         home.disks().adopt(frozen, source)?;
@@ -102,7 +102,7 @@ impl Context {
                 Some(self.temporary_overlay(&folder.disks().list(definition)?, folder.path(), definition)?)
             }
         };
-        let lock = overlay.as_ref().map(LockedFolder::share).or(owner.map(File::try_clone));
+        let lock = overlay.as_ref().map(ScratchFolder::share).or(owner.map(File::try_clone));
         let home = &overlay.as_ref().map_or(folder.clone(), |overlay| WorkspaceDir::at(overlay.path()));
         let boot = Boot {
             folder: home.clone(),

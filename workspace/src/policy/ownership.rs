@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
 
-use base::LockedFolder;
+use base::ScratchFolder;
 
 use super::Policy;
 use crate::error::Cannot;
@@ -34,7 +34,7 @@ impl Policy {
     fn count_served(state: &StateDir) -> io::Result<(File, u64)> {
         let lock = File::open(state.runs_dir())?;
         lock.lock()?;
-        LockedFolder::collect_abandoned(&state.runs_dir());
+        ScratchFolder::collect_abandoned(&state.runs_dir());
 
         // In this order, a workspace that is moved into place meanwhile is seen at least once.
         let mut names = HashSet::new();

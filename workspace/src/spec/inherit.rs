@@ -87,7 +87,7 @@ impl Fork {
 
 impl Spec {
     /// The workspace and the tag that it goes on from. A fork's snapshot has no tag.
-    pub(crate) fn source(&self, is_run: bool) -> Result<Option<(String, String)>> {
+    pub(crate) fn parent_snapshot(&self, is_run: bool) -> Result<Option<(String, String)>> {
         let Some(text) = &self.from_snapshot else {
             return Ok(self.parent.clone().map(|name| (name, String::new())));
         };

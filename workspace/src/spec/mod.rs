@@ -28,7 +28,7 @@ use crate::policy::Access;
 
 pub use self::file::name_in_file;
 pub use self::inherit::Fork;
-pub use self::plan::{Plan, PlanContext, both};
+pub use self::plan::{Plan, PlanContext, PlanKind, both};
 pub use self::snapshot::NewSnapshot;
 pub use self::start::Start;
 

@@ -39,6 +39,27 @@ pub struct PlanContext<'a> {
     pub progress: &'a dyn Progress,
 }
 
+/// What a plan is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum PlanKind {
+    Run,
+    Workspace,
+    Fork,
+    Benchmark,
+}
+
+impl PlanKind {
+    /// How a generated name starts.
+    fn name_prefix(self) -> &'static str {
+        match self {
+            Self::Run => "run",
+            Self::Workspace => "workspace",
+            Self::Fork => "fork",
+            Self::Benchmark => "perf",
+        }
+    }
+}
+
 pub struct Plan {
     /// With its file's settings merged in.
     pub spec: Spec,
@@ -57,15 +78,15 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// `words` are a run's command. `kind` starts a name that has to be made up.
-    pub fn new(context: PlanContext<'_>, spec: &Spec, words: &[OsString], kind: &str) -> Result<Self> {
-        let is_run = kind == "run";
+    /// `words` are a run's command.
+    pub fn new(context: PlanContext<'_>, spec: &Spec, words: &[OsString], kind: PlanKind) -> Result<Self> {
+        let is_run = kind == PlanKind::Run;
         let mut spec = spec.clone();
         spec.gather_volumes();
-        // A snapshot goes with no spec file, but a spec file may name a snapshot.
-        spec.source(is_run)?;
+        // This refuses `--from-snapshot` beside `--file`. It is asked again below, since the file may name a snapshot.
+        spec.parent_snapshot(is_run)?;
         spec = spec.with_file(words, is_run, context)?;
-        let snapshot = spec.source(is_run)?;
+        let snapshot = spec.parent_snapshot(is_run)?;
         if let Some(limits) = context.policy.limits() {
             spec = spec.within(limits, snapshot.is_some(), context.progress)?;
         }
@@ -102,7 +123,7 @@ impl Plan {
         let volumes = checked_volumes(&spec)?;
         spec.extras.for_init(&volumes)?;
         Ok(Self {
-            name: spec.name.clone().unwrap_or_else(|| format!("{kind}-{:.12}", random_id())),
+            name: spec.name.clone().unwrap_or_else(|| format!("{}-{:.12}", kind.name_prefix(), random_id())),
             image,
             snapshot,
             resources: resize(spec.profile.unwrap_or_default().resources(), spec.sizes())?,

@@ -5,7 +5,7 @@
 
 use std::fs::{self, File};
 
-use base::LockedFolder;
+use base::ScratchFolder;
 use base::text::random_id;
 
 use super::state_dir::StateDir;
@@ -21,13 +21,13 @@ pub struct Capacity {
 
 impl StateDir {
     /// Reserves a slot for a VM with this much memory, until the returned folder is dropped.
-    pub fn admit(&self, capacity: Capacity, memory_mib: u32) -> Result<LockedFolder> {
+    pub fn admit(&self, capacity: Capacity, memory_mib: u32) -> Result<ScratchFolder> {
         let slots = self.path().join("slots");
         let count = || -> std::io::Result<_> {
             fs::create_dir_all(&slots)?;
             let lock = File::open(&slots)?;
             lock.lock()?;
-            LockedFolder::collect_abandoned(&slots);
+            ScratchFolder::collect_abandoned(&slots);
             let size = |slot: fs::DirEntry| slot.path().extension()?.to_str()?.parse::<u64>().ok();
             let sizes: Vec<_> = fs::read_dir(&slots)?.flatten().filter_map(size).collect();
             Ok((lock, sizes))
@@ -53,7 +53,7 @@ impl StateDir {
             return full(message, "MICROAGENT_MAX_MEMORY_MIB");
         }
 
-        LockedFolder::acquire(&slots.join(format!("{}.{memory_mib}", random_id())))
+        ScratchFolder::acquire(&slots.join(format!("{}.{memory_mib}", random_id())))
             .cannot("count this workspace")
     }
 }

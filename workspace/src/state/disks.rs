@@ -12,7 +12,7 @@ use base::text::random_id;
 use devices::disk::{Backing, Layer};
 use serde::{Deserialize, Serialize};
 
-use super::memory::seal;
+use super::saved_machine::seal;
 use super::{Definition, WorkspaceDir};
 use crate::Result;
 use crate::config::VolumeKind;

@@ -40,7 +40,7 @@ pub struct Record {
     pub holds_secrets: bool,
     /// The sandbox layers around its VMM in the current boot, or in the last one.
     pub confinement: Vec<Confinement>,
-    /// Whether its disks are being replaced by a snapshot's. See [`undo`](super::undo).
+    /// Whether its disks are being replaced by a snapshot's. See [`undo`](super::rollback_backup).
     #[serde(default)]
     pub is_rolling_back: bool,
 }

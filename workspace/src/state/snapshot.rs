@@ -1,5 +1,5 @@
 //! A snapshot's folder: `snapshot.json`, hard links to the frozen [disks](super::disks), and any saved
-//! [memory](super::memory). It is built under `runs/`, and moved into its workspace's once it is whole.
+//! [memory](super::saved_machine). It is built under `runs/`, and moved into its workspace's once it is whole.
 
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;

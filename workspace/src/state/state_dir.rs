@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use base::LockedFolder;
+use base::ScratchFolder;
 
 use super::WorkspaceDir;
 use crate::Result;
@@ -26,7 +26,7 @@ impl StateDir {
         created.cannot(format_args!("create the state directory {}", path.display()))?;
 
         let state = Self(path);
-        LockedFolder::collect_abandoned(&state.runs_dir());
+        ScratchFolder::collect_abandoned(&state.runs_dir());
         Ok(state)
     }
 
@@ -44,11 +44,11 @@ impl StateDir {
     }
 
     /// Creates a locked folder at a [`scratch_path`](Self::scratch_path), which other users cannot read.
-    pub fn private_scratch(&self) -> Result<LockedFolder> {
-        let make_private = |scratch: LockedFolder| {
+    pub fn private_scratch(&self) -> Result<ScratchFolder> {
+        let make_private = |scratch: ScratchFolder| {
             fs::set_permissions(scratch.path(), PermissionsExt::from_mode(0o700)).map(|()| scratch)
         };
-        LockedFolder::acquire(&self.scratch_path()).and_then(make_private).cannot("make a scratch folder")
+        ScratchFolder::acquire(&self.scratch_path()).and_then(make_private).cannot("make a scratch folder")
     }
 
     /// Removes a folder atomically, by renaming it under `runs/` first. If that fails, as on a full disk, its files
@@ -56,10 +56,10 @@ impl StateDir {
     pub fn remove_atomically(&self, path: &Path, owner: Option<File>) -> Result<()> {
         let trash = self.scratch_path();
         let renamed = fs::create_dir_all(self.runs_dir()).and_then(|()| fs::rename(path, &trash));
-        // Dropping a `LockedFolder` removes it.
+        // Dropping a `ScratchFolder` removes it.
         match (renamed, owner) {
-            (Ok(()), Some(owner)) => drop(LockedFolder::adopt(trash, owner)),
-            (Ok(()), None) => drop(LockedFolder::try_acquire(&trash)),
+            (Ok(()), Some(owner)) => drop(ScratchFolder::adopt(trash, owner)),
+            (Ok(()), None) => drop(ScratchFolder::try_acquire(&trash)),
             (Err(_), _owner) => fs::remove_dir_all(path).cannot(format_args!("remove {}", path.display()))?,
         }
         Ok(())

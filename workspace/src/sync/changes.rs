@@ -8,9 +8,9 @@ use base::Digest;
 
 use super::apply::{apply, check_same_branch, find_conflicts};
 use super::baseline::Baseline;
+use super::guest_changes::{Findings, Survey};
 use super::options::SyncOptions;
 use super::report::{Diff, FolderDiff};
-use super::survey::{Findings, Survey};
 use crate::config::StoredVolume;
 use crate::guest::Agent;
 use crate::state::{Definition, WorkspaceDir};

@@ -12,9 +12,9 @@ use serde::{Serialize, Serializer};
 
 use super::baseline::Baseline;
 use super::git::working_tree;
+use super::guest_changes::Findings;
 use super::item::{Edit, Item, Place, as_path};
 use super::patch::{self, Hunks};
-use super::survey::Findings;
 use crate::error::Cannot;
 use crate::{Error, Result};
 

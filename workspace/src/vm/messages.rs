@@ -117,7 +117,8 @@ pub struct Disk {
 pub struct StopRequest {
     pub state: State,
     pub detail: String,
-    /// How long its processes get to end. With none, the power is cut and nothing is written out.
+    /// How long its processes get to end, before they are killed and the disks are written out. `Some(ZERO)` kills
+    /// them at once. `None` cuts the power instead, and writes nothing out.
     pub grace: Option<Duration>,
     /// Who asked. If this is `None`, the stop is recorded under whoever started the VM.
     pub identity: Option<Identity>,
@@ -174,9 +175,9 @@ pub struct BootTimes {
     /// From the machine's process being started until the guest's first instruction, but for `confinement`.
     pub machine: Duration,
     pub confinement: Duration,
-    /// From the guest's first instruction until init's greeting. It is zero for a guest that was restored.
+    /// From the guest's first instruction until init has prepared itself. It is zero for a guest that was restored.
     pub kernel: Duration,
-    /// From init's greeting until the root is mounted.
+    /// From then until the root is mounted.
     pub root: Duration,
 }
 

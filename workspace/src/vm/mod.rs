@@ -11,14 +11,14 @@
 //! supervisor of a started workspace outlives its parent. Other callers reach any supervisor through
 //! its control socket, with a [`ControlClient`].
 
-mod backend;
 mod channel;
 mod control_client;
 mod device_models;
 mod disks;
-mod hypervisor;
+mod hypervisor_handle;
 mod machine;
 mod messages;
+mod select_backend;
 mod supervisor;
 mod supervisor_handle;
 
@@ -29,17 +29,17 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
-pub use self::backend::SelectedBackend;
 use self::channel::Channel;
 pub use self::control_client::ControlClient;
 pub use self::device_models::{check_device, register_device};
 pub use self::disks::open_idle_disk;
-pub use self::hypervisor::Hypervisor;
+pub use self::hypervisor_handle::Hypervisor;
 pub use self::messages::{
     BootRecord, BootTimes, Disk, Launch, Lifetime, NetworkSetup, Origin, Request, SaveRequest, SecretValues,
     StopRequest,
 };
-pub use self::supervisor_handle::Supervisor;
+pub use self::select_backend::SelectedBackend;
+pub use self::supervisor_handle::SupervisorHandle;
 
 const SUPERVISOR: &str = "__supervisor";
 const MACHINE: &str = "__machine";

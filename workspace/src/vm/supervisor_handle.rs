@@ -19,7 +19,7 @@ use crate::state::{State, WorkspaceDir};
 use crate::{Error, ErrorKind, Result};
 
 /// Dropping this ends an attached VM.
-pub struct Supervisor {
+pub struct SupervisorHandle {
     channel: Channel,
     state: Mutex<ProcessState>,
     folder: PathBuf,
@@ -33,7 +33,7 @@ enum ProcessState {
     Ended(Result<()>),
 }
 
-impl Supervisor {
+impl SupervisorHandle {
     /// Returns once the guest can run commands. If a warm start fails, the guest is booted cold.
     pub fn launch(program: &Path, mut launch: Launch, progress: &dyn Progress) -> Result<(Self, BootTimes)> {
         let mut supervisor = Self::spawn(program, &launch)?;
@@ -177,7 +177,8 @@ impl Supervisor {
         }
 
         match self.lifetime {
-            Lifetime::Throwaway => drop(base::LockedFolder::try_acquire(&self.folder)),
+            // Acquiring an abandoned folder and dropping it removes it.
+            Lifetime::Throwaway => drop(base::ScratchFolder::try_acquire(&self.folder)),
             _ => drop(WorkspaceDir::at(&self.folder).observe()),
         }
 
@@ -203,7 +204,7 @@ fn error_for_early_exit(outcome: Result<()>) -> Error {
         .unwrap_or_else(|| Error::new(ErrorKind::Transient, "the guest ended too soon", "Try again."))
 }
 
-impl Guest for Supervisor {
+impl Guest for SupervisorHandle {
     fn open(&self, port: u32) -> Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair().cannot("connect to the guest")?;
         let _ = self.channel.send(&ToSupervisor::Open(port, theirs.into()));
@@ -220,7 +221,7 @@ impl Guest for Supervisor {
     }
 }
 
-impl Drop for Supervisor {
+impl Drop for SupervisorHandle {
     fn drop(&mut self) {
         if self.lifetime != Lifetime::Detached {
             let _ = self.finish(StopRequest::at_once(State::Stopped, "its caller dropped its handle"));

@@ -14,7 +14,7 @@ use crate::config::{Backend, Exec};
 use crate::guest::{Agent, Exit};
 use crate::spec::Spec;
 use crate::state::State;
-use crate::vm::{StopRequest, Supervisor};
+use crate::vm::{StopRequest, SupervisorHandle};
 use crate::{Error, Result};
 
 const MIB: u32 = 1 << 20;
@@ -30,7 +30,7 @@ pub struct Trial<'a> {
     spec: Spec,
     ready_sampler: ReadySampler,
     /// The guest that all samples share. It ends with this process, however that ends.
-    guest: Option<(std::sync::Arc<Supervisor>, Workspace)>,
+    guest: Option<(std::sync::Arc<SupervisorHandle>, Workspace)>,
     /// The back end and the image, once a guest has booted.
     pub booted: Option<(Backend, String)>,
     /// Whether any guest booted its kernel instead of being restored.

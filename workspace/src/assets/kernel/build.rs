@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use base::{Amount, Digest, LockedFolder, Progress, versioned};
+use base::{Amount, Digest, Progress, ScratchFolder, versioned};
 use serde::{Deserialize, Serialize};
 
 use super::architecture::Architecture;
@@ -134,9 +134,9 @@ pub fn build(
     let output_dir = cache.join("kernels").join(&key);
     let builds = cache.join("builds");
 
-    LockedFolder::collect_abandoned(&builds);
+    ScratchFolder::collect_abandoned(&builds);
     let lock =
-        LockedFolder::acquire(&builds.join(&key)).cannot(format_args!("create {}", builds.display()))?;
+        ScratchFolder::acquire(&builds.join(&key)).cannot(format_args!("create {}", builds.display()))?;
     let path = output_dir.join("vmlinux");
     let record = output_dir.join("build.json");
     let hash = |path: &Path| File::open(path).and_then(|file| hash_file(&file));

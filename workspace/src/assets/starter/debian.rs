@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use base::{Amount, Digest, LockedFolder, Progress};
+use base::{Amount, Digest, Progress, ScratchFolder};
 use rootfs::{Image, RunConfig};
 
 use crate::Result;
@@ -36,7 +36,8 @@ pub fn make(packages: &Packages<'_>, progress: &dyn Progress) -> Result<(PathBuf
     let cache = cache_dir()?;
     let name = format!("debian-{suite}-{}.tar", Digest::of(OPTIONS.concat()).short());
     let layer = cache.join(&name);
-    let scratch = LockedFolder::acquire(&cache.join("builds").join(&name)).cannot("make a scratch folder")?;
+    let scratch =
+        ScratchFolder::acquire(&cache.join("builds").join(&name)).cannot("make a scratch folder")?;
 
     if !layer.exists() {
         packages.provide(&TOOLS, "local/debian")?;

@@ -5,7 +5,7 @@ mod debian;
 
 use std::str::FromStr;
 
-use base::{LockedFolder, Progress};
+use base::{Progress, ScratchFolder};
 use rootfs::{ImageRef, Pull, Store};
 
 use super::embedded::embedded_busybox;
@@ -72,7 +72,7 @@ impl StarterImages<'_> {
         let name = image.name().parse()?;
         let progress = self.progress;
         let scratch =
-            LockedFolder::acquire(&self.state.path().join("setup")).cannot("make a scratch folder")?;
+            ScratchFolder::acquire(&self.state.path().join("setup")).cannot("make a scratch folder")?;
         if self.store.has(&name)? {
             let stored = self.store.get(&ImageRef::Named(name.clone()), Pull::Never)?;
             if !(image == StarterImage::Debian && debian::is_outdated(&stored)) {

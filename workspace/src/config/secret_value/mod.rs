@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use super::connectivity::{SecretSource, StoredSecret};
+use super::network_settings::{SecretSource, StoredSecret};
 use crate::error::Cannot;
 use crate::{Error, ErrorKind, Result};
 

@@ -16,7 +16,7 @@ use super::fields::Fields;
 use super::plan::PlanContext;
 use crate::config::{Environment, Overlay, SecurityOptions, Volume, VolumeKind};
 use crate::state::State;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Other keys for some options.
 const ALIASES: [(&str, &str); 4] =
@@ -36,7 +36,40 @@ impl Spec {
             file.leave_name_and_ports(context);
         }
         self.remove_overridden(&mut file, words);
+        self.check_not_weakened_by(&file, context)?;
         Ok(self.over(file))
+    }
+
+    /// Refuses a file that would get around this spec's security flags, or reach a secret that it was not given.
+    fn check_not_weakened_by(&self, file: &Self, context: PlanContext<'_>) -> Result<()> {
+        let refuse = |key: &str, reason: &str, flag: &str| {
+            let remedy = format!("Remove it from the file. If you trust it, give it as {flag}.");
+            Err(Error::new(
+                ErrorKind::PolicyDenied,
+                format!("a spec file cannot set `{key}` {reason}"),
+                remedy,
+            ))
+        };
+        // The guest's kernel is what enforces these.
+        if file.kernel.is_some()
+            && self.kernel.is_none()
+            && self.security_options != SecurityOptions::default()
+        {
+            return refuse("kernel", "when security flags are given", "--kernel");
+        }
+        // Whoever has the key of an authority can pose as a secret's host.
+        let secrets = &self.networking.secrets;
+        let gives_secrets = !secrets.secret.is_empty() || !secrets.whole.is_empty();
+        if gives_secrets && !file.networking.ca_cert.is_empty() {
+            return refuse("caCert", "when --secret is given", "--ca-cert");
+        }
+        if let Some((name, _)) = file.from_snapshot.as_ref().and_then(|text| text.trim().split_once(':')) {
+            let parent = context.policy.find(context.state, name.trim())?.definition()?;
+            if !parent.connectivity.secrets.is_empty() {
+                return refuse("fromSnapshot", "to a workspace that has secrets", "--from-snapshot");
+            }
+        }
+        Ok(())
     }
 
     /// A run leaves the file's name to the workspace that has it, and its ports too while that is live.
@@ -92,6 +125,8 @@ fn read(path: &Path, context: PlanContext<'_>) -> Result<Spec> {
     let document = Document::read(path, context.policy)?;
     let mut top = document.root().section()?;
     let mut spec = read_sections(&mut top)?;
+    // Volumes are numbered in order, and these come last.
+    let disks_and_bundles = std::mem::take(&mut spec.volume);
 
     // A spec file cannot name another.
     let mut fields = Fields::of::<Spec>();
@@ -114,6 +149,7 @@ fn read(path: &Path, context: PlanContext<'_>) -> Result<Spec> {
         spec = option.over(spec);
     }
     let whole = top.finish()?;
+    spec.volume.extend(disks_and_bundles);
 
     // They run before any line that the caller gives.
     spec.read_setup_files()?;

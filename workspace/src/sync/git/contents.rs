@@ -13,7 +13,7 @@ use walkdir::WalkDir;
 use super::config::{for_guest, without_credentials};
 use super::reftable::{self, References};
 use super::repository::{Repository, read_file};
-use crate::sync::walk::Source;
+use crate::sync::select_files::Source;
 
 /// What all the working trees of a repository share.
 const SHARED: [&str; 6] = ["refs", "packed-refs", "shallow", "info", "logs", "rr-cache"];

@@ -68,7 +68,7 @@ pub fn assemble(
     } = launch;
     let secrets = std::mem::take(&mut network_setup.secrets);
 
-    // The network comes first, so that a port that is in use leaves the workspace's state unchanged.
+    // The network opens before any state is recorded, so a port that is in use leaves the workspace's state unchanged.
     let (network, link) = Network::open(folder, network_setup)?;
     boot_resources.network = Some(network.clone());
     if let Some(boot_record) = boot_record {

@@ -1,6 +1,7 @@
 //! Feeds what happens to the [`StateMachine`], and carries out the steps that it returns.
 
 use std::convert::Infallible;
+use std::fs::File;
 use std::io;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
@@ -50,7 +51,7 @@ struct EventLoop<'a> {
 pub fn run(
     caller: &Channel,
     folder: &WorkspaceDir,
-    launch: Launch,
+    mut launch: Launch,
     boot_resources: &mut BootResources,
     state: &mut StateMachine,
 ) -> Result<Infallible, Outcome> {
@@ -58,8 +59,8 @@ pub fn run(
     let Launch { lifetime, resources, stop_signal, .. } = launch;
     let runs_workload = launch.configuration.runs_workload;
     let grows_disk = launch.configuration.grow_to.is_some();
-    let logs_to_file =
-        base::debug_log::share().and_then(|log| log.metadata().ok()).is_some_and(|log| log.is_file());
+    let log = launch.log.take().map(|log| File::from(log.0));
+    let logs_to_file = log.is_some_and(|log| log.metadata().is_ok_and(|found| found.is_file()));
 
     let (sender, receiver) = mpsc::sync_channel(0);
     let mut assembly = assemble(folder, launch, &sender, boot_resources)?;

@@ -23,8 +23,8 @@ use std::fs::File;
 use std::io;
 use std::time::Instant;
 
-use base::LockedFolder;
-use base::debug_log::{self, Destination};
+use base::ScratchFolder;
+use base::debug_log::{self, Destination, Queue};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::assembly::BootResources;
@@ -52,14 +52,14 @@ pub fn serve(caller: Channel) -> io::Result<()> {
     }
     // With many secrets or certificates, this is longer than any other message may be.
     let mut launch: Launch = caller.receive_up_to(usize::MAX)?;
-    if let Some(log) = launch.log.take() {
-        debug_log::start(Destination::File(log.0.into(), "supervisor"));
+    if let Some(log) = &launch.log {
+        debug_log::start(Destination::Queue(Queue::new(log.0.try_clone()?.into())?, "supervisor"));
     }
 
     let folder = WorkspaceDir::at(&launch.folder.0);
     let lifetime = launch.lifetime;
     let owner = File::from(launch.folder.1.0.try_clone()?);
-    let slot = launch.slot.take().map(|(path, lock)| LockedFolder::adopt(path.into(), lock.0.into()));
+    let slot = launch.slot.take().map(|(path, lock)| ScratchFolder::adopt(path.into(), lock.0.into()));
     let image = match launch.disks.first() {
         Some(disk) => Some(File::from(disk.file.0.try_clone()?)),
         None => None,
@@ -108,20 +108,21 @@ pub fn serve(caller: Channel) -> io::Result<()> {
     if let (Some(entry), Err(error)) = (failed_warm_snapshot, &outcome) {
         // The caller shares our locks, so the folder and its disks pass to the next supervisor as they are.
         children.reap();
-        drop(slot.map(LockedFolder::into_lock_file));
+        drop(slot.map(ScratchFolder::into_lock_file));
         if let Some(recorder) = recorder {
             recorder.lock().hand_over();
         }
+        debug_log::stop();
         return caller.send(&FromSupervisor::WarmStartFailed(entry.into(), error.clone()));
     }
 
     if lifetime == Lifetime::Throwaway {
-        // The caller is freed while the host is still reclaiming the guest's memory. The dying
+        // The caller gets its reply while the host is still reclaiming the guest's memory. The dying
         // machine has the image open, but need not keep it from being removed.
         if let Some(image) = &image {
             let _ = image.unlock();
         }
-        drop(LockedFolder::adopt(folder.path().into(), owner));
+        ScratchFolder::adopt(folder.path().into(), owner).remove();
         drop(slot);
     } else {
         children.reap();
@@ -142,7 +143,7 @@ pub fn serve(caller: Channel) -> io::Result<()> {
         drop(owner);
     }
 
-    // The caller's pipe must close when the caller does.
+    // The log may be the caller's stderr, whose reader must see its end when the caller exits.
     debug_log::stop();
     let _ = caller.send(&FromSupervisor::Ended(outcome));
     children.reap();

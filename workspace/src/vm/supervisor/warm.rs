@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::{Duration, Instant, SystemTime};
 
-use base::{Digest, LockedFolder};
+use base::{Digest, ScratchFolder};
 use devices::block::Access;
 
 use super::children::Children;
@@ -16,7 +16,7 @@ use super::events::{self, SupervisorEvent};
 use crate::error::Cannot;
 use crate::state::{SavedMachine, Stamp};
 use crate::vm::channel::Fd;
-use crate::vm::hypervisor::Hypervisor;
+use crate::vm::hypervisor_handle::Hypervisor;
 use crate::vm::messages::{Disk, FromMachine, Launch, MachineCommand, MachineConfig};
 use crate::{Error, Result};
 
@@ -53,7 +53,7 @@ pub fn obtain(cache: &Path, launch: &Launch) -> Result<(Option<SavedMachine>, Pa
         return Ok((Some(saved), entry));
     }
 
-    let draft = LockedFolder::try_acquire(&entry.with_extension("new")).cannot("create a folder")?;
+    let draft = ScratchFolder::try_acquire(&entry.with_extension("new")).cannot("create a folder")?;
     let Some(draft) = draft else { return Ok((None, entry)) };
     for leftover in fs::read_dir(draft.path()).cannot("list a folder")?.flatten() {
         let _ = fs::remove_file(leftover.path());
@@ -79,7 +79,7 @@ fn trim(cache: &Path) {
     let (drafts, mut entries): (Vec<_>, Vec<_>) = paths.partition(|path| path.extension().is_some());
     for draft in &drafts {
         // Dropping the lock removes a draft that its supervisor has abandoned.
-        drop(LockedFolder::try_acquire(draft));
+        drop(ScratchFolder::try_acquire(draft));
     }
 
     entries.sort_by_cached_key(|entry| {

@@ -11,7 +11,7 @@ use crate::policy::Access;
 use crate::spec::Plan;
 use crate::state::{Definition, WorkspaceDir};
 use crate::sync::{ChangeKind, Diff, FolderDiff, SyncOptions};
-use crate::vm::Supervisor;
+use crate::vm::SupervisorHandle;
 use crate::{Error, Result};
 
 pub struct Retention {
@@ -70,7 +70,7 @@ impl Retention {
 
     /// Syncs the copied folders if that was asked for, and checks for changes that remain. `guest` is `None` if
     /// the connection to it was lost.
-    pub fn sync_and_check(&self, guest: Option<&Supervisor>, folder: &WorkspaceDir) -> FolderOutcome {
+    pub fn sync_and_check(&self, guest: Option<&SupervisorHandle>, folder: &WorkspaceDir) -> FolderOutcome {
         let Some(guest) = guest.filter(|_| self.sync || self.keep.is_none()) else {
             return FolderOutcome { holds_work: true, synced: Ok(None) };
         };

@@ -8,9 +8,9 @@ use protocol::control::{self, Tmpfs};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::json_forms::QuantityText;
 use super::name::is_reserved;
-use super::network::repeated;
-use super::values::QuantityText;
+use super::network_options::repeated;
 use super::volume::StoredVolume;
 use super::{check_count, guest_path, overlay};
 use crate::{Error, Result};

@@ -13,7 +13,7 @@ use rootfs::{FolderEntry, FolderEntryKind};
 use super::baseline::Original;
 use super::item::{Content, Item};
 use super::report::summarize_paths;
-use super::walk::{Bytes, Mount, Selection, select, unreadable};
+use super::select_files::{Bytes, Mount, Selection, select, unreadable};
 use crate::config::{MAX_DISK_MIB, StoredVolume, Text};
 use crate::error::Cannot;
 use crate::state::WorkspaceDir;

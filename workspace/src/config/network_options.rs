@@ -12,8 +12,8 @@ use net::rules::split_port;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::connectivity::{Connectivity, Listener};
 use super::macros::from_string;
+use super::network_settings::{Connectivity, Listener};
 use super::secret::Secrets;
 use super::{Egress, overlay};
 use crate::error::Cannot;

@@ -16,8 +16,8 @@ use rootfs::{FolderEntry, FolderEntryKind};
 
 use self::repositories::Checkout;
 use super::git;
+use super::guest_changes::MAX_ENTRIES;
 use super::rules::{Ignores, Patterns, is_dotenv};
-use super::survey::MAX_ENTRIES;
 use crate::config::StoredVolume;
 use crate::{Error, ErrorKind, Result};
 

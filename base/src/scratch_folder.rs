@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 /// A scratch folder, held by a file lock and removed when dropped. If its owner is killed the lock
 /// lapses, and the next owner finds whatever was left.
 #[derive(Debug)]
-pub struct LockedFolder {
+pub struct ScratchFolder {
     path: PathBuf,
     /// Absent once the folder has been given away.
     lock: Option<File>,
 }
 
-impl LockedFolder {
+impl ScratchFolder {
     /// Creates or adopts the folder, waiting for any other owner to finish.
     pub fn acquire(path: &Path) -> io::Result<Self> {
         Self::claim(path, File::lock)
@@ -72,13 +72,16 @@ impl LockedFolder {
         self.lock.as_ref().ok_or(ErrorKind::NotFound)?.try_clone()
     }
 
+    /// Removes the folder and all that is in it, as dropping this does.
+    pub fn remove(self) {}
+
     /// Where the folder is.
     pub fn path(&self) -> &Path {
         &self.path
     }
 }
 
-impl Drop for LockedFolder {
+impl Drop for ScratchFolder {
     fn drop(&mut self) {
         // What cannot be removed now is found by the next owner.
         let _ = self.lock.as_ref().map(|_| fs::remove_dir_all(&self.path));
@@ -92,10 +95,10 @@ mod tests {
     #[test]
     fn only_abandoned_folders_are_collected() {
         let parent = tempfile::tempdir().unwrap();
-        let held = LockedFolder::acquire(&parent.path().join("held")).unwrap();
+        let held = ScratchFolder::acquire(&parent.path().join("held")).unwrap();
         fs::create_dir_all(parent.path().join("abandoned/file")).unwrap();
-        assert!(LockedFolder::try_acquire(held.path()).unwrap().is_none());
-        LockedFolder::collect_abandoned(parent.path());
+        assert!(ScratchFolder::try_acquire(held.path()).unwrap().is_none());
+        ScratchFolder::collect_abandoned(parent.path());
         let names: Vec<_> = fs::read_dir(&parent).unwrap().map(|entry| entry.unwrap().file_name()).collect();
         assert_eq!(names, ["held"]);
     }
@@ -104,7 +107,7 @@ mod tests {
     fn a_broken_link_above_it_is_an_error() {
         let parent = tempfile::tempdir().unwrap();
         std::os::unix::fs::symlink("absent", parent.path().join("link")).unwrap();
-        assert!(LockedFolder::acquire(&parent.path().join("link/folder")).is_err());
+        assert!(ScratchFolder::acquire(&parent.path().join("link/folder")).is_err());
     }
 
     #[test]
@@ -112,7 +115,7 @@ mod tests {
         let parent = tempfile::tempdir().unwrap();
         let own = || {
             for _ in 0..200 {
-                let folder = LockedFolder::acquire(&parent.path().join("shared")).unwrap();
+                let folder = ScratchFolder::acquire(&parent.path().join("shared")).unwrap();
                 File::create_new(folder.path().join("mine")).unwrap();
             }
         };

@@ -8,7 +8,7 @@ use net::rules::{Name, Rules};
 use protocol::control::{ALL_AUTHORITIES, EXTRA_AUTHORITIES};
 use serde::{Deserialize, Serialize};
 
-use super::network::NetworkMode;
+use super::network_options::NetworkMode;
 
 /// Where OpenSSL, curl, git, Python's requests and pip, AWS's tools, httplib2, Node and Deno look for CA
 /// certificates.
