@@ -24,7 +24,7 @@ use std::os::fd::AsRawFd;
 
 use arbitrary::Arbitrary;
 use base::Digest;
-use base::{Amount, Progress, Silent, Task, Tracked};
+use base::{Amount, Progress, Silent};
 use error::Error;
 use layers::{Kind, Layer, NodeId, Origin, Tree};
 use microagent_fuzz::input::{Number, stream};

@@ -125,7 +125,8 @@ def test_every_field_gives_the_same_plan_every_way(sandbox, ways_in):
         plans = {way: plan(sandbox, create, case) for way, create in ways.items()}
         assert all(one == plans["flags"] for one in plans.values()), (case, plans)
 
-        if changed not in SECRET:
+        # A secret is refused without one of these.
+        if changed not in [*SECRET, "secret_deliver"]:
             without = {name: case[name] for name in others if case[name] is not None}
             assert plan(sandbox, ways["http"], without) != plans["flags"], case
         covered.add(changed)

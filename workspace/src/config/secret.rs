@@ -79,7 +79,7 @@ impl Secret {
             .map_err(|error| error.about(format_args!("the secret {name}")))?;
 
         let fault = match (self.hosts.len(), self.deliver) {
-            (0, false) => Some("has no use".into()),
+            (0, false) => Some("is neither for any host nor delivered".into()),
             (1.., true) => Some("cannot both have hosts and be delivered".into()),
             (hosts, _) if hosts > MAX_HOSTS => Some(format!("has over {MAX_HOSTS} hosts")),
             _ => None,

@@ -23,6 +23,7 @@ pub(super) fn change(
 ) -> Result<(), Errno> {
     let change = kqueue::Event::new(filter, flags, without_provenance_mut(token as usize));
     // With no room for output events, a failure is returned as the call's own error.
+    // SAFETY: a descriptor's filters end when it closes, and we never use the number in an event as a descriptor.
     unsafe { kevent(queue, &[change], &mut [] as &mut [kqueue::Event], Some(Duration::ZERO)) }.map(drop)
 }
 
