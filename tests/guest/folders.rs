@@ -209,9 +209,9 @@ fn paths_are_chosen_and_ignored_files_come_only_by_name() {
     sandbox.cli("sync w ../p").failed(1, &["is not in a folder that was copied"]);
 
     let digest = sandbox.cli("diff w --json").json(0)["digest"].as_str().unwrap().to_owned();
-    sandbox.cli(&format!("sync w src/a.log --expect {digest}")).failed(1, &["not those that --expect"]);
+    sandbox.cli(&format!("sync w src/a.log --expect {digest}")).failed(1, &["no longer match the --expect"]);
     sandbox.ask("w", "echo y > src/b");
-    sandbox.cli(&format!("sync w --expect {digest}")).failed(1, &["not those that --expect"]);
+    sandbox.cli(&format!("sync w --expect {digest}")).failed(1, &["no longer match the --expect"]);
     sandbox.ask("w", "echo x > src/b");
     assert_eq!(changes(&sandbox.cli(&format!("sync w src/b --expect {digest}")).json(0)), ["added src/b"]);
     sandbox.cli("sync w . target/release/app").json(0);

@@ -12,5 +12,7 @@ pub use self::cache::{cache_dir, home};
 pub use self::embedded::embedded_kernel;
 pub use self::image_info::ImageInfo;
 pub use self::kernel::{KernelInfo, KernelSource, Kernels, VerifiedKernel};
-pub use self::packages::{Packages, QEMU, Tool, require_tools};
+#[cfg(target_os = "linux")]
+pub use self::packages::QEMU;
+pub use self::packages::{Packages, Tool, require_tools};
 pub use self::starter::{StarterImage, StarterImages};

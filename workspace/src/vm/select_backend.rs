@@ -3,7 +3,7 @@
 use vmm::Native;
 
 use crate::Result;
-use crate::assets::{QEMU, Tool};
+use crate::assets::Tool;
 use crate::config::{Backend, Isolation};
 
 const NATIVE: Backend = if cfg!(target_os = "macos") { Backend::Hvf } else { Backend::Kvm };
@@ -45,7 +45,7 @@ impl SelectedBackend {
     pub fn needs(&self) -> &'static [Tool] {
         match self {
             #[cfg(target_os = "linux")]
-            Self::Emulated(_) => &[QEMU],
+            Self::Emulated(_) => &[crate::assets::QEMU],
             _ => &[],
         }
     }
