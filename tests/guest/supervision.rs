@@ -12,21 +12,20 @@ fn count(sandbox: &Sandbox, pointer: &str, words: &str) -> usize {
     sandbox.history("w", pointer).iter().filter(|text| text.contains(words)).count()
 }
 
+/// A start that falls back from warm to cold records `starting` twice.
+fn starts(sandbox: &Sandbox) -> usize {
+    count(sandbox, "/state", "starting") - count(sandbox, "/detail", "its warm start failed")
+}
+
 #[test]
 fn restart_rules_apply_up_to_the_limit() {
     let sandbox = Sandbox::ready();
     sandbox.create("w", "--restart on-failure --exec 'echo >> /tries; test $(wc -l < /tries) -gt 3'");
     assert_eq!(sandbox.cli("supervise w --max-restarts 1").json(1)["state"], "failed");
-    assert_eq!(count(&sandbox, "/state", "starting"), 2);
+    assert_eq!(starts(&sandbox), 2);
     let supervised = sandbox.cli("supervise w");
     assert_eq!(supervised.json(0)["state"], "stopped");
-    assert_eq!(
-        count(&sandbox, "/state", "starting"),
-        4,
-        "{} {:#?}",
-        supervised.stderr,
-        sandbox.history("w", "/detail")
-    );
+    assert_eq!(starts(&sandbox), 4, "{} {:#?}", supervised.stderr, sandbox.history("w", "/detail"));
 }
 
 #[test]

@@ -80,7 +80,8 @@ fn a_warm_start_that_fails_once_resumed_boots_cold_and_is_replaced() {
         let start = sandbox.cli("start w");
         assert_eq!(start.json(0)["state"], "running");
         assert!(start.stderr.contains("booted cold"), "{}", start.stderr);
-        assert!(!sandbox.history("w", "/state").contains(&"failed".into()));
+        assert_eq!(sandbox.history("w", "/state"), ["prepared", "starting", "starting", "running"]);
+        assert!(sandbox.history("w", "/detail")[2].contains("its warm start failed"));
 
         assert_eq!(sandbox.sh(&[], "echo up").ok(), "up\n");
         assert!(matches!(&memory_files(&sandbox)[..], [fresh] if *fresh != memory));

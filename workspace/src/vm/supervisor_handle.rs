@@ -44,6 +44,9 @@ impl SupervisorHandle {
             log::debug!("the warm start failed, so a cold one follows: {error}");
             supervisor.wait_for_exit();
             launch.origin = Origin::Cold;
+            if let Some(record) = &mut launch.boot_record {
+                record.detail = "its warm start failed, so it is booted cold".into();
+            }
             supervisor = Self::spawn(program, &launch)?;
             (answer, notices) = supervisor.send_launch(&launch);
             failed_warm_start = Some((PathBuf::from(entry), error));
