@@ -89,7 +89,7 @@ def test_long_lists_are_refused_before_they_are_expanded(serve):
         ({"secret": ["A=env:A"], "secret_host": ["A=" + "a," * 100_000]}, "over 64 hosts"),
         ({"egress_deny": ["a.test," * 20_000]}, "over 1000 egress rules"),
         ({"env_file": ["/dev/null"] * 17}, "17 files"),
-        ({"ca_cert": ["/dev/null"] * 17}, "17 --ca-cert"),
+        ({"ca_cert": ["/dev/null"] * 17}, "17 ca_cert"),
         ({"volume": [".:/work"] * 5000, "exclude": ["*a*b"] * 5000}, "5000 volumes"),
     ]:
         with refused("permanent", words):
