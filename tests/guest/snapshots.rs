@@ -52,7 +52,10 @@ fn a_snapshot_is_gone_back_to_run_from_and_outlived() {
 
 #[test]
 fn one_that_is_altered_or_foreign_starts_no_guest_and_its_disks_still_open() {
-    let sandbox = Sandbox::with_workspace("");
+    // A snapshot's lowest layer of memory is a hard link into the warm cache, and this damages it.
+    let sandbox = Sandbox::with_own_warm_cache();
+    sandbox.create("w", "");
+    sandbox.cli("start w").json(0);
     sandbox.ask("w", "echo one > /disk");
     sandbox.cli("snapshot create w --tag a").json(0);
     sandbox.cli("kill w").json(0);

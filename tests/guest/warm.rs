@@ -10,11 +10,6 @@ fn starts_warm() -> bool {
     Sandbox::saves_memory() && std::env::var_os("MICROAGENT_COLD").is_none()
 }
 
-fn with_own_cache() -> Sandbox {
-    let sandbox = Sandbox::ready();
-    fs::remove_file(sandbox.state().join("warm")).map(|()| sandbox).unwrap()
-}
-
 fn memory_files(sandbox: &Sandbox) -> Vec<PathBuf> {
     let is_memory =
         |path: &PathBuf| path.file_stem().unwrap() == "memory" && path.extension().unwrap() != "json";
@@ -23,7 +18,7 @@ fn memory_files(sandbox: &Sandbox) -> Vec<PathBuf> {
 
 #[test]
 fn a_warm_guest_holds_nothing_of_an_earlier_workspace() {
-    let (sandbox, marker) = (with_own_cache(), "marker-8c1f52e07a");
+    let (sandbox, marker) = (Sandbox::with_own_warm_cache(), "marker-8c1f52e07a");
     let facts = "head -c 16 /dev/urandom | md5sum; cat /proc/sys/kernel/random/boot_id";
     let plant = format!("echo $MARK | tee /mark /dev/shm/mark > /dev/kmsg; sync; {facts}");
     let first = sandbox.sh(&["-e", &format!("MARK={marker}"), "--name", marker], &plant);
@@ -43,7 +38,7 @@ fn a_warm_guest_holds_nothing_of_an_earlier_workspace() {
 
 #[test]
 fn a_damaged_cache_is_replaced_and_a_full_one_is_trimmed() {
-    let sandbox = with_own_cache();
+    let sandbox = Sandbox::with_own_warm_cache();
     assert_eq!((sandbox.sh(&["--cold"], "echo up").ok(), sandbox.files("warm")), ("up\n", Vec::new()));
     (0..9).for_each(|number| sandbox.write(&format!("state/warm/{number}/stale"), ""));
     sandbox.sh(&[], "true").ok();
@@ -59,7 +54,7 @@ fn a_damaged_cache_is_replaced_and_a_full_one_is_trimmed() {
 /// The cache knows its memory by length and time alone, so this damage shows only once the guest runs.
 #[test]
 fn a_warm_start_that_fails_once_resumed_boots_cold_and_is_replaced() {
-    let sandbox = with_own_cache();
+    let sandbox = Sandbox::with_own_warm_cache();
     sandbox.create("w", "");
     sandbox.sh(&[], "true").ok();
     let cached = memory_files(&sandbox);
@@ -90,7 +85,7 @@ fn a_warm_start_that_fails_once_resumed_boots_cold_and_is_replaced() {
 
 #[test]
 fn a_cache_that_cannot_be_written_gets_a_notice_and_is_measured_as_cold() {
-    let sandbox = with_own_cache();
+    let sandbox = Sandbox::with_own_warm_cache();
     sandbox.write("state/warm", "a file is in the way");
     for subject in ["boot", "exec"] {
         let perf = sandbox.cli(&format!("perf {subject} --iterations 1 --warmups 0 --profile tiny"));

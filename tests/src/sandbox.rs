@@ -58,6 +58,13 @@ impl Sandbox {
         sandbox
     }
 
+    /// With the kernel and the starter images, for a test that counts or damages warm starts.
+    pub fn with_own_warm_cache() -> Self {
+        let sandbox = Self::ready();
+        fs::remove_file(sandbox.state().join("warm")).unwrap();
+        sandbox
+    }
+
     /// A path in the working folder.
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
