@@ -36,7 +36,7 @@ KVM_FLAGS := confinement:: formats::snapshots machine:: pause::a_pause snapshots
 	--skip perf_ --skip python_ --skip a_full_disk --skip a_kill_during
 
 .PHONY: demo build payload dist install test test-emulated test-qemu10 test-kvm test-kvm-smp test-agents test-agents-kvm \
-	test-last-release test-dist test-arm64 test-hvf soak fuzz bench lint clippy fixtures test-packages arm64-packages
+	test-containers test-containers-kvm container-fixtures test-last-release test-dist test-arm64 test-hvf soak fuzz bench lint clippy fixtures test-packages arm64-packages
 
 # Builds microagent, gets this host ready, and runs a command in a guest. Full optimisation is left to `make dist`.
 demo:
@@ -65,9 +65,10 @@ install:
 
 # Everything on the emulated back end, and beside that part of the guest suite on KVM.
 # Ray gives up starting on a busy machine, so its tests have this one to themselves.
-test: fixtures $(PYTHON).ready
+test: fixtures container-fixtures $(PYTHON).ready
 	$(TEST) --no-run
-	$(MAKE) --jobs 2 --output-sync test-emulated test-kvm test-agents test-qemu10 test-kvm-smp PYTEST_FLAGS='-m "not ray"'
+	$(TEST) --no-run --test containers
+	$(MAKE) --jobs 2 --output-sync test-emulated test-kvm test-agents test-containers test-qemu10 test-kvm-smp PYTEST_FLAGS='-m "not ray"'
 	$(MAKE) test-agents PYTEST_FLAGS='-m ray'
 
 # A nested host has one processor, and must not wait for it.
@@ -82,6 +83,18 @@ test-qemu10:
 
 test-kvm-smp:
 	$(TEST) --test guest --config "target.'cfg(all())'.runner='$(BUILD)/on-kvm $(SMP_HOST)'" -- --test-threads 2 $(SMP_FLAGS)
+
+# Docker and Podman in guests, and builds. With TEST_FLAGS=--include-ignored, the slow ones too.
+test-containers test-containers-kvm: export MICROAGENT_FIXTURES := container-fixtures
+test-containers:
+	$(if $(findstring ignored,$(TEST_FLAGS)),tests/container-fixtures $(BUILD)/microagent $(BUILD)/container-fixtures)
+	MICROAGENT_BACKEND=emulated nice $(TEST) --test containers -- $(TEST_FLAGS)
+
+# Docker's deadlines cannot be met in a nested host by the real clock.
+test-containers-kvm:
+	tests/container-fixtures $(BUILD)/microagent $(BUILD)/container-fixtures
+	$(TEST) --test containers --config "target.'cfg(all())'.runner='$(BUILD)/on-kvm --ext4 --slow-clock'" -- \
+		--include-ignored --test-threads 1 compose:: builds::a_build_keeps
 
 # The servers, the Python package and its pool, on a network that has only loopback.
 test-agents: RUNNER = nice
@@ -135,14 +148,15 @@ soak:
 	MICROAGENT_SOAK=1 PROPTEST_CASES=50000 PYTEST_TIMEOUT=3600 $(MAKE) test TEST_FLAGS='--include-ignored --skip last_release::' KVM_FLAGS= \
 		QEMU10_FLAGS= SMP_FLAGS=
 	MICROAGENT_COLD=1 $(MAKE) test-kvm KVM_FLAGS=
-	$(MAKE) test-agents-kvm test-last-release
+	$(MAKE) test-agents-kvm test-containers-kvm test-last-release
 
 fuzz:
 	fuzz/run
 
 bench: export MICROAGENT_UNDER_TEST := $(DIST)
-bench: fixtures dist
+bench: container-fixtures dist
 	$(BUILD)/versus
+	MICROAGENT_FIXTURES=container-fixtures $(BUILD)/rebuild
 	$(BUILD)/convert
 	$(BUILD)/folder
 	$(BUILD)/list
@@ -176,6 +190,10 @@ $(PYTHON).ready: tests/agents/requirements.txt | test-packages
 fixtures: build test-packages
 	$(BUILD)/microagent --state-dir $(BUILD)/fixtures --output text setup --yes --image debian
 	$(BUILD)/microagent --state-dir $(BUILD)/fixtures --output text gc
+
+# local/docker is kept apart, since a nested host holds a copy of the fixtures in its memory.
+container-fixtures: fixtures
+	$(BUILD)/microagent --state-dir $(BUILD)/container-fixtures --output text setup --yes --image docker
 
 # apt refuses QEMU beside a qemu-utils from another release, such as a backport, so that is given QEMU's version.
 test-packages:

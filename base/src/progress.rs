@@ -7,6 +7,9 @@ pub trait Progress: Send + Sync {
     /// Something that the user should know, in one line.
     fn notice(&self, _message: &str) {}
 
+    /// A line that the builder of an image has printed.
+    fn output(&self, _line: &str) {}
+
     /// A step begins. It ends when the task is dropped.
     fn begin(&self, _label: &str, _amount: Amount) -> Box<dyn Task> {
         Box::new(Silent)

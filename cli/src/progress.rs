@@ -1,5 +1,6 @@
 //! Progress bars on stderr. They draw nothing unless it is a terminal.
 
+use std::io::{self, Write};
 use std::sync::OnceLock;
 use std::time::Duration;
 
@@ -34,6 +35,15 @@ impl Progress for Bars {
             _ if self.for_programs => render::to_stderr(&serde_json::json!({ "notice": message })),
             Some(bars) => bars.suspend(|| render::notice(message)),
             None => render::notice(message),
+        }
+    }
+
+    fn output(&self, line: &str) {
+        let print = || _ = writeln!(io::stderr(), "{}", base::text::escape_controls(line, "\t"));
+        match self.bars.get() {
+            _ if self.for_programs => render::to_stderr(&serde_json::json!({ "output": line })),
+            Some(bars) => bars.suspend(print),
+            None => print(),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use clap::Subcommand;
 use microagent::frontend::{CopyRequest, SyncRequest, Target, WaitRequest};
-use microagent::{Result, Setup, Workspace};
+use microagent::{Build, Result, Setup, Workspace};
 
 use crate::args::Globals;
 use crate::commands::{
@@ -18,7 +18,7 @@ pub const GROUPS: [(&str, &[&str]); 8] = [
     ("Move files", &["cp", "diff", "sync", "artifacts"]),
     ("Save and copy workspaces", &["pause", "resume", "snapshot", "fork", "clone", "commit", "quarantine"]),
     ("Inspect workspaces", &["list", "ps", "status", "logs", "wait", "result", "events", "egress", "stats"]),
-    ("Manage images", &["pull", "images", "rootfs", "gc"]),
+    ("Manage images", &["pull", "build", "images", "rootfs", "gc"]),
     ("Serve other programs", &["serve", "supervisor"]),
     ("Set up this host", &["setup", "doctor", "kernel", "perf", "profiles", "completions", "version"]),
 ];
@@ -113,6 +113,11 @@ pub enum Verb {
     Supervise(lifecycle::SuperviseArgs),
     /// Fetch an image, as `images pull` does
     Pull { image: String },
+    /// Build an image from a Dockerfile
+    #[command(after_help = "Examples:
+  microagent build -t local/app .
+  microagent build -f ci/Dockerfile --target test --build-arg VERSION=3 .")]
+    Build(Box<Build>),
     /// Remove images, as `images rm` does
     #[command(hide = true)]
     Rmi {
@@ -186,6 +191,7 @@ pub fn dispatch(verb: Verb, globals: &Globals, format: Format) -> Result<u8> {
         Verb::Commit(args) => lifecycle::commit(&host()?, args, format),
         Verb::Supervise(args) => lifecycle::supervise(&host()?, args, format),
         Verb::Pull { image } => images::run(&host()?, images::Verb::Pull { image }, format),
+        Verb::Build(build) => images::list(&host()?.build_image(&build)?, format),
         Verb::Rmi { images } => images::run(&host()?, images::Verb::Rm { images }, format),
         Verb::Images(verb) => images::run(&host()?, verb, format),
         Verb::Rootfs(verb) => images::rootfs(&host()?, verb, format),

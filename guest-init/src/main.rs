@@ -5,7 +5,9 @@
 
 mod agent;
 mod cgroup;
+mod containers;
 mod defaults;
+mod descendants;
 mod disks;
 mod exec;
 mod freezer;
@@ -38,6 +40,9 @@ use crate::disks::Disks;
 
 /// If this returns, the kernel panics, and the host reports the error from the console's tail.
 fn main() -> Result<()> {
+    if containers::runc::was_run_as_runc() {
+        return containers::runc::run();
+    }
     ensure!(std::process::id() == 1, "this program runs only as PID 1 of a microagent guest");
     mounts::mount_kernel_filesystems()?;
     defaults::apply()?;
@@ -64,8 +69,9 @@ fn main() -> Result<()> {
             }
             Request::Shutdown { signal, grace } => shutdown::shut_down(signal, grace),
         };
+        let docker_failure = result.as_ref().err().and_then(|error| error.downcast_ref().copied());
         let outcome = result.map_err(|error| format!("{error:#}"));
-        frame::send(&control, &Reply { outcome, features: protocol::Features::current() })?;
+        frame::send(&control, &Reply { outcome, features: protocol::Features::current(), docker_failure })?;
     }
     system::power_off()
 }
@@ -118,6 +124,7 @@ fn configure(configuration: &Configuration, unmounted: Option<Disks>) -> Result<
 
     log::step(format_args!("installing authorities and {} delivered secrets", configuration.secrets.len()));
     trust::adopt(&configuration.authorities);
+    containers::adopt_authorities(!configuration.authorities.is_empty());
     secrets::deliver(&configuration.secrets, user.as_ref()).context("cannot deliver the secrets")?;
 
     if is_restored {
@@ -126,6 +133,9 @@ fn configure(configuration: &Configuration, unmounted: Option<Disks>) -> Result<
             exec::workload::abandon()?;
         }
         freezer::forget().context("cannot thaw the commands")?;
+    } else if let Some(command) = &configuration.dockerd {
+        log::step("starting dockerd");
+        containers::dockerd::start(command, user.as_ref())?;
     }
     Ok(())
 }

@@ -6,12 +6,14 @@ use std::os::unix::fs::symlink;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
-use rustix::mount::{MountFlags, mount};
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 /// The top-level kernel mounts. Every other kernel filesystem is mounted under one of these.
 pub const TOP_LEVEL: [&str; 3] = ["/dev", "/proc", "/sys"];
 
 pub const SHARED_MEMORY: &str = "/dev/shm";
+
+pub const CGROUPS: &str = "/sys/fs/cgroup";
 
 pub fn mount_kernel_filesystems() -> Result<()> {
     let devices = MountFlags::NOSUID;
@@ -24,11 +26,17 @@ pub fn mount_kernel_filesystems() -> Result<()> {
     mount_new("proc", "/proc", interface, c"")?;
     mount_new("sysfs", "/sys", interface, c"")?;
     // Without favordynmods, each move of a process into a cgroup waits out an RCU grace period.
-    mount_new("cgroup2", "/sys/fs/cgroup", interface, c"favordynmods")?;
+    mount_new("cgroup2", CGROUPS, interface, c"favordynmods")?;
     for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
     }
     Ok(())
+}
+
+/// Replaces the mount of the cgroups with one that shows only this process's cgroup namespace.
+pub fn remount_cgroups() -> Result<()> {
+    unmount(CGROUPS, UnmountFlags::DETACH)?;
+    mount_new("cgroup2", CGROUPS, MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC, c"")
 }
 
 fn mount_new(kind: &str, target: &str, flags: MountFlags, options: &CStr) -> Result<()> {

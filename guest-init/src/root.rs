@@ -16,7 +16,7 @@ use rustix::mount::{MountFlags, OpenTreeFlags, mount_move, open_tree};
 use crate::disks::{self, Disks};
 use crate::mounts::{self, mount_at};
 use crate::volumes::{self, StagedVolume};
-use crate::{log, space};
+use crate::{containers, log, space};
 
 const IMAGE: &str = "/image";
 const WRITABLE: &str = "/writable";
@@ -98,12 +98,14 @@ pub fn enter(configuration: &Configuration, disks: &Disks) -> Result<()> {
     let _ = symlink("/proc/mounts", "/etc/mtab");
 
     space::track("/", DiskKind::Managed);
-    volumes::mount_all(volumes, configuration)
+    volumes::mount_all(volumes, configuration)?;
+    containers::mount_existing_storage();
+    Ok(())
 }
 
 /// A detached clone of the mount at `path`, without its submounts.
-pub fn detached_copy(path: &str) -> std::io::Result<OwnedFd> {
-    Ok(open_tree(CWD, path, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?)
+pub fn detached_copy(path: impl AsRef<Path>) -> std::io::Result<OwnedFd> {
+    Ok(open_tree(CWD, path.as_ref(), OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?)
 }
 
 /// A path to the folder that `fd` has open, which may be outside the root.
@@ -114,6 +116,11 @@ pub fn path_of(fd: &impl AsRawFd) -> PathBuf {
 /// The image as it was before the workspace changed it.
 pub fn original_image() -> Option<PathBuf> {
     HIDDEN.get().map(|hidden| path_of(&hidden.image))
+}
+
+/// The root folder of the writable disk.
+pub fn writable_disk() -> Option<PathBuf> {
+    HIDDEN.get().map(|hidden| path_of(&hidden.written[0]))
 }
 
 /// The top of the copied folder on the disk with this serial number.

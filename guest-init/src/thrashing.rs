@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use crate::cgroup;
+use crate::{cgroup, containers};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -59,6 +59,8 @@ fn monitor(mut kernel: Kernel) {
             if kernel.sample().is_some_and(|sample| detector.should_kill(sample)) {
                 let _ = kernel.trigger_oom_kill();
             }
+            // This is the only thread that wakes while commands run.
+            containers::prepare_for_new_engines();
         }
     }
 }
@@ -180,12 +182,13 @@ mod tests {
 
     #[test]
     fn only_a_guest_that_thrashes_has_a_process_killed() {
+        const NONE: [u64; 0] = [];
         assert_eq!(kills(600, 4400, 200, 1200), [3, 6]);
         assert_eq!(kills(600, 200, 9, 1200), [7], "its disk is slow");
-        assert_eq!(kills(1100, 9400, 0, 750), [], "it reads a large file with little memory to spare");
-        assert_eq!(kills(1600, 18_900, 75, 1400), [], "it maps that file and reads it in order");
-        assert_eq!(kills(23_000, 17_700, 730, 1760), [], "it reads at random, with memory to spare");
-        assert_eq!(kills(600, 4400, 200, 50), [], "its faults cost it little");
-        assert_eq!(kills(600, 0, 0, 1000), [], "it is busy, and what it needs fits");
+        assert_eq!(kills(1100, 9400, 0, 750), NONE, "it reads a large file with little memory to spare");
+        assert_eq!(kills(1600, 18_900, 75, 1400), NONE, "it maps that file and reads it in order");
+        assert_eq!(kills(23_000, 17_700, 730, 1760), NONE, "it reads at random, with memory to spare");
+        assert_eq!(kills(600, 4400, 200, 50), NONE, "its faults cost it little");
+        assert_eq!(kills(600, 0, 0, 1000), NONE, "it is busy, and what it needs fits");
     }
 }

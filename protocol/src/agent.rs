@@ -95,6 +95,12 @@ pub enum AgentRequest {
     },
     /// Init writes out the disks, and gives an `Answer<()>`.
     Sync,
+    /// Init waits for a connection to a TCP port of its loopback, and gives an `Answer<()>`. From then on the
+    /// agent connection carries that connection's bytes, with no frames, once the host has sent one byte.
+    Accept {
+        /// The port. Init listens on it from the first request until the guest ends.
+        port: u16,
+    },
 }
 
 impl AgentRequest {
@@ -102,6 +108,7 @@ impl AgentRequest {
     pub fn required_feature(&self) -> Option<Feature> {
         match self {
             Self::Sync => Some(Feature::SyncDisks),
+            Self::Accept { .. } => Some(Feature::Accept),
             Self::CopyOut { .. }
             | Self::CopyIn { .. }
             | Self::Layer { .. }

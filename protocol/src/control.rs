@@ -65,6 +65,9 @@ pub struct Configuration {
     /// Whether init reports the steps of this request and of later ones, each as stderr data before the reply.
     #[serde(default, deserialize_with = "crate::appended")]
     pub sends_log: bool,
+    /// The command that starts Docker's daemon. Init replies once that answers. A restored guest has it running.
+    #[serde(default, deserialize_with = "crate::appended")]
+    pub dockerd: Option<crate::exec::Command>,
 }
 
 /// Host names and in-memory filesystems, besides those that every guest has.
@@ -138,6 +141,27 @@ pub struct Reply {
     /// What this init can do.
     #[serde(default, deserialize_with = "crate::appended")]
     pub features: crate::Features,
+    /// What the failure was about, if the host has a remedy of its own for that.
+    #[serde(default, deserialize_with = "crate::appended")]
+    pub docker_failure: Option<DockerFailure>,
+}
+
+/// Why [`Configuration::dockerd`] did not come to answer.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum DockerFailure {
+    /// The image does not have it.
+    NotInstalled,
+    /// It ended, or did not answer in time.
+    NotReady,
+}
+
+impl std::fmt::Display for DockerFailure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::NotInstalled => "--docker needs dockerd",
+            Self::NotReady => "dockerd did not start",
+        })
+    }
 }
 
 /// The folder of the writable disk that overlayfs lays over the image.
@@ -154,3 +178,16 @@ pub const EXTRA_AUTHORITIES: &str = "/usr/local/share/ca-certificates/microagent
 
 /// The file that holds them after the image's own.
 pub const ALL_AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";
+
+/// Where OpenSSL, curl, git, Python's requests and pip, AWS's tools, httplib2, Node and Deno look for CA
+/// certificates.
+pub const TRUST_VARIABLES: [(&str, &str); 8] = [
+    ("SSL_CERT_FILE", ALL_AUTHORITIES),
+    ("CURL_CA_BUNDLE", ALL_AUTHORITIES),
+    ("GIT_SSL_CAINFO", ALL_AUTHORITIES),
+    ("REQUESTS_CA_BUNDLE", ALL_AUTHORITIES),
+    ("AWS_CA_BUNDLE", ALL_AUTHORITIES),
+    ("HTTPLIB2_CA_CERTS", ALL_AUTHORITIES),
+    ("NODE_EXTRA_CA_CERTS", EXTRA_AUTHORITIES),
+    ("DENO_CERT", EXTRA_AUTHORITIES),
+];

@@ -11,17 +11,20 @@ pub enum Feature {
     SyncDisks = 0,
     /// It obeys [`Configuration::sends_log`](crate::control::Configuration::sends_log).
     Log = 1,
+    /// It takes [`AgentRequest::Accept`](crate::agent::AgentRequest::Accept).
+    Accept = 2,
 }
 
 impl Feature {
     /// Every feature that this build's init has.
-    pub const ALL: [Self; 2] = [Self::SyncDisks, Self::Log];
+    pub const ALL: [Self; 3] = [Self::SyncDisks, Self::Log, Self::Accept];
 
     /// What it lets init do, as in "init cannot …".
     pub fn describe(self) -> &'static str {
         match self {
             Self::SyncDisks => "write out its disks on request",
             Self::Log => "report its steps",
+            Self::Accept => "pass connections to the host",
         }
     }
 }

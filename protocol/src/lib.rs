@@ -71,7 +71,7 @@ mod tests {
         assert_eq!(configuration.secrets, [("K".into(), b"x".into())]);
         assert!(configuration.extras.tmpfs.is_empty() && !configuration.sends_log);
 
-        let Reply { outcome, features } = decode(b"\x01\x02no");
+        let Reply { outcome, features, .. } = decode(b"\x01\x02no");
         assert_eq!((outcome, features), (Err("no".into()), crate::Features::default()));
     }
 }

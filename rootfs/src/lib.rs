@@ -24,7 +24,7 @@ pub use http::{cause as http_failure, http_client, proxy_failure};
 pub use oci::{Platform, RunConfig};
 pub use reference::{ImageName, ImageRef};
 pub use registry::{Guard, Mirror, RegistryOptions};
-pub use store::{Image, Listed, Pinned, Pull, Reclaimed, Store};
+pub use store::{Document, Image, Listed, OpenBlob, Pinned, Pull, Reclaimed, Store};
 
 /// Reads a small text file that a user wrote, however their editor encoded it.
 pub(crate) fn read_text(path: &std::path::Path) -> std::io::Result<String> {

@@ -54,6 +54,10 @@ impl Progress for CallProgress {
         }
     }
 
+    fn output(&self, line: &str) {
+        self.shared.lock().step = Some((format!("{line:.200}"), 0, None));
+    }
+
     fn begin(&self, label: &str, amount: Amount) -> Box<dyn Task> {
         let total = if let Amount::Bytes(total) | Amount::Items(total) = amount { Some(total) } else { None };
         let mut shared = self.shared.lock();

@@ -19,7 +19,7 @@ SECRET = {"secret": ["KEY=env:KEY"], "secret_host": ["KEY=a.example,b.example"]}
 def flags(fields):
     for name, value in fields.items():
         flag = "--" + name.replace("_", "-")
-        if isinstance(value, dict) and name != "health":
+        if isinstance(value, dict) and name not in ["health", "build"]:
             value = [f"{key}={text}" for key, text in value.items()]
         for item in value if isinstance(value, list) else [value]:
             yield flag if item is True else f"{flag}={item if isinstance(item, str) else json.dumps(item)}"
@@ -76,7 +76,7 @@ def cases(sandbox):
         "env": {"B": "1.10", "A": ""}, "env_file": [file], "user": "7", "workdir": "/a", "hostname": "a",
         "restart": "ON-FAILURE", "health": {"httpGet": "/up", "port": 80, "intervalSeconds": "5m"}, "ttl": 1.5,
         "volume": [f"{file}:/a:ro", {"src": folder, "dst": "/b", "exclude": ["*.log"]}],
-        "stop_signal": "int", "disk": [f"d={disk}:/d:ro"], "bundle": [f"b={bundle}:/b:ro"], "artifact": {"out": "/out"},
+        "docker": True, "stop_signal": "int", "disk": [f"d={disk}:/d:ro"], "bundle": [f"b={bundle}:/b:ro"], "artifact": {"out": "/out"},
         "network": "none", "no_network": True, "publish": ["8080:80"], "dns": ["9.9.9.9"],
         "egress_allow": ["a.example,b.example"], "egress_deny": [".example"], "egress_lock_allowlist": True,
         "egress_only": ["a.example"], "ca_cert": [pem], "vsock": ["2048=127.0.0.1:9"], "mediation": "2048=127.0.0.1:9",
@@ -89,6 +89,7 @@ def cases(sandbox):
     return [
         *({name: value} for name, value in alone.items()),
         {"rootfs": disk, "image": None},
+        {"build": {"context": folder, "dockerfile": "file", "args": {"A": "1.10"}}, "image": None},
         {"from_snapshot": "parent:a", "image": None, "profile": None},
         {"exclude": ["file"], "volume": [f"{folder}:/p:ro"]},
         {"include": ["file"], "volume": [f"{folder}:/p:ro"]},
@@ -106,7 +107,7 @@ def plan(sandbox, create, fields):
     fields = {name: value for name, value in (BASE | fields).items() if value is not None}
     planned = create(dry_run=True, **fields)
     planned.pop("ok", None)
-    if not (planned["setup"] or planned["copy"]):
+    if not (planned["setup"] or planned["copy"] or "build" in fields):
         create(**fields)
         stored = (sandbox.state / "workspaces" / fields["name"] / "workspace.json").read_text()
         sandbox.microagent("delete", "--force", fields["name"])

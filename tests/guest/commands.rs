@@ -103,6 +103,6 @@ fn running_out_of_memory_kills_the_command_and_says_so() {
 fn orphans_are_reaped_and_workloads_live_apart_from_init() {
     let script = "pid=$(sh -c 'sleep 0.1 > /dev/null & echo $!'); while [ -e /proc/$pid ]; do sleep 0.1; done
                   cat /proc/1/cgroup /proc/self/cgroup; grep -E 'SigBlk|SigIgn' /proc/self/status; ls /proc/self/fd";
-    let expected = "0::/\n0::/workload/1\nSigBlk:\t0000000000000000\nSigIgn:\t0000000000000000\n0\n1\n2\n3\n";
+    let expected = "0::/..\n0::/1\nSigBlk:\t0000000000000000\nSigIgn:\t0000000000000000\n0\n1\n2\n3\n";
     assert_eq!(Sandbox::ready().sh(&[], script).ok(), expected);
 }

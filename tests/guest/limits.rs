@@ -41,7 +41,7 @@ fn thousands_of_commands_leak_nothing_on_either_side() {
         }
     };
     let measure = || {
-        let script = "ls /proc/1/fd | wc -l; ls /proc/1/task | wc -l; ps -o stat | grep -c Z; ls /sys/fs/cgroup/workload | wc -l; \
+        let script = "ls /proc/1/fd | wc -l; ls /proc/1/task | wc -l; ps -o stat | grep -c Z; ls /sys/fs/cgroup | wc -l; \
                       awk '/^VmRSS/ { print $2 }' /proc/1/status; awk '/^(SUnreclaim|Percpu)/ { sum += $2 } END { print sum }' /proc/meminfo";
         let inside =
             sandbox.inside(script).ok().lines().map(|line| line.parse().unwrap()).collect::<Vec<usize>>();

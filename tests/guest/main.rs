@@ -29,6 +29,7 @@ mod hostile_folders;
 #[cfg(target_os = "linux")]
 mod hosts;
 mod images;
+mod kernel;
 mod last_release;
 mod library;
 mod lifecycle;

@@ -20,7 +20,7 @@ const ESCAPES: [&str; 9] = [
     "mount -o remount,rw /",
     "echo x > /proc/sys/kernel/core_pattern",
     "echo h > /proc/sysrq-trigger",
-    "echo $$ > /sys/fs/cgroup/cgroup.procs",
+    "mkdir /sys/fs/cgroup/own && echo $$ > /sys/fs/cgroup/own/cgroup.procs",
     "ls /proc/1/root/",
     "head -c 1 /dev/vdb",
     "head -c 1 /node",

@@ -42,9 +42,9 @@ pub fn last_release(name: &str) -> PathBuf {
     target_dir().join("last-release").join(name)
 }
 
-/// A state directory with the kernel and both starter images.
+/// A state directory with the kernel and starter images. `MICROAGENT_FIXTURES` names one with more images.
 pub fn fixtures() -> PathBuf {
-    target_dir().join("fixtures")
+    target_dir().join(std::env::var_os("MICROAGENT_FIXTURES").unwrap_or("fixtures".into()))
 }
 
 /// `short` in an ordinary run, and `long` under `make soak`.

@@ -33,6 +33,7 @@
 
 mod api;
 mod assets;
+mod build;
 mod config;
 mod error;
 mod guest;
@@ -54,8 +55,8 @@ pub use api::{Benchmark, BenchmarkReport, Measurement, StartKind, Subject};
 pub use assets::{ImageInfo, KernelInfo, KernelSource, StarterImage, VerifiedKernel};
 pub use base::{Amount, Progress, Task};
 pub use config::{
-    Backend, Caller, Egress, Exec, Health, Identity, Isolation, NetworkMode, Profile, PullPolicy, Resources,
-    Restart, Safeguards, Secret, Security, Signal, Stream, TerminalSize, Volume,
+    Backend, Build, Caller, Egress, Exec, Health, Identity, Isolation, NetworkMode, Profile, PullPolicy,
+    Resources, Restart, Safeguards, Secret, Security, Signal, Stream, TerminalSize, Volume,
 };
 /// The interface that a device model implements, and the mock driver that tests one.
 pub use devices;

@@ -76,7 +76,10 @@ pub fn run(host: &Host, verb: Verb, format: Format) -> Result<u8> {
         Verb::Rm { images } => return report(&host.remove_images(&as_strs(&images))?, format),
         Verb::Prune { all } => return report(&host.prune_images(all)?, format),
     };
+    list(&images, format)
+}
 
+pub fn list(images: &[ImageInfo], format: Format) -> Result<u8> {
     let row = |image: &ImageInfo| {
         let name = if image.image_ref == image.digest { "<none>" } else { &image.image_ref };
         let digest = &image.digest["sha256:".len()..][..12];

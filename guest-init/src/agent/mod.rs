@@ -5,6 +5,7 @@ mod browse;
 mod files;
 mod layer;
 mod probes;
+mod tunnel;
 
 use std::ffi::OsStr;
 use std::io::{self, Read};
@@ -59,6 +60,13 @@ pub fn run(connection: Socket) -> io::Result<()> {
         }
         AgentRequest::Thaw { turn } => frame::send(connection, &answer("thawing", freezer::thaw(turn)))?,
         AgentRequest::Sync => frame::send(connection, &answer("the disks", root::sync_disks()))?,
+        AgentRequest::Accept { port } => match answer(format_args!("port {port}"), tunnel::accept(port)) {
+            Ok(client) => {
+                frame::send(connection, &Answer::Ok(()))?;
+                return tunnel::relay(connection, &client);
+            }
+            Err(failure) => frame::send(connection, &Answer::<()>::Err(failure))?,
+        },
         AgentRequest::Browse { disk } => browse::serve(&mut frames, &disk)?,
         AgentRequest::SetClock(now) => frame::send(connection, &answer("the clock", system::set_clock(now)))?,
     }

@@ -40,6 +40,8 @@ pub fn prepare(limits: &Limits) -> io::Result<()> {
         // In a user namespace a command could undo its mounts, and then move /proc aside for the next command.
         fs::write("/proc/sys/user/max_user_namespaces", "0")?;
         remove_dangerous_devices()?;
+    } else if !limits.read_only_root {
+        crate::containers::prepare_for_command();
     }
     Ok(())
 }

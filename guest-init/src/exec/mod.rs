@@ -17,6 +17,8 @@ use protocol::exec::{Attachment, Command, Event, FullDisk, Outcome};
 use protocol::frame::{self, Receiver};
 use socket2::Socket;
 
+pub use self::background::detach;
+pub use self::launch::launch;
 use crate::space;
 
 /// The number of exec connections that the host has not closed yet.
@@ -47,13 +49,13 @@ fn serve(connection: &Socket) -> io::Result<()> {
     let mut workload_slot = (command.attachment == Attachment::Own).then(workload::claim);
     let started = match resumed.or_else(|| workload_slot.as_mut()?.take()) {
         Some(running) => Ok(running),
-        None => launch::launch(&command),
+        None => launch(&command),
     };
 
     match started {
         Err((start_failure, reason)) => report(Outcome::NotStarted(start_failure, reason), false, None),
         Ok(process) if command.attachment == Attachment::Detached => {
-            background::detach(process)?;
+            detach(process)?;
             report(Outcome::Detached, false, None)
         }
         Ok(mut process) => match relay::relay(connection, &mut frames, &mut process) {

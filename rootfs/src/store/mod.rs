@@ -16,6 +16,7 @@
 //! takes a shared lock on it. An open [`Image`] holds a shared lock on its disk, which follows the descriptor
 //! into other processes.
 
+mod builds;
 mod export;
 mod import;
 mod ingest;
@@ -36,6 +37,7 @@ use crate::oci::{self, Config, Descriptor, Manifest, Platform};
 use crate::source::{Local, Source, choose_manifest};
 use crate::{Error, ImageName, ImageRef, RegistryOptions, RunConfig, ext4};
 
+pub use self::builds::{Document, OpenBlob};
 pub use self::removal::{Pinned, Reclaimed};
 
 /// A folder of images. Any number of processes can share one.

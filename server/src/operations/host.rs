@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use microagent::ImageInfo;
 use microagent::frontend::Profiles;
+use microagent::{Build, ImageInfo};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +21,12 @@ pub fn all() -> Vec<Operation> {
             "Fetch an image, or bring its tag up to date. workspace_run and workspace_create fetch a missing one themselves.",
             |call, Image { image }| Ok(Images { images: vec![call.host.pull_image(&image)?] }),
         ).post("/images"),
+        operation(
+            "images_build",
+            Adds,
+            "Build an image from a Dockerfile in a folder of the host.",
+            |call, build: Build| Ok(Images { images: call.host.build_image(&build)? }),
+        ).post("/builds"),
         operation(
             "images_delete",
             Destroys,

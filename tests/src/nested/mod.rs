@@ -115,7 +115,13 @@ impl NestedHost {
     /// Runs the shell line `first`, and then a command with those of our variables that steer tests. It shows their
     /// output, and returns their status.
     pub fn show(&self, first: &str, command: impl Iterator<Item = String>) -> Result<ExitCode> {
-        let steers = ["MICROAGENT_SOAK", "MICROAGENT_COLD", "MICROAGENT_UNDER_TEST", "CARGO_TARGET_DIR"];
+        let steers = [
+            "MICROAGENT_SOAK",
+            "MICROAGENT_COLD",
+            "MICROAGENT_UNDER_TEST",
+            "MICROAGENT_FIXTURES",
+            "CARGO_TARGET_DIR",
+        ];
         let settings = std::env::vars().filter(|(name, _)| steers.contains(&name.as_str()));
         let words: Vec<_> = settings.map(|(name, value)| format!("{name}={value}")).chain(command).collect();
         let command = shlex::try_join(words.iter().map(String::as_str))?;

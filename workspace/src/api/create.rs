@@ -49,7 +49,8 @@ impl Host {
     /// Makes a workspace, without starting it. On first use this fetches the image and provides the
     /// kernel. If the spec has files or setup lines, a guest boots to apply them.
     pub fn create(&self, spec: &Spec) -> Result<Workspace> {
-        let plan = Plan::new(self.context.plan_context(), spec, &[], PlanKind::Workspace)?;
+        let mut plan = Plan::new(self.context.plan_context(), spec, &[], PlanKind::Workspace)?;
+        self.context.build_for(&mut plan)?;
         self.context.create(&plan)?;
         self.workspace(&plan.name)
     }
@@ -76,7 +77,7 @@ impl Host {
             inherited_image = Some(child.base.describe());
         }
 
-        if let Some(image) = &plan.image {
+        if let Some(image) = plan.image.as_ref().filter(|_| plan.build.is_none()) {
             self.context.starter_images().unpack_embedded(image)?;
             let is_in_registry = matches!(image, ImageRef::Named(name) if !name.is_local());
             if !is_in_registry {

@@ -162,7 +162,7 @@ impl Host {
         Ok(Removal::of(self.context.store().prune(all, &|| self.pinned_images())?))
     }
 
-    /// Removes whatever nothing refers to: the files of killed runs, pulls and builds, and the
+    /// Removes whatever nothing refers to: the files of killed runs, pulls and builds, the build cache, and the
     /// images that have no name and are not in use.
     pub fn collect_garbage(&self) -> Result<Removal> {
         self.context.policy.check_trusted("collecting garbage")?;
@@ -173,7 +173,9 @@ impl Host {
         }
         self.context.kernels().collect_half_installed();
         self.context.state.reclaim_workspace_space(&*self.context.progress);
-        self.prune_images(false)
+        let cache_bytes = crate::build::clear_caches(&self.context.state);
+        let removal = self.prune_images(false)?;
+        Ok(Removal { reclaimed_bytes: removal.reclaimed_bytes + cache_bytes, ..removal })
     }
 
     /// Writes an image's tree as a plain ext4 file. The same image always gives the same bytes.

@@ -1,6 +1,7 @@
 //! [`Host`] and [`Workspace`], with a file for each family of verbs.
 
 mod artifacts;
+mod build;
 mod changes;
 mod clone;
 mod commands;

@@ -98,9 +98,10 @@ impl Host {
     /// kernel.
     pub fn spawn(&self, spec: &Spec, exec: &Exec) -> Result<Run> {
         let mut clock = Stopwatch { last: Instant::now(), laps: Vec::new() };
-        let plan = Plan::new(self.context.plan_context(), spec, &exec.argv, PlanKind::Run)?;
+        let mut plan = Plan::new(self.context.plan_context(), spec, &exec.argv, PlanKind::Run)?;
         let exec = &exec.within(&self.context.policy, &*self.context.progress)?;
         let artifacts_dir = check_run(&plan, exec)?;
+        self.context.build_for(&mut plan)?;
 
         let mut draft = self.context.draft(&plan, true)?;
         let image = draft

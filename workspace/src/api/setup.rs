@@ -21,7 +21,7 @@ pub struct Setup {
     #[arg(short, long)]
     yes: bool,
 
-    /// Also make this starter image: debian has Python and git
+    /// Also make this starter image: debian has Python and git, and docker has Docker and compose
     #[arg(long)]
     image: Vec<StarterImage>,
 }

@@ -2,6 +2,7 @@
 
 mod attached_device;
 mod backend;
+mod build;
 mod caller_identity;
 mod egress;
 mod environment;
@@ -28,6 +29,7 @@ mod volume_options;
 
 pub use self::attached_device::AttachedDevice;
 pub use self::backend::{Backend, Isolation};
+pub use self::build::{Build, BuildOption};
 pub use self::caller_identity::{Caller, Identity};
 pub use self::egress::{Egress, egress_rule};
 pub use self::environment::{Environment, Variable, Variables};

@@ -5,23 +5,10 @@ use std::path::{Path, PathBuf};
 
 use net::relay::{Forward, Target};
 use net::rules::{Name, Rules};
-use protocol::control::{ALL_AUTHORITIES, EXTRA_AUTHORITIES};
+use protocol::control::TRUST_VARIABLES;
 use serde::{Deserialize, Serialize};
 
 use super::network_options::NetworkMode;
-
-/// Where OpenSSL, curl, git, Python's requests and pip, AWS's tools, httplib2, Node and Deno look for CA
-/// certificates.
-const TRUST_VARIABLES: [(&str, &str); 8] = [
-    ("SSL_CERT_FILE", ALL_AUTHORITIES),
-    ("CURL_CA_BUNDLE", ALL_AUTHORITIES),
-    ("GIT_SSL_CAINFO", ALL_AUTHORITIES),
-    ("REQUESTS_CA_BUNDLE", ALL_AUTHORITIES),
-    ("AWS_CA_BUNDLE", ALL_AUTHORITIES),
-    ("HTTPLIB2_CA_CERTS", ALL_AUTHORITIES),
-    ("NODE_EXTRA_CA_CERTS", EXTRA_AUTHORITIES),
-    ("DENO_CERT", EXTRA_AUTHORITIES),
-];
 
 /// This is a stored format. A new field needs a default that keeps older workspaces as they were.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

@@ -28,7 +28,8 @@ impl Agent<'_> {
         self.answer(&mut Receiver::new(TimedReader::with_total_timeout(self.send(request)?, Some(timeout))))
     }
 
-    fn send(&self, request: &AgentRequest) -> Result<UnixStream> {
+    /// Starts a request, and returns its connection, which has no limit on reads.
+    pub fn send(&self, request: &AgentRequest) -> Result<UnixStream> {
         if let Some(feature) = request.required_feature()
             && !self.0.features()?.has(feature)
         {

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use base::{Digest, debug_log};
 use protocol::Features;
-use protocol::control::{Configuration, Hello, Network, Reply, Request};
+use protocol::control::{Configuration, DockerFailure, Hello, Network, Reply, Request};
 use protocol::frame::{self, Frame, Receiver};
 
 use crate::config::Resources;
@@ -98,12 +98,27 @@ impl Init {
         for _ in 0..=MAX_LOG_LINES {
             match self.0.receive()?.ok_or(io::ErrorKind::UnexpectedEof)? {
                 Frame::Data(_) => debug_log::relay("init", &String::from_utf8_lossy(self.0.data())),
-                Frame::Message(Reply { outcome: Ok(()), features }) => return Ok(Ok(features)),
+                Frame::Message(Reply { outcome: Ok(()), features, .. }) => return Ok(Ok(features)),
+                Frame::Message(Reply { outcome: Err(reason), docker_failure: Some(failure), .. }) => {
+                    return Ok(Err(Error::invalid(reason, docker_remedy(failure))));
+                }
                 Frame::Message(Reply { outcome: Err(reason), .. }) => {
                     return Ok(Err(Error::invalid(format!("{failure}: {reason}"), remedy)));
                 }
             }
         }
         Err(io::Error::new(io::ErrorKind::InvalidData, "init sent too many lines for the log"))
+    }
+}
+
+fn docker_remedy(failure: DockerFailure) -> &'static str {
+    match failure {
+        DockerFailure::NotInstalled => {
+            "Use the image local/docker, which `microagent setup --image docker` makes, or another that has Docker, \
+             such as docker:dind."
+        }
+        DockerFailure::NotReady => {
+            "Check /etc/docker/daemon.json, --memory and --size-mib. A kernel of your own needs Docker's options."
+        }
     }
 }

@@ -6,6 +6,7 @@ mod cancel;
 mod connection;
 mod copy;
 mod exit;
+mod file_reader;
 mod init_client;
 mod layer;
 mod output;

@@ -11,7 +11,7 @@ use devices::block::Access;
 use protocol::control::{Configuration, Volume};
 
 use super::context::Context;
-use crate::config::{Caller, Connectivity, Identity, Resources, VolumeKind};
+use crate::config::{Caller, Connectivity, Exec, Identity, Resources, VolumeKind};
 use crate::error::Cannot;
 use crate::guest::{IMAGE_SERIAL, WRITABLE_SERIAL, init_sha256};
 use crate::state::{Definition, DiskStack, Record, WorkspaceDir, bundle_name, volume_serial};
@@ -129,6 +129,12 @@ impl Boot {
             configuration.grow_to = Some(u64::from(resources.disk_mib) << 20);
         }
 
+        if let Some(argv) = definition.dockerd.as_ref().filter(|_| !is_maintenance) {
+            let exec = Exec { user: Some("0".into()), cwd: Some("/".into()), ..Exec::default() };
+            configuration.dockerd =
+                Some(definition.command(folder.name(), argv, &exec, &*context.progress)?);
+        }
+
         let connectivity = if is_maintenance { &Connectivity::none() } else { &definition.connectivity };
         let mut network_setup =
             connectivity.set_up(folder, &mut configuration, &self.secrets, &*context.progress)?;
@@ -216,6 +222,7 @@ impl Boot {
             authorities: String::new(),
             secrets: Vec::new(),
             sends_log: false,
+            dockerd: None,
             extras: definition.extras.for_init(&definition.volumes)?,
         })
     }

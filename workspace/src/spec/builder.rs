@@ -130,6 +130,11 @@ impl Spec {
         Self { image_command: run, ..self }
     }
 
+    /// Starts Docker's daemon at each boot, and waits until it answers. The image must have it.
+    pub fn docker(self, docker: bool) -> Self {
+        Self { docker, ..self }
+    }
+
     /// For a run: whether to leave the workspace afterwards, with its disk and the command's result. By
     /// default it is left only if it has changed a folder, and that change is not on the host.
     pub fn keep(self, keep: bool) -> Self {

@@ -95,10 +95,7 @@ impl Spec {
             Error::invalid(format!("--from-snapshot \"{text:.200}\" has no tag"), "Give WORKSPACE:TAG.")
         })?;
         let fixed = [
-            (
-                "an image",
-                self.image.is_some() || self.rootfs.is_some() || self.pull.is_some() || self.image_command,
-            ),
+            ("an image", self.has_base() || self.pull.is_some() || self.image_command),
             ("a spec file", self.file.is_some()),
             ("setup", !(self.setup.is_empty() && self.setup_file.is_empty() && self.copy.is_empty())),
             (
@@ -110,6 +107,7 @@ impl Spec {
             ("a size", self.profile.is_some() || self.sizes() != [None; 3]),
             ("security settings", self.security_options != Default::default()),
             ("--add-host, --tmpfs or --shm-size", self.extras != Default::default()),
+            ("--docker", self.docker),
             ("a kernel", self.kernel.is_some()),
             ("a device", !self.device.is_empty()),
         ];

@@ -1,5 +1,6 @@
 //! What a workspace is made of. Each option is defined here once, for the library, the CLI, spec files and the servers.
 
+mod build;
 mod builder;
 mod command;
 pub mod fields;
@@ -20,12 +21,13 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::config::{
-    AttachedDevice, Caller, Cpus, Egress, Environment, Extras, Health, HealthOption, Mib, NamedVolume,
-    Networking, Pairs, PlacedFile, Profile, PullPolicy, Restart, Secrets, SecurityOptions, Text, Time,
-    Volume, deserialize_pairs, overlay, parse_pair, setters,
+    AttachedDevice, Build, BuildOption, Caller, Cpus, Egress, Environment, Extras, Health, HealthOption, Mib,
+    NamedVolume, Networking, Pairs, PlacedFile, Profile, PullPolicy, Restart, Secrets, SecurityOptions, Text,
+    Time, Volume, deserialize_pairs, overlay, parse_pair, setters,
 };
 use crate::policy::Access;
 
+pub use self::build::BuildPlan;
 pub use self::file::name_in_file;
 pub use self::inherit::Fork;
 pub use self::plan::{Plan, PlanContext, PlanKind, both};
@@ -40,6 +42,10 @@ pub struct Spec {
     /// The image to boot
     #[arg(long)]
     pub(crate) image: Option<String>,
+
+    /// Build the image from the Dockerfile in this folder, or from {context: DIR, dockerfile: FILE, args: {NAME: VALUE}}
+    #[arg(long, value_name = "CONTEXT")]
+    pub(crate) build: Option<BuildOption>,
 
     /// For create: boot this ext4 file of the host instead of an image
     #[arg(long, value_name = "FILE")]
@@ -94,6 +100,10 @@ pub struct Spec {
     /// Run the image's Entrypoint and Cmd at each start
     #[arg(long)]
     pub(crate) image_command: bool,
+
+    /// Start Docker's daemon at each boot, and wait until it answers; the image must have it, as local/docker does
+    #[arg(long)]
+    pub(crate) docker: bool,
 
     /// The shell for --exec, --service, --setup and `connect` [default: /bin/sh]
     #[arg(long, value_name = "PROGRAM")]
@@ -226,6 +236,7 @@ pub struct Spec {
 
 overlay!(Spec {
     image,
+    build,
     rootfs,
     from_snapshot,
     cold,
@@ -239,6 +250,7 @@ overlay!(Spec {
     exec,
     service,
     image_command,
+    docker,
     shell,
     entrypoint,
     environment,
@@ -280,7 +292,7 @@ impl Spec {
         #[rustfmt::skip]
         let Self {
             // Paths of the host.
-            file, rootfs, kernel, copy, setup_file, volume, disk, bundle, trace_devices, artifacts_dir,
+            file, build, rootfs, kernel, copy, setup_file, volume, disk, bundle, trace_devices, artifacts_dir,
             environment: Environment { env_file, env: _, declared: _ },
             networking: Networking {
                 ca_cert,
@@ -298,7 +310,7 @@ impl Spec {
             cold: _, pull: _, name: _, label: _, setup: _, exec: _, service: _, image_command: _, shell: _,
             entrypoint: _, entrypoint_is_line: _, user: _, workdir: _, hostname: _, restart: _, health: _, ttl: _,
             exclude: _, include: _, artifact: _, profile: _, memory: _, cpus: _, size_mib: _, keep: _,
-            stop_signal: _,
+            stop_signal: _, docker: _,
             extras: Extras { add_host: _, tmpfs: _, shm_size: _ },
             caller: Caller { id: _, role: _, purpose: _, correlation_id: _, reason: _ },
         } = self;
@@ -317,6 +329,7 @@ impl Spec {
         let mut paths: Vec<_> = read.map(|path| (path, Access::Read)).collect();
         paths.extend(written.map(|path| (path, Access::Write)));
         paths.extend(mounted.map(|volume| (&mut volume.source, Access::Copy)));
+        paths.extend(build.iter_mut().flat_map(|build| build.0.host_paths()));
         paths
     }
 }
@@ -375,6 +388,11 @@ impl Spec {
         trace_devices => trace_devices: impl Into<PathBuf>;
     }
 
+    /// Builds the image first. Unless `build` has network settings of its own, `RUN` gets the workspace's.
+    pub fn build(self, build: Build) -> Self {
+        Self { build: Some(BuildOption(build)), ..self }
+    }
+
     /// Attaches a [registered](crate::register_device) device model, with these options.
     pub fn device<'a>(mut self, model: &str, options: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
         let options = options.into_iter().map(|(key, value)| (key.into(), value.into())).collect();
@@ -388,9 +406,13 @@ impl Spec {
         self.name.is_some()
     }
 
-    /// Whether an image, a root filesystem, a snapshot or a spec file has been named.
+    /// Whether an image, a build, a root filesystem, a snapshot or a spec file has been named.
     #[doc(hidden)]
     pub fn has_image(&self) -> bool {
-        self.image.is_some() || self.rootfs.is_some() || self.file.is_some() || self.from_snapshot.is_some()
+        self.has_base() || self.file.is_some() || self.from_snapshot.is_some()
+    }
+
+    fn has_base(&self) -> bool {
+        self.image.is_some() || self.build.is_some() || self.rootfs.is_some()
     }
 }

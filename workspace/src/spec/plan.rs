@@ -9,9 +9,9 @@ use base::text::random_id;
 use base::{Digest, Progress};
 use rootfs::{ImageRef, RunConfig};
 
-use super::Spec;
 use super::command::signal_number;
 use super::volumes::checked_volumes;
+use super::{BuildPlan, Spec};
 use crate::config::{
     Connectivity, PlacedFile, Resources, Restart, Safeguards, SecretSource, Signal, StoredVolume, Text,
     Variables, Volume, check_count, check_ext4, check_sizes, checked_name, guest_path, read_text,
@@ -46,6 +46,7 @@ pub enum PlanKind {
     Workspace,
     Fork,
     Benchmark,
+    Builder,
 }
 
 impl PlanKind {
@@ -56,6 +57,7 @@ impl PlanKind {
             Self::Workspace => "workspace",
             Self::Fork => "fork",
             Self::Benchmark => "perf",
+            Self::Builder => "build",
         }
     }
 }
@@ -66,6 +68,8 @@ pub struct Plan {
     pub name: String,
     /// Absent if the spec has a root filesystem or a snapshot instead.
     pub image: Option<ImageRef>,
+    /// What makes `image`, before the workspace is drafted.
+    pub build: Option<Box<BuildPlan>>,
     /// The workspace and the tag that it goes on from.
     pub snapshot: Option<(String, String)>,
     pub resources: Resources,
@@ -95,7 +99,11 @@ impl Plan {
         let safeguards = spec.security_options.checked()?;
         safeguards.check_spec(&spec)?;
         spec = spec.with_profile()?;
-        let image = image(&mut spec, snapshot.is_some())?;
+        let mut build = BuildPlan::for_workspace(context, &spec)?.map(Box::new);
+        let image = match &build {
+            Some(build) => Some(ImageRef::Named(build.names[0].clone())),
+            None => image(&mut spec, snapshot.is_some())?,
+        };
         if let [one, other, ..] = spec.commands_given(words)[..] {
             return Err(both(one, other));
         }
@@ -119,12 +127,16 @@ impl Plan {
         safeguards.check_variables(&variables)?;
         check_not_secret(&variables.values, &connectivity)?;
         check_no_secret_is_placed(&spec, &connectivity)?;
+        if let Some(build) = &mut build {
+            build.withhold_secrets(&connectivity)?;
+        }
 
         let volumes = checked_volumes(&spec)?;
         spec.extras.for_init(&volumes)?;
         Ok(Self {
             name: spec.name.clone().unwrap_or_else(|| format!("{}-{:.12}", kind.name_prefix(), random_id())),
             image,
+            build,
             snapshot,
             resources: resize(spec.profile.unwrap_or_default().resources(), spec.sizes())?,
             volumes,
@@ -189,6 +201,7 @@ impl Plan {
             connectivity: self.connectivity.clone(),
             safeguards: self.safeguards.clone(),
             extras: spec.extras.clone(),
+            dockerd: spec.docker.then(|| vec!["dockerd".into()]),
         };
         self.apply_options(&mut definition);
         Ok(definition)

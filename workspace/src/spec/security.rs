@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use super::Spec;
-use crate::Result;
 use crate::config::{
     NetworkMode, PROJECT, Safeguards, Security, Variable, Volume, VolumeKind, current_folder, current_project,
 };
+use crate::{Error, ErrorKind, Result};
 
 /// What `permissive` takes from the caller's environment. None is a credential or names a path on the host.
 const PASSED_ON: [&str; 10] = [
@@ -84,6 +84,15 @@ impl Spec {
 
 impl Safeguards {
     pub(crate) fn check_spec(&self, spec: &Spec) -> Result<()> {
+        // Whoever can reach the daemon has all its privileges.
+        if spec.docker && (self.capabilities.is_some() || self.read_only) {
+            return Err(Error::new(
+                ErrorKind::PolicyDenied,
+                "--docker needs every capability in the guest, and a root that can be written",
+                "Leave out --docker, or else --security, --cap-drop and --read-only.",
+            ));
+        }
+
         let is_writable_disk = |volume: &Volume| volume.kind == VolumeKind::Disk && !volume.read_only;
         let has_folder =
             spec.volume.iter().any(Volume::is_folder) || spec.copy.iter().any(|file| file.source.is_dir());
@@ -94,7 +103,7 @@ impl Safeguards {
                 "--vsock or --mediation",
                 !spec.networking.vsock.is_empty() || spec.networking.mediation.is_some(),
             ),
-            ("a folder of the host", has_folder),
+            ("a folder of the host", has_folder || spec.build.is_some()),
             ("a disk that it can write to", spec.volume.iter().any(is_writable_disk)),
         ])
     }

@@ -54,6 +54,9 @@ pub struct Definition {
     pub safeguards: Safeguards,
     #[serde(default)]
     pub extras: Extras,
+    /// Docker's daemon and its arguments, if each boot starts that.
+    #[serde(default)]
+    pub dockerd: Option<Vec<Text>>,
 }
 
 /// The read-only filesystem under the writable disk.

@@ -25,6 +25,7 @@ pub use self::baseline::Baseline;
 pub use self::changes::choose_folders;
 pub use self::copy_in::copy_to_disk;
 pub use self::git::{GuestGit, is_reserved_for_git, write_bundle};
+pub use self::host_tree::HostTree;
 pub use self::options::SyncOptions;
 pub use self::report::{Change, ChangeKind, Diff, FolderDiff, SkipReason, Skipped, summarize_paths};
 pub use self::rules::Patterns;

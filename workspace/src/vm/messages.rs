@@ -19,7 +19,7 @@ use crate::{Error, Result};
 
 /// The caller's first message is this number, since the supervisor may be another build. Raise it
 /// with any change here.
-pub const VERSION: (u32, u32) = (10, protocol::VERSION);
+pub const VERSION: (u32, u32) = (11, protocol::VERSION);
 
 /// The caller's second message: a VM to run.
 #[derive(Serialize, Deserialize)]

@@ -22,7 +22,7 @@ from ._errors import (
     UnsupportedError,
 )
 from ._results import Chunk, FileEntry, Result, Snapshot
-from ._settings import ExecSettings, ForkSettings, RunSettings, Settings
+from ._settings import BuildSettings, ExecSettings, ForkSettings, RunSettings, Settings
 from ._stream import Stream
 from ._workspace import Workspace
 
@@ -30,6 +30,7 @@ __all__ = [
     "AsyncClient",
     "AsyncStream",
     "AsyncWorkspace",
+    "BuildSettings",
     "Chunk",
     "Client",
     "CommandError",

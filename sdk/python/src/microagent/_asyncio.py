@@ -128,6 +128,7 @@ class AsyncClient(_Twin[Client]):
     workspaces = _threaded(Client.workspaces)
     images = _threaded(Client.images)
     pull = _threaded(Client.pull)
+    build = _threaded(Client.build)
     request = _threaded(Client.request)
     close = _threaded(Client.close)
 

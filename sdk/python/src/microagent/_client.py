@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from ._errors import PermanentError
 from ._results import Json, Result, parse_result
 from ._server import OWNER_LABEL, PrivateServer
-from ._settings import Command, Path, RunSettings, with_command
+from ._settings import BuildSettings, Command, Path, RunSettings, with_command
 from ._stream import Stream
 from ._transport import Transport
 
@@ -67,6 +67,10 @@ class Client:
     def pull(self, image: str) -> Json:
         """Fetches an image, or brings its tag up to date. A missing one is fetched when it is first used."""
         return dict(self.request("POST", "/images", image=image)["images"][0])
+
+    def build(self, context: Path, tag: str | None = None, **settings: Unpack[BuildSettings]) -> Json:
+        """Builds an image from the Dockerfile in a folder of the server's host. Its `image_ref` names it."""
+        return dict(self.request("POST", "/builds", context=context, tag=[tag] if tag else [], **settings)["images"][0])
 
     def request(self, method: str, path: str, /, **fields: object) -> Json:
         """Calls any route that answers with JSON. `path` is what follows `/v1`."""

@@ -72,6 +72,7 @@ class Settings(_Inherited, total=False):
     file: Path
     pull: Literal["missing", "always", "never"]
     cold: bool
+    build: Path | Mapping[str, object]
     rootfs: Path
     copy: Texts
     setup: Texts
@@ -79,6 +80,7 @@ class Settings(_Inherited, total=False):
     exec: str
     service: str
     image_command: bool
+    docker: bool
     entrypoint: str
     shell: str
     user: str
@@ -126,6 +128,27 @@ class RunSettings(Settings, _Streams, total=False):
     rm: bool
     sync: bool
     artifacts_dir: Path
+
+
+class BuildSettings(TypedDict, total=False):
+    """For an image that is built from a Dockerfile."""
+
+    file: Path
+    build_arg: Mapping[str, str]
+    target: str
+    secret: Texts
+    no_cache: bool
+    pull: bool
+    network: str
+    egress_allow: Texts
+    egress_deny: Texts
+    egress_lock_allowlist: bool
+    egress_only: Texts
+    dns: Texts
+    ca_cert: Paths
+    memory: int | str
+    cpus: float
+    idempotency_key: str
 
 
 def with_command(command: Command | None, line_field: str, settings: Mapping[str, object]) -> Json:

@@ -20,6 +20,9 @@ const PACKAGE: &str = "linux-source-6.12";
 const UPSTREAM: &str = "https://cdn.kernel.org/pub/linux/kernel/v6.x/linux-6.12.112.tar.xz";
 const UPSTREAM_SHA256: &str = "164dc9d1f6c93c61a15e1f071c48379b467f2b17c469cce7223471968208ed03";
 
+/// How the identity of a source that the user gave begins.
+pub const FROM_TARBALL: &str = "tarball ";
+
 /// About how many lines `make` prints.
 const BUILD_STEPS: u64 = 1300;
 
@@ -64,7 +67,7 @@ impl<'a> Source<'a> {
         Ok(match self {
             Self::Tarball(path) => {
                 let digest = File::open(path).and_then(|file| hash_file(&file));
-                format!("tarball {}", digest.cannot(format_args!("read {}", path.display()))?)
+                format!("{FROM_TARBALL}{}", digest.cannot(format_args!("read {}", path.display()))?)
             }
             Self::Package(version) => format!("{PACKAGE} {version}"),
             Self::Upstream => UPSTREAM.into(),

@@ -72,6 +72,16 @@ struct Record {
     configuration: Option<Digest>,
 }
 
+impl Record {
+    /// Whether an earlier release provided it. A kernel that the user installed, or built from a source of their own,
+    /// is theirs to replace.
+    fn is_outdated(&self) -> bool {
+        let has_old_configuration =
+            self.configuration.is_some_and(|built_with| built_with != Digest::of(OWN.configuration));
+        has_old_configuration && !self.source.starts_with(build::FROM_TARBALL)
+    }
+}
+
 fn parse_sha256(text: &str) -> Result<Digest> {
     text.parse().map_err(|reason| Error::invalid(reason, "Give the hash as `sha256sum` prints it."))
 }
@@ -169,13 +179,14 @@ impl Kernels<'_> {
         Ok(kernels)
     }
 
-    /// The kernel at `path`, or the default one, which is unpacked or built if there is none. An installed
-    /// kernel must still have its recorded hash, which is returned with it.
+    /// The kernel at `path`, or the default one, which is unpacked or built if there is none or it is out of date.
+    /// An installed kernel must still have its recorded hash, which is returned with it.
     pub fn open_to_boot(&self, path: Option<&Path>) -> Result<(File, Option<Digest>)> {
         let (path, recorded) = match path {
             Some(path) => (path.to_owned(), self.recorded_hash(path)),
             None => {
                 let sha256 = match self.default_record()? {
+                    Some(record) if record.is_outdated() => self.upgrade(record).sha256,
                     Some(record) => record.sha256,
                     None => self.install_default(&Packages::new(self.progress, false))?.sha256,
                 };
@@ -218,6 +229,17 @@ impl Kernels<'_> {
             _ => self.install_default(packages)?,
         };
         Ok(self.describe(&record, true))
+    }
+
+    /// Replaces the default kernel of an earlier release. If that cannot be done, the old one still boots.
+    fn upgrade(&self, old: Record) -> Record {
+        self.install_default(&Packages::new(self.progress, false)).unwrap_or_else(|error| {
+            self.progress.notice(&format!(
+                "booting the kernel of an earlier release, which cannot run containers, because {error}. \
+                 `microagent setup` replaces it"
+            ));
+            old
+        })
     }
 
     /// Installs the embedded kernel, or builds one if none is embedded.

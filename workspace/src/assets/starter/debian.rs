@@ -1,4 +1,4 @@
-//! `local/debian`, bootstrapped from Debian's packages.
+//! `local/debian` and `local/docker`, bootstrapped from Debian's packages.
 
 use std::fs;
 use std::path::PathBuf;
@@ -9,19 +9,48 @@ use rootfs::{Image, RunConfig};
 
 use crate::Result;
 use crate::assets::cache::cache_dir;
-use crate::assets::packages::{Packages, Tool, run_step};
+use crate::assets::packages::{Packages, Tool, require_tools, run_step};
 use crate::error::Cannot;
 
-const OPTIONS: [&str; 5] = [
-    "--variant=apt",
-    "--include=python3,python3-venv,python3-pip,python-is-python3,git,ca-certificates",
-    "--include=curl,wget,procps,iproute2,less,nano,vim-tiny",
-    "--include=patch,unzip,xz-utils,file,jq,netbase",
-    "--format=tar",
-];
+/// What to bootstrap.
+pub struct Recipe {
+    /// The image's name after `local/`.
+    name: &'static str,
+    suite: String,
+    options: &'static [&'static str],
+    env: &'static [&'static str],
+}
 
-/// Debian's pip otherwise installs only into a virtual environment, to protect a system that here is disposable.
-const ENV: [&str; 3] = ["LANG=C.UTF-8", "PIP_BREAK_SYSTEM_PACKAGES=1", "PIP_ROOT_USER_ACTION=ignore"];
+pub fn general() -> Recipe {
+    Recipe {
+        name: "debian",
+        suite: host_suite(),
+        options: &[
+            "--variant=apt",
+            "--include=python3,python3-venv,python3-pip,python-is-python3,git,ca-certificates",
+            "--include=curl,wget,procps,iproute2,less,nano,vim-tiny",
+            "--include=patch,unzip,xz-utils,file,jq,netbase",
+            "--format=tar",
+        ],
+        // Debian's pip otherwise installs only into a virtual environment, to protect a system that here is disposable.
+        env: &["LANG=C.UTF-8", "PIP_BREAK_SYSTEM_PACKAGES=1", "PIP_ROOT_USER_ACTION=ignore"],
+    }
+}
+
+/// Debian 13 is the first with buildx, and with `docker compose`.
+pub fn docker() -> Recipe {
+    Recipe {
+        name: "docker",
+        suite: "trixie".into(),
+        options: &[
+            "--variant=apt",
+            "--include=docker.io,docker-cli,docker-buildx,docker-compose,iptables",
+            "--include=ca-certificates,git,curl,procps,iproute2,xz-utils,netbase",
+            "--format=tar",
+        ],
+        env: &["LANG=C.UTF-8"],
+    }
+}
 
 const TOOLS: [Tool; 3] = [
     Tool { sign: "mmdebstrap", package: "mmdebstrap" },
@@ -30,24 +59,32 @@ const TOOLS: [Tool; 3] = [
     Tool { sign: "newuidmap", package: "uidmap" },
 ];
 
+pub fn can_bootstrap() -> bool {
+    require_tools(&TOOLS, "").is_ok()
+}
+
 /// The image's one layer, from the cache if it was made before.
-pub fn make(packages: &Packages<'_>, progress: &dyn Progress) -> Result<(PathBuf, RunConfig)> {
-    let suite = suite();
+pub fn make(
+    recipe: &Recipe,
+    packages: &Packages<'_>,
+    progress: &dyn Progress,
+) -> Result<(PathBuf, RunConfig)> {
+    let Recipe { suite, options, env, .. } = recipe;
+    let image = format!("local/{}", recipe.name);
     let cache = cache_dir()?;
-    let name = format!("debian-{suite}-{}.tar", Digest::of(OPTIONS.concat()).short());
+    let name = format!("{}-{suite}-{}.tar", recipe.name, Digest::of(options.concat()).short());
     let layer = cache.join(&name);
     let scratch =
         ScratchFolder::acquire(&cache.join("builds").join(&name)).cannot("make a scratch folder")?;
 
     if !layer.exists() {
-        packages.provide(&TOOLS, "local/debian")?;
-        progress
-            .notice(&format!("making local/debian from Debian {suite}; this takes a minute or two, once"));
+        packages.provide(&TOOLS, &image)?;
+        progress.notice(&format!("making {image} from Debian {suite}; this takes a minute or two, once"));
         let partial = scratch.path().join(name);
         // mmdebstrap copies these two files from the host, and the guest should know nothing about the host.
         let remove_host_files = r#"--customize-hook=rm -f "$1/etc/hostname" "$1/etc/resolv.conf""#;
         let mut bootstrap = Command::new("mmdebstrap");
-        bootstrap.args(OPTIONS).args([remove_host_files, &suite]).arg(&partial);
+        bootstrap.args(*options).args([remove_host_files, suite]).arg(&partial);
         run_step(progress, "Bootstrapping Debian", Amount::Unknown, bootstrap)?;
 
         fs::File::open(&partial).and_then(|file| file.sync_all()).cannot("keep the Debian layer")?;
@@ -55,7 +92,11 @@ pub fn make(packages: &Packages<'_>, progress: &dyn Progress) -> Result<(PathBuf
     }
     Ok((
         layer,
-        RunConfig { cmd: vec!["bash".into()], env: ENV.map(Into::into).into(), ..RunConfig::default() },
+        RunConfig {
+            cmd: vec!["bash".into()],
+            env: env.iter().map(ToString::to_string).collect(),
+            ..RunConfig::default()
+        },
     ))
 }
 
@@ -66,7 +107,7 @@ pub fn is_outdated(image: &Image) -> bool {
 }
 
 /// The release to bootstrap. A Debian host uses its own, since it is sure to have the keys for that.
-fn suite() -> String {
+fn host_suite() -> String {
     let release = fs::read_to_string("/etc/os-release").unwrap_or_default();
     let field =
         |name| release.lines().find_map(|line| line.strip_prefix(name)).map(|value| value.trim_matches('"'));

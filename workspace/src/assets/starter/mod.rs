@@ -6,7 +6,7 @@ mod debian;
 use std::str::FromStr;
 
 use base::{Progress, ScratchFolder};
-use rootfs::{ImageRef, Pull, Store};
+use rootfs::{Image, ImageRef, Pull, Store};
 
 use super::embedded::embedded_busybox;
 use super::image_info::ImageInfo;
@@ -14,6 +14,9 @@ use super::packages::Packages;
 use crate::error::Cannot;
 use crate::state::StateDir;
 use crate::{Error, Result};
+
+/// The same release of Docker as Debian 13 has.
+const PULLED_BUILDER: &str = "docker.io/library/docker:26.1.4-dind";
 
 /// An image made from the distribution's packages.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,6 +26,8 @@ pub enum StarterImage {
     Busybox,
     /// Debian with apt, Python and git.
     Debian,
+    /// Debian with Docker, compose, buildx and git.
+    Docker,
 }
 
 impl StarterImage {
@@ -31,6 +36,7 @@ impl StarterImage {
         match self {
             Self::Busybox => "local/busybox",
             Self::Debian => "local/debian",
+            Self::Docker => "local/docker",
         }
     }
 }
@@ -42,7 +48,10 @@ impl FromStr for StarterImage {
         match name.to_ascii_lowercase().trim_start_matches("local/") {
             "busybox" => Ok(Self::Busybox),
             "debian" => Ok(Self::Debian),
-            _ => Err(Error::invalid("the starter images are busybox and debian", "Name one of them.")),
+            "docker" => Ok(Self::Docker),
+            _ => {
+                Err(Error::invalid("the starter images are busybox, debian and docker", "Name one of them."))
+            }
         }
     }
 }
@@ -68,6 +77,18 @@ impl StarterImages<'_> {
         Ok(())
     }
 
+    /// The image that builds run in: `local/docker`, or Docker's own image on a host that cannot make that.
+    pub fn provide_builder(&self) -> Result<Image> {
+        let own = StarterImage::Docker.name().parse()?;
+        if !self.store.has(&own)? {
+            if !debian::can_bootstrap() {
+                return Ok(self.store.get(&PULLED_BUILDER.parse()?, Pull::Missing)?);
+            }
+            self.provide(StarterImage::Docker, &Packages::new(self.progress, false))?;
+        }
+        Ok(self.store.get(&ImageRef::Named(own), Pull::Never)?)
+    }
+
     pub fn provide(&self, image: StarterImage, packages: &Packages<'_>) -> Result<ImageInfo> {
         let name = image.name().parse()?;
         let progress = self.progress;
@@ -83,7 +104,8 @@ impl StarterImages<'_> {
 
         let (layer, config) = match image {
             StarterImage::Busybox => busybox::make(scratch.path(), packages)?,
-            StarterImage::Debian => debian::make(packages, progress)?,
+            StarterImage::Debian => debian::make(&debian::general(), packages, progress)?,
+            StarterImage::Docker => debian::make(&debian::docker(), packages, progress)?,
         };
         Ok(ImageInfo::of(self.store.import(&layer, config, &name)?))
     }

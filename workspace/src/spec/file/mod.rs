@@ -98,8 +98,8 @@ impl Spec {
         if !self.commands_given(&[]).is_empty() || self.entrypoint.is_some() {
             (file.entrypoint, file.entrypoint_is_line) = (None, false);
         }
-        if self.image.is_some() || self.rootfs.is_some() {
-            (file.image, file.rootfs) = (None, None);
+        if self.has_base() {
+            (file.image, file.build, file.rootfs) = (None, None, None);
         }
         // A file may be a stranger's, so it cannot give back what the caller has taken away.
         let SecurityOptions { security, read_only, cap_drop, .. } = &self.security_options;

@@ -58,7 +58,7 @@ pub fn run(
     let phase_began = Instant::now();
     let Launch { lifetime, resources, stop_signal, .. } = launch;
     let runs_workload = launch.configuration.runs_workload;
-    let grows_disk = launch.configuration.grow_to.is_some();
+    let has_slow_steps = launch.configuration.grow_to.is_some() || launch.configuration.dockerd.is_some();
     let log = launch.log.take().map(|log| File::from(log.0));
     let logs_to_file = log.is_some_and(|log| log.metadata().is_ok_and(|found| found.is_file()));
 
@@ -71,7 +71,7 @@ pub fn run(
         Lifetime::Detached => events::from_signals(sender.clone())?,
         _ => events::from_caller(caller.clone(), sender.clone())?,
     }
-    state.begin_boot(Instant::now(), boot_resources.warm_snapshot.is_some() && !grows_disk);
+    state.begin_boot(Instant::now(), boot_resources.warm_snapshot.is_some() && !has_slow_steps);
 
     let mut event_loop = EventLoop {
         caller,

@@ -1,0 +1,65 @@
+//! Gives container engines plain ext4 for their layers, since overlayfs cannot be its own upper layer.
+//!
+//! The folders are on the writable disk, beside the root's upper layer. They are saved and forked with that disk,
+//! and like volumes they are left out of a committed image.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::{fs, io};
+
+use rustix::fs::CWD;
+use rustix::mount::{MoveMountFlags, move_mount};
+
+use super::{ENGINES, Engine};
+use crate::root;
+
+/// The folder of the writable disk that holds every engine's storage.
+const STORAGE_DIR: &str = "containers";
+
+fn on_disk(name: &str) -> Option<PathBuf> {
+    Some(root::writable_disk()?.join(STORAGE_DIR).join(name))
+}
+
+/// Whether this engine has been prepared for, in this boot or an earlier one.
+pub fn was_provided(engine: &Engine) -> bool {
+    engine.storage.iter().filter_map(|(_, name)| on_disk(name)).any(|folder| folder.exists())
+}
+
+/// At boot, mounts what an earlier boot has stored, so that copies reach it too.
+pub fn mount_existing_storage() {
+    for engine in ENGINES.iter().filter(|engine| was_provided(engine)) {
+        // `/run` is on the disk. A process ID from the last boot would keep the engine from starting.
+        for name in engine.runtime_files {
+            for path in ["/run", "/var/run"].map(|folder| Path::new(folder).join(name)) {
+                let _ = fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path));
+            }
+        }
+        provide(engine);
+    }
+}
+
+/// If this fails, the engine falls back to a slower driver, or says what is wrong.
+pub fn provide(engine: &Engine) {
+    static MOUNTING: Mutex<()> = Mutex::new(());
+    let _mounting = MOUNTING.lock().unwrap_or_else(PoisonError::into_inner);
+    for (mountpoint, name) in engine.storage {
+        if let Some(source) = on_disk(name) {
+            let _ = mount(&source, mountpoint);
+        }
+    }
+}
+
+/// Leaves alone a folder that is on a volume or already mounted, or that has files which the mount would hide.
+fn mount(source: &Path, mountpoint: &str) -> io::Result<()> {
+    fs::create_dir_all(source)?;
+    fs::create_dir_all(mountpoint)?;
+    let is_on_root = fs::metadata(mountpoint)?.dev() == fs::metadata("/")?.dev();
+    let is_unused = fs::read_dir(source)?.next().is_none();
+    if !is_on_root || is_unused && fs::read_dir(mountpoint)?.next().is_some() {
+        return Ok(());
+    }
+
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+    Ok(move_mount(root::detached_copy(source)?, "", CWD, mountpoint, flags)?)
+}
