@@ -98,6 +98,7 @@ pub fn enter(configuration: &Configuration, disks: &Disks) -> Result<()> {
     let _ = symlink("/proc/mounts", "/etc/mtab");
 
     space::track("/", DiskKind::Managed);
+    containers::remove_runtime_files();
     volumes::mount_all(volumes, configuration)?;
     containers::mount_existing_storage();
     Ok(())

@@ -323,3 +323,27 @@ def test_trust_lifts_every_limit_and_cannot_be_mixed_with_one(sandbox, serve):
     assert rehearse(server, env_file=[sandbox.write("env", "A=1\n")])["dry_run"]
     mixed = subprocess.run([PROGRAM, "serve", "mcp", "--trust-callers", "--allow-path", "."], capture_output=True)
     assert mixed.returncode == 1 and b"one or the other" in mixed.stderr
+
+
+def test_a_build_keeps_within_the_limits(sandbox, serve):
+    for name in ["open/Dockerfile", "closed/Dockerfile"]:
+        sandbox.write(name, "FROM scratch")
+    allowed, closed = str(sandbox.path / "open"), str(sandbox.path / "closed")
+    server = serve("--allow-path", "open")
+    for fields, words in [
+        ({"context": closed}, "--allow-path"),
+        ({"file": f"{closed}/Dockerfile"}, "--allow-path"),
+        ({"ca_cert": [f"{closed}/Dockerfile"]}, "--allow-path"),
+        ({"tag": ["local/docker"]}, "local/builds/"),
+        ({"build_arg": ["HOME"]}, "from the host"),
+        ({"secret": [f"id=a,src={allowed}/Dockerfile"]}, "--allow-secret"),
+        ({"secret": ["id=HOME"]}, "--allow-secret"),
+        ({"egress_allow": ["127.0.0.1:9"]}, "--egress-allow"),
+    ]:
+        with refused("policy_denied", words):
+            server.call("images_build", **({"context": allowed} | fields))
+    with refused("policy_denied", "--allow-path"):
+        rehearse(server, image=None, build=closed)
+    assert rehearse(server, image=None, build=allowed)["image"].startswith("local/builds/")
+    with refused("policy_denied", "--security"):
+        serve("--allow-path", "open", "--security", "moderate").call("images_build", context=allowed)

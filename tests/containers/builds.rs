@@ -13,6 +13,13 @@ fn names(sandbox: &Sandbox) -> String {
         .join(" ")
 }
 
+/// The message of a build that failed, which follows the builder's output.
+fn error_of(build: &Finished) -> String {
+    build.exited(1);
+    let report: serde_json::Value = serde_json::from_str(build.stderr.lines().last().unwrap()).unwrap();
+    report["error"]["message"].as_str().unwrap().into()
+}
+
 fn cached_steps(build: &Finished) -> usize {
     build.exited(0);
     build.stderr.matches(" CACHED\n").count()
@@ -54,7 +61,8 @@ fn a_build_keeps_to_its_context_and_its_rules_and_is_cached() {
         lab.seen();
         sandbox.write("app/Dockerfile", format!("{steps}RUN cat /app/main && false\r\n"));
         sandbox.write("app/main", "two\n");
-        build().failed(1, &["microagent: Dockerfile:9: process", "exit code: 1\n  ", " two\n"]);
+        let error = error_of(&build());
+        assert!(error.starts_with("Dockerfile:9: process") && error.ends_with(" two"), "{error}");
         assert_eq!(lab.seen(), [""; 0], "the step that fetches was not cached");
         assert_eq!(sandbox.cli("run local/app cat /app/main").ok(), "one\n");
 
@@ -77,6 +85,9 @@ fn bad_input_is_refused_before_any_guest_boots() {
     sandbox.write("app/.dockerignore", "a\n[b\n");
     sandbox.cli("build -f private app").failed(1, &[".dockerignore:2"]);
     sandbox.cli("build -f private --secret id=a,src=b,env=C app").failed(1, &["exactly one source"]);
+    sandbox
+        .cli("build -f private --secret id=a,src=app/.dockerignore app")
+        .failed(1, &["is a secret's file"]);
     let secret = "--secret KEY=env:PATH --secret-host KEY=a.example";
     let leak = format!("create w --build '{{context: app, dockerfile: file, args: [PATH]}}' {secret}");
     sandbox.cli(&leak).failed(1, &["both a secret and a variable"]);
@@ -101,13 +112,8 @@ fn a_failed_build_names_its_line_and_leaves_no_image() {
         ("FROM scratch\nCOPY absolute/private /\n", ["Dockerfile:2: ", "not found"]),
     ] {
         sandbox.write("app/Dockerfile", dockerfile);
-        let build = sandbox.cli("build -t local/app --cpus 1 app");
-        let error = build.stderr.rsplit_once("microagent: ").unwrap().1;
-        assert!(
-            build.code == 1 && error.starts_with(words[0]) && error.contains(words[1]),
-            "{}",
-            build.stderr
-        );
+        let error = error_of(&sandbox.cli("build -t local/app --cpus 1 app"));
+        assert!(error.starts_with(words[0]) && error.contains(words[1]), "{error}");
     }
     assert_eq!(names(&sandbox), before);
 }

@@ -27,7 +27,7 @@ services:
         cd /usr/lib/postgresql/*/bin
         rm -f /tmp/data/postmaster.pid
         [ -d /tmp/data ] || ./initdb --no-sync /tmp/data
-        exec ./postgres -D /tmp/data -h '*' -c hba_file=/tmp/hba -c jit=off
+        exec ./postgres -D /tmp/data -h '*' -k /tmp -c hba_file=/tmp/hba -c jit=off
   web:
     image: app
     pull_policy: never

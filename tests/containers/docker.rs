@@ -41,7 +41,7 @@ fn plain_dockerd_works_and_its_containers_outlast_a_restart_but_not_a_commit() {
     sandbox.cli("create w --image local/docker --service dockerd").json(0);
     sandbox.cli("start w").json(0);
     let wait = "until docker info > /dev/null 2>&1; do sleep 1; done";
-    sandbox.ask("w", wait);
+    assert_eq!(sandbox.inside(wait).code, 0, "{}", sandbox.cli("logs w").exited(0));
     load_busybox(&sandbox, "docker");
     let limits = "--memory 64m --cpus 0.5 --cpuset-cpus 0 --pids-limit 50";
     sandbox.ask("w", &format!("docker run -d --name one --restart always {limits} local/busybox sleep 9999"));

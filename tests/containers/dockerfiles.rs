@@ -76,9 +76,10 @@ fn every_dockerfile_gives_the_same_tree_and_configuration_as_docker() {
             let json =
                 sandbox.on_host(&format!("skopeo inspect --config --raw docker-archive:{archive}.tar"));
             let config: Value = serde_json::from_str(&json).unwrap();
-            let steps = Vec::from_iter(
-                config["history"].as_array().unwrap().iter().map(|step| step["created_by"].clone()),
-            );
+            // Each of Docker's stores makes up a history of its own for a base image that has none.
+            let history = config["history"].as_array().unwrap().iter();
+            let own_steps = history.filter(|step| step["comment"] == "buildkit.dockerfile.v0");
+            let steps = Vec::from_iter(own_steps.map(|step| step["created_by"].clone()));
             (config["config"].clone(), config["architecture"].clone(), steps)
         });
         assert_eq!(ours, direct, "{name}");

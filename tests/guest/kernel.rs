@@ -67,7 +67,10 @@ fn a_process_in_a_cgroup_of_its_own_is_still_killed_at_the_timeout() {
 
 #[test]
 fn an_engine_gets_ext4_for_its_storage_and_no_files_from_the_last_boot() {
-    let sandbox = Sandbox::with_workspace("");
+    let sandbox = Sandbox::ready();
+    sandbox.write("folder/mine", "");
+    sandbox.create("w", "-v folder:/run/docker");
+    sandbox.cli("start w").json(0);
     let kind = "awk '$2 == \"/var/lib/docker\" { print $3 }' /proc/mounts";
     assert_eq!(sandbox.ask("w", kind), "");
     let install = format!(
@@ -76,7 +79,10 @@ fn an_engine_gets_ext4_for_its_storage_and_no_files_from_the_last_boot() {
     sandbox.ask("w", &format!("{install}; echo layer > /var/lib/docker/kept; echo 7 > /run/docker.pid"));
 
     sandbox.cli("restart w").json(0);
-    assert_eq!(sandbox.ask("w", &format!("{kind}; cat /var/lib/docker/kept; ls /run")), "ext4\nlayer");
+    assert_eq!(
+        sandbox.ask("w", &format!("{kind}; cat /var/lib/docker/kept; ls /run/*")),
+        "ext4\nlayer\nmine"
+    );
 }
 
 #[test]
@@ -107,6 +113,10 @@ fn the_kernel_of_an_earlier_release_is_replaced_and_a_users_own_is_not() {
 
     old["configuration"] = json!(base::Digest::of("an earlier configuration"));
     fs::write(&record, old.to_string()).unwrap();
+    if std::env::var_os("MICROAGENT_UNDER_TEST").is_none() {
+        assert!(sandbox.cli("doctor").exited(0).contains("earlier release"));
+        assert_eq!(default(), old, "doctor builds nothing");
+    }
     sandbox.cli("start w").json(0);
     // A nested host has nothing to build a kernel with, and then the old one must still boot.
     let can_provide = which::which("apt-get").is_ok() || std::env::var_os("MICROAGENT_UNDER_TEST").is_some();

@@ -8,7 +8,7 @@ mod trust;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-pub use self::storage::mount_existing_storage;
+pub use self::storage::{mount_existing_storage, remove_runtime_files};
 use crate::cgroup;
 
 /// Where packages and static builds put these programs.

@@ -26,17 +26,19 @@ pub fn was_provided(engine: &Engine) -> bool {
     engine.storage.iter().filter_map(|(_, name)| on_disk(name)).any(|folder| folder.exists())
 }
 
+/// `/run` is on the disk, and a process ID from the last boot would keep an engine from starting. This must come
+/// before any volume is mounted.
+pub fn remove_runtime_files() {
+    for name in ENGINES.iter().filter(|engine| was_provided(engine)).flat_map(|engine| engine.runtime_files) {
+        for path in ["/run", "/var/run"].map(|folder| Path::new(folder).join(name)) {
+            let _ = fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path));
+        }
+    }
+}
+
 /// At boot, mounts what an earlier boot has stored, so that copies reach it too.
 pub fn mount_existing_storage() {
-    for engine in ENGINES.iter().filter(|engine| was_provided(engine)) {
-        // `/run` is on the disk. A process ID from the last boot would keep the engine from starting.
-        for name in engine.runtime_files {
-            for path in ["/run", "/var/run"].map(|folder| Path::new(folder).join(name)) {
-                let _ = fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path));
-            }
-        }
-        provide(engine);
-    }
+    ENGINES.iter().filter(|engine| was_provided(engine)).for_each(provide);
 }
 
 /// If this fails, the engine falls back to a slower driver, or says what is wrong.

@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::{self, Read};
 
 use base::Digest;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::{Image, Listed, Store};
@@ -56,6 +58,23 @@ impl Store<'_> {
     /// Opens a blob of an image that the caller holds.
     pub fn open_blob(&self, blob: Digest) -> Result<File> {
         File::open(self.blob_path(blob)).map_err(|_| Error::DamagedBlob(blob))
+    }
+
+    /// Whether `image` has `ONBUILD` instructions.
+    pub fn has_build_triggers(&self, image: &Image) -> bool {
+        #[derive(Deserialize)]
+        struct Configuration {
+            config: Option<Triggers>,
+        }
+        #[derive(Deserialize)]
+        struct Triggers {
+            #[serde(rename = "OnBuild")]
+            instructions: Option<Vec<IgnoredAny>>,
+        }
+
+        let json = self.document(image.manifest.config.digest).unwrap_or_default();
+        let parsed = serde_json::from_slice::<Configuration>(&json).ok();
+        parsed.and_then(|parsed| parsed.config?.instructions).is_some_and(|list| !list.is_empty())
     }
 
     /// Adds the image whose manifest or index is `root`, with every check that a pulled one gets.

@@ -50,7 +50,7 @@ impl Host {
     /// kernel. If the spec has files or setup lines, a guest boots to apply them.
     pub fn create(&self, spec: &Spec) -> Result<Workspace> {
         let mut plan = Plan::new(self.context.plan_context(), spec, &[], PlanKind::Workspace)?;
-        self.context.build_for(&mut plan)?;
+        self.context.build_for(&mut plan, None)?;
         self.context.create(&plan)?;
         self.workspace(&plan.name)
     }

@@ -109,10 +109,16 @@ impl Host {
     /// It builds nothing, and installs only what is embedded in this program.
     pub fn doctor(&self) -> Diagnosis {
         let selected = SelectedBackend::select(self.context.backend);
-        let unpacked = embedded_kernel().map(|_| self.context.kernels().open_to_boot(None)).transpose();
-        let kernel = unpacked
-            .and_then(|_| self.verify_kernel(None, None))
-            .map(|kernel| format!("SHA-256 {}, as recorded", kernel.sha256));
+        let kernels = self.context.kernels();
+        let unpacked = embedded_kernel().map(|_| {
+            kernels.upgrade_if_outdated();
+            kernels.open_to_boot(None)
+        });
+        let verified = unpacked.transpose().and_then(|_| self.verify_kernel(None, None));
+        // A guest that is given this kernel by its path does not replace it first.
+        let outdated =
+            verified.as_ref().ok().filter(|_| kernels.is_outdated()).map(|kernel| kernel.path.clone());
+        let kernel = verified.map(|kernel| format!("SHA-256 {}, as recorded", kernel.sha256));
         let image = self.check_starter_image();
         let has_image = image.is_ok();
         let mut findings = vec![
@@ -121,10 +127,16 @@ impl Host {
             Finding::new("image", image, Verdict::Degraded),
         ];
 
+        if outdated.is_some() {
+            let message = "the kernel is from an earlier release, and cannot run containers";
+            let error = Error::new(ErrorKind::Unsupported, message, "Run `microagent setup`.");
+            findings.push(Finding::new("kernel", Err(error), Verdict::Degraded));
+        }
+
         if has_image && findings.iter().all(|finding| finding.verdict != Verdict::Failed) {
             let mut trusted = self.clone();
             trusted.context.policy = Policy::default();
-            let booted = trusted.test_boot().map(|run| {
+            let booted = trusted.test_boot(outdated).map(|run| {
                 let time: std::time::Duration = run.phases.iter().map(|(_, time)| *time).sum();
                 format!("a guest ran a command in {} ms", time.as_millis())
             });

@@ -101,7 +101,7 @@ impl Host {
         let mut plan = Plan::new(self.context.plan_context(), spec, &exec.argv, PlanKind::Run)?;
         let exec = &exec.within(&self.context.policy, &*self.context.progress)?;
         let artifacts_dir = check_run(&plan, exec)?;
-        self.context.build_for(&mut plan)?;
+        self.context.build_for(&mut plan, exec.timeout.map(|time| time.0))?;
 
         let mut draft = self.context.draft(&plan, true)?;
         let image = draft

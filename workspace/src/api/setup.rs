@@ -1,5 +1,7 @@
 //! Gets a new host ready: system packages, the kernel, and starter images. It needs no registry.
 
+use std::path::PathBuf;
+
 use base::Amount;
 use clap::Args;
 use serde::Serialize;
@@ -67,14 +69,14 @@ impl Host {
             .map(|image| self.context.starter_images().provide(image, &packages))
             .collect::<Result<_>>()?;
 
-        let Summary { backend, isolation, .. } = self.test_boot()?;
+        let Summary { backend, isolation, .. } = self.test_boot(None)?;
         Ok(SetupReport { backend, isolation, kernel, images })
     }
 
     /// Boots busybox, and checks that a command's output comes back.
-    pub(crate) fn test_boot(&self) -> Result<Summary> {
+    pub(crate) fn test_boot(&self, kernel: Option<PathBuf>) -> Result<Summary> {
         let _task = self.context.progress.begin("Booting a guest", Amount::Unknown);
-        let spec = Spec::new(StarterImage::Busybox.name()).profile(Profile::Tiny);
+        let spec = Spec { kernel, ..Spec::new(StarterImage::Busybox.name()).profile(Profile::Tiny) };
         let output =
             self.run(&spec, &Exec::new(["echo", "ready"]).timeout(std::time::Duration::from_secs(120)))?;
         if output.stdout.bytes != b"ready\n" {

@@ -1,6 +1,7 @@
 //! Runs BuildKit, which is part of Docker's daemon, and finds its result.
 
 use std::io::{self, Read};
+use std::time::Duration;
 
 use base::Digest;
 use protocol::control::SECRETS_DIR;
@@ -10,12 +11,17 @@ use super::BuilderVm;
 use super::image_names::{self, HOST, PORT};
 use super::inputs::{CONTEXT, DOCKERFILE_FOLDER, Inputs, MOUNTPOINT};
 use super::report::Report;
-use crate::config::{Exec, Text};
+use crate::config::{Exec, NetworkMode, Text};
 use crate::error::{Cannot, RUN_DOCTOR};
 use crate::guest::{Agent, Process};
 use crate::launch::Context;
 use crate::spec::BuildPlan;
 use crate::{Error, Result};
+
+/// How much of one context's cache is kept after a build.
+pub const KEPT_BYTES: u64 = 10 << 30;
+
+const PRUNE_TIMEOUT: Duration = Duration::from_secs(600);
 
 const DAEMON_SETTINGS: &str = "daemon.json";
 const SOURCE_POLICY: &str = "policy.json";
@@ -33,7 +39,8 @@ pub fn settings_files() -> [(&'static str, String); 2] {
         // Only with this does Docker keep an image as OCI blobs.
         "features": { "containerd-snapshotter": true },
         "insecure-registries": [format!("{HOST}:{PORT}")],
-        "builder": { "gc": { "enabled": true, "defaultKeepStorage": "10GB" } },
+        // The collector could delete the result's layers while we read them, so `prune` is called afterwards.
+        "builder": { "gc": { "enabled": false } },
     });
     [(DAEMON_SETTINGS, daemon.to_string()), (SOURCE_POLICY, image_names::source_policy().to_string())]
 }
@@ -44,11 +51,11 @@ pub fn daemon_argv() -> Vec<Text> {
 
 /// Builds the image, shows each line of output, and returns the digest of its manifest.
 pub fn run(context: &Context, vm: &BuilderVm, plan: &BuildPlan, inputs: &Inputs) -> Result<Digest> {
-    let exec =
-        Exec::default().env("EXPERIMENTAL_BUILDKIT_SOURCE_POLICY", format!("{MOUNTPOINT}/{SOURCE_POLICY}"));
-    let argv: Vec<Text> = client_argv(plan, inputs).into_iter().map(Into::into).collect();
-    let command = vm.definition.command(vm.folder.name(), &argv, &exec, &*context.progress)?;
-    let mut process = Process::start(vm.guest.clone(), &command, &exec, context.cancel.as_ref())?;
+    let argv = client_argv(plan, inputs);
+    let exec = Exec::default()
+        .env("EXPERIMENTAL_BUILDKIT_SOURCE_POLICY", format!("{MOUNTPOINT}/{SOURCE_POLICY}"))
+        .timeout(plan.timeout.unwrap_or_default());
+    let mut process = start(context, vm, argv.iter().map(String::as_str), &exec)?;
 
     let mut report = Report::new(&inputs.dockerfile.name, &*context.progress);
     while let Some((_, bytes)) = process.read() {
@@ -67,6 +74,23 @@ pub fn run(context: &Context, vm: &BuilderVm, plan: &BuildPlan, inputs: &Inputs)
     digest.ok_or_else(|| Error::invalid("the builder did not say which image it made", RUN_DOCTOR))
 }
 
+/// Removes the steps that were used longest ago. If this fails, the limit on all caches still holds.
+pub fn prune(context: &Context, vm: &BuilderVm) {
+    let argv = ["docker", "buildx", "prune", "--all", "--force", &format!("--keep-storage={KEPT_BYTES}")];
+    let _ = start(context, vm, argv, &Exec::default().timeout(PRUNE_TIMEOUT)).and_then(Process::wait);
+}
+
+fn start<'a>(
+    context: &Context,
+    vm: &BuilderVm,
+    argv: impl IntoIterator<Item = &'a str>,
+    exec: &Exec,
+) -> Result<Process> {
+    let argv: Vec<Text> = argv.into_iter().map(Into::into).collect();
+    let command = vm.definition.command(vm.folder.name(), &argv, exec, &*context.progress)?;
+    Process::start(vm.guest.clone(), &command, exec, context.cancel.as_ref())
+}
+
 fn client_argv(plan: &BuildPlan, inputs: &Inputs) -> Vec<String> {
     let mut argv = vec![
         "docker".into(),
@@ -74,7 +98,7 @@ fn client_argv(plan: &BuildPlan, inputs: &Inputs) -> Vec<String> {
         "build".into(),
         "--progress=plain".into(),
         "--provenance=false".into(),
-        // Docker would unpack an image that it stores. The record of the build keeps the blobs.
+        // Docker would unpack an image that it stores. The cache and the record of the build keep the blobs.
         "--output=type=image,store=false".into(),
         format!("--metadata-file={METADATA}"),
         format!("--file={MOUNTPOINT}/{DOCKERFILE_FOLDER}/{}", inputs.dockerfile.name),
@@ -83,6 +107,8 @@ fn client_argv(plan: &BuildPlan, inputs: &Inputs) -> Vec<String> {
     argv.extend(plan.args.iter().map(|arg| format!("--build-arg={arg}")));
     argv.extend(plan.target.iter().map(|stage| format!("--target={stage}")));
     argv.extend(plan.no_cache.then(|| "--no-cache".into()));
+    let is_isolated = plan.builder.connectivity.mode == NetworkMode::Isolated;
+    argv.extend(is_isolated.then(|| "--network=none".into()));
     for secret in &plan.builder.connectivity.secrets {
         argv.push(format!("--secret=id={0},src={SECRETS_DIR}/{0}", secret.name));
     }

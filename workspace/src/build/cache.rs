@@ -10,7 +10,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use base::{Amount, Digest, ScratchFolder, versioned};
 use serde::{Deserialize, Serialize};
@@ -23,6 +23,8 @@ use crate::vm::open_idle_disk;
 
 /// Past this in all, the caches that were used longest ago are removed.
 const MAX_BYTES: u64 = 20 << 30;
+
+const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 const DISK: &str = "disk.ext4";
 const LAST_BUILD: &str = "last.json";
@@ -47,17 +49,20 @@ fn caches_dir(state: &StateDir) -> PathBuf {
 impl Cache {
     /// Waits for any other build of this context. `builder` is the hash of the image that the disk lies over.
     pub fn lock(context: &Context, folder: &Path, builder: Digest) -> Result<Self> {
-        let is_for_callers = context.policy.limits().is_some();
-        let key = Digest::of(format!("{:?}", (folder, builder.hex(), is_for_callers)));
+        // A cache can hold what was made with secrets or addresses that narrower limits do not allow.
+        let limits = context.policy.limits().map(ToString::to_string);
+        let key = Digest::of(format!("{:?}", (folder, builder.hex(), limits)));
         let folder = caches_dir(&context.state).join(key.hex());
 
-        let scratch = match ScratchFolder::try_acquire(&folder).cannot("open the build cache")? {
-            Some(scratch) => scratch,
-            None => {
-                let _task =
-                    context.progress.begin("Waiting for another build of this context", Amount::Unknown);
-                ScratchFolder::acquire(&folder).cannot("open the build cache")?
+        let mut waiting = None;
+        let scratch = loop {
+            if let Some(scratch) = ScratchFolder::try_acquire(&folder).cannot("open the build cache")? {
+                break scratch;
             }
+            let label = "Waiting for another build of this context";
+            waiting.get_or_insert_with(|| context.progress.begin(label, Amount::Unknown));
+            context.check_not_cancelled()?;
+            std::thread::sleep(LOCK_RETRY_INTERVAL);
         };
         let lock = scratch.into_lock_file();
         let _ = lock.set_modified(SystemTime::now());
@@ -71,6 +76,10 @@ impl Cache {
         let (kept, replaced) = if is_usable { (&*cached, blank) } else { (blank, &*cached) };
         let _ = fs::remove_file(replaced);
         fs::hard_link(kept, replaced).cannot("open the build cache")
+    }
+
+    pub fn bytes(&self) -> u64 {
+        bytes_in(&self.folder)
     }
 
     pub fn last_build(&self) -> Option<LastBuild> {
@@ -106,10 +115,13 @@ pub fn clear_caches(state: &StateDir) -> u64 {
     trim(&caches_dir(state), 0)
 }
 
+fn bytes_in(cache: &Path) -> u64 {
+    cache.join(DISK).metadata().map_or(0, |disk| disk.blocks() * 512)
+}
+
 fn trim(parent: &Path, max_bytes: u64) -> u64 {
     let describe = |entry: fs::DirEntry| {
-        let bytes = entry.path().join(DISK).metadata().map_or(0, |disk| disk.blocks() * 512);
-        Some((entry.metadata().ok()?.modified().ok()?, bytes, entry.path()))
+        Some((entry.metadata().ok()?.modified().ok()?, bytes_in(&entry.path()), entry.path()))
     };
     let mut caches: Vec<_> =
         fs::read_dir(parent).into_iter().flatten().flatten().filter_map(describe).collect();
@@ -129,7 +141,7 @@ fn trim(parent: &Path, max_bytes: u64) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use std::time::{Duration, UNIX_EPOCH};
+    use std::time::UNIX_EPOCH;
 
     use super::*;
 

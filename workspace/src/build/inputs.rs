@@ -2,8 +2,7 @@
 //!
 //! No symlink is followed. One that leads out of the context is copied as a link, and leads nowhere in the builder.
 
-use std::collections::HashSet;
-use std::fs::{self, Metadata};
+use std::fs::{self, File, Metadata};
 use std::io::{self, Read};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
@@ -15,7 +14,7 @@ use rootfs::{FolderEntry, FolderEntryKind, FolderError};
 
 use super::dockerfile::Dockerfile;
 use super::dockerignore::Dockerignore;
-use crate::launch::Context;
+use super::withheld::Withheld;
 use crate::spec::BuildPlan;
 use crate::sync::HostTree;
 use crate::{Error, Result};
@@ -46,15 +45,19 @@ struct ContextFile {
 }
 
 impl Inputs {
-    /// Whatever is at the `withheld` paths is left out, under any name that it has.
-    pub fn gather(context: &Context, plan: &BuildPlan, withheld: &[&Path]) -> Result<Self> {
+    pub fn gather(
+        dockerfile: Dockerfile,
+        plan: &BuildPlan,
+        withheld: &Withheld,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
         let now = UNIX_EPOCH.elapsed().map_or(0, |now| now.as_secs() as i64);
-        let dockerfile = Dockerfile::read(context, plan)?;
-        let (name, text) = dockerfile.ignore.clone().unwrap_or_default();
-        let files = list(&plan.context, &Dockerignore::parse(&name, &text)?, withheld, &*context.progress)?;
+        let files = list(&plan.context, &dockerfile.ignore, withheld, progress)?;
 
-        let secrets: Vec<_> = plan.builder.connectivity.secrets.iter().map(|secret| &secret.name).collect();
-        let mut state = format!("{:?}", (&dockerfile.text, text, &plan.args, &plan.target, secrets));
+        let network = &plan.builder.connectivity;
+        let secrets: Vec<_> = network.secrets.iter().map(|secret| &secret.name).collect();
+        let settings = (&plan.args, &plan.target, network.mode, secrets);
+        let mut state = format!("{:?}", (&dockerfile.text, &dockerfile.ignore_text, settings));
         for ContextFile { path, metadata, .. } in &files {
             let times = [metadata.mtime(), metadata.mtime_nsec(), metadata.ctime(), metadata.ctime_nsec()];
             state += &format!("{:?}", (path, metadata.ino(), metadata.mode(), metadata.len(), times));
@@ -80,10 +83,9 @@ impl Inputs {
         entries.push(generated(Some(0), DOCKERFILE_FOLDER, FolderEntryKind::Folder));
 
         // BuildKit applies the patterns too, and prefers a file that is named for the Dockerfile.
-        let Dockerfile { name, text, ignore } = &self.dockerfile;
+        let Dockerfile { name, text, ignore_text, .. } = &self.dockerfile;
         let mut texts = vec![(dockerfile_folder, name.clone(), text)];
-        texts
-            .extend(ignore.iter().map(|(_, text)| (dockerfile_folder, format!("{name}.dockerignore"), text)));
+        texts.push((dockerfile_folder, format!("{name}.dockerignore"), ignore_text));
         texts.extend(settings.iter().map(|(name, text)| (0, name.to_string(), text)));
         let first_text = entries.len();
         for (parent, name, text) in &texts {
@@ -93,7 +95,7 @@ impl Inputs {
         let open = |index: usize| -> io::Result<Box<dyn Read>> {
             Ok(match index.checked_sub(first_text) {
                 Some(index) => Box::new(texts[index].2.as_bytes()),
-                None => Box::new(HostTree::open_file(&self.files[index - 1].path)?),
+                None => Box::new(self.files[index - 1].open()?),
             })
         };
         rootfs::write_folder(&entries, open, disk, None, progress).map(drop).map_err(|error| match error {
@@ -107,6 +109,16 @@ impl Inputs {
 }
 
 impl ContextFile {
+    /// Its length on the disk is already fixed, so a file that has changed would be cut short.
+    fn open(&self) -> io::Result<File> {
+        let file = HostTree::open_file(&self.path)?;
+        let stamp = |file: &Metadata| (file.ino(), file.len(), file.mtime(), file.mtime_nsec());
+        if stamp(&file.metadata()?) != stamp(&self.metadata) {
+            return Err(io::Error::other("it changed while the context was being copied"));
+        }
+        Ok(file)
+    }
+
     fn entry(&self) -> io::Result<FolderEntry> {
         let Self { path, parent, metadata } = self;
         let kind = if metadata.is_symlink() {
@@ -139,22 +151,23 @@ fn generated(parent: Option<usize>, name: &str, kind: FolderEntryKind) -> Folder
 fn list(
     top: &Path,
     ignore: &Dockerignore,
-    withheld: &[&Path],
+    withheld: &Withheld,
     progress: &dyn Progress,
 ) -> Result<Vec<ContextFile>> {
-    let identity = |metadata: &Metadata| (metadata.dev(), metadata.ino());
-    let withheld: HashSet<_> =
-        withheld.iter().filter_map(|path| path.metadata().ok()).map(|found| identity(&found)).collect();
-
     let (mut files, mut total_len) = (Vec::new(), 0u64);
     // For each folder above the current entry: its index in `files`, and the pattern that decided for it.
     let mut above: Vec<(usize, Option<usize>)> = Vec::new();
     let mut walk = walkdir::WalkDir::new(top).sort_by_file_name().into_iter();
     while let Some(entry) = walk.next() {
-        let entry = entry.map_err(|error| {
-            let path = PathBuf::from(error.path().unwrap_or(top));
-            unreadable(&path, &error.into())
-        })?;
+        let entry = match entry {
+            Ok(entry) => entry,
+            // An ignored folder is entered only in case an exception names something in it.
+            Err(_) if above.last().is_some_and(|(_, decision)| ignore.excludes(*decision)) => continue,
+            Err(error) => {
+                let path = PathBuf::from(error.path().unwrap_or(top));
+                return Err(unreadable(&path, &error.into()));
+            }
+        };
         above.truncate(entry.depth());
         let (parent, inherited) = above.last().copied().unzip();
         let relative = entry.path().strip_prefix(top).unwrap_or(entry.path()).to_string_lossy();
@@ -168,8 +181,7 @@ fn list(
             true => None,
             false => Some(entry.metadata().map_err(|error| unreadable(entry.path(), &error.into()))?),
         };
-        let is_withheld =
-            parent.is_some() && metadata.as_ref().is_some_and(|found| withheld.contains(&identity(found)));
+        let is_withheld = parent.is_some() && metadata.as_ref().is_some_and(|found| withheld.contains(found));
         if is_withheld {
             progress.notice(&format!(
                 "{relative:?} holds a secret or microagent's state, so it is left out of the context"
@@ -200,5 +212,5 @@ fn check_size(count: usize, len: u64) -> Result<()> {
 
 fn unreadable(path: &Path, error: &io::Error) -> Error {
     let failure = Error::io(format_args!("cannot read {}", path.display()), error);
-    Error::new(failure.kind(), failure, "Check its permissions, or list it in a .dockerignore.")
+    Error::new(failure.kind(), failure, "Check it and build again, or list it in a .dockerignore.")
 }

@@ -1,6 +1,6 @@
 //! Builds an image from a Dockerfile, by running BuildKit in a guest.
 //!
-//! [`inputs`] reads the Dockerfile and lists the context without what [`dockerignore`] names, and writes both to a
+//! [`inputs`] lists the context without what [`dockerignore`] names, and writes it and the [`dockerfile`] to a
 //! disk. The guest boots with that and with the disk of its [`cache`]. [`registry`] serves it base images from the
 //! store, [`buildkit`] runs the build, and the result is read into the store as a stranger's image would be.
 
@@ -12,20 +12,24 @@ mod image_names;
 mod inputs;
 mod registry;
 mod report;
+mod withheld;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use base::{Amount, Digest};
 use rootfs::{ImageRef, Listed, Pull};
 
 pub use self::cache::clear_caches;
 use self::cache::{Cache, LastBuild};
+use self::dockerfile::Dockerfile;
 use self::inputs::Inputs;
 use self::registry::Registry;
+use self::withheld::Withheld;
 use crate::Result;
 use crate::config::{StoredVolume, VolumeKind};
-use crate::launch::{Context, Draft, Purpose};
+use crate::launch::{Context, Purpose, name_taken};
 use crate::spec::{BuildPlan, Plan};
 use crate::state::{Definition, Event, State, WorkspaceDir};
 use crate::vm::{Lifetime, StopRequest, SupervisorHandle};
@@ -39,20 +43,29 @@ struct BuilderVm {
 
 impl Context {
     /// Builds the image that `plan` boots, if it asks for that.
-    pub fn build_for(&self, plan: &mut Plan) -> Result<()> {
-        plan.build.take().map_or(Ok(()), |build| self.build(*build).map(drop))
+    pub fn build_for(&self, plan: &mut Plan, timeout: Option<Duration>) -> Result<()> {
+        let Some(build) = plan.build.take() else { return Ok(()) };
+        if self.state.locate(&plan.name).is_ok() {
+            return Err(name_taken(&plan.name));
+        }
+        // Another build may move the name at any time.
+        let built = self.build(BuildPlan { timeout, ..*build })?;
+        plan.image = Some(built[0].resolved_ref.parse()?);
+        Ok(())
     }
 
     /// Returns the image under each of its names. It has none of them until it is whole.
     pub fn build(&self, mut plan: BuildPlan) -> Result<Vec<Listed>> {
         let private = self.policy.limits().into_iter().flat_map(|limits| &limits.paths.private);
-        let withheld: Vec<&Path> =
-            plan.withheld.iter().chain(private).map(PathBuf::as_path).chain([self.state.path()]).collect();
-        let inputs = Inputs::gather(self, &plan, &withheld)?;
+        let withheld = Withheld::new(
+            plan.withheld.iter().chain(private).map(PathBuf::as_path).chain([self.state.path()]),
+        );
+        let dockerfile = Dockerfile::read(self, &plan, &withheld)?;
 
         let builder = self.starter_images().provide_builder()?;
         plan.builder.image = Some(builder.listed.resolved_ref.parse()?);
         let cache = Cache::lock(self, &plan.context, builder.listed.disk_sha256)?;
+        let inputs = Inputs::gather(dockerfile, &plan, &withheld, &*self.progress)?;
         if let Some(images) = self.reuse_last_build(&plan, &inputs, &cache) {
             self.progress.output("Nothing has changed since the last build.");
             return Ok(images);
@@ -65,9 +78,14 @@ impl Context {
             .map_err(|error| registry.explain(error))
             .and_then(|root| self.store_result(&vm, root, &plan));
 
+        if cache.bytes() > buildkit::KEPT_BYTES {
+            buildkit::prune(self, &vm);
+        }
         // The steps that succeeded are kept, even if a later one failed. A cache that is not written out is discarded.
         let _ = vm.guest.finish(StopRequest::at_once(State::Stopped, "its build has ended"));
-        if let (Ok(images), Some(inputs)) = (&stored, inputs.fingerprint) {
+        if let (Ok(images), Some(inputs)) = (&stored, inputs.fingerprint)
+            && !registry.served_triggers()
+        {
             cache.record(&LastBuild { inputs, bases: registry.served(), image: images[0].digest });
         }
         cache.release();
@@ -92,7 +110,7 @@ impl Context {
     }
 
     fn boot_builder(&self, plan: &BuildPlan, inputs: &Inputs, cache: &Cache) -> Result<BuilderVm> {
-        let mut draft: Draft = self.draft(&plan.builder, true)?;
+        let mut draft = self.draft(&plan.builder, true)?;
         let folder = draft.boot.folder.clone();
         cache.attach(&folder.disk())?;
         inputs.write_disk(&folder.bundle(0), &buildkit::settings_files(), &*self.progress)?;

@@ -74,6 +74,11 @@ impl<'a> Registry<'a> {
         self.images.lock().iter().map(|(name, image)| (name.clone(), image.listed.digest)).collect()
     }
 
+    /// Whether any of them has `ONBUILD` instructions, which may fetch something new each time.
+    pub fn served_triggers(&self) -> bool {
+        self.images.lock().values().any(|image| self.context.store().has_build_triggers(image))
+    }
+
     /// Adds to a build's error the reason that an image was missing, which the builder was not told.
     pub fn explain(&self, error: Error) -> Error {
         match self.failure.lock().take() {
@@ -127,7 +132,8 @@ impl<'a> Registry<'a> {
         let (rest, reference) = path.rsplit_once('/')?;
         let digest = reference.strip_prefix("sha256:").and_then(|hex| hex.parse::<Digest>().ok());
         match (rest.rsplit_once('/')?, digest) {
-            ((repository, "manifests"), None) => {
+            // After a failure the build is over, and no further pulls are tried for it.
+            ((repository, "manifests"), None) if self.failure.lock().is_none() => {
                 let opened = self.index_of(image_names::original(repository, reference)?);
                 opened.map_err(|error| _ = self.failure.lock().get_or_insert(error)).ok().map(Response::from)
             }

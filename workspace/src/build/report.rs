@@ -6,7 +6,7 @@ use base::Progress;
 
 use super::image_names;
 use crate::Error;
-use crate::guest::Exit;
+use crate::guest::{Exit, ExitStatus};
 use crate::state::Decision;
 
 const MAX_LINE_LEN: usize = 4096;
@@ -52,6 +52,12 @@ impl<'a> Report<'a> {
 
     /// The message starts with the place of the fault, such as `Dockerfile:3`, and a colon.
     pub fn into_error(mut self, exit: &Exit, denials: &[Decision]) -> Error {
+        if matches!(exit.status, ExitStatus::TimedOut) {
+            return Error::invalid(
+                format!("{}: the build ran out of time", self.dockerfile),
+                "Raise --timeout.",
+            );
+        }
         let lines = &*self.lines.make_contiguous();
         let is_place = |line: &&String| {
             let number = line.strip_prefix(self.dockerfile).and_then(|rest| rest.strip_prefix(':'));

@@ -104,6 +104,9 @@ impl Context {
         self.check_not_cancelled()?;
 
         let definition = plan.define(base, base_sha256, &image_config, is_run)?;
+        if definition.kernel.is_none() {
+            self.kernels().upgrade_if_outdated();
+        }
         let (kernel, mut kernel_sha256) = self.kernels().open_to_boot(definition.kernel.as_deref())?;
         if kernel_sha256.is_none() && (!is_run || plan.may_keep(&definition)) {
             let sha256: Digest = hash_if_changed(&kernel, &folder.stamp("kernel")).cannot("read --kernel")?;

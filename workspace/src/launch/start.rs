@@ -31,6 +31,10 @@ impl Context {
 
         let selected = self.select_backend()?;
         let identity = caller.identify(folder.name(), &definition.creator, selected.backend())?;
+        let may_restore_memory = !start.cold && (record.resumes || start.from_snapshot.is_some());
+        if definition.kernel.is_none() && !may_restore_memory {
+            self.kernels().upgrade_if_outdated();
+        }
         let (kernel, kernel_sha256) = self.verified_kernel(folder, &definition, &record)?;
         let base = self.verified_base(folder, &definition)?;
 

@@ -1,6 +1,7 @@
 //! A build that has been checked. Making one creates nothing and fetches nothing.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use base::Digest;
 use rootfs::{ImageName, Pull};
@@ -37,6 +38,8 @@ pub struct BuildPlan {
     pub names: Vec<ImageName>,
     pub no_cache: bool,
     pub pull: Pull,
+    /// How long its steps may take together.
+    pub timeout: Option<Duration>,
     /// The files that hold secrets, which are left out of the context.
     pub withheld: Vec<PathBuf>,
     /// The guest that the builder runs in.
@@ -90,6 +93,7 @@ impl BuildPlan {
             target: build.target.clone(),
             no_cache: build.no_cache,
             pull: if build.pull { Pull::Always } else { Pull::Missing },
+            timeout: None,
             withheld: builder.connectivity.source_files().map(Into::into).collect(),
             builder,
         })

@@ -4,6 +4,7 @@
 //! kernels/HEX.vmlinux   a kernel, named by its SHA-256
 //! kernels/HEX.json      where it came from
 //! kernels/HEX.stamp     its cached hash, valid while the file is unchanged
+//! kernels/HEX.failed    the kernel with this configuration could not be provided
 //! kernels/default.json  the record of the default kernel
 //! ```
 
@@ -179,14 +180,13 @@ impl Kernels<'_> {
         Ok(kernels)
     }
 
-    /// The kernel at `path`, or the default one, which is unpacked or built if there is none or it is out of date.
-    /// An installed kernel must still have its recorded hash, which is returned with it.
+    /// The kernel at `path`, or the default one, which is unpacked or built if there is none. An installed
+    /// kernel must still have its recorded hash, which is returned with it.
     pub fn open_to_boot(&self, path: Option<&Path>) -> Result<(File, Option<Digest>)> {
         let (path, recorded) = match path {
             Some(path) => (path.to_owned(), self.recorded_hash(path)),
             None => {
                 let sha256 = match self.default_record()? {
-                    Some(record) if record.is_outdated() => self.upgrade(record).sha256,
                     Some(record) => record.sha256,
                     None => self.install_default(&Packages::new(self.progress, false))?.sha256,
                 };
@@ -231,15 +231,29 @@ impl Kernels<'_> {
         Ok(self.describe(&record, true))
     }
 
-    /// Replaces the default kernel of an earlier release. If that cannot be done, the old one still boots.
-    fn upgrade(&self, old: Record) -> Record {
-        self.install_default(&Packages::new(self.progress, false)).unwrap_or_else(|error| {
-            self.progress.notice(&format!(
-                "booting the kernel of an earlier release, which cannot run containers, because {error}. \
-                 `microagent setup` replaces it"
-            ));
-            old
-        })
+    /// Whether the default kernel is one that an earlier release provided.
+    pub fn is_outdated(&self) -> bool {
+        self.default_record().is_ok_and(|record| record.is_some_and(|record| record.is_outdated()))
+    }
+
+    /// Replaces such a kernel. If that fails the old one still boots, and only `setup` tries again.
+    pub fn upgrade_if_outdated(&self) {
+        if !self.is_outdated() {
+            return;
+        }
+        let failure_mark = self.file(Digest::of(OWN.configuration), "failed");
+        let reason = match failure_mark.exists() {
+            true => String::new(),
+            false => match self.install_default(&Packages::new(self.progress, false)) {
+                Ok(_) => return,
+                Err(error) => format!(" ({error})"),
+            },
+        };
+        let _ = fs::write(failure_mark, "");
+        self.progress.notice(&format!(
+            "the kernel is from an earlier release, and cannot run containers. It could not be replaced{reason}. \
+             `microagent setup` tries again"
+        ));
     }
 
     /// Installs the embedded kernel, or builds one if none is embedded.

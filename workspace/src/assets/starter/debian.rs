@@ -9,7 +9,7 @@ use rootfs::{Image, RunConfig};
 
 use crate::Result;
 use crate::assets::cache::cache_dir;
-use crate::assets::packages::{Packages, Tool, require_tools, run_step};
+use crate::assets::packages::{Packages, Tool, run_step};
 use crate::error::Cannot;
 
 /// What to bootstrap.
@@ -58,10 +58,6 @@ const TOOLS: [Tool; 3] = [
     // Lets mmdebstrap work without root.
     Tool { sign: "newuidmap", package: "uidmap" },
 ];
-
-pub fn can_bootstrap() -> bool {
-    require_tools(&TOOLS, "").is_ok()
-}
 
 /// The image's one layer, from the cache if it was made before.
 pub fn make(

@@ -79,14 +79,15 @@ impl StarterImages<'_> {
 
     /// The image that builds run in: `local/docker`, or Docker's own image on a host that cannot make that.
     pub fn provide_builder(&self) -> Result<Image> {
-        let own = StarterImage::Docker.name().parse()?;
-        if !self.store.has(&own)? {
-            if !debian::can_bootstrap() {
-                return Ok(self.store.get(&PULLED_BUILDER.parse()?, Pull::Missing)?);
-            }
-            self.provide(StarterImage::Docker, &Packages::new(self.progress, false))?;
+        let (own, pulled) = (StarterImage::Docker.name().parse()?, PULLED_BUILDER.parse()?);
+        if !self.store.has(&own)?
+            && !self.store.has(&pulled)?
+            && let Err(error) = self.provide(StarterImage::Docker, &Packages::new(self.progress, false))
+        {
+            self.progress.notice(&format!("pulling {pulled} to build with, since {error}"));
         }
-        Ok(self.store.get(&ImageRef::Named(own), Pull::Never)?)
+        let name = if self.store.has(&own)? { own } else { pulled };
+        Ok(self.store.get(&ImageRef::Named(name), Pull::Missing)?)
     }
 
     pub fn provide(&self, image: StarterImage, packages: &Packages<'_>) -> Result<ImageInfo> {
