@@ -64,11 +64,12 @@ install:
 	packaging/install $(dir $(DIST)) $(DESTDIR)$(PREFIX)
 
 # Everything on the emulated back end, and beside that part of the guest suite on KVM.
-# Ray gives up starting on a busy machine, so its tests have this one to themselves.
+# Docker and Ray give up starting on a busy machine, so their tests have this one to themselves.
 test: fixtures container-fixtures $(PYTHON).ready
 	$(TEST) --no-run
 	$(TEST) --no-run --test containers
-	$(MAKE) --jobs 2 --output-sync test-emulated test-kvm test-agents test-containers test-qemu10 test-kvm-smp PYTEST_FLAGS='-m "not ray"'
+	$(MAKE) --jobs 2 --output-sync test-emulated test-kvm test-agents test-qemu10 test-kvm-smp PYTEST_FLAGS='-m "not ray"'
+	$(MAKE) test-containers
 	$(MAKE) test-agents PYTEST_FLAGS='-m ray'
 
 # A nested host has one processor, and must not wait for it.
@@ -88,7 +89,7 @@ test-kvm-smp:
 test-containers test-containers-kvm: export MICROAGENT_FIXTURES := container-fixtures
 test-containers:
 	$(if $(findstring ignored,$(TEST_FLAGS)),tests/container-fixtures $(BUILD)/microagent $(BUILD)/container-fixtures)
-	MICROAGENT_BACKEND=emulated nice $(TEST) --test containers -- $(TEST_FLAGS)
+	MICROAGENT_BACKEND=emulated $(TEST) --test containers -- $(TEST_FLAGS)
 
 # Docker's deadlines cannot be met in a nested host by the real clock.
 test-containers-kvm:

@@ -9,6 +9,7 @@ mod containers;
 mod defaults;
 mod descendants;
 mod disks;
+mod dockerd;
 mod exec;
 mod freezer;
 mod identity;
@@ -135,7 +136,7 @@ fn configure(configuration: &Configuration, unmounted: Option<Disks>) -> Result<
         freezer::forget().context("cannot thaw the commands")?;
     } else if let Some(command) = &configuration.dockerd {
         log::step("starting dockerd");
-        containers::dockerd::start(command, user.as_ref())?;
+        dockerd::start(command, user.as_ref())?;
     }
     Ok(())
 }

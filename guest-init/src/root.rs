@@ -120,8 +120,8 @@ pub fn original_image() -> Option<PathBuf> {
 }
 
 /// The root folder of the writable disk.
-pub fn writable_disk() -> Option<PathBuf> {
-    HIDDEN.get().map(|hidden| path_of(&hidden.written[0]))
+pub fn writable_disk() -> Option<&'static File> {
+    HIDDEN.get().map(|hidden| &hidden.written[0])
 }
 
 /// The top of the copied folder on the disk with this serial number.

@@ -38,10 +38,11 @@ fn containers_obey_the_workspaces_rules_and_use_its_secrets() {
 #[ignore = "slow"]
 fn plain_dockerd_works_and_its_containers_outlast_a_restart_but_not_a_commit() {
     let sandbox = Sandbox::ready();
-    sandbox.cli("create w --image local/docker --service dockerd").json(0);
+    // dockerd gives up if containerd takes 15 s to start, as it can on a busy emulator.
+    sandbox.cli("create w --image local/docker --service 'until dockerd; do :; done'").json(0);
     sandbox.cli("start w").json(0);
-    let wait = "until docker info > /dev/null 2>&1; do sleep 1; done";
-    assert_eq!(sandbox.inside(wait).code, 0, "{}", sandbox.cli("logs w").exited(0));
+    let wait = "until curl -s --unix-socket /run/docker.sock docker/_ping > /dev/null; do sleep 1; done";
+    sandbox.ask("w", wait);
     load_busybox(&sandbox, "docker");
     let limits = "--memory 64m --cpus 0.5 --cpuset-cpus 0 --pids-limit 50";
     sandbox.ask("w", &format!("docker run -d --name one --restart always {limits} local/busybox sleep 9999"));

@@ -1,12 +1,13 @@
 //! What Docker and Podman need in order to work in a guest with no settings of their own.
 
-pub mod dockerd;
 pub mod runc;
 mod storage;
 mod trust;
 
-use std::path::Path;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::fs::{AtFlags, Mode, OFlags, open, statat};
 
 pub use self::storage::{mount_existing_storage, remove_runtime_files};
 use crate::cgroup;
@@ -48,8 +49,9 @@ static HAS_AUTHORITIES: AtomicBool = AtomicBool::new(false);
 static ARE_ALLOWED: AtomicBool = AtomicBool::new(false);
 
 impl Engine {
-    fn is_installed(&self) -> bool {
-        let has = |program| PROGRAM_FOLDERS.iter().any(|folder| Path::new(folder).join(program).exists());
+    fn is_in(&self, folders: &[OwnedFd]) -> bool {
+        let has =
+            |program: &&str| folders.iter().any(|folder| statat(folder, *program, AtFlags::empty()).is_ok());
         self.programs.iter().any(has)
     }
 }
@@ -65,8 +67,11 @@ pub fn prepare_for_new_engines() {
     if !ARE_ALLOWED.load(Ordering::Relaxed) {
         return;
     }
+    let open_folder =
+        |path: &&str| open(*path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).ok();
+    let folders: Vec<_> = PROGRAM_FOLDERS.iter().filter_map(open_folder).collect();
     for engine in &ENGINES {
-        if !engine.is_prepared.load(Ordering::Acquire) && engine.is_installed() {
+        if !engine.is_prepared.load(Ordering::Acquire) && engine.is_in(&folders) {
             storage::provide(engine);
             cgroup::offer_all_controllers();
             (engine.set_trust)(HAS_AUTHORITIES.load(Ordering::Relaxed));

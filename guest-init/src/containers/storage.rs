@@ -4,11 +4,11 @@
 //! and like volumes they are left out of a committed image.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::{fs, io};
 
-use rustix::fs::CWD;
+use rustix::fs::{AtFlags, CWD, statat};
 use rustix::mount::{MoveMountFlags, move_mount};
 
 use super::{ENGINES, Engine};
@@ -17,13 +17,13 @@ use crate::root;
 /// The folder of the writable disk that holds every engine's storage.
 const STORAGE_DIR: &str = "containers";
 
-fn on_disk(name: &str) -> Option<PathBuf> {
-    Some(root::writable_disk()?.join(STORAGE_DIR).join(name))
-}
-
 /// Whether this engine has been prepared for, in this boot or an earlier one.
 pub fn was_provided(engine: &Engine) -> bool {
-    engine.storage.iter().filter_map(|(_, name)| on_disk(name)).any(|folder| folder.exists())
+    let Some(disk) = root::writable_disk() else { return false };
+    engine
+        .storage
+        .iter()
+        .any(|(_, name)| statat(disk, format!("{STORAGE_DIR}/{name}"), AtFlags::empty()).is_ok())
 }
 
 /// `/run` is on the disk, and a process ID from the last boot would keep an engine from starting. This must come
@@ -45,10 +45,9 @@ pub fn mount_existing_storage() {
 pub fn provide(engine: &Engine) {
     static MOUNTING: Mutex<()> = Mutex::new(());
     let _mounting = MOUNTING.lock().unwrap_or_else(PoisonError::into_inner);
+    let Some(disk) = root::writable_disk().map(root::path_of) else { return };
     for (mountpoint, name) in engine.storage {
-        if let Some(source) = on_disk(name) {
-            let _ = mount(&source, mountpoint);
-        }
+        let _ = mount(&disk.join(STORAGE_DIR).join(name), mountpoint);
     }
 }
 

@@ -27,8 +27,10 @@ mod microvm {
     pub const MACHINE: &str = "microvm,acpi=off";
     pub const CPU: &str = "max";
 
+    /// QEMU 7.2 can leave an operand of CMPXCHG16B in the flags register, and Linux's allocator then corrupts memory.
+    /// `clearcpuid` keeps only the kernel from using that instruction.
     pub fn kernel_arguments() -> String {
-        format!("no_timer_check tsc=reliable tsc_early_khz={}", tsc_khz())
+        format!("clearcpuid=cx16 no_timer_check tsc=reliable tsc_early_khz={}", tsc_khz())
     }
 
     /// The rate of the host's time stamp counter, which QEMU passes through. Linux would calibrate it

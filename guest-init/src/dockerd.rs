@@ -22,31 +22,24 @@ const LOG: &str = "/var/log/dockerd.log";
 const TIMEOUT: Duration = Duration::from_secs(150);
 const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
+/// dockerd ends if containerd takes this long to start, as it can on a busy emulator. It is then started again.
+const CONTAINERD_TIMEOUT: Duration = Duration::from_secs(15);
+
 const LOG_LINES_SHOWN: usize = 3;
 
 /// `user` is given the socket, as a member of the `docker` group would have it.
 pub fn start(command: &Command, user: Option<&User>) -> Result<()> {
-    let mut process = exec::launch(command).map_err(|(failure, reason)| match failure {
-        StartFailure::NotFound => anyhow!(reason).context(DockerFailure::NotInstalled),
-        _ => anyhow!(reason).context(DockerFailure::NotReady),
-    })?;
-
     // A daemon that cannot log should still run.
     let _ = fs::create_dir_all("/var/log");
     let _ = fs::remove_file(LOG);
-    let mut copiers = Vec::new();
-    for output in process.streams.outputs.iter_mut().filter_map(Option::take) {
-        rustix::io::ioctl_fionbio(&output, false)?;
-        copiers.push(thread::Builder::new().spawn(|| copy_to_log(output))?);
-    }
 
-    let started = Instant::now();
-    while !answers(TIMEOUT.saturating_sub(started.elapsed())) {
-        let has_ended = poll(&mut [PollFd::new(&process.child, PollFlags::IN)], Some(&POLL_INTERVAL))? > 0;
-        if has_ended || started.elapsed() > TIMEOUT {
-            // The log is complete once nothing holds the pipes.
-            process.cgroup.kill()?;
-            copiers.into_iter().for_each(|copier| _ = copier.join());
+    let deadline = Instant::now() + TIMEOUT;
+    loop {
+        let started = Instant::now();
+        if try_start(command, deadline)? {
+            break;
+        }
+        if started.elapsed() < CONTAINERD_TIMEOUT || Instant::now() > deadline {
             return Err(anyhow!(end_of_log()).context(DockerFailure::NotReady));
         }
     }
@@ -54,7 +47,33 @@ pub fn start(command: &Command, user: Option<&User>) -> Result<()> {
     if let Some(user) = user {
         chown(SOCKET, Some(user.uid), None).context(DockerFailure::NotReady)?;
     }
-    Ok(exec::detach(process)?)
+    Ok(())
+}
+
+/// Returns whether the daemon answers. If not, it has ended.
+fn try_start(command: &Command, deadline: Instant) -> Result<bool> {
+    let mut process = exec::launch(command).map_err(|(failure, reason)| match failure {
+        StartFailure::NotFound => anyhow!(reason).context(DockerFailure::NotInstalled),
+        _ => anyhow!(reason).context(DockerFailure::NotReady),
+    })?;
+
+    let mut copiers = Vec::new();
+    for output in process.streams.outputs.iter_mut().filter_map(Option::take) {
+        rustix::io::ioctl_fionbio(&output, false)?;
+        copiers.push(thread::Builder::new().spawn(|| copy_to_log(output))?);
+    }
+
+    while !answers(deadline.saturating_duration_since(Instant::now())) {
+        let has_ended = poll(&mut [PollFd::new(&process.child, PollFlags::IN)], Some(&POLL_INTERVAL))? > 0;
+        if has_ended || Instant::now() > deadline {
+            // The log is complete once nothing holds the pipes.
+            process.cgroup.kill()?;
+            copiers.into_iter().for_each(|copier| _ = copier.join());
+            return Ok(false);
+        }
+    }
+    exec::detach(process)?;
+    Ok(true)
 }
 
 fn copy_to_log(mut output: File) {
