@@ -91,10 +91,9 @@ test-containers:
 	$(if $(findstring ignored,$(TEST_FLAGS)),tests/container-fixtures $(BUILD)/microagent $(BUILD)/container-fixtures)
 	MICROAGENT_BACKEND=emulated $(TEST) --test containers -- $(TEST_FLAGS)
 
-# Docker's deadlines cannot be met in a nested host by the real clock.
 test-containers-kvm:
 	tests/container-fixtures $(BUILD)/microagent $(BUILD)/container-fixtures
-	$(TEST) --test containers --config "target.'cfg(all())'.runner='$(BUILD)/on-kvm --ext4 --slow-clock'" -- \
+	$(TEST) --test containers --config "target.'cfg(all())'.runner='$(BUILD)/on-kvm --ext4'" -- \
 		--include-ignored --test-threads 1 compose:: builds::a_build_keeps
 
 # The servers, the Python package and its pool, on a network that has only loopback.

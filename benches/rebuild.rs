@@ -1,6 +1,7 @@
-//! Times `microagent build` beside the same builder run directly, in a nested host whose clock counts instructions.
+//! Times `microagent build` beside the same builder run directly, on KVM in a nested host.
 //!
-//! The peer is `docker build` in a workspace whose daemon is already running. It needs local/docker, so run it with
+//! The peer is `docker build` in a workspace whose daemon is already running. The host has the real clock, since
+//! one that counts instructions stalls as dockerd starts. It needs local/docker, so run it with
 //! `make bench`, or with `MICROAGENT_FIXTURES=container-fixtures`.
 
 use std::process::Command;
@@ -32,7 +33,7 @@ fn main() -> Result<()> {
         return measure();
     }
     let (ours, state, ourselves) = (program(), fixtures(), std::env::current_exe()?);
-    let host = NestedHost::default().counting_instructions().with_ext4().with(&state);
+    let host = NestedHost::default().with_ext4().with(&state);
     let host = host.with_program(&ours)?.with_program(&ourselves)?;
     let script = format!(
         "cd /root; MICROAGENT_UNDER_TEST={ours:?} MICROAGENT_STATE_DIR={state:?} MICROAGENT_BACKEND=kvm {ourselves:?} --inside"
@@ -90,7 +91,7 @@ fn measure() -> Result<()> {
     time("delete --force w")?;
 
     println!(
-        "\nMedians in model time and not hardware time\n\n{:28}{:>12}{:>12}{:>8}",
+        "\nMedians on an emulated processor, so only the ratios mean anything\n\n{:28}{:>12}{:>12}{:>8}",
         "", "microagent", "docker", "ratio"
     );
     for ((title, ours), direct) in

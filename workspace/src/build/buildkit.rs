@@ -23,6 +23,13 @@ pub const KEPT_BYTES: u64 = 10 << 30;
 
 const PRUNE_TIMEOUT: Duration = Duration::from_secs(600);
 
+/// Through `docker buildx`, this program would start twice, and `docker` once.
+const CLIENT: &str = "docker-buildx";
+
+/// Where Debian's package and Docker's own image have the client, and the folders of the programs that it runs.
+const CLIENT_PATH: &str =
+    "/usr/libexec/docker/cli-plugins:/usr/local/libexec/docker/cli-plugins:/usr/local/bin:/usr/bin:/bin";
+
 const DAEMON_SETTINGS: &str = "daemon.json";
 const SOURCE_POLICY: &str = "policy.json";
 
@@ -76,7 +83,7 @@ pub fn run(context: &Context, vm: &BuilderVm, plan: &BuildPlan, inputs: &Inputs)
 
 /// Removes the steps that were used longest ago. If this fails, the limit on all caches still holds.
 pub fn prune(context: &Context, vm: &BuilderVm) {
-    let argv = ["docker", "buildx", "prune", "--all", "--force", &format!("--keep-storage={KEPT_BYTES}")];
+    let argv = [CLIENT, "prune", "--all", "--force", &format!("--keep-storage={KEPT_BYTES}")];
     let _ = start(context, vm, argv, &Exec::default().timeout(PRUNE_TIMEOUT)).and_then(Process::wait);
 }
 
@@ -87,14 +94,14 @@ fn start<'a>(
     exec: &Exec,
 ) -> Result<Process> {
     let argv: Vec<Text> = argv.into_iter().map(Into::into).collect();
+    let exec = &exec.clone().env("PATH", CLIENT_PATH);
     let command = vm.definition.command(vm.folder.name(), &argv, exec, &*context.progress)?;
     Process::start(vm.guest.clone(), &command, exec, context.cancel.as_ref())
 }
 
 fn client_argv(plan: &BuildPlan, inputs: &Inputs) -> Vec<String> {
     let mut argv = vec![
-        "docker".into(),
-        "buildx".into(),
+        CLIENT.into(),
         "build".into(),
         "--progress=plain".into(),
         "--provenance=false".into(),
