@@ -17,6 +17,7 @@ mod log;
 mod mounts;
 mod network;
 mod ownership;
+mod preload;
 mod reaper;
 mod root;
 mod secrets;
@@ -64,6 +65,9 @@ fn main() -> Result<()> {
     while let Some(Frame::Message(request)) = requests.receive()? {
         let result = match request {
             Request::Prepare(network) => prepare(network).map(|disks| unmounted = Some(disks)),
+            Request::MountRoot { image_disk, writable_disk, network } => {
+                mount_root(&image_disk, &writable_disk, network, unmounted.as_ref())
+            }
             Request::Configure(configuration) => {
                 log::send_to(configuration.sends_log.then(|| control.try_clone()).transpose()?);
                 configure(&configuration, unmounted.take())
@@ -96,13 +100,26 @@ fn prepare(network: Option<Network>) -> Result<Disks> {
     Ok(Disks::find()?)
 }
 
+fn mount_root(image: &str, writable: &str, network: Option<Network>, disks: Option<&Disks>) -> Result<()> {
+    let disks = disks.context("the guest has not been prepared")?;
+    root::enter(disks.path(image)?, disks.path(writable)?, None)?;
+    network.iter().for_each(network::use_name_server);
+    preload::read_common_files();
+    Ok(())
+}
+
 /// Without `unmounted` disks, this guest has been restored from a workspace's snapshot.
 fn configure(configuration: &Configuration, unmounted: Option<Disks>) -> Result<()> {
     log::step("setting the clock and seeding the random number generator");
     system::set_clock(configuration.now).context("cannot set the clock")?;
     system::reseed(configuration.seed).context("cannot seed the random number generator")?;
     if let Some(disks) = &unmounted {
-        root::enter(configuration, disks)?;
+        if !root::is_entered() {
+            let image = disks.path(&configuration.image_disk)?;
+            root::enter(image, disks.path(&configuration.writable_disk)?, configuration.grow_to)?;
+        }
+        volumes::mount_all(configuration, disks)?;
+        containers::mount_existing_storage();
     }
     let is_restored = unmounted.is_none();
 

@@ -8,61 +8,39 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
-use protocol::control::{Configuration, UPPER_DIR, WORK_DIR};
+use protocol::control::{UPPER_DIR, WORK_DIR};
 use protocol::exec::DiskKind;
 use rustix::fs::CWD;
 use rustix::mount::{MountFlags, OpenTreeFlags, mount_move, open_tree};
 
-use crate::disks::{self, Disks};
 use crate::mounts::{self, mount_at};
-use crate::volumes::{self, StagedVolume};
-use crate::{containers, log, space};
+use crate::{containers, disks, log, space, volumes};
 
 const IMAGE: &str = "/image";
 const WRITABLE: &str = "/writable";
+const STAGING: &str = "/volumes";
 const ROOT: &str = "/workspace";
 
-/// Handles to the mounts that are out of reach once the new root is entered.
+/// Handles to what is out of reach once the new root is entered.
 struct Hidden {
     image: File,
-    /// The root folder of each disk that is written to.
-    written: Vec<File>,
-    /// The top of each copied folder, by its disk's serial number.
-    folders: Vec<(String, File)>,
+    writable: File,
+    staging: File,
 }
 
 static HIDDEN: OnceLock<Hidden> = OnceLock::new();
 
-/// Mounts the disks, and makes their union the root of every process.
-pub fn enter(configuration: &Configuration, disks: &Disks) -> Result<()> {
-    let disk = |serial| disks.path(serial);
+/// Mounts the two devices, and makes their union the root of every process.
+pub fn enter(image: &str, writable: &str, grow_to: Option<u64>) -> Result<()> {
     log::step("mounting the image and the writable disk");
-    mount_at("ext4", disk(&configuration.image_disk)?, IMAGE, MountFlags::RDONLY, c"")?;
-    mount_at(
-        "ext4",
-        disk(&configuration.writable_disk)?,
-        WRITABLE,
-        MountFlags::empty(),
-        disks::MANAGED_OPTIONS,
-    )?;
-    let mut hidden =
-        Hidden { image: File::open(IMAGE)?, written: vec![File::open(WRITABLE)?], folders: Vec::new() };
-    if let Some(len) = configuration.grow_to {
+    mount_at("ext4", image, IMAGE, MountFlags::RDONLY, c"")?;
+    mount_at("ext4", writable, WRITABLE, MountFlags::empty(), disks::MANAGED_OPTIONS)?;
+    fs::create_dir(STAGING)?;
+    let hidden =
+        Hidden { image: File::open(IMAGE)?, writable: File::open(WRITABLE)?, staging: File::open(STAGING)? };
+    if let Some(len) = grow_to {
         log::step(format_args!("growing the writable disk to {len} bytes"));
-        disks::grow_filesystem(&hidden.written[0], len).context("cannot grow the disk")?;
-    }
-
-    let mut volumes = Vec::new();
-    for volume in &configuration.volumes {
-        log::step(format_args!("mounting {} for {}", volume.disk, volume.mountpoint));
-        let staged = StagedVolume::mount(volume, disk(&volume.disk)?, configuration.grow_to.is_some())?;
-        if !volume.read_only {
-            hidden.written.push(staged.open_disk()?);
-        }
-        if volume.is_copied_folder {
-            hidden.folders.push((volume.disk.clone(), staged.open_folder()?));
-        }
-        volumes.push(staged);
+        disks::grow_filesystem(&hidden.writable, len).context("cannot grow the disk")?;
     }
     let _ = HIDDEN.set(hidden);
 
@@ -99,9 +77,16 @@ pub fn enter(configuration: &Configuration, disks: &Disks) -> Result<()> {
 
     space::track("/", DiskKind::Managed);
     containers::remove_runtime_files();
-    volumes::mount_all(volumes, configuration)?;
-    containers::mount_existing_storage();
     Ok(())
+}
+
+pub fn is_entered() -> bool {
+    HIDDEN.get().is_some()
+}
+
+/// A folder outside the root, in which volumes are mounted first.
+pub fn staging_folder() -> Option<PathBuf> {
+    HIDDEN.get().map(|hidden| path_of(&hidden.staging))
 }
 
 /// A detached clone of the mount at `path`, without its submounts.
@@ -121,22 +106,21 @@ pub fn original_image() -> Option<PathBuf> {
 
 /// The root folder of the writable disk.
 pub fn writable_disk() -> Option<&'static File> {
-    HIDDEN.get().map(|hidden| &hidden.written[0])
+    HIDDEN.get().map(|hidden| &hidden.writable)
 }
 
-/// The top of the copied folder on the disk with this serial number.
-pub fn copied_folder(disk: &str) -> Option<&'static File> {
-    HIDDEN.get()?.folders.iter().find(|(serial, _)| serial == disk).map(|(_, top)| top)
+/// The root folder of each disk that is written to.
+fn written_disks() -> impl Iterator<Item = &'static File> {
+    writable_disk().into_iter().chain(volumes::written_disks())
 }
 
 /// Writes everything out and stops all further writes, which leaves each disk as unmounting would.
 pub fn freeze_disks() -> Result<()> {
-    let disks = HIDDEN.get().into_iter().flat_map(|hidden| &hidden.written);
-    disks.map(disks::freeze_filesystem).fold(Ok(()), Result::and).context("cannot write out a disk")
+    written_disks().map(disks::freeze_filesystem).fold(Ok(()), Result::and).context("cannot write out a disk")
 }
 
 pub fn sync_disks() -> std::io::Result<()> {
-    Ok(HIDDEN.get().into_iter().flat_map(|hidden| &hidden.written).try_for_each(rustix::fs::syncfs)?)
+    Ok(written_disks().try_for_each(rustix::fs::syncfs)?)
 }
 
 /// Replaces whatever else the image has at `path`, so that a mount never follows its symlink.

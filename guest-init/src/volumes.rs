@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use protocol::control::{Configuration, Tmpfs, Volume};
@@ -12,13 +13,33 @@ use protocol::exec::DiskKind;
 use rustix::fs::CWD;
 use rustix::mount::{MountFlags, MoveMountFlags, mount_remount, move_mount};
 
+use crate::disks::Disks;
 use crate::mounts::{self, mount_at};
 use crate::user::User;
-use crate::{disks, ownership, root, space};
+use crate::{disks, log, ownership, root, space};
 
-/// A volume that is mounted outside the root. A clone of that mount is attached after the root has been entered,
-/// so that the image's symlinks resolve inside the root.
-pub struct StagedVolume<'a> {
+/// Handles to the volumes, which stay valid whatever a command mounts over them.
+#[derive(Default)]
+struct Handles {
+    /// The root folder of each disk that is written to.
+    written: Vec<File>,
+    /// The top of each copied folder, by its disk's serial number.
+    folders: Vec<(String, File)>,
+}
+
+static HANDLES: OnceLock<Handles> = OnceLock::new();
+
+pub fn written_disks() -> impl Iterator<Item = &'static File> {
+    HANDLES.get().into_iter().flat_map(|handles| &handles.written)
+}
+
+/// The top of the copied folder on the disk with this serial number.
+pub fn copied_folder(disk: &str) -> Option<&'static File> {
+    HANDLES.get()?.folders.iter().find(|(serial, _)| serial == disk).map(|(_, top)| top)
+}
+
+/// A volume whose whole disk is mounted outside the root. A clone of a part of that mount is then attached inside.
+struct StagedVolume<'a> {
     volume: &'a Volume,
     disk_root: PathBuf,
     tree: OwnedFd,
@@ -27,8 +48,9 @@ pub struct StagedVolume<'a> {
 
 impl<'a> StagedVolume<'a> {
     /// Failing to grow the filesystem is an error only with `must_grow`, so that otherwise its files stay reachable.
-    pub fn mount(volume: &'a Volume, device: &str, must_grow: bool) -> Result<Self> {
-        let disk_root = format!("/{}", volume.disk);
+    fn mount(volume: &'a Volume, device: &str, must_grow: bool) -> Result<Self> {
+        let staging = root::staging_folder().context("the root is not mounted")?;
+        let disk_root = format!("{}/{}", staging.display(), volume.disk);
         let mountpoint = &volume.mountpoint;
         let (flags, options) = match (volume.read_only, volume.is_managed()) {
             (true, _) => (MountFlags::RDONLY, c""),
@@ -51,12 +73,12 @@ impl<'a> StagedVolume<'a> {
     }
 
     /// The root folder of its disk.
-    pub fn open_disk(&self) -> io::Result<File> {
+    fn open_disk(&self) -> io::Result<File> {
         File::open(&self.disk_root)
     }
 
     /// The folder that the volume mounts. For a single-file volume, the folder that holds the file.
-    pub fn open_folder(&self) -> io::Result<File> {
+    fn open_folder(&self) -> io::Result<File> {
         let mut folder = self.disk_root.join(&self.volume.folder);
         if self.is_file {
             folder.pop();
@@ -101,8 +123,27 @@ fn create_file_mount_point(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// This opens every device before anything is attached, since a volume may hide `/dev` or `/proc`.
+fn stage_all<'a>(configuration: &'a Configuration, disks: &Disks) -> Result<Vec<StagedVolume<'a>>> {
+    let (mut volumes, mut handles) = (Vec::new(), Handles::default());
+    for volume in &configuration.volumes {
+        log::step(format_args!("mounting {} for {}", volume.disk, volume.mountpoint));
+        let staged = StagedVolume::mount(volume, disks.path(&volume.disk)?, configuration.grow_to.is_some())?;
+        if !volume.read_only {
+            handles.written.push(staged.open_disk()?);
+        }
+        if volume.is_copied_folder {
+            handles.folders.push((volume.disk.clone(), staged.open_folder()?));
+        }
+        volumes.push(staged);
+    }
+    let _ = HANDLES.set(handles);
+    Ok(volumes)
+}
+
 /// Mounts everything in the order of its path, so that nothing hides what is mounted inside it.
-pub fn mount_all(volumes: Vec<StagedVolume<'_>>, configuration: &Configuration) -> Result<()> {
+pub fn mount_all(configuration: &Configuration, disks: &Disks) -> Result<()> {
+    let volumes = stage_all(configuration, disks)?;
     let mut in_memory: Vec<_> = configuration.extras.tmpfs.iter().collect();
     in_memory.sort_by_key(|tmpfs| Path::new(&tmpfs.mountpoint));
     let mut in_memory = in_memory.into_iter().peekable();

@@ -28,6 +28,16 @@ pub enum Request {
         /// How long they have before they are killed.
         grace: Duration,
     },
+    /// Mounts a prepared guest's root, which is all that can be done for an image with no workspace. It is sent only
+    /// to a guest that this build has booted, and runs nothing of the image's.
+    MountRoot {
+        /// See [`Configuration::image_disk`].
+        image_disk: String,
+        /// See [`Configuration::writable_disk`].
+        writable_disk: String,
+        /// Its network, as it was prepared.
+        network: Option<Network>,
+    },
 }
 
 /// What makes one guest differ from another. It may hold secrets, and so has no `Debug`.

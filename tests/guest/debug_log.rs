@@ -15,7 +15,7 @@ fn every_process_logs_and_no_secret_is_in_the_log() {
     let run = sandbox.start(&mut run).finish();
 
     assert_eq!(run.exited(0), "hunter-secret");
-    for part in PROCESSES.iter().chain(&["mounting the root", "the command ended"]) {
+    for part in PROCESSES.iter().chain(&["setting the host name", "the command ended"]) {
         assert!(run.stderr.contains(part), "{part:?} is not in: {}", run.stderr);
     }
     assert!(!run.stderr.contains("hunter"), "{}", run.stderr);

@@ -1,8 +1,10 @@
 //! A warm start is as good as a boot, and its cache can be lost or damaged without harm.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::process::Stdio;
 
 use microagent_tests::{Sandbox, eventually};
 
@@ -36,18 +38,100 @@ fn a_warm_guest_holds_nothing_of_an_earlier_workspace() {
     assert!(sandbox.places_with(marker).contains(&"memory".into()), "the search cannot see the guest");
 }
 
+/// The folders of the saved guests that have mounted an image.
+fn image_guests(sandbox: &Sandbox) -> Vec<PathBuf> {
+    let patches = sandbox.files("warm").into_iter().filter(|path| path.ends_with("disk.patch"));
+    patches.map(|path| path.parent().unwrap().into()).collect()
+}
+
+#[test]
+fn an_images_saved_guest_is_as_good_as_a_boot_and_holds_nothing_of_a_run() {
+    let (sandbox, marker) = (Sandbox::with_own_warm_cache(), "marker-5d03b7c9e1");
+    let view = "cat /etc/hosts /etc/hostname /etc/resolv.conf /proc/mounts; env | sort; id; df /; \
+                find / -xdev -exec stat -c '%n %a %u %g' {} + | sort";
+    let booted = sandbox.sh(&["--cold", "--hostname", "same"], view);
+    assert_eq!(image_guests(&sandbox).len(), 0);
+
+    // The second of these saves the guest, and the third starts from it.
+    let plant = "echo $MARK | tee /mark /dev/shm/mark > /dev/kmsg; sync; head -c 16 /dev/urandom | md5sum; \
+                 cat /proc/sys/kernel/random/boot_id";
+    let mut facts = Vec::new();
+    for saved in [0, 1, 1] {
+        let run = sandbox.sh(&["-e", &format!("MARK={marker}"), "--name", marker], plant);
+        facts.extend(run.ok().lines().map(String::from));
+        assert_eq!(image_guests(&sandbox).len(), if starts_warm() { saved } else { 0 });
+    }
+    assert_eq!(HashSet::<_>::from_iter(&facts).len(), 6, "{facts:?}");
+    eventually("the guests have gone", || sandbox.processes().is_empty());
+
+    let mut later = sandbox.script(&["-i", "--debug"], "echo up; read line");
+    let mut later = sandbox.start(later.stdin(Stdio::piped()));
+    later.expect_line("up");
+    assert_eq!(sandbox.places_with(marker), [""; 0]);
+    later.go_on();
+    assert_eq!(later.finish().stderr.contains("mounting the root"), !starts_warm());
+    assert_eq!(sandbox.sh(&["--hostname", "same"], view).ok(), booted.ok());
+
+    for entry in image_guests(&sandbox) {
+        assert!(entry.join("working-set").metadata().unwrap().len() > 0);
+        fs::write(entry.join("working-set"), [0xff; 999]).unwrap();
+        assert_eq!(sandbox.sh(&[], "echo up").ok(), "up\n");
+    }
+    eventually("the guests have gone", || sandbox.processes().is_empty());
+    sandbox.cli("images rm local/busybox").json(0);
+    assert_eq!(image_guests(&sandbox).len(), 0);
+}
+
+#[test]
+fn a_run_from_an_images_saved_guest_keeps_what_it_synced_through_a_power_cut() {
+    let sandbox = Sandbox::with_own_warm_cache();
+    sandbox.write("p/file", "copied\n");
+    let flags = ["--name", "w", "-v", "p:/p", "--secret", "KEY=file:p/../key", "--secret-deliver", "KEY"];
+    sandbox.write("key", "secret");
+    for _ in 0..2 {
+        assert_eq!(sandbox.sh(&flags, "cat /p/file /run/secrets/KEY").ok(), "copied\nsecret");
+    }
+    assert_eq!(image_guests(&sandbox).len(), usize::from(starts_warm()));
+    eventually("the guests have gone", || sandbox.processes().is_empty());
+
+    let mut run = sandbox
+        .start(&mut sandbox.script(&flags, "echo a > /kept; echo b > /p/file; sync; echo up; sleep 900"));
+    run.expect_line("up");
+    sandbox.cut_power("w");
+    run.finish();
+    sandbox.cli("start w").json(0);
+    assert_eq!(sandbox.ask("w", "cat /kept /p/file; dmesg | grep -c 'EXT4-fs error' || true"), "a\nb\n0");
+}
+
 #[test]
 fn a_damaged_cache_is_replaced_and_a_full_one_is_trimmed() {
     let sandbox = Sandbox::with_own_warm_cache();
     assert_eq!((sandbox.sh(&["--cold"], "echo up").ok(), sandbox.files("warm")), ("up\n", Vec::new()));
     (0..9).for_each(|number| sandbox.write(&format!("state/warm/{number}/stale"), ""));
     sandbox.sh(&[], "true").ok();
-    let entries = fs::read_dir(sandbox.state().join("warm")).unwrap().count();
+    let entries = fs::read_dir(sandbox.state().join("warm")).unwrap();
+    let entries = entries.filter(|entry| entry.as_ref().unwrap().path().is_dir()).count();
     assert_eq!(entries, if starts_warm() { 8 } else { 9 });
+    let assert_is_replaced = |memory: &PathBuf| {
+        let run = sandbox.sh(&[], "echo up");
+        assert!(
+            run.exited(0) == "up\n" && run.stderr.contains("a saved guest was damaged"),
+            "{}",
+            run.stderr
+        );
+        assert!(!memory.exists() && !memory_files(&sandbox).is_empty());
+    };
     for damaged in memory_files(&sandbox) {
         File::options().write(true).open(&damaged).unwrap().write_all_at(&[0xcc; 1 << 20], 0).unwrap();
-        assert_eq!(sandbox.sh(&[], "echo up").ok(), "up\n");
-        assert!(matches!(&memory_files(&sandbox)[..], [fresh] if *fresh != damaged));
+        assert_is_replaced(&damaged);
+    }
+    sandbox.sh(&[], "true").ok();
+    sandbox.sh(&[], "true").ok();
+    assert_eq!(image_guests(&sandbox).len(), usize::from(starts_warm()));
+    for entry in image_guests(&sandbox) {
+        let memory = memory_files(&sandbox);
+        fs::write(entry.join("disk.patch"), "").unwrap();
+        assert_is_replaced(&memory[0]);
     }
 }
 
@@ -56,7 +140,9 @@ fn a_damaged_cache_is_replaced_and_a_full_one_is_trimmed() {
 fn a_warm_start_that_fails_once_resumed_boots_cold_and_is_replaced() {
     let sandbox = Sandbox::with_own_warm_cache();
     sandbox.create("w", "");
-    sandbox.sh(&[], "true").ok();
+    sandbox.create("first", "");
+    sandbox.cli("start first").json(0);
+    sandbox.cli("halt first").json(0);
     let cached = memory_files(&sandbox);
     assert_eq!(cached.len(), usize::from(starts_warm()));
     for memory in cached {
@@ -79,7 +165,7 @@ fn a_warm_start_that_fails_once_resumed_boots_cold_and_is_replaced() {
         assert!(sandbox.history("w", "/detail")[2].contains("its warm start failed"));
 
         assert_eq!(sandbox.sh(&[], "echo up").ok(), "up\n");
-        assert!(matches!(&memory_files(&sandbox)[..], [fresh] if *fresh != memory));
+        assert!(!memory.exists() && !memory_files(&sandbox).is_empty());
     }
 }
 

@@ -78,7 +78,7 @@ impl MachineBuilder {
     pub fn restore(
         self,
         hypervisor: impl Hypervisor,
-        Snapshot { state, layers }: Snapshot,
+        Snapshot { state, layers, working_set, is_watched }: Snapshot,
         console: impl Write + Send + 'static,
     ) -> Result<(Machine, Controls), Error> {
         let refusal = |error: std::io::Error| Error::Snapshot(error.to_string());
@@ -86,7 +86,13 @@ impl MachineBuilder {
         for (file, extents) in layers.iter().zip(&state.memory) {
             memory::layers::map(&memory, file, extents).map_err(refusal)?;
         }
-        memory::expect_scattered_reads(&memory, arch::KERNEL_CODE);
+        let has_huge_code = memory::expect_scattered_reads(&memory, arch::KERNEL_CODE);
+        if is_watched {
+            let skipped = if has_huge_code { arch::KERNEL_CODE } else { 0..0 };
+            memory::working_set::watch(&memory, &state.memory, skipped);
+        }
+        working_set.copy_written(&memory);
+
         let (origins, starts_paused) =
             (state.vcpus.into_iter().map(Origin::Saved).collect(), self.starts_paused);
         let (machine, vm, mut controls) =
@@ -95,6 +101,9 @@ impl MachineBuilder {
         // Devices come last, since they may raise interrupts at once.
         vm.restore(state.vm)?;
         controls.core.as_ref().map_or(Ok(()), |core| core.bus.restore(state.devices)).map_err(refusal)?;
+        if let Some(first) = controls.core.iter().flat_map(|core| &core.processors).next() {
+            first.map_ahead(working_set.runs());
+        }
         (!starts_paused).then(|| controls.resume());
         Ok((machine, controls))
     }

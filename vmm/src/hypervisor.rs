@@ -68,6 +68,10 @@ pub trait Vcpu {
     /// Finishes restoring an [`Origin::Saved`] vCPU. It is called for each vCPU in turn, once they all exist.
     fn settle(&mut self) -> Result<(), Error>;
 
+    /// Offers to enter these runs of guest addresses, each a start and an end, in the page tables that all the vCPUs
+    /// share. What the hypervisor does not enter now, it enters when the guest first touches it.
+    fn map_ahead(&mut self, _runs: &[(u64, u64)]) {}
+
     /// Returns the vCPU's state for a snapshot. Its last run must have ended in [`Exit::Kicked`].
     fn save(&self) -> Result<Saved, Error>;
 

@@ -20,6 +20,7 @@ enum Command {
     Pause(Sender<()>),
     Settle(Sender<Result<(), Error>>),
     Save(Sender<Result<Saved, Error>>),
+    MapAhead(Vec<(u64, u64)>),
     Resume,
     Stop,
 }
@@ -64,6 +65,10 @@ impl Processor {
         let _ = self.commands.send(Command::Resume);
     }
 
+    pub fn map_ahead(&self, runs: Vec<(u64, u64)>) {
+        let _ = self.commands.send(Command::MapAhead(runs));
+    }
+
     pub fn settle(&self) -> Result<(), Error> {
         self.request(Command::Settle)
     }
@@ -92,6 +97,7 @@ fn run(mut vcpu: impl Vcpu, bus: &Bus, commands: &Receiver<Command>) -> Result<(
                 Command::Pause(_pending) => is_paused = true,
                 Command::Settle(reply) => _ = reply.send(vcpu.settle()),
                 Command::Save(reply) => _ = reply.send(vcpu.save()),
+                Command::MapAhead(runs) => vcpu.map_ahead(&runs),
                 Command::Resume => is_paused = false,
                 Command::Stop => return Ok(()),
             }

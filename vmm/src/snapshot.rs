@@ -12,6 +12,7 @@ use crate::Error;
 use crate::bus::Bus;
 use crate::error::During;
 use crate::memory::layers::{self, Extents};
+use crate::memory::working_set::WorkingSet;
 use crate::processors::Processor;
 
 const FORMAT: u32 = 1;
@@ -21,6 +22,8 @@ const FORMAT: u32 = 1;
 pub struct Snapshot {
     pub(crate) state: State,
     pub(crate) layers: Vec<File>,
+    pub(crate) working_set: WorkingSet,
+    pub(crate) is_watched: bool,
 }
 
 /// The JSON part of a snapshot. Later releases must still read it.
@@ -49,9 +52,19 @@ impl Snapshot {
         {
             "its number of memory layers or vCPUs is wrong".into()
         } else {
-            return Ok(Self { state, layers });
+            return Ok(Self { state, layers, working_set: WorkingSet::default(), is_watched: false });
         };
         Err(Error::Snapshot(fault))
+    }
+
+    /// Has the machine note which pages it touches, for [`Controls::save_working_set`]. It is then slower to restore.
+    pub fn watched(self, is_watched: bool) -> Self {
+        Self { is_watched, ..self }
+    }
+
+    /// Has the pages that are listed in `file` mapped before the guest runs. A damaged list only costs time.
+    pub fn with_working_set(self, file: &File) -> Self {
+        Self { working_set: WorkingSet::read_from(file).unwrap_or_default(), ..self }
     }
 }
 
@@ -111,5 +124,12 @@ impl Controls {
         let memory_mib = (core.memory.iter().map(GuestMemoryRegion::len).sum::<u64>() >> 20) as u32;
         let state = State { format: FORMAT, architecture, memory_mib, memory, devices, vcpus, vm };
         serde_json::to_string(&state).during("save the machine")
+    }
+
+    /// Lists in `file` the pages that a machine has touched since it was restored from a [watched](Snapshot::watched)
+    /// snapshot. Nothing of their contents is written.
+    pub fn save_working_set(&self, file: &File) -> Result<(), Error> {
+        let Some(core) = &self.core else { return Ok(()) };
+        WorkingSet::of(&core.memory).and_then(|set| set.write_to(file)).during("list the guest's pages")
     }
 }

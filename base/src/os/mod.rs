@@ -40,6 +40,15 @@ pub struct Event {
     pub hung_up: bool,
 }
 
+/// What a process has done with a page of a private mapping.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum PageUse {
+    /// It shares the page with the file.
+    Read,
+    /// It has a page of its own.
+    Written,
+}
+
 /// A process's resource usage.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Usage {

@@ -304,6 +304,12 @@ impl Layer {
         Ok(ranges)
     }
 
+    /// Reads bytes of the disk that are allocated in this layer.
+    #[doc(hidden)]
+    pub fn read_held(&self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+        self.file.read_exact_at(bytes, self.file_offset(offset))
+    }
+
     /// Punches a hole over `range` of the disk. Allocated clusters there then read as zeros.
     #[doc(hidden)]
     pub fn free(&self, range: Range<u64>) -> io::Result<()> {

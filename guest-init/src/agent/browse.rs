@@ -12,12 +12,12 @@ use rustix::io::Errno;
 use socket2::Socket;
 
 use super::as_path;
-use crate::root;
+use crate::{root, volumes};
 
 pub fn serve(frames: &mut Receiver<&Socket>, disk: &str) -> io::Result<()> {
     let mut sink = BufWriter::with_capacity(CHUNK / 2, *frames.source());
     let mut buffer = vec![0; CHUNK];
-    let top = root::copied_folder(disk).ok_or(io::ErrorKind::NotFound)?;
+    let top = volumes::copied_folder(disk).ok_or(io::ErrorKind::NotFound)?;
 
     while let Some(Frame::Message(requests)) = frames.receive::<Vec<Look>>()? {
         for request in &requests {

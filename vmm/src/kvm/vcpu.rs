@@ -85,6 +85,12 @@ impl Vcpu for KvmVcpu {
         self.model.settle(&self.fd)
     }
 
+    #[cfg(target_arch = "x86_64")]
+    fn map_ahead(&mut self, runs: &[(u64, u64)]) {
+        // Linux has this since 6.11.
+        let _ = runs.iter().try_for_each(|(start, end)| super::arch::pre_fault(&self.fd, *start..*end));
+    }
+
     fn save(&self) -> Result<Saved, Error> {
         self.model.save(&self.fd).during("save a vCPU")
     }

@@ -7,6 +7,7 @@
 use std::fs::File;
 use std::io::{self, IoSlice, Write};
 
+use base::os::PageUse;
 use devices::Memory;
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
@@ -67,8 +68,8 @@ pub fn save(memory: &Memory, kept: &[Extents], folded: &[Extents], mut file: &Fi
     for region in memory.iter() {
         let start = region.start_addr().0;
         let mut pages = Vec::new();
-        base::os::memory::written_pages(region.as_ptr() as u64, region.len(), |offset| {
-            pages.push(start + offset)
+        base::os::memory::used_pages(region.as_ptr() as u64, region.len(), |offset, usage| {
+            pages.extend((usage == PageUse::Written).then_some(start + offset))
         })?;
         let folded_extents =
             folded.iter().flatten().filter(|(from, _)| region.to_region_addr(GuestAddress(*from)).is_some());
@@ -113,7 +114,7 @@ fn covers(extents: &Extents, page: u64) -> bool {
 }
 
 /// Joins neighbours that are at most `gap` apart.
-fn merge_extents(extents: impl Iterator<Item = (u64, u64)>, gap: u64) -> Extents {
+pub(super) fn merge_extents(extents: impl Iterator<Item = (u64, u64)>, gap: u64) -> Extents {
     let mut merged = Extents::new();
     for (start, end) in extents {
         match merged.last_mut() {

@@ -1,6 +1,7 @@
 //! The guest's RAM, on the host.
 
 pub mod layers;
+pub mod working_set;
 
 use std::io;
 use std::ops::Range;
@@ -33,7 +34,9 @@ pub fn allocate(ranges: impl IntoIterator<Item = (u64, u64)>) -> Result<Memory, 
 
 /// Excludes guest memory from core dumps, since it may hold secrets.
 pub fn conceal(memory: &Memory) {
-    memory.iter().for_each(|region| advise(memory, span(region), Advice::Secret));
+    for region in memory.iter() {
+        advise(memory, span(region), Advice::Secret);
+    }
 }
 
 fn span(region: &impl GuestMemoryRegion) -> Range<u64> {
@@ -46,17 +49,15 @@ pub fn expect_dense_use(memory: &Memory, range: Range<u64>) {
 }
 
 /// Asks for huge pages for a range of a snapshot that is read at random and never written. A disk filesystem
-/// uses them by itself if it can, but an in-memory one must be asked.
-pub fn expect_scattered_reads(memory: &Memory, range: Range<u64>) {
-    advise(memory, range, Advice::Scattered);
+/// uses them by itself if it can, but an in-memory one must be asked. Returns whether the range has them.
+pub fn expect_scattered_reads(memory: &Memory, range: Range<u64>) -> bool {
+    advise(memory, range, Advice::Scattered)
 }
 
-fn advise(memory: &Memory, range: Range<u64>, advice: Advice) {
-    if let Ok(slice) = memory.get_slice(GuestAddress(range.start), (range.end - range.start) as usize) {
-        #[expect(unsafe_code, reason = "madvise")]
-        // SAFETY: the range is mapped, and none of the advice given in this file changes its contents.
-        unsafe {
-            base::os::memory::advise(slice.ptr_guard_mut().as_ptr(), slice.len(), advice)
-        };
-    }
+#[expect(unsafe_code, reason = "madvise")]
+fn advise(memory: &Memory, range: Range<u64>, advice: Advice) -> bool {
+    let len = range.end.saturating_sub(range.start) as usize;
+    let Ok(slice) = memory.get_slice(GuestAddress(range.start), len) else { return false };
+    // SAFETY: the range is mapped, and none of the advice given in this folder changes its contents.
+    unsafe { base::os::memory::advise(slice.ptr_guard_mut().as_ptr(), slice.len(), advice) }
 }

@@ -12,6 +12,7 @@ use crate::assets::{ImageInfo, cache_dir};
 use crate::config::{PullPolicy, checked_disk_mib};
 use crate::policy::Access;
 use crate::state::{Base, Definition};
+use crate::vm::discard_saved_guests_of;
 use crate::{Error, ErrorKind, Result};
 
 /// The result of removing or pruning images.
@@ -24,13 +25,6 @@ pub struct Removal {
     pub deleted: Vec<String>,
     /// The disk space that was freed.
     pub reclaimed_bytes: u64,
-}
-
-impl Removal {
-    fn of(reclaimed: rootfs::Reclaimed) -> Self {
-        let deleted = reclaimed.deleted.iter().map(ToString::to_string).collect();
-        Self { untagged: reclaimed.untagged, deleted, reclaimed_bytes: reclaimed.bytes }
-    }
 }
 
 /// An ext4 file to make from an image.
@@ -153,13 +147,13 @@ impl Host {
         if images.iter().any(is_local_or_digest) {
             self.context.policy.check_trusted("removing a local image, or one by its digest")?;
         }
-        Ok(Removal::of(self.context.store().remove(images, &|| self.pinned_images())?))
+        Ok(self.finish_removal(self.context.store().remove(images, &|| self.pinned_images())?))
     }
 
     /// Removes the images that have no name, or with `all` every image, except those in use.
     pub fn prune_images(&self, all: bool) -> Result<Removal> {
         self.context.policy.check_trusted("pruning images")?;
-        Ok(Removal::of(self.context.store().prune(all, &|| self.pinned_images())?))
+        Ok(self.finish_removal(self.context.store().prune(all, &|| self.pinned_images())?))
     }
 
     /// Removes whatever nothing refers to: the files of killed runs, pulls and builds, the build cache, and the
@@ -209,6 +203,15 @@ impl Host {
             rootfs_sha256: sha256.hex(),
             ..ImageInfo::of(image.listed)
         })
+    }
+
+    /// Removes the saved guests of the images that were deleted, since those hold parts of their files.
+    fn finish_removal(&self, reclaimed: rootfs::Reclaimed) -> Removal {
+        for image in &reclaimed.deleted {
+            discard_saved_guests_of(&self.context.state.warm_dir(), *image);
+        }
+        let deleted = reclaimed.deleted.iter().map(ToString::to_string).collect();
+        Removal { untagged: reclaimed.untagged, deleted, reclaimed_bytes: reclaimed.bytes }
     }
 
     /// The images that workspaces were created from. If one cannot be read, nothing is removed.

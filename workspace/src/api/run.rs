@@ -104,6 +104,7 @@ impl Host {
         self.context.build_for(&mut plan, exec.timeout.map(|time| time.0))?;
 
         let mut draft = self.context.draft(&plan, true)?;
+        draft.boot.has_blank_disk = plan.snapshot.is_none();
         let image = draft
             .image
             .take()

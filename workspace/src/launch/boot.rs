@@ -43,6 +43,8 @@ pub struct Boot {
     pub secrets: SecretValues,
     /// Whether it was asked not to start warm.
     pub is_cold: bool,
+    /// Whether the writable disk has just been formatted, and nothing has written to it.
+    pub has_blank_disk: bool,
 }
 
 /// What a VM is for.
@@ -161,7 +163,10 @@ impl Boot {
         let origin = match self.memory {
             Some(path) => Origin::Saved(path.into()),
             None if must_be_cold => Origin::Cold,
-            None => Origin::Warm(context.state.path().join("warm").into()),
+            None => Origin::Warm {
+                cache: context.state.warm_dir().into(),
+                image: definition.base.image_digest().filter(|_| self.has_blank_disk),
+            },
         };
 
         let launch = Launch {

@@ -134,6 +134,7 @@ impl Context {
             memory: None,
             secrets: SecretValues::new(),
             is_cold: plan.spec.cold,
+            has_blank_disk: false,
         };
         Ok(Draft { scratch, boot, image_config, image })
     }

@@ -129,6 +129,7 @@ impl Context {
             memory,
             secrets: SecretValues::new(),
             is_cold: plan.spec.cold,
+            has_blank_disk: false,
         };
         Ok(Draft { scratch, boot, image_config: RunConfig::default(), image: None })
     }

@@ -116,6 +116,7 @@ impl Context {
             memory: None,
             secrets: SecretValues::new(),
             is_cold: false,
+            has_blank_disk: false,
         };
 
         let lock = || lock.unwrap_or(Err(io::ErrorKind::NotFound.into())).cannot("share a lock");

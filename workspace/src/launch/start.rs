@@ -85,6 +85,7 @@ impl Context {
                 memory,
                 secrets: SecretValues::new(),
                 is_cold: start.cold,
+                has_blank_disk: false,
             };
             let detail = caller.detail(&what);
             let purpose = Purpose::Work { lifetime: Lifetime::Detached, is_durable: true, identity, detail };

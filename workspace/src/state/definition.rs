@@ -74,6 +74,13 @@ pub enum Base {
 }
 
 impl Base {
+    pub fn image_digest(&self) -> Option<Digest> {
+        match self {
+            Self::Image { digest, .. } => Some(*digest),
+            Self::File(_) => None,
+        }
+    }
+
     /// The image reference or the file's path, for display.
     pub fn describe(&self) -> String {
         match self {

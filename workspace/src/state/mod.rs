@@ -66,7 +66,7 @@ pub use self::journal::{Journal, KillNote, Record};
 pub use self::locks::lock_within;
 pub use self::log::{Log, LogReader, json_lines};
 pub use self::result::{FullDisk, WorkloadResult};
-pub use self::saved_machine::{FileIdentity, SavedMachine};
+pub use self::saved_machine::{FileIdentity, SavedMachine, seal};
 pub use self::snapshot::Manifest;
 pub use self::state_dir::StateDir;
 pub use self::transitions::State;

@@ -34,6 +34,11 @@ impl StateDir {
         &self.0
     }
 
+    /// The cache of saved guests.
+    pub fn warm_dir(&self) -> PathBuf {
+        self.path().join("warm")
+    }
+
     pub fn runs_dir(&self) -> PathBuf {
         self.path().join(TEMPORARY)
     }

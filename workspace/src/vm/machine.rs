@@ -96,11 +96,17 @@ fn confine_and_start(supervisor: &Channel, mut config: MachineConfig) -> Result<
     let confined = (layers, began.elapsed());
     log::debug!("confined by {:?}", confined.0);
 
-    let open_snapshot = |saved: SavedState| {
-        Snapshot::new(&saved.state, saved.layers.into_iter().map(|fd| fd.0.into()).collect())
-    };
     let snapshot = config.saved.take().map(open_snapshot).transpose()?;
     Ok((start(supervisor, &config, hypervisor, snapshot, attached)?, confined))
+}
+
+fn open_snapshot(saved: SavedState) -> Result<Snapshot> {
+    let layers = saved.layers.into_iter().map(|fd| fd.0.into()).collect();
+    let snapshot = Snapshot::new(&saved.state, layers)?.watched(saved.is_watched);
+    Ok(match saved.working_set {
+        Some(file) => snapshot.with_working_set(&file.0.into()),
+        None => snapshot,
+    })
 }
 
 fn confine(config: &MachineConfig) -> Result<Vec<confinement::Layer>> {
@@ -228,6 +234,7 @@ fn execute(command: MachineCommand, controls: &mut Controls, handles: &Handles) 
             }
         }
         MachineCommand::Save { kept, layer } => return Ok(controls.save(kept, &layer.0.into())?),
+        MachineCommand::SaveWorkingSet(file) => controls.save_working_set(&file.0.into())?,
     }
     Ok(String::new())
 }

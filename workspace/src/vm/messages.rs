@@ -14,12 +14,12 @@ use serde::{Deserialize, Serialize};
 use super::Hypervisor;
 use super::channel::{Channel, Fd};
 use crate::config::{AttachedDevice, Identity, Listener, Resources};
-use crate::state::{Event, Record, State};
+use crate::state::{Event, Record, SavedMachine, State};
 use crate::{Error, Result};
 
 /// The caller's first message is this number, since the supervisor may be another build. Raise it
 /// with any change here.
-pub const VERSION: (u32, u32) = (11, protocol::VERSION);
+pub const VERSION: (u32, u32) = (12, protocol::VERSION);
 
 /// The caller's second message: a VM to run.
 #[derive(Serialize, Deserialize)]
@@ -52,8 +52,12 @@ pub struct Launch {
 pub enum Origin {
     /// A boot of its kernel.
     Cold,
-    /// A blank guest that is saved in this cache, or else a boot.
-    Warm(OsString),
+    /// A guest that is saved in this cache, or else a boot.
+    Warm {
+        cache: OsString,
+        /// The image's digest, if the writable disk is blank. The guest can then be one that has mounted them both.
+        image: Option<Digest>,
+    },
     /// The workspace that is saved in this folder.
     Saved(OsString),
 }
@@ -248,6 +252,21 @@ pub struct MachineConfig {
 pub struct SavedState {
     pub state: String,
     pub layers: Vec<Fd>,
+    /// The list of pages that the guest is expected to touch.
+    pub working_set: Option<Fd>,
+    /// Whether [`MachineCommand::SaveWorkingSet`] will follow.
+    pub is_watched: bool,
+}
+
+impl From<SavedMachine> for SavedState {
+    fn from(SavedMachine { state, files, .. }: SavedMachine) -> Self {
+        Self {
+            state,
+            layers: files.into_iter().map(Fd::from).collect(),
+            working_set: None,
+            is_watched: false,
+        }
+    }
 }
 
 /// A command that the machine answers with [`FromMachine::Done`].
@@ -264,6 +283,8 @@ pub enum MachineCommand {
         kept: usize,
         layer: Fd,
     },
+    /// See [`vmm::Controls::save_working_set`].
+    SaveWorkingSet(Fd),
 }
 
 impl MachineCommand {

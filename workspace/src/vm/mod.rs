@@ -39,6 +39,7 @@ pub use self::messages::{
     StopRequest,
 };
 pub use self::select_backend::SelectedBackend;
+pub use self::supervisor::warm::discard_image as discard_saved_guests_of;
 pub use self::supervisor_handle::SupervisorHandle;
 
 const SUPERVISOR: &str = "__supervisor";

@@ -60,7 +60,7 @@ impl SupervisorHandle {
 
         // Had the cold boot failed too, the snapshot would not have been the cause.
         if let Some((entry, error)) = failed_warm_start {
-            warm::discard(&entry);
+            warm::discard_shape(&entry);
             let error = error.to_string();
             let cause = error.split(CONSOLE_HEADING).next().unwrap_or_default();
             notices.push(format!(

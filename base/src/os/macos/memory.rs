@@ -4,6 +4,8 @@ use std::io;
 
 use rustix::param::page_size;
 
+use crate::os::PageUse;
+
 /// A hint for `madvise`, which the host may ignore.
 #[derive(Debug, Clone, Copy)]
 pub enum Advice {
@@ -17,25 +19,28 @@ pub enum Advice {
     Secret,
     /// Its contents may be lost.
     Unneeded,
+    /// It is about to be written.
+    WrittenSoon,
+    /// It should be a mapping of its own.
+    Separate,
 }
 
-/// Gives advice on whole pages. macOS has no huge pages, and only puts unneeded ones first in line for swap.
+/// Gives advice on whole pages, and returns whether the host took it. macOS has no huge pages, and only puts unneeded
+/// ones first in line for swap.
 ///
 /// # Safety
 ///
 /// The pages must be mapped. With [`Advice::Unneeded`], there must be no reference into them.
 #[expect(unsafe_code, reason = "madvise")]
-pub unsafe fn advise(start: *mut u8, len: usize, advice: Advice) {
-    if matches!(advice, Advice::Unneeded) {
-        // SAFETY: the caller guarantees that the pages are mapped, and that none that is discarded is
-        // borrowed.
-        unsafe { libc::madvise(start.cast(), len, libc::MADV_DONTNEED) };
-    }
+pub unsafe fn advise(start: *mut u8, len: usize, advice: Advice) -> bool {
+    // SAFETY: the caller guarantees that the pages are mapped, and that none that is discarded is borrowed.
+    matches!(advice, Advice::Unneeded)
+        && unsafe { libc::madvise(start.cast(), len, libc::MADV_DONTNEED) == 0 }
 }
 
 /// Calls `found` with the offset of each anonymous page that is resident or swapped, in the `len` bytes at
-/// `address`. The values of `PAGED_OUT` and `ANONYMOUS` are from `sys/mman.h`.
-pub fn written_pages(address: u64, len: u64, mut found: impl FnMut(u64)) -> io::Result<()> {
+/// `address`. macOS does not say which pages were only read. The values of `PAGED_OUT` and `ANONYMOUS` are from `sys/mman.h`.
+pub fn used_pages(address: u64, len: u64, mut found: impl FnMut(u64, PageUse)) -> io::Result<()> {
     const INCORE: u8 = libc::MINCORE_INCORE as u8;
     const PAGED_OUT: u8 = 0x20;
     const ANONYMOUS: u8 = 0x80;
@@ -47,6 +52,10 @@ pub fn written_pages(address: u64, len: u64, mut found: impl FnMut(u64)) -> io::
         return Err(io::Error::last_os_error());
     }
     let is_written = |(_, state): &(u64, u8)| state & (INCORE | PAGED_OUT) != 0 && state & ANONYMOUS != 0;
-    (0..).step_by(page_size()).zip(states).filter(is_written).for_each(|(offset, _)| found(offset));
+    (0..)
+        .step_by(page_size())
+        .zip(states)
+        .filter(is_written)
+        .for_each(|(offset, _)| found(offset, PageUse::Written));
     Ok(())
 }

@@ -66,7 +66,15 @@ const MADV_GUARD_INSTALL: c_int = 102;
 pub fn filter() -> Filter {
     let lacks = |index, bits| Masked(index, bits, 0);
     let requests = crate::kvm::requests().map(|request| request as c_int).chain([FIONBIO as c_int]);
-    let ours = [Advice::Sparse, Advice::Dense, Advice::Scattered, Advice::Secret, Advice::Unneeded];
+    let ours = [
+        Advice::Sparse,
+        Advice::Dense,
+        Advice::Scattered,
+        Advice::Secret,
+        Advice::Unneeded,
+        Advice::WrittenSoon,
+        Advice::Separate,
+    ];
     let advice = ours.map(|advice| advice as c_int).into_iter().chain([MADV_GUARD_INSTALL]);
     let new_namespaces = CLONE_NEWNS | CLONE_NEWCGROUP | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWNET;
     let with_arguments = vec![

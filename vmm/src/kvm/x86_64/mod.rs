@@ -6,13 +6,17 @@ mod state;
 
 use std::arch::x86_64::__cpuid;
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use devices::{Saved, json};
-use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2, kvm_regs, kvm_segment};
+use kvm_bindings::{
+    CpuId, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2, kvm_pre_fault_memory, kvm_regs, kvm_segment,
+};
 use kvm_ioctls::{VcpuFd, VmFd};
 
+use self::requests::PRE_FAULT_MEMORY;
 pub use self::requests::REQUESTS;
 use self::state::{VcpuState, VmState, write_msrs};
 use crate::error::During;
@@ -120,6 +124,18 @@ impl Platform {
             }
         }
         Ok(Model { cpuid, msrs: self.msrs.clone(), pending_restore })
+    }
+}
+
+/// Maps `range` for the guest as a read of it would. A page that the process has its own copy of becomes writable.
+#[expect(unsafe_code, reason = "kvm-ioctls lacks this request")]
+pub fn pre_fault(vcpu: &VcpuFd, range: Range<u64>) -> io::Result<()> {
+    let mut request =
+        kvm_pre_fault_memory { gpa: range.start, size: range.end - range.start, ..Default::default() };
+    // SAFETY: the request reads and updates one structure of this type.
+    match unsafe { vmm_sys_util::ioctl::ioctl_with_mut_ref(vcpu, PRE_FAULT_MEMORY.into(), &mut request) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
     }
 }
 

@@ -34,4 +34,7 @@ pub const REQUESTS: &[u32] = &[
     read::<kvm_xcrs>(KVM, 0xa6),           // GET_XCRS
     write::<kvm_xcrs>(KVM, 0xa7),          // SET_XCRS
     none(KVM, 0xad),                       // KVMCLOCK_CTRL
+    PRE_FAULT_MEMORY,
 ];
+
+pub const PRE_FAULT_MEMORY: u32 = read_write::<kvm_pre_fault_memory>(KVM, 0xd5);

@@ -43,8 +43,8 @@ pub struct Assembly {
     /// Taken when the machine has started.
     pub configuration: Option<Configuration>,
     pub kernel_for_qemu: Option<Fd>,
-    /// Why a start that should have been warm is cold.
-    pub notice: Option<String>,
+    /// What went wrong with the cache of saved guests.
+    pub notices: Vec<String>,
 }
 
 pub fn assemble(
@@ -53,7 +53,7 @@ pub fn assemble(
     sender: &SyncSender<SupervisorEvent>,
     boot_resources: &mut BootResources,
 ) -> Result<Assembly> {
-    let origin::RestorePoint { saved, layers, warm, notice } = origin::find(folder, &launch)?;
+    let origin::RestorePoint { saved, layers, warm, notices } = origin::find(folder, &launch)?;
     let Launch {
         boot_record,
         resources,
@@ -144,6 +144,6 @@ pub fn assemble(
         init,
         configuration: Some(configuration),
         kernel_for_qemu,
-        notice,
+        notices,
     })
 }

@@ -64,7 +64,7 @@ pub fn run(
 
     let (sender, receiver) = mpsc::sync_channel(0);
     let mut assembly = assemble(folder, launch, &sender, boot_resources)?;
-    if let Some(notice) = assembly.notice.take() {
+    for notice in assembly.notices.drain(..) {
         let _ = caller.send(&FromSupervisor::Notice(notice));
     }
     match lifetime {

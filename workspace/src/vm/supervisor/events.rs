@@ -70,7 +70,7 @@ pub fn from_machine(
     })
 }
 
-pub fn from_channel<M: DeserializeOwned>(
+fn from_channel<M: DeserializeOwned>(
     channel: Channel,
     mut on_message: impl FnMut(Option<M>) + Send + 'static,
 ) -> Result<()> {
@@ -104,15 +104,6 @@ fn greet(init: &mut Init, network: Option<control::Network>, events: &SyncSender
         Err(error) => Ok(Err(error)),
     });
     report(events, prepared, |_| SupervisorEvent::Prepared)
-}
-
-/// Waits for a blank guest's init to greet, and prepares it as far as is possible without a workspace.
-pub fn from_blank_init(
-    connection: UnixStream,
-    network: Option<control::Network>,
-    events: SyncSender<SupervisorEvent>,
-) -> Result<()> {
-    spawn(move || greet(&mut Init::new(connection), network, &events)).map(drop)
 }
 
 /// Configures init, which mounts the root, and then waits for it to report a shutdown.

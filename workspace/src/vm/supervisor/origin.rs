@@ -3,9 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use base::text::printable;
-
-use super::warm;
+use super::warm::{self, WarmGuest};
 use crate::Result;
 use crate::state::{FileIdentity, SavedMachine, WorkspaceDir, link};
 use crate::vm::messages::{Launch, Origin, SavedState};
@@ -16,35 +14,31 @@ pub struct RestorePoint {
     pub layers: Vec<FileIdentity>,
     /// The entry in the warm cache, if this is a warm start.
     pub warm: Option<PathBuf>,
-    /// Why a start that should have been warm is cold.
-    pub notice: Option<String>,
+    /// What went wrong with that cache.
+    pub notices: Vec<String>,
 }
 
 pub fn find(folder: &WorkspaceDir, launch: &Launch) -> Result<RestorePoint> {
-    let (saved, path) = match &launch.origin {
-        Origin::Saved(path) => (Some(SavedMachine::open(path.as_ref(), folder.path())?), path.into()),
-        Origin::Warm(cache) => match warm::obtain(cache.as_ref(), launch) {
-            Ok(found) => found,
-            Err(error) => {
-                let notice = format!(
-                    "the guest was booted cold, which is slower, because no warm start could be saved in {}: {error}",
-                    cache.display()
-                );
-                return Ok(RestorePoint { notice: Some(printable(&notice)), ..RestorePoint::default() });
-            }
-        },
-        Origin::Cold => (None, PathBuf::new()),
+    let mut notices = Vec::new();
+    let found = match &launch.origin {
+        Origin::Saved(path) => Some((SavedMachine::open(path.as_ref(), folder.path())?, path.into(), None)),
+        Origin::Warm { cache, image } => warm::obtain(cache.as_ref(), *image, launch, &mut notices)?
+            .map(|WarmGuest { machine, entry, working_set }| (machine, entry, working_set)),
+        Origin::Cold => None,
     };
-    let Some(SavedMachine { state, layers, files }) = saved else { return Ok(RestorePoint::default()) };
+    let Some((machine, path, working_set)) = found else {
+        return Ok(RestorePoint { notices, ..RestorePoint::default() });
+    };
 
     log::debug!("restoring the memory that is saved in {}", path.display());
+    let layers = machine.layers.clone();
     if !folder.is_temporary() && launch.boot_record.is_some() && path != folder.origin() {
         link_layers(&layers, &path, &folder.origin());
     }
 
-    let is_warm = matches!(launch.origin, Origin::Warm(_));
-    let saved = SavedState { state, layers: files.into_iter().map(Into::into).collect() };
-    Ok(RestorePoint { saved: Some(saved), layers, warm: is_warm.then_some(path), notice: None })
+    let is_warm = matches!(launch.origin, Origin::Warm { .. });
+    let saved = SavedState { working_set: working_set.map(Into::into), ..machine.into() };
+    Ok(RestorePoint { saved: Some(saved), layers, warm: is_warm.then_some(path), notices })
 }
 
 /// Hard-links the memory layers into the workspace, so that its own snapshots can share them even if the source is

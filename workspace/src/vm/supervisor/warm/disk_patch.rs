@@ -1,0 +1,53 @@
+//! The blocks that an image guest had written to its blank disk when it was saved.
+//!
+//! Its memory fits only a disk that has them, so they are written to each new run's. In a file, each block follows
+//! its offset.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use devices::disk::Layer;
+
+use crate::vm::channel::Fd;
+
+const BLOCK: usize = 4096;
+const RECORD: usize = size_of::<u64>() + BLOCK;
+
+/// Mounting a root writes a few blocks.
+const MAX_LEN: usize = 4 << 20;
+
+pub struct DiskPatch(Vec<u8>);
+
+impl DiskPatch {
+    /// All that `layer` holds.
+    pub fn of(mut layer: Layer) -> io::Result<Self> {
+        let (mut bytes, mut block) = (Vec::new(), [0; BLOCK]);
+        for offset in layer.held_ranges()?.into_iter().flat_map(|range| range.step_by(BLOCK)) {
+            if bytes.len() > MAX_LEN {
+                return Err(io::Error::other("the guest wrote too much as it mounted its root"));
+            }
+            layer.read_held(&mut block, offset)?;
+            bytes.extend(offset.to_le_bytes().iter().chain(&block));
+        }
+        Ok(Self(bytes))
+    }
+
+    pub fn read(path: &Path) -> io::Result<Self> {
+        fs::read(path).map(Self)
+    }
+
+    pub fn write(&self, path: &Path) -> io::Result<()> {
+        fs::write(path, &self.0)
+    }
+
+    /// Nothing is synced, since the guest's first flush makes the whole disk durable.
+    pub fn apply(&self, disk: &Fd) -> io::Result<()> {
+        let disk = fs::File::from(disk.0.try_clone()?);
+        for (offset, block) in self.0.chunks_exact(RECORD).filter_map(<[u8]>::split_first_chunk) {
+            disk.write_all_at(block, u64::from_le_bytes(*offset))?;
+        }
+        Ok(())
+    }
+}
