@@ -5,6 +5,7 @@
 
 pub mod debug_log;
 mod digest;
+pub mod durable;
 pub mod os;
 mod progress;
 mod scratch_folder;

@@ -1,7 +1,7 @@
 //! JSON files that outlive a release. Each carries a `format` number, and is replaced whole or not
 //! at all.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
@@ -69,6 +69,19 @@ pub fn replace(path: &Path, content: &impl Serialize) -> Result<(), Error> {
         file.commit()
     };
     replace().map_err(io_error(path))
+}
+
+/// Replaces a file that has one writer, and makes `others` durable in the same wait. A power cut leaves the old file or
+/// the new one whole, and may leave the old one until its folder is synced.
+pub fn replace_beside(path: &Path, content: &impl Serialize, others: &[&File]) -> Result<(), Error> {
+    let draft = path.with_file_name(format!(".{}", path.file_name().unwrap_or_default().display()));
+    let replace = || {
+        let mut file = File::create(&draft)?;
+        file.write_all(&encode(content)?)?;
+        crate::durable::sync_together([&file].into_iter().chain(others.iter().copied()))?;
+        fs::rename(&draft, path)
+    };
+    replace().inspect_err(|_| _ = fs::remove_file(&draft)).map_err(io_error(path))
 }
 
 /// Replaces a file that has one writer and need not survive a power cut.

@@ -91,6 +91,36 @@ fn stacked_and_merged_layers_read_back_here_and_in_qemu() {
 }
 
 #[test]
+fn a_covered_layer_is_read_before_it_is_flushed_and_is_whole_after_any_flush() {
+    for is_flushed_by_the_guest in [false, true] {
+        let folder = tempfile::tempdir().unwrap();
+        let folder = folder.path();
+        Layer::create(open(folder, "0"), len_of(0), Backing::Raw("base")).unwrap();
+        Layer::create(open(folder, "1"), len_of(1), Backing::Layer("0")).unwrap();
+        let stack = |count| Disk::new(open(folder, "base"), layers(folder, count)).unwrap();
+        let first_sectors = |driver: &mut MockDriver| {
+            let bytes = send(driver, VIRTIO_BLK_T_IN, 0, &[], 1024).unwrap();
+            [bytes[0], bytes[512]]
+        };
+        let stored = |count| first_sectors(&mut MockDriver::new(block(folder, layers(folder, count))));
+
+        let disk = stack(1);
+        let mut driver = MockDriver::new(Block::new(disk.clone(), "disk", Access::Durable).unwrap());
+        send(&mut driver, VIRTIO_BLK_T_OUT, 0, &[1; 1024], 0).unwrap();
+        disk.cover(stack(2)).unwrap();
+        assert_eq!((first_sectors(&mut driver), stored(2)), ([1, 1], [0, 0]));
+
+        if !is_flushed_by_the_guest {
+            disk.flush_covered().unwrap();
+            assert_eq!((first_sectors(&mut driver), stored(1)), ([1, 1], [1, 1]));
+        }
+        send(&mut driver, VIRTIO_BLK_T_OUT, 512, &[2; 512], 0).unwrap();
+        send(&mut driver, VIRTIO_BLK_T_FLUSH, 0, &[], 0).unwrap();
+        assert_eq!([first_sectors(&mut driver), stored(2), stored(1)], [[1, 2], [1, 2], [1, 1]]);
+    }
+}
+
+#[test]
 fn a_layer_that_is_cut_short_or_points_elsewhere_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     let (folder, len) = (folder.path(), len_of(0));

@@ -24,13 +24,16 @@ struct Stack {
     base: File,
     base_len: u64,
     layers: Vec<Layer>,
+    /// Present while the file under the top layer has writes that are not durable. These read-only files then take the
+    /// place of all that is under the top.
+    frozen: Option<(File, Vec<Layer>)>,
 }
 
 impl Disk {
     /// The raw file `base`, under `layers`, which are given lowest first. None may be shorter than
     /// what is under it.
     pub fn new(base: File, layers: Vec<Layer>) -> io::Result<Self> {
-        Ok(Self(Arc::new(Mutex::new(Stack { base_len: base.metadata()?.len(), base, layers }))))
+        Ok(Self(Arc::new(Mutex::new(Stack { base_len: base.metadata()?.len(), base, layers, frozen: None }))))
     }
 
     /// The disk's length in bytes.
@@ -42,13 +45,30 @@ impl Disk {
     /// Makes every write so far durable.
     pub fn flush(&self) -> io::Result<()> {
         let stack = &mut *self.0.lock();
+        stack.flush_covered()?;
         stack.layers.last_mut().map_or_else(|| stack.base.sync_data(), Layer::flush)
     }
 
-    /// Switches this disk to the files of `other`, which must have the same contents.
+    /// Writes to the top layer of `next` from now on. That must be empty, and the files under it must be this disk's,
+    /// or have the same contents. Nothing is synced, so they are whole only after
+    /// [`flush_covered`](Self::flush_covered).
     #[doc(hidden)]
-    pub fn replace(&self, other: Self) {
-        std::mem::swap(&mut *self.0.lock(), &mut *other.0.lock());
+    pub fn cover(&self, next: Self) -> io::Result<()> {
+        let next = Arc::into_inner(next.0).map(Mutex::into_inner);
+        let Stack { base, mut layers, .. } = next.ok_or(io::ErrorKind::ResourceBusy)?;
+        let top = layers.pop().ok_or(io::ErrorKind::InvalidInput)?;
+
+        let stack = &mut *self.0.lock();
+        stack.flush_covered()?;
+        stack.layers.push(top);
+        stack.frozen = Some((base, layers));
+        Ok(())
+    }
+
+    /// Makes durable every write from before the last [`cover`](Self::cover), and closes the files that took them.
+    #[doc(hidden)]
+    pub fn flush_covered(&self) -> io::Result<()> {
+        self.0.lock().flush_covered()
     }
 
     pub(crate) fn read(&self, mut offset: u64, output: &mut Writer) -> io::Result<()> {
@@ -116,6 +136,16 @@ impl Disk {
 }
 
 impl Stack {
+    fn flush_covered(&mut self) -> io::Result<()> {
+        let (Some(_), Some((_, lower))) = (&self.frozen, self.layers.split_last_mut()) else { return Ok(()) };
+        lower.last_mut().map_or_else(|| self.base.sync_data(), Layer::flush)?;
+        if let Some((base, mut layers)) = self.frozen.take() {
+            layers.extend(self.layers.pop());
+            (self.base, self.layers) = (base, layers);
+        }
+        Ok(())
+    }
+
     /// Returns the file and file offset of the data at `offset` (`None` if it reads as zeros), and how many of
     /// the `len` bytes are contiguous there.
     fn find(&mut self, offset: u64, mut len: u64) -> io::Result<(Option<(&File, u64)>, u64)> {

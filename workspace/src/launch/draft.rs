@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use base::durable::sync_together;
 use base::{Digest, ScratchFolder};
 use rootfs::RunConfig;
 
@@ -201,8 +202,8 @@ impl Context {
 
 /// Makes a folder and the files in it durable, before it is moved into place.
 pub fn sync_folder(scratch: &ScratchFolder) -> std::io::Result<()> {
-    fs::read_dir(scratch.path())?.try_for_each(|file| File::open(file?.path())?.sync_all())?;
-    scratch.share()?.sync_all()
+    let files = fs::read_dir(scratch.path())?.map(|file| File::open(file?.path()));
+    sync_together(&files.chain([scratch.share()]).collect::<std::io::Result<Vec<_>>>()?)
 }
 
 pub fn name_taken(name: &str) -> Error {

@@ -8,6 +8,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use base::durable::sync_together;
 use base::text::random_id;
 use devices::disk::{Backing, Layer};
 use serde::{Deserialize, Serialize};
@@ -160,8 +161,7 @@ impl<'a> Freeze<'a> {
         Ok(freeze)
     }
 
-    /// Records the new top layers. The old ones must have been flushed, and must not be written after this
-    /// succeeds.
+    /// Records the new top layers. While they are empty, a machine may go on writing to the old ones.
     pub fn commit(&self) -> Result<()> {
         self.folder.disks().write(&self.covered)
     }
@@ -174,7 +174,7 @@ impl<'a> Freeze<'a> {
         })
     }
 
-    /// Hard-links the frozen files into the snapshot in `folder`.
+    /// Hard-links the frozen files into the snapshot in `folder`. They must have been flushed, and must not be written again.
     pub fn share(&self, folder: &Path) -> Result<()> {
         for stack in &self.frozen {
             for path in stack.names().map(|name| self.folder.path().join(name)) {
@@ -315,11 +315,9 @@ impl Disks<'_> {
         if self.0.is_temporary() {
             return Ok(());
         }
-        let sync = |path: &Path| File::open(path).and_then(|file| file.sync_all()).cannot("sync a disk");
-        for stack in disks {
-            sync(&self.0.path().join(stack.top()))?;
-        }
-        sync(self.0.path())
+        let tops = disks.iter().map(|stack| self.0.path().join(stack.top()));
+        let files = tops.chain([self.0.path().into()]).map(File::open).collect::<io::Result<Vec<_>>>();
+        files.and_then(|files| sync_together(&files)).cannot("sync a disk")
     }
 
     /// Removes the layer files that `layers.json` does not name.

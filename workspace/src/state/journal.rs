@@ -1,10 +1,12 @@
 //! A workspace's state, and the journal that records each change.
 
+use std::fs::File;
+
 use base::Digest;
 use serde::{Deserialize, Serialize};
 use vmm::confinement::Layer as Confinement;
 
-use super::{Event, State, WorkspaceDir};
+use super::{Event, Log, State, WorkspaceDir};
 use crate::config::{Identity, Resources};
 use crate::error::Cannot;
 use crate::{Error, ErrorKind, Result};
@@ -100,6 +102,17 @@ pub struct KillNote {
     pub event: Event,
 }
 
+/// What a power cut leaves of a change of state, once that has returned.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Durability {
+    /// This record or an earlier one, whole. It takes one wait for the disk.
+    Whole,
+    /// The event, and this record or the one before it. It takes one wait.
+    Previous,
+    /// The event and this record. It takes two.
+    Full,
+}
+
 /// Records changes of state, for the workspace's owner. See [`locks`](super::locks).
 pub struct Journal {
     pub folder: WorkspaceDir,
@@ -124,26 +137,65 @@ impl Journal {
 
     /// Moves to `state`, if that transition is valid. The record in memory changes even if the disk is full.
     pub fn advance(&mut self, state: State, identity: &Identity, detail: &str) -> Result<()> {
+        self.advance_with(Durability::Full, state, identity, detail)
+    }
+
+    pub fn advance_with(
+        &mut self,
+        durability: Durability,
+        state: State,
+        identity: &Identity,
+        detail: &str,
+    ) -> Result<()> {
         if !self.record.state().may_become(state) {
             return Err(self.record.state().refuses(&format!("mark as {state}"), self.folder.name()));
         }
         log::debug!("{} is now {state}", self.folder.name());
         self.record.event = Event::new(identity, state, detail);
-        self.commit()
+        self.commit_with(durability)
     }
 
     /// Stores the record, and adds its event to the log.
     pub fn commit(&self) -> Result<()> {
-        let logged = self.folder.log_event(&self.record.event);
-        self.folder.write_record(&self.record).and(logged)
+        self.commit_with(Durability::Full)
+    }
+
+    fn commit_with(&self, durability: Durability) -> Result<()> {
+        let mut events = self.folder.events();
+        let logged = self.folder.append_event(&mut events, &self.record.event);
+        if self.folder.is_temporary() {
+            return self.folder.write_record(&self.record).and(logged.map(drop));
+        }
+
+        let action = format_args!("sync {}", self.folder.path().display());
+        let folder = File::open(self.folder.path()).cannot(action)?;
+        let others = match durability {
+            Durability::Whole => Vec::new(),
+            Durability::Previous => logged.iter().copied().chain([&folder]).collect(),
+            Durability::Full => logged.iter().copied().collect(),
+        };
+        self.folder.write_record_beside(&self.record, &others)?;
+        if durability == Durability::Full {
+            folder.sync_all().cannot(action)?;
+        }
+        logged.map(drop)
     }
 }
 
 impl WorkspaceDir {
     /// Appends to the event log. This does not change the state, so it needs no lock.
     pub fn log_event(&self, event: &Event) -> Result<()> {
+        let mut events = self.events();
+        let file = self.append_event(&mut events, event)?;
+        if self.is_temporary() {
+            return Ok(());
+        }
+        file.sync_data().cannot(format_args!("record an event in {}", self.path().display()))
+    }
+
+    fn append_event<'a>(&self, events: &'a mut Log, event: &Event) -> Result<&'a File> {
         let line = serde_json::to_vec(event).map_err(std::io::Error::from);
-        let logged = line.and_then(|line| self.events().append_line(&line, !self.is_temporary()));
+        let logged = line.and_then(|line| events.append_line(&line));
         logged.cannot(format_args!("record an event in {}", self.path().display()))
     }
 }

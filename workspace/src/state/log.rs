@@ -40,8 +40,9 @@ impl Log {
         Ok(())
     }
 
-    /// Appends a line in one write. If a killed writer left a partial line, that is terminated first.
-    pub fn append_line(&mut self, line: &[u8], durably: bool) -> io::Result<()> {
+    /// Appends a line in one write. If a killed writer left a partial line, that is terminated first. Returns the
+    /// file that has the line, for the caller to sync.
+    pub fn append_line(&mut self, line: &[u8]) -> io::Result<&File> {
         let mut file = self.file_with_room(line.len() + 2)?;
         let mut last_byte = [b'\n'];
         if let Some(end) = file.metadata()?.len().checked_sub(1) {
@@ -50,7 +51,7 @@ impl Log {
 
         let separator: &[u8] = if last_byte == [b'\n'] { b"" } else { b"\n" };
         file.write_all(&[separator, line, b"\n"].concat())?;
-        if durably { file.sync_data() } else { Ok(()) }
+        Ok(file)
     }
 
     /// Returns the file to append `len` bytes to, rotating it if needed. Other writers may have filled or
@@ -150,7 +151,7 @@ mod tests {
         }
         assert_eq!(read(), (190..200).map(|number| format!("{number}\n")).collect::<String>());
         log().append(b"tor").unwrap();
-        log().append_line(b"whole", true).unwrap();
+        log().append_line(b"whole").unwrap();
         assert!(read().ends_with("199\ntor\nwhole\n"));
     }
 

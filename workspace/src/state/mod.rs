@@ -62,11 +62,11 @@ pub use self::disks::{DiskStack, Freeze, ROOT_DISK, bundle_name, link, volume_se
 pub use self::egress_log::{Action, Decision, DenialWatch};
 pub use self::event::Event;
 pub use self::hash_cache::{Stamp, hash_file, hash_if_changed};
-pub use self::journal::{Journal, KillNote, Record};
+pub use self::journal::{Durability, Journal, KillNote, Record};
 pub use self::locks::lock_within;
 pub use self::log::{Log, LogReader, json_lines};
 pub use self::result::{FullDisk, WorkloadResult};
-pub use self::saved_machine::{FileIdentity, SavedMachine, seal};
+pub use self::saved_machine::{FileIdentity, NewMemory, SavedMachine, seal};
 pub use self::snapshot::Manifest;
 pub use self::state_dir::StateDir;
 pub use self::transitions::State;

@@ -94,28 +94,44 @@ fn digest(state: &str, layers: &[FileIdentity]) -> Digest {
     Digest::of(layers.iter().fold(state.to_owned(), |text, layer| text + &layer.name))
 }
 
+/// The file that takes a machine's memory as it is saved.
+pub struct NewMemory {
+    name: String,
+    file: File,
+}
+
+impl NewMemory {
+    pub fn create(folder: &Path) -> Result<Self> {
+        let name = format!("memory.{}", random_id());
+        Ok(Self { file: File::create_new(folder.join(&name)).cannot("save the guest's memory")?, name })
+    }
+
+    /// A descriptor for the machine to write to.
+    pub fn share(&self) -> Result<File> {
+        self.file.try_clone().cannot("save the guest's memory")
+    }
+}
+
 impl SavedMachine {
-    /// Stores a machine in `folder`, which already has the layers `kept` and the `disks`. `save` fills
-    /// a new layer and returns the state. Nothing is synced.
+    /// Stores a machine in `folder`, which already has the layers `kept`, the filled layer `top` and the `disks`.
+    /// Nothing is synced.
     pub fn write<'a>(
         folder: &Path,
         kept: &[FileIdentity],
+        top: NewMemory,
         disks: impl IntoIterator<Item = &'a str>,
-        save: impl FnOnce(File) -> Result<String>,
+        state: &str,
     ) -> Result<()> {
-        let name = format!("memory.{}", random_id());
-        let mut layer = File::create_new(folder.join(&name)).cannot("save the guest's memory")?;
-        let state = save(layer.try_clone().cannot("save the guest's memory")?)?;
-
+        let NewMemory { name, file: mut layer } = top;
         let finish = || {
             layer.write_all(name.as_bytes())?;
             seal(&folder.join(&name))?;
-            fs::write(folder.join(MACHINE), &state)?;
+            fs::write(folder.join(MACHINE), state)?;
             let layers = [kept, &[FileIdentity::of(folder, &name)?]].concat();
             let disks =
                 disks.into_iter().map(|name| FileIdentity::of(folder, name)).collect::<io::Result<_>>()?;
             Ok::<_, io::Error>(Index {
-                sha256: digest(&state, &layers),
+                sha256: digest(state, &layers),
                 protocol: protocol::VERSION,
                 layers,
                 disks,

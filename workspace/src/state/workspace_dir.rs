@@ -166,6 +166,11 @@ impl WorkspaceDir {
         self.write(RECORD, record)
     }
 
+    /// See [`versioned::replace_beside`].
+    pub(super) fn write_record_beside(&self, record: &Record, others: &[&fs::File]) -> Result<()> {
+        Ok(versioned::replace_beside(&self.0.join(RECORD), record, others)?)
+    }
+
     pub fn write_result(&self, result: &WorkloadResult) -> Result<()> {
         self.write(RESULT, result)
     }

@@ -30,6 +30,8 @@ struct Handles {
     muxer: Muxer,
     /// The writable disks, by serial number.
     disks: HashMap<String, disk::Disk>,
+    /// What [`MachineCommand::OpenStacks`] has opened, by serial number.
+    next_stacks: HashMap<String, disk::Disk>,
 }
 
 type Started = (Machine, Controls, Handles);
@@ -57,7 +59,7 @@ pub fn serve(supervisor: Channel) -> io::Result<()> {
     supervisor.send(&FromMachine::Started { is_restored, confinement })?;
 
     let commands = supervisor.clone();
-    thread::Builder::new().spawn(move || serve_commands(&commands, controls, &handles))?;
+    thread::Builder::new().spawn(move || serve_commands(&commands, controls, handles))?;
     // The reason is sent before the machine is dropped, which closes its connections and takes time.
     supervisor.send(&FromMachine::Ended(machine.wait().map_err(|error| explain(error, &locations))))
 }
@@ -187,7 +189,7 @@ fn start(
             builder.serve(ask_for_emulator(supervisor, ids).cannot("reach the supervisor")?)
         }
     }?;
-    Ok((machine, controls, Handles { muxer, disks }))
+    Ok((machine, controls, Handles { muxer, disks, next_stacks: HashMap::new() }))
 }
 
 #[cfg(target_os = "linux")]
@@ -199,7 +201,7 @@ fn ask_for_emulator(supervisor: &Channel, ids: Vec<u32>) -> io::Result<Vec<std::
     Ok(sockets.into_iter().map(|socket| socket.0.into()).collect())
 }
 
-fn serve_commands(supervisor: &Channel, mut controls: Controls, handles: &Handles) {
+fn serve_commands(supervisor: &Channel, mut controls: Controls, mut handles: Handles) {
     loop {
         // If this process or the device has no room, the socket closes, and that tells its other end.
         match supervisor.receive() {
@@ -209,7 +211,7 @@ fn serve_commands(supervisor: &Channel, mut controls: Controls, handles: &Handle
             }
             Ok(ToMachine::MachineCommand) => {
                 let command = supervisor.receive().cannot("receive a command from the supervisor");
-                let outcome = command.and_then(|command| execute(command, &mut controls, handles));
+                let outcome = command.and_then(|command| execute(command, &mut controls, &mut handles));
                 _ = supervisor.send(&FromMachine::Done(outcome))
             }
             Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {}
@@ -218,20 +220,28 @@ fn serve_commands(supervisor: &Channel, mut controls: Controls, handles: &Handle
     }
 }
 
-fn execute(command: MachineCommand, controls: &mut Controls, handles: &Handles) -> Result<String> {
+fn execute(command: MachineCommand, controls: &mut Controls, handles: &mut Handles) -> Result<String> {
     match command {
         MachineCommand::Pause => controls.pause(),
         MachineCommand::Resume => controls.resume(),
         MachineCommand::Flush => {
             handles.disks.values().try_for_each(disk::Disk::flush).cannot("write out a disk")?
         }
-        MachineCommand::Restack(stacks) => {
-            for given in stacks {
-                let opened = open_disk(&given)?;
-                if let Some(disk) = handles.disks.get(&given.serial) {
-                    disk.replace(opened);
-                }
+        MachineCommand::OpenStacks(stacks) => {
+            let open = |given: Disk| Ok((given.serial.clone(), open_disk(&given)?));
+            handles.next_stacks = stacks.into_iter().map(open).collect::<Result<_>>()?;
+        }
+        MachineCommand::Cover => {
+            for (serial, next) in handles.next_stacks.drain() {
+                handles
+                    .disks
+                    .get(&serial)
+                    .map_or(Ok(()), |disk| disk.cover(next))
+                    .cannot("add a layer to a disk")?;
             }
+        }
+        MachineCommand::FlushCovered => {
+            handles.disks.values().try_for_each(disk::Disk::flush_covered).cannot("write out a disk")?
         }
         MachineCommand::Save { kept, layer } => return Ok(controls.save(kept, &layer.0.into())?),
         MachineCommand::SaveWorkingSet(file) => controls.save_working_set(&file.0.into())?,

@@ -276,8 +276,12 @@ pub enum MachineCommand {
     Resume,
     /// Makes the disks durable.
     Flush,
-    /// Uses these files for its disks from now on.
-    Restack(Vec<Disk>),
+    /// Opens these stacks for the next `Cover`. Each has the contents of one of its disks, under an empty top layer.
+    OpenStacks(Vec<Disk>),
+    /// Writes to those top layers from now on. It waits for no disk.
+    Cover,
+    /// Makes durable what was written before the last `Cover`.
+    FlushCovered,
     /// The answer is its state. See [`vmm::Controls::save`].
     Save {
         kept: usize,

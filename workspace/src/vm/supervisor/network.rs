@@ -40,7 +40,7 @@ impl Network {
         let record = move |decision: &_| {
             let line = serde_json::to_vec(&Decision::of(decision)).unwrap_or_default();
             if let Some(log) = shared_log.lock().as_mut() {
-                let _ = log.append_line(&line, false);
+                let _ = log.append_line(&line);
             }
         };
         let serve = |settings| {

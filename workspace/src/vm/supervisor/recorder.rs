@@ -7,7 +7,7 @@ use vmm::confinement::Layer as Confinement;
 
 use crate::Result;
 use crate::config::{Identity, Resources};
-use crate::state::{Event, Journal, Record, State, WorkspaceDir};
+use crate::state::{Durability, Event, Journal, Record, State, WorkspaceDir};
 use crate::vm::messages::{BootRecord, StopRequest};
 
 /// Space that is set aside, so that the end can be recorded on a full disk.
@@ -45,7 +45,10 @@ impl Recorder {
         record.protocol = protocol::VERSION;
         record.ended_on_request = false;
         record.boot += 1;
-        record.resumes = false;
+        // Saved memory must never be restored over disks that a guest has since changed. Any other start that a power
+        // cut interrupts was never reported, and need leave no trace.
+        let durability =
+            if std::mem::take(&mut record.resumes) { Durability::Full } else { Durability::Whole };
 
         for (part, old, new) in changes {
             if let Some((old, new)) = old.zip(new).filter(|(old, new)| old != new) {
@@ -54,7 +57,7 @@ impl Recorder {
             }
         }
 
-        recorder.journal.advance(State::Starting, &recorder.starter, &detail)?;
+        recorder.journal.advance_with(durability, State::Starting, &recorder.starter, &detail)?;
         Ok(recorder)
     }
 
@@ -69,7 +72,10 @@ impl Recorder {
         record.formatted_mib = record.resources.disk_mib;
 
         let was_rolling_back = std::mem::take(&mut record.is_rolling_back);
-        let recorded = self.journal.advance(State::Running, &self.starter, "it can run commands");
+        // After a power cut, `Starting` and `Running` both read as `Failed`. Only a rollback is decided by which it was.
+        let durability = if was_rolling_back { Durability::Full } else { Durability::Previous };
+        let recorded =
+            self.journal.advance_with(durability, State::Running, &self.starter, "it can run commands");
         match recorded {
             Err(_) => self.journal.record.is_rolling_back = was_rolling_back,
             Ok(()) if was_rolling_back => self.journal.folder.remove_undo_dir(),

@@ -16,7 +16,7 @@ use super::network::Network;
 use super::recorder::Recorder;
 use crate::guest::Agent;
 use crate::state::{
-    DiskStack, Event, FileIdentity, Freeze, Manifest, SavedMachine, State, WorkspaceDir, link,
+    DiskStack, Event, FileIdentity, Freeze, Manifest, NewMemory, SavedMachine, State, WorkspaceDir, link,
 };
 use crate::vm::messages::{Disk, MachineCommand, SaveRequest, SecretValues, StopRequest};
 use crate::{Error, ErrorKind, Result};
@@ -42,6 +42,14 @@ pub struct VmControl {
     /// Locked while a pause, resume or save is under way. It holds the sequence number of the last freeze or thaw.
     pub operation: Mutex<u64>,
     pub is_quarantined: Mutex<bool>,
+}
+
+/// What the machine has written of a snapshot.
+struct SavedMemory {
+    /// The layers under `top`.
+    kept: Vec<FileIdentity>,
+    top: NewMemory,
+    state: String,
 }
 
 impl VmControl {
@@ -143,23 +151,38 @@ impl VmControl {
     }
 
     /// Writes a snapshot into the client's folder. The guest is left running or paused as it was, even on failure.
+    /// Nothing waits for the host's disk while the guest is paused for this.
     pub fn save(&self, request: &SaveRequest) -> Result<SecretValues> {
+        let into: &Path = request.into.as_ref();
         let sequence = &mut *self.lock_operation()?;
         let was_paused = self.is_paused("save")?;
-        let freeze = Freeze::prepare(&self.folder, &self.folder.definition()?)?;
-        let sync = request.sync || self.memory.lock().is_none();
         self.lift_quarantine(false)?;
+        // An earlier snapshot may have failed before this step, and its layer must be whole before any is merged.
+        self.machine_client.execute(MachineCommand::FlushCovered)?;
+        let freeze = Freeze::prepare(&self.folder, &self.folder.definition()?)?;
+        self.open_new_stacks(&freeze)?;
 
+        // The new list can be in place even though syncing it failed, and the machine must follow the list.
+        let committed = freeze.commit();
+        if committed.is_err() && !freeze.is_listed() {
+            return committed.map(|()| Vec::new());
+        }
+
+        let sync = request.sync || self.memory.lock().is_none();
         let running = if was_paused { self.resume_machine() } else { Ok(()) };
         let frozen = running.and_then(|()| self.freeze(sequence, sync, TIMEOUT));
-        let saved =
-            self.pause_machine().and(frozen).and_then(|()| self.save_stopped(&freeze, request.into.as_ref()));
+        let paused = self.pause_machine();
+        let covered = self.machine_client.execute(MachineCommand::Cover);
+        let covered = covered.inspect_err(|_| self.children.signal(0.., Signal::KILL));
+        let memory = paused.and(frozen).and(covered).and(committed).and_then(|()| self.save_memory(into));
         if self.recorder.lock().state() != State::Paused {
             self.resume_machine().and_then(|()| self.thaw(sequence))?;
         }
 
         // A guest that had been told to shut down would do so in every fork.
-        self.is_paused("save").and(saved).map(|()| self.secrets.clone())
+        self.is_paused("save")?;
+        self.complete_snapshot(&freeze, memory?, into)?;
+        Ok(self.secrets.clone())
     }
 
     /// Waits for the operation lock. Fails in a quarantine, since a stopped operation holds the lock until a resume.
@@ -175,41 +198,41 @@ impl VmControl {
         }
     }
 
-    fn save_stopped(&self, freeze: &Freeze<'_>, into: &Path) -> Result<()> {
+    /// The machine holds the new top layers' locks from here on, so no later boot can begin while it still writes.
+    fn open_new_stacks(&self, freeze: &Freeze<'_>) -> Result<()> {
         let written = freeze.covered.iter().filter(|stack| !stack.read_only);
         let disks = written.map(|stack| Disk::of_stack(stack, self.folder.path())).collect::<Result<_>>()?;
+        self.machine_client.execute(MachineCommand::OpenStacks(disks)).map(drop)
+    }
 
-        self.machine_client.execute(MachineCommand::Flush)?;
-        let committed = freeze.commit();
-        // The new disk list can be in place even though syncing it failed, and the machine must follow the list.
-        if committed.is_ok() || freeze.is_listed() {
-            self.machine_client
-                .execute(MachineCommand::Restack(disks))
-                .inspect_err(|_| self.children.signal(0.., Signal::KILL))?;
+    /// Has the paused machine write its memory, unless it is emulated.
+    fn save_memory(&self, into: &Path) -> Result<Option<SavedMemory>> {
+        let Some(mut kept) = self.memory.lock().clone() else { return Ok(None) };
+        if kept.len() >= MAX_MEMORY_LAYERS {
+            kept.truncate(1);
         }
-        committed.and_then(|()| freeze.share(into))?;
+        if link(kept.iter().map(|layer| &*layer.name), &self.folder.origin(), into).is_err() {
+            kept.clear();
+        }
+        let top = NewMemory::create(into)?;
+        let state = self
+            .machine_client
+            .execute(MachineCommand::Save { kept: kept.len(), layer: top.share()?.into() })?;
+        Ok(Some(SavedMemory { kept, top, state }))
+    }
 
-        let memory = self.memory.lock().clone();
-        if let Some(layers) = &memory {
-            let kept_count = if layers.len() < MAX_MEMORY_LAYERS { layers.len() } else { 1 };
-            let mut kept = &layers[..kept_count];
-            if link(kept.iter().map(|layer| &*layer.name), &self.folder.origin(), into).is_err() {
-                kept = &[];
-            }
+    fn complete_snapshot(&self, freeze: &Freeze<'_>, memory: Option<SavedMemory>, into: &Path) -> Result<()> {
+        self.machine_client.execute(MachineCommand::FlushCovered)?;
+        freeze.share(into)?;
+
+        let has_memory = memory.is_some();
+        if let Some(SavedMemory { kept, top, state }) = memory {
             let definition = self.folder.definition()?;
             let disks = freeze.frozen.iter().flat_map(DiskStack::names).chain(definition.attached_disks());
-            SavedMachine::write(into, kept, disks, |layer| {
-                self.machine_client.execute(MachineCommand::Save { kept: kept.len(), layer: layer.into() })
-            })?;
+            SavedMachine::write(into, &kept, top, disks, &state)?;
         }
-
-        Manifest::write(
-            into,
-            &self.folder,
-            &self.recorder.lock().record().clone(),
-            &freeze.frozen,
-            memory.is_some(),
-        )
+        let record = self.recorder.lock().record().clone();
+        Manifest::write(into, &self.folder, &record, &freeze.frozen, has_memory)
     }
 
     /// Fails, naming `verb`, if the workspace is neither running nor paused.

@@ -64,9 +64,7 @@ fn mount_and_save(folder: &Path, blank: &Path, launch: &Launch, layer: &Temporar
     let path = folder.join(DISK_PATCH);
     let keep_patch = || DiskPatch::of(Layer::open(layer.file.try_clone()?, layer.len)?)?.write(&path);
     keep_patch().and_then(|()| seal(&path)).cannot("save the guest's disk")?;
-    SavedMachine::write(folder, &kept, [DISK_PATCH], |layer| {
-        vm.execute(MachineCommand::Save { kept: kept.len(), layer: layer.into() })
-    })
+    vm.save(folder, &kept, [DISK_PATCH])
 }
 
 /// Runs the image's shell in a copy of the saved guest, with no network and no setting of the workspace's.

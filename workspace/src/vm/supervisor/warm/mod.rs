@@ -103,7 +103,5 @@ fn save_blank_guest(folder: &Path, launch: &Launch) -> Result<()> {
     vm.ask_init(|init| init.await_hello())?;
     vm.ask_init(|init| init.prepare(launch.configuration.network))?;
     vm.execute(MachineCommand::Pause)?;
-    SavedMachine::write(folder, &[], [], |layer| {
-        vm.execute(MachineCommand::Save { kept: 0, layer: layer.into() })
-    })
+    vm.save(folder, &[], [])
 }

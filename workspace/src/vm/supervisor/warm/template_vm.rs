@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use protocol::Features;
 
 use crate::error::Cannot;
 use crate::guest::{Guest, Init};
+use crate::state::{FileIdentity, NewMemory, SavedMachine};
 use crate::vm::channel::{Channel, Fd};
 use crate::vm::hypervisor_handle::Hypervisor;
 use crate::vm::messages::{Disk, FromMachine, Launch, MachineCommand, MachineConfig, SavedState, ToMachine};
@@ -60,6 +62,18 @@ impl TemplateVm {
             FromMachine::Done(outcome) => outcome.map_err(Error::sanitized),
             _ => Err(stopped()),
         }
+    }
+
+    /// Saves the paused VM in `folder`, which already has the layers `kept` and the `disks`.
+    pub fn save<'a>(
+        &self,
+        folder: &Path,
+        kept: &[FileIdentity],
+        disks: impl IntoIterator<Item = &'a str>,
+    ) -> Result<()> {
+        let top = NewMemory::create(folder)?;
+        let state = self.execute(MachineCommand::Save { kept: kept.len(), layer: top.share()?.into() })?;
+        SavedMachine::write(folder, kept, top, disks, &state)
     }
 
     pub fn guest(&self) -> Arc<dyn Guest> {
