@@ -155,6 +155,7 @@ fuzz:
 
 bench: export MICROAGENT_UNDER_TEST := $(DIST)
 bench: container-fixtures dist
+	$(BUILD)/container
 	$(BUILD)/versus
 	MICROAGENT_FIXTURES=container-fixtures $(BUILD)/rebuild
 	$(BUILD)/convert

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use socket2::Socket;
 
 use super::as_path;
-use crate::{root, volumes};
+use crate::volumes;
 
 pub fn serve(frames: &mut Receiver<&Socket>, disk: &str) -> io::Result<()> {
     let mut sink = BufWriter::with_capacity(CHUNK / 2, *frames.source());

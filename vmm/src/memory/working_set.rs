@@ -68,7 +68,7 @@ impl WorkingSet {
                 0 => (&mut set.read, &mut read_left),
                 _ => (&mut set.written, &mut written_left),
             };
-            if start < end && end - start <= *left && (start | end) % page_len() == 0 {
+            if start < end && end - start <= *left && (start | end).is_multiple_of(page_len()) {
                 *left -= end - start;
                 list.push((start, end));
             }
@@ -99,7 +99,7 @@ pub fn watch(memory: &Memory, layers: &[Extents], skipped: Range<u64>) {
     let pages =
         layers.iter().rev().flatten().flat_map(|(start, end)| (*start..*end).step_by(page_len() as usize));
     let watched = pages.filter(|page| !skipped.contains(page)).take(MAX_WATCHED_PAGES);
-    for page in watched.filter(|page| page / page_len() % 2 == 0) {
+    for page in watched.filter(|page| (page / page_len()).is_multiple_of(2)) {
         advise(memory, page..page + page_len(), Advice::Separate);
     }
 }
