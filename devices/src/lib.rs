@@ -27,6 +27,7 @@ mod trace;
 #[doc(hidden)]
 pub mod virtio;
 pub mod vsock;
+mod workers;
 
 pub use alarm::Alarm;
 pub use serde_json::json;

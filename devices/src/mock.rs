@@ -191,6 +191,10 @@ impl MockDriver {
     /// Lets the device work until it has nothing left to do. An error is a [`Fault::Host`](crate::Fault).
     pub fn run(&mut self) -> io::Result<()> {
         for _ in 0..100_000 {
+            if self.step()? {
+                continue;
+            }
+            self.engine.finish_requests();
             if !self.step()? {
                 return Ok(());
             }

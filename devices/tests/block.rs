@@ -17,12 +17,11 @@ const UNSUPP: u8 = 2;
 fn disk(access: Access) -> (MockDriver, File) {
     let file = tempfile::tempfile().unwrap();
     file.write_all_at(&[7; SECTORS as usize * 512], 0).unwrap();
-    (
-        MockDriver::new(
-            Block::new(Disk::new(file.try_clone().unwrap(), Vec::new()).unwrap(), "root", access).unwrap(),
-        ),
-        file,
-    )
+    (MockDriver::new(block(&file, access)), file)
+}
+
+fn block(file: &File, access: Access) -> Block {
+    Block::new(Disk::new(file.try_clone().unwrap(), Vec::new()).unwrap(), "root", access).unwrap()
 }
 
 fn header(kind: u32, sector: u64) -> Vec<u8> {
@@ -109,4 +108,54 @@ fn the_serial_is_padded_and_bounded() {
 #[test]
 fn an_unknown_request_is_unsupported() {
     assert_eq!(send(&mut disk(Access::Durable).0, 99, 0, &[], 0).0, UNSUPP);
+}
+
+#[test]
+fn a_read_passes_a_flush_and_a_snapshot_waits_for_it() {
+    let (mut driver, file) = disk(Access::Durable);
+    driver.run().unwrap();
+    driver.submit(0, &header(VIRTIO_BLK_T_FLUSH, 0), 1);
+    driver.submit(0, &header(VIRTIO_BLK_T_IN, 0), 513);
+    assert!(driver.step().unwrap());
+    assert_eq!(
+        [driver.collect(0).map(|reply| reply.len()), driver.collect(0).map(|reply| reply.len())],
+        [Some(513), None]
+    );
+
+    let mut driver = driver.moved_to(block(&file, Access::Durable)).unwrap();
+    assert_eq!(driver.collect(0), Some(vec![OK]));
+}
+
+#[test]
+fn more_slow_requests_than_threads_are_all_answered_on_their_own_queues() {
+    let (_, file) = disk(Access::Durable);
+    let mut driver = MockDriver::new(block(&file, Access::Durable).queues(3));
+    assert_eq!(driver.read_register(VIRTIO_MMIO_CONFIG + 32) >> 16, 3);
+    for queue in (0..3).cycle().take(300) {
+        driver.submit(queue, &header(VIRTIO_BLK_T_FLUSH, 0), 1);
+    }
+    driver.run().unwrap();
+    for queue in 0..3 {
+        assert_eq!(Vec::from_iter(std::iter::from_fn(|| driver.collect(queue))), vec![vec![OK]; 100]);
+    }
+}
+
+#[test]
+fn a_guest_that_was_saved_with_one_queue_goes_on_with_it() {
+    let (driver, file) = disk(Access::Durable);
+    let mut driver = driver.moved_to(block(&file, Access::Durable).queues(4)).unwrap();
+    assert_eq!(send(&mut driver, VIRTIO_BLK_T_IN, 0, &[], 512), (OK, vec![7; 512]));
+    assert!(driver.moved_to(block(&file, Access::Durable)).is_err());
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_read_that_is_only_partly_in_the_hosts_memory_is_whole() {
+    let file = tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let contents = Vec::from_iter((0..8u32 << 20).map(|offset| (offset % 251) as u8));
+    file.write_all_at(&contents, 0).and_then(|()| file.sync_all()).unwrap();
+    rustix::fs::fadvise(&file, 4 << 20, None, rustix::fs::Advice::DontNeed).unwrap();
+    let mut driver = MockDriver::new(block(&file, Access::ReadOnly));
+    let (status, data) = send(&mut driver, VIRTIO_BLK_T_IN, 1, &[], 7 << 20);
+    assert!(status == OK && data == contents[512..][..7 << 20]);
 }

@@ -9,15 +9,15 @@ use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 
 pub use self::qcow2::{Backing, Layer};
 use self::qcow2::{CLUSTER, to_usize};
 use crate::{Reader, Writer};
 
-/// A handle to a disk. Clones share the same files.
+/// A handle to a disk. Clones share the same files. Any number of threads can read and flush it while one writes.
 #[derive(Debug, Clone)]
-pub struct Disk(Arc<Mutex<Stack>>);
+pub struct Disk(Arc<RwLock<Stack>>);
 
 #[derive(Debug)]
 struct Stack {
@@ -33,20 +33,25 @@ impl Disk {
     /// The raw file `base`, under `layers`, which are given lowest first. None may be shorter than
     /// what is under it.
     pub fn new(base: File, layers: Vec<Layer>) -> io::Result<Self> {
-        Ok(Self(Arc::new(Mutex::new(Stack { base_len: base.metadata()?.len(), base, layers, frozen: None }))))
+        Ok(Self(Arc::new(RwLock::new(Stack {
+            base_len: base.metadata()?.len(),
+            base,
+            layers,
+            frozen: None,
+        }))))
     }
 
     /// The disk's length in bytes.
     pub fn size(&self) -> u64 {
-        let stack = self.0.lock();
+        let stack = self.0.read();
         stack.layers.last().map_or(stack.base_len, |top| top.len)
     }
 
     /// Makes every write so far durable.
     pub fn flush(&self) -> io::Result<()> {
-        let stack = &mut *self.0.lock();
-        stack.flush_covered()?;
-        stack.layers.last_mut().map_or_else(|| stack.base.sync_data(), Layer::flush)
+        self.flush_covered()?;
+        let stack = self.0.read();
+        stack.flush_top_of(&stack.layers)
     }
 
     /// Writes to the top layer of `next` from now on. That must be empty, and the files under it must be this disk's,
@@ -54,12 +59,12 @@ impl Disk {
     /// [`flush_covered`](Self::flush_covered).
     #[doc(hidden)]
     pub fn cover(&self, next: Self) -> io::Result<()> {
-        let next = Arc::into_inner(next.0).map(Mutex::into_inner);
+        let next = Arc::into_inner(next.0).map(RwLock::into_inner);
         let Stack { base, mut layers, .. } = next.ok_or(io::ErrorKind::ResourceBusy)?;
         let top = layers.pop().ok_or(io::ErrorKind::InvalidInput)?;
 
-        let stack = &mut *self.0.lock();
-        stack.flush_covered()?;
+        self.flush_covered()?;
+        let stack = &mut *self.0.write();
         stack.layers.push(top);
         stack.frozen = Some((base, layers));
         Ok(())
@@ -68,15 +73,39 @@ impl Disk {
     /// Makes durable every write from before the last [`cover`](Self::cover), and closes the files that took them.
     #[doc(hidden)]
     pub fn flush_covered(&self) -> io::Result<()> {
-        self.0.lock().flush_covered()
+        // One thread at a time has this kind of lock, and reads and writes go on beside it.
+        let stack = self.0.upgradable_read();
+        let (Some(_), Some((_, lower))) = (&stack.frozen, stack.layers.split_last()) else { return Ok(()) };
+        stack.flush_top_of(lower)?;
+
+        let stack = &mut *RwLockUpgradableReadGuard::upgrade(stack);
+        if let Some((base, mut layers)) = stack.frozen.take() {
+            layers.extend(stack.layers.pop());
+            (stack.base, stack.layers) = (base, layers);
+        }
+        Ok(())
     }
 
-    pub(crate) fn read(&self, mut offset: u64, output: &mut Writer) -> io::Result<()> {
-        let stack = &mut *self.0.lock();
+    pub(crate) fn read(&self, offset: u64, output: &mut Writer) -> io::Result<()> {
+        self.read_with(offset, output, |output, file, at, len| output.copy_from_file(file, at, len))
+    }
+
+    /// Reads as far as the host has the data in memory, and then fails with `WouldBlock`.
+    pub(crate) fn read_cached(&self, offset: u64, output: &mut Writer) -> io::Result<()> {
+        self.read_with(offset, output, |output, file, at, len| output.copy_from_cache(file, at, len))
+    }
+
+    fn read_with(
+        &self,
+        mut offset: u64,
+        output: &mut Writer,
+        copy: fn(&mut Writer, &File, u64, usize) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let stack = self.0.read();
         while output.remaining() > 0 {
             let (location, len) = stack.find(offset, output.remaining() as u64)?;
             match location {
-                Some((file, at)) => output.copy_from_file(file, at, to_usize(len))?,
+                Some((file, at)) => copy(output, file, at, to_usize(len))?,
                 None => _ = io::copy(&mut io::repeat(0).take(len), output)?,
             }
             offset += len;
@@ -85,7 +114,7 @@ impl Disk {
     }
 
     pub(crate) fn write(&self, offset: u64, input: &mut Reader) -> io::Result<()> {
-        let stack = &mut *self.0.lock();
+        let stack = self.0.read();
         let len = input.remaining();
         let end = offset + len as u64;
 
@@ -97,7 +126,7 @@ impl Disk {
             }
         }
 
-        match stack.layers.last_mut() {
+        match stack.layers.last() {
             Some(top) => {
                 input.copy_to_file(&top.file, top.file_offset(offset), len)?;
                 top.mark_allocated(offset..end)
@@ -109,7 +138,7 @@ impl Disk {
     /// Frees the range in the top layer. It then reads as zeros, except for partial clusters that only lower
     /// layers have.
     pub(crate) fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
-        let stack = &mut *self.0.lock();
+        let stack = self.0.read();
         let Some(top) = stack.layers.last() else {
             return base::os::files::punch_hole(&stack.base, offset, len);
         };
@@ -124,9 +153,7 @@ impl Disk {
             let has_data = |(file, start): (&File, u64)| {
                 rustix::fs::seek(file, rustix::fs::SeekFrom::Data(start)).is_ok_and(|data| data < start + len)
             };
-            if location.is_some_and(has_data)
-                && let Some(top) = stack.layers.last_mut()
-            {
+            if location.is_some_and(has_data) {
                 top.mark_allocated(at..at + len)?;
             }
             at += len;
@@ -136,20 +163,15 @@ impl Disk {
 }
 
 impl Stack {
-    fn flush_covered(&mut self) -> io::Result<()> {
-        let (Some(_), Some((_, lower))) = (&self.frozen, self.layers.split_last_mut()) else { return Ok(()) };
-        lower.last_mut().map_or_else(|| self.base.sync_data(), Layer::flush)?;
-        if let Some((base, mut layers)) = self.frozen.take() {
-            layers.extend(self.layers.pop());
-            (self.base, self.layers) = (base, layers);
-        }
-        Ok(())
+    /// Flushes the last of `layers`, or else the base.
+    fn flush_top_of(&self, layers: &[Layer]) -> io::Result<()> {
+        layers.last().map_or_else(|| self.base.sync_data(), Layer::flush)
     }
 
     /// Returns the file and file offset of the data at `offset` (`None` if it reads as zeros), and how many of
     /// the `len` bytes are contiguous there.
-    fn find(&mut self, offset: u64, mut len: u64) -> io::Result<(Option<(&File, u64)>, u64)> {
-        for layer in self.layers.iter_mut().rev() {
+    fn find(&self, offset: u64, mut len: u64) -> io::Result<(Option<(&File, u64)>, u64)> {
+        for layer in self.layers.iter().rev() {
             let is_allocated;
             (is_allocated, len) = layer.allocation_at(offset, len)?;
             if is_allocated {
@@ -163,14 +185,14 @@ impl Stack {
     }
 
     /// Copies the cluster around `offset` to the top, before a part of it is written.
-    fn copy_up(&mut self, offset: u64) -> io::Result<()> {
+    fn copy_up(&self, offset: u64) -> io::Result<()> {
         let start = offset / CLUSTER * CLUSTER;
         let mut cluster = vec![0; to_usize(CLUSTER)];
         if let (Some((file, at)), len) = self.find(start, CLUSTER)? {
             file.read_exact_at(cluster.get_mut(..to_usize(len)).unwrap_or_default(), at)?;
         }
 
-        let Some(top) = self.layers.last_mut() else { return Ok(()) };
+        let Some(top) = self.layers.last() else { return Ok(()) };
         top.file.write_all_at(&cluster, top.file_offset(start))?;
         top.mark_allocated(start..start + CLUSTER)
     }

@@ -10,12 +10,14 @@
 //! block of the guest's, so a write copies nothing. Any qcow2 tool can read a layer, but one that
 //! another tool has written to is refused.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use parking_lot::Mutex;
 use rustix::fs::{SeekFrom, seek};
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
@@ -93,9 +95,17 @@ pub struct Layer {
     pub(super) file: File,
     pub(super) len: u64,
     layout: Layout,
-    tables: HashMap<u64, Bitmap>,
-    /// The L2 tables that have changed since the last flush.
-    dirty_tables: BTreeSet<u64>,
+    tables: Mutex<Tables>,
+    /// Held for the whole of a flush.
+    flushing: Mutex<()>,
+}
+
+/// The L2 tables that have been read, by their numbers.
+#[derive(Debug, Default)]
+struct Tables {
+    bitmaps: HashMap<u64, Bitmap>,
+    /// Those that have changed since the last flush began.
+    dirty: BTreeSet<u64>,
 }
 
 fn entry(cluster: u64) -> U64 {
@@ -141,7 +151,7 @@ impl Layer {
         if file.metadata()?.len() != layout.data * CLUSTER + len.next_multiple_of(CLUSTER) {
             return Err(damaged());
         }
-        Ok(Self { file, len, layout, tables: HashMap::new(), dirty_tables: BTreeSet::new() })
+        Ok(Self { file, len, layout, tables: Mutex::default(), flushing: Mutex::default() })
     }
 
     /// Returns the layer's file. Writes since the last flush are lost.
@@ -187,13 +197,13 @@ impl Layer {
 
     /// Returns whether the byte at `offset` is allocated in this layer, and how many bytes from there, up to
     /// `limit`, have the same status.
-    pub(super) fn allocation_at(&mut self, offset: u64, limit: u64) -> io::Result<(bool, u64)> {
+    pub(super) fn allocation_at(&self, offset: u64, limit: u64) -> io::Result<(bool, u64)> {
         if offset >= self.len {
             return Ok((false, limit));
         }
 
         let first = offset / CLUSTER;
-        let bitmap = *self.table(first / ENTRIES)?;
+        let bitmap = *self.table(&mut self.tables.lock(), first / ENTRIES)?;
         let is_allocated = bit(&bitmap, first);
 
         let table_end = (first + 1).next_multiple_of(ENTRIES);
@@ -203,61 +213,74 @@ impl Layer {
     }
 
     /// Marks every cluster that `range` touches as allocated. Each must have been written in full.
-    pub(super) fn mark_allocated(&mut self, range: Range<u64>) -> io::Result<()> {
+    pub(super) fn mark_allocated(&self, range: Range<u64>) -> io::Result<()> {
+        let tables = &mut *self.tables.lock();
         for cluster in range.start / CLUSTER..range.end.div_ceil(CLUSTER) {
-            let bitmap = self.table(cluster / ENTRIES)?;
+            let bitmap = self.table(tables, cluster / ENTRIES)?;
             if !bit(bitmap, cluster) {
                 set_bit(bitmap, cluster % ENTRIES);
-                self.dirty_tables.insert(cluster / ENTRIES);
+                tables.dirty.insert(cluster / ENTRIES);
             }
         }
         Ok(())
     }
 
-    fn table(&mut self, table: u64) -> io::Result<&mut Bitmap> {
-        if !self.tables.contains_key(&table) {
-            let mut entries = [U64::ZERO; 512];
-            self.file.read_exact_at(entries.as_mut_bytes(), (self.layout.l2.start + table) * CLUSTER)?;
+    fn table<'a>(&self, tables: &'a mut Tables, table: u64) -> io::Result<&'a mut Bitmap> {
+        let missing = match tables.bitmaps.entry(table) {
+            Entry::Occupied(found) => return Ok(found.into_mut()),
+            Entry::Vacant(missing) => missing,
+        };
+        let mut entries = [U64::ZERO; 512];
+        self.file.read_exact_at(entries.as_mut_bytes(), (self.layout.l2.start + table) * CLUSTER)?;
 
-            let mut bitmap = [0; 64];
-            for (found, number) in entries.into_iter().zip(0..).filter(|(found, _)| *found != U64::ZERO) {
-                if found != entry(self.layout.data + table * ENTRIES + number) {
-                    return Err(damaged());
-                }
-                set_bit(&mut bitmap, number);
+        let mut bitmap = [0; 64];
+        for (found, number) in entries.into_iter().zip(0..).filter(|(found, _)| *found != U64::ZERO) {
+            if found != entry(self.layout.data + table * ENTRIES + number) {
+                return Err(damaged());
             }
-            self.tables.insert(table, bitmap);
+            set_bit(&mut bitmap, number);
         }
-        Ok(self.tables.entry(table).or_insert([0; 64]))
+        Ok(missing.insert(bitmap))
+    }
+
+    /// Makes durable every write that has finished. Others may go on meanwhile.
+    pub(super) fn flush(&self) -> io::Result<()> {
+        let _flushing = self.flushing.lock();
+        let changed: Vec<(u64, Bitmap)> = {
+            let Tables { bitmaps, dirty } = &mut *self.tables.lock();
+            std::mem::take(dirty)
+                .into_iter()
+                .filter_map(|table| Some((table, *bitmaps.get(&table)?)))
+                .collect()
+        };
+        self.store_tables(&changed)
+            .inspect_err(|_| self.tables.lock().dirty.extend(changed.iter().map(|(table, _)| table)))
     }
 
     /// The data is made durable before the tables that point to it, so a crash leaves each cluster
     /// either old or new.
-    pub(super) fn flush(&mut self) -> io::Result<()> {
-        let changed = || self.dirty_tables.iter().filter_map(|table| Some((*table, self.tables.get(table)?)));
+    fn store_tables(&self, changed: &[(u64, Bitmap)]) -> io::Result<()> {
         let first_of = |table| self.layout.data + table * ENTRIES;
-        for (table, bitmap) in changed() {
+        for (table, bitmap) in changed {
             self.file.write_all_at(bitmap, self.layout.refcounts * CLUSTER + first_of(table) / 8)?;
         }
         self.file.sync_data()?;
-        if self.dirty_tables.is_empty() {
+        if changed.is_empty() {
             return Ok(());
         }
-        for (table, bitmap) in changed() {
+        for (table, bitmap) in changed {
             let entry =
                 |number| if bit(bitmap, number) { entry(first_of(table) + number) } else { U64::ZERO };
             let entries: Vec<_> = (0..ENTRIES).map(entry).collect();
             self.file.write_all_at(entries.as_bytes(), (self.layout.l2.start + table) * CLUSTER)?;
         }
-        self.file.sync_data()?;
-        self.dirty_tables.clear();
-        Ok(())
+        self.file.sync_data()
     }
 
     /// Merges `layers`, given lowest first, into this one, and syncs. Clusters that this layer has are kept.
     pub fn absorb(&mut self, layers: Vec<Self>) -> io::Result<()> {
         let mut buffer = Vec::new();
-        for mut layer in layers.into_iter().rev() {
+        for layer in layers.into_iter().rev() {
             for Range { start: mut at, end } in layer.held_ranges()? {
                 while at < end {
                     let (is_allocated, len) = self.allocation_at(at, end - at)?;
@@ -286,7 +309,7 @@ impl Layer {
 
     /// The byte ranges of the disk that are allocated in this layer, in order.
     #[doc(hidden)]
-    pub fn held_ranges(&mut self) -> io::Result<Vec<Range<u64>>> {
+    pub fn held_ranges(&self) -> io::Result<Vec<Range<u64>>> {
         let mut ranges = Vec::new();
         let mut next = self.next_table(0)?;
         while let Some(table) = next {

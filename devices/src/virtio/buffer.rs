@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
 
+use base::os::files::read_if_cached;
 use base::os::memory::{Advice, advise};
 use libc::{c_int, iovec};
 use vm_memory::bitmap::MS;
@@ -190,6 +191,19 @@ impl Writer {
             // SAFETY: the vectors lie in guest memory, which `self` keeps mapped and nothing borrows.
             let count = self.0.system_call(left, |vectors, n| unsafe { libc::preadv(fd, vectors, n, at) })?;
             Ok(self.0.advance(count))
+        })
+    }
+
+    /// The same, but it stops with `WouldBlock` at the first byte that the host does not have in memory.
+    pub(crate) fn copy_from_cache(&mut self, file: impl AsFd, offset: u64, len: usize) -> io::Result<()> {
+        let fd = file.as_fd().as_raw_fd();
+        repeat_at(offset, len, |at, left| {
+            // SAFETY: the vectors lie in guest memory, which `self` keeps mapped and nothing borrows.
+            match self.0.system_call(left, |vectors, n| unsafe { read_if_cached(fd, vectors, n, at) })? {
+                // Linux 5.9 and 5.10 report a miss as the end of the file.
+                0 => Err(ErrorKind::WouldBlock.into()),
+                count => Ok(self.0.advance(count)),
+            }
         })
     }
 

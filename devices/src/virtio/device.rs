@@ -21,6 +21,12 @@ pub trait Device: Send {
     /// write of it has failed with `WouldBlock`, so the device must remember it.
     fn ready(&mut self, _token: Token, _readiness: Readiness) {}
 
+    /// Completes every request that the device has kept past the end of `serve`, waiting for them if need be. It is
+    /// called on another thread, before a pause, a reset or the end of a queue.
+    fn finish_requests(&mut self, _context: &mut Context<'_>) -> Result<(), Fault> {
+        Ok(())
+    }
+
     /// The driver has reset the device, and has forgotten every request and connection.
     fn reset(&mut self, _context: &mut Context<'_>) {}
 
@@ -141,7 +147,7 @@ impl Context<'_> {
     /// there may be more.
     ///
     /// Pass each request to [`complete`](Self::complete) or [`put_back`](Self::put_back) before
-    /// `serve` returns.
+    /// `serve` returns, unless the device implements [`Device::finish_requests`].
     pub fn take(&mut self, queue: usize) -> Result<Option<Request>, Fault> {
         self.queue(queue).map_or(Ok(None), |ring| ring.pop(queue))
     }

@@ -22,6 +22,17 @@ pub trait Watcher {
     fn unwatch(&mut self, fd: BorrowedFd<'_>);
 }
 
+/// Stands in for the event loop on other threads.
+struct NoWatcher;
+
+impl Watcher for NoWatcher {
+    fn watch(&mut self, _: BorrowedFd<'_>, _: Token) -> io::Result<()> {
+        Err(io::Error::other("a device cannot watch a descriptor while it finishes its requests"))
+    }
+
+    fn unwatch(&mut self, _: BorrowedFd<'_>) {}
+}
+
 /// How a transport notifies the driver.
 pub trait Signals: Send + Sync {
     /// `queue` has completed requests.
@@ -49,6 +60,8 @@ struct State {
     /// unwatches its descriptors when it resets.
     reset_pending: bool,
     is_paused: bool,
+    /// A failure on another thread, which the event loop has yet to report.
+    host_error: Option<io::Error>,
     /// The transport's kick eventfds that the event loop does not watch yet.
     new_kicks: Vec<OwnedFd>,
     /// The transport's kick eventfds that the event loop watches.
@@ -67,6 +80,7 @@ impl Engine {
             signals: None,
             reset_pending: false,
             is_paused: false,
+            host_error: None,
             new_kicks: Vec::new(),
             kicks: Vec::new(),
         };
@@ -116,12 +130,15 @@ impl Engine {
 
     /// Deactivates a queue. Its memory is not touched once this returns.
     pub fn stop(&self, index: usize) -> Option<Queue> {
-        self.state.lock().queues.get_mut(index)?.take()
+        let state = &mut *self.state.lock();
+        self.finish(state);
+        state.queues.get_mut(index)?.take()
     }
 
     /// Stops every queue and resets the device.
     pub fn reset(&self) {
         let state = &mut *self.state.lock();
+        self.finish(state);
         state.queues.fill_with(|| None);
         state.signals = None;
         state.new_kicks.clear();
@@ -130,8 +147,28 @@ impl Engine {
 
     /// Once this returns, a paused device touches neither guest memory nor the host.
     pub fn set_paused(&self, is_paused: bool) {
-        self.state.lock().is_paused = is_paused;
+        let state = &mut *self.state.lock();
+        state.is_paused = is_paused;
+        if is_paused {
+            self.finish(state);
+        }
         self.ring();
+    }
+
+    /// Waits until the device holds no request.
+    pub fn finish_requests(&self) {
+        self.finish(&mut self.state.lock());
+    }
+
+    fn finish(&self, state: &mut State) {
+        let State { device, queues, features, .. } = state;
+        let mut context =
+            Context { queues, features: *features, watcher: &mut NoWatcher, tracer: &self.tracer };
+        let outcome = device.finish_requests(&mut context).and_then(|()| self.signal_completions(state));
+        if let Err(error) = self.handle_fault(state, outcome) {
+            state.host_error = Some(error);
+            self.ring();
+        }
     }
 
     /// The position of each active queue, and the device's own state if it is running.
@@ -157,10 +194,19 @@ impl Engine {
         if token != DOORBELL {
             state.device.ready(token, readiness);
         }
+        if let Some(error) = state.host_error.take() {
+            return Err(error);
+        }
         if state.is_paused {
             return Ok(());
         }
-        match self.serve(state, watcher) {
+        let outcome = self.serve(state, watcher);
+        self.handle_fault(state, outcome)
+    }
+
+    /// Stops the device for a driver's fault, and returns a host's.
+    fn handle_fault(&self, state: &mut State, outcome: Result<(), Fault>) -> io::Result<()> {
+        match outcome {
             Ok(()) => Ok(()),
             Err(Fault::Host(error)) => Err(error),
             Err(fault) => {
@@ -185,10 +231,15 @@ impl Engine {
             kicks.push(kick);
         }
 
-        let Some(signals) = signals else { return Ok(()) };
-        device.serve(&mut context)?;
+        if signals.is_some() {
+            device.serve(&mut context)?;
+        }
+        self.signal_completions(state)
+    }
 
-        for (index, queue) in queues.iter_mut().enumerate() {
+    fn signal_completions(&self, state: &mut State) -> Result<(), Fault> {
+        let Some(signals) = &state.signals else { return Ok(()) };
+        for (index, queue) in state.queues.iter_mut().enumerate() {
             let Some(queue) = queue else { continue };
             if queue.needs_signal()? {
                 self.tracer.record("interrupt", || json!({ "queue": index }));

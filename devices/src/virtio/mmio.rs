@@ -256,15 +256,18 @@ impl Registers for Transport {
     }
 
     fn restore(&self, saved: Saved) -> io::Result<()> {
-        let Snapshot { id, config, setup, causes, needs_reset, device } = serde_json::from_value(saved)?;
+        let Snapshot { id, config, mut setup, causes, needs_reset, device } = serde_json::from_value(saved)?;
         let ours = self.engine.description();
         let lacks_features = setup.status & NEGOTIATED == NEGOTIATED && setup.features & !ours.features != 0;
-        if (id, setup.queues.len()) != (ours.id, ours.queues) || lacks_features {
+        if id != ours.id || setup.queues.len() > ours.queues || lacks_features {
             return Err(io::Error::other(format!(
                 "the snapshot has a different kind of device in the slot of {}",
                 ours.name
             )));
         }
+
+        // A device may have gained queues since the guest was saved.
+        setup.queues.resize_with(ours.queues, QueueSetup::default);
 
         if let Some(device) = device.filter(|device| !device.is_null()) {
             self.engine.restore(device)?;

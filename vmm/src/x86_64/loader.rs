@@ -25,7 +25,7 @@ const KERNEL_FLOOR: u64 = 0x10_0000;
 const KERNEL: Range<u64> = 16 << 20..34 << 20;
 
 /// The part of `KERNEL` that is code.
-pub const KERNEL_CODE: Range<u64> = 16 << 20..22 << 20;
+pub const KERNEL_CODE: Range<u64> = 16 << 20..24 << 20;
 
 const E820_RAM: u32 = 1;
 const PAGE: u64 = 0x1000;
@@ -74,9 +74,6 @@ pub fn load(memory: &Memory, boot: &Boot, devices: usize) -> Result<Entry, Error
     crate::boot::check_command_line(&command_line)?;
 
     memory::expect_dense_use(memory, KERNEL);
-    // Linux puts its hash tables, and 64 bytes for each page, at the top of memory.
-    let top = memory.last_addr().0 + 1;
-    memory::expect_dense_use(memory, top.saturating_sub((u64::from(boot.memory_mib) << 14) + (4 << 20))..top);
 
     let kernel =
         Elf::load(memory, None, &mut &boot.kernel, Some(GuestAddress(KERNEL_FLOOR))).map_err(|error| {

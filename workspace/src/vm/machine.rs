@@ -154,10 +154,12 @@ fn start(
         MachineBuilder::new().paused(true).tracer(tracer).device(vsock).device(Entropy::default());
     let mut disks = HashMap::new();
 
+    // QEMU runs all its vCPUs on one thread.
+    let disk_queues = if hypervisor.is_some() { config.resources.cpus.try_into().unwrap_or(1) } else { 1 };
     for given in &config.disks {
         let disk = open_disk(given)?;
-        builder =
-            builder.device(Block::new(disk.clone(), &given.serial, given.access).cannot("open a disk")?);
+        let block = Block::new(disk.clone(), &given.serial, given.access).cannot("open a disk")?;
+        builder = builder.device(block.queues(disk_queues));
         if given.access != Access::ReadOnly {
             disks.insert(given.serial.clone(), disk);
         }

@@ -2,7 +2,7 @@
 
 use std::fs::{File, Permissions};
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 
 use rustix::fs::OFlags;
@@ -38,4 +38,20 @@ pub fn punch_hole(file: &File, offset: u64, len: u64) -> io::Result<()> {
 pub fn umask() -> Option<u32> {
     let trial = tempfile::Builder::new().permissions(Permissions::from_mode(0o777)).tempfile().ok()?;
     Some(!trial.as_file().metadata().ok()?.mode() & 0o777)
+}
+
+/// `preadv`. macOS cannot tell whether that would wait for a disk.
+///
+/// # Safety
+///
+/// As for `preadv`.
+#[expect(unsafe_code, reason = "the caller's buffers are given by address")]
+pub unsafe fn read_if_cached(
+    fd: RawFd,
+    vectors: *const libc::iovec,
+    count: libc::c_int,
+    offset: i64,
+) -> isize {
+    // SAFETY: the caller vouches for the vectors.
+    unsafe { libc::preadv(fd, vectors, count, offset) }
 }

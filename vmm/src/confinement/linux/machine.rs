@@ -15,6 +15,7 @@ const FILES_AND_SOCKETS: &[c_long] = &[
     SYS_pread64,
     SYS_pwrite64,
     SYS_preadv,
+    SYS_preadv2,
     SYS_pwritev,
     SYS_lseek,
     SYS_fdatasync,

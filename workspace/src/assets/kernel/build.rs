@@ -24,7 +24,7 @@ const UPSTREAM_SHA256: &str = "164dc9d1f6c93c61a15e1f071c48379b467f2b17c469cce72
 pub const FROM_TARBALL: &str = "tarball ";
 
 /// About how many lines `make` prints.
-const BUILD_STEPS: u64 = 1300;
+const BUILD_STEPS: u64 = 2000;
 
 const TOOLS: [Tool; 9] = [
     Tool { sign: "make", package: "make" },

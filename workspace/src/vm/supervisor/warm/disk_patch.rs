@@ -22,7 +22,7 @@ pub struct DiskPatch(Vec<u8>);
 
 impl DiskPatch {
     /// All that `layer` holds.
-    pub fn of(mut layer: Layer) -> io::Result<Self> {
+    pub fn of(layer: &Layer) -> io::Result<Self> {
         let (mut bytes, mut block) = (Vec::new(), [0; BLOCK]);
         for offset in layer.held_ranges()?.into_iter().flat_map(|range| range.step_by(BLOCK)) {
             if bytes.len() > MAX_LEN {

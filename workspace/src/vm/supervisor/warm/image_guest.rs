@@ -62,7 +62,7 @@ fn mount_and_save(folder: &Path, blank: &Path, launch: &Launch, layer: &Temporar
     vm.execute(MachineCommand::Flush)?;
 
     let path = folder.join(DISK_PATCH);
-    let keep_patch = || DiskPatch::of(Layer::open(layer.file.try_clone()?, layer.len)?)?.write(&path);
+    let keep_patch = || DiskPatch::of(&Layer::open(layer.file.try_clone()?, layer.len)?)?.write(&path);
     keep_patch().and_then(|()| seal(&path)).cannot("save the guest's disk")?;
     vm.save(folder, &kept, [DISK_PATCH])
 }
