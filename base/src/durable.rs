@@ -10,20 +10,29 @@ const STACK_LEN: usize = 64 << 10;
 pub fn sync_together<'a>(files: impl IntoIterator<Item = &'a File>) -> io::Result<()> {
     let mut files = files.into_iter();
     let Some(first) = files.next() else { return Ok(()) };
+    let (first, others) = sync_beside(first, files);
+    first.and(others)
+}
+
+/// The same, with one outcome for `first` and one for the `others`.
+pub fn sync_beside<'a>(
+    first: &File,
+    others: impl Iterator<Item = &'a File>,
+) -> (io::Result<()>, io::Result<()>) {
     thread::scope(|scope| {
         let (mut threads, mut outcome) = (Vec::new(), Ok(()));
-        for file in files {
+        for file in others {
             match thread::Builder::new().stack_size(STACK_LEN).spawn_scoped(scope, || file.sync_all()) {
                 Ok(thread) => threads.push(thread),
                 // A host that is out of threads must still record how a workspace ended.
                 Err(_) => outcome = outcome.and(file.sync_all()),
             }
         }
-        outcome = outcome.and(first.sync_all());
+        let first = first.sync_all();
         for thread in threads {
             outcome = outcome.and(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
         }
-        outcome
+        (first, outcome)
     })
 }
 

@@ -72,14 +72,15 @@ pub fn replace(path: &Path, content: &impl Serialize) -> Result<(), Error> {
 }
 
 /// Replaces a file that has one writer, and makes `others` durable in the same wait. A power cut leaves the old file or
-/// the new one whole, and may leave the old one until its folder is synced.
+/// the new one whole, and may leave the old one until its folder is synced. If only one of `others` fails, the file is
+/// still replaced.
 pub fn replace_beside(path: &Path, content: &impl Serialize, others: &[&File]) -> Result<(), Error> {
     let draft = path.with_file_name(format!(".{}", path.file_name().unwrap_or_default().display()));
     let replace = || {
         let mut file = File::create(&draft)?;
         file.write_all(&encode(content)?)?;
-        crate::durable::sync_together([&file].into_iter().chain(others.iter().copied()))?;
-        fs::rename(&draft, path)
+        let (own, others) = crate::durable::sync_beside(&file, others.iter().copied());
+        own.and_then(|()| fs::rename(&draft, path)).and(others)
     };
     replace().inspect_err(|_| _ = fs::remove_file(&draft)).map_err(io_error(path))
 }

@@ -72,6 +72,7 @@ pub struct Block {
     serial: String,
     access: Access,
     queues: u16,
+    last_queue: u16,
     workers: Workers<(Job, io::Result<()>)>,
     is_watching_workers: bool,
 }
@@ -109,6 +110,7 @@ impl Block {
             serial: serial.to_owned(),
             access,
             queues: 1,
+            last_queue: 0,
             workers,
             is_watching_workers: false,
         })
@@ -215,20 +217,26 @@ impl Device for Block {
         while let Some((job, result)) = self.workers.take(false) {
             job.complete(result, context)?;
         }
-        for queue in 0..self.queues {
-            while self.workers.has_room()
-                && let Some(request) = context.take(queue.into())?
-            {
-                let mut job = Job::parse(request)?;
-                match self.begin(&mut job, context.negotiated(VIRTIO_BLK_F_FLUSH)) {
-                    Ok(Some(wait)) => {
-                        if !std::mem::replace(&mut self.is_watching_workers, true) {
-                            context.watch(&self.workers, WORKERS)?;
-                        }
-                        self.continue_on_worker(job, wait);
+
+        // The queues take turns, so that one cannot keep all the workers to itself.
+        let mut empty_queues = 0;
+        while empty_queues < self.queues && self.workers.has_room() {
+            self.last_queue = (self.last_queue + 1) % self.queues;
+            let Some(request) = context.take(self.last_queue.into())? else {
+                empty_queues += 1;
+                continue;
+            };
+            empty_queues = 0;
+
+            let mut job = Job::parse(request)?;
+            match self.begin(&mut job, context.negotiated(VIRTIO_BLK_F_FLUSH)) {
+                Ok(Some(wait)) => {
+                    if !std::mem::replace(&mut self.is_watching_workers, true) {
+                        context.watch(&self.workers, WORKERS)?;
                     }
-                    result => job.complete(result.map(drop), context)?,
+                    self.continue_on_worker(job, wait);
                 }
+                result => job.complete(result.map(drop), context)?,
             }
         }
         Ok(())

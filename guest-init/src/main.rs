@@ -65,7 +65,8 @@ fn main() -> Result<()> {
     while let Some(Frame::Message(request)) = requests.receive()? {
         let result = match request {
             Request::Prepare(network) => prepare(network).map(|disks| unmounted = Some(disks)),
-            Request::MountRoot { image_disk, writable_disk, network } => {
+            Request::MountRoot { image_disk, writable_disk, network, now } => {
+                let _ = system::set_clock(now);
                 mount_root(&image_disk, &writable_disk, network, unmounted.as_ref())
             }
             Request::Configure(configuration) => {

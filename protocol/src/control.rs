@@ -37,6 +37,8 @@ pub enum Request {
         writable_disk: String,
         /// Its network, as it was prepared.
         network: Option<Network>,
+        /// The host's wall clock, for the times of the files that this makes.
+        now: SystemTime,
     },
 }
 

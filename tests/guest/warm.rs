@@ -130,7 +130,9 @@ fn a_damaged_cache_is_replaced_and_a_full_one_is_trimmed() {
     assert_eq!(image_guests(&sandbox).len(), usize::from(starts_warm()));
     for entry in image_guests(&sandbox) {
         let memory = memory_files(&sandbox);
-        fs::write(entry.join("disk.patch"), "").unwrap();
+        let patch = File::options().write(true).open(entry.join("disk.patch")).unwrap();
+        let sealed_at = patch.metadata().unwrap().modified().unwrap();
+        patch.write_all_at(b"damage", 100).and_then(|()| patch.set_modified(sealed_at)).unwrap();
         assert_is_replaced(&memory[0]);
     }
 }

@@ -8,6 +8,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 
@@ -26,18 +27,22 @@ struct Stack {
     layers: Vec<Layer>,
     /// Present while the file under the top layer has writes that are not durable. These read-only files then take the
     /// place of all that is under the top.
-    frozen: Option<(File, Vec<Layer>)>,
+    lower_after_flush: Option<(File, Vec<Layer>)>,
+    /// A machine that was killed can have left data under the top layer that the host has not yet written out.
+    is_lower_synced: AtomicBool,
 }
 
 impl Disk {
     /// The raw file `base`, under `layers`, which are given lowest first. None may be shorter than
     /// what is under it.
     pub fn new(base: File, layers: Vec<Layer>) -> io::Result<Self> {
+        let is_lower_synced = layers.is_empty().into();
         Ok(Self(Arc::new(RwLock::new(Stack {
             base_len: base.metadata()?.len(),
             base,
             layers,
-            frozen: None,
+            lower_after_flush: None,
+            is_lower_synced,
         }))))
     }
 
@@ -66,20 +71,27 @@ impl Disk {
         self.flush_covered()?;
         let stack = &mut *self.0.write();
         stack.layers.push(top);
-        stack.frozen = Some((base, layers));
+        stack.lower_after_flush = Some((base, layers));
         Ok(())
     }
 
-    /// Makes durable every write from before the last [`cover`](Self::cover), and closes the files that took them.
+    /// Makes durable all that is under the top layer. After a [`cover`](Self::cover), it closes the files that were written.
     #[doc(hidden)]
     pub fn flush_covered(&self) -> io::Result<()> {
         // One thread at a time has this kind of lock, and reads and writes go on beside it.
         let stack = self.0.upgradable_read();
-        let (Some(_), Some((_, lower))) = (&stack.frozen, stack.layers.split_last()) else { return Ok(()) };
+        let Some((_, lower)) = stack.layers.split_last() else { return Ok(()) };
+        if !stack.is_lower_synced.load(Ordering::Relaxed) {
+            lower.iter().map(|layer| &layer.file).chain([&stack.base]).try_for_each(File::sync_data)?;
+            stack.is_lower_synced.store(true, Ordering::Relaxed);
+        }
+        if stack.lower_after_flush.is_none() {
+            return Ok(());
+        }
         stack.flush_top_of(lower)?;
 
         let stack = &mut *RwLockUpgradableReadGuard::upgrade(stack);
-        if let Some((base, mut layers)) = stack.frozen.take() {
+        if let Some((base, mut layers)) = stack.lower_after_flush.take() {
             layers.extend(stack.layers.pop());
             (stack.base, stack.layers) = (base, layers);
         }

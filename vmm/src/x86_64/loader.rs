@@ -25,7 +25,7 @@ const KERNEL_FLOOR: u64 = 0x10_0000;
 const KERNEL: Range<u64> = 16 << 20..34 << 20;
 
 /// The part of `KERNEL` that is code.
-pub const KERNEL_CODE: Range<u64> = 16 << 20..24 << 20;
+pub const KERNEL_CODE: Range<u64> = 16 << 20..26 << 20;
 
 const E820_RAM: u32 = 1;
 const PAGE: u64 = 0x1000;

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use base::ScratchFolder;
+use base::durable::sync_together;
 use base::text::timestamp;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -16,7 +17,7 @@ use crate::config::{Backend, Resources};
 use crate::error::Cannot;
 use crate::launch::sync_folder;
 use crate::spec::NewSnapshot;
-use crate::state::{Freeze, Journal, Manifest, WorkspaceDir};
+use crate::state::{Freeze, Journal, Manifest, WorkspaceDir, share_baselines};
 use crate::vm::{ControlClient, Request, SaveRequest, SecretValues, SelectedBackend, open_idle_disk};
 use crate::{Error, ErrorKind, Result};
 
@@ -167,11 +168,18 @@ impl Workspace {
         let record = Journal::open(folder)?.record;
         record.check_not_resuming(verb, &self.name)?;
         for stack in folder.disks().list(&definition)? {
-            open_idle_disk(&folder.path().join(stack.top()))?.sync_all().cannot("write out a disk")?;
+            // A VM that was killed during a snapshot can leave unwritten data under the top layer too.
+            let _idle = open_idle_disk(&folder.path().join(stack.top()))?;
+            let files = stack
+                .names()
+                .map(|name| File::open(folder.path().join(name)))
+                .collect::<io::Result<Vec<_>>>();
+            files.and_then(|files| sync_together(&files)).cannot("write out a disk")?;
         }
         let freeze = Freeze::prepare(folder, &definition)?;
         freeze.commit()?;
         freeze.share(scratch.path())?;
+        share_baselines(&definition, folder.path(), scratch.path())?;
         Manifest::write(scratch.path(), folder, &record, &freeze.frozen, false)?;
         Ok((scratch, Vec::new()))
     }

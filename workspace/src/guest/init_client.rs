@@ -76,7 +76,10 @@ impl Init {
 
     pub fn mount_root(&mut self, network: Option<Network>) -> io::Result<Result<Features>> {
         let (image_disk, writable_disk) = (IMAGE_SERIAL.into(), WRITABLE_SERIAL.into());
-        frame::send(self.0.source(), &Request::MountRoot { image_disk, writable_disk, network })?;
+        frame::send(
+            self.0.source(),
+            &Request::MountRoot { image_disk, writable_disk, network, now: SystemTime::now() },
+        )?;
         self.await_reply("the guest could not mount its root", "Remove the image, and fetch it again.")
     }
 

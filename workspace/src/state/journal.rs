@@ -106,11 +106,11 @@ pub struct KillNote {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Durability {
     /// This record or an earlier one, whole. It takes one wait for the disk.
-    Whole,
+    AnyRecord,
     /// The event, and this record or the one before it. It takes one wait.
-    Previous,
+    ThisOrPrevious,
     /// The event and this record. It takes two.
-    Full,
+    ThisRecord,
 }
 
 /// Records changes of state, for the workspace's owner. See [`locks`](super::locks).
@@ -137,7 +137,7 @@ impl Journal {
 
     /// Moves to `state`, if that transition is valid. The record in memory changes even if the disk is full.
     pub fn advance(&mut self, state: State, identity: &Identity, detail: &str) -> Result<()> {
-        self.advance_with(Durability::Full, state, identity, detail)
+        self.advance_with(Durability::ThisRecord, state, identity, detail)
     }
 
     pub fn advance_with(
@@ -157,7 +157,7 @@ impl Journal {
 
     /// Stores the record, and adds its event to the log.
     pub fn commit(&self) -> Result<()> {
-        self.commit_with(Durability::Full)
+        self.commit_with(Durability::ThisRecord)
     }
 
     fn commit_with(&self, durability: Durability) -> Result<()> {
@@ -170,12 +170,12 @@ impl Journal {
         let action = format_args!("sync {}", self.folder.path().display());
         let folder = File::open(self.folder.path()).cannot(action)?;
         let others = match durability {
-            Durability::Whole => Vec::new(),
-            Durability::Previous => logged.iter().copied().chain([&folder]).collect(),
-            Durability::Full => logged.iter().copied().collect(),
+            Durability::AnyRecord => Vec::new(),
+            Durability::ThisOrPrevious => logged.iter().copied().chain([&folder]).collect(),
+            Durability::ThisRecord => logged.iter().copied().collect(),
         };
         self.folder.write_record_beside(&self.record, &others)?;
-        if durability == Durability::Full {
+        if durability == Durability::ThisRecord {
             folder.sync_all().cannot(action)?;
         }
         logged.map(drop)

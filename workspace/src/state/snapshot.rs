@@ -8,7 +8,6 @@ use base::text::timestamp;
 use base::{Digest, versioned};
 use serde::{Deserialize, Serialize};
 
-use super::baselines::share_baselines;
 use super::{DiskStack, FileIdentity, Record, WorkspaceDir};
 use crate::config::{Resources, checked_name};
 use crate::error::Cannot;
@@ -50,7 +49,6 @@ impl Manifest {
         let files = files.collect::<Result<_, _>>().cannot("read the snapshot's disks")?;
 
         let definition = folder.definition()?;
-        share_baselines(&definition, folder.path(), into)?;
         let holds_secrets =
             has_memory && (record.holds_secrets || definition.connectivity.delivers_secrets());
 

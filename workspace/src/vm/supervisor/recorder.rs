@@ -48,7 +48,7 @@ impl Recorder {
         // Saved memory must never be restored over disks that a guest has since changed. Any other start that a power
         // cut interrupts was never reported, and need leave no trace.
         let durability =
-            if std::mem::take(&mut record.resumes) { Durability::Full } else { Durability::Whole };
+            if std::mem::take(&mut record.resumes) { Durability::ThisRecord } else { Durability::AnyRecord };
 
         for (part, old, new) in changes {
             if let Some((old, new)) = old.zip(new).filter(|(old, new)| old != new) {
@@ -73,7 +73,7 @@ impl Recorder {
 
         let was_rolling_back = std::mem::take(&mut record.is_rolling_back);
         // After a power cut, `Starting` and `Running` both read as `Failed`. Only a rollback is decided by which it was.
-        let durability = if was_rolling_back { Durability::Full } else { Durability::Previous };
+        let durability = if was_rolling_back { Durability::ThisRecord } else { Durability::ThisOrPrevious };
         let recorded =
             self.journal.advance_with(durability, State::Running, &self.starter, "it can run commands");
         match recorded {

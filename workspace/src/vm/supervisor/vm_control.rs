@@ -17,6 +17,7 @@ use super::recorder::Recorder;
 use crate::guest::Agent;
 use crate::state::{
     DiskStack, Event, FileIdentity, Freeze, Manifest, NewMemory, SavedMachine, State, WorkspaceDir, link,
+    share_baselines,
 };
 use crate::vm::messages::{Disk, MachineCommand, SaveRequest, SecretValues, StopRequest};
 use crate::{Error, ErrorKind, Result};
@@ -151,7 +152,7 @@ impl VmControl {
     }
 
     /// Writes a snapshot into the client's folder. The guest is left running or paused as it was, even on failure.
-    /// Nothing waits for the host's disk while the guest is paused for this.
+    /// Nothing is synced while the guest is paused for this.
     pub fn save(&self, request: &SaveRequest) -> Result<SecretValues> {
         let into: &Path = request.into.as_ref();
         let sequence = &mut *self.lock_operation()?;
@@ -159,7 +160,8 @@ impl VmControl {
         self.lift_quarantine(false)?;
         // An earlier snapshot may have failed before this step, and its layer must be whole before any is merged.
         self.machine_client.execute(MachineCommand::FlushCovered)?;
-        let freeze = Freeze::prepare(&self.folder, &self.folder.definition()?)?;
+        let definition = self.folder.definition()?;
+        let freeze = Freeze::prepare(&self.folder, &definition)?;
         self.open_new_stacks(&freeze)?;
 
         // The new list can be in place even though syncing it failed, and the machine must follow the list.
@@ -174,7 +176,11 @@ impl VmControl {
         let paused = self.pause_machine();
         let covered = self.machine_client.execute(MachineCommand::Cover);
         let covered = covered.inspect_err(|_| self.children.signal(0.., Signal::KILL));
-        let memory = paused.and(frozen).and(covered).and(committed).and_then(|()| self.save_memory(into));
+        let memory = paused.and(frozen).and(covered).and(committed).and_then(|()| {
+            // Once the guest runs, a sync can move these past what the frozen disks hold.
+            share_baselines(&definition, self.folder.path(), into)?;
+            self.save_memory(into)
+        });
         if self.recorder.lock().state() != State::Paused {
             self.resume_machine().and_then(|()| self.thaw(sequence))?;
         }

@@ -106,12 +106,16 @@ impl Entry {
             Ok(_) => _ = folder.set_modified(SystemTime::now()),
             // If it is no longer the same folder, another process has removed or replaced it meanwhile.
             Err(error) if inode(folder.metadata()) == inode(self.0.metadata()) => {
-                notify(format!("a saved guest was damaged, and will be replaced: {error}"));
-                discard_shape(&self.0);
+                self.discard_as_damaged(error, notify)
             }
             Err(_) => {}
         }
         opened.ok()
+    }
+
+    pub fn discard_as_damaged(&self, cause: &dyn std::error::Error, notify: &mut dyn FnMut(String)) {
+        notify(format!("a saved guest was damaged, and will be replaced: {cause}"));
+        discard_shape(&self.0);
     }
 
     /// Has `save` fill an empty folder, and makes that the entry. Returns `None` while another process is doing so.

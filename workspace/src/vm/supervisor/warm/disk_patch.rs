@@ -1,13 +1,14 @@
 //! The blocks that an image guest had written to its blank disk when it was saved.
 //!
 //! Its memory fits only a disk that has them, so they are written to each new run's. In a file, each block follows
-//! its offset.
+//! its offset, and the hash of them all comes last.
 
 use std::fs;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use base::Digest;
 use devices::disk::Layer;
 
 use crate::vm::channel::Fd;
@@ -35,11 +36,19 @@ impl DiskPatch {
     }
 
     pub fn read(path: &Path) -> io::Result<Self> {
-        fs::read(path).map(Self)
+        let mut bytes = fs::read(path)?;
+        let hash = bytes.split_off(bytes.len() / RECORD * RECORD);
+        if hash != Digest::of(&bytes).hex().as_bytes() {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                "its disk does not have the hash that was recorded",
+            ));
+        }
+        Ok(Self(bytes))
     }
 
     pub fn write(&self, path: &Path) -> io::Result<()> {
-        fs::write(path, &self.0)
+        fs::write(path, [&self.0, Digest::of(&self.0).hex().as_bytes()].concat())
     }
 
     /// Nothing is synced, since the guest's first flush makes the whole disk durable.

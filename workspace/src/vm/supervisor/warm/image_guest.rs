@@ -32,9 +32,19 @@ const WORKING_SET: &str = "working-set";
 const REHEARSAL_TIMEOUT: Duration = Duration::from_secs(5);
 const NOBODY: &str = "65534:65534";
 
-/// Returns `None` if the entry has just been removed.
-pub fn open(entry: &Entry, machine: SavedMachine) -> Option<(WarmGuest, Option<DiskPatch>)> {
-    let patch = DiskPatch::read(&entry.path().join(DISK_PATCH)).ok()?;
+/// Returns `None` if the entry is damaged, or has just been removed.
+pub fn open(
+    entry: &Entry,
+    machine: SavedMachine,
+    notify: &mut dyn FnMut(String),
+) -> Option<(WarmGuest, Option<DiskPatch>)> {
+    let patch = match DiskPatch::read(&entry.path().join(DISK_PATCH)) {
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+            entry.discard_as_damaged(&error, notify);
+            return None;
+        }
+        read => read.ok()?,
+    };
     // Another guest may have taken the entry's place, and its patch does not fit this memory.
     machine.layers.last().filter(|layer| layer.fault(entry.path(), true).is_none())?;
     let working_set = File::open(entry.path().join(WORKING_SET)).ok();
@@ -46,6 +56,10 @@ pub fn save(folder: &Path, blank: &Path, launch: &Launch) -> Result<()> {
     log::debug!("saving a guest that has mounted the image in {}", folder.display());
     let mounted = TemporaryLayer::create(folder, launch).cannot("add a layer to a disk")?;
     mount_and_save(folder, blank, launch, &mounted)?;
+    // Hypervisor.framework cannot map pages ahead.
+    if cfg!(target_os = "macos") {
+        return Ok(());
+    }
     let scratch = TemporaryLayer::create(folder, launch).cannot("add a layer to a disk")?;
     rehearse(folder, launch, &[&mounted, &scratch])
 }

@@ -65,10 +65,12 @@ fn find_or_save(
     notify: &mut dyn FnMut(String),
 ) -> Result<Option<(WarmGuest, Option<disk_patch::DiskPatch>)>> {
     let blank_entry = Entry::of_shape(cache, launch).cannot("compute the cache key of its warm start")?;
+    // A caller's own device may act on the host, and a rehearsal must not reach it.
+    let image = image.filter(|_| launch.devices.is_empty());
     let image_entry = image.map(|image| blank_entry.with_image(image, launch)).transpose();
     let image_entry = image_entry.cannot("compute the cache key of its warm start")?;
     if let Some(entry) = &image_entry
-        && let Some(found) = entry.open(notify).and_then(|machine| image_guest::open(entry, machine))
+        && let Some(found) = entry.open(notify).and_then(|machine| image_guest::open(entry, machine, notify))
     {
         return Ok(Some(found));
     }
@@ -83,7 +85,7 @@ fn find_or_save(
     if let Some(entry) = image_entry.filter(Entry::was_wanted_before) {
         match entry.fill(|folder| image_guest::save(folder, blank_entry.path(), launch)) {
             Ok(machine) => {
-                if let Some(found) = machine.and_then(|machine| image_guest::open(&entry, machine)) {
+                if let Some(found) = machine.and_then(|machine| image_guest::open(&entry, machine, notify)) {
                     return Ok(Some(found));
                 }
             }
