@@ -21,6 +21,9 @@ LINUX_ONLY := --exclude microagent-init --exclude microagent-benches
 MEMBERS := --workspace $(if $(findstring apple,$(HOST)),$(LINUX_ONLY))
 TEST := $(CARGO) test --locked --release $(MEMBERS)
 
+# For a command that downloads packages, since a mirror fails now and then.
+TWICE = $(1) || { sleep 60 && $(1); }
+
 # QEMU 10 runs only the tests of what it does itself: booting, each device, pausing and confinement.
 QEMU10_FLAGS := hosts::git_runs machine::every_vcpu machine::the_image machine::the_guest_has confinement::every_thread \
 	network::only_the_gateway registers::
@@ -189,12 +192,12 @@ $(PYTHON).ready: tests/agents/requirements.txt | test-packages
 
 # The kernel and images that the tests boot. Slow builds are cached under ~/.cache/microagent.
 fixtures: build test-packages
-	$(BUILD)/microagent --state-dir $(BUILD)/fixtures --output text setup --yes --image debian
+	$(call TWICE,$(BUILD)/microagent --state-dir $(BUILD)/fixtures --output text setup --yes --image debian)
 	$(BUILD)/microagent --state-dir $(BUILD)/fixtures --output text gc
 
 # local/docker is kept apart, since a nested host holds a copy of the fixtures in its memory.
 container-fixtures: fixtures
-	$(BUILD)/microagent --state-dir $(BUILD)/container-fixtures --output text setup --yes --image docker
+	$(call TWICE,$(BUILD)/microagent --state-dir $(BUILD)/container-fixtures --output text setup --yes --image docker)
 
 # apt refuses QEMU beside a qemu-utils from another release, such as a backport, so that is given QEMU's version.
 test-packages:

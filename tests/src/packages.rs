@@ -4,9 +4,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use base::ScratchFolder;
+
+const RETRY_DELAY: Duration = Duration::from_secs(60);
 
 /// The host's git.
 pub const GIT: &str = "/usr/bin/git";
@@ -33,8 +36,15 @@ pub fn cached(name: &str, script: &str) -> Result<PathBuf> {
         .join(name);
     let scratch = ScratchFolder::acquire(&folder.with_added_extension("partial"))?;
     if !folder.exists() {
-        let work = tempfile::tempdir_in(scratch.path())?;
-        output_of(Command::new("sh").args(["-ec", script]).current_dir(&work))?;
+        let attempt = || {
+            let work = tempfile::tempdir_in(scratch.path())?;
+            output_of(Command::new("sh").args(["-ec", script]).current_dir(&work)).map(|_| work)
+        };
+        let work = attempt().or_else(|error| {
+            eprintln!("Trying once more, since a mirror fails now and then: {error}");
+            std::thread::sleep(RETRY_DELAY);
+            attempt()
+        })?;
         fs::rename(work.path().join("kept"), &folder)?;
     }
     Ok(folder)
