@@ -20,7 +20,7 @@ enum Command {
     Pause(Sender<()>),
     Settle(Sender<Result<(), Error>>),
     Save(Sender<Result<Saved, Error>>),
-    MapAhead(Vec<(u64, u64)>),
+    MapAhead(Vec<(u64, u64)>, Sender<()>),
     Resume,
     Stop,
 }
@@ -65,8 +65,11 @@ impl Processor {
         let _ = self.commands.send(Command::Resume);
     }
 
+    /// Returns once it is done, since a vCPU that ran meanwhile would spin as it waited for this one.
     pub fn map_ahead(&self, runs: Vec<(u64, u64)>) {
-        let _ = self.commands.send(Command::MapAhead(runs));
+        let (pending, done) = mpsc::channel();
+        let _ = self.commands.send(Command::MapAhead(runs, pending));
+        let _ = done.recv();
     }
 
     pub fn settle(&self) -> Result<(), Error> {
@@ -97,7 +100,7 @@ fn run(mut vcpu: impl Vcpu, bus: &Bus, commands: &Receiver<Command>) -> Result<(
                 Command::Pause(_pending) => is_paused = true,
                 Command::Settle(reply) => _ = reply.send(vcpu.settle()),
                 Command::Save(reply) => _ = reply.send(vcpu.save()),
-                Command::MapAhead(runs) => vcpu.map_ahead(&runs),
+                Command::MapAhead(runs, _pending) => vcpu.map_ahead(&runs),
                 Command::Resume => is_paused = false,
                 Command::Stop => return Ok(()),
             }

@@ -108,6 +108,12 @@ impl Controls {
     /// Saves a paused machine, and returns its state. Its memory is then the lowest `kept` of the
     /// layers that it was restored from, and over them the new `layer`, which is not yet synced.
     pub fn save(&self, kept: usize, layer: &File) -> Result<String, Error> {
+        self.save_layer(kept, layer, false)
+    }
+
+    /// The same. With `is_shared` the layer is larger, and quicker to restore.
+    #[doc(hidden)]
+    pub fn save_layer(&self, kept: usize, layer: &File, is_shared: bool) -> Result<String, Error> {
         let unsupported = |why: &str| Error::Unsupported(format!("a machine cannot be saved {why}"));
         let core = self.core.as_ref().ok_or_else(|| unsupported("when it is emulated"))?;
         let base = core.base.split_at_checked(kept).filter(|_| self.is_paused);
@@ -117,7 +123,8 @@ impl Controls {
         let devices = core.bus.save();
         let vcpus = core.processors.iter().map(Processor::save).collect::<Result<_, _>>()?;
         let vm = (core.save_vm)()?;
-        let top = layers::save(&core.memory, kept, folded, layer).during("save the guest's memory")?;
+        let top =
+            layers::save(&core.memory, kept, folded, is_shared, layer).during("save the guest's memory")?;
 
         let architecture = std::env::consts::ARCH.into();
         let memory = [kept, &[top]].concat();

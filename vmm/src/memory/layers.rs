@@ -17,8 +17,11 @@ use super::{HUGE_PAGE, page_len};
 /// Each extent is a mapping to make at every restore, so a layer with more merges some, gaps included.
 const MAX_EXTENTS: usize = 1024;
 
-/// The lowest layer is restored far more often than it is saved, so it always merges across gaps this small.
-const LOWEST_GAP: u64 = 64 << 10;
+/// Extents are always merged across gaps this small, since writing the gap costs less than one more mapping.
+const SMALL_GAP: u64 = 8 << 10;
+
+/// The same, for a layer that is restored far more often than it is saved.
+const SHARED_LAYER_GAP: u64 = 128 << 10;
 
 /// macOS refuses a write of twice this.
 const MAX_WRITE: usize = 1 << 30;
@@ -62,7 +65,13 @@ pub fn map(memory: &Memory, file: &File, extents: &Extents) -> io::Result<()> {
 
 /// Writes to `file` the pages of `memory` that differ from the layers `kept`. `memory` was restored from `kept`
 /// and then `folded`, whose pages are merged into the new layer. No vCPU or device may be running.
-pub fn save(memory: &Memory, kept: &[Extents], folded: &[Extents], mut file: &File) -> io::Result<Extents> {
+pub fn save(
+    memory: &Memory,
+    kept: &[Extents],
+    folded: &[Extents],
+    is_shared: bool,
+    mut file: &File,
+) -> io::Result<Extents> {
     let mut all = Extents::new();
     let zeros = vec![0; HUGE_PAGE as usize];
     for region in memory.iter() {
@@ -79,10 +88,10 @@ pub fn save(memory: &Memory, kept: &[Extents], folded: &[Extents], mut file: &Fi
             |page| bytes(memory, (page, page + page_len())).is_ok_and(|page| zeros.starts_with(page));
         pages.retain(|page| !is_zero(*page) || kept.iter().any(|layer| covers(layer, *page)));
 
-        let mut gap = if kept.is_empty() { LOWEST_GAP } else { 0 };
+        let mut gap = if is_shared || kept.is_empty() { SHARED_LAYER_GAP } else { SMALL_GAP };
         let mut extents = merge_extents(pages.into_iter().map(|page| (page, page + page_len())), gap);
         while extents.len() > MAX_EXTENTS {
-            gap = page_len().max(gap * 2);
+            gap *= 2;
             extents = merge_extents(extents.into_iter(), gap);
         }
         all.extend(extents);
@@ -145,9 +154,9 @@ mod tests {
         let (mut model, mut layers, mut files) = (vec![0; 32 << 20], Vec::new(), Vec::<File>::new());
         // The last has too many runs for one layer, and folds in all but the first. Its long run needs a gap before it.
         for (pages, value, kept, saved) in [
-            (vec![1, 2, 29], 1, 0, 3),
+            (vec![1, 2, 49], 1, 0, 3),
             (vec![2, 20], 0, 1, 1),
-            (vec![29], 3, 2, 1),
+            (vec![49], 3, 2, 1),
             ((100..4100).step_by(2).collect(), 4, 1, 4001 + 98),
         ] {
             let memory = crate::memory::allocate(crate::arch::ram_ranges(32 << 20)).unwrap();
@@ -158,7 +167,7 @@ mod tests {
                 model[(page * PAGE) as usize..][..4096].fill(value);
             }
             let (file, folded) = (tempfile::tempfile().unwrap(), layers.split_off(kept));
-            layers.push(save(&memory, &layers, &folded, &file).unwrap());
+            layers.push(save(&memory, &layers, &folded, false, &file).unwrap());
             assert_eq!(file.metadata().unwrap().len(), saved * PAGE);
             files.splice(kept.., [file]);
         }

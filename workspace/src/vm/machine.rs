@@ -245,7 +245,9 @@ fn execute(command: MachineCommand, controls: &mut Controls, handles: &mut Handl
         MachineCommand::FlushCovered => {
             handles.disks.values().try_for_each(disk::Disk::flush_covered).cannot("write out a disk")?
         }
-        MachineCommand::Save { kept, layer } => return Ok(controls.save(kept, &layer.0.into())?),
+        MachineCommand::Save { kept, layer, is_shared } => {
+            return Ok(controls.save_layer(kept, &layer.0.into(), is_shared)?);
+        }
         MachineCommand::SaveWorkingSet(file) => controls.save_working_set(&file.0.into())?,
     }
     Ok(String::new())

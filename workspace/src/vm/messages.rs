@@ -286,6 +286,8 @@ pub enum MachineCommand {
     Save {
         kept: usize,
         layer: Fd,
+        /// Whether many guests will start from it.
+        is_shared: bool,
     },
     /// See [`vmm::Controls::save_working_set`].
     SaveWorkingSet(Fd),

@@ -21,11 +21,11 @@ pub mod warm;
 
 use std::fs::File;
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use base::ScratchFolder;
 use base::debug_log::{self, Destination, Queue};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 
 use self::assembly::BootResources;
 use self::state_machine::{Outcome, StateMachine};
@@ -35,6 +35,9 @@ use crate::state::{State, WorkspaceDir};
 use crate::{Error, ErrorKind};
 
 pub use self::diagnosis::CONSOLE_HEADING;
+
+/// On a host with no processor to spare, freeing a guest's memory would hold up a caller that is about to exit.
+const CALLER_EXIT_TIME: Duration = Duration::from_millis(5);
 
 pub fn serve(caller: Channel) -> io::Result<()> {
     // In a session of its own, the supervisor does not get the terminal's Ctrl-C and hang-up.
@@ -100,7 +103,11 @@ pub fn serve(caller: Channel) -> io::Result<()> {
 
     log::debug!("the VM ends as {}", stop_request.state);
     children.close_log();
-    children.kill();
+    if lifetime == Lifetime::Throwaway && outcome.is_ok() {
+        children.signaller.signal(0.., Signal::STOP);
+    } else {
+        children.kill();
+    }
     if let Some(network) = network {
         network.close();
     }
@@ -117,8 +124,8 @@ pub fn serve(caller: Channel) -> io::Result<()> {
     }
 
     if lifetime == Lifetime::Throwaway {
-        // The caller gets its reply while the host is still reclaiming the guest's memory. The dying
-        // machine has the image open, but need not keep it from being removed.
+        // The caller gets its reply before the host reclaims the guest's memory. The machine has the image open, but
+        // need not keep it from being removed.
         if let Some(image) = &image {
             let _ = image.unlock();
         }
@@ -146,6 +153,10 @@ pub fn serve(caller: Channel) -> io::Result<()> {
     // The log may be the caller's stderr, whose reader must see its end when the caller exits.
     debug_log::stop();
     let _ = caller.send(&FromSupervisor::Ended(outcome));
+    if lifetime == Lifetime::Throwaway {
+        std::thread::sleep(CALLER_EXIT_TIME);
+        children.kill();
+    }
     children.reap();
     Ok(())
 }

@@ -221,9 +221,11 @@ impl VmControl {
             kept.clear();
         }
         let top = NewMemory::create(into)?;
-        let state = self
-            .machine_client
-            .execute(MachineCommand::Save { kept: kept.len(), layer: top.share()?.into() })?;
+        let state = self.machine_client.execute(MachineCommand::Save {
+            kept: kept.len(),
+            layer: top.share()?.into(),
+            is_shared: false,
+        })?;
         Ok(Some(SavedMemory { kept, top, state }))
     }
 

@@ -72,7 +72,11 @@ impl TemplateVm {
         disks: impl IntoIterator<Item = &'a str>,
     ) -> Result<()> {
         let top = NewMemory::create(folder)?;
-        let state = self.execute(MachineCommand::Save { kept: kept.len(), layer: top.share()?.into() })?;
+        let state = self.execute(MachineCommand::Save {
+            kept: kept.len(),
+            layer: top.share()?.into(),
+            is_shared: true,
+        })?;
         SavedMachine::write(folder, kept, top, disks, &state)
     }
 
