@@ -94,6 +94,7 @@ struct Tool<'a> {
     name: &'static str,
     peer: &'a Path,
     has_workspace: bool,
+    has_parent: bool,
 }
 
 impl Tool<'_> {
@@ -147,15 +148,16 @@ impl Tool<'_> {
             ),
             // The peer will not fork a workspace that has a rule for the host.
             Work::Fork => {
-                output_of(&mut self.command(
-                    "create p --profile tiny --image IMAGE",
-                    "create --pull never -c 1 -m 256M --name p IMAGE",
-                ))?;
-                output_of(&mut self.command("start p", "status p"))?;
-                output_of(&mut self.command("exec p -- true", "exec p -- true"))?;
-                sleep(SETTLING_TIME);
-                let ms = self.fork("p")?;
-                return output_of(&mut self.command("delete --force p", "rm --force p")).map(|_| ms);
+                if !std::mem::replace(&mut self.has_parent, true) {
+                    output_of(&mut self.command(
+                        "create p --profile tiny --image IMAGE",
+                        "create --pull never -c 1 -m 256M --name p IMAGE",
+                    ))?;
+                    output_of(&mut self.command("start p", "status p"))?;
+                    output_of(&mut self.command("exec p -- true", "exec p -- true"))?;
+                    sleep(SETTLING_TIME);
+                }
+                return self.fork("p");
             }
             Work::Exec(argv, prints) => (self.exec(&[]), argv, Some(prints)),
             Work::Pipe(argv, prints) => {
@@ -257,7 +259,7 @@ pub fn measure(peer: &Path, image: &Path, done: &[String]) -> Result<()> {
     fs::write("/tmp/stream", vec![0x5a; STREAM_LEN])?;
     traffic::serve()?;
     for name in [OURS, THEIRS] {
-        let mut tool = Tool { name, peer, has_workspace: false };
+        let mut tool = Tool { name, peer, has_workspace: false, has_parent: false };
         let key = |case: &Case| format!("{}/{name}", case.name);
         let wants_scale = name == OURS && !done.iter().any(|key| key == SCALE);
         if !wants_scale && CASES.iter().all(|case| done.contains(&key(case))) {
@@ -280,6 +282,9 @@ pub fn measure(peer: &Path, image: &Path, done: &[String]) -> Result<()> {
                 key(case),
                 rank((0..SAMPLES).map(sample).collect::<Result<_>>()?, index)
             );
+            if std::mem::take(&mut tool.has_parent) {
+                output_of(&mut tool.command("delete --force p", "rm --force p"))?;
+            }
         }
         if tool.has_workspace {
             output_of(&mut tool.command("kill w", "stop w"))?;

@@ -66,10 +66,13 @@ impl MachineBuilder {
     ) -> Result<(Machine, Controls), Error> {
         boot.check()?;
         let memory = memory::allocate(arch::ram_ranges(u64::from(boot.memory_mib) << 20))?;
-        let entry = Origin::Entry(arch::load(&memory, &boot, self.devices.len())?);
-        let origins = [entry].into_iter().chain((1..boot.cpus).map(|_| Origin::Reset)).collect();
+        let devices = self.devices.len();
+        let (vm, entry) =
+            create_vm_during(hypervisor, &memory, boot.cpus, || arch::load(&memory, &boot, devices))?;
+        let origins =
+            [Origin::Entry(entry?)].into_iter().chain((1..boot.cpus).map(|_| Origin::Reset)).collect();
         let starts_paused = self.starts_paused;
-        let (machine, _, mut controls) = self.assemble(hypervisor, memory, Vec::new(), origins, console)?;
+        let (machine, mut controls) = self.assemble(&vm, memory, Vec::new(), origins, console)?;
         (!starts_paused).then(|| controls.resume());
         Ok((machine, controls))
     }
@@ -91,12 +94,12 @@ impl MachineBuilder {
             let skipped = if has_huge_code { arch::KERNEL_CODE } else { 0..0 };
             memory::working_set::watch(&memory, &state.memory, skipped);
         }
-        working_set.copy_written(&memory);
+        let cpus = state.vcpus.len() as u8;
+        let (vm, ()) = create_vm_during(hypervisor, &memory, cpus, || working_set.copy_written(&memory))?;
 
         let (origins, starts_paused) =
             (state.vcpus.into_iter().map(Origin::Saved).collect(), self.starts_paused);
-        let (machine, vm, mut controls) =
-            self.assemble(hypervisor, memory, state.memory, origins, console)?;
+        let (machine, mut controls) = self.assemble(&vm, memory, state.memory, origins, console)?;
         controls.core.iter().flat_map(|core| &core.processors).try_for_each(Processor::settle)?;
         // Devices come last, since they may raise interrupts at once.
         vm.restore(state.vm)?;
@@ -109,19 +112,17 @@ impl MachineBuilder {
     }
 
     /// Its vCPUs are left paused.
-    fn assemble<H: Hypervisor>(
+    fn assemble(
         self,
-        hypervisor: H,
+        vm: &Arc<impl Vm>,
         memory: Memory,
         base: Vec<Extents>,
         origins: Vec<Origin>,
         console: impl Write + Send + 'static,
-    ) -> Result<(Machine, Arc<H::Vm>, Controls), Error> {
+    ) -> Result<(Machine, Controls), Error> {
         if self.devices.len() > arch::slots().len() {
             return Err(Error::Unsupported(format!("a machine has at most {} devices", arch::slots().len())));
         }
-        memory::conceal(&memory);
-        let vm = Arc::new(hypervisor.create_vm(&memory, origins.len() as u8)?);
         let line = |number| {
             let vm = vm.clone();
             move || vm.interrupt(number)
@@ -152,12 +153,12 @@ impl MachineBuilder {
         }
 
         let bus = Arc::new(bus);
-        let start = |(origin, index)| Processor::start(&mut machine, &vm, &bus, index, origin);
+        let start = |(origin, index)| Processor::start(&mut machine, vm, &bus, index, origin);
         let processors = origins.into_iter().zip(0..).map(start).collect::<Result<_, _>>()?;
         vm.complete()?;
         let saved_vm = vm.clone();
         let core = Core { processors, bus, save_vm: Box::new(move || saved_vm.save()), memory, base };
-        Ok((machine, vm, Controls { engines, core: Some(core), is_paused: true }))
+        Ok((machine, Controls { engines, core: Some(core), is_paused: true }))
     }
 
     /// Gives each device its thread.
@@ -171,4 +172,21 @@ impl MachineBuilder {
         let engines = self.devices.into_iter().map(start).collect::<Result<_, Error>>()?;
         Ok((machine, engines))
     }
+}
+
+/// Creates the VM while `fill_memory` runs on another thread, since KVM mostly waits as it does that.
+fn create_vm_during<H: Hypervisor, T: Send>(
+    hypervisor: H,
+    memory: &Memory,
+    cpus: u8,
+    fill_memory: impl FnOnce() -> T + Send,
+) -> Result<(Arc<H::Vm>, T), Error> {
+    memory::conceal(memory);
+    std::thread::scope(|scope| {
+        let filling =
+            std::thread::Builder::new().spawn_scoped(scope, fill_memory).during("start a thread")?;
+        let vm = hypervisor.create_vm(memory, cpus);
+        let filled = filling.join().map_err(|_| Error::Panicked("loader".into()))?;
+        Ok((Arc::new(vm?), filled))
+    })
 }

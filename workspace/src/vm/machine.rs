@@ -226,8 +226,8 @@ fn execute(command: MachineCommand, controls: &mut Controls, handles: &mut Handl
     match command {
         MachineCommand::Pause => controls.pause(),
         MachineCommand::Resume => controls.resume(),
-        MachineCommand::Flush => {
-            handles.disks.values().try_for_each(disk::Disk::flush).cannot("write out a disk")?
+        MachineCommand::Flush(serial) => {
+            handles.disks.get(&serial).map_or(Ok(()), disk::Disk::flush).cannot("write out a disk")?
         }
         MachineCommand::OpenStacks(stacks) => {
             let open = |given: Disk| Ok((given.serial.clone(), open_disk(&given)?));

@@ -274,8 +274,8 @@ impl From<SavedMachine> for SavedState {
 pub enum MachineCommand {
     Pause,
     Resume,
-    /// Makes the disks durable.
-    Flush,
+    /// Makes the disk with this serial number durable.
+    Flush(String),
     /// Opens these stacks for the next `Cover`. Each has the contents of one of its disks, under an empty top layer.
     OpenStacks(Vec<Disk>),
     /// Writes to those top layers from now on. It waits for no disk.

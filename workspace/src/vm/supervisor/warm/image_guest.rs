@@ -73,7 +73,7 @@ fn mount_and_save(folder: &Path, blank: &Path, launch: &Launch, layer: &Temporar
     let mut vm = TemplateVm::start(launch, Some(saved.into()), disks)?;
     vm.ask_init(|init| init.mount_root(launch.configuration.network))?;
     vm.execute(MachineCommand::Pause)?;
-    vm.execute(MachineCommand::Flush)?;
+    vm.execute(MachineCommand::Flush(WRITABLE_SERIAL.into()))?;
 
     let path = folder.join(DISK_PATCH);
     let keep_patch = || DiskPatch::of(&Layer::open(layer.file.try_clone()?, layer.len)?)?.write(&path);
