@@ -3,6 +3,7 @@
 //! Init greets the host, and prepares all that every guest shares. Only then does it learn which
 //! workspace it is, mount that workspace's root, and run commands in it.
 
+mod affinity;
 mod agent;
 mod cgroup;
 mod containers;
@@ -46,6 +47,7 @@ fn main() -> Result<()> {
         return containers::runc::run();
     }
     ensure!(std::process::id() == 1, "this program runs only as PID 1 of a microagent guest");
+    affinity::keep_to_first_cpu()?;
     mounts::mount_kernel_filesystems()?;
     defaults::apply()?;
     cgroup::prepare()?;

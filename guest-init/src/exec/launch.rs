@@ -63,6 +63,7 @@ pub fn launch(command: &Command) -> Result<Process, (StartFailure, String)> {
 
     let pre_exec = || {
         cgroup.enter()?;
+        crate::affinity::use_all_cpus()?;
         setsid()?;
         dup2_stdin(&stdin)?;
         dup2_stdout(&stdout)?;

@@ -19,6 +19,8 @@ pub struct Retention {
     /// What the caller asked for, if anything.
     keep: Option<bool>,
     sync: bool,
+    /// Whether it writes to a disk of the user's, which outlasts it.
+    writes_host_disk: bool,
 }
 
 /// The state of a run's copied folders after its command has ended.
@@ -48,7 +50,13 @@ impl Retention {
         // With --sync, --rm is ignored, so that changes which could not be synced are kept.
         let keep = plan.spec.keep.filter(|keep| *keep || !plan.spec.sync);
         let workspace = host.workspace(&plan.name)?.caller(plan.spec.caller.clone().id(&identity.request_id));
-        Ok(plan.may_keep(definition).then_some(Self { workspace, keep, sync: plan.spec.sync }))
+        let writes_host_disk = definition.volumes.iter().any(|volume| volume.is_writable_disk());
+        Ok(plan.may_keep(definition).then_some(Self {
+            workspace,
+            keep,
+            sync: plan.spec.sync,
+            writes_host_disk,
+        }))
     }
 
     /// Removes the workspace of a run whose guest did not boot, unless the caller asked to keep it.
@@ -113,6 +121,11 @@ impl Retention {
         };
 
         FolderOutcome { holds_work: !synced.as_ref().is_ok_and(is_fully_synced), synced: synced.map(Some) }
+    }
+
+    /// Whether any disk is wanted after the run, and so must be written out.
+    pub fn keeps_a_disk(&self, outcome: &FolderOutcome) -> bool {
+        self.writes_host_disk || self.keep.unwrap_or(outcome.holds_work)
     }
 
     /// Call this once the VM has ended. Returns whether the workspace is kept, and what was synced.

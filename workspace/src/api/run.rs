@@ -226,7 +226,14 @@ impl Run {
         let outcome = retention.as_ref().map(|retention| retention.sync_and_check(guest, &folder));
         let denials = folder.denials();
 
-        let stop_request = StopRequest::after_command(exit.clone().map(|exit| exit.status.code()));
+        let mut stop_request = StopRequest::after_command(exit.clone().map(|exit| exit.status.code()));
+        if retention
+            .as_ref()
+            .zip(outcome.as_ref())
+            .is_some_and(|(retention, outcome)| !retention.keeps_a_disk(outcome))
+        {
+            stop_request.grace = None;
+        }
         let final_state = stop_request.state;
         let finished = vm.finish(stop_request);
         let retained = match retention.zip(outcome) {

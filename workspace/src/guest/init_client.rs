@@ -19,8 +19,8 @@ pub const WRITABLE_SERIAL: &str = "writable";
 const INITRAMFS: &[u8] = include_bytes!(concat!(env!("EMBEDDED"), "/initramfs.cpio"));
 
 /// Each byte on the console costs VM exits, and each ordinary RCU grace period costs timer ticks. The dummy
-/// driver would add a network device that nobody asked for.
-const KERNEL_ARGUMENTS: &str = "quiet rcupdate.rcu_expedited=1 dummy.numdummies=0";
+/// driver would add a network device that nobody asked for. Interrupts go to the vCPU that init keeps to.
+const KERNEL_ARGUMENTS: &str = "quiet rcupdate.rcu_expedited=1 dummy.numdummies=0 irqaffinity=0";
 
 /// The most log lines that init may send before a reply. It is not trusted, and must not fill the log.
 const MAX_LOG_LINES: usize = 200;

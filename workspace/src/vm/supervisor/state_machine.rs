@@ -179,7 +179,7 @@ impl StateMachine {
         if is_quarantined {
             return vec![exit(StopRequest { state: State::Stopped, grace: None, ..request }, false)];
         }
-        let Some(grace) = request.grace else { return vec![exit(request, false)] };
+        let Some(grace) = request.grace else { return vec![exit(request, caller_asked)] };
         if let Phase::ShuttingDown { request: first, .. } = &mut self.phase {
             first.is_final |= request.is_final;
             return Vec::new();
@@ -300,6 +300,9 @@ mod tests {
         let mut throwaway = Vm::running();
         throwaway.machine.has_durable_disk = false;
         assert_eq!(throwaway.give(finish()), ["RefuseConnections", "stopped as asked"]);
+
+        let power_cut = StopRequest { grace: None, ..StopRequest::at_once(State::Stopped, "done") };
+        assert_eq!(Vm::running().give(Input::CallerFinished(power_cut)), ["stopped as asked"]);
 
         let mut kept = Vm::running();
         assert_eq!(kept.give(finish())[2], "ShutDownGuest { grace: 0ns }");
