@@ -39,7 +39,7 @@ KVM_FLAGS := confinement:: formats::snapshots machine:: pause::a_pause snapshots
 	--skip perf_ --skip python_ --skip a_full_disk --skip a_kill_during
 
 .PHONY: demo build payload dist install test test-emulated test-qemu10 test-kvm test-kvm-smp test-agents test-agents-kvm \
-	test-containers test-containers-kvm container-fixtures test-last-release test-dist test-arm64 test-hvf soak fuzz bench lint clippy fixtures test-packages arm64-packages
+	test-containers test-containers-kvm container-fixtures test-last-release test-dist test-arm64 test-hvf soak fuzz bench bench-container lint clippy fixtures test-packages arm64-packages
 
 # Builds microagent, gets this host ready, and runs a command in a guest. Full optimisation is left to `make dist`.
 demo:
@@ -156,9 +156,12 @@ soak:
 fuzz:
 	fuzz/run
 
-bench: export MICROAGENT_UNDER_TEST := $(DIST)
-bench: container-fixtures dist
+bench bench-container: export MICROAGENT_UNDER_TEST := $(DIST)
+bench-container: fixtures dist
+	test -x /usr/bin/crun || $(SUDO) apt-get install --yes --no-install-recommends crun
 	$(BUILD)/container
+
+bench: bench-container container-fixtures
 	$(BUILD)/versus
 	MICROAGENT_FIXTURES=container-fixtures $(BUILD)/rebuild
 	$(BUILD)/convert

@@ -1,4 +1,4 @@
-//! What the benchmark runs: crun, two roots, a project, and a state directory that has the roots as images.
+//! What the benchmark runs: two roots, a project, and a state directory that has the roots as images.
 
 use std::fs;
 use std::path::Path;
@@ -6,11 +6,11 @@ use std::process::Command;
 
 use anyhow::Result;
 use microagent_tests::image::{Image, Layer};
-use microagent_tests::packages::{cached, output_of, program_from};
+use microagent_tests::packages::{cached, output_of};
 use microagent_tests::{fixtures, program};
 use serde_json::json;
 
-pub const CRUN: &str = "crun";
+pub const CRUN: &str = "/usr/bin/crun";
 pub const STATE: &str = "state";
 pub const PROJECT: &str = "project";
 
@@ -37,7 +37,6 @@ mmdebstrap --variant=essential --include=python3,git,gcc,libc6-dev,make --skip=o
 "#;
 
 pub fn prepare(folder: &Path, with_debian: bool) -> Result<()> {
-    fs::copy(program_from("crun", "crun")?, folder.join(CRUN))?;
     fs::create_dir(folder.join(STATE))?;
     output_of(Command::new("cp").arg("-a").arg(fixtures().join("kernels")).arg(folder.join(STATE)))?;
     write_project(&folder.join(PROJECT))?;

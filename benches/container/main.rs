@@ -14,7 +14,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use microagent_tests::nested::NestedHost;
 use microagent_tests::packages::GIT;
-use microagent_tests::program;
+use microagent_tests::{fixtures, program};
 
 use self::cases::CASES;
 use self::tools::Tools;
@@ -34,7 +34,8 @@ fn main() -> Result<()> {
     ensure!(args.iter().all(|arg| names.contains(&arg.as_str())), "the cases are {}", names.join(", "));
     let wanted = if args.is_empty() { names.into_iter().map(String::from).collect() } else { args };
 
-    let scratch = tempfile::tempdir_in(program().parent().unwrap_or(Path::new(".")))?;
+    ensure!(Path::new(inputs::CRUN).exists(), "crun is not installed: run `make bench-container`");
+    let scratch = tempfile::tempdir_in(fixtures().parent().unwrap_or(Path::new(".")))?;
     let needs_debian =
         CASES.iter().any(|case| case.image == inputs::DEBIAN && wanted.iter().any(|name| name == case.name));
     inputs::prepare(scratch.path(), needs_debian)?;
@@ -45,7 +46,7 @@ fn main() -> Result<()> {
     println!("This is model time, and not hardware time, so only the ratios and the counts mean anything.");
     let ourselves = std::env::current_exe()?;
     let mut host = NestedHost::default().counting_instructions().with(scratch.path());
-    for path in [&program(), &ourselves, &scratch.path().join(inputs::CRUN), Path::new(GIT)] {
+    for path in [&program(), &ourselves, Path::new(inputs::CRUN), Path::new(GIT)] {
         host = host.with_program(path)?;
     }
     let script = format!(

@@ -46,7 +46,7 @@ impl Tools {
 
         let path = bundle.join("config.json");
         let _ = fs::remove_file(&path);
-        output_of(Command::new(self.folder.join(CRUN)).arg("spec").current_dir(&bundle))?;
+        output_of(Command::new(CRUN).arg("spec").current_dir(&bundle))?;
         let mut config: Value = serde_json::from_slice(&fs::read(&path)?)?;
         config["root"]["readonly"] = false.into();
         config["process"]["terminal"] = false.into();
@@ -64,7 +64,7 @@ impl Tools {
     pub fn crun(&self, bundle: &Path) -> Command {
         let name =
             format!("bench-{}-{}", std::process::id(), self.containers.fetch_add(1, Ordering::Relaxed));
-        let mut command = Command::new(self.folder.join(CRUN));
+        let mut command = Command::new(CRUN);
         command.arg("run").args(self.is_nested.then_some("--no-pivot")).arg(name);
         command.current_dir(bundle).stdin(Stdio::null());
         command
