@@ -45,7 +45,10 @@ fn plain_dockerd_works_and_its_containers_outlast_a_restart_but_not_a_commit() {
     sandbox.ask("w", wait);
     load_busybox(&sandbox, "docker");
     let limits = "--memory 64m --cpus 0.5 --cpuset-cpus 0 --pids-limit 50";
-    sandbox.ask("w", &format!("docker run -d --name one --restart always {limits} local/busybox sleep 9999"));
+    // Docker warns that it cannot limit swap, of which a guest has none.
+    sandbox
+        .inside(&format!("docker run -d --name one --restart always {limits} local/busybox sleep 9999"))
+        .exited(0);
 
     sandbox.cli("restart w").json(0);
     let limits =
