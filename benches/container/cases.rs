@@ -13,11 +13,14 @@ use crate::tools::Tools;
 
 /// The first run of an image starts from a blank guest, and the second saves one that has mounted it.
 pub const WARM_UPS: usize = 2;
-const SAMPLES: usize = 5;
+const SAMPLES: usize = 3;
 const MANY: usize = 100;
 
 /// Lets the last command's teardown finish, so that no command is charged for another's.
 pub const SETTLING_TIME: Duration = Duration::from_millis(500);
+
+/// How the line for each sample begins.
+pub const SAMPLE_PREFIX: &str = "  sample: ";
 
 pub const ECHO: &[&str] = &["echo", "hi"];
 const PYTHON: &[&str] = &["python3", "-c", "import asyncio, json, ssl; print('hi')"];
@@ -79,7 +82,9 @@ pub fn check(command: &mut Command) -> Result<()> {
 fn time(work: impl FnOnce() -> Result<()>) -> Result<f64> {
     sleep(SETTLING_TIME);
     let started = Instant::now();
-    work().map(|()| started.elapsed().as_secs_f64() * 1e3)
+    let ms = work().map(|()| started.elapsed().as_secs_f64() * 1e3)?;
+    println!("{SAMPLE_PREFIX}{ms:.1} ms");
+    Ok(ms)
 }
 
 /// `reset` follows each sample, and is not timed.

@@ -56,7 +56,12 @@ fn main() -> Result<()> {
         scratch.path(),
         wanted.join(" ")
     );
-    let status = host.run(&script, TIMEOUT, |line| println!("{line}"))?;
+    let status = host.run(&script, TIMEOUT, |line| {
+        // These only show that the host has not stalled.
+        if !line.starts_with(cases::SAMPLE_PREFIX) {
+            println!("{line}");
+        }
+    })?;
     ensure!(status == Some(0), "the nested host stalled or the benchmark failed: {status:?}");
     Ok(())
 }

@@ -27,14 +27,14 @@ pub struct Authority {
 impl Authority {
     /// Creates an authority for `hosts`, with a new key.
     pub fn new(hosts: &[Name]) -> io::Result<Self> {
-        let key = KeyPair::generate().map_err(io::Error::other)?;
+        let key = new_key().map_err(io::Error::other)?;
         let certificate = authority_params(&key, hosts).self_signed(&key).map_err(io::Error::other)?.pem();
         Ok(Self { certificate, hosts: hosts.to_vec(), key: key.serialize_pem() })
     }
 
     pub(super) fn acceptor(&self, host: &Name) -> io::Result<TlsAcceptor> {
         let issue = || -> Result<ServerConfig, Box<dyn std::error::Error + Send + Sync>> {
-            let (own_key, key) = (KeyPair::from_pem(&self.key)?, KeyPair::generate()?);
+            let (own_key, key) = (KeyPair::from_pem(&self.key)?, new_key()?);
             let mut leaf = CertificateParams::new([host.to_string()])?;
             leaf.distinguished_name.push(DnType::CommonName, "a host of this workspace's secrets");
             leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
@@ -53,6 +53,11 @@ impl Authority {
         config.alpn_protocols = vec![super::HTTP_1_1.into()];
         Ok(Arc::new(config).into())
     }
+}
+
+/// rcgen's default is P-384, which takes many times as long to make and to sign with.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 /// The parameters of the authority's certificate. rcgen's default dates span centuries, so no guest's clock
@@ -82,6 +87,15 @@ pub fn certificates_in(text: &str) -> Result<String, PemError> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_authority_that_was_stored_with_a_p384_key_still_issues() {
+        let (key, hosts) =
+            (KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384).unwrap(), vec!["a.com".parse().unwrap()]);
+        let certificate = authority_params(&key, &hosts).self_signed(&key).unwrap().pem();
+        let stored = Authority { certificate, hosts, key: key.serialize_pem() };
+        assert!(stored.acceptor(&stored.hosts[0]).is_ok());
+    }
 
     #[test]
     fn a_key_is_never_taken_with_its_certificate() {
