@@ -230,6 +230,8 @@ fn execute(command: MachineCommand, controls: &mut Controls, handles: &mut Handl
             handles.disks.get(&serial).map_or(Ok(()), disk::Disk::flush).cannot("write out a disk")?
         }
         MachineCommand::OpenStacks(stacks) => {
+            // `Cover` would do this, with the guest paused.
+            flush_covered(handles)?;
             let open = |given: Disk| Ok((given.serial.clone(), open_disk(&given)?));
             handles.next_stacks = stacks.into_iter().map(open).collect::<Result<_>>()?;
         }
@@ -242,13 +244,15 @@ fn execute(command: MachineCommand, controls: &mut Controls, handles: &mut Handl
                     .cannot("add a layer to a disk")?;
             }
         }
-        MachineCommand::FlushCovered => {
-            handles.disks.values().try_for_each(disk::Disk::flush_covered).cannot("write out a disk")?
-        }
+        MachineCommand::FlushCovered => flush_covered(handles)?,
         MachineCommand::Save { kept, layer, is_shared } => {
             return Ok(controls.save_layer(kept, &layer.0.into(), is_shared)?);
         }
         MachineCommand::SaveWorkingSet(file) => controls.save_working_set(&file.0.into())?,
     }
     Ok(String::new())
+}
+
+fn flush_covered(handles: &Handles) -> Result<()> {
+    handles.disks.values().try_for_each(disk::Disk::flush_covered).cannot("write out a disk")
 }

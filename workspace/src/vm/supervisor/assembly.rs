@@ -131,6 +131,7 @@ pub fn assemble(
             secrets,
             operation: Mutex::new(0),
             is_quarantined: Mutex::new(false),
+            has_unflushed_layer: Mutex::new(false),
         });
         boot_resources.control = Some(control.clone());
         control_socket::serve(listener, control)?;

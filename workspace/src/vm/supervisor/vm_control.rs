@@ -43,6 +43,8 @@ pub struct VmControl {
     /// Locked while a pause, resume or save is under way. It holds the sequence number of the last freeze or thaw.
     pub operation: Mutex<u64>,
     pub is_quarantined: Mutex<bool>,
+    /// Whether a snapshot has covered a layer that has not been flushed since.
+    pub has_unflushed_layer: Mutex<bool>,
 }
 
 /// What the machine has written of a snapshot.
@@ -159,7 +161,7 @@ impl VmControl {
         let was_paused = self.is_paused("save")?;
         self.lift_quarantine(false)?;
         // An earlier snapshot may have failed before this step, and its layer must be whole before any is merged.
-        self.machine_client.execute(MachineCommand::FlushCovered)?;
+        self.flush_covered()?;
         let definition = self.folder.definition()?;
         let freeze = Freeze::prepare(&self.folder, &definition)?;
         self.open_new_stacks(&freeze)?;
@@ -174,6 +176,7 @@ impl VmControl {
         let running = if was_paused { self.resume_machine() } else { Ok(()) };
         let frozen = running.and_then(|()| self.freeze(sequence, sync, TIMEOUT));
         let paused = self.pause_machine();
+        *self.has_unflushed_layer.lock() = true;
         let covered = self.machine_client.execute(MachineCommand::Cover);
         let covered = covered.inspect_err(|_| self.children.signal(0.., Signal::KILL));
         let memory = paused.and(frozen).and(covered).and(committed).and_then(|()| {
@@ -229,8 +232,17 @@ impl VmControl {
         Ok(Some(SavedMemory { kept, top, state }))
     }
 
+    fn flush_covered(&self) -> Result<()> {
+        let is_needed = &mut *self.has_unflushed_layer.lock();
+        if *is_needed {
+            self.machine_client.execute(MachineCommand::FlushCovered)?;
+            *is_needed = false;
+        }
+        Ok(())
+    }
+
     fn complete_snapshot(&self, freeze: &Freeze<'_>, memory: Option<SavedMemory>, into: &Path) -> Result<()> {
-        self.machine_client.execute(MachineCommand::FlushCovered)?;
+        self.flush_covered()?;
         freeze.share(into)?;
 
         let has_memory = memory.is_some();
