@@ -24,8 +24,8 @@ const KERNEL_FLOOR: u64 = 0x10_0000;
 /// Where a kernel of the usual configuration is, with its initramfs after it.
 const KERNEL: Range<u64> = 16 << 20..34 << 20;
 
-/// The part of `KERNEL` that is code.
-pub const KERNEL_CODE: Range<u64> = 16 << 20..26 << 20;
+/// The part of `KERNEL` that is all code. The rest has large gaps, which huge pages would make resident.
+pub const KERNEL_CODE: Range<u64> = 16 << 20..22 << 20;
 
 const E820_RAM: u32 = 1;
 const PAGE: u64 = 0x1000;
