@@ -33,7 +33,8 @@ const WRITE: &str = "dd if=/dev/zero of=/file bs=1M count=64 conv=fsync status=n
 enum Work {
     /// A whole `run` of `echo hi`, with these flags of ours.
     Run(&'static str),
-    /// A fork, and then `echo hi` in the child. The peer's times vary widely, so it is given its best.
+    /// A fork, and then `echo hi` in the child. The peer's first forks of a parent are far slower than its later
+    /// ones, so it is given its best.
     Fork,
     /// An `exec` of a shell-less command, and how many bytes it prints.
     Exec(&'static [&'static str], usize),
@@ -266,7 +267,8 @@ pub fn measure(peer: &Path, image: &Path, done: &[String]) -> Result<()> {
             continue;
         }
         output_of(tool.command("images load", "load -i").arg(image))?;
-        tool.sample(&CASES[0])?;
+        // Our second run of an image saves a guest for the later ones.
+        (0..2).try_for_each(|_| tool.sample(&CASES[0]).map(drop))?;
         for (start, flag) in [("warm", ""), ("cold", " --cold")].into_iter().filter(|_| name == OURS) {
             sleep(SETTLING_TIME);
             let perf = tool

@@ -50,7 +50,7 @@ pub struct Benchmark {
     #[arg(long, value_name = "COUNT")]
     iterations: Option<u32>,
 
-    /// How many warm-up samples to take and discard [default: 1]
+    /// How many warm-up samples to take and discard [default: 2]
     #[arg(long, value_name = "COUNT")]
     warmups: Option<u32>,
 
@@ -90,7 +90,7 @@ impl Benchmark {
     setters! {
         /// Takes this many samples. The default is 10.
         iterations => iterations: u32;
-        /// Takes and discards this many warm-up samples. The default is 1.
+        /// Takes and discards this many warm-up samples. The default is 2.
         warmups => warmups: u32;
         /// Boots this image, which must have `true`, instead of `local/busybox`.
         image => image: impl Into<String>;
@@ -113,7 +113,8 @@ impl Host {
     pub fn benchmark(&self, subject: Subject, benchmark: &Benchmark) -> Result<BenchmarkReport> {
         self.context.policy.check_trusted("benchmarks")?;
         let iterations = benchmark.iterations.unwrap_or(10);
-        let warmups = benchmark.warmups.unwrap_or(1);
+        // An image's first two runs each save a guest.
+        let warmups = benchmark.warmups.unwrap_or(2);
         if iterations == 0 {
             return Err(Error::invalid("--iterations is 0", "Give 1 or more."));
         }
