@@ -11,7 +11,6 @@ use super::host::Host;
 use crate::assets::{ImageInfo, cache_dir};
 use crate::config::{PullPolicy, checked_disk_mib};
 use crate::policy::Access;
-use crate::state::{Base, Definition};
 use crate::vm::discard_saved_guests_of;
 use crate::{Error, ErrorKind, Result};
 
@@ -223,9 +222,7 @@ impl Host {
             .folders()
             .map_err(|error| rootfs::Error::Io(self.state_dir().into(), error))?;
         for folder in folders.iter().filter(|folder| !folder.is_temporary()) {
-            if let Some(Definition { base: Base::Image { digest, .. }, .. }) = folder.definition_if_any()? {
-                pinned.push(digest);
-            }
+            pinned.extend(folder.definition_if_any()?.and_then(|definition| definition.base.image_digest()));
         }
         Ok(pinned)
     }

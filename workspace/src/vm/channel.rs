@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
+use std::fs::File;
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -24,6 +25,13 @@ thread_local! {
 /// A descriptor in a message.
 #[derive(Debug)]
 pub struct Fd(pub OwnedFd);
+
+impl Fd {
+    /// A copy of the descriptor, to read or write through.
+    pub fn to_file(&self) -> io::Result<File> {
+        self.0.try_clone().map(File::from)
+    }
+}
 
 impl<T: Into<OwnedFd>> From<T> for Fd {
     fn from(fd: T) -> Self {

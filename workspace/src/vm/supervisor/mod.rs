@@ -19,7 +19,6 @@ mod state_machine;
 mod vm_control;
 pub mod warm;
 
-use std::fs::File;
 use std::io;
 use std::time::{Duration, Instant};
 
@@ -61,10 +60,10 @@ pub fn serve(caller: Channel) -> io::Result<()> {
 
     let folder = WorkspaceDir::at(&launch.folder.0);
     let lifetime = launch.lifetime;
-    let owner = File::from(launch.folder.1.0.try_clone()?);
+    let owner = launch.folder.1.to_file()?;
     let slot = launch.slot.take().map(|(path, lock)| ScratchFolder::adopt(path.into(), lock.0.into()));
     let image = match launch.disks.first() {
-        Some(disk) => Some(File::from(disk.file.0.try_clone()?)),
+        Some(disk) => Some(disk.file.to_file()?),
         None => None,
     };
     // The supervisor must not keep the caller's working directory, or its filesystem, in use.

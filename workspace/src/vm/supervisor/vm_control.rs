@@ -16,8 +16,8 @@ use super::network::Network;
 use super::recorder::Recorder;
 use crate::guest::Agent;
 use crate::state::{
-    DiskStack, Event, FileIdentity, Freeze, Manifest, NewMemory, SavedMachine, State, WorkspaceDir, link,
-    share_baselines,
+    Definition, DiskStack, Event, FileIdentity, Freeze, Manifest, NewMemory, SavedMachine, State,
+    WorkspaceDir, link, share_baselines,
 };
 use crate::vm::messages::{Disk, MachineCommand, SaveRequest, SecretValues, StopRequest};
 use crate::{Error, ErrorKind, Result};
@@ -190,7 +190,7 @@ impl VmControl {
 
         // A guest that had been told to shut down would do so in every fork.
         self.is_paused("save")?;
-        self.complete_snapshot(&freeze, memory?, into)?;
+        self.complete_snapshot(&freeze, &definition, memory?, into)?;
         Ok(self.secrets.clone())
     }
 
@@ -241,13 +241,18 @@ impl VmControl {
         Ok(())
     }
 
-    fn complete_snapshot(&self, freeze: &Freeze<'_>, memory: Option<SavedMemory>, into: &Path) -> Result<()> {
+    fn complete_snapshot(
+        &self,
+        freeze: &Freeze<'_>,
+        definition: &Definition,
+        memory: Option<SavedMemory>,
+        into: &Path,
+    ) -> Result<()> {
         self.flush_covered()?;
         freeze.share(into)?;
 
         let has_memory = memory.is_some();
         if let Some(SavedMemory { kept, top, state }) = memory {
-            let definition = self.folder.definition()?;
             let disks = freeze.frozen.iter().flat_map(DiskStack::names).chain(definition.attached_disks());
             SavedMachine::write(into, &kept, top, disks, &state)?;
         }

@@ -23,7 +23,6 @@ use serde::Serialize;
 use crate::Result;
 use crate::error::Cannot;
 use crate::state::{SavedMachine, Stamp};
-use crate::vm::channel::Fd;
 use crate::vm::messages::Launch;
 
 /// The least recently used entries are removed when the cache exceeds any of these.
@@ -42,10 +41,6 @@ fn short_hash(key: &impl Serialize) -> io::Result<String> {
 
 fn image_part(image: Digest) -> String {
     format!("-{:.12}-", image.hex())
-}
-
-fn file_of(fd: &Fd) -> io::Result<File> {
-    fd.0.try_clone().map(File::from)
 }
 
 fn name_of(path: &Path) -> &str {
@@ -68,7 +63,7 @@ impl Entry {
             #[cfg(target_arch = "x86_64")]
             base::os::host::has_stable_tsc(),
             Stamp::of(&fs::metadata(base::os::process::own_program()?)?),
-            Stamp::of(&file_of(&launch.kernel)?.metadata()?),
+            Stamp::of(&launch.kernel.to_file()?.metadata()?),
             (launch.resources.cpus, launch.resources.memory_mib, launch.configuration.network, disks),
             &launch.devices,
         );
@@ -79,8 +74,8 @@ impl Entry {
     pub fn with_image(&self, image: Digest, launch: &Launch) -> io::Result<Self> {
         // Blank disks differ by their size, and by the release that formatted them.
         let mut superblock = [0; 1024];
-        file_of(&launch.disks[1].file)?.read_exact_at(&mut superblock, 1024)?;
-        let key = (Stamp::of(&file_of(&launch.disks[0].file)?.metadata()?), Digest::of(superblock));
+        launch.disks[1].file.to_file()?.read_exact_at(&mut superblock, 1024)?;
+        let key = (Stamp::of(&launch.disks[0].file.to_file()?.metadata()?), Digest::of(superblock));
         Ok(Self(self.0.with_file_name(format!(
             "{}{}{}",
             name_of(&self.0),

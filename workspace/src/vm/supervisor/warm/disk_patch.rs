@@ -53,7 +53,7 @@ impl DiskPatch {
 
     /// Nothing is synced, since the guest's first flush makes the whole disk durable.
     pub fn apply(&self, disk: &Fd) -> io::Result<()> {
-        let disk = fs::File::from(disk.0.try_clone()?);
+        let disk = disk.to_file()?;
         for (offset, block) in self.0.chunks_exact(RECORD).filter_map(<[u8]>::split_first_chunk) {
             disk.write_all_at(block, u64::from_le_bytes(*offset))?;
         }
