@@ -38,6 +38,11 @@ fn a_warm_guest_holds_nothing_of_an_earlier_workspace() {
     assert!(sandbox.places_with(marker).contains(&"memory".into()), "the search cannot see the guest");
 }
 
+/// The next run is then its image's first, and saves only a blank guest.
+fn forget_earlier_runs(sandbox: &Sandbox) {
+    fs::remove_file(sandbox.state().join("warm/wanted")).unwrap();
+}
+
 /// The folders of the saved guests that have mounted an image.
 fn image_guests(sandbox: &Sandbox) -> Vec<PathBuf> {
     let patches = sandbox.files("warm").into_iter().filter(|path| path.ends_with("disk.patch"));
@@ -113,13 +118,14 @@ fn a_damaged_cache_is_replaced_and_a_full_one_is_trimmed() {
     let entries = entries.filter(|entry| entry.as_ref().unwrap().path().is_dir()).count();
     assert_eq!(entries, if starts_warm() { 8 } else { 9 });
     let assert_is_replaced = |memory: &PathBuf| {
+        forget_earlier_runs(&sandbox);
         let run = sandbox.sh(&[], "echo up");
         assert!(
             run.exited(0) == "up\n" && run.stderr.contains("a saved guest was damaged"),
             "{}",
             run.stderr
         );
-        assert!(!memory.exists() && !memory_files(&sandbox).is_empty());
+        assert!(matches!(&memory_files(&sandbox)[..], [fresh] if fresh != memory));
     };
     for damaged in memory_files(&sandbox) {
         File::options().write(true).open(&damaged).unwrap().write_all_at(&[0xcc; 1 << 20], 0).unwrap();
@@ -166,8 +172,9 @@ fn a_warm_start_that_fails_once_resumed_boots_cold_and_is_replaced() {
         assert_eq!(sandbox.history("w", "/state"), ["prepared", "starting", "starting", "running"]);
         assert!(sandbox.history("w", "/detail")[2].contains("its warm start failed"));
 
+        forget_earlier_runs(&sandbox);
         assert_eq!(sandbox.sh(&[], "echo up").ok(), "up\n");
-        assert!(!memory.exists() && !memory_files(&sandbox).is_empty());
+        assert!(matches!(&memory_files(&sandbox)[..], [fresh] if *fresh != memory));
     }
 }
 
