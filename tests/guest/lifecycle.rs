@@ -29,7 +29,7 @@ fn a_workspace_keeps_its_files_across_a_halt() {
 
 #[test]
 fn status_is_true_whatever_else_is_run_and_each_event_names_its_caller() {
-    let sandbox = Sandbox::ready();
+    let sandbox = Sandbox::ready().with_own_busybox();
     sandbox.create("w", "--role planner --correlation-id job-7 --id first -l team=a --restart on-failure");
     sandbox.cli("exec w true").failed(125, &["it is prepared", "microagent start w"]);
     sandbox.cli("wait w").failed(1, &["it is prepared"]);

@@ -51,7 +51,7 @@ fn image_guests(sandbox: &Sandbox) -> Vec<PathBuf> {
 
 #[test]
 fn an_images_saved_guest_is_as_good_as_a_boot_and_holds_nothing_of_a_run() {
-    let (sandbox, marker) = (Sandbox::with_own_warm_cache(), "marker-5d03b7c9e1");
+    let (sandbox, marker) = (Sandbox::with_own_warm_cache().with_own_busybox(), "marker-5d03b7c9e1");
     let view = "cat /etc/hosts /etc/hostname /etc/resolv.conf /proc/mounts; env | sort; id; df /; \
                 find / -xdev -exec stat -c '%n %a %u %g' {} + | sort";
     let booted = sandbox.sh(&["--cold", "--hostname", "same"], view);
@@ -82,7 +82,6 @@ fn an_images_saved_guest_is_as_good_as_a_boot_and_holds_nothing_of_a_run() {
         fs::write(entry.join("working-set"), [0xff; 999]).unwrap();
         assert_eq!(sandbox.sh(&[], "echo up").ok(), "up\n");
     }
-    eventually("the guests have gone", || sandbox.processes().is_empty());
     sandbox.cli("images rm local/busybox").json(0);
     assert_eq!(image_guests(&sandbox).len(), 0);
 }

@@ -65,6 +65,18 @@ impl Sandbox {
         sandbox
     }
 
+    /// Replaces the links to the fixtures' smallest image with a copy. A guest locks its image's disk against removal,
+    /// so while the disk is shared, other tests decide whether it is in use.
+    pub fn with_own_busybox(self) -> Self {
+        let listed = self.cli("images list").json(0);
+        let mut images = listed["images"].as_array().unwrap().iter();
+        let busybox = images.find(|image| image["image_ref"] == "local/busybox").unwrap();
+        let disk = Path::new(busybox["output_path"].as_str().unwrap());
+        let shared = fs::read_link(disk).unwrap();
+        fs::remove_file(disk).and_then(|()| fs::copy(shared, disk)).unwrap();
+        self
+    }
+
     /// A path in the working folder.
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
