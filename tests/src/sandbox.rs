@@ -70,7 +70,7 @@ impl Sandbox {
     pub fn with_own_busybox(self) -> Self {
         let listed = self.cli("images list").json(0);
         let mut images = listed["images"].as_array().unwrap().iter();
-        let busybox = images.find(|image| image["image_ref"] == "local/busybox").unwrap();
+        let busybox = images.find(|image| image["image_ref"] == "local/busybox:latest").unwrap();
         let disk = Path::new(busybox["output_path"].as_str().unwrap());
         let shared = fs::read_link(disk).unwrap();
         fs::remove_file(disk).and_then(|()| fs::copy(shared, disk)).unwrap();
