@@ -161,6 +161,34 @@ fn perf_measures_running_guests_and_compares_with_a_baseline() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn the_costs_of_each_operation_are_counted() {
+    let sandbox = Sandbox::ready();
+    let counts_after = |namespaces: &str, mount: &str| {
+        let script =
+            format!(r#"mount -t {mount}; "$0" perf counts --iterations 1 --warmups 0 --profile tiny"#);
+        let mut command = sandbox.program("unshare");
+        command.args([namespaces, "sh", "-c", &script]).arg(microagent_tests::program());
+        sandbox.start(&mut command).finish()
+    };
+    counts_after("-rm", "tmpfs none /sys/kernel/tracing").failed(1, &["the kernel's counters", "as root"]);
+
+    // A nested host's tests run as root.
+    if Sandbox::backend() == "kvm" && rustix::process::geteuid().is_root() {
+        let report = counts_after("-m", "tracefs none /sys/kernel/tracing").json(0);
+        let count = |name: &str, unit: &str| {
+            let mut all = report["measurements"].as_array().unwrap().iter();
+            all.find(|one| one["name"] == name && one["unit"] == unit).unwrap()["p50"].as_f64().unwrap()
+        };
+        for unit in ["VM exits", "guest faults", "host faults", "system calls"] {
+            assert!(count("fork", unit) > count("exec", unit) && count("run", unit) > 50.0, "{report}");
+        }
+        assert!(count("exec", "fsyncs") == 0.0 && count("start", "fsyncs") >= 2.0, "{report}");
+        assert_eq!(sandbox.cli("list").json(0)["workspaces"], serde_json::json!([]));
+    }
+}
+
+#[test]
 fn python_gets_threads_subprocesses_sqlite_and_shared_memory() {
     let run = Sandbox::ready().microagent(&[
         "run",

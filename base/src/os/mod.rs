@@ -18,7 +18,7 @@ compile_error!(
 
 use std::time::Duration;
 
-pub use self::system::{events, files, host, memory, process};
+pub use self::system::{counters, events, files, host, memory, process};
 
 /// Unix sockets.
 pub mod sockets {

@@ -38,6 +38,8 @@ pub enum Verb {
     Disk(Benchmark),
     /// Measure throughput and latency between host and guest
     Vsock(Benchmark),
+    /// Count the VM exits, page faults, system calls and fsyncs of a run, a start, an exec and a fork (needs root)
+    Counts(Benchmark),
 }
 
 pub fn run(host: &Host, args: PerfArgs, format: Format) -> Result<u8> {
@@ -58,6 +60,7 @@ pub fn run(host: &Host, args: PerfArgs, format: Format) -> Result<u8> {
         Verb::Steady(benchmark) => (Subject::Steady, benchmark),
         Verb::Disk(benchmark) => (Subject::Disk, benchmark),
         Verb::Vsock(benchmark) => (Subject::Vsock, benchmark),
+        Verb::Counts(benchmark) => (Subject::Counts, benchmark),
     };
     let report = host.benchmark(subject, &benchmark)?;
     format.print(&report, || describe(&report))?;

@@ -1,5 +1,6 @@
 //! Linux. Each name that portable code uses is also in `../macos`.
 
+pub mod counters;
 pub mod events;
 pub mod files;
 pub mod host;

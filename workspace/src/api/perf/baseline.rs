@@ -21,6 +21,7 @@ pub struct EarlierReport {
 #[derive(Deserialize)]
 struct Median {
     name: String,
+    unit: String,
     p50: f64,
 }
 
@@ -50,7 +51,10 @@ impl EarlierReport {
         }
 
         for current in &mut report.measurements {
-            let earlier = self.measurements.iter().find(|earlier| earlier.name == current.name);
+            let earlier = self
+                .measurements
+                .iter()
+                .find(|earlier| earlier.name == current.name && earlier.unit == current.unit);
             current.baseline_p50 = earlier.map(|earlier| earlier.p50);
             current.change_percent = match current.baseline_p50 {
                 Some(p50) if p50 != 0.0 => Some(((current.p50 / p50 - 1.0) * 1e3).round() / 10.0),

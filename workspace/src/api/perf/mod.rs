@@ -1,8 +1,10 @@
 //! Measures real guests.
 
 mod baseline;
+mod counts;
 mod ready;
 mod report;
+mod temporary;
 mod trials;
 
 use std::path::PathBuf;
@@ -40,6 +42,8 @@ pub enum Subject {
     Disk,
     /// Throughput each way, and the time for a round trip.
     Vsock,
+    /// The VM exits, page faults, system calls and fsyncs of a run, a start, an exec and a fork.
+    Counts,
 }
 
 /// How to measure.

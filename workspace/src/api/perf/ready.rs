@@ -2,26 +2,21 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use base::text::random_id;
 use serde::{Deserialize, Serialize};
 
 use super::report::Sample;
-use super::trials::{check_success, ms};
+use super::temporary::{Temporary, run_true};
+use super::trials::ms;
 use crate::api::host::Host;
 use crate::api::status::Status;
 use crate::api::workspace::Workspace;
-use crate::config::Exec;
 use crate::spec::{Fork, NewSnapshot, Spec, Start};
 use crate::vm::SelectedBackend;
 use crate::{Error, Result};
 
 const TAG: &str = "ready";
-
-/// Workspaces that a killed benchmark leaves behind have this label, and halt after [`TTL`].
-const LABEL: &str = "microagent.perf";
-const TTL: Duration = Duration::from_secs(3600);
 
 /// A way for a guest to become ready.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,23 +61,10 @@ impl StartKind {
     }
 }
 
-/// A workspace that is deleted on drop.
-struct Temporary(Workspace);
-
-impl Drop for Temporary {
-    fn drop(&mut self) {
-        let _ = self.0.delete(true);
-    }
-}
-
 pub struct ReadySampler {
     kind: StartKind,
     /// The workspace that samples start from.
     source: Option<Temporary>,
-}
-
-fn new_name() -> String {
-    format!("perf-{:.12}", random_id())
 }
 
 impl ReadySampler {
@@ -91,20 +73,20 @@ impl ReadySampler {
     }
 
     pub fn sample(&mut self, host: &Host, spec: &Spec) -> Result<(Sample, Status)> {
-        let create = || host.create(&spec.clone().name(new_name()).label(LABEL, "").ttl(TTL)).map(Temporary);
+        let create = || Temporary::create(host, spec);
         let is_fresh = matches!(self.kind, StartKind::Cold | StartKind::Warm);
         let source = match self.source.take() {
             Some(source) => source,
             None if is_fresh => create()?,
             None => {
                 let source = create()?;
-                self.set_up(&source.0)?;
+                self.set_up(&source)?;
                 source
             }
         };
         match self.kind {
-            StartKind::SnapshotRestore => drop(source.0.kill()?),
-            StartKind::PausedResume => drop(source.0.pause()?),
+            StartKind::SnapshotRestore => drop(source.kill()?),
+            StartKind::PausedResume => drop(source.pause()?),
             _ => {}
         }
 
@@ -112,12 +94,12 @@ impl ReadySampler {
         let mut child = None;
         let (first_phase, boot_phases) = match self.kind {
             StartKind::SnapshotFork => {
-                let child = child.insert(Temporary(host.workspace(&new_name())?));
-                source.0.fork([child.0.name()], &Fork::default())?;
+                let child = child.insert(Temporary::named(host)?);
+                source.fork([child.name()], &Fork::default())?;
                 ("fork", Vec::new())
             }
             StartKind::PausedResume => {
-                source.0.resume()?;
+                source.resume()?;
                 ("resume", Vec::new())
             }
             kind => {
@@ -126,13 +108,13 @@ impl ReadySampler {
                 } else {
                     Start::default().snapshot(TAG)
                 };
-                let times = source.0.launch(&start)?.times;
+                let times = source.launch(&start)?.times;
                 ("processes", times.phases().into())
             }
         };
-        let workspace = &child.as_ref().unwrap_or(&source).0;
+        let workspace = child.as_ref().unwrap_or(&source);
         let ready = started.elapsed();
-        check_success(&workspace.spawn(&Exec::new(["true"]))?.wait()?)?;
+        run_true(workspace)?;
         let total = started.elapsed();
 
         let first_time = ready.saturating_sub(boot_phases.iter().map(|(_, time)| *time).sum());
@@ -147,7 +129,7 @@ impl ReadySampler {
 
     fn set_up(&self, source: &Workspace) -> Result<()> {
         source.start(&Start::default())?;
-        check_success(&source.spawn(&Exec::new(["true"]))?.wait()?)?;
+        run_true(source)?;
         if self.kind == StartKind::SnapshotRestore {
             source.snapshot(&NewSnapshot::default().tag(TAG))?;
         }

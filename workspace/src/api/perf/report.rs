@@ -45,7 +45,7 @@ pub struct BenchmarkReport {
 pub struct Measurement {
     /// The name of the quantity.
     pub name: &'static str,
-    /// `ms`, `MiB`, `%`, `MiB/s` or `ops/s`. More is better only for the last two.
+    /// What was counted, or else `ms`, `MiB`, `%`, `MiB/s` or `ops/s`. More is better only for the last two.
     pub unit: &'static str,
     /// The minimum.
     pub min: f64,

@@ -7,8 +7,9 @@ use protocol::frame::{self, CHUNK, Frame, Stream};
 
 use super::ready::ReadySampler;
 use super::report::Sample;
-use super::{StartKind, Subject};
+use super::{StartKind, Subject, counts};
 use crate::api::host::Host;
+use crate::api::status::Status;
 use crate::api::workspace::Workspace;
 use crate::config::{Backend, Exec};
 use crate::guest::{Agent, Exit};
@@ -70,10 +71,16 @@ impl<'a> Trial<'a> {
     pub fn sample(&mut self) -> Result<Sample> {
         let sample = match self.subject {
             Subject::Boot => self.boot(),
-            Subject::Ready => self.ready_sampler.sample(self.host, &self.spec).map(|(sample, status)| {
-                self.booted = Some((status.backend, status.verification.resolved_ref.unwrap_or_default()));
-                sample
-            }),
+            Subject::Ready => {
+                let (sample, status) = self.ready_sampler.sample(self.host, &self.spec)?;
+                self.note_booted(status);
+                Ok(sample)
+            }
+            Subject::Counts => {
+                let (sample, status) = counts::sample(self.host, &self.spec)?;
+                self.note_booted(status);
+                Ok(sample)
+            }
             Subject::Exec => exec(&self.workspace()?),
             Subject::Footprint => self.footprint(),
             Subject::Steady => steady(&self.workspace()?),
@@ -84,14 +91,17 @@ impl<'a> Trial<'a> {
         Ok(sample)
     }
 
+    fn note_booted(&mut self, status: Status) {
+        self.booted = Some((status.backend, status.verification.resolved_ref.unwrap_or_default()));
+    }
+
     fn workspace(&mut self) -> Result<Workspace> {
         if let Some((_, workspace)) = &self.guest {
             return Ok(workspace.clone());
         }
         let (vm, workspace) = self.host.idle_guest(&self.spec, self.subject == Subject::Disk)?;
         self.any_booted_cold |= !vm.was_restored();
-        let status = workspace.status()?;
-        self.booted = Some((status.backend, status.verification.resolved_ref.unwrap_or_default()));
+        self.note_booted(workspace.status()?);
         self.guest = Some((vm, workspace.clone()));
         Ok(workspace)
     }
