@@ -7,8 +7,9 @@ use std::path::Path;
 use base::{Amount, Progress};
 use mkext4::{FsBuilder, InodeHandle, Meta, ROOT};
 
+use super::empty_groups::EmptyGroups;
 use super::image::BUNDLE_FOLDER;
-use super::{SparseFile, convert_error, writable_options};
+use super::{SparseFile, convert_error};
 use crate::Error;
 use crate::error::At;
 use crate::limits::{BLOCK_SIZE, MAX_TIMESTAMP, MIN_TIMESTAMP};
@@ -90,8 +91,10 @@ pub fn write_folder<R: Read>(
     let failed = |error| FolderError::Disk(convert_error(path, error));
     let space: u64 = entries.iter().map(FolderEntry::space).sum();
     let task = progress.begin("Copying the folder", Amount::Bytes(space));
-    let wanted = space.div_ceil(1 << 20) + u64::from(spare_mib.unwrap_or(0));
-    let options = writable_options((with_overhead_mib(wanted) + 16) as u32, *b"microagent-files");
+    let disk_mib =
+        |spare_mib: u32| (with_overhead_mib(space.div_ceil(1 << 20) + u64::from(spare_mib)) + 16) as u32;
+    let (options, empty_groups) =
+        EmptyGroups::plan(disk_mib(0), disk_mib(spare_mib.unwrap_or(0)), *b"microagent-files");
     let file = File::create_new(path).and_then(|file| file.set_len(options.size_bytes).map(|()| file));
     let file = file.at(path).map_err(FolderError::Disk)?;
 
@@ -130,6 +133,7 @@ pub fn write_folder<R: Read>(
         task.advance(entry.space());
     }
     writer.finish().map_err(failed)?;
+    empty_groups.add_to(&file).at(path).map_err(FolderError::Disk)?;
     Ok(handles.into_iter().map(|handle| layout.extents(handle)).collect())
 }
 

@@ -1,5 +1,6 @@
 //! Writes ext4 filesystems into sparse files.
 
+mod empty_groups;
 mod folder;
 mod image;
 
