@@ -36,10 +36,11 @@ impl Draft {
         self.boot.launch(context, || Ok(self.scratch.into_lock_file()), purpose)
     }
 
-    /// Moves the draft into place. Returns it ready to boot there, and the lock that owns it.
+    /// Moves the draft into place. Returns it ready to boot there, and the lock that owns it. The move becomes durable
+    /// when the guest is recorded as running.
     pub fn keep(self, context: &Context) -> Result<(Boot, File)> {
         let folder = context.state.kept_folder(self.boot.folder.name());
-        let owner = context.keep(self.scratch, self.boot.record.clone())?;
+        let owner = context.move_into_place(self.scratch, self.boot.record.clone())?;
         Ok((Boot { folder, ..self.boot }, owner))
     }
 }
@@ -180,23 +181,28 @@ impl Context {
         Ok(())
     }
 
-    /// Makes a finished folder durable, and moves it into place. Returns the lock that owns it.
+    /// Makes a finished folder a workspace, durably. Returns the lock that owns it.
     pub fn keep(&self, scratch: ScratchFolder, record: Record) -> Result<File> {
+        let owner = self.move_into_place(scratch, record)?;
+        File::open(self.state.kept_dir())
+            .and_then(|kept| kept.sync_all())
+            .cannot("sync the state directory")?;
+        Ok(owner)
+    }
+
+    /// A power cut can undo the move, but cannot leave only a part of the folder.
+    fn move_into_place(&self, scratch: ScratchFolder, record: Record) -> Result<File> {
         let draft = WorkspaceDir::at(scratch.path());
         let kept = self.state.kept_folder(draft.name());
-        let parent = kept.path().parent().unwrap_or(kept.path());
         Journal { folder: draft, record }.commit()?;
 
         let place = || {
             sync_folder(&scratch)?;
-            fs::create_dir_all(parent)?;
+            fs::create_dir_all(self.state.kept_dir())?;
             fs::rename(scratch.path(), kept.path())
         };
         place().cannot(format_args!("create {}", kept.path().display()))?;
-
-        let owner = scratch.into_lock_file();
-        File::open(parent).and_then(|parent| parent.sync_all()).cannot("sync the state directory")?;
-        Ok(owner)
+        Ok(scratch.into_lock_file())
     }
 }
 

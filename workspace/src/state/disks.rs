@@ -8,8 +8,8 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use base::durable::sync_together;
 use base::text::random_id;
+use base::versioned;
 use devices::disk::{Backing, Layer};
 use serde::{Deserialize, Serialize};
 
@@ -157,7 +157,6 @@ impl<'a> Freeze<'a> {
             freeze.covered.push(frozen.covered(folder.path(), 0).cannot("add a layer to a disk")?);
             freeze.frozen.push(frozen);
         }
-        folder.disks().sync_tops(&freeze.covered)?;
         Ok(freeze)
     }
 
@@ -225,8 +224,15 @@ impl Disks<'_> {
         Ok(disks)
     }
 
+    /// Each top layer and the folder are synced first, so that `layers.json` never names a file that a power cut could lose.
     pub fn write(&self, disks: &[DiskStack]) -> Result<()> {
-        self.0.write(STACKS, &Stacks { disks: disks.to_vec() })
+        let stacks = Stacks { disks: disks.to_vec() };
+        if self.0.is_temporary() {
+            return self.0.write(STACKS, &stacks);
+        }
+        let tops = disks.iter().map(|stack| self.0.path().join(stack.top()));
+        let needed = tops.chain([self.0.path().into()]).map(File::open).collect::<io::Result<Vec<_>>>();
+        Ok(versioned::replace_after(&self.0.path().join(STACKS), &stacks, &needed.cannot("sync a disk")?)?)
     }
 
     /// Puts a layer over the disk of each writable folder, so that the copy under it stays as we wrote it.
@@ -248,8 +254,7 @@ impl Disks<'_> {
             link(frozen.iter().flat_map(DiskStack::names), source, self.0.path())?;
             let covered =
                 frozen.iter().map(|stack| stack.covered(self.0.path(), 0)).collect::<io::Result<Vec<_>>>();
-            let covered = covered.cannot("add a layer to a disk")?;
-            self.sync_tops(&covered).and_then(|()| self.write(&covered))
+            self.write(&covered.cannot("add a layer to a disk")?)
         };
         let result = adopt();
         self.remove_unlisted_layers();
@@ -288,7 +293,6 @@ impl Disks<'_> {
             };
             *stack = grown().cannot("grow the disk")?;
         }
-        self.sync_tops(disks)?;
         self.write(disks)?;
         self.remove_unlisted_layers();
         Ok(())
@@ -308,16 +312,6 @@ impl Disks<'_> {
             self.write(disks)?;
         }
         link(disks.iter().flat_map(DiskStack::names).chain([STACKS]), self.0.path(), target)
-    }
-
-    /// Syncs each top layer and the folder, so that `layers.json` never names a file that a power cut could lose.
-    fn sync_tops(&self, disks: &[DiskStack]) -> Result<()> {
-        if self.0.is_temporary() {
-            return Ok(());
-        }
-        let tops = disks.iter().map(|stack| self.0.path().join(stack.top()));
-        let files = tops.chain([self.0.path().into()]).map(File::open).collect::<io::Result<Vec<_>>>();
-        files.and_then(|files| sync_together(&files)).cannot("sync a disk")
     }
 
     /// Removes the layer files that `layers.json` does not name.

@@ -107,7 +107,7 @@ pub struct KillNote {
 pub enum Durability {
     /// This record or an earlier one, whole. It takes one wait for the disk.
     AnyRecord,
-    /// The event, and this record or the one before it. It takes one wait.
+    /// The workspace, even if it is new, the event, and this record or the one before it. It takes one wait.
     ThisOrPrevious,
     /// The event and this record. It takes two.
     ThisRecord,
@@ -169,9 +169,13 @@ impl Journal {
 
         let action = format_args!("sync {}", self.folder.path().display());
         let folder = File::open(self.folder.path()).cannot(action)?;
+        let parent;
         let others = match durability {
             Durability::AnyRecord => Vec::new(),
-            Durability::ThisOrPrevious => logged.iter().copied().chain([&folder]).collect(),
+            Durability::ThisOrPrevious => {
+                parent = File::open(self.folder.path().join("..")).cannot(action)?;
+                logged.iter().copied().chain([&folder, &parent]).collect()
+            }
             Durability::ThisRecord => logged.iter().copied().collect(),
         };
         self.folder.write_record_beside(&self.record, &others)?;
