@@ -108,6 +108,7 @@ fn mount_root(image: &str, writable: &str, network: Option<Network>, disks: Opti
     root::enter(disks.path(image)?, disks.path(writable)?, None)?;
     network.iter().for_each(network::use_name_server);
     preload::read_common_files();
+    trust::prepare();
     Ok(())
 }
 

@@ -7,6 +7,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use protocol::control::{ALL_AUTHORITIES, EXTRA_AUTHORITIES};
@@ -24,6 +25,15 @@ const RED_HAT_ANCHOR: &str = "/etc/pki/ca-trust/source/anchors/microagent.crt";
 /// remove them.
 const PUBLIC_START: &str = "# Mozilla's authorities, added by microagent\n";
 const PUBLIC_END: &str = "# End of Mozilla's authorities\n";
+
+static PUBLIC_AUTHORITIES: LazyLock<String> = LazyLock::new(public_authorities);
+
+/// Does ahead of time, for a guest that is about to be saved, the slow part of adopting any authority.
+pub fn prepare() {
+    if !BUNDLES.iter().any(|path| Path::new(path).exists()) {
+        LazyLock::force(&PUBLIC_AUTHORITIES);
+    }
+}
 
 pub fn adopt(authorities: &str) {
     let previous = text_file::read(EXTRA_AUTHORITIES).unwrap_or_default();
@@ -66,8 +76,8 @@ fn replace_authorities(mut bundle: String, old: &str, new: &str) -> String {
 
     let separator = if bundle.is_empty() || bundle.ends_with('\n') { "" } else { "\n" };
     let needs_public = !new.is_empty() && !bundle.contains("CERTIFICATE-----");
-    let public = if needs_public { public_authorities() } else { String::new() };
-    bundle + separator + &public + new
+    let public = if needs_public { PUBLIC_AUTHORITIES.as_str() } else { "" };
+    [&bundle, separator, public, new].concat()
 }
 
 fn public_authorities() -> String {
