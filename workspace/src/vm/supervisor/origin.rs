@@ -23,7 +23,7 @@ pub fn find(folder: &WorkspaceDir, launch: &Launch) -> Result<RestorePoint> {
     let found = match &launch.origin {
         Origin::Saved(path) => Some((SavedMachine::open(path.as_ref(), folder.path())?, path.into(), None)),
         Origin::Warm { cache, image } => warm::obtain(cache.as_ref(), *image, launch, &mut notices)?
-            .map(|WarmGuest { machine, entry, working_set }| (machine, entry, working_set)),
+            .map(|WarmGuest { machine, entry, working_set, .. }| (machine, entry, working_set)),
         Origin::Cold => None,
     };
     let Some((machine, path, working_set)) = found else {

@@ -33,11 +33,7 @@ const REHEARSAL_TIMEOUT: Duration = Duration::from_secs(5);
 const NOBODY: &str = "65534:65534";
 
 /// Returns `None` if the entry is damaged, or has just been removed.
-pub fn open(
-    entry: &Entry,
-    machine: SavedMachine,
-    notify: &mut dyn FnMut(String),
-) -> Option<(WarmGuest, Option<DiskPatch>)> {
+pub fn open(entry: &Entry, machine: SavedMachine, notify: &mut dyn FnMut(String)) -> Option<WarmGuest> {
     let patch = match DiskPatch::read(&entry.path().join(DISK_PATCH)) {
         Err(error) if error.kind() == io::ErrorKind::InvalidData => {
             entry.discard_as_damaged(&error, notify);
@@ -48,7 +44,7 @@ pub fn open(
     // Another guest may have taken the entry's place, and its patch does not fit this memory.
     machine.layers.last().filter(|layer| layer.fault(entry.path(), true).is_none())?;
     let working_set = File::open(entry.path().join(WORKING_SET)).ok();
-    Some((WarmGuest { machine, entry: entry.path().into(), working_set }, Some(patch)))
+    Some(WarmGuest { machine, entry: entry.path().into(), working_set, disk_patch: Some(patch) })
 }
 
 /// Fills `folder`, starting from the blank guest in the folder `blank`. The disks of `launch` are only read.

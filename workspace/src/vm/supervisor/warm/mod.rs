@@ -17,6 +17,7 @@ use base::text::printable;
 
 use self::cache::Entry;
 pub use self::cache::{discard_image, discard_shape};
+use self::disk_patch::DiskPatch;
 use self::template_vm::TemplateVm;
 use crate::Result;
 use crate::error::Cannot;
@@ -29,6 +30,8 @@ pub struct WarmGuest {
     pub entry: PathBuf,
     /// The list of pages that it is expected to touch.
     pub working_set: Option<File>,
+    /// What it had written to its blank disk.
+    disk_patch: Option<DiskPatch>,
 }
 
 /// Returns the saved guest that leaves `launch` the least to do, or `None` if it must boot. With `image`, the
@@ -51,11 +54,10 @@ pub fn obtain(
         }
     };
 
-    let Some((guest, patch)) = guest else { return Ok(None) };
-    if let Some(patch) = patch {
+    if let Some(patch) = guest.as_ref().and_then(|guest| guest.disk_patch.as_ref()) {
         patch.apply(&launch.disks[1].file).cannot("write to the workspace's disk")?;
     }
-    Ok(Some(guest))
+    Ok(guest)
 }
 
 fn find_or_save(
@@ -63,7 +65,7 @@ fn find_or_save(
     image: Option<Digest>,
     launch: &Launch,
     notify: &mut dyn FnMut(String),
-) -> Result<Option<(WarmGuest, Option<disk_patch::DiskPatch>)>> {
+) -> Result<Option<WarmGuest>> {
     let blank_entry = Entry::of_shape(cache, launch).cannot("compute the cache key of its warm start")?;
     // A caller's own device may act on the host, and a rehearsal must not reach it.
     let image = image.filter(|_| launch.devices.is_empty());
@@ -96,7 +98,12 @@ fn find_or_save(
             }
         }
     }
-    Ok(Some((WarmGuest { machine: blank, entry: blank_entry.path().into(), working_set: None }, None)))
+    Ok(Some(WarmGuest {
+        machine: blank,
+        entry: blank_entry.path().into(),
+        working_set: None,
+        disk_patch: None,
+    }))
 }
 
 fn save_blank_guest(folder: &Path, launch: &Launch) -> Result<()> {
