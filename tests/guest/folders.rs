@@ -430,3 +430,40 @@ fn a_copied_folders_disk_grows_with_the_root() {
     sandbox.ask("w", "head -c 100000000 /dev/zero > big");
     assert_eq!(diff(&sandbox, "w"), ["added big"]);
 }
+
+#[test]
+fn all_the_free_space_of_a_large_copy_can_be_used_and_can_grow() {
+    let sandbox = with_project("echo old > a", "--size-mib 2048");
+    let fill = |mib: u32| {
+        let script = format!(
+            "mkdir d{mib}; fallocate -l {mib}M d{mib}/big; echo in > d{mib}/x; sync; dmesg | grep -ci 'EXT4-fs.*error'"
+        );
+        assert_eq!(sandbox.ask("w", &format!("{script} || true")), "0");
+    };
+    fill(2040);
+    sandbox.cli("halt w").json(0);
+    sandbox.cli("start w --size-mib 3072").json(0);
+    fill(1000);
+    assert_eq!(
+        sandbox.ask("w", "cat a d*/x | xargs; du -m . | awk 'END { print ($1 >= 3040) }'"),
+        "old in in\n1"
+    );
+}
+
+#[test]
+fn a_run_with_no_edit_leaves_nothing_in_use_unless_it_was_quarantined() {
+    let sandbox = Sandbox::ready().with_own_busybox();
+    sandbox.write("p/a", "old\n");
+    let mut marked = sandbox.script(&["--name", "w", "-i", "-v", "p:/p"], "echo ready; read line");
+    let mut marked = sandbox.start(marked.stdin(std::process::Stdio::piped()));
+    marked.expect_line("ready");
+    // A quarantine is stored before the supervisor hears of it.
+    sandbox.write("state/workspaces/w/quarantine.json", "");
+    marked.go_on();
+    marked.finish().failed(0, &["kept the workspace w"]);
+    sandbox.cli("delete --force w").json(0);
+
+    assert_eq!(sandbox.sh(&["--json", "-v", "p:/p"], "cat /p/a").json(0)["kept"], false);
+    assert_eq!(sandbox.on_host("find state/workspaces state/runs -mindepth 1"), "");
+    sandbox.cli("images rm local/busybox").json(0);
+}

@@ -11,7 +11,7 @@ use crate::policy::Access;
 use crate::spec::Plan;
 use crate::state::{Definition, WorkspaceDir};
 use crate::sync::{ChangeKind, Diff, FolderDiff, SyncOptions};
-use crate::vm::SupervisorHandle;
+use crate::vm::{Remains, StopRequest, SupervisorHandle};
 use crate::{Error, Result};
 
 pub struct Retention {
@@ -123,18 +123,27 @@ impl Retention {
         FolderOutcome { holds_work: !synced.as_ref().is_ok_and(is_fully_synced), synced: synced.map(Some) }
     }
 
-    /// Whether any disk is wanted after the run, and so must be written out.
-    pub fn keeps_a_disk(&self, outcome: &FolderOutcome) -> bool {
-        self.writes_host_disk || self.keep.unwrap_or(outcome.holds_work)
+    /// Shuts the guest down if any disk is wanted after the run. Otherwise it cuts the power, and removes the workspace.
+    pub fn end_vm(
+        &self,
+        vm: &SupervisorHandle,
+        request: StopRequest,
+        outcome: &FolderOutcome,
+    ) -> Result<Remains> {
+        if self.writes_host_disk || self.keep.unwrap_or(outcome.holds_work) {
+            return vm.finish(request);
+        }
+        vm.discard(StopRequest { grace: None, ..request }, self.workspace.context.state.scratch_path())
     }
 
     /// Call this once the VM has ended. Returns whether the workspace is kept, and what was synced.
     pub fn keep_or_remove(
         self,
         FolderOutcome { holds_work, synced }: FolderOutcome,
+        is_removed: bool,
     ) -> Result<(bool, Option<Diff>)> {
         let Workspace { context, name, .. } = &self.workspace;
-        let kept = self.keep.unwrap_or(holds_work) || self.remove().is_err();
+        let kept = !is_removed && (self.keep.unwrap_or(holds_work) || self.remove().is_err());
         if kept && self.keep.is_none() {
             context
                 .progress

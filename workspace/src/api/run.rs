@@ -21,7 +21,7 @@ use crate::launch::{Purpose, RunningVm};
 use crate::spec::{Plan, PlanKind, Spec};
 use crate::state::{Decision, Event, State, WorkspaceDir};
 use crate::sync::Diff;
-use crate::vm::{Lifetime, StopRequest, SupervisorHandle};
+use crate::vm::{Lifetime, Remains, StopRequest, SupervisorHandle};
 use crate::{Error, Result};
 
 /// What ran, and how it ended.
@@ -226,19 +226,15 @@ impl Run {
         let outcome = retention.as_ref().map(|retention| retention.sync_and_check(guest, &folder));
         let denials = folder.denials();
 
-        let mut stop_request = StopRequest::after_command(exit.clone().map(|exit| exit.status.code()));
-        if retention
-            .as_ref()
-            .zip(outcome.as_ref())
-            .is_some_and(|(retention, outcome)| !retention.keeps_a_disk(outcome))
-        {
-            stop_request.grace = None;
-        }
+        let stop_request = StopRequest::after_command(exit.clone().map(|exit| exit.status.code()));
         let final_state = stop_request.state;
-        let finished = vm.finish(stop_request);
-        let retained = match retention.zip(outcome) {
-            Some((retention, outcome)) => retention.keep_or_remove(outcome),
-            None => Ok((false, None)),
+        let (finished, retained) = match retention.zip(outcome) {
+            Some((retention, outcome)) => {
+                let finished = retention.end_vm(&vm, stop_request, &outcome);
+                let is_removed = matches!(finished, Ok(Remains::Nothing));
+                (finished, retention.keep_or_remove(outcome, is_removed))
+            }
+            None => (vm.finish(stop_request), Ok((false, None))),
         };
 
         let exit = exit?;

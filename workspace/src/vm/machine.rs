@@ -38,7 +38,11 @@ type Started = (Machine, Controls, Handles);
 
 pub fn serve(supervisor: Channel) -> io::Result<()> {
     base::os::process::die_with_parent()?;
-    let config: MachineConfig = supervisor.receive()?;
+    let config: MachineConfig = match supervisor.receive() {
+        // The supervisor has refused the start, and reports why.
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
+        received => received?,
+    };
     if config.sends_log {
         let supervisor = supervisor.clone();
         debug_log::start(Destination::Forward(Box::new(move |line| {

@@ -19,7 +19,7 @@ use crate::{Error, Result};
 
 /// The caller's first message is this number, since the supervisor may be another build. Raise it
 /// with any change here.
-pub const VERSION: (u32, u32) = (12, protocol::VERSION);
+pub const VERSION: (u32, u32) = (13, protocol::VERSION);
 
 /// The caller's second message: a VM to run.
 #[derive(Serialize, Deserialize)]
@@ -160,6 +160,8 @@ pub enum ToSupervisor {
     /// A connection broke, for this reason. The VM is probably ending, and the supervisor should report why.
     Explain(String),
     Finish(Box<StopRequest>),
+    /// The same, for a workspace that is not wanted afterwards. It is removed by way of this path under `runs/`.
+    Discard(Box<StopRequest>, OsString),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -172,6 +174,8 @@ pub enum FromSupervisor {
     WarmStartFailed(OsString, Error),
     /// The last message. It is an error unless the VM ended as the caller asked.
     Ended(Result<(), Error>),
+    /// The last message, if the VM ended as the caller asked and its folder is gone.
+    Removed,
 }
 
 #[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]

@@ -40,7 +40,7 @@ pub use self::messages::{
 };
 pub use self::select_backend::SelectedBackend;
 pub use self::supervisor::warm::discard_image as discard_saved_guests_of;
-pub use self::supervisor_handle::SupervisorHandle;
+pub use self::supervisor_handle::{Remains, SupervisorHandle};
 
 const SUPERVISOR: &str = "__supervisor";
 const MACHINE: &str = "__machine";

@@ -30,7 +30,14 @@ pub struct SupervisorHandle {
 
 enum ProcessState {
     Running(Child),
-    Ended(Result<()>),
+    Ended(Result<Remains>),
+}
+
+/// What a VM that has ended leaves behind.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Remains {
+    Workspace,
+    Nothing,
 }
 
 impl SupervisorHandle {
@@ -127,7 +134,7 @@ impl SupervisorHandle {
     /// Reaps a supervisor that has sent its last message.
     fn wait_for_exit(&mut self) {
         if let ProcessState::Running(mut process) =
-            std::mem::replace(self.state.get_mut(), ProcessState::Ended(Ok(())))
+            std::mem::replace(self.state.get_mut(), ProcessState::Ended(Ok(Remains::Workspace)))
         {
             let _ = process.wait();
         }
@@ -139,11 +146,17 @@ impl SupervisorHandle {
     }
 
     /// Ends the VM. It is an error if it had already failed, since output may then be wrong.
-    pub fn finish(&self, stop_request: StopRequest) -> Result<()> {
+    pub fn finish(&self, stop_request: StopRequest) -> Result<Remains> {
         self.end(&ToSupervisor::Finish(stop_request.into()))
     }
 
-    fn end(&self, request: &ToSupervisor) -> Result<()> {
+    /// Ends the VM and removes its workspace, without waiting for the host to reclaim its memory. `trash` is a free
+    /// name under `runs/`. A quarantined workspace is left, as is one that cannot be moved there.
+    pub fn discard(&self, stop_request: StopRequest, trash: PathBuf) -> Result<Remains> {
+        self.end(&ToSupervisor::Discard(stop_request.into(), trash.into()))
+    }
+
+    fn end(&self, request: &ToSupervisor) -> Result<Remains> {
         self.await_outcome(|| {
             let _ = self.channel.send(request);
             self.channel.receive()
@@ -151,14 +164,18 @@ impl SupervisorHandle {
     }
 
     /// Takes the supervisor's last message from `answer`. Later calls return the same outcome.
-    fn await_outcome(&self, answer: impl FnOnce() -> io::Result<FromSupervisor>) -> Result<()> {
+    fn await_outcome(&self, answer: impl FnOnce() -> io::Result<FromSupervisor>) -> Result<Remains> {
         let mut state = self.state.lock();
-        let outcome = match std::mem::replace(&mut *state, ProcessState::Ended(Ok(()))) {
+        let outcome = match std::mem::replace(&mut *state, ProcessState::Ended(Ok(Remains::Workspace))) {
             ProcessState::Ended(outcome) => outcome,
             ProcessState::Running(process) => match answer() {
                 Ok(FromSupervisor::Ended(outcome)) => {
                     reap_later(process);
-                    outcome
+                    outcome.map(|()| Remains::Workspace)
+                }
+                Ok(FromSupervisor::Removed) => {
+                    reap_later(process);
+                    Ok(Remains::Nothing)
                 }
                 answer => Err(self.clean_up_after_crash(process, answer.err())),
             },
@@ -201,7 +218,7 @@ fn reap_later(mut process: Child) {
     let _ = std::thread::Builder::new().stack_size(64 << 10).spawn(move || process.wait());
 }
 
-fn error_for_early_exit(outcome: Result<()>) -> Error {
+fn error_for_early_exit(outcome: Result<Remains>) -> Error {
     outcome
         .err()
         .unwrap_or_else(|| Error::new(ErrorKind::Transient, "the guest ended too soon", "Try again."))
@@ -229,7 +246,7 @@ impl Drop for SupervisorHandle {
         if self.lifetime != Lifetime::Detached {
             let _ = self.finish(StopRequest::at_once(State::Stopped, "its caller dropped its handle"));
         } else if let ProcessState::Running(process) =
-            std::mem::replace(self.state.get_mut(), ProcessState::Ended(Ok(())))
+            std::mem::replace(self.state.get_mut(), ProcessState::Ended(Ok(Remains::Workspace)))
         {
             reap_later(process);
         }

@@ -33,6 +33,8 @@ pub struct BootResources {
     pub workload: Option<JoinHandle<()>>,
     /// The warm snapshot that the guest came from, until the guest is ready.
     pub warm_snapshot: Option<PathBuf>,
+    /// Where to move the workspace's folder, if the caller has asked for it to be discarded.
+    pub trash: Option<PathBuf>,
 }
 
 /// A machine that has been told to start.
@@ -53,6 +55,8 @@ pub fn assemble(
     sender: &SyncSender<SupervisorEvent>,
     boot_resources: &mut BootResources,
 ) -> Result<Assembly> {
+    // The machine's program loads while the rest is prepared.
+    let machine = boot_resources.children.start_machine(Some(folder.output()), sender.clone())?;
     let origin::RestorePoint { saved, layers, warm, notices } = origin::find(folder, &launch)?;
     let Launch {
         boot_record,
@@ -91,7 +95,6 @@ pub fn assemble(
         None => (None, Some(kernel)),
     };
 
-    let machine = boot_resources.children.start_machine(Some(folder.output()), sender.clone())?;
     // If the send fails because the machine has died, the thread that reads its channel reports that.
     match machine.send(&MachineConfig {
         resources,

@@ -133,6 +133,10 @@ impl EventLoop<'_> {
             }
             Caller(Some(ToSupervisor::Explain(reason))) => Some(Input::ConnectionBroke(reason)),
             Caller(Some(ToSupervisor::Finish(request))) => Some(Input::CallerFinished(*request)),
+            Caller(Some(ToSupervisor::Discard(request, trash))) => {
+                self.boot_resources.trash = Some(trash.into());
+                Some(Input::CallerFinished(*request))
+            }
             Caller(None) => Some(Input::Stop(StopRequest::at_once(State::Stopped, "its caller died"))),
             End(request) => Some(Input::Stop(request)),
 

@@ -19,8 +19,9 @@ mod state_machine;
 mod vm_control;
 pub mod warm;
 
-use std::io;
+use std::path::Path;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use base::ScratchFolder;
 use base::debug_log::{self, Destination, Queue};
@@ -28,6 +29,7 @@ use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 
 use self::assembly::BootResources;
 use self::state_machine::{Outcome, StateMachine};
+use self::vm_control::VmControl;
 use super::channel::Channel;
 use super::messages::*;
 use crate::state::{State, WorkspaceDir};
@@ -73,7 +75,8 @@ pub fn serve(caller: Channel) -> io::Result<()> {
     let mut state = StateMachine::new(&launch, Instant::now());
     let Err(stop) = event_loop::run(&caller, &folder, launch, &mut boot_resources, &mut state);
     let pending_stop = state.stop_request().cloned();
-    let BootResources { mut children, control, recorder, network, workload, warm_snapshot } = boot_resources;
+    let BootResources { mut children, control, recorder, network, workload, warm_snapshot, trash } =
+        boot_resources;
     if let Some(control) = &control {
         control.machine_client.set_ending();
     }
@@ -102,7 +105,12 @@ pub fn serve(caller: Channel) -> io::Result<()> {
 
     log::debug!("the VM ends as {}", stop_request.state);
     children.close_log();
-    if lifetime == Lifetime::Throwaway && outcome.is_ok() {
+    let unwanted_folder = match lifetime {
+        Lifetime::Throwaway => Some(folder.path().to_owned()),
+        _ => trash.filter(|trash| outcome.is_ok() && move_to_trash(&folder, control.as_deref(), trash)),
+    };
+    let is_removed = unwanted_folder.is_some();
+    if is_removed && outcome.is_ok() {
         children.signaller.signal(0.., Signal::STOP);
     } else {
         children.kill();
@@ -122,13 +130,13 @@ pub fn serve(caller: Channel) -> io::Result<()> {
         return caller.send(&FromSupervisor::WarmStartFailed(entry.into(), error.clone()));
     }
 
-    if lifetime == Lifetime::Throwaway {
+    if let Some(path) = unwanted_folder {
         // The caller gets its reply before the host reclaims the guest's memory. The machine has the image open, but
         // need not keep it from being removed.
         if let Some(image) = &image {
             let _ = image.unlock();
         }
-        ScratchFolder::adopt(folder.path().into(), owner).remove();
+        ScratchFolder::adopt(path, owner).remove();
         drop(slot);
     } else {
         children.reap();
@@ -151,11 +159,25 @@ pub fn serve(caller: Channel) -> io::Result<()> {
 
     // The log may be the caller's stderr, whose reader must see its end when the caller exits.
     debug_log::stop();
-    let _ = caller.send(&FromSupervisor::Ended(outcome));
-    if lifetime == Lifetime::Throwaway {
+    let _ = caller.send(&match outcome {
+        Ok(()) if is_removed => FromSupervisor::Removed,
+        outcome => FromSupervisor::Ended(outcome),
+    });
+    if is_removed {
         std::thread::sleep(CALLER_EXIT_TIME);
         children.kill();
     }
     children.reap();
     Ok(())
+}
+
+/// Returns whether the folder was moved. If not, the workspace's end is recorded as usual.
+fn move_to_trash(folder: &WorkspaceDir, control: Option<&VmControl>, trash: &Path) -> bool {
+    // A pause or a snapshot writes by the workspace's name, which another may take once it is free.
+    let Some(operation) = control.and_then(|control| control.operation.try_lock()) else { return false };
+    let is_moved = !folder.quarantine().is_set() && fs::rename(folder.path(), trash).is_ok();
+    if is_moved {
+        std::mem::forget(operation);
+    }
+    is_moved
 }
