@@ -94,10 +94,13 @@ test-containers:
 	$(if $(findstring ignored,$(TEST_FLAGS)),tests/container-fixtures $(BUILD)/microagent $(BUILD)/container-fixtures)
 	MICROAGENT_BACKEND=emulated $(TEST) --test containers -- $(TEST_FLAGS)
 
+# Comparing two images takes programs that BusyBox lacks, and a shell that does not prefer its own.
+test-containers-kvm: WITH = $(addprefix --with=,/etc/containers/policy.json /usr/sbin/e2fsck \
+	$(addprefix /usr/bin/,skopeo umoci getfattr find tar mount umount env sh))
 test-containers-kvm:
 	tests/container-fixtures $(BUILD)/microagent $(BUILD)/container-fixtures
-	$(TEST) --test containers --config "target.'cfg(all())'.runner='$(BUILD)/on-kvm --ext4'" -- \
-		--include-ignored --test-threads 1 compose:: builds::a_build_keeps
+	$(TEST) --test containers --config "target.'cfg(all())'.runner='$(BUILD)/on-kvm --ext4 $(WITH)'" -- \
+		--include-ignored --test-threads 1 --nocapture $(TEST_FLAGS)
 
 # The servers, the Python package and its pool, on a network that has only loopback.
 test-agents: RUNNER = nice

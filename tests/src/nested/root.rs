@@ -32,7 +32,7 @@ keep_module() (
     cp seen/$2 kept/base/modules/$1/$((100 + $(ls kept/base/modules/$1 | wc -l)))-$2.ko
 )
 for module in virtio_pci virtio_blk crc32c_generic ext4; do keep_module disk $module; done
-for module in kvm kvm-amd veth; do keep_module kvm $module; done
+for module in kvm kvm-amd veth loop; do keep_module kvm $module; done
 cp $(find files -type f -path '*/bin/busybox') kept/base/bin
 cp files/usr/bin/git kept/git/usr/bin
 mkdir -p kept/base/usr/lib/git-core
