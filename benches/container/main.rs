@@ -11,13 +11,15 @@ mod tools;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use microagent_tests::nested::NestedHost;
 use microagent_tests::packages::GIT;
 use microagent_tests::{fixtures, program};
 
 use self::cases::CASES;
 use self::tools::Tools;
+
+const ATTEMPTS: usize = 3;
 
 /// No one command takes this long unless the host has stalled.
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -32,7 +34,7 @@ fn main() -> Result<()> {
 
     let names = Vec::from_iter(CASES.iter().map(|case| case.name).chain([counts::NAME]));
     ensure!(args.iter().all(|arg| names.contains(&arg.as_str())), "the cases are {}", names.join(", "));
-    let wanted = if args.is_empty() { names.into_iter().map(String::from).collect() } else { args };
+    let mut wanted = if args.is_empty() { names.into_iter().map(String::from).collect() } else { args };
 
     ensure!(Path::new(inputs::CRUN).exists(), "crun is not installed: run `make bench-container`");
     let scratch = tempfile::tempdir_in(fixtures().parent().unwrap_or(Path::new(".")))?;
@@ -49,21 +51,30 @@ fn main() -> Result<()> {
     for path in [&program(), &ourselves, Path::new(inputs::CRUN), Path::new(GIT)] {
         host = host.with_program(path)?;
     }
-    let script = format!(
-        "mount -t cgroup2 none /sys/fs/cgroup; mount -t tracefs none /sys/kernel/tracing
-         MICROAGENT_UNDER_TEST={:?} {ourselves:?} --inside {:?} {}",
-        program(),
-        scratch.path(),
-        wanted.join(" ")
-    );
-    let status = host.run(&script, TIMEOUT, |line| {
-        // These only show that the host has not stalled.
-        if !line.starts_with(cases::SAMPLE_PREFIX) {
-            println!("{line}");
+    for _ in 0..ATTEMPTS {
+        let script = format!(
+            "mount -t cgroup2 none /sys/fs/cgroup; mount -t tracefs none /sys/kernel/tracing
+             MICROAGENT_UNDER_TEST={:?} {ourselves:?} --inside {:?} {}",
+            program(),
+            scratch.path(),
+            wanted.join(" ")
+        );
+        let status = host.run(&script, TIMEOUT, |line| {
+            if let Some(done) = CASES.iter().find(|case| line.starts_with(case.title)) {
+                wanted.retain(|name| name != done.name);
+            }
+            // These only show that the host has not stalled.
+            if !line.starts_with(cases::SAMPLE_PREFIX) {
+                println!("{line}");
+            }
+        })?;
+        match status {
+            Some(0) => return Ok(()),
+            Some(status) => bail!("the benchmark ended with status {status}"),
+            None => println!("The nested host stalled. Starting another for the cases that remain."),
         }
-    })?;
-    ensure!(status == Some(0), "the nested host stalled or the benchmark failed: {status:?}");
-    Ok(())
+    }
+    bail!("the nested host stalled {ATTEMPTS} times")
 }
 
 fn measure(tools: &Tools, wanted: &[String]) -> Result<()> {
