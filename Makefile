@@ -109,7 +109,7 @@ test-agents: $(PYTHON).ready
 		unshare --map-root-user --net sh -c 'ip link set lo up && exec $(PYTHON) -m pytest $(abspath tests/agents) $(PYTEST_FLAGS)'
 
 # Ray's deadlines cannot be met in a nested host by the real clock.
-test-agents-kvm: WITH = $(addprefix --with=,sdk/python tests/agents docs README.md $(PYTHON) \
+test-agents-kvm: WITH = $(addprefix --with=,sdk/python tests/agents docs README.md /usr/share/git-core/templates $(PYTHON) \
 	$(wildcard /usr/bin/python3 /usr/lib/python3.* $(addprefix $(BUILD)/python/,lib cache pyvenv.cfg)))
 test-agents-kvm: $(PYTHON).ready
 	$(MAKE) test-agents RUNNER='$(BUILD)/on-kvm $(WITH)' PYTEST_FLAGS='-v --timeout 1500 -m "not ray"'
