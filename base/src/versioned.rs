@@ -75,31 +75,34 @@ pub fn replace(path: &Path, content: &impl Serialize) -> Result<(), Error> {
 /// the new one whole, and may leave the old one until its folder is synced. If only one of `others` fails, the file is
 /// still replaced.
 pub fn replace_beside(path: &Path, content: &impl Serialize, others: &[&File]) -> Result<(), Error> {
-    let draft = hidden_draft(path);
-    let replace = || {
-        let mut file = File::create(&draft)?;
-        file.write_all(&encode(content)?)?;
-        let (own, others) = crate::durable::sync_beside(&file, others.iter().copied());
-        own.and_then(|()| fs::rename(&draft, path)).and(others)
-    };
-    replace().inspect_err(|_| _ = fs::remove_file(&draft)).map_err(io_error(path))
+    through_draft(path, content, |file, rename| {
+        let (own, others) = crate::durable::sync_beside(file, others.iter().copied());
+        own.and_then(|()| rename()).and(others)
+    })
 }
 
 /// Durably replaces a file that has one writer. `needed` become durable first, in the same wait as its contents.
 pub fn replace_after(path: &Path, content: &impl Serialize, needed: &[File]) -> Result<(), Error> {
-    let draft = hidden_draft(path);
+    through_draft(path, content, |file, rename| {
+        crate::durable::sync_together([file].into_iter().chain(needed))?;
+        rename()?;
+        File::open(path.with_file_name("."))?.sync_all()
+    })
+}
+
+/// Writes `content` under a hidden name. `finish` is given that file, and what renames it into place.
+fn through_draft(
+    path: &Path,
+    content: &impl Serialize,
+    finish: impl FnOnce(&File, &dyn Fn() -> io::Result<()>) -> io::Result<()>,
+) -> Result<(), Error> {
+    let draft = path.with_file_name(format!(".{}", path.file_name().unwrap_or_default().display()));
     let replace = || {
         let mut file = File::create(&draft)?;
         file.write_all(&encode(content)?)?;
-        crate::durable::sync_together([&file].into_iter().chain(needed))?;
-        fs::rename(&draft, path)?;
-        File::open(path.with_file_name("."))?.sync_all()
+        finish(&file, &|| fs::rename(&draft, path))
     };
     replace().inspect_err(|_| _ = fs::remove_file(&draft)).map_err(io_error(path))
-}
-
-fn hidden_draft(path: &Path) -> PathBuf {
-    path.with_file_name(format!(".{}", path.file_name().unwrap_or_default().display()))
 }
 
 /// Replaces a file that has one writer and need not survive a power cut.

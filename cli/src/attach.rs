@@ -37,10 +37,11 @@ pub fn terminal_size() -> TerminalSize {
 }
 
 /// Holds our terminal in raw mode, so that the guest's own does the editing and echoing.
+#[derive(Clone)]
 pub struct RawMode(Option<Termios>);
 
 impl RawMode {
-    fn enter(wanted: bool) -> Self {
+    pub fn enter(wanted: bool) -> Self {
         let saved = if wanted && io::stdin().is_terminal() { tcgetattr(io::stdin()).ok() } else { None };
         if let Some(mut raw) = saved.clone() {
             raw.make_raw();
@@ -109,6 +110,15 @@ fn forward_signals(mut signals: Signals, controller: &Controller, saved: Option<
 
 /// Copies `input` to the command. With no `shell` to detach from, the detach keys only end the input.
 fn forward_stdin(input: &Input, mut stdin: Stdin, shell: Option<Controller>) {
+    if copy_input(input, |bytes| stdin.write_all(bytes).is_ok())
+        && let Some(shell) = &shell
+    {
+        shell.detach();
+    }
+}
+
+/// Gives `input` to `write` until either ends. Returns whether it was the detach keys that ended it.
+pub fn copy_input(input: &Input, mut write: impl FnMut(&[u8]) -> bool) -> bool {
     let our_stdin = io::stdin();
     let source = if let Input::File(file) = input { file.as_fd() } else { our_stdin.as_fd() };
     let mut buffer = vec![0; 256 << 10];
@@ -119,16 +129,12 @@ fn forward_stdin(input: &Input, mut stdin: Stdin, shell: Option<Controller>) {
             Input::Keys => keys.filter(&buffer[..len]),
             _ => (buffer[..len].into(), false),
         };
-        if stdin.write_all(&bytes).is_err() {
-            return;
-        }
-        if detaches {
-            if let Some(shell) = &shell {
-                shell.detach();
-            }
-            return;
+        let is_written = write(&bytes);
+        if detaches || !is_written {
+            return is_written;
         }
     }
+    false
 }
 
 /// Finds Ctrl-] and Ctrl-P Ctrl-Q in what is typed.

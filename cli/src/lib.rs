@@ -89,7 +89,11 @@ impl Reporter {
         let verb = matches.subcommand_name().unwrap_or_default();
         let correlation_id =
             matches.subcommand().and_then(|(_, flags)| flags.try_get_one("correlation_id").ok()?.cloned());
-        let format = globals.format(matches!(verb, "run" | "exec" | "connect" | "logs" | "diff"));
+        let inner_verb = matches.subcommand().and_then(|(_, flags)| flags.subcommand_name());
+        let passes_through =
+            matches!(verb, "run" | "exec" | "connect" | "logs" | "diff" | "ssh" | "ssh-config")
+                || verb == "jobs" && matches!(inner_verb, Some("logs" | "attach"));
+        let format = globals.format(passes_through);
         Self { format, runs_a_command: matches!(verb, "run" | "exec"), correlation_id }
     }
 

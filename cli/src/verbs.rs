@@ -1,22 +1,41 @@
 //! The verbs, and the function that carries out each.
 
 use clap::Subcommand;
-use microagent::frontend::{CopyRequest, SyncRequest, Target, WaitRequest};
+use microagent::frontend::{
+    CopyRequest, ExportRequest, ImportRequest, PushRequest, SshConfigRequest, SuspendRequest, SyncRequest,
+    Target, WaitRequest,
+};
 use microagent::{Build, Result, Setup, Workspace};
 
 use crate::args::Globals;
 use crate::commands::{
-    changes, egress, exec, files, host, images, inspect, kernel, lifecycle, perf, run, snapshots,
+    changes, egress, exec, export, files, host, images, inspect, jobs, kernel, lifecycle, perf, ports, run,
+    secrets, snapshots, ssh,
 };
 use crate::compat;
 use crate::render::Format;
 
 /// The headings of `--help`, and the verbs under each.
-pub const GROUPS: [(&str, &[&str]); 8] = [
-    ("Run commands", &["run", "exec", "connect"]),
+pub const GROUPS: [(&str, &[&str]); 9] = [
+    ("Run commands", &["run", "exec", "jobs", "connect"]),
+    ("Reach a workspace", &["port", "ssh", "ssh-config", "secret"]),
     ("Manage workspaces", &["create", "start", "halt", "stop", "restart", "kill", "delete", "supervise"]),
-    ("Move files", &["cp", "diff", "sync", "artifacts"]),
-    ("Save and copy workspaces", &["pause", "resume", "snapshot", "fork", "clone", "commit", "quarantine"]),
+    ("Move files", &["cp", "push", "diff", "sync", "artifacts"]),
+    (
+        "Save and copy workspaces",
+        &[
+            "pause",
+            "resume",
+            "suspend",
+            "snapshot",
+            "fork",
+            "clone",
+            "commit",
+            "export",
+            "import",
+            "quarantine",
+        ],
+    ),
     ("Inspect workspaces", &["list", "ps", "status", "logs", "wait", "result", "events", "egress", "stats"]),
     ("Manage images", &["pull", "build", "images", "rootfs", "gc"]),
     ("Serve other programs", &["serve", "supervisor"]),
@@ -50,6 +69,23 @@ pub enum Verb {
   microagent exec dev -- ls -l
   microagent exec -it dev -- bash")]
     Exec(Box<exec::ExecArgs>),
+    /// Manage the commands that `exec -d` has started
+    #[command(subcommand, alias = "job")]
+    Jobs(jobs::Verb),
+    /// Publish a workspace's ports, or list them
+    #[command(subcommand, alias = "ports")]
+    Port(ports::Verb),
+    /// Connect with OpenSSH's client; the image needs no server
+    #[command(after_help = "Examples:
+  microagent ssh dev
+  microagent ssh root@dev -L 8080:localhost:3000 -N")]
+    Ssh(ssh::SshArgs),
+    /// Print the settings with which ssh, scp, rsync and editors reach NAME.microagent
+    #[command(after_help = "Examples:\n  microagent ssh-config > ~/.ssh/microagent.conf")]
+    SshConfig(SshConfigRequest),
+    /// Rotate a running workspace's secrets
+    #[command(subcommand, alias = "secrets")]
+    Secret(secrets::Verb),
     /// Open a shell in a running workspace, or send it one line
     Connect(exec::ConnectArgs),
     /// Copy files and folders into or out of a workspace
@@ -57,6 +93,8 @@ pub enum Verb {
   microagent cp task.py dev:/root
   microagent cp dev:/root/report.txt .")]
     Cp(CopyRequest),
+    /// Apply the host's changes to a workspace's copies of its folders
+    Push(PushRequest),
     /// Show what a workspace has changed in the folders that were copied into it
     Diff(changes::DiffArgs),
     /// Apply a workspace's changes to the folders on the host
@@ -71,6 +109,12 @@ pub enum Verb {
     Pause(lifecycle::NamesArgs),
     /// Resume a paused workspace
     Resume(lifecycle::NamesArgs),
+    /// Save a workspace's memory and end its VM, until it is next used
+    Suspend(SuspendRequest),
+    /// Write a workspace or a snapshot to one file
+    Export(ExportRequest),
+    /// Make a workspace from an exported file
+    Import(Box<ImportRequest>),
     /// Make running copies of a workspace as it is now
     #[command(after_help = "Examples:\n  microagent fork dev try1 try2")]
     Fork(Box<snapshots::ForkArgs>),
@@ -165,6 +209,15 @@ pub fn dispatch(verb: Verb, globals: &Globals, format: Format) -> Result<u8> {
         Verb::Restart(args) => lifecycle::change_state(&host()?, args, Workspace::restart, format),
         Verb::Exec(args) => exec::exec(&host()?, *args, format),
         Verb::Connect(args) => exec::connect(&host()?, args, format),
+        Verb::Jobs(verb) => jobs::run(&host()?, verb, format),
+        Verb::Port(verb) => ports::run(&host()?, verb, format),
+        Verb::Ssh(args) => ssh::ssh(&host()?, args),
+        Verb::SshConfig(request) => ssh::config(&host()?, request, format),
+        Verb::Secret(verb) => secrets::run(&host()?, verb, format),
+        Verb::Push(request) => changes::push(&host()?, request, format),
+        Verb::Suspend(request) => lifecycle::report(&request.run(&host()?)?, format),
+        Verb::Export(request) => export::export(&host()?, request, format),
+        Verb::Import(request) => export::import(&host()?, *request, format),
         Verb::Cp(args) => files::copy(&host()?, args, format),
         Verb::Diff(args) => changes::diff(&host()?, args, format),
         Verb::Sync(args) => changes::sync(&host()?, args, format),

@@ -22,6 +22,7 @@ mod preload;
 mod reaper;
 mod root;
 mod secrets;
+mod sftp;
 mod shutdown;
 mod space;
 mod system;
@@ -45,6 +46,9 @@ use crate::disks::Disks;
 fn main() -> Result<()> {
     if containers::runc::was_run_as_runc() {
         return containers::runc::run();
+    }
+    if std::env::args_os().eq(protocol::SFTP_SERVER) {
+        return Ok(sftp::serve()?);
     }
     ensure!(std::process::id() == 1, "this program runs only as PID 1 of a microagent guest");
     affinity::keep_to_first_cpu()?;

@@ -21,6 +21,7 @@ struct Account<'a> {
     uid: u32,
     gid: u32,
     home: &'a str,
+    shell: &'a str,
 }
 
 struct Group<'a> {
@@ -37,9 +38,13 @@ fn id(text: &str) -> Option<u32> {
 
 fn accounts(passwd: &str) -> impl Iterator<Item = Account<'_>> {
     records(passwd).filter_map(|line| match line.split(':').collect::<Vec<_>>()[..] {
-        [name, _, uid, gid, ref rest @ ..] => {
-            Some(Account { name, uid: id(uid)?, gid: id(gid)?, home: rest.get(1).unwrap_or(&"") })
-        }
+        [name, _, uid, gid, ref rest @ ..] => Some(Account {
+            name,
+            uid: id(uid)?,
+            gid: id(gid)?,
+            home: rest.get(1).unwrap_or(&""),
+            shell: rest.get(2).unwrap_or(&""),
+        }),
         _ => None,
     })
 }
@@ -50,6 +55,22 @@ fn groups(group: &str) -> impl Iterator<Item = Group<'_>> {
             Some(Group { name, gid: id(gid)?, members: rest.first().unwrap_or(&"") })
         }
         _ => None,
+    })
+}
+
+/// What a login as `USER[:GROUP]` needs to know.
+pub fn account(spec: &str) -> std::io::Result<protocol::agent::Account> {
+    let user = User::look_up(spec).map_err(|error| std::io::Error::other(format!("{error:#}")))?;
+    let passwd = text_file::read("/etc/passwd")?;
+    let (name, shell) =
+        accounts(&passwd).find(|one| one.uid == user.uid).map_or(("", ""), |one| (one.name, one.shell));
+    let lets_in = |shell: &&str| {
+        Path::new(shell).is_file() && !shell.ends_with("/nologin") && !shell.ends_with("/false")
+    };
+    Ok(protocol::agent::Account {
+        name: name.into(),
+        shell: Some(shell).filter(lets_in).map(Into::into),
+        home: Some(user.home).filter(|home| Path::new(home).is_dir()),
     })
 }
 
@@ -75,7 +96,7 @@ impl User {
         let account =
             accounts(passwd).find(|account| number.map_or(account.name == user, |uid| account.uid == uid));
         let account = account
-            .or(number.map(|uid| Account { name: "", uid, gid: 0, home: "" }))
+            .or(number.map(|uid| Account { name: "", uid, gid: 0, home: "", shell: "" }))
             .with_context(|| format!("the user {user:?} is not in the image's /etc/passwd"))?;
 
         let mut ids = vec![account.gid];

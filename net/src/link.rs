@@ -56,6 +56,8 @@ pub enum ToRelay {
     Broken(Id),
     /// The payload follows.
     Datagram(Ends),
+    /// The guest has accepted an `Incoming` connection.
+    Accepted(Id),
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]

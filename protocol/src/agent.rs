@@ -7,8 +7,10 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use crate::Feature;
+use crate::job::{JobId, JobRequest};
+use crate::tunnel::{Endpoint, Listener};
 
-/// A job that init does itself, so that it needs no program from the image.
+/// Work that init does itself, so that it needs no program from the image.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum AgentRequest {
     /// Init sends the [tree](crate::tree) at a path.
@@ -95,12 +97,26 @@ pub enum AgentRequest {
     },
     /// Init writes out the disks, and gives an `Answer<()>`.
     Sync,
-    /// Init waits for a connection to a TCP port of its loopback, and gives an `Answer<()>`. From then on the
-    /// agent connection carries that connection's bytes, with no frames, once the host has sent one byte.
+    /// Init waits for a connection to a TCP port of its loopback, and makes a [tunnel](crate::tunnel) of it.
     Accept {
         /// The port. Init listens on it from the first request until the guest ends.
         port: u16,
     },
+    /// Init gives an `Answer<Vec<JobInfo>>`, oldest first.
+    Jobs,
+    /// Init acts on one job.
+    Job(JobId, JobRequest),
+    /// Init connects, and makes a [tunnel](crate::tunnel) of that.
+    Connect(Endpoint),
+    /// Init listens until the host closes this connection. It gives the port or the path as an `Answer<String>`, and
+    /// then a `u64` for each connection, for [`Endpoint::Accepted`].
+    Listen(Listener),
+    /// Init gives an `Answer<Vec<Listening>>`.
+    Listening,
+    /// Init gives the `Answer<Account>` of this `USER[:GROUP]`.
+    Account(String),
+    /// Init replaces the files of these delivered secrets, each whole, and gives an `Answer<()>`.
+    ReplaceSecrets(Vec<(String, Vec<u8>)>),
 }
 
 impl AgentRequest {
@@ -109,6 +125,10 @@ impl AgentRequest {
         match self {
             Self::Sync => Some(Feature::SyncDisks),
             Self::Accept { .. } => Some(Feature::Accept),
+            Self::Jobs | Self::Job(..) => Some(Feature::Jobs),
+            Self::Connect(_) | Self::Listen(_) | Self::Listening => Some(Feature::Tunnels),
+            Self::Account(_) => Some(Feature::Ssh),
+            Self::ReplaceSecrets(_) => Some(Feature::ReplaceSecrets),
             Self::CopyOut { .. }
             | Self::CopyIn { .. }
             | Self::Layer { .. }
@@ -160,6 +180,17 @@ pub struct Usage {
     pub tasks: u64,
     /// The time since it booted.
     pub uptime: Duration,
+}
+
+/// What the guest's `/etc/passwd` says of a user.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Account {
+    /// The user's name. It is empty for a number that has no entry.
+    pub name: String,
+    /// The home folder, if that exists.
+    pub home: Option<String>,
+    /// The login shell, if that exists and lets a user in.
+    pub shell: Option<String>,
 }
 
 /// How a request went.

@@ -55,7 +55,7 @@ pub enum Attachment {
     /// Its streams pass over the connection until it ends.
     #[default]
     Attached,
-    /// It is started and left to run, and its output is discarded.
+    /// It is started and left to run, as a [job](crate::job). An init without those discards its output.
     Detached,
     /// The connection reattaches to a matching command that was left by [`Input::Detach`], and is sent its recent
     /// output. If there is none, the command is started.
@@ -100,6 +100,9 @@ pub enum Event {
         /// A filesystem that was full, if the command failed.
         #[serde(default, deserialize_with = "crate::appended")]
         full_disk: Option<FullDisk>,
+        /// The job that it has become, if it was started detached.
+        #[serde(default, deserialize_with = "crate::appended")]
+        job: Option<crate::job::JobId>,
     },
 }
 
@@ -126,7 +129,7 @@ pub enum DiskKind {
 }
 
 /// How a command ended.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Outcome {
     /// It exited with this status.
     Exited(u8),

@@ -13,11 +13,31 @@ pub enum Feature {
     Log = 1,
     /// It takes [`AgentRequest::Accept`](crate::agent::AgentRequest::Accept).
     Accept = 2,
+    /// It keeps [jobs](crate::job).
+    Jobs = 3,
+    /// It makes [tunnels](crate::tunnel), and lists the sockets that listen.
+    Tunnels = 4,
+    /// It takes every [`Look`](crate::folder::Look), and so can change a copied folder.
+    ChangeFolders = 5,
+    /// It takes [`AgentRequest::Account`](crate::agent::AgentRequest::Account), and has an
+    /// [SFTP server](crate::SFTP_SERVER).
+    Ssh = 6,
+    /// It takes [`AgentRequest::ReplaceSecrets`](crate::agent::AgentRequest::ReplaceSecrets).
+    ReplaceSecrets = 7,
 }
 
 impl Feature {
     /// Every feature that this build's init has.
-    pub const ALL: [Self; 3] = [Self::SyncDisks, Self::Log, Self::Accept];
+    pub const ALL: [Self; 8] = [
+        Self::SyncDisks,
+        Self::Log,
+        Self::Accept,
+        Self::Jobs,
+        Self::Tunnels,
+        Self::ChangeFolders,
+        Self::Ssh,
+        Self::ReplaceSecrets,
+    ];
 
     /// What it lets init do, as in "init cannot …".
     pub fn describe(self) -> &'static str {
@@ -25,6 +45,11 @@ impl Feature {
             Self::SyncDisks => "write out its disks on request",
             Self::Log => "report its steps",
             Self::Accept => "pass connections to the host",
+            Self::Jobs => "keep jobs",
+            Self::Tunnels => "connect the host to its sockets",
+            Self::ChangeFolders => "take the host's changes to a folder",
+            Self::Ssh => "serve SSH",
+            Self::ReplaceSecrets => "replace a delivered secret",
         }
     }
 }

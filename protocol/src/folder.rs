@@ -1,4 +1,4 @@
-//! Browsing a folder that was copied into a guest. The host sends lists of [`Look`]s, and init answers
+//! Browsing and changing a folder that was copied into a guest. The host sends lists of [`Look`]s, and init answers
 //! each in turn, ending each answer with a [`Seen`] that is not an entry.
 
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,43 @@ pub enum Look {
     Read(Vec<u8>),
     /// Init syncs the folder's disk.
     Flush,
+    /// Init sends the one entry at this path.
+    Describe(Vec<u8>),
+    /// Init makes a change, unless something unexpected is there. It must be the last of its list, and a file's
+    /// bytes follow as data.
+    Change(Change),
+    /// Init makes this connection's changes durable.
+    FlushChanges,
 }
+
+/// A change at one path. Missing folders above a new entry are made.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Change {
+    /// Where it is.
+    pub path: Vec<u8>,
+    /// What must be there.
+    pub expected: Expected,
+    /// What takes its place, and with which permissions. `None` removes it.
+    pub new: Option<(Kind, u32)>,
+    /// Whether a file is written over and not replaced, because it is a mount point.
+    pub is_in_place: bool,
+}
+
+/// What the host takes to be at a path.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Expected {
+    /// The path is free.
+    Nothing,
+    /// A folder.
+    Folder,
+    /// A file with this SHA-256.
+    File([u8; 32]),
+    /// A link to this path.
+    Symlink(Vec<u8>),
+}
+
+/// How the name of a file starts until it is completely written, on either side.
+pub const TEMP_PREFIX: &str = ".microagent-sync.";
 
 /// One message of init's response to a [`Look`].
 #[derive(Debug, Serialize, Deserialize)]
@@ -27,6 +63,8 @@ pub enum Seen {
     Gone,
     /// The path cannot be read.
     Failed(Failure),
+    /// Something else is at the path, or something other than a folder is on the way to it.
+    Blocked,
 }
 
 /// A ctime, in seconds and nanoseconds. Each entry is copied in with a unique one, which any write, rename or

@@ -19,7 +19,9 @@ pub mod exec;
 mod features;
 pub mod folder;
 pub mod frame;
+pub mod job;
 pub mod tree;
+pub mod tunnel;
 
 use serde::{Deserialize, Deserializer};
 
@@ -37,6 +39,9 @@ pub const EXEC_PORT: u32 = 2;
 
 /// The guest port on which init accepts agent requests.
 pub const AGENT_PORT: u32 = 3;
+
+/// The command line with which init's own program serves SFTP on its stdin and stdout.
+pub const SFTP_SERVER: [&str; 2] = ["/proc/self/exe", "sftp-server"];
 
 /// Reads a field that was added to the end of a message. From an older sender it takes its default.
 fn appended<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(source: D) -> Result<T, D::Error> {
@@ -60,7 +65,7 @@ mod tests {
         let ended = decode(&[1, 1, 9, 1]);
         assert!(matches!(
             ended,
-            Event::Ended { outcome: Outcome::Signaled(9), oom_killed: true, full_disk: None }
+            Event::Ended { outcome: Outcome::Signaled(9), oom_killed: true, full_disk: None, job: None }
         ));
 
         let volumes = b"\x01\x01v\x01f\x02/m\x00\x01";

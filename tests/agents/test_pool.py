@@ -75,7 +75,7 @@ def test_every_task_has_one_result_though_a_node_is_killed(sandbox, cluster, cap
         assert pool.map(task, range(count), retries=1, progress=True) == [1000 + number for number in range(count)]
     assert f"{count}/{count}" in capsys.readouterr().err
     assert len(notes("ended")) == count and len(notes("begun")) == count + 1
-    assert Counter(notes("prepared")) == {worker: 1 for worker in set(notes("begun"))} and len(notes("prepared")) == 2
+    assert len(notes("prepared")) == 1 and len(set(notes("begun"))) == 2
     running = Counter()
     for place, word in map(str.split, log.read_text().splitlines()):
         running[place] += {"begun": 1, "ended": -1}.get(word, 0)

@@ -7,8 +7,10 @@ use std::path::{Path, PathBuf};
 use walkdir::WalkDir;
 
 /// Each may import only those before it.
-const LAYERS: [&str; 12] =
-    ["error", "config", "state", "guest", "assets", "sync", "vm", "policy", "spec", "launch", "build", "api"];
+const LAYERS: [&str; 14] = [
+    "error", "config", "state", "guest", "ssh", "assets", "sync", "vm", "policy", "spec", "launch", "build",
+    "export", "api",
+];
 
 /// What the library's root passes on from `error`.
 const SHARED: [&str; 4] = ["Error", "ErrorKind", "Result", "VERSION"];

@@ -57,6 +57,11 @@ impl Snapshot {
         Err(Error::Snapshot(fault))
     }
 
+    /// The memory in MiB and the number of vCPUs of the machine that `state` describes, if it can be read.
+    pub fn size_of(state: &str) -> Option<(u32, usize)> {
+        serde_json::from_str(state).ok().map(|state: State| (state.memory_mib, state.vcpus.len()))
+    }
+
     /// Has the machine note which pages it touches, for [`Controls::save_working_set`]. It is then slower to restore.
     pub fn watched(self, is_watched: bool) -> Self {
         Self { is_watched, ..self }

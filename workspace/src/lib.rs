@@ -36,19 +36,21 @@ mod assets;
 mod build;
 mod config;
 mod error;
+mod export;
 mod guest;
 mod launch;
 mod policy;
 mod spec;
+mod ssh;
 mod state;
 mod sync;
 mod vm;
 
 pub use api::{
-    Artifact, Artifacts, Diagnosis, DryRun, FileEntry, Files, Filter, Finding, Forked, GuestUsage, Host,
-    HostBuilder, HostFacts, Listing, Mediation, Network, Output, PortForward, Readiness, Ready, Removal,
-    RootfsBuild, Run, SecretInfo, Setup, SetupReport, Snapshot, Stats, Status, Summary, Supervision, Verdict,
-    VsockListener, Workspace,
+    Artifact, Artifacts, Diagnosis, DryRun, Exported, FileEntry, Files, Filter, Finding, Forked, GuestSocket,
+    GuestUsage, Host, HostBuilder, HostFacts, Imported, Listing, Mediation, Network, Output, PortForward,
+    Ports, Readiness, Ready, Removal, RootfsBuild, Run, SecretInfo, Setup, SetupReport, Snapshot, Stats,
+    Status, Summary, Supervision, Suspend, Verdict, VsockListener, Workspace, serve_if_helper,
 };
 #[doc(hidden)]
 pub use api::{Benchmark, BenchmarkReport, Measurement, StartKind, Subject};
@@ -61,17 +63,22 @@ pub use config::{
 /// The interface that a device model implements, and the mock driver that tests one.
 pub use devices;
 pub use error::{Error, ErrorKind, Result};
+pub use export::Import;
 pub use guest::{
-    Cancel, Captured, Collected, Controller, Copied, ExecOutput, Exit, ExitStatus, Process, Stdin,
+    Cancel, Captured, Collected, Controller, Copied, ExecOutput, Exit, ExitStatus, Job, JobOutput, JobStatus,
+    Process, Stdin,
 };
 pub use launch::{Divergence, Measured, Verification};
 pub use policy::Bounds;
 pub use spec::{Fork, NewSnapshot, Spec, Start};
+pub use ssh::SshOptions;
 pub use state::{Action, Decision, Event, FullDisk, State, WorkloadResult};
 #[doc(hidden)]
 pub use sync::summarize_paths;
-pub use sync::{Change, ChangeKind, Diff, FolderDiff, SkipReason, Skipped, SyncOptions};
-pub use vm::{register_device, serve_if_helper};
+pub use sync::{
+    Branch, Change, ChangeKind, Diff, FolderDiff, PushOptions, Pushed, Side, SkipReason, Skipped, SyncOptions,
+};
+pub use vm::register_device;
 pub use vmm::confinement::Layer as Confinement;
 
 /// This library's version.
@@ -83,5 +90,6 @@ pub mod frontend {
     pub use crate::api::requests::*;
     pub use crate::api::responses::*;
     pub use crate::config::parse_mode;
+    pub use crate::guest::JobDocument;
     pub use crate::spec::fields::*;
 }

@@ -1,12 +1,13 @@
-//! `diff` and `sync`.
+//! `push`, `diff` and `sync`.
 
 use std::io::{self, BufWriter};
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use base::text::escape_controls;
-use microagent::frontend::{SyncRequest, Target, success};
+use microagent::frontend::{PushRequest, SyncRequest, Target, success};
 use microagent::{
-    Change, ChangeKind, Diff, Error, ErrorKind, FolderDiff, Host, Result, SkipReason, Workspace,
+    Change, ChangeKind, Diff, Error, ErrorKind, FolderDiff, Host, Pushed, Result, SkipReason, Workspace,
     summarize_paths,
 };
 use serde_json::json;
@@ -49,7 +50,9 @@ pub fn diff(host: &Host, args: DiffArgs, format: Format) -> Result<u8> {
     if args.patch {
         document["patch"] = patch_in_memory(&diff)?.into();
     }
-    format.print(&document, || format!("{}\nDigest {}", describe(&diff, workspace.name()), diff.digest))?;
+    format.print(&document, || {
+        format!("{}\nDigest {}", describe(&diff.folders, workspace.name()), diff.digest)
+    })?;
     Ok(0)
 }
 
@@ -105,30 +108,68 @@ pub fn sync(host: &Host, args: SyncRequest, format: Format) -> Result<u8> {
     document["ok"] = conflict_check.is_ok().into();
     document["dry_run"] = is_dry_run.into();
     let verb = if is_dry_run { "Would sync" } else { "Synced" };
-    format.print(&document, || format!("{}\n{verb} {}", describe(&diff, workspace.name()), synced(&diff)))?;
+    format.print(&document, || {
+        format!("{}\n{verb} {}", describe(&diff.folders, workspace.name()), applied(&diff.folders))
+    })?;
     conflict_check.map(|()| 0)
+}
+
+pub fn push(host: &Host, args: PushRequest, format: Format) -> Result<u8> {
+    let workspace = args.target.open(host)?;
+    let name = workspace.name();
+    let text = |pushed: &Pushed| {
+        let verb = if pushed.dry_run { "Would push" } else { "Pushed" };
+        format!("{}\n{verb} {}", describe(&pushed.folders, name), applied(&pushed.folders))
+            .trim_start()
+            .to_owned()
+    };
+    if !args.watch {
+        let pushed = workspace.push(&args.options)?;
+        format.print(&pushed, || text(&pushed))?;
+        return conflicts(&pushed.folders, "push", name).map(|()| 0);
+    }
+
+    let mut printed = Ok(true);
+    workspace.watch(&args.options, |pushed| {
+        printed = format.print_next(pushed, || text(pushed));
+        if let Err(error) = conflicts(&pushed.folders, "push", name) {
+            notice(&format!("{error}. {}", error.remediation()));
+        }
+        if matches!(printed, Ok(true)) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    })?;
+    printed.map(|_| 0)
 }
 
 /// Prints the notice of what `run --sync` has synced.
 pub fn report_synced(diff: &Diff) {
     let skipped = diff.folders.iter().flat_map(|folder| &folder.skipped).map(|skipped| &*skipped.path);
     let skipped = summarize_paths(skipped).map_or(String::new(), |paths| format!(", and skipped {paths}"));
-    notice(&format!("synced {}{skipped}", synced(diff)));
+    notice(&format!("synced {}{skipped}", applied(&diff.folders)));
 }
 
-fn synced(diff: &Diff) -> String {
-    let changes = diff.folders.iter().flat_map(|folder| &folder.changes);
-    count(changes.filter(|change| !change.conflict).count(), "change")
+fn applied(folders: &[FolderDiff]) -> String {
+    let changes = folders.iter().flat_map(|folder| &folder.changes);
+    count(changes.filter(|change| !change.conflict && !change.discarded).count(), "change")
 }
 
 pub fn check_conflicts(diff: &Diff, name: &str) -> Result<()> {
-    let Some(paths) = summarize_paths(diff.conflicts().map(|change| &*change.path)) else { return Ok(()) };
-    let remedy = format!(
-        "Merge `microagent diff {name} --patch` by hand, or undo the host's change and sync again. A symlink that leads out of the folder comes only by that patch."
+    conflicts(&diff.folders, "sync", name)
+}
+
+fn conflicts(folders: &[FolderDiff], verb: &str, name: &str) -> Result<()> {
+    let conflicts = folders.iter().flat_map(|folder| &folder.changes).filter(|change| change.conflict);
+    let Some(paths) = summarize_paths(conflicts.map(|change| &*change.path)) else { return Ok(()) };
+    let mut remedy = format!(
+        "Edit the host's file by hand, or run `microagent {verb} {name}` with --ours for the host's version or --theirs for the workspace's."
     );
+    let mut place = "in the workspace";
+    if verb == "sync" {
+        place = "on the host";
+        remedy += " A symlink that leads out of the folder comes only by `microagent diff --patch`.";
+    }
     Err(Error::new(
         ErrorKind::Conflict,
-        format!("changed or protected on the host, and left alone: {paths}"),
+        format!("changed or protected {place}, and left alone: {paths}"),
         remedy,
     ))
 }
@@ -137,14 +178,16 @@ fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-fn describe(diff: &Diff, name: &str) -> String {
-    diff.folders.iter().map(|folder| describe_folder(folder, name)).collect::<Vec<_>>().join("\n\n")
+fn describe(folders: &[FolderDiff], name: &str) -> String {
+    folders.iter().map(|folder| describe_folder(folder, name)).collect::<Vec<_>>().join("\n\n")
 }
 
 fn describe_folder(folder: &FolderDiff, name: &str) -> String {
     let row = |change: &Change| {
         let kind = match change.kind {
             _ if change.conflict => "CONFLICT",
+            _ if change.discarded => "discarded",
+            _ if change.merged => "merged",
             ChangeKind::Added => "added",
             ChangeKind::Deleted => "deleted",
             _ => "modified",
@@ -181,10 +224,24 @@ fn describe_folder(folder: &FolderDiff, name: &str) -> String {
     if let Some(paths) = summarize_paths(hidden.map(|skipped| &*skipped.path)) {
         lines.push(format!("Ignored by the guest's own rules, unless named: {files} in {paths}"));
     }
-    if folder.commits {
-        lines.push(format!(
-            "It has new git commits: `microagent diff {name} --bundle FILE` saves new commits"
+    for branch in &folder.branches {
+        let current = match &branch.reason {
+            Some(reason) => format!("; the current branch was not moved, because {reason}"),
+            None if branch.fast_forwarded => "; the current branch was moved there".into(),
+            None => String::new(),
+        };
+        let place = if branch.repository == Path::new(".") {
+            String::new()
+        } else {
+            format!(" in {}", branch.repository.display())
+        };
+        lines.push(escape_controls(
+            &format!("Branch {}{place} is at {:.12}{current}", branch.name, branch.commit),
+            "",
         ));
+    }
+    if folder.commits && folder.branches.is_empty() {
+        lines.push(format!("It has new git commits: `microagent sync {name} --commits` brings them"));
     }
     lines.join("\n")
 }

@@ -12,9 +12,6 @@ pub struct DockerFlags {
     #[arg(long, value_name = "linux/ARCH")]
     platform: Option<String>,
 
-    #[arg(short, long, hide = true)]
-    detach: bool,
-
     #[arg(long, hide = true)]
     privileged: bool,
 
@@ -31,11 +28,6 @@ pub struct DockerFlags {
 impl DockerFlags {
     pub fn check(&self) -> Result<()> {
         let refused = [
-            (
-                self.detach,
-                "--detach",
-                "Use `microagent create` with --service or --image-command, then `microagent start`.",
-            ),
             (self.privileged, "--privileged", "Leave it out. Root in a guest already has every capability."),
             (!self.mount.is_empty(), "--mount", "Use -v SOURCE:/PATH[:ro], or --tmpfs."),
             (self.publish_all, "--publish-all", "Name each port with -p HOSTPORT:GUESTPORT."),

@@ -80,10 +80,8 @@ pub fn describe(network: &Network) -> String {
     let mut lines = vec![format!("{}{reach}", network.mode)];
     lines.extend(network.allow.iter().map(|rule| format!("allow {rule}")));
     lines.extend(network.deny.iter().map(|rule| format!("deny {rule}")));
-    for port in &network.port_forwards {
-        let host = std::net::SocketAddr::new(port.host, port.host_port);
-        lines.push(format!("publish {}/{} on {host}", port.guest_port, port.protocol));
-    }
+    lines
+        .extend(network.port_forwards.iter().map(|port| format!("publish {}", super::ports::describe(port))));
     lines.extend(network.vsock_listeners.iter().map(|one| format!("vsock {} to {}", one.port, one.target)));
     lines.join("\n")
 }

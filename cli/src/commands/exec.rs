@@ -49,8 +49,8 @@ pub struct ExecArgs {
     #[arg(long, value_name = "PATH")]
     stdin: Option<PathBuf>,
 
-    /// Start the command and return, discarding its output
-    #[arg(short, long, conflicts_with_all = ["interactive", "stdin"])]
+    /// Start the command as a job, and print its ID; with -i, its stdin stays open for `jobs attach`
+    #[arg(short, long, conflicts_with = "stdin")]
     detach: bool,
 
     /// Ignored, since output always streams
@@ -82,8 +82,19 @@ pub fn exec(host: &Host, mut args: ExecArgs, format: Format) -> Result<u8> {
     };
     let process =
         args.target.open(host)?.spawn(&args.streams.apply(args.exec.args(args.argv)).detach(args.detach))?;
+    if args.detach {
+        return report_job(process, format);
+    }
     let raw = args.streams.is_raw() && matches!(input, Input::Stdin);
     attach_and_wait(process, input, raw, format)
+}
+
+fn report_job(process: Process, format: Format) -> Result<u8> {
+    let output = process.collect()?;
+    if format == Format::Json || output.exit.job.is_some() {
+        format.print(&output, || output.exit.job.clone().unwrap_or_default())?;
+    }
+    Ok(if format == Format::Json { output.exit.status.code() } else { report_exit(&output.exit) })
 }
 
 fn open_stdin_file(path: &Path) -> Result<File> {

@@ -26,6 +26,10 @@ pub struct CreateArgs {
     #[arg(hide = true)]
     command: Vec<String>,
 
+    /// Refused with advice
+    #[arg(short, long, hide = true)]
+    detach: bool,
+
     #[command(flatten)]
     request: CreateRequest,
 
@@ -130,6 +134,10 @@ fn with_positional(spec: Spec, word: String) -> Result<Spec> {
 
 pub fn create(host: &Host, args: CreateArgs, format: Format) -> Result<u8> {
     args.docker.check()?;
+    if args.detach {
+        let remedy = "Use `microagent run -d`, or leave it out and then use `microagent start`.";
+        return Err(Error::new(ErrorKind::Unsupported, "create has no --detach", remedy));
+    }
     if !args.command.is_empty() {
         let message = format!("create takes one name, and no command such as {:?}", args.command.join(" "));
         let remedy =

@@ -20,6 +20,10 @@ pub struct RunArgs {
     #[arg(value_name = "IMAGE [ARGV]", trailing_var_arg = true, required_unless_present_any = ["image", "file", "from_snapshot"])]
     words: Vec<OsString>,
 
+    /// Leave it running as a workspace, and print its name; `logs` has its output
+    #[arg(short, long)]
+    detach: bool,
+
     #[command(flatten)]
     streams: Streams,
 
@@ -40,6 +44,10 @@ pub fn run(host: &Host, args: RunArgs, format: Format) -> Result<u8> {
         words.next_if(|word| word == "--");
     }
     let exec = args.streams.apply(exec.args(words));
+    if args.detach {
+        let status = host.run_detached(&spec, &exec)?.status()?;
+        return format.print(&status, || status.name.clone()).map(|()| 0);
+    }
 
     let mut run = host.spawn(&spec, &exec)?;
     let raw_mode = attach::forward_input(&mut run, Input::Stdin, args.streams.is_raw())?;

@@ -40,7 +40,7 @@ pub struct QuarantineArgs {
     yes: bool,
 }
 
-fn contents(memory: bool) -> &'static str {
+pub fn contents(memory: bool) -> &'static str {
     if memory { "memory and disks" } else { "disks only" }
 }
 

@@ -1,8 +1,8 @@
-//! Lets the host list and read a copied folder as it is on its disk, ignoring mounts inside it or over it.
+//! Lets the host list, read and change a copied folder as it is on its disk, ignoring mounts inside it or over it.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use protocol::agent::Failure;
 use protocol::folder::{Entry, Kind, Look, Seen};
@@ -12,12 +12,14 @@ use rustix::io::Errno;
 use socket2::Socket;
 
 use super::as_path;
+use super::change::Changes;
 use crate::volumes;
 
 pub fn serve(frames: &mut Receiver<&Socket>, disk: &str) -> io::Result<()> {
     let mut sink = BufWriter::with_capacity(CHUNK / 2, *frames.source());
     let mut buffer = vec![0; CHUNK];
     let top = volumes::copied_folder(disk).ok_or(io::ErrorKind::NotFound)?;
+    let mut changes = Changes::new(top);
 
     while let Some(Frame::Message(requests)) = frames.receive::<Vec<Look>>()? {
         for request in &requests {
@@ -30,9 +32,14 @@ pub fn serve(frames: &mut Receiver<&Socket>, disk: &str) -> io::Result<()> {
                     (path, file.and_then(|file| read(file.into(), &mut buffer, &mut sink)))
                 }
                 Look::Flush => (&Vec::new(), fs::syncfs(top).map_err(Into::into)),
+                Look::Describe(path) => (path, send_entry(top, path, &mut sink)),
+                Look::Change(change) => (&change.path, changes.make(change, frames)?),
+                Look::FlushChanges => (&Vec::new(), changes.flush()),
             };
+            let tells_obstacles = matches!(request, Look::Describe(_) | Look::Change(_));
             let end = match result {
                 Ok(()) => Seen::End,
+                Err(error) if tells_obstacles && is_obstacle(&error) => Seen::Blocked,
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Seen::Gone,
                 Err(error) => Seen::Failed(Failure::with(as_path(path).display(), error)),
             };
@@ -43,9 +50,26 @@ pub fn serve(frames: &mut Receiver<&Socket>, disk: &str) -> io::Result<()> {
     Ok(())
 }
 
+fn is_obstacle(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::NOTDIR | Errno::LOOP | Errno::EXIST | Errno::NOTEMPTY))
+}
+
+/// Splits a path into its folder and its last name.
+pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
+    match path.iter().rposition(|byte| *byte == b'/') {
+        Some(slash) => (&path[..slash], &path[slash + 1..]),
+        None => (b"", path),
+    }
+}
+
+fn send_entry(top: &File, path: &[u8], sink: &mut impl Write) -> io::Result<()> {
+    let (folder, name) = split(path);
+    frame::send(sink, &Seen::Entry(describe(&open(top, folder, OFlags::DIRECTORY)?, name.into())?))
+}
+
 /// Opens `path` under `top` without following symlinks. Init can read more than a command can, so a symlink
 /// that a command swaps in must not redirect it.
-fn open(top: &File, path: &[u8], flags: OFlags) -> io::Result<OwnedFd> {
+pub fn open(top: impl AsFd, path: &[u8], flags: OFlags) -> io::Result<OwnedFd> {
     let flags = flags | OFlags::CLOEXEC | OFlags::NOATIME | OFlags::NOCTTY;
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
     Ok(fs::openat2(top, if path.is_empty() { b"." } else { path }, flags, Mode::empty(), resolve)?)

@@ -1,9 +1,11 @@
-//! Jobs that init does for the host itself, so that they work with any image.
+//! Work that init does for the host itself, so that they work with any image.
 
 mod bench;
 mod browse;
+mod change;
 mod files;
 mod layer;
+mod listen;
 mod probes;
 mod tunnel;
 
@@ -14,11 +16,13 @@ use std::path::Path;
 
 use protocol::agent::{AgentRequest, Answer, Failure};
 use protocol::frame::{self, Receiver};
+use protocol::job::{JobId, JobRequest};
 use protocol::tree::{self, Fault, Rules, Source};
 use socket2::Socket;
 
-use crate::user::User;
-use crate::{freezer, root, system};
+use crate::exec::jobs;
+use crate::user::{self, User};
+use crate::{freezer, root, secrets, system};
 
 pub fn run(connection: Socket) -> io::Result<()> {
     let (connection, mut frames) = (&connection, Receiver::new(&connection));
@@ -60,18 +64,38 @@ pub fn run(connection: Socket) -> io::Result<()> {
         }
         AgentRequest::Thaw { turn } => frame::send(connection, &answer("thawing", freezer::thaw(turn)))?,
         AgentRequest::Sync => frame::send(connection, &answer("the disks", root::sync_disks()))?,
-        AgentRequest::Accept { port } => match answer(format_args!("port {port}"), tunnel::accept(port)) {
-            Ok(client) => {
-                frame::send(connection, &Answer::Ok(()))?;
-                return tunnel::relay(connection, &client);
-            }
-            Err(failure) => frame::send(connection, &Answer::<()>::Err(failure))?,
-        },
+        AgentRequest::Accept { port } => {
+            return tunnel::serve(connection, answer(format_args!("port {port}"), tunnel::accept(port)));
+        }
+        AgentRequest::Connect(endpoint) => {
+            return tunnel::serve(connection, answer("connecting", tunnel::connect(endpoint)));
+        }
+        AgentRequest::Listen(listener) => listen::serve(connection, &listener)?,
+        AgentRequest::Listening => frame::send(connection, &answer("the sockets", probes::listening()))?,
+        AgentRequest::Jobs => frame::send(connection, &Answer::Ok(jobs::list()))?,
+        AgentRequest::Job(id, request) => serve_job(connection, id, request)?,
+        AgentRequest::Account(spec) => frame::send(connection, &answer("the user", user::account(&spec)))?,
+        AgentRequest::ReplaceSecrets(values) => {
+            frame::send(connection, &answer("the secrets", secrets::replace(&values)))?
+        }
         AgentRequest::Browse { disk } => browse::serve(&mut frames, &disk)?,
         AgentRequest::SetClock(now) => frame::send(connection, &answer("the clock", system::set_clock(now)))?,
     }
     // Closing with input unread would reset the connection, perhaps before the host has it all.
     frames.drain()
+}
+
+fn serve_job(connection: &Socket, id: JobId, request: JobRequest) -> io::Result<()> {
+    let subject = format_args!("job {id:08x}");
+    match request {
+        JobRequest::Read { offset, limit, wait } => {
+            frame::send(connection, &answer(subject, jobs::read(id, offset, limit as usize, wait)))
+        }
+        JobRequest::Write(bytes) => frame::send(connection, &answer(subject, jobs::write(id, &bytes))),
+        JobRequest::CloseStdin => frame::send(connection, &answer(subject, jobs::close_stdin(id))),
+        JobRequest::Resize(size) => frame::send(connection, &answer(subject, jobs::resize(id, size))),
+        JobRequest::Signal(number) => frame::send(connection, &answer(subject, jobs::signal(id, number))),
+    }
 }
 
 fn as_path(bytes: &[u8]) -> &Path {

@@ -4,10 +4,11 @@ use std::ffi::{CString, OsStr};
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::time::Instant;
 
-use protocol::exec::{Attachment, Command, FullDisk, StartFailure};
+use protocol::exec::{Attachment, Command, FullDisk, Outcome, StartFailure};
 use rustix::process::{Gid, Uid, chdir, ioctl_tiocsctty, setsid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
@@ -40,6 +41,16 @@ impl Process {
             self.cgroup.kill()?;
         }
         Ok(passed.is_some())
+    }
+
+    /// Waits for the command's end.
+    pub fn outcome(&mut self, timed_out: bool) -> io::Result<Outcome> {
+        let status = self.child.wait()?;
+        Ok(match (timed_out, status.signal()) {
+            (true, _) => Outcome::TimedOut,
+            (_, Some(signal)) => Outcome::Signaled(signal as u8),
+            (_, None) => Outcome::Exited(status.code().unwrap_or(0) as u8),
+        })
     }
 }
 

@@ -2,6 +2,8 @@
 
 mod background;
 mod history;
+mod job_log;
+pub mod jobs;
 mod launch;
 mod limits;
 mod relay;
@@ -42,7 +44,7 @@ fn serve(connection: &Socket) -> io::Result<()> {
     let report = |outcome: Outcome, oom_killed, seen_full: Option<FullDisk>| {
         let has_failed = !matches!(outcome, Outcome::Exited(0) | Outcome::Detached);
         let full_disk = has_failed.then(|| seen_full.or_else(space::full_disk)).flatten();
-        frame::send(connection, &Event::Ended { outcome, oom_killed, full_disk })
+        frame::send(connection, &Event::Ended { outcome, oom_killed, full_disk, job: None })
     };
 
     let resumed = if command.attachment == Attachment::Resumed { shells::resume(&command) } else { None };
@@ -55,8 +57,11 @@ fn serve(connection: &Socket) -> io::Result<()> {
     match started {
         Err((start_failure, reason)) => report(Outcome::NotStarted(start_failure, reason), false, None),
         Ok(process) if command.attachment == Attachment::Detached => {
-            detach(process)?;
-            report(Outcome::Detached, false, None)
+            let job = Some(jobs::adopt(process, &command)?);
+            frame::send(
+                connection,
+                &Event::Ended { outcome: Outcome::Detached, oom_killed: false, full_disk: None, job },
+            )
         }
         Ok(mut process) => match relay::relay(connection, &mut frames, &mut process) {
             Ok(Outcome::Detached) => {

@@ -8,7 +8,6 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
 
 use protocol::exec::{Event, Input, Outcome, STDIN_WINDOW};
@@ -20,12 +19,7 @@ use rustix::process::Signal;
 use socket2::Socket;
 
 use super::launch::Process;
-use super::stdio;
-
-const OUTPUTS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
-
-/// More than a terminal's buffers hold.
-const TERMINAL_CAPACITY: usize = 128 << 10;
+use super::stdio::{self, END_OF_INPUT, OUTPUTS};
 
 /// The initial size of the output buffer. Most commands print little, and it grows once a read fills it.
 const FIRST_CHUNK: usize = 4096;
@@ -88,13 +82,9 @@ pub fn relay(
         relay.send_output(outputs)?;
     }
 
-    let status = relay.process.child.wait()?;
+    let outcome = relay.process.outcome(timed_out)?;
     relay.send_last_output()?;
-    Ok(match (timed_out, status.signal()) {
-        (true, _) => Outcome::TimedOut,
-        (_, Some(signal)) => Outcome::Signaled(signal as u8),
-        (_, None) => Outcome::Exited(status.code().unwrap_or(0) as u8),
-    })
+    Ok(outcome)
 }
 
 impl Relay<'_> {
@@ -131,9 +121,8 @@ impl Relay<'_> {
         let streams = &mut self.process.streams;
         match frames.receive()?.ok_or(ErrorKind::UnexpectedEof)? {
             Frame::Data(_) => self.take_input(frames.data()),
-            // A terminal has no EOF, only Ctrl-D: the first ends a partial line, and the second signals EOF.
             Frame::Message(Input::Close(Stream::Stdin)) if streams.is_terminal => {
-                self.input.extend(b"\x04\x04")
+                self.input.extend(END_OF_INPUT)
             }
             Frame::Message(Input::Close(Stream::Stdin)) => self.input_ended = true,
             Frame::Message(Input::Close(Stream::Stderr)) => streams.outputs[1] = None,
@@ -214,8 +203,7 @@ impl Relay<'_> {
     /// Sends what the outputs hold now. Waiting for EOF would wait for background children.
     fn send_last_output(&mut self) -> io::Result<()> {
         for index in 0..OUTPUTS.len() {
-            let capacity = self.process.streams.outputs[index].as_ref().map(rustix::pipe::fcntl_getpipe_size);
-            let mut left = capacity.map_or(0, |capacity| capacity.unwrap_or(TERMINAL_CAPACITY));
+            let mut left = self.process.streams.outputs[index].as_ref().map_or(0, stdio::capacity);
             loop {
                 self.connection.write_all(&self.frame[std::mem::take(&mut self.unsent)])?;
                 match self.read_output(index, left.min(CHUNK))? {

@@ -5,10 +5,19 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use protocol::exec::WindowSize;
+use protocol::frame::Stream;
 use rustix::fs::{Uid, fchown};
 use rustix::io::ioctl_fionbio;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
+
+pub const OUTPUTS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
+
+/// A terminal has no EOF, only Ctrl-D: the first ends a partial line, and the second signals EOF.
+pub const END_OF_INPUT: &[u8] = b"\x04\x04";
+
+/// More than a terminal's buffers hold.
+const TERMINAL_CAPACITY: usize = 128 << 10;
 
 /// Init's ends of the streams. None of them blocks.
 pub struct Streams {
@@ -51,6 +60,11 @@ pub fn open(stdin: bool, terminal: Option<WindowSize>, owner: Uid) -> io::Result
     };
     let streams = Streams { stdin, outputs: [Some(stdout), Some(stderr)], is_terminal: false };
     Ok((streams, [their_stdin, their_stdout, their_stderr]))
+}
+
+/// The most that an output can hold unread.
+pub fn capacity(output: &File) -> usize {
+    rustix::pipe::fcntl_getpipe_size(output).unwrap_or(TERMINAL_CAPACITY)
 }
 
 /// Does nothing to a stream that is not a terminal.

@@ -76,6 +76,15 @@ impl Connection {
         self.state() == State::SynReceived
     }
 
+    /// Whether it is an inbound connection that the guest has yet to answer.
+    pub fn is_calling(&self) -> bool {
+        self.state() == State::SynSent
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.state() == State::Closed
+    }
+
     pub fn host_ready(&mut self, readiness: Readiness) {
         self.readable |= readiness.readable;
         self.writable |= readiness.writable;

@@ -71,7 +71,9 @@ impl Gateway {
             };
             match link::decode(&self.message, len).ok_or(io::ErrorKind::InvalidData)? {
                 (ToGateway::Connected(id), _) => self.table.connected(id, fd, gateway)?,
-                (ToGateway::Incoming(id, guest_port), _) => self.table.incoming(id, guest_port, fd, gateway),
+                (ToGateway::Incoming(id, guest_port), _) => {
+                    self.table.incoming(id, guest_port, fd, gateway)?
+                }
                 (ToGateway::Broken(id), _) => self.table.broken(id, gateway)?,
                 // The buffer has room for a few bytes more than a packet can carry.
                 (ToGateway::Datagram(_), payload) if payload.len() > link::MAX_DATAGRAM => {}

@@ -87,7 +87,11 @@ impl Table {
         let known = self.ids.get(&ends).and_then(|id| Some((*id, &mut self.entries.get_mut(id)?.stage)));
         match known {
             Some((id, Stage::Open(connection))) if !is_syn || connection.is_opening() => {
+                let was_calling = connection.is_calling();
                 connection.receive(packet, gateway.stack, gateway.port);
+                if was_calling && !connection.is_calling() && !connection.is_refused() {
+                    link::send(gateway.link, &ToRelay::Accepted(id), &[], None)?;
+                }
                 self.wake(id);
                 return Ok(());
             }
@@ -142,14 +146,20 @@ impl Table {
         guest_port: u16,
         stream: Option<OwnedFd>,
         gateway: &mut GatewayIo<'_, '_, '_>,
-    ) {
-        let has_room = self.entries.len() < MAX_CONNECTIONS && !self.entries.contains_key(&id);
-        let Some(stream) = watched(id, stream.filter(|_| has_room), gateway) else { return };
+    ) -> io::Result<()> {
+        if self.entries.contains_key(&id) {
+            return Ok(());
+        }
+        let Some(stream) = watched(id, stream.filter(|_| self.entries.len() < MAX_CONNECTIONS), gateway)
+        else {
+            return link::send(gateway.link, &ToRelay::Broken(id), &[], None);
+        };
         let ends = Ends::for_inbound(&mut self.last_port, guest_port, |ends| self.ids.contains_key(ends));
         let mut socket = self.socket_pool.take();
         gateway.stack.connect(&mut socket, ends);
         self.insert(id, ends, Stage::Open(Connection::new(socket, stream)), None);
         self.wake(id);
+        Ok(())
     }
 
     pub fn broken(&mut self, id: Id, gateway: &mut GatewayIo<'_, '_, '_>) -> io::Result<()> {

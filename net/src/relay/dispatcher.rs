@@ -2,8 +2,9 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -20,7 +21,7 @@ use super::connection_slot::ConnectionSlot;
 use super::dns::{self, Resolver};
 use super::published_ports::UdpClients;
 use super::streams::StreamState;
-use super::{Decision, Published, Relay, Settings, copy, host_address, tcp, udp};
+use super::{Decision, Relay, copy, host_address, tcp, udp};
 use crate::link::{self, Id, ToGateway, ToRelay};
 use crate::rules::{Claim, Denial, Destination, Reserved, Rules};
 use crate::secrets::Interceptor;
@@ -40,9 +41,10 @@ pub struct Dispatcher {
     pub is_cut: watch::Receiver<bool>,
     pub resolver: Resolver,
     pub proxies: Proxies,
-    pub interceptor: Option<Interceptor>,
+    pub interceptor: Option<Arc<Interceptor>>,
     pub udp_clients: Mutex<UdpClients>,
     pub connections: Mutex<HashMap<Id, watch::Sender<StreamState>>>,
+    pub was_used: Arc<AtomicBool>,
     last_id: Mutex<Id>,
     max_connections: usize,
     record: Box<dyn Fn(&Decision) + Send + Sync>,
@@ -53,9 +55,8 @@ impl Dispatcher {
     pub fn start(
         link: std::os::unix::net::UnixDatagram,
         relay: &Relay,
-        settings: Settings,
+        name_servers: Vec<SocketAddr>,
         proxies: Proxies,
-        ports: Vec<Published>,
         record: Box<dyn Fn(&Decision) + Send + Sync>,
     ) -> io::Result<Weak<Self>> {
         link.set_nonblocking(true)?;
@@ -65,20 +66,18 @@ impl Dispatcher {
             link: UnixDatagram::from_std(link)?,
             rules: relay.rules.subscribe(),
             is_cut: relay.is_cut.subscribe(),
-            resolver: Resolver::new(settings.dns),
+            resolver: Resolver::new(name_servers),
             proxies,
-            interceptor: settings.interception.map(Interceptor::new),
+            interceptor: relay.interceptor.get().cloned(),
             udp_clients: Mutex::default(),
             connections: Mutex::default(),
+            was_used: relay.was_used.clone(),
             last_id: Mutex::default(),
             max_connections: MAX_CONNECTIONS.min(affordable.try_into().unwrap_or(usize::MAX)),
             record,
             recent_denials: Mutex::default(),
         });
 
-        for port in ports {
-            tokio::spawn(port.serve(dispatcher.clone()));
-        }
         tokio::spawn(dispatcher.clone().serve());
         Ok(Arc::downgrade(&dispatcher))
     }
@@ -90,6 +89,7 @@ impl Dispatcher {
         loop {
             let (len, _) =
                 self.link.async_io(Interest::READABLE, || link::receive(&self.link, &mut message)).await?;
+            self.was_used.store(true, Ordering::Relaxed);
             match link::decode(&message, len) {
                 Some((ToRelay::Connect(id, peer), _)) => match self.admit(Some(id)) {
                     Some(slot) if peer.port() == dns::PORT => drop(tokio::spawn(dns::serve_stream(slot))),
@@ -102,6 +102,9 @@ impl Dispatcher {
                 Some((ToRelay::Crowded(peer), _)) => self.record_connection_limit(peer),
                 Some((ToRelay::Finished(id), _)) => {
                     self.update(id, |stream_state| stream_state.has_finished = true)
+                }
+                Some((ToRelay::Accepted(id), _)) => {
+                    self.update(id, |stream_state| stream_state.was_accepted = true)
                 }
                 Some((ToRelay::Broken(id), _)) => {
                     self.update(id, |stream_state| stream_state.was_reset = true)

@@ -22,7 +22,8 @@ mod websocket;
 use std::io;
 use std::net::SocketAddr;
 use std::os::unix::net::{UnixDatagram, UnixStream};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use outbound::Proxies;
@@ -34,16 +35,19 @@ use tokio::sync::{Semaphore, watch};
 
 use self::dispatcher::Dispatcher;
 pub use self::host_address::is_own;
-pub use self::published_ports::{Forward, Published};
+pub use self::published_ports::{Forward, Published, Serving, Tunnel};
 pub use self::vsock_target::Target;
 use crate::rules::{Denial, Rules};
-use crate::secrets::Interception;
+use crate::secrets::{Interception, Interceptor};
 
 /// The most vsock connections that a guest may have to its targets at once.
 pub const MAX_VSOCK_CONNECTIONS: usize = 256;
 
-/// Enough for every lookup that may be in flight. Without a limit, a flood would leave idle threads behind.
-const MAX_BLOCKING_THREADS: usize = 40;
+/// The most connections to a guest's loopback at once. Each takes two threads of its init.
+const MAX_TUNNELS: usize = 256;
+
+/// Enough for every lookup and new tunnel that may be in flight. Without a limit, a flood would leave idle threads behind.
+const MAX_BLOCKING_THREADS: usize = 48;
 
 /// How long the streams that a guest finished before it stopped get to reach their servers.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -77,9 +81,17 @@ pub struct Relay {
     rules: watch::Sender<Arc<Rules>>,
     is_cut: watch::Sender<bool>,
     vsock_permits: Arc<Semaphore>,
+    tunnel_permits: Arc<Semaphore>,
+    /// Whether there has been traffic since [`was_used`](Self::was_used) was last asked.
+    was_used: Arc<AtomicBool>,
+    interceptor: OnceLock<Arc<Interceptor>>,
+    /// What starts the dispatcher, until that is needed.
+    start_dispatcher: Mutex<Option<Box<StartDispatcher>>>,
     dispatcher: Mutex<Weak<Dispatcher>>,
     state: Mutex<RuntimeState>,
 }
+
+type StartDispatcher = dyn FnOnce(&Relay) -> io::Result<Weak<Dispatcher>> + Send;
 
 enum RuntimeState {
     Unstarted,
@@ -107,6 +119,10 @@ impl Relay {
             rules,
             is_cut: watch::Sender::new(false),
             vsock_permits: Arc::new(Semaphore::new(MAX_VSOCK_CONNECTIONS)),
+            tunnel_permits: Arc::new(Semaphore::new(MAX_TUNNELS)),
+            was_used: Arc::default(),
+            interceptor: OnceLock::new(),
+            start_dispatcher: Mutex::default(),
             dispatcher: Mutex::default(),
             state: Mutex::new(RuntimeState::Unstarted),
         })
@@ -118,25 +134,53 @@ impl Relay {
         self: &Arc<Self>,
         settings: Settings,
         proxies: Proxies,
-        ports: Vec<Published>,
         record: impl Fn(&Decision) + Send + Sync + 'static,
     ) -> io::Result<UnixDatagram> {
         let (ours, theirs) = crate::link::pair()?;
-        let relay = self.clone();
-        let start = move || {
-            // Most guests never send a packet, and so never pay for a runtime.
-            let peek = || rustix::net::recv(&ours, &mut [0], RecvFlags::PEEK);
-            if ports.is_empty() && rustix::io::retry_on_intr(peek)?.0 == 0 {
-                return Ok(());
-            }
+        if let Some(interception) = settings.interception {
+            let _ = self.interceptor.set(Arc::new(Interceptor::new(interception)));
+        }
+        let watched = ours.try_clone()?;
+        let start =
+            move |relay: &Self| Dispatcher::start(ours, relay, settings.dns, proxies, Box::new(record));
+        *self.start_dispatcher.lock() = Some(Box::new(start));
 
-            let mut dispatcher = relay.dispatcher.lock();
-            let runtime = relay.runtime()?;
-            let _entered = runtime.enter();
-            Dispatcher::start(ours, &relay, settings, proxies, ports, Box::new(record))
-                .map(|started| *dispatcher = started)
+        // Most guests never send a packet, and so never pay for a runtime.
+        let relay = self.clone();
+        let start_at_first_packet = move || {
+            let peek = || rustix::net::recv(&watched, &mut [0], RecvFlags::PEEK);
+            if rustix::io::retry_on_intr(peek).is_ok_and(|(len, _)| len > 0) {
+                let _ = relay.started_dispatcher();
+            }
         };
-        std::thread::Builder::new().stack_size(256 << 10).spawn(start).map(|_| theirs)
+        std::thread::Builder::new().stack_size(256 << 10).spawn(start_at_first_packet).map(|_| theirs)
+    }
+
+    /// Returns `None` if the guest has no network.
+    fn started_dispatcher(&self) -> io::Result<Option<Arc<Dispatcher>>> {
+        let mut dispatcher = self.dispatcher.lock();
+        if let Some(start) = self.start_dispatcher.lock().take() {
+            let runtime = self.runtime()?;
+            let _entered = runtime.enter();
+            *dispatcher = start(self)?;
+        }
+        Ok(dispatcher.upgrade())
+    }
+
+    /// Gives new values to the secrets that have these placeholders, on open connections too.
+    pub fn replace_secrets(&self, values: &[(String, String)]) {
+        if let Some(interceptor) = self.interceptor.get() {
+            interceptor.replace_values(values);
+        }
+    }
+
+    /// Whether a connection is open, or there has been traffic since the last call.
+    pub fn was_used(&self) -> bool {
+        let dispatcher = self.dispatcher.lock().upgrade();
+        self.was_used.swap(false, Ordering::Relaxed)
+            || dispatcher.is_some_and(|dispatcher| !dispatcher.connections.lock().is_empty())
+            || self.vsock_permits.available_permits() < MAX_VSOCK_CONNECTIONS
+            || self.tunnel_permits.available_permits() < MAX_TUNNELS
     }
 
     /// Replaces the rules. Once this returns, no byte goes where they forbid.
@@ -170,6 +214,7 @@ impl Relay {
     pub fn call(&self, target: Target, answer: impl FnOnce(Option<UnixStream>) + Send + 'static) {
         match (self.vsock_permits.clone().try_acquire_owned(), self.runtime()) {
             (Ok(permit), Ok(runtime)) => {
+                self.was_used.store(true, Ordering::Relaxed);
                 let is_cut = self.is_cut.subscribe();
                 drop(runtime.spawn(async move { (target.serve(answer, is_cut).await, permit) }))
             }
@@ -177,9 +222,10 @@ impl Relay {
         }
     }
 
-    /// Closes every socket, so that the published ports are free. Unfinished connections are reset.
+    /// Closes every socket. Unfinished connections are reset.
     pub fn stop(&self) {
         let dispatcher = self.dispatcher.lock().upgrade();
+        self.start_dispatcher.lock().take();
         if let RuntimeState::Running(runtime) =
             std::mem::replace(&mut *self.state.lock(), RuntimeState::Stopped)
         {

@@ -26,6 +26,8 @@ const WRITE_IDLE: Duration = Duration::from_millis(250);
 /// The state of the stream that the guest sends.
 #[derive(Default, Clone, Copy)]
 pub struct StreamState {
+    /// The guest has accepted it, if it is inbound.
+    pub was_accepted: bool,
     /// The guest has closed it with a FIN.
     pub has_finished: bool,
     pub was_reset: bool,

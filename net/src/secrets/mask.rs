@@ -7,13 +7,14 @@ use bytes::Bytes;
 use hyper::HeaderMap;
 use hyper::header::HeaderValue;
 use memchr::memmem::Finder;
+use parking_lot::RwLock;
 
 /// Shorter runs of base64 would turn up by chance.
 const MIN_ENCODED: usize = 6;
 
-/// The texts to hide.
+/// The texts to hide. Clones share them, so a secret that is replaced is hidden on connections that are already open.
 #[derive(Clone, Default)]
-pub struct Masks(Arc<[Finder<'static>]>);
+pub struct Masks(Arc<RwLock<Vec<Finder<'static>>>>);
 
 /// Hides the [`Masks`] in a stream, even where a match spans two chunks.
 pub struct Masker {
@@ -25,8 +26,14 @@ pub struct Masker {
 }
 
 impl Masks {
-    /// Each secret as it is, and as it appears at any offset within base64, which Basic auth uses.
     pub fn of<'a>(secrets: impl Iterator<Item = &'a [u8]>) -> Self {
+        let masks = Self::default();
+        masks.set(secrets);
+        masks
+    }
+
+    /// Hides each secret as it is, and as it appears at any offset within base64, which Basic auth uses.
+    pub fn set<'a>(&self, secrets: impl Iterator<Item = &'a [u8]>) {
         let encoded = |secret: &[u8], offset: usize| {
             let text = BASE64_STANDARD_NO_PAD.encode([&vec![0; offset], secret].concat()).into_bytes();
             // The characters at each end also depend on the neighbouring bytes.
@@ -36,7 +43,8 @@ impl Masks {
         let forms = secrets.flat_map(|secret| {
             (0..3).filter_map(move |offset| encoded(secret, offset)).chain([secret.to_vec()])
         });
-        Self(forms.filter(|form| !form.is_empty()).map(|form| Finder::new(&form).into_owned()).collect())
+        *self.0.write() =
+            forms.filter(|form| !form.is_empty()).map(|form| Finder::new(&form).into_owned()).collect();
     }
 
     pub fn masker(&self) -> Masker {
@@ -44,7 +52,7 @@ impl Masks {
     }
 
     pub fn hide_in_headers(&self, headers: &mut HeaderMap) {
-        for value in headers.values_mut().filter(|_| !self.0.is_empty()) {
+        for value in headers.values_mut().filter(|_| !self.0.read().is_empty()) {
             let mut masker = self.masker();
             let hidden = [masker.pass(Bytes::copy_from_slice(value.as_bytes())), masker.finish()].concat();
             *value = HeaderValue::from_bytes(&hidden).unwrap_or(HeaderValue::from_static("*"));
@@ -58,7 +66,7 @@ impl Masks {
             let mut ends = memchr::memchr_iter(*text.first()?, tail).filter_map(|start| tail.get(start..));
             ends.find(|end| text.starts_with(end)).map(<[u8]>::len)
         };
-        self.0.iter().filter_map(|finder| longest(finder.needle())).max().unwrap_or(0)
+        self.0.read().iter().filter_map(|finder| longest(finder.needle())).max().unwrap_or(0)
     }
 }
 
@@ -76,7 +84,7 @@ impl Masker {
         let bytes =
             if self.is_empty() { next } else { [&std::mem::take(&mut self.held), &*next].concat().into() };
         let mut hidden = std::mem::take(&mut self.held_hidden);
-        for finder in self.masks.0.iter() {
+        for finder in self.masks.0.read().iter() {
             // Matches may overlap.
             let after = |start: usize| Some(start + finder.find(bytes.get(start..)?)?);
             for start in std::iter::successors(after(0), |last| after(last + 1)) {

@@ -6,7 +6,7 @@
 mod authority;
 mod mask;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::sync::Arc;
 
@@ -25,6 +25,9 @@ use crate::rules::Name;
 
 /// The only protocol whose requests can be read here.
 const HTTP_1_1: &[u8] = b"http/1.1";
+
+/// How many replaced values are still hidden in replies. They may not have been revoked yet.
+const MAX_REPLACED: usize = 64;
 
 /// A secret, and where it may go. It has no `Debug`, so that it cannot be printed by accident.
 #[derive(Serialize, Deserialize)]
@@ -59,7 +62,11 @@ pub fn placeholder(prefix: &str) -> io::Result<String> {
 }
 
 pub(crate) struct Interceptor {
-    interception: Interception,
+    secrets: Mutex<Vec<Secret>>,
+    /// The values that secrets have had, newest first.
+    replaced: Mutex<VecDeque<String>>,
+    authority: Authority,
+    roots: String,
     masks: Masks,
     /// The cached connector, and the added roots that it was built with.
     connector: tokio::sync::Mutex<Option<(String, TlsConnector)>>,
@@ -67,9 +74,31 @@ pub(crate) struct Interceptor {
 }
 
 impl Interceptor {
-    pub fn new(interception: Interception) -> Self {
-        let masks = Masks::of(interception.secrets.iter().map(|secret| secret.value.as_bytes()));
-        Self { interception, masks, connector: Default::default(), acceptors: Mutex::default() }
+    pub fn new(Interception { secrets, authority, roots }: Interception) -> Self {
+        Self {
+            masks: Masks::of(secrets.iter().map(|secret| secret.value.as_bytes())),
+            secrets: Mutex::new(secrets),
+            replaced: Mutex::default(),
+            authority,
+            roots,
+            connector: Default::default(),
+            acceptors: Mutex::default(),
+        }
+    }
+
+    /// Takes pairs of a placeholder and its new value. No request gets a value before replies are searched for it.
+    pub fn replace_values(&self, values: &[(String, String)]) {
+        let (mut secrets, mut replaced) = (self.secrets.lock(), self.replaced.lock());
+        for secret in secrets.iter_mut() {
+            let new = values
+                .iter()
+                .find(|(placeholder, value)| *placeholder == secret.placeholder && *value != secret.value);
+            if let Some((_, value)) = new {
+                replaced.push_front(std::mem::replace(&mut secret.value, value.clone()));
+            }
+        }
+        replaced.truncate(MAX_REPLACED);
+        self.masks.set(secrets.iter().map(|secret| &secret.value).chain(&*replaced).map(String::as_bytes));
     }
 
     pub fn masks(&self) -> &Masks {
@@ -77,7 +106,7 @@ impl Interceptor {
     }
 
     pub fn has_secrets_for(&self, host: &Name) -> bool {
-        self.interception.secrets.iter().any(|secret| secret.hosts.contains(host))
+        self.secrets.lock().iter().any(|secret| secret.hosts.contains(host))
     }
 
     /// Starts TLS on `remote`, and verifies its certificate for `host`. `added_roots` are trusted too.
@@ -96,8 +125,7 @@ impl Interceptor {
         if let Some((_, connector)) = cached.as_ref().filter(|(made_for, _)| *made_for == added_roots) {
             return Ok(connector.clone());
         }
-        let roots =
-            outbound::tls::read_pem(&format!("{}{added_roots}", self.interception.roots)).unwrap_or_default();
+        let roots = outbound::tls::read_pem(&format!("{}{added_roots}", self.roots)).unwrap_or_default();
         let config = tokio::task::spawn_blocking(|| outbound::tls::client_config(roots)).await?;
         let connector = TlsConnector::from(Arc::new(config.map_err(io::Error::other)?));
         *cached = Some((added_roots, connector.clone()));
@@ -111,7 +139,7 @@ impl Interceptor {
         guest: S,
     ) -> io::Result<server::TlsStream<S>> {
         let known = self.acceptors.lock().get(host).cloned();
-        let acceptor = known.map_or_else(|| self.interception.authority.acceptor(host), Ok)?;
+        let acceptor = known.map_or_else(|| self.authority.acceptor(host), Ok)?;
         self.acceptors.lock().insert(host.clone(), acceptor.clone());
         acceptor.accept(guest).await
     }
@@ -119,7 +147,8 @@ impl Interceptor {
     /// Replaces the placeholders of `host`'s secrets, and asks for an uncompressed reply, which can be
     /// masked.
     pub fn substitute(&self, host: &Name, headers: &mut HeaderMap) {
-        let secrets = || self.interception.secrets.iter().filter(|secret| secret.hosts.contains(host));
+        let all = self.secrets.lock();
+        let secrets = || all.iter().filter(|secret| secret.hosts.contains(host));
         let replace_placeholder =
             |bytes: &[u8]| secrets().fold(bytes.to_vec(), |bytes, secret| secret.replace_placeholder(&bytes));
         for (name, value) in headers.iter_mut().filter(|(name, _)| **name != header::HOST) {

@@ -22,6 +22,7 @@ mod import;
 mod ingest;
 mod pull;
 mod removal;
+mod transfer;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};

@@ -1,14 +1,17 @@
 //! What a workspace has changed in the folders that were copied into it.
 
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use microagent::frontend::{SyncRequest, Target};
-use microagent::{Diff, Result};
+use axum::http::Method;
+use microagent::frontend::{PushRequest, SyncRequest, Target};
+use microagent::{Diff, Pushed, Result, Stream};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Effect::{Destroys, Reads};
-use super::{Call, Operation, operation};
+use super::{Call, Chunk, Operation, Payload, operation};
+use crate::invalid;
 
 pub fn all() -> Vec<Operation> {
     vec![
@@ -22,15 +25,22 @@ pub fn all() -> Vec<Operation> {
         operation(
             "workspace_sync",
             Destroys,
-            "Apply a workspace's changes to the host's folders. Give the digest from workspace_diff as expect. A file that the host has \
-             changed too is a conflict: it is left alone, and ok is false.",
+            "Apply a workspace's changes to the host's folders. Give the digest from workspace_diff as expect. Lines that the host has \
+             changed too are a conflict: that file is left alone, and ok is false.",
             sync,
-        ).post("~/sync"),
+        ).post("~/sync").conflicts(&[["ours", "theirs"]]),
+        operation(
+            "workspace_push",
+            Destroys,
+            "Bring the host's edits and commits into a workspace's copies of its folders. Lines that both have changed are a conflict: \
+             that file is left alone, and ok is false.",
+            push,
+        ).route(Method::POST, "~/push", Payload::Events).conflicts(&[["ours", "theirs"]]),
         operation(
             "workspace_bundle",
             Destroys,
-            "Write the git commits that were made in a copied folder to a bundle on the host. workspace_sync never \
-             touches .git.",
+            "Write the git commits that were made in a copied folder to a bundle on the host. workspace_sync with \
+             commits brings them as a branch.",
             |call, args: BundleRequest| {
                 Ok(Bundled {
                     commits: args.target.open(&call.host)?.bundle(args.folder.as_deref(), args.bundle)?,
@@ -87,6 +97,32 @@ fn sync(call: &mut Call, args: SyncRequest) -> Result<Synced> {
     let diff = args.target.open(&call.host)?.sync(&args.options)?;
     let ok = diff.conflicts().next().is_none();
     Ok(Synced { ok, dry_run: args.options.is_dry_run(), diff })
+}
+
+/// A watch sends each result as a line of JSON on stdout, until its caller goes or the workspace ends.
+fn push(call: &mut Call, args: PushRequest) -> Result<Pushed> {
+    let (workspace, transport) = (args.target.open(&call.host)?, &call.transport);
+    if !args.watch {
+        return workspace.push(&args.options);
+    }
+    if transport.live.is_none() {
+        return Err(invalid(
+            "watch has no end, and so needs a stream",
+            "Leave it out, or ask over HTTP for text/event-stream.",
+        ));
+    }
+    let mut last = None;
+    workspace.watch(&args.options, |pushed| {
+        if last.replace(pushed.clone()).is_none() {
+            let _ = transport.send(Chunk::Started);
+        }
+        match transport.send(Chunk::Output(Stream::Stdout, format!("{}\n", serde_json::json!(pushed)).into()))
+        {
+            Ok(()) => ControlFlow::Continue(()),
+            Err(_) => ControlFlow::Break(()),
+        }
+    })?;
+    last.ok_or_else(|| invalid("the watch ended before its first push", "Try again."))
 }
 
 #[derive(Deserialize, JsonSchema)]

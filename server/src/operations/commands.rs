@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Effect::Destroys;
+use super::Effect::{Adds, Destroys};
 use super::{Call, Chunk, Encoding, Operation, Payload, Transport, operation};
 use crate::invalid;
 
@@ -25,6 +25,15 @@ pub fn all() -> Vec<Operation> {
             .route(Method::POST, "/run", Payload::Events)
             .conflicts(&[["stdin", "stdin_base64"]])
             .limits_own_output(),
+        operation(
+            "workspace_run_detached",
+            Adds,
+            "Create and start a workspace whose own command is argv, exec or the image's, and return at once. workspace_logs has its output.",
+            |call, args: DetachedRun| {
+                let (spec, exec) = args.run.into_parts()?;
+                call.host.run_detached(&spec, &exec.args(args.argv))?.status()
+            },
+        ).post("/run/detached"),
         operation("workspace_exec", Destroys, exec_in, exec)
             .route(Method::POST, "~/exec", Payload::Events)
             .conflicts(&[
@@ -65,6 +74,15 @@ struct RunWithStreams {
 }
 
 #[derive(Deserialize, JsonSchema)]
+struct DetachedRun {
+    /// The program and its arguments, with no shell
+    #[serde(default)]
+    argv: Vec<String>,
+    #[serde(flatten)]
+    run: RunRequest,
+}
+
+#[derive(Deserialize, JsonSchema)]
 struct ExecRequest {
     #[serde(flatten)]
     target: Target,
@@ -74,9 +92,12 @@ struct ExecRequest {
     streams: Streams,
     /// Kill the command and its descendants after this many milliseconds
     timeout_ms: Option<u64>,
-    /// Start the command and return, discarding its output; for servers
+    /// Start the command as a job and return its id, for job_logs; for servers
     #[serde(default)]
     detach: bool,
+    /// With detach, keep the job's stdin open for job_write
+    #[serde(default)]
+    interactive: bool,
     /// How stdout and stderr are given: utf-8 or base64 [default: utf-8 over MCP, base64 over HTTP]
     encoding: Option<Encoding>,
     #[serde(flatten)]
@@ -145,7 +166,13 @@ fn exec(call: &mut Call, args: ExecRequest) -> Result<Executed> {
     if let Some(ms) = args.timeout_ms {
         exec = exec.timeout(Duration::from_millis(ms));
     }
-    let (exec, input) = args.streams.apply(exec.detach(args.detach), &call.transport)?;
+    let (mut exec, input) = args.streams.apply(exec.detach(args.detach), &call.transport)?;
+    if args.interactive {
+        if !args.detach {
+            return Err(invalid("interactive is only for a job", "Add detach, or give the input as stdin."));
+        }
+        exec = exec.stdin(true);
+    }
     let workspace = args.target.open(&call.host)?;
 
     let mut process = match args.command {

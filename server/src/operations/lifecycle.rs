@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use microagent::frontend::{
-    CreateRequest, DeleteSnapshotRequest, QuarantineRequest, SnapshotRequest, Target, WaitRequest,
+    CreateRequest, DeleteSnapshotRequest, ExportRequest, ImportRequest, QuarantineRequest, SnapshotRequest,
+    SuspendRequest, Target, WaitRequest,
 };
 use microagent::{Caller, DryRun, Fork, Forked, Result, Snapshot, Start, Status};
 use schemars::JsonSchema;
@@ -64,6 +65,24 @@ pub fn all() -> Vec<Operation> {
         operation("workspace_resume", Adds, "Let a paused workspace go on.", |call, target: Target| {
             target.open(&call.host)?.resume()
         }).post("~/resume"),
+        operation(
+            "workspace_suspend",
+            Adds,
+            "Save a workspace's memory and end its VM. Its next use wakes it, with its programs running.",
+            |call, request: SuspendRequest| request.run(&call.host),
+        ).post("~/suspend"),
+        operation(
+            "workspace_export",
+            Destroys,
+            "Write a workspace, or NAME:TAG for a snapshot, to one file on the host.",
+            |call, request: ExportRequest| request.run(&call.host),
+        ).post("~/export"),
+        operation(
+            "workspace_import",
+            Adds,
+            "Make a workspace from a file that workspace_export wrote. dropped lists the settings that it was not allowed to keep.",
+            |call, request: ImportRequest| request.run(&call.host),
+        ).post("/import"),
         operation(
             "workspace_quarantine",
             Destroys,

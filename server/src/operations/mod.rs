@@ -1,10 +1,12 @@
 //! The table of operations. Each has a typed request, a handler, a result type and its HTTP routes.
 
+mod access;
 mod changes;
 mod commands;
 mod files;
 mod host;
 mod inspect;
+mod jobs;
 mod lifecycle;
 mod payload;
 
@@ -25,7 +27,7 @@ pub use self::payload::{Chunk, Encoding, Transport};
 pub const IDEMPOTENCY_KEY: &str = "idempotency_key";
 
 pub static ALL: LazyLock<Vec<Operation>> = LazyLock::new(|| {
-    [commands::all, lifecycle::all, files::all, changes::all, inspect::all, host::all]
+    [commands::all, jobs::all, lifecycle::all, files::all, changes::all, access::all, inspect::all, host::all]
         .iter()
         .flat_map(|all| all())
         .collect()

@@ -3,9 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::workspace::Workspace;
-use crate::guest::Agent;
 use crate::policy::Access;
-use crate::sync::{Baseline, Diff, GuestGit, SyncOptions, choose_folders, write_bundle};
+use crate::sync::{Baseline, Diff, GuestGit, SyncOptions, choose_folders, sync, write_bundle};
 use crate::{Error, Result};
 
 impl Workspace {
@@ -17,28 +16,41 @@ impl Workspace {
         self.sync(&SyncOptions {
             paths: paths.into(),
             dry_run: true,
-            expect: None,
             allow_branch_change: true,
+            ..SyncOptions::default()
         })
     }
 
-    /// Applies the workspace's changes to the folders on the host, and returns them. A change that
-    /// [conflicts](Diff::conflicts) is left out, which is not an error. If interrupted, this can be called again.
+    /// Applies the workspace's changes to the folders on the host, and returns them. Changes that the host has made
+    /// to other lines are kept. A change that [conflicts](Diff::conflicts) is left out, which is not an error. If interrupted, this can be called again.
     pub fn sync(&self, options: &SyncOptions) -> Result<Diff> {
         let folder = self.folder()?;
         let verb = if options.dry_run { "diff" } else { "sync" };
+        let is_trusted = self.context.policy.limits().is_none();
         self.caller.check()?;
         if !options.dry_run {
             folder.quarantine().check_allows(verb)?;
         }
-        for (_, volume, _) in choose_folders(&folder, &folder.definition()?, &options.paths)? {
+        if options.commits && !options.paths.is_empty() {
+            return Err(Error::invalid(
+                "--commits is for whole folders, and a path was given",
+                "Give one or the other.",
+            ));
+        }
+        for (index, volume, _) in choose_folders(&folder, &folder.definition()?, &options.paths)? {
             if !options.dry_run {
                 self.context.policy.check_path(&volume.source, Access::Sync)?;
+            }
+            // A worktree's repository may be somewhere else.
+            if options.commits && !is_trusted {
+                for (_, repository) in Baseline::read(&folder, index, volume)?.repositories() {
+                    self.context.policy.check_path(&repository.common_dir, Access::Sync)?;
+                }
             }
         }
 
         let diff = self.with_guest((verb, false), |guest, folder, definition| {
-            Agent(&*guest).sync(folder, definition, options)
+            sync(&guest, folder, definition, options, is_trusted)
         })?;
 
         let changes: usize = diff.folders.iter().map(|folder| folder.changes.len()).sum();

@@ -4,7 +4,9 @@ use super::workspace::Workspace;
 use crate::Result;
 use crate::config::Caller;
 use crate::error::Cannot;
-use crate::state::{Base, Event, Journal, Record, State, WorkspaceDir, copy_sparse, link, share_baselines};
+use crate::state::{
+    Base, Event, Journal, Port, Record, State, WorkspaceDir, copy_sparse, link, share_baselines,
+};
 use crate::vm::open_idle_disk;
 
 impl Workspace {
@@ -18,6 +20,9 @@ impl Workspace {
         let Journal { record, .. } = Journal::open(&source)?;
         let mut definition = source.definition()?;
         definition.connectivity.rules = source.rules(&definition.connectivity.rules)?;
+        definition.connectivity.forwards =
+            source.ports(&definition)?.into_iter().map(Port::requested).collect();
+        definition.removes_itself = false;
         let definition = self.context.policy.restrict_definition(definition)?;
         let identity = clone.identify(&definition, record.event.identity.backend)?;
         let _image = match &definition.base {
@@ -48,7 +53,10 @@ impl Workspace {
             State::Prepared,
             &self.caller.detail(&format!("cloned from {}", self.name)),
         );
-        self.context.keep(scratch, Record { event, ended_on_request: false, resumes: false, ..record })?;
+        self.context.keep(
+            scratch,
+            Record { event, ended_on_request: false, resumes: false, suspension: None, ..record },
+        )?;
         Ok(clone.caller(Caller::default()))
     }
 }

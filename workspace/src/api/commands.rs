@@ -49,7 +49,7 @@ impl Workspace {
     }
 
     fn spawn_argv(&self, exec: &Exec, argv: impl FnOnce(&Definition) -> Vec<Text>) -> Result<Process> {
-        let control = self.control_client("run a command in")?;
+        let control = self.running_guest("run a command in")?;
         let exec = &exec.within(&self.context.policy, &*self.context.progress)?;
         let definition = control.folder.definition()?;
         let command = definition.command(&self.name, &argv(&definition), exec, &*self.context.progress)?;

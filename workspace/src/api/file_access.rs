@@ -9,13 +9,13 @@ use crate::launch::MaintenanceDisks;
 use crate::state::{Definition, State, WorkspaceDir};
 
 impl Workspace {
-    /// Does `work` in the guest if it is running, and otherwise in a maintenance VM.
+    /// Does `work` in the guest if it is running or suspended, and otherwise in a maintenance VM.
     pub(crate) fn with_guest<T>(
         &self,
         (verb, writes): (&'static str, bool),
         work: impl FnOnce(Arc<dyn Guest>, &WorkspaceDir, &Definition) -> Result<T>,
     ) -> Result<T> {
-        let control = self.control_client(verb)?;
+        let control = self.running_guest(verb)?;
         match control.folder.state()? {
             State::Running => work(control.clone(), &control.folder, &control.folder.definition()?),
             _ => self.with_maintenance_vm((verb, writes), work),

@@ -5,6 +5,7 @@ use std::num::NonZero;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::snapshots::Memory;
 use super::status::Status;
 use super::workspace::Workspace;
 use crate::config::checked_name;
@@ -30,7 +31,7 @@ impl Workspace {
     /// Creates and starts workspaces with these names, each a copy of this one as it is now. They do not depend
     /// on it afterwards. If one cannot start, all are deleted.
     pub fn fork(&self, names: impl IntoIterator<Item = impl Into<String>>, fork: &Fork) -> Result<Forked> {
-        let control = self.control_client("fork")?;
+        let control = self.running_guest("fork")?;
         let context = &self.context;
         // A plan can be large, so each is made only as it is needed.
         let plan = |name: &String| {
@@ -60,7 +61,8 @@ impl Workspace {
         // Check that the children's settings are valid before taking the snapshot.
         plan(&names[0])?.inherit(parent, Default::default(), false)?;
         let claims = names.iter().map(|name| context.claim(name)).collect::<Result<Vec<_>>>()?;
-        let (snapshot, secrets) = self.capture(&control, false, fork.includes_secrets())?;
+        let (snapshot, secrets) =
+            self.capture(&control, false, Memory::unless_secret(fork.includes_secrets()))?;
         let memory = Manifest::read(snapshot.path(), &control.folder)?.has_memory;
 
         let queue = parking_lot::Mutex::new(names.iter().zip(claims));
@@ -73,7 +75,7 @@ impl Workspace {
                 let mut draft =
                     context.draft_child(plan, scratch, &control.folder, snapshot.path(), false)?;
                 if plan.connectivity.secrets.is_empty() {
-                    draft.boot.secrets = secrets.clone();
+                    draft.boot.inherited.secrets = secrets.clone();
                 }
                 let purpose =
                     Purpose::work(Lifetime::Detached, draft.boot.record.event.identity.clone(), &self.caller);

@@ -21,7 +21,8 @@ impl Workspace {
     pub(crate) fn read_log(&self, log: fn(&WorkspaceDir) -> Log, follow: bool) -> Result<LogReader> {
         let folder = self.folder()?;
         folder.observe()?;
-        let may_log_more = |state: State| state.is_live() || state == State::Prepared;
+        let may_log_more =
+            |state: State| state.is_live() || matches!(state, State::Prepared | State::Suspended);
         Ok(log(&folder)
             .reader(move || follow && folder.observe().is_ok_and(|(record, _)| may_log_more(record.state()))))
     }

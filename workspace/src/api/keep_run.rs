@@ -1,16 +1,18 @@
 //! Decides whether a run's workspace is kept after the run. A run with a copied folder is made durable before
 //! its command starts, and is deleted only once it is known to hold no changes, so a crash cannot lose any.
 
+use std::sync::Arc;
+
 use protocol::agent::AgentRequest;
 
 use super::host::Host;
 use super::workspace::Workspace;
 use crate::config::Identity;
-use crate::guest::{AGENT_TIMEOUT, Agent};
+use crate::guest::{AGENT_TIMEOUT, Agent, Guest};
 use crate::policy::Access;
 use crate::spec::Plan;
 use crate::state::{Definition, WorkspaceDir};
-use crate::sync::{ChangeKind, Diff, FolderDiff, SyncOptions};
+use crate::sync::{ChangeKind, Diff, FolderDiff, SyncOptions, sync};
 use crate::vm::{Remains, StopRequest, SupervisorHandle};
 use crate::{Error, Result};
 
@@ -78,12 +80,12 @@ impl Retention {
 
     /// Syncs the copied folders if that was asked for, and checks for changes that remain. `guest` is `None` if
     /// the connection to it was lost.
-    pub fn sync_and_check(&self, guest: Option<&SupervisorHandle>, folder: &WorkspaceDir) -> FolderOutcome {
+    pub fn sync_and_check(&self, guest: Option<Arc<dyn Guest>>, folder: &WorkspaceDir) -> FolderOutcome {
         let Some(guest) = guest.filter(|_| self.sync || self.keep.is_none()) else {
             return FolderOutcome { holds_work: true, synced: Ok(None) };
         };
 
-        let agent = Agent(guest);
+        let agent = Agent(&*guest);
         // What the command left running must not edit a file after it has been looked at.
         let definition = agent
             .ask::<()>(&AgentRequest::Freeze { turn: u64::MAX, sync: false }, AGENT_TIMEOUT)
@@ -95,7 +97,7 @@ impl Retention {
 
         let synced = definition
             .clone()
-            .and_then(|definition| agent.sync(folder, &definition, &SyncOptions::default()));
+            .and_then(|definition| sync(&guest, folder, &definition, &SyncOptions::default(), true));
         // Files that the old .gitignore rules skipped may not be ignored by the new ones.
         let has_new_rules = |diff: &Diff| {
             diff.folders

@@ -38,10 +38,21 @@ pub struct PortForward {
     pub protocol: &'static str,
     /// The host's address.
     pub host: IpAddr,
-    /// The host's port.
+    /// The host's port. It is 0 for one that takes any, until the workspace has been started.
     pub host_port: u16,
     /// The guest's port.
     pub guest_port: u16,
+}
+
+impl PortForward {
+    pub(crate) fn of(forward: &net::relay::Forward) -> Self {
+        Self {
+            protocol: forward.protocol(),
+            host: forward.host.ip(),
+            host_port: forward.host.port(),
+            guest_port: forward.guest_port,
+        }
+    }
 }
 
 /// A vsock port of the host.
@@ -87,17 +98,11 @@ fn to_strings<T: ToString>(items: &[T]) -> Vec<String> {
 
 impl Connectivity {
     pub fn describe(&self, rules: &Rules) -> Network {
-        let forward = |forward: &net::relay::Forward| PortForward {
-            protocol: forward.protocol(),
-            host: forward.host.ip(),
-            host_port: forward.host.port(),
-            guest_port: forward.guest_port,
-        };
         let listeners =
             self.listeners.iter().map(|one| VsockListener { port: one.port, target: one.target.to_string() });
         Network {
             mode: self.mode,
-            port_forwards: self.forwards.iter().map(forward).collect(),
+            port_forwards: self.forwards.iter().map(PortForward::of).collect(),
             dns: self.dns.clone(),
             allow: to_strings(&rules.allow),
             deny: to_strings(&rules.deny),

@@ -12,8 +12,9 @@ impl Workspace {
         self.change_state("pause", State::Paused, "it was paused", Request::Pause)
     }
 
-    /// Resumes a paused workspace, and corrects its clock. One that is running is left as it is.
+    /// Resumes a paused workspace or wakes a suspended one, and corrects its clock. One that is running is left as it is.
     pub fn resume(&self) -> Result<Status> {
+        let _in_use = self.running_guest("resume")?;
         self.change_state("resume", State::Running, "it was resumed", Request::Resume)
     }
 

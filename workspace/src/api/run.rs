@@ -222,7 +222,7 @@ impl Run {
             }
             _ => Ok(Vec::new()),
         };
-        let guest = exit.is_ok().then_some(&*vm);
+        let guest = exit.is_ok().then(|| vm.clone() as _);
         let outcome = retention.as_ref().map(|retention| retention.sync_and_check(guest, &folder));
         let denials = folder.denials();
 

@@ -40,11 +40,26 @@ pub struct Snapshot {
     pub size_bytes: u64,
 }
 
+/// What to do with a live guest's memory.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Memory {
+    Saved,
+    /// It is saved, and it is an error if secrets were delivered into it.
+    WithoutSecrets,
+    Skipped,
+}
+
+impl Memory {
+    pub fn unless_secret(includes_secrets: bool) -> Self {
+        if includes_secrets { Self::Saved } else { Self::WithoutSecrets }
+    }
+}
+
 impl Workspace {
     /// Saves the workspace's disks, and its memory too if it is live under a hypervisor. Its state does not change.
     pub fn snapshot(&self, new: &NewSnapshot) -> Result<Snapshot> {
         let now = || timestamp(SystemTime::now()).replace(['-', ':'], "");
-        let control = self.control_client("snapshot")?;
+        let control = self.running_guest("snapshot")?;
         let tag = new.tag.clone().unwrap_or_else(now);
         let name = &self.name;
         let folder = &control.folder;
@@ -58,7 +73,7 @@ impl Workspace {
         }
         self.caller.check()?;
 
-        let (scratch, _) = self.capture(&control, true, new.include_secrets)?;
+        let (scratch, _) = self.capture(&control, true, Memory::unless_secret(new.include_secrets))?;
         let move_into_place = || -> io::Result<()> {
             sync_folder(&scratch)?;
             if let Err(error) = fs::create_dir(folder.snapshots())
@@ -115,9 +130,9 @@ impl Workspace {
         &self,
         control: &ControlClient,
         sync: bool,
-        include_secrets: bool,
+        memory: Memory,
     ) -> Result<(ScratchFolder, SecretValues)> {
-        let ControlClient { folder, verb } = control;
+        let ControlClient { folder, verb, .. } = control;
         folder.quarantine().check_allows(verb)?;
         let definition = folder.definition()?;
         let (record, _) = folder.observe()?;
@@ -136,11 +151,10 @@ impl Workspace {
             let why = format!("it writes to the host's disk {}", shared.source.display());
             return refuse(why, "Attach that disk read-only, or give its files as a bundle.");
         }
-        let saves_memory = record.state().is_live() && record.event.identity.backend != Backend::Emulated;
-        if saves_memory
-            && !include_secrets
-            && (record.holds_secrets || definition.connectivity.delivers_secrets())
-        {
+        let skips_memory = memory == Memory::Skipped;
+        let saves_memory =
+            !skips_memory && record.state().is_live() && record.event.identity.backend != Backend::Emulated;
+        if saves_memory && memory == Memory::WithoutSecrets && record.memory_holds_secrets(&definition) {
             let why = "secrets were delivered into its memory".into();
             return refuse(why, "Add --include-secrets to write them to the host's disk, or halt it first.");
         }
@@ -159,7 +173,7 @@ impl Workspace {
         let _frozen = folder.disks().hold_frozen_files()?;
         let scratch = self.context.state.private_scratch()?;
         if record.state().is_live() {
-            let request = SaveRequest { into: scratch.path().into(), sync };
+            let request = SaveRequest { into: scratch.path().into(), sync, skips_memory };
             let secrets = control.command(&Request::Save(request))?;
             return Ok((scratch, secrets));
         }

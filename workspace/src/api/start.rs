@@ -9,7 +9,7 @@ use crate::{Error, ErrorKind, Result};
 impl Workspace {
     /// Boots the workspace, and returns once it can run commands. It keeps running after this process has ended.
     ///
-    /// It must not be live, and its kernel and root filesystem must have the hashes recorded for them.
+    /// One that is suspended is woken. It must not be live, and its kernel and root filesystem must have the hashes recorded for them.
     pub fn start(&self, start: &Start) -> Result<Status> {
         self.launch(start)?;
         self.status()
@@ -19,7 +19,7 @@ impl Workspace {
     pub fn restart(&self) -> Result<Status> {
         let folder = self.folder()?;
         folder.quarantine().check_allows("restart")?;
-        if folder.is_temporary() {
+        if folder.ends_with_its_vm() {
             let message =
                 format!("cannot restart {}, because it is a run that ends with its command", self.name);
             return Err(Error::new(ErrorKind::Conflict, message, "Run it again."));

@@ -17,6 +17,9 @@ use crate::state::{Event, State, WorkloadResult};
 use crate::vm::StopRequest;
 use crate::{Error, ErrorKind, Result};
 
+/// A suspended workspace has no process to wait for.
+pub const SUSPENDED_POLL_INTERVAL: Duration = Duration::from_millis(200);
+
 /// All that is known of a workspace. It serialises as `microagent status --json` prints it.
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -97,8 +100,8 @@ pub struct Ready {
 }
 
 impl Readiness {
-    /// `suspended` is the ID of one of the workspace's host processes, if a signal has stopped it.
-    fn of(event: &Event, has_result: bool, mediator: Option<&Listener>, suspended: Option<u32>) -> Self {
+    /// `stopped` is the ID of one of the workspace's host processes, if a signal has stopped it.
+    fn of(event: &Event, has_result: bool, mediator: Option<&Listener>, stopped: Option<u32>) -> Self {
         let observed_at = timestamp(SystemTime::now());
         let ready = |ready, detail: &str| Ready {
             ready,
@@ -108,12 +111,12 @@ impl Readiness {
         };
 
         let error = (event.state == State::Failed).then(|| event.detail.clone());
-        let running = match suspended.filter(|_| event.state == State::Running) {
+        let running = match stopped.filter(|_| event.state == State::Running) {
             Some(pid) => Ready {
                 error: Some(format!(
                     "its process {pid} on the host is stopped; `kill -CONT {pid}` continues it"
                 )),
-                ..ready(false, "it is suspended")
+                ..ready(false, "a signal has stopped it")
             },
             None => {
                 Ready { error, ..ready(event.state == State::Running, &format!("it is {}", event.state)) }
@@ -177,7 +180,9 @@ impl Workspace {
     pub fn status(&self) -> Result<Status> {
         let folder = self.folder()?;
         let (record, pid) = folder.observe()?;
-        let definition = folder.definition()?;
+        let mut definition = folder.definition()?;
+        definition.connectivity.forwards =
+            folder.ports(&definition)?.iter().map(|port| port.forward).collect();
         let result = folder.result()?;
         let backend = record.event.identity.backend;
         let connectivity = &definition.connectivity;
@@ -186,7 +191,7 @@ impl Workspace {
         // The IDs mean nothing here if the supervisor is in another PID namespace, which gives it the ID 0.
         let supervisor = pid.filter(|pid| *pid != 0);
         let mut processes = supervisor.iter().flat_map(|pid| [pid].into_iter().chain(&record.helpers));
-        let suspended = processes.find(|pid| base::os::process::is_stopped(**pid)).copied();
+        let stopped = processes.find(|pid| base::os::process::is_stopped(**pid)).copied();
 
         Ok(Status {
             ok: true,
@@ -195,7 +200,7 @@ impl Workspace {
             backend,
             isolation: backend.isolation(),
             confinement: pid.map_or(Vec::new(), |_| record.confinement.clone()),
-            readiness: Readiness::of(&event, result.is_some(), connectivity.mediator.as_ref(), suspended),
+            readiness: Readiness::of(&event, result.is_some(), connectivity.mediator.as_ref(), stopped),
             verification: self.context.verify(&folder, &definition, &record)?,
             result,
             artifacts: Artifacts::of(&definition.volumes, &definition.artifacts),
@@ -212,13 +217,17 @@ impl Workspace {
         })
     }
 
-    /// Blocks until the workspace is no longer live. Returns `None` if `timeout` passes first.
+    /// Blocks until the workspace is neither live nor suspended. Returns `None` if `timeout` passes first.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<Option<Status>> {
         let control = self.control_client("wait for")?;
         let started = Instant::now();
         loop {
             match control.folder.state()? {
                 state @ State::Prepared => return Err(state.refuses("wait for", &self.name)),
+                State::Suspended if timeout.is_some_and(|timeout| started.elapsed() >= timeout) => {
+                    return Ok(None);
+                }
+                State::Suspended => std::thread::sleep(SUSPENDED_POLL_INTERVAL),
                 state if state.is_live() => {}
                 _ => return self.status().map(Some),
             }
@@ -241,7 +250,7 @@ impl Workspace {
                 ErrorKind::NotFound,
                 "Only a workspace created with --exec, --service or --image-command has one.".into(),
             ),
-            (None, _) if state.is_live() => {
+            (None, _) if state.is_live() || state == State::Suspended => {
                 (ErrorKind::Conflict, format!("Wait for it with `microagent wait {name}`."))
             }
             (None, _) => (ErrorKind::NotFound, format!("Start it with `microagent start {name}`.")),

@@ -8,7 +8,7 @@ use protocol::agent::AgentRequest;
 use super::status::Status;
 use super::workspace::Workspace;
 use crate::guest::Agent;
-use crate::state::{Event, KillNote, Record, State, WorkspaceDir};
+use crate::state::{Event, Journal, KillNote, Record, State, WorkspaceDir};
 use crate::vm::{ControlClient, StopRequest};
 use crate::{Error, ErrorKind, Result};
 
@@ -22,7 +22,8 @@ const SYNC_BEFORE_KILL: Duration = Duration::from_secs(3);
 
 impl Workspace {
     /// Sends every process the image's StopSignal, kills what is left after 10 s, writes out the
-    /// disks and ends the VM. It is then `Halted`. One that is not live is left as it is.
+    /// disks and ends the VM. It is then `Halted`. One that is suspended is woken for that, and any other that is not
+    /// live is left as it is.
     pub fn halt(&self) -> Result<Status> {
         self.end_and_report(State::Halted, "it was halted", Some(StopRequest::GRACE))
     }
@@ -32,7 +33,8 @@ impl Workspace {
         self.end_and_report(State::Stopped, "it was stopped", Some(StopRequest::GRACE))
     }
 
-    /// Gives a running guest up to 3 s to flush its disks, and then ends the VM whatever the guest is doing.
+    /// Gives a running guest up to 3 s to flush its disks, and then ends the VM whatever the guest is doing. A
+    /// suspended workspace loses its saved memory.
     pub fn kill(&self) -> Result<Status> {
         self.try_to_flush_disks();
         self.end_and_report(State::Stopped, "it was killed", None)
@@ -63,6 +65,7 @@ impl Workspace {
             self.check_no_unsynced_work_while_running(&control)?;
         }
 
+        let ends_with_its_vm = control.folder.ends_with_its_vm();
         let (state, grace) =
             if force { (State::Stopped, None) } else { (State::Halted, Some(StopRequest::GRACE)) };
         match self.stop_request(&control, state, "it is being deleted", grace) {
@@ -75,7 +78,7 @@ impl Workspace {
         let owner = match control.folder.locks().own("delete") {
             Ok(owner) => owner,
             // A temporary run removes itself as it ends.
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(control.folder.is_temporary()),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(ends_with_its_vm),
             Err(error) => return Err(error),
         };
         // It may have been quarantined while it halted, and its programs may have written more.
@@ -83,6 +86,7 @@ impl Workspace {
         if !discards_work {
             self.context.check_no_unsynced_work(&control.folder, &owner, None)?;
         }
+        control.folder.dismiss_waker();
         self.context.state.remove_atomically(control.folder.path(), Some(owner))?;
         Ok(true)
     }
@@ -100,11 +104,27 @@ impl Workspace {
     fn end_and_report(&self, state: State, what: &str, grace: Option<Duration>) -> Result<Status> {
         let control = self.control_client("end")?;
         let stop_request = self.stop_request(&control, state, what, grace)?;
+        if grace.is_some() {
+            self.wake(&control.folder, "end").map_err(|error| {
+                let remedy = format!(
+                    "{} `microagent kill {}` discards its saved memory.",
+                    error.remediation(),
+                    self.name
+                );
+                Error::new(error.kind(), error.about("it must be woken to be shut down"), remedy)
+            })?;
+        }
         let was_live = control.folder.state()?.is_live();
         // A temporary run has no folder to read once it has ended.
-        let last_seen = if control.folder.is_temporary() { Some(self.status()?) } else { None };
+        let last_seen = if control.folder.ends_with_its_vm() { Some(self.status()?) } else { None };
 
         self.end_vm(&control, &stop_request)?;
+        if let Some(identity) = &stop_request.identity
+            && control.folder.record().is_ok_and(|record| record.state() == State::Suspended)
+        {
+            let _owner = control.folder.locks().own("end")?;
+            Journal::open(&control.folder)?.discard_suspension(identity, &stop_request.detail)?;
+        }
         let status = match last_seen {
             Some(status) => status.after(&stop_request),
             None => self.status()?,
@@ -133,11 +153,12 @@ impl Workspace {
 
     /// Returns once the VM that is live now has ended.
     pub(crate) fn end_vm(&self, control: &ControlClient, stop_request: &StopRequest) -> Result<()> {
+        let ends_with_its_vm = control.folder.ends_with_its_vm();
         let timeout = if stop_request.grace.is_none() { KILL_TIMEOUT } else { SHUTDOWN_TIMEOUT };
         if !control.wait_for_end(Some(stop_request), Some(timeout))? {
             self.kill_unresponsive_supervisor(&control.folder, stop_request)?;
         }
-        if !stop_request.is_final || control.folder.is_temporary() {
+        if !stop_request.is_final || ends_with_its_vm {
             return Ok(());
         }
 

@@ -74,7 +74,11 @@ impl Workspace {
             let started =
                 control.folder.locks().own("start").and_then(|owner| match control.folder.record()? {
                     // Only while holding the owner lock can we be sure that nobody has just stopped it.
-                    record if restarts > 0 && record.ended_on_request => Ok(()),
+                    record
+                        if restarts > 0 && record.ended_on_request || record.state() == State::Suspended =>
+                    {
+                        Ok(())
+                    }
                     _ => {
                         self.context.start(&control.folder, owner, &self.caller, &Start::default()).map(drop)
                     }
@@ -86,7 +90,7 @@ impl Workspace {
                 Err(_) if control.folder.state()?.is_live() => {}
                 started => started?,
             }
-            self.watch(&control, definition.health.as_ref(), rule, supervision)?;
+            self.wait_and_check_health(&control, definition.health.as_ref(), rule, supervision)?;
 
             if began.elapsed() > STABLE_UPTIME {
                 backoff = MIN_BACKOFF;
@@ -117,8 +121,8 @@ impl Workspace {
         supervision.is_interrupted() || self.context.check_not_cancelled().is_err()
     }
 
-    /// Runs the health check at its interval, and returns once the workspace is not live.
-    fn watch(
+    /// Runs the health check at its interval, and returns once the workspace is neither live nor suspended.
+    fn wait_and_check_health(
         &self,
         control: &ControlClient,
         health: Option<&Health>,
@@ -130,9 +134,18 @@ impl Workspace {
         let mut failures = 0;
         let mut has_passed = false;
 
-        while !control.wait_for_end(None, Some(POLL_INTERVAL))? {
+        loop {
+            let has_ended = control.wait_for_end(None, Some(POLL_INTERVAL))?;
+            let is_suspended = has_ended && control.folder.record()?.suspension.is_some();
+            if has_ended && !is_suspended {
+                return Ok(());
+            }
             if self.should_stop(supervision) {
                 return self.halt().map(drop);
+            }
+            if is_suspended {
+                std::thread::sleep(POLL_INTERVAL);
+                continue;
             }
             let Some(health) = health.filter(|health| last_check.elapsed() >= health.interval) else {
                 continue;
@@ -159,7 +172,6 @@ impl Workspace {
                 }
             }
         }
-        Ok(())
     }
 
     /// Ends the VM so that it is restarted. With no restart rule that would only lose work, so it is left running.

@@ -69,6 +69,6 @@ impl Workspace {
 
     /// A client for the workspace's supervisor. `verb` names the operation in error messages.
     pub(crate) fn control_client(&self, verb: &'static str) -> Result<Arc<ControlClient>> {
-        Ok(Arc::new(ControlClient { folder: self.folder()?, verb }))
+        Ok(Arc::new(ControlClient::new(self.folder()?, verb)))
     }
 }

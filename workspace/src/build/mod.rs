@@ -127,6 +127,7 @@ impl Context {
             exclude: Vec::new(),
             include: Vec::new(),
             is_file: false,
+            is_detached: false,
         });
         let definition = definition.clone();
 

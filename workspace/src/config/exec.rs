@@ -1,6 +1,7 @@
 //! Options for running a command in a guest.
 
 use std::ffi::{OsStr, OsString};
+use std::str::FromStr;
 use std::time::Duration;
 
 use clap::Args;
@@ -10,7 +11,9 @@ use serde::Deserialize;
 
 use super::environment::Environment;
 use super::json_forms::Time;
+use super::signal_number;
 use super::units::parse_bytes;
+use crate::{Error, Result};
 
 /// A command to run, and how it is attached to its caller.
 #[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
@@ -101,7 +104,8 @@ impl Exec {
         Self { timeout: Some(timeout.into()), ..self }
     }
 
-    /// Starts the command in a workspace and leaves it to run. Its output is discarded.
+    /// Starts the command in a workspace and leaves it to run, as a job whose ID is in [`Exit::job`](crate::Exit::job).
+    /// With [`stdin`](Self::stdin), that stays open for [`Job::write`](crate::Job::write).
     pub fn detach(self, detach: bool) -> Self {
         Self { attachment: if detach { Attachment::Detached } else { Attachment::Attached }, ..self }
     }
@@ -152,4 +156,28 @@ pub enum Signal {
     User1 = 10,
     User2 = 12,
     Terminate = 15,
+}
+
+impl FromStr for Signal {
+    type Err = Error;
+
+    /// Reads a name such as `SIGTERM` or `term`, or a number.
+    fn from_str(text: &str) -> Result<Self> {
+        let all = [
+            Self::Hangup,
+            Self::Interrupt,
+            Self::Quit,
+            Self::Kill,
+            Self::User1,
+            Self::User2,
+            Self::Terminate,
+        ];
+        let found = all.into_iter().find(|signal| Some(*signal as i32) == signal_number(text));
+        found.ok_or_else(|| {
+            Error::invalid(
+                format!("the signal \"{text:.50}\" cannot be sent"),
+                "Give HUP, INT, QUIT, KILL, USR1, USR2 or TERM.",
+            )
+        })
+    }
 }

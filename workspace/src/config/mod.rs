@@ -21,6 +21,7 @@ mod resources;
 mod secret;
 mod secret_value;
 mod security;
+mod signal_names;
 mod supervision;
 mod text_file;
 mod units;
@@ -40,7 +41,8 @@ pub(crate) use self::macros::{from_string, setters};
 pub(crate) use self::merge::{Overlay, overlay};
 pub use self::name::{checked_name, guest_path, is_reserved};
 pub use self::network_options::{
-    NetworkMode, Networking, check_connectivity, forward, listener, name_server, parsed, repeated,
+    NetworkMode, Networking, check_connectivity, check_forwards, forward, listener, name_server, parsed,
+    repeated,
 };
 pub use self::network_settings::{Connectivity, Listener, SecretSource, StoredSecret};
 pub use self::os_text::Text;
@@ -52,6 +54,7 @@ pub use self::resources::{
 };
 pub use self::secret::{MAX_SECRETS, Secret, Secrets, parse_secret_source};
 pub use self::security::{PROJECT, Safeguards, Security, SecurityOptions, current_folder, current_project};
+pub use self::signal_names::signal_number;
 pub use self::supervision::{Health, HealthOption, Probe, Restart};
 pub use self::text_file::read_text;
 pub use self::units::{check_count, parse_cpus, parse_mib, parse_pair};

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::macros::from_string;
 use super::network_settings::{Connectivity, Listener};
 use super::secret::Secrets;
+use super::units::check_count;
 use super::{Egress, overlay};
 use crate::error::Cannot;
 use crate::{Error, Result};
@@ -196,6 +197,21 @@ impl Networking {
 pub fn check_connectivity(given: &Connectivity) -> Result<()> {
     match conflict_in(given) {
         Some((fault, remedy)) => Err(Error::invalid(fault, remedy)),
+        None => check_forwards(&given.forwards),
+    }
+}
+
+/// Fails if these ports cannot all be published at once.
+pub fn check_forwards(forwards: &[Forward]) -> Result<()> {
+    check_count("published ports", forwards.len(), MAX_FORWARDS)?;
+    let fixed = || forwards.iter().filter(|forward| forward.host.port() != 0);
+    let describe = |forward: &Forward| format!("the {} port {}", forward.protocol(), forward.host);
+    if let Some(wildcard) = fixed().find(|wildcard| fixed().any(|other| covers(wildcard, other))) {
+        let message = format!("{} overlaps another that is published", describe(wildcard));
+        return Err(Error::invalid(message, "Remove one of them."));
+    }
+    match repeated(fixed().map(describe)) {
+        Some(port) => Err(Error::invalid(format!("{port} is given twice"), "Change one of them.")),
         None => Ok(()),
     }
 }
@@ -203,7 +219,7 @@ pub fn check_connectivity(given: &Connectivity) -> Result<()> {
 /// The message and remedy for the first conflict or exceeded limit.
 fn conflict_in(given: &Connectivity) -> Option<(String, &'static str)> {
     let needs_network = [
-        ("--publish", !given.forwards.is_empty()),
+        ("a UDP port", given.forwards.iter().any(|forward| forward.is_udp)),
         ("--dns", !given.dns.is_empty()),
         ("an egress rule", !(given.rules.allow.is_empty() && given.rules.deny.is_empty())),
         ("--secret-host", given.secrets.iter().any(|secret| !secret.hosts.is_empty())),
@@ -223,31 +239,16 @@ fn conflict_in(given: &Connectivity) -> Option<(String, &'static str)> {
         ));
     }
 
-    let exceeds_limits = given.forwards.len() > MAX_FORWARDS
-        || given.listeners.len().max(given.dns.len()) > MAX_LISTENERS
+    let exceeds_limits = given.listeners.len().max(given.dns.len()) > MAX_LISTENERS
         || given.authorities.len() as u64 > MAX_AUTHORITIES_KIB << 10;
     if exceeds_limits {
-        let limits = format!(
-            "{MAX_FORWARDS} of --publish, {MAX_LISTENERS} of --vsock or --dns, and {MAX_AUTHORITIES_KIB} KiB of --ca-cert"
-        );
+        let limits =
+            format!("{MAX_LISTENERS} of --vsock or --dns, and {MAX_AUTHORITIES_KIB} KiB of --ca-cert");
         return Some((format!("the limits are {limits}"), "Give fewer."));
     }
 
-    for wildcard in &given.forwards {
-        if given.forwards.iter().any(|other| covers(wildcard, other)) {
-            let fault = format!(
-                "the {} port {} overlaps another that is published",
-                wildcard.protocol(),
-                wildcard.host
-            );
-            return Some((fault, "Remove one of them."));
-        }
-    }
-
-    let published =
-        given.forwards.iter().map(|forward| format!("the {} port {}", forward.protocol(), forward.host));
     let vsock = given.vsock_ports().map(|listener| format!("the vsock port {}", listener.port));
-    let port = repeated(published.chain(vsock))?;
+    let port = repeated(vsock)?;
     Some((format!("{port} is given twice"), "Change one of them."))
 }
 

@@ -58,6 +58,9 @@ pub struct StoredVolume {
     /// Whether `source` is a single file. It is then copied as a folder that holds only that file.
     #[serde(default)]
     pub is_file: bool,
+    /// Whether it came with an import that was not allowed its source. `source` is then only a name.
+    #[serde(default)]
+    pub is_detached: bool,
 }
 
 impl StoredVolume {
@@ -225,6 +228,7 @@ impl Volume {
             exclude,
             include,
             is_file,
+            is_detached: false,
         })
     }
 }

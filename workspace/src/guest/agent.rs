@@ -4,6 +4,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use protocol::Feature;
 use protocol::agent::{AgentRequest, Answer, Cause, Failure};
 use protocol::frame::{self, Receiver};
 use serde::de::DeserializeOwned;
@@ -30,15 +31,7 @@ impl Agent<'_> {
 
     /// Starts a request, and returns its connection, which has no limit on reads.
     pub fn send(&self, request: &AgentRequest) -> Result<UnixStream> {
-        if let Some(feature) = request.required_feature()
-            && !self.0.features()?.has(feature)
-        {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                format!("the guest's init is from an earlier release, and cannot {}", feature.describe()),
-                "Halt the workspace and start it again, which gives it this release's init.",
-            ));
-        }
+        request.required_feature().map_or(Ok(()), |feature| self.require(feature))?;
 
         let socket = self.0.open(protocol::AGENT_PORT)?;
         let sent = socket.set_write_timeout(Some(AGENT_TIMEOUT)).and_then(|()| frame::send(&socket, request));
@@ -49,6 +42,17 @@ impl Agent<'_> {
                 Err(self.connection_error(&error))
             }
         }
+    }
+
+    pub fn require(&self, feature: Feature) -> Result<()> {
+        if self.0.features()?.has(feature) {
+            return Ok(());
+        }
+        Err(Error::new(
+            ErrorKind::Unsupported,
+            format!("the guest's init is from an earlier release, and cannot {}", feature.describe()),
+            "Halt the workspace and start it again, which gives it this release's init.",
+        ))
     }
 
     pub fn answer<T: DeserializeOwned>(&self, frames: &mut Receiver<TimedReader>) -> Result<T> {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use protocol::exec::{Command, Event, FullDisk, Input, Outcome, STDIN_WINDOW};
 use protocol::frame::{self, CHUNK, Frame, Receiver};
+use protocol::job::JobId;
 
 use super::timed_reader::TimedReader;
 use crate::config::{Signal, Stream, TerminalSize};
@@ -113,6 +114,7 @@ pub struct Ending {
     pub outcome: Outcome,
     pub oom_killed: bool,
     pub full_disk: Option<FullDisk>,
+    pub job: Option<JobId>,
 }
 
 impl Connection {
@@ -138,6 +140,7 @@ impl Connection {
                         outcome: Outcome::TimedOut,
                         oom_killed: false,
                         full_disk: None,
+                        job: None,
                     }));
                 }
                 frame => frame?.ok_or(ErrorKind::UnexpectedEof)?,
@@ -146,8 +149,8 @@ impl Connection {
                 Frame::Data(frame::Stream::Stdout) => return Ok(Step::Wrote(Stream::Stdout)),
                 Frame::Data(frame::Stream::Stderr) => return Ok(Step::Wrote(Stream::Stderr)),
                 Frame::Data(frame::Stream::Stdin) => return Err(ErrorKind::InvalidData.into()),
-                Frame::Message(Event::Ended { outcome, oom_killed, full_disk }) => {
-                    return Ok(Step::Ended(Ending { outcome, oom_killed, full_disk }));
+                Frame::Message(Event::Ended { outcome, oom_killed, full_disk, job }) => {
+                    return Ok(Step::Ended(Ending { outcome, oom_killed, full_disk, job }));
                 }
                 Frame::Message(Event::StdinTaken(len)) => {
                     self.change_window(|window| window.map(|room| (room + len as usize).min(STDIN_WINDOW)));

@@ -14,6 +14,8 @@ use crate::{Error, ErrorKind, Result};
 pub struct Exit {
     /// How it ended.
     pub status: ExitStatus,
+    /// The ID of its [job](crate::Workspace::job), if it was started [detached](crate::Exec::detach).
+    pub job: Option<String>,
     /// Whether the guest's OOM killer killed the command, or a descendant.
     pub oom_killed: bool,
     /// One of the guest's disks that was full, if the command failed.
@@ -57,6 +59,21 @@ impl ExitStatus {
             Self::NotExecutable(_) => 126,
             Self::NotFound(_) => 127,
         }
+    }
+
+    /// Its name in JSON.
+    pub(crate) fn name(&self) -> &'static str {
+        match self {
+            Self::Exited(_) => "exited",
+            Self::Signaled(_) => "signaled",
+            Self::TimedOut => "timed_out",
+            Self::Detached => "detached",
+            Self::NotFound(_) | Self::NotExecutable(_) => "failed_to_start",
+        }
+    }
+
+    pub(crate) fn signal(&self) -> Option<u8> {
+        if let Self::Signaled(signal) = self { Some(*signal) } else { None }
     }
 
     /// Why the command never ran, if it did not.

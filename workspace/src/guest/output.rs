@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::exit::{Exit, ExitStatus};
+use super::exit::Exit;
 use crate::state::{Decision, FullDisk};
 
 /// A finished command with what it printed. It serialises as `microagent exec --json` prints it.
@@ -69,6 +69,8 @@ pub struct ExitDocument {
 struct ExecDocument {
     #[serde(flatten)]
     ending: ExitDocument,
+    /// The job's ID, if it was started detached.
+    id: Option<String>,
     completed_at: String,
     stdout: String,
     stderr: String,
@@ -78,17 +80,10 @@ struct ExecDocument {
 
 impl ExitDocument {
     pub fn of(exit: &Exit, stdout: &Captured, stderr: &Captured) -> Self {
-        let (status, signal) = match exit.status {
-            ExitStatus::Exited(_) => ("exited", None),
-            ExitStatus::Signaled(signal) => ("signaled", Some(signal)),
-            ExitStatus::TimedOut => ("timed_out", None),
-            ExitStatus::Detached => ("detached", None),
-            ExitStatus::NotFound(_) | ExitStatus::NotExecutable(_) => ("failed_to_start", None),
-        };
         Self {
-            status,
+            status: exit.status.name(),
             exit_code: exit.status.code(),
-            signal,
+            signal: exit.status.signal(),
             oom_killed: exit.oom_killed,
             full_disk: exit.full_disk.clone(),
             error: exit.status.start_failure().map(Into::into),
@@ -103,6 +98,7 @@ impl From<ExecOutput> for ExecDocument {
     fn from(ExecOutput { exit, stdout, stderr }: ExecOutput) -> Self {
         Self {
             ending: ExitDocument::of(&exit, &stdout, &stderr),
+            id: exit.job,
             completed_at: timestamp(exit.completed_at),
             stdout: BASE64_STANDARD.encode(stdout.bytes),
             stderr: BASE64_STANDARD.encode(stderr.bytes),

@@ -150,12 +150,13 @@ impl Process {
     }
 
     fn build_exit(&mut self, ending: Ending, completed_at: SystemTime) -> Result<Exit> {
-        let Ending { outcome, oom_killed, full_disk } = ending;
+        let Ending { outcome, oom_killed, full_disk, job } = ending;
         let status = ExitStatus::of(outcome)?;
         let full_disk = full_disk.map(FullDisk::of);
         log::debug!("the command ended with status {}", status.code());
         let denials = self.denials.take().map(DenialWatch::finish).unwrap_or_default();
-        Ok(Exit { status, oom_killed, full_disk, denials, started_at: self.started_at, completed_at })
+        let job = job.map(super::jobs::format_id);
+        Ok(Exit { status, job, oom_killed, full_disk, denials, started_at: self.started_at, completed_at })
     }
 
     /// Explains a failed connection: either the command was cancelled, or the guest gives the reason.

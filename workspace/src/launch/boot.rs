@@ -16,8 +16,8 @@ use crate::error::Cannot;
 use crate::guest::{IMAGE_SERIAL, WRITABLE_SERIAL, init_sha256};
 use crate::state::{Definition, DiskStack, Record, WorkspaceDir, bundle_name, volume_serial};
 use crate::vm::{
-    BootRecord, BootTimes, Disk, Hypervisor, Launch, Lifetime, Origin, SecretValues, SelectedBackend,
-    SupervisorHandle,
+    BootRecord, BootTimes, Disk, Handover, Hypervisor, Launch, Lifetime, Origin, SelectedBackend,
+    SupervisorHandle, cannot_suspend_emulated,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -39,8 +39,8 @@ pub struct Boot {
     pub resources: Resources,
     /// The folder of the saved memory to restore.
     pub memory: Option<PathBuf>,
-    /// Values that a fork inherits, and so are not read again.
-    pub secrets: SecretValues,
+    /// The secrets and the bound ports that a fork's parent or a waker passes on, and so are not got again.
+    pub inherited: Handover,
     /// Whether it was asked not to start warm.
     pub is_cold: bool,
     /// Whether the writable disk has just been formatted, and nothing has written to it.
@@ -86,12 +86,27 @@ impl SelectedBackend {
         }
         Ok(())
     }
+
+    /// Fails if the workspace should be suspended when it is idle, and never could be.
+    pub fn check_idle_suspend(&self, definition: &Definition) -> Result<()> {
+        let remedy = "Leave out --idle-suspend, or give it as 0.";
+        if definition.idle_suspend.is_none_or(|time| time.is_zero()) {
+            Ok(())
+        } else if matches!(self, Self::Emulated(_)) {
+            Err(Error::new(ErrorKind::Unsupported, cannot_suspend_emulated(), remedy))
+        } else if definition.connectivity.delivers_secrets() {
+            let message = "--idle-suspend would write the secrets of --secret-deliver to the host's disk";
+            Err(Error::new(ErrorKind::Conflict, message, remedy))
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl Boot {
     /// Returns once the guest can run commands. `owner` gives the lock on the folder.
     pub fn launch(
-        self,
+        mut self,
         context: &Context,
         owner: impl FnOnce() -> Result<File>,
         purpose: Purpose,
@@ -102,7 +117,7 @@ impl Boot {
         let is_maintenance = matches!(purpose, Purpose::Maintenance);
         let (lifetime, boot_record) = match &purpose {
             Purpose::Work { lifetime, identity, detail, .. } => {
-                (*lifetime, Some(self.boot_record(identity, detail)))
+                (*lifetime, Some(self.boot_record(context, identity, detail)))
             }
             Purpose::Setup | Purpose::Maintenance => (Lifetime::Attached, None),
         };
@@ -115,6 +130,9 @@ impl Boot {
             definition.volumes.len(),
         );
         self.selected.check_volumes(definition.volumes.len())?;
+        if lifetime == Lifetime::Detached {
+            self.selected.check_idle_suspend(definition)?;
+        }
         let slot = if is_maintenance {
             None
         } else {
@@ -139,10 +157,14 @@ impl Boot {
 
         let connectivity = if is_maintenance { &Connectivity::none() } else { &definition.connectivity };
         let mut network_setup =
-            connectivity.set_up(folder, &mut configuration, &self.secrets, &*context.progress)?;
+            connectivity.set_up(folder, &mut configuration, &self.inherited.secrets, &*context.progress)?;
         network_setup.withheld = definition.connectivity.source_variables();
-        if matches!(purpose, Purpose::Setup) {
-            network_setup.forwards.clear();
+        if boot_record.is_some() {
+            let mut bound = std::mem::take(&mut self.inherited.ports);
+            for port in folder.ports(definition)? {
+                let socket = bound.extract_if(.., |(held, _)| *held == port).next();
+                network_setup.ports.push((port, socket.map(|(_, socket)| socket)));
+            }
         }
 
         let writable_disks = self.open_disks(&purpose, &mut configuration, &*context.progress)?;
@@ -191,7 +213,7 @@ impl Boot {
     }
 
     /// Saved memory holds the kernel, the init and the secrets that it was saved with.
-    fn boot_record(&self, identity: &Identity, detail: &str) -> BootRecord {
+    fn boot_record(&self, context: &Context, identity: &Identity, detail: &str) -> BootRecord {
         let mut record = self.record.clone();
         record.holds_secrets &= self.memory.is_some();
         let (kernel_sha256, init_sha256) = match self.memory {
@@ -206,6 +228,9 @@ impl Boot {
             kernel_sha256,
             init_sha256,
             ttl: self.definition.ttl,
+            idle_suspend: self.definition.idle_suspend.filter(|time| !time.is_zero()),
+            capacity: context.capacity,
+            trash: self.definition.removes_itself.then(|| context.state.scratch_path().into()),
         }
     }
 

@@ -17,8 +17,8 @@ use crate::error::Cannot;
 use crate::guest::init_sha256;
 use crate::spec::Plan;
 use crate::state::{Base, Definition, Event, Journal, Record, State, WorkspaceDir, hash_if_changed};
-use crate::sync::{Mount, copy_to_disk};
-use crate::vm::SecretValues;
+use crate::sync::{CopyRules, copy_to_disk};
+use crate::vm::Handover;
 use crate::{Error, ErrorKind, Result};
 
 /// A workspace that has been laid out under `runs/`. If it is dropped, it is removed.
@@ -106,6 +106,7 @@ impl Context {
         self.check_not_cancelled()?;
 
         let definition = plan.define(base, base_sha256, &image_config, is_run)?;
+        selected.check_idle_suspend(&definition)?;
         if definition.kernel.is_none() {
             self.kernels().upgrade_if_outdated();
         }
@@ -134,7 +135,7 @@ impl Context {
             base: file,
             resources: plan.resources,
             memory: None,
-            secrets: SecretValues::new(),
+            inherited: Handover::default(),
             is_cold: plan.spec.cold,
             has_blank_disk: false,
         };
@@ -161,22 +162,18 @@ impl Context {
         Ok(())
     }
 
-    fn copy_folders(&self, plan: &Plan, definition: &Definition, folder: &WorkspaceDir) -> Result<()> {
+    /// The rules for copying a workspace's folders in, and for pushing their changes.
+    pub fn copy_in_rules(&self, definition: &Definition) -> Result<CopyRules> {
         let private =
             self.policy.limits().into_iter().flat_map(|limits| &limits.paths.private).map(PathBuf::as_path);
-        let withheld: Vec<_> =
-            plan.connectivity.source_files().chain(private).chain([self.state.path()]).collect();
+        CopyRules::new(definition, private.chain([self.state.path()]))
+    }
 
-        let extras = definition.extras.for_init(&plan.volumes)?;
-        let in_memory = extras.tmpfs.into_iter().map(|tmpfs| (tmpfs.mountpoint, false));
-        let on_disks = plan.volumes.iter().map(|volume| (volume.mountpoint.clone(), volume.is_file));
-        let mounts: Vec<_> = on_disks
-            .chain(in_memory)
-            .map(|(point, is_file)| Mount { point: point.into(), is_file })
-            .collect();
+    fn copy_folders(&self, plan: &Plan, definition: &Definition, folder: &WorkspaceDir) -> Result<()> {
+        let rules = self.copy_in_rules(definition)?;
         for volume in plan.volumes.iter().enumerate().filter(|(_, volume)| volume.kind == VolumeKind::Folder)
         {
-            copy_to_disk(volume, &mounts, folder, plan.resources.disk_mib, &withheld, &*self.progress)?;
+            copy_to_disk(volume, &rules, folder, plan.resources.disk_mib, &*self.progress)?;
         }
         Ok(())
     }

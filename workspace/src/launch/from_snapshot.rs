@@ -13,7 +13,7 @@ use crate::error::COLD_BOOT_REMEDY;
 use crate::guest::init_sha256;
 use crate::spec::Plan;
 use crate::state::{Base, Event, Manifest, Record, SavedMachine, State, WorkspaceDir, share_baselines};
-use crate::vm::{SecretValues, SelectedBackend, open_idle_disk};
+use crate::vm::{Handover, SelectedBackend, open_idle_disk};
 use crate::{Error, ErrorKind, Result};
 
 impl Context {
@@ -127,7 +127,7 @@ impl Context {
             base,
             resources,
             memory,
-            secrets: SecretValues::new(),
+            inherited: Handover::default(),
             is_cold: plan.spec.cold,
             has_blank_disk: false,
         };

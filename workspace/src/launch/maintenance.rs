@@ -15,7 +15,7 @@ use crate::error::Cannot;
 use crate::guest::Guest;
 use crate::state::{Definition, DiskStack, Journal, State, WorkspaceDir, bundle_name};
 use crate::sync::{find_unsynced, has_writable_folder, refuse_if_unsynced};
-use crate::vm::{SecretValues, StopRequest};
+use crate::vm::{Handover, StopRequest};
 use crate::{Error, ErrorKind, Result};
 
 /// The disks that a maintenance VM boots.
@@ -114,7 +114,7 @@ impl Context {
             base,
             resources,
             memory: None,
-            secrets: SecretValues::new(),
+            inherited: Handover::default(),
             is_cold: false,
             has_blank_disk: false,
         };

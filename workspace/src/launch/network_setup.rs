@@ -46,8 +46,7 @@ impl Connectivity {
         for secret in &self.secrets {
             let value = match known.iter().find(|(name, _)| *name == secret.name) {
                 Some((_, value)) => value.clone(),
-                None if secret.placeholder.is_some() => secret.read_line()?.into(),
-                None => secret.read()?,
+                None => secret.read_for_use()?,
             };
             match secret.placeholder.clone() {
                 Some(placeholder) => intercepted.push(secrets::Secret {
@@ -81,7 +80,7 @@ impl Connectivity {
         Ok(NetworkSetup {
             gateway: guest.network.map(|_| Settings { dns: self.dns.clone(), interception }),
             rules: self.rules.clone(),
-            forwards: self.forwards.clone(),
+            ports: Vec::new(),
             listeners: self.vsock_ports().cloned().collect(),
             secrets: values,
             withheld: Vec::new(),

@@ -9,7 +9,7 @@ use crate::config::Caller;
 use crate::error::Cannot;
 use crate::spec::Start;
 use crate::state::{Definition, Journal, WorkspaceDir};
-use crate::vm::{Lifetime, SecretValues};
+use crate::vm::{Handover, Lifetime, take_over_from_waker};
 use crate::{Error, Result};
 
 impl Context {
@@ -24,10 +24,15 @@ impl Context {
         folder.quarantine().check_allows("start")?;
         let mut record = Journal::open(folder)?.record;
         let mut definition = folder.definition()?;
-        if start.no_command {
+        let wakes = record.suspension.filter(|_| !start.cold && start.from_snapshot.is_none());
+        if let Some(suspension) = wakes {
+            (definition.ttl, definition.idle_suspend) = (suspension.ttl, suspension.idle_suspend);
+        }
+        if start.no_command || wakes.is_some_and(|suspension| !suspension.runs_workload) {
             definition.workload = None;
         }
         definition.ttl = start.ttl.map(|time| time.0).or(definition.ttl);
+        definition.idle_suspend = start.idle_suspend.map(|time| time.0).or(definition.idle_suspend);
 
         let selected = self.select_backend()?;
         let identity = caller.identify(folder.name(), &definition.creator, selected.backend())?;
@@ -59,6 +64,14 @@ impl Context {
         }
 
         // Nothing has changed until here.
+        let inherited = if wakes.is_some() {
+            take_over_from_waker(folder)
+        } else {
+            let mut journal = Journal { folder: folder.clone(), record };
+            journal.discard_suspension(&identity, &caller.detail("its saved memory was discarded"))?;
+            record = journal.record;
+            Handover::default()
+        };
         let _frozen = folder.disks().hold_frozen_files()?;
         let is_rollback = rollback.is_some();
         let boot = || {
@@ -67,6 +80,7 @@ impl Context {
                     let tag = rollback.apply(folder, &definition, &mut record)?;
                     format!("it was started from the snapshot {tag}")
                 }
+                None if wakes.is_some() => "it was woken".into(),
                 None => "it was started".into(),
             };
             // Asking for a size always fills the disk, even if an earlier attempt was given up.
@@ -83,7 +97,7 @@ impl Context {
                 base,
                 resources,
                 memory,
-                secrets: SecretValues::new(),
+                inherited,
                 is_cold: start.cold,
                 has_blank_disk: false,
             };

@@ -114,7 +114,7 @@ impl OperatorLimits {
         if let Some(path) = &definition.trace_devices {
             self.paths.check(path, Access::Write)?;
         }
-        for volume in &definition.volumes {
+        for volume in definition.volumes.iter().filter(|volume| !volume.is_detached) {
             self.check_volume(&volume.source, volume.kind, volume.read_only)?;
         }
 

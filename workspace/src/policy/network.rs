@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use net::relay::{Target, is_own};
+use net::relay::{Forward, Target, is_own};
 use net::rules::{Claim, Destination, Name, Reserved, Rules, Verdict};
 
 use super::bounds::Bounds;
@@ -51,21 +51,7 @@ impl NetworkLimits {
             return Err(denied_private(rule));
         }
 
-        for host in connectivity.forwards.iter().map(|forward| forward.host) {
-            let to = Destination {
-                address: Some(host.ip()),
-                port: host.port(),
-                reserved: None,
-                names: vec![],
-                is_unchecked: false,
-            };
-            if !allows(&self.publish, &to) {
-                return Err(denied(
-                    format_args!("publishing {host}"),
-                    format_args!("--allow-publish {host}"),
-                ));
-            }
-        }
+        connectivity.forwards.iter().try_for_each(|forward| self.check_published(forward))?;
 
         if let Some(server) =
             connectivity.dns.iter().find(|at| !self.allows_address(None, at.ip(), at.port()))
@@ -78,6 +64,21 @@ impl NetworkLimits {
             Target::Tcp(host, port) if self.allows_unresolved(host, *port) => Ok(()),
             target => Err(denied_private(target)),
         })
+    }
+
+    pub fn check_published(&self, &Forward { host, .. }: &Forward) -> Result<()> {
+        let to = Destination {
+            address: Some(host.ip()),
+            port: host.port(),
+            reserved: None,
+            names: vec![],
+            is_unchecked: false,
+        };
+        if allows(&self.publish, &to) {
+            return Ok(());
+        }
+        let needed = if host.port() == 0 { host.ip().to_string() } else { host.to_string() };
+        Err(denied(format_args!("publishing {host}"), format_args!("--allow-publish {needed}")))
     }
 
     fn allows_address(&self, name: Option<Name>, address: IpAddr, port: u16) -> bool {

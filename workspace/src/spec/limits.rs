@@ -8,7 +8,7 @@ use super::snapshot::NewSnapshot;
 use super::start::Start;
 use crate::config::{Environment, Exec, MAX_SECRETS, Secret, Secrets, check_count};
 use crate::policy::{Access, Grant, OperatorLimits, Policy, denied};
-use crate::sync::SyncOptions;
+use crate::sync::{PushOptions, SyncOptions};
 use crate::{Error, ErrorKind, Result};
 
 impl Environment {
@@ -43,15 +43,17 @@ impl Exec {
     }
 }
 
-// These take nothing from the host that a spec does not, but for the paths of a sync, which are inside folders that
+// These take nothing from the host that a spec does not, but for the paths of a sync or a push, which are inside folders that
 // were checked. Every field is named, so a new one does not compile until someone has decided about it here.
 #[rustfmt::skip]
 const _: () = {
     let _ = |Start {
         profile: _, memory: _, cpus: _, size_mib: _, ttl: _, from_snapshot: _, cold: _, force: _, no_command: _,
+        idle_suspend: _,
     }| {};
     let _ = |NewSnapshot { tag: _, include_secrets: _ }| {};
-    let _ = |SyncOptions { paths: _, dry_run: _, expect: _, allow_branch_change: _ }| {};
+    let _ = |SyncOptions { paths: _, dry_run: _, expect: _, allow_branch_change: _, commits: _, winner: _ }| {};
+    let _ = |PushOptions { paths: _, dry_run: _, allow_branch_change: _, winner: _ }| {};
 };
 
 impl Spec {

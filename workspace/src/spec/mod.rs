@@ -30,7 +30,7 @@ use crate::policy::Access;
 pub use self::build::BuildPlan;
 pub use self::file::name_in_file;
 pub use self::inherit::Fork;
-pub use self::plan::{Plan, PlanContext, PlanKind, both};
+pub use self::plan::{Plan, PlanContext, PlanKind, both, check_labels};
 pub use self::snapshot::NewSnapshot;
 pub use self::start::Start;
 
@@ -140,6 +140,10 @@ pub struct Spec {
     /// Halt it this long after each start, as 30 (seconds) or 5m
     #[arg(long, value_name = "TIME")]
     pub(crate) ttl: Option<Time>,
+
+    /// Suspend it after this long with no command, connection or CPU use; the next use wakes it
+    #[arg(long, value_name = "TIME")]
+    pub(crate) idle_suspend: Option<Time>,
 
     /// The signal that asks processes to end at a halt, as SIGINT or 2 [default: the image's, or SIGTERM]
     #[arg(long, value_name = "SIGNAL")]
@@ -260,6 +264,7 @@ overlay!(Spec {
     restart,
     health,
     ttl,
+    idle_suspend,
     stop_signal,
     volume,
     exclude,
@@ -310,7 +315,7 @@ impl Spec {
             cold: _, pull: _, name: _, label: _, setup: _, exec: _, service: _, image_command: _, shell: _,
             entrypoint: _, entrypoint_is_line: _, user: _, workdir: _, hostname: _, restart: _, health: _, ttl: _,
             exclude: _, include: _, artifact: _, profile: _, memory: _, cpus: _, size_mib: _, keep: _,
-            stop_signal: _, docker: _,
+            stop_signal: _, docker: _, idle_suspend: _,
             extras: Extras { add_host: _, tmpfs: _, shm_size: _ },
             caller: Caller { id: _, role: _, purpose: _, correlation_id: _, reason: _ },
         } = self;
@@ -366,6 +371,8 @@ impl Spec {
         health => health: Health;
         /// Halts it this long after each start.
         ttl => ttl: Duration;
+        /// [Suspends](crate::Workspace::suspend) it after this long with no command, connection or CPU use.
+        idle_suspend => idle_suspend: Duration;
         /// For a run: copies its declared outputs into this folder, however the command ends.
         artifacts_dir => artifacts_dir: impl Into<PathBuf>;
         /// Runs commands as `USER[:GROUP]`, by name or number.

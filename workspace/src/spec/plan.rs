@@ -9,17 +9,16 @@ use base::text::random_id;
 use base::{Digest, Progress};
 use rootfs::{ImageRef, RunConfig};
 
-use super::command::signal_number;
 use super::volumes::checked_volumes;
 use super::{BuildPlan, Spec};
 use crate::config::{
     Connectivity, PlacedFile, Resources, Restart, Safeguards, SecretSource, Signal, StoredVolume, Text,
     Variables, Volume, check_count, check_ext4, check_sizes, checked_name, guest_path, read_text,
-    regular_file, repeated, resize,
+    regular_file, repeated, resize, signal_number,
 };
 use crate::error::Cannot;
 use crate::policy::Policy;
-use crate::state::{Base, Definition, StateDir};
+use crate::state::{Base, Definition, StateDir, WorkloadStreams};
 use crate::vm::check_device;
 use crate::{Error, Result};
 
@@ -76,6 +75,8 @@ pub struct Plan {
     pub volumes: Vec<StoredVolume>,
     pub artifacts: BTreeMap<String, String>,
     pub connectivity: Connectivity,
+    /// The words and the streams of a detached run, which become the workspace's own command.
+    pub detached: Option<(Vec<OsString>, WorkloadStreams)>,
     pub(crate) variables: Variables,
     safeguards: Safeguards,
     stop_signal: Option<i32>,
@@ -142,6 +143,7 @@ impl Plan {
             volumes,
             artifacts: spec.artifact.iter().cloned().collect(),
             connectivity,
+            detached: None,
             variables,
             safeguards,
             stop_signal: spec.stop_signal.as_deref().map(stop_signal).transpose()?,
@@ -190,7 +192,14 @@ impl Plan {
             workdir: absolute_in_guest(&image.working_dir),
             // As in Docker, an image's signal that means nothing is SIGTERM.
             stop_signal: signal_number(&image.stop_signal).unwrap_or(Signal::Terminate as i32),
-            workload: if is_run { None } else { spec.workload(image)? },
+            workload: match &self.detached {
+                Some((words, _)) => Some(spec.argv(image, words, spec.shell_or_default())?),
+                None if is_run => None,
+                None => spec.workload(image)?,
+            },
+            workload_streams: self.detached.as_ref().map(|(_, streams)| *streams).unwrap_or_default(),
+            removes_itself: false,
+            idle_suspend: None,
             restart: Restart::default(),
             health: None,
             ttl: None,
@@ -210,7 +219,8 @@ impl Plan {
     /// Lays the spec's options over a definition that comes from an image, or from a snapshot's workspace.
     pub(super) fn apply_options(&self, definition: &mut Definition) {
         let spec = &self.spec;
-        // These two are never inherited.
+        // These three are never inherited.
+        definition.removes_itself = self.detached.is_some() && spec.keep == Some(false);
         definition.hostname = spec.hostname.clone();
         definition.trace_devices = spec.trace_devices.clone();
 
@@ -238,6 +248,9 @@ impl Plan {
         }
         if let Some(ttl) = spec.ttl {
             definition.ttl = Some(ttl.0);
+        }
+        if let Some(time) = spec.idle_suspend {
+            definition.idle_suspend = Some(time.0);
         }
     }
 }
@@ -294,7 +307,7 @@ impl Spec {
     }
 }
 
-fn check_labels(labels: &[(String, String)]) -> Result<()> {
+pub fn check_labels(labels: &[(String, String)]) -> Result<()> {
     let is_bad = |(key, value): &(String, String)| {
         key.is_empty() || key.contains('=') || key.len() + value.len() > MAX_LABEL_LEN
     };

@@ -34,6 +34,10 @@ pub struct Start {
     #[arg(long, value_name = "TIME")]
     pub(crate) ttl: Option<Time>,
 
+    /// Suspend it when it has been idle this long; 0 is never [default: the workspace's]
+    #[arg(long, value_name = "TIME")]
+    pub(crate) idle_suspend: Option<Time>,
+
     /// Go back to this snapshot, in place of what its disks hold now
     #[arg(long, value_name = "TAG")]
     pub(crate) from_snapshot: Option<String>,
@@ -63,6 +67,8 @@ impl Start {
         disk_mib => size_mib: u32;
         /// Halts it after this long. Zero is never.
         ttl => ttl: Duration;
+        /// Suspends it when it has been idle this long. Zero is never.
+        idle_suspend => idle_suspend: Duration;
         /// Goes back to the snapshot with this tag, in place of what its disks hold now.
         snapshot => from_snapshot: impl Into<String>;
     }

@@ -7,8 +7,8 @@ use super::definition::Definition;
 use super::disks::{link, volume_serial};
 use crate::Result;
 
-pub fn baseline_names(index: usize) -> [String; 3] {
-    ["json", "synced", "bundled"].map(|kind| format!("{}.{kind}", volume_serial(index)))
+pub fn baseline_names(index: usize) -> [String; 4] {
+    ["json", "synced", "bundled", "log"].map(|kind| format!("{}.{kind}", volume_serial(index)))
 }
 
 /// Hard-links the baselines in `from` into `to`, and removes those that `from` lacks. Call it wherever disks

@@ -2,13 +2,14 @@
 //! sizes are formatted once, under `blanks/`, and then copied.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
 use protocol::control::{UPPER_DIR, WORK_DIR};
 use rustix::fs::{SeekFrom, seek};
 
+use super::sparse::copy_sparse;
 use super::state_dir::StateDir;
 use crate::Result;
 use crate::config::Profile;
@@ -56,47 +57,4 @@ fn cache_blank(disk: &File, temp_path: &Path, blank: &Path) -> io::Result<()> {
         fs::create_dir_all(parent)?;
     }
     fs::rename(temp_path, blank)
-}
-
-/// Copies `source` to a new file, preserving holes. Where the filesystem can, the kernel shares the data instead.
-pub fn copy_sparse(source: &File, path: &Path) -> io::Result<()> {
-    let mut copy = File::create_new(path)?;
-    copy.set_len(source.metadata()?.len())?;
-
-    let mut offset = 0;
-    loop {
-        let start = match seek(source, SeekFrom::Data(offset)) {
-            Err(rustix::io::Errno::NXIO) => return Ok(()),
-            found => found?,
-        };
-        offset = seek(source, SeekFrom::Hole(start))?;
-        seek(source, SeekFrom::Start(start))?;
-        seek(&copy, SeekFrom::Start(start))?;
-        io::copy(&mut source.take(offset - start), &mut copy)?;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_copy_is_the_same_disk_and_a_damaged_blank_is_replaced() {
-        let folder = tempfile::tempdir().unwrap();
-        let state = StateDir::open(folder.path().into()).unwrap();
-        let start = |path: &Path| {
-            let mut bytes = Vec::new();
-            File::open(path).unwrap().take(64 << 20).read_to_end(&mut bytes).map(|_| bytes).unwrap()
-        };
-        let format = |name: &str| {
-            state
-                .format_disk(&folder.path().join(name), 512)
-                .map(|()| start(&folder.path().join(name)))
-                .unwrap()
-        };
-        let (first, blank) = (format("first"), folder.path().join("blanks/512.ext4"));
-        assert!(format("copied") == first);
-        io::Write::write_all(&mut File::options().write(true).open(&blank).unwrap(), &[1; 2048]).unwrap();
-        assert!(format("again") == first && start(&blank) == first);
-    }
 }

@@ -7,13 +7,14 @@ use std::fs::{self, File};
 
 use base::ScratchFolder;
 use base::text::random_id;
+use serde::{Deserialize, Serialize};
 
 use super::state_dir::StateDir;
 use crate::config::host_memory_mib;
 use crate::error::Cannot;
 use crate::{Error, ErrorKind, Result};
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Capacity {
     pub workspaces: Option<u64>,
     pub memory_mib: Option<u64>,

@@ -57,6 +57,21 @@ pub struct Definition {
     /// Docker's daemon and its arguments, if each boot starts that.
     #[serde(default)]
     pub dockerd: Option<Vec<Text>>,
+    /// How long it may be idle before it is suspended.
+    #[serde(default)]
+    pub idle_suspend: Option<Duration>,
+    #[serde(default)]
+    pub workload_streams: WorkloadStreams,
+    /// Whether it is removed when its VM ends.
+    #[serde(default)]
+    pub removes_itself: bool,
+}
+
+/// What a workspace's own command is given. Nothing is ever written to its stdin.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct WorkloadStreams {
+    pub stdin: bool,
+    pub terminal: bool,
 }
 
 /// The read-only filesystem under the writable disk.
@@ -105,10 +120,9 @@ impl Definition {
 
     /// The folder volumes whose changes can be synced to the host, each with its index in `volumes`.
     pub fn writable_folders(&self) -> impl Iterator<Item = (usize, &StoredVolume)> {
-        self.volumes
-            .iter()
-            .enumerate()
-            .filter(|(_, volume)| volume.kind == VolumeKind::Folder && !volume.read_only)
+        self.volumes.iter().enumerate().filter(|(_, volume)| {
+            volume.kind == VolumeKind::Folder && !volume.read_only && !volume.is_detached
+        })
     }
 
     /// The argv that runs `line` in the workspace's shell.

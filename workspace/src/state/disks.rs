@@ -83,8 +83,35 @@ impl DiskStack {
         Ok(covered)
     }
 
+    /// [Seals](seal) its top file, and any other that is not sealed yet.
+    pub fn seal(&self, folder: &Path) -> Result<()> {
+        for path in self.names().map(|name| folder.join(name)) {
+            let is_new = !self.read_only && path.ends_with(self.top());
+            if is_new || path.metadata().is_ok_and(|file| file.mtime_nsec() != 0) {
+                seal(&path).cannot("freeze a disk")?;
+            }
+        }
+        Ok(())
+    }
+
+    fn new_layer_name(&self) -> String {
+        format!("{}.{:.12}.qcow2", self.base.trim_end_matches(".ext4"), random_id())
+    }
+
+    /// Moves the layer at `path` onto this stack. Its header is written anew, so it names no other file.
+    pub fn add_foreign_layer(&mut self, folder: &Path, path: &Path, len: u64) -> io::Result<()> {
+        if self.read_only || len < self.size(folder)? || len > path.metadata()?.len() {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        Layer::open(File::options().write(true).open(path)?, len)?.set_backing(self.as_backing())?;
+        let name = self.new_layer_name();
+        fs::rename(path, folder.join(&name))?;
+        self.layers.push(LayerFile { name, len });
+        Ok(())
+    }
+
     fn add_layer(&mut self, folder: &Path, len: u64) -> io::Result<Layer> {
-        let name = format!("{}.{:.12}.qcow2", self.base.trim_end_matches(".ext4"), random_id());
+        let name = self.new_layer_name();
         let layer = Layer::create(File::create_new(folder.join(&name))?, len, self.as_backing())?;
         self.layers.push(LayerFile { name, len });
         Ok(layer)
@@ -175,14 +202,7 @@ impl<'a> Freeze<'a> {
 
     /// Hard-links the frozen files into the snapshot in `folder`. They must have been flushed, and must not be written again.
     pub fn share(&self, folder: &Path) -> Result<()> {
-        for stack in &self.frozen {
-            for path in stack.names().map(|name| self.folder.path().join(name)) {
-                let is_new = !stack.read_only && path.ends_with(stack.top());
-                if is_new || path.metadata().is_ok_and(|file| file.mtime_nsec() != 0) {
-                    seal(&path).cannot("freeze a disk")?;
-                }
-            }
-        }
+        self.frozen.iter().try_for_each(|stack| stack.seal(self.folder.path()))?;
         link(self.frozen.iter().flat_map(DiskStack::names), self.folder.path(), folder)
     }
 }

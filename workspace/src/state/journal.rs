@@ -1,12 +1,13 @@
 //! A workspace's state, and the journal that records each change.
 
-use std::fs::File;
+use std::fs::{self, File};
+use std::time::Duration;
 
 use base::Digest;
 use serde::{Deserialize, Serialize};
 use vmm::confinement::Layer as Confinement;
 
-use super::{Event, Log, State, WorkspaceDir};
+use super::{Definition, Event, Log, State, WorkspaceDir};
 use crate::config::{Identity, Resources};
 use crate::error::Cannot;
 use crate::{Error, ErrorKind, Result};
@@ -36,7 +37,7 @@ pub struct Record {
     pub init_features: protocol::Features,
     /// The PIDs of the supervisor's children. They are used for statistics, and are never signalled.
     pub helpers: Vec<u32>,
-    /// Whether its first start will restore saved memory. Its disks must not change until then.
+    /// Whether its next start will restore saved memory. Its disks must not change until then.
     pub resumes: bool,
     /// Whether its memory comes from a guest that had secrets delivered.
     pub holds_secrets: bool,
@@ -45,6 +46,21 @@ pub struct Record {
     /// Whether its disks are being replaced by a snapshot's. See [`undo`](super::rollback_backup).
     #[serde(default)]
     pub is_rolling_back: bool,
+    /// Present from when it is suspended until it runs again.
+    #[serde(default)]
+    pub suspension: Option<Suspension>,
+    /// The version of the messages that its supervisor takes.
+    #[serde(default)]
+    pub supervisor_version: u32,
+}
+
+/// The settings of the boot that was suspended, with which it goes on. This is a stored format.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Suspension {
+    pub runs_workload: bool,
+    /// What is left of its time to live.
+    pub ttl: Option<Duration>,
+    pub idle_suspend: Option<Duration>,
 }
 
 impl Record {
@@ -69,11 +85,18 @@ impl Record {
             holds_secrets: false,
             confinement: Vec::new(),
             is_rolling_back: false,
+            suspension: None,
+            supervisor_version: 0,
         }
     }
 
     pub fn state(&self) -> State {
         self.event.state
+    }
+
+    /// Whether the memory that its guest has, or will go on from, may hold a secret's value.
+    pub fn memory_holds_secrets(&self, definition: &Definition) -> bool {
+        self.holds_secrets || definition.connectivity.delivers_secrets()
     }
 
     pub fn check_not_resuming(&self, verb: &str, name: &str) -> Result<()> {
@@ -126,13 +149,28 @@ impl Journal {
         let mut journal = Self { folder: folder.clone(), record: folder.record()? };
         if journal.record.state().is_live() {
             folder.socket().remove();
-            journal.record = journal.record.orphaned(folder);
+            folder.dismiss_waker();
+            journal.record = Record { suspension: None, ..journal.record.orphaned(folder) };
             journal.commit()?;
         }
         if journal.record.is_rolling_back {
             journal.record = folder.undo_rollback(journal.record)?;
         }
         Ok(journal)
+    }
+
+    /// Leaves a suspended workspace `Stopped`, without its saved memory. Its guest wrote out the disks before that
+    /// was saved. Any other workspace is left as it is.
+    pub fn discard_suspension(&mut self, identity: &Identity, detail: &str) -> Result<()> {
+        if self.record.state() != State::Suspended {
+            return Ok(());
+        }
+        let record = &mut self.record;
+        (record.resumes, record.suspension, record.ended_on_request) = (false, None, true);
+        self.advance(State::Stopped, identity, detail)?;
+        self.folder.dismiss_waker();
+        let _ = fs::remove_dir_all(self.folder.origin());
+        Ok(())
     }
 
     /// Moves to `state`, if that transition is valid. The record in memory changes even if the disk is full.

@@ -5,11 +5,14 @@
 //!
 //! The **supervisor** also holds a POSIX record lock. `F_GETLK` tests that without taking it, and returns
 //! the holder's PID, so no stored PID is ever trusted.
+//!
+//! Each **user** of its guest holds a shared `flock`. A supervisor takes that lock to suspend the guest, so an idle
+//! workspace is never suspended under a caller, and one who comes meanwhile waits and then wakes it.
 
 use std::fs::{File, TryLockError};
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::process::{Flock, FlockType, Pid, fcntl_getlk};
@@ -20,6 +23,7 @@ use crate::error::Cannot;
 use crate::{Error, ErrorKind, Result};
 
 const SUPERVISOR_LOCK: &str = "supervisor.lock";
+const IN_USE_LOCK: &str = "in-use.lock";
 
 /// How long to wait for another command, such as a copy, to unlock a stopped workspace, or for a killed
 /// supervisor to exit.
@@ -109,6 +113,34 @@ impl Locks<'_> {
             Err(error) if io::Error::kind(&error) == io::ErrorKind::NotFound => Err(self.0.absent()),
             result => result.cannot(format_args!("lock {}", self.0.path().display())),
         }
+    }
+
+    /// Marks the guest as in use until the file is dropped. Without the mark, as on a full disk, a caller only risks an
+    /// error if the guest is suspended at that moment.
+    pub fn mark_in_use(&self) -> Option<File> {
+        let lock = if self.0.is_temporary() { None } else { self.open_in_use_lock() }?;
+        let _ = lock.set_modified(SystemTime::now());
+        // A quarantine can stop a suspension for good, and the caller should hear of that at once.
+        let is_settled = |timeout| lock_within(&lock, true, timeout).unwrap_or(true);
+        let started = Instant::now();
+        while !is_settled(RETRY_INTERVAL) && !self.0.quarantine().is_set() && started.elapsed() < LOCK_TIMEOUT
+        {
+        }
+        Some(lock)
+    }
+
+    /// When the guest was last marked as in use.
+    pub fn last_use(&self) -> Option<SystemTime> {
+        self.0.path().join(IN_USE_LOCK).metadata().and_then(|lock| lock.modified()).ok()
+    }
+
+    /// Makes new users wait until the file is dropped. Returns `None` if there is a user now.
+    pub fn exclude_users(&self) -> Option<File> {
+        self.open_in_use_lock().filter(|lock| lock.try_lock().is_ok())
+    }
+
+    fn open_in_use_lock(&self) -> Option<File> {
+        File::options().append(true).create(true).open(self.0.path().join(IN_USE_LOCK)).ok()
     }
 
     /// Marks this process as the supervisor, until it ends or closes any descriptor of the lock.

@@ -9,16 +9,17 @@
 //! egress.trusted   exists once a start has given the guest those certificates
 //! egress.lock      locked while egress.json is being changed
 //! egress.jsonl     every decision by the egress rules
+//! ports.json       its published ports, once they have changed
 //! authority.json   the certificate authority for its secrets' hosts
 //! output.log       its console and its command's output
 //! disk.ext4        its writable disk
 //! volumeN.ext4     the disk made from each bundle or folder
-//! volumeN.json     with volumeN.synced and .bundled, what a folder's changes are measured from
+//! volumeN.json     with volumeN.log and others, what a folder's changes are measured from
 //! layers.json      the layers over those disks, once a snapshot has frozen them
 //! *.qcow2          those layers
 //! snapshots/TAG/   each snapshot
 //! undo/            its earlier disks, kept until a rollback to a snapshot has succeeded
-//! origin/          the saved memory that it runs from
+//! origin/          the saved memory that it runs from, or is suspended in
 //! quarantine.json  the event that quarantined it, until it is released
 //! served           present if a server's caller made it
 //! warrant.json     why a supervisor that did not answer was killed
@@ -26,6 +27,8 @@
 //! *.stamp          the cached hashes of its kernel and root filesystem
 //! supervisor.lock  locked by its supervisor while that lives
 //! control.sock     where that supervisor listens
+//! waker.sock       where the process that holds its ports listens, while it is suspended
+//! in-use.lock      locked by each caller that is using its guest
 //! ```
 //!
 //! A folder is built under `runs/`, and renamed into `workspaces/` once it is whole. To be deleted
@@ -43,6 +46,7 @@ mod hash_cache;
 mod journal;
 mod locks;
 mod log;
+mod ports;
 mod quarantine;
 mod reclaim;
 mod result;
@@ -50,24 +54,27 @@ mod rollback_backup;
 mod saved_machine;
 mod snapshot;
 mod socket;
+mod sparse;
 mod state_dir;
 mod transitions;
 mod workspace_dir;
 
 pub use self::baselines::{baseline_names, share_baselines};
-pub use self::blanks::copy_sparse;
 pub use self::capacity::Capacity;
-pub use self::definition::{Base, Definition};
+pub use self::definition::{Base, Definition, WorkloadStreams};
 pub use self::disks::{DiskStack, Freeze, ROOT_DISK, bundle_name, link, volume_serial};
 pub use self::egress_log::{Action, Decision, DenialWatch};
 pub use self::event::Event;
 pub use self::hash_cache::{Stamp, hash_file, hash_if_changed};
-pub use self::journal::{Durability, Journal, KillNote, Record};
+pub use self::journal::{Durability, Journal, KillNote, Record, Suspension};
 pub use self::locks::lock_within;
 pub use self::log::{Log, LogReader, json_lines};
+pub use self::ports::Port;
 pub use self::result::{FullDisk, WorkloadResult};
 pub use self::saved_machine::{FileIdentity, NewMemory, SavedMachine, seal};
 pub use self::snapshot::Manifest;
+pub use self::socket::DISMISS;
+pub use self::sparse::{copy_sparse, data_extents};
 pub use self::state_dir::StateDir;
 pub use self::transitions::State;
 pub use self::workspace_dir::WorkspaceDir;

@@ -11,7 +11,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use base::text::random_id;
@@ -102,8 +102,19 @@ pub struct NewMemory {
 
 impl NewMemory {
     pub fn create(folder: &Path) -> Result<Self> {
-        let name = format!("memory.{}", random_id());
+        let name = Self::new_name();
         Ok(Self { file: File::create_new(folder.join(&name)).cannot("save the guest's memory")?, name })
+    }
+
+    fn new_name() -> String {
+        format!("memory.{}", random_id())
+    }
+
+    /// Ends it with its own name, and seals it.
+    fn finish(mut self, folder: &Path) -> io::Result<FileIdentity> {
+        self.file.write_all(self.name.as_bytes())?;
+        seal(&folder.join(&self.name))?;
+        FileIdentity::of(folder, &self.name)
     }
 
     /// A descriptor for the machine to write to.
@@ -113,32 +124,50 @@ impl NewMemory {
 }
 
 impl SavedMachine {
-    /// Stores a machine in `folder`, which already has the layers `kept`, the filled layer `top` and the `disks`.
-    /// Nothing is synced.
+    /// Stores a machine in `folder`, which already has the layers `kept` and the filled layer `top`. The `disks` are in
+    /// `disks_folder`. Nothing is synced.
     pub fn write<'a>(
         folder: &Path,
         kept: &[FileIdentity],
         top: NewMemory,
         disks: impl IntoIterator<Item = &'a str>,
+        disks_folder: &Path,
         state: &str,
     ) -> Result<()> {
-        let NewMemory { name, file: mut layer } = top;
-        let finish = || {
-            layer.write_all(name.as_bytes())?;
-            seal(&folder.join(&name))?;
-            fs::write(folder.join(MACHINE), state)?;
-            let layers = [kept, &[FileIdentity::of(folder, &name)?]].concat();
-            let disks =
-                disks.into_iter().map(|name| FileIdentity::of(folder, name)).collect::<io::Result<_>>()?;
-            Ok::<_, io::Error>(Index {
-                sha256: digest(state, &layers),
-                protocol: protocol::VERSION,
-                layers,
-                disks,
-            })
-        };
+        let layers = [kept, &[top.finish(folder).cannot("save the guest's memory")?]].concat();
+        Self::write_index(folder, layers, disks, disks_folder, state, protocol::VERSION)
+    }
 
-        let index = finish().cannot("save the guest's memory")?;
+    /// Stores a machine from elsewhere in `folder`, which has its `disks`. Its `layers` are moved in.
+    pub fn assemble<'a>(
+        folder: &Path,
+        layers: &[PathBuf],
+        disks: impl IntoIterator<Item = &'a str>,
+        state: &str,
+        protocol: u32,
+    ) -> Result<()> {
+        let move_in = |path: &PathBuf| {
+            let name = NewMemory::new_name();
+            fs::rename(path, folder.join(&name))?;
+            NewMemory { file: File::options().append(true).open(folder.join(&name))?, name }.finish(folder)
+        };
+        let layers =
+            layers.iter().map(move_in).collect::<io::Result<_>>().cannot("store the guest's memory")?;
+        Self::write_index(folder, layers, disks, folder, state, protocol)
+    }
+
+    fn write_index<'a>(
+        folder: &Path,
+        layers: Vec<FileIdentity>,
+        disks: impl IntoIterator<Item = &'a str>,
+        disks_folder: &Path,
+        state: &str,
+        protocol: u32,
+    ) -> Result<()> {
+        let disks =
+            disks.into_iter().map(|name| FileIdentity::of(disks_folder, name)).collect::<io::Result<_>>();
+        let disks = fs::write(folder.join(MACHINE), state).and(disks).cannot("save the guest's memory")?;
+        let index = Index { sha256: digest(state, &layers), protocol, layers, disks };
         Ok(versioned::write_lightly(&folder.join(INDEX), &index)?)
     }
 

@@ -48,9 +48,7 @@ impl Manifest {
         let files = disks.iter().flat_map(DiskStack::names).map(|name| FileIdentity::of(into, name));
         let files = files.collect::<Result<_, _>>().cannot("read the snapshot's disks")?;
 
-        let definition = folder.definition()?;
-        let holds_secrets =
-            has_memory && (record.holds_secrets || definition.connectivity.delivers_secrets());
+        let holds_secrets = has_memory && record.memory_holds_secrets(&folder.definition()?);
 
         let manifest = Self {
             created_at,
@@ -130,7 +128,7 @@ impl WorkspaceDir {
         self.path().join("snapshots")
     }
 
-    /// The folder of the saved memory that its guest was restored from, or that its first start will restore.
+    /// The folder of the saved memory that its guest was restored from, or that its next start will restore.
     pub fn origin(&self) -> PathBuf {
         self.path().join("origin")
     }

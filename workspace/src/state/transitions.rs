@@ -31,18 +31,21 @@ pub enum State {
     Failed,
     /// It is frozen or ended, and nothing may run in it until it is released.
     Quarantined,
+    /// Its memory is saved on the host's disk, and it has no VM. Using it wakes it.
+    Suspended,
 }
 
 /// The states that may follow each state. `Quarantined` is absent: it is a marker on top of any of these.
-const TRANSITIONS: [(State, &[State]); 8] = [
+const TRANSITIONS: [(State, &[State]); 9] = [
     (Prepared, &[Starting]),
     (Starting, &[Running, Stopping, Stopped, Failed]),
-    (Running, &[Paused, Stopping, Stopped, Failed]),
-    (Paused, &[Running, Stopping, Stopped, Failed]),
+    (Running, &[Paused, Suspended, Stopping, Stopped, Failed]),
+    (Paused, &[Running, Suspended, Stopping, Stopped, Failed]),
     (Stopping, &[Halted, Stopped, Failed]),
     (Halted, &[Starting]),
     (Stopped, &[Starting]),
     (Failed, &[Starting]),
+    (Suspended, &[Starting, Stopped]),
 ];
 
 impl State {
@@ -63,6 +66,7 @@ impl State {
             Running => format!("Halt it first with `microagent halt {name}`."),
             Paused => format!("Resume it with `microagent resume {name}`, or halt it."),
             Quarantined => format!("Release it with `microagent quarantine {name} --release`."),
+            Suspended => format!("Wake it with `microagent start {name}`."),
             Stopping => format!("Wait for it with `microagent wait {name}`."),
             Prepared | Halted | Stopped | Failed => format!("Start it with `microagent start {name}`."),
         };
@@ -85,7 +89,7 @@ mod tests {
         for (state, _) in TRANSITIONS {
             assert_eq!(
                 [state.may_become(Failed), state.may_become(Stopped)],
-                [state.is_live(); 2],
+                [state.is_live(), state.is_live() || state == Suspended],
                 "{state}"
             );
             assert_eq!(state.may_become(Starting), !state.is_live(), "{state}");

@@ -44,6 +44,11 @@ impl WorkspaceDir {
         self.0.parent().is_some_and(|parent| parent.ends_with(TEMPORARY))
     }
 
+    /// Whether nothing is left of it once its VM has ended.
+    pub fn ends_with_its_vm(&self) -> bool {
+        self.is_temporary() || self.definition().is_ok_and(|definition| definition.removes_itself)
+    }
+
     /// Whether it was created by an untrusted client of a server.
     pub fn is_caller_owned(&self) -> bool {
         self.path().join(SERVED_MARK).exists()
@@ -173,6 +178,10 @@ impl WorkspaceDir {
 
     pub fn write_result(&self, result: &WorkloadResult) -> Result<()> {
         self.write(RESULT, result)
+    }
+
+    pub fn remove_result(&self) {
+        let _ = fs::remove_file(self.0.join(RESULT));
     }
 
     /// Removes the last boot's result and kill note, and any file that a killed process left half written.

@@ -3,25 +3,28 @@
 //! ```text
 //! volumeN.ext4     the copy. We wrote it, and the guest writes only to the layers over it
 //! volumeN.json     what is in that, and where each file's bytes are
-//! volumeN.synced   what `sync` has changed since: the bytes, their index, and the offset of that
-//! volumeN.bundled  the commits that bundles have saved
+//! volumeN.synced   what the first release's syncs changed: the bytes, their index, and the offset of that
+//! volumeN.log      what syncs and pushes have changed since
+//! volumeN.bundled  the commits that have gone to the host, and come from it
 //! ```
 //!
-//! Each is replaced and never written to, so snapshots and forks share them by hard links.
+//! None is written to while it has another link, so snapshots and forks share them. `volumeN.conflicts` is not shared.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use atomic_write_file::AtomicWriteFile;
 use base::versioned;
 use protocol::folder::Mark;
 use serde::{Deserialize, Serialize};
 
-use super::item::{Content, Edit, Item, Place};
+use super::baseline_log::BaselineLog;
+use super::git::Repository;
+use super::item::{Edit, Item, Place, as_path};
+use super::merge::Side;
 use crate::config::{MAX_VOLUMES, StoredVolume, Text};
 use crate::error::Cannot;
 use crate::state::{WorkspaceDir, baseline_names};
@@ -38,6 +41,9 @@ pub struct Original {
     /// What was checked out in the repository at each of these paths, or in the one that contains it.
     #[serde(default)]
     pub heads: Vec<(Text, String)>,
+    /// The [stamp](super::select_files::Selection::stamps) of each entry on the host.
+    #[serde(default)]
+    pub stamps: Vec<Option<u64>>,
 }
 
 /// This is a stored format.
@@ -45,12 +51,17 @@ pub struct Original {
 struct Bundled {
     /// The object that each reference of each bundle was at.
     tips: BTreeSet<String>,
+    /// The commits that the host's branches were at when they were pushed.
+    #[serde(default)]
+    pushed: BTreeSet<String>,
 }
 
 pub struct Known {
     pub item: Item,
     /// The guest's file is unchanged if it still has this mark. A file that has been synced has none.
     pub mark: Option<Mark>,
+    /// The same for the host's file.
+    pub host_stamp: Option<u64>,
 }
 
 pub struct Baseline {
@@ -65,9 +76,14 @@ pub struct Baseline {
     pub capacity: u64,
     /// Whether a new symlink is a conflict, as it is from the callers of a server.
     pub refuses_links: bool,
-    synced: BTreeMap<Place, Option<Item>>,
-    synced_path: PathBuf,
+    log: BaselineLog,
     bundled_path: PathBuf,
+}
+
+impl Known {
+    fn changed(item: Item) -> Self {
+        Self { item, mark: None, host_stamp: None }
+    }
 }
 
 impl Original {
@@ -78,29 +94,43 @@ impl Original {
 
 impl Baseline {
     pub fn read(folder: &WorkspaceDir, index: usize, volume: &StoredVolume) -> Result<Self> {
-        let [original_path, synced_path, bundled_path] =
+        let [original_path, synced_path, bundled_path, log_path] =
             baseline_names(index).map(|name| folder.path().join(name));
         let lost = || {
             let message = format!("the record of what was copied, {}, is missing", original_path.display());
             Error::invalid(message, "Get the files with `microagent cp`.")
         };
-        let Original { second, entries, withheld, heads } =
+        let Original { second, entries, withheld, heads, stamps } =
             versioned::read(&original_path)?.ok_or_else(lost)?;
 
         let disk = Arc::new(File::open(folder.bundle(index)).cannot("open the folder's disk")?);
         let to_known = |((place, item), number): ((Text, Item), u32)| {
-            (place.bytes(), Known { item: stored_in(item, &disk), mark: Some((second, number)) })
+            let host_stamp = stamps.get(number as usize).copied().flatten();
+            (place.bytes(), Known { item: item.stored_in(&disk), mark: Some((second, number)), host_stamp })
         };
         let mut known: BTreeMap<_, _> = entries.into_iter().zip(0..).map(to_known).collect();
 
         let synced = read_synced(&synced_path).cannot(format_args!("read {}", synced_path.display()))?;
+        let log = BaselineLog::read(log_path.clone()).cannot(format_args!("read {}", log_path.display()))?;
         let mut deleted_lengths = BTreeSet::new();
-        for (place, item) in synced.clone() {
+        let synced = synced.into_iter().map(|(place, item)| (place, (item, Side::Host)));
+        for (place, (item, side)) in synced.chain(log.entries.clone()) {
             if let Some(item) = item {
-                known.insert(place, Known { item, mark: None });
+                known.insert(place, Known::changed(item));
             } else if let Some(Known { item: Item::File { content, .. }, .. }) = known.remove(&place) {
-                deleted_lengths.insert(content.len());
+                deleted_lengths.extend((side == Side::Host).then(|| content.len()));
             }
+        }
+
+        // The record may have come with an import.
+        let heads: Vec<_> = heads.into_iter().map(|(place, head)| (place.bytes(), head)).collect();
+        let is_plain =
+            |place: &Place| as_path(place).components().all(|part| matches!(part, Component::Normal(_)));
+        if !known.keys().chain(heads.iter().map(|(place, _)| place)).all(is_plain) {
+            return Err(Error::invalid(
+                format!("{} names a path outside its folder", original_path.display()),
+                "Get the files with `microagent cp`.",
+            ));
         }
 
         Ok(Self {
@@ -109,11 +139,10 @@ impl Baseline {
             known,
             deleted_lengths,
             withheld: withheld.iter().map(Text::bytes).collect(),
-            heads: heads.into_iter().map(|(place, head)| (place.bytes(), head)).collect(),
+            heads,
             capacity: folder.disks().volume_size(index)?,
             refuses_links: folder.is_caller_owned(),
-            synced,
-            synced_path,
+            log,
             bundled_path,
         })
     }
@@ -123,17 +152,56 @@ impl Baseline {
         (0..MAX_VOLUMES).any(|index| folder.path().join(&baseline_names(index)[0]).exists())
     }
 
-    /// The commits that the caller has been given in a bundle.
+    /// Whether no other process has advanced it since it was read.
+    pub fn is_current(&self) -> bool {
+        self.log.is_current()
+    }
+
+    pub fn conflicts_path(&self) -> PathBuf {
+        self.bundled_path.with_extension("conflicts")
+    }
+
+    /// The host's repositories whose history was copied, each with its path from the top of the folder.
+    pub fn repositories(&self) -> Vec<(Place, Repository)> {
+        let top = self.volume.top();
+        let open = |(place, _): &(Place, String)| {
+            self.known.get(as_path(place).join(".git").as_os_str().as_encoded_bytes())?;
+            let root = top.join(as_path(place)).components().collect::<PathBuf>();
+            let repository =
+                Repository::at(&root).ok().filter(|_| root.canonicalize().is_ok_and(|real| real == root))?;
+            repository
+                .belongs_to_root(|git_dir| git_dir.starts_with(top))
+                .then(|| (place.clone(), repository))
+        };
+        self.heads.iter().filter_map(open).collect()
+    }
+
+    fn commit_record(&self) -> Result<Bundled> {
+        Ok(versioned::read(&self.bundled_path)?.unwrap_or_default())
+    }
+
+    /// The commits that the caller has been given, in a bundle or by a sync.
     pub fn bundled(&self) -> Result<BTreeSet<String>> {
-        Ok(versioned::read::<Bundled>(&self.bundled_path)?.unwrap_or_default().tips)
+        Ok(self.commit_record()?.tips)
+    }
+
+    pub fn pushed(&self) -> Result<BTreeSet<String>> {
+        Ok(self.commit_record()?.pushed)
     }
 
     pub fn record_bundled(&self, tips: impl Iterator<Item = String>) -> Result<()> {
-        let tips = self.bundled()?.into_iter().chain(tips).collect();
-        Ok(versioned::replace(&self.bundled_path, &Bundled { tips })?)
+        let mut record = self.commit_record()?;
+        record.tips.extend(tips);
+        Ok(versioned::replace(&self.bundled_path, &record)?)
     }
 
-    /// Blocks other syncs of this copy, including those of its forks, until the returned file is dropped.
+    pub fn record_pushed(&self, tips: impl Iterator<Item = String>) -> Result<()> {
+        let mut record = self.commit_record()?;
+        record.pushed.extend(tips.filter(|tip| !record.tips.contains(tip)));
+        Ok(versioned::replace(&self.bundled_path, &record)?)
+    }
+
+    /// Blocks other syncs and pushes of this copy, including those of its forks, until the returned file is dropped.
     pub fn lock(folder: &WorkspaceDir, index: usize) -> Result<File> {
         let path = folder.path().join(&baseline_names(index)[0]);
         let file = File::open(path).cannot("lock the record of what was copied")?;
@@ -141,37 +209,20 @@ impl Baseline {
         Ok(file)
     }
 
-    /// Records that `edits` have been applied on the host.
-    pub fn advance<'a>(&self, edits: impl Iterator<Item = &'a Edit>) -> Result<()> {
-        let write = || {
-            let mut synced = self.synced.clone();
-            synced.extend(edits.map(|edit| (edit.place.clone(), edit.new.clone())));
-
-            let mut file = BufWriter::new(AtomicWriteFile::open(&self.synced_path)?);
-            let mut end = 0u64;
-            for item in synced.values_mut() {
-                if let Some(Item::File { content, .. }) = item {
-                    let len = io::copy(&mut content.reader(), &mut file)?;
-                    content.extents = vec![(end, len)];
-                    end += len;
-                }
-            }
-
-            let index: Vec<_> = synced.into_iter().map(|(place, item)| (Text::of(place), item)).collect();
-            serde_json::to_writer(&mut file, &index)?;
-            file.write_all(&end.to_le_bytes())?;
-            file.into_inner().map_err(io::IntoInnerError::into_error)?.commit()
-        };
-        write().cannot("record what was synced")
-    }
-}
-
-fn stored_in(item: Item, store: &Arc<File>) -> Item {
-    match item {
-        Item::File { mode, content } => {
-            Item::File { mode, content: Content { store: Some(store.clone()), ..content } }
+    /// Records that `edits` have been made on one `side`.
+    pub fn advance(&mut self, edits: &[&Edit], side: Side) -> Result<()> {
+        if edits.is_empty() {
+            return Ok(());
         }
-        other => other,
+        let batch = edits.iter().map(|edit| (edit.place.clone(), (edit.new.clone(), side))).collect();
+        self.log.append(batch).cannot("record what both sides now have")?;
+        for Edit { place, .. } in edits {
+            match self.log.entries.get(place).and_then(|(item, _)| item.clone()) {
+                Some(item) => self.known.insert(place.clone(), Known::changed(item)),
+                None => self.known.remove(place),
+            };
+        }
+        Ok(())
     }
 }
 
@@ -190,6 +241,6 @@ fn read_synced(path: &Path) -> io::Result<BTreeMap<Place, Option<Item>>> {
         serde_json::from_reader(BufReader::new((&*file).take(end.saturating_sub(start))))?;
     Ok(index
         .into_iter()
-        .map(|(place, item)| (place.bytes(), item.map(|item| stored_in(item, &file))))
+        .map(|(place, item)| (place.bytes(), item.map(|item| item.stored_in(&file))))
         .collect())
 }

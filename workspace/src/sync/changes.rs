@@ -3,16 +3,24 @@
 use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, PathBuf};
+use std::sync::Arc;
 
 use base::Digest;
 
-use super::apply::{apply, check_same_branch, find_conflicts};
 use super::baseline::Baseline;
+use super::git::{GuestGit, Repository, receive_commits};
 use super::guest_changes::{Findings, Survey};
+use super::host_tree::HostTree;
+use super::item::{Edit, Item, as_path, is_within};
+use super::links::Links;
+use super::merge::Side;
 use super::options::SyncOptions;
 use super::report::{Diff, FolderDiff};
+use super::spool::Spool;
+use super::transfer::{Interruption, Outcome, Transfer};
+use super::tree::{Entry, is_not_found};
 use crate::config::StoredVolume;
-use crate::guest::Agent;
+use crate::guest::{Agent, Guest};
 use crate::state::{Definition, WorkspaceDir};
 use crate::{Error, ErrorKind, Result};
 
@@ -127,48 +135,6 @@ impl Agent<'_> {
         Ok(examined.fingerprints.iter().all(|fingerprint| seen.contains(fingerprint)))
     }
 
-    pub(crate) fn sync(
-        &self,
-        folder: &WorkspaceDir,
-        definition: &Definition,
-        options: &SyncOptions,
-    ) -> Result<Diff> {
-        let writes = definition.writable_folders().filter(|_| !options.dry_run);
-        let _locks = writes.map(|(index, _)| Baseline::lock(folder, index)).collect::<Result<Vec<_>>>()?;
-        let examined = self.examine(folder, definition, options)?;
-        let digest = examined.digest();
-
-        if let Some(expected) = &options.expect
-            && !is_digest(expected, &digest)
-        {
-            // A caller may look at all the changes, and then take some.
-            if options.paths.is_empty()
-                || !self.is_subset_of_expected(folder, definition, &examined, expected)?
-            {
-                let remedy = "Nothing was synced. Look again with `microagent diff`, and give the digest that it prints.";
-                return Err(Error::new(
-                    ErrorKind::Conflict,
-                    "the changes no longer match the --expect digest",
-                    remedy,
-                ));
-            }
-        }
-        if !options.allow_branch_change {
-            for (baseline, findings) in &examined.folders {
-                check_same_branch(baseline, &findings.edits)?;
-            }
-        }
-
-        let sync_folder = |(baseline, findings): (Baseline, Findings)| {
-            let conflicts = match options.dry_run {
-                true => find_conflicts(&baseline, &findings.edits),
-                false => apply(&baseline, &findings.edits, folder.name()),
-            };
-            FolderDiff::new(&baseline, findings, &conflicts?)
-        };
-        Ok(Diff { digest, folders: examined.folders.into_iter().map(sync_folder).collect::<Result<_>>()? })
-    }
-
     /// Whether deleting the workspace would lose an edit or a commit.
     pub(crate) fn has_changes(&self, folder: &WorkspaceDir, definition: &Definition) -> Result<bool> {
         for (index, volume, wanted) in choose_folders(folder, definition, &[])? {
@@ -178,6 +144,171 @@ impl Agent<'_> {
         }
         Ok(false)
     }
+}
+
+/// Applies the guest's changes on the host. `is_trusted` is false for the callers of a server.
+pub fn sync(
+    guest: &Arc<dyn Guest>,
+    folder: &WorkspaceDir,
+    definition: &Definition,
+    options: &SyncOptions,
+    is_trusted: bool,
+) -> Result<Diff> {
+    let agent = Agent(&**guest);
+    let writes = definition.writable_folders().filter(|_| !options.dry_run);
+    let _locks = writes.map(|(index, _)| Baseline::lock(folder, index)).collect::<Result<Vec<_>>>()?;
+    let examined = agent.examine(folder, definition, options)?;
+    let digest = examined.digest();
+
+    if let Some(expected) = &options.expect
+        && !is_digest(expected, &digest)
+    {
+        // A caller may look at all the changes, and then take some.
+        if options.paths.is_empty()
+            || !agent.is_subset_of_expected(folder, definition, &examined, expected)?
+        {
+            let remedy =
+                "Nothing was synced. Look again with `microagent diff`, and give the digest that it prints.";
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                "the changes no longer match the --expect digest",
+                remedy,
+            ));
+        }
+    }
+    if !options.allow_branch_change {
+        for (baseline, findings) in &examined.folders {
+            check_same_branch(baseline, &findings.edits, "synced")?;
+        }
+    }
+
+    let mut folders = Vec::new();
+    for (mut baseline, mut findings) in examined.folders {
+        let outcome = apply(&mut baseline, &findings.edits, folder, options)?;
+        let obstacle = [
+            (!outcome.conflicts.is_empty(), "a file is in conflict"),
+            (options.expect.is_some(), "--expect covers the files, and not the commits"),
+            (!is_trusted, "only the server's operator may move it"),
+        ];
+        let obstacle = obstacle.into_iter().find(|(applies, _)| *applies).map(|(_, reason)| reason);
+
+        let mut branches = Vec::new();
+        if options.commits && !options.dry_run && !findings.moved_repositories.is_empty() {
+            for (place, repository) in baseline.repositories() {
+                let (guest, workspace) = (guest.clone(), folder.name());
+                let git = GuestGit { guest, workspace, definition, baseline: &baseline, place: &place };
+                branches.extend(receive_commits(&git, folder, &repository, obstacle)?);
+            }
+            findings.forget_saved_commits(&baseline)?;
+        }
+        folders.push(FolderDiff::new(&baseline, findings, &outcome, branches)?);
+    }
+    Ok(Diff { digest, folders })
+}
+
+/// Makes `edits` on the host, or in a dry run finds what would become of them.
+fn apply(
+    baseline: &mut Baseline,
+    edits: &[Edit],
+    folder: &WorkspaceDir,
+    options: &SyncOptions,
+) -> Result<Outcome> {
+    let tree = match open_host_folder(baseline, folder.name()) {
+        Err(_) if options.dry_run => {
+            return Ok(Outcome {
+                conflicts: edits.iter().map(|edit| edit.place.clone()).collect(),
+                ..Outcome::default()
+            });
+        }
+        tree => tree?,
+    };
+    let top = baseline.volume.top().to_owned();
+    let links = Links::after(&top, edits);
+    let is_refused = |edit: &&Edit| match &edit.new {
+        Some(Item::Symlink(target)) => {
+            baseline.refuses_links || !links.stays_inside(&edit.place, &target.bytes())
+        }
+        _ => false,
+    };
+    let transfer = Transfer {
+        tree: &tree,
+        to: Side::Host,
+        winner: options.winner.side(),
+        is_dry_run: options.dry_run,
+        remembers_conflicts: true,
+        refused_links: edits.iter().filter(is_refused).map(|edit| as_path(&edit.place)).collect(),
+        spool: &Spool::new(folder)?,
+    };
+
+    transfer.run(baseline, edits)?.map_err(|Interruption { place, error, done }| {
+        let (path, name) = (top.join(as_path(&place)), folder.name());
+        if options.dry_run {
+            return Error::io(format_args!("cannot read {path:?}"), &error);
+        }
+        let files = done.iter().filter(|edit| !(edit.is_folder() || edit.was_folder() && edit.new.is_none()));
+        let (written, deleted): (Vec<&&Edit>, Vec<_>) = files.partition(|edit| edit.new.is_some());
+        let (written, deleted) = (written.len(), deleted.len());
+        let action = format!(
+            "the sync stopped after writing {written} files and deleting {deleted}: cannot change {path:?}"
+        );
+        let error = Error::users_file(action, &top, &error);
+        let remedy =
+            format!("{} The rest is still in {name}: `microagent sync {name}` goes on.", error.remediation());
+        Error::new(error.kind(), error, remedy)
+    })
+}
+
+pub fn open_host_folder(baseline: &Baseline, workspace: &str) -> Result<HostTree> {
+    let top = baseline.volume.top();
+    HostTree::open(top, workspace).map_err(|error| {
+        let message = format!("{} is no longer the folder that was copied: {error}", top.display());
+        Error::new(
+            ErrorKind::Conflict,
+            message,
+            "Put it back, or get the changes with `microagent diff --patch`.",
+        )
+    })
+}
+
+/// The host's folder, to be compared with edits. If it is gone, no edit counts as applied.
+pub struct HostFolder(Option<HostTree>);
+
+impl HostFolder {
+    pub fn of(baseline: &Baseline) -> Self {
+        Self(HostTree::open(baseline.volume.top(), "").ok())
+    }
+
+    pub fn has_result_of(&self, edit: &Edit) -> bool {
+        match self.0.as_ref().map(|tree| tree.entry(&edit.place, false)) {
+            // A deleted folder stays on the host if it holds files that only the host has.
+            _ if edit.was_folder() && edit.new.is_none() => true,
+            Some(Ok(entry)) => entry.read_item().and_then(|found| found.matches(&edit.new)).unwrap_or(false),
+            Some(Err(error)) => edit.new.is_none() && is_not_found(&error),
+            None => false,
+        }
+    }
+}
+
+/// Refuses if the host has checked out something else since the copy, in a repository that `edits` would change.
+pub fn check_same_branch(baseline: &Baseline, edits: &[Edit], done: &str) -> Result<()> {
+    for (place, copied_head) in &baseline.heads {
+        let folder = baseline.volume.top().join(as_path(place));
+        let is_edited = edits.iter().any(|edit| is_within(&edit.place, place));
+        if is_edited
+            && let Some(current_head) = Repository::holding(&folder).and_then(|repository| repository.head())
+            && current_head != *copied_head
+        {
+            let folder = folder.components().as_path().display();
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                format!(
+                    "{folder} was copied on {copied_head}, and the host has since switched to {current_head}"
+                ),
+                format!("Nothing was {done}. Switch back, or add --allow-branch-change to go ahead."),
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn is_digest(typed: &str, digest: &str) -> bool {

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 
 use base::Progress;
@@ -13,27 +13,25 @@ use rootfs::{FolderEntry, FolderEntryKind};
 use super::baseline::Original;
 use super::item::{Content, Item};
 use super::report::summarize_paths;
-use super::select_files::{Bytes, Mount, Selection, select, unreadable};
+use super::select_files::{Bytes, CopyRules, Selection, select, unreadable};
 use crate::config::{MAX_DISK_MIB, StoredVolume, Text};
 use crate::error::Cannot;
 use crate::state::WorkspaceDir;
 use crate::{Error, ErrorKind, Result};
 
-/// Writes the disk of the volume at `index`, with `spare_mib` free if it is writable. Whatever is at the
-/// `withheld` paths is left out, under any name that it has.
+/// Writes the disk of the volume at `index`, with `spare_mib` free if it is writable.
 pub fn copy_to_disk(
     (index, volume): (usize, &StoredVolume),
-    mounts: &[Mount],
+    rules: &CopyRules,
     folder: &WorkspaceDir,
     spare_mib: u32,
-    withheld: &[&Path],
     progress: &dyn Progress,
 ) -> Result<()> {
-    let mut selection = select(volume, withheld, mounts)?;
+    let mut selection = select(volume, rules)?;
     for notice in notices(&mut selection, volume) {
         progress.notice(&printable(&notice));
     }
-    let Selection { mut entries, origins, withheld, heads, .. } = selection;
+    let Selection { mut entries, origins, withheld, heads, stamps, .. } = selection;
     check_room(volume, &entries, spare_mib, folder)?;
 
     let second = UNIX_EPOCH.elapsed().map_or(0, |now| now.as_secs() as i64 - 1);
@@ -62,6 +60,7 @@ pub fn copy_to_disk(
 
     let mut original = Original {
         second,
+        stamps,
         entries: Vec::new(),
         withheld: withheld.into_iter().map(Text::from).collect(),
         heads: heads.into_iter().map(|(place, head)| (place.into(), head)).collect(),

@@ -8,14 +8,13 @@ use std::path::{Component, Path};
 use std::sync::Arc;
 
 use base::os::files::SEARCH_ONLY;
+use protocol::folder::TEMP_PREFIX;
 use rustix::fs::{self, AtFlags, CWD, Dir, FileType, Gid, Mode, OFlags, Stat, Uid};
 use rustix::io::Errno;
 
-use super::item::{Content, Item, as_path};
+use super::item::{Content, Edit, Item, as_path};
+use super::tree::{Entry, Found, Tree};
 use crate::config::Text;
-
-/// The prefix of the temporary name that a file has until it is completely written.
-pub const TEMP_PREFIX: &str = ".microagent-sync.";
 
 const NO_LINKS: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC);
 
@@ -23,13 +22,6 @@ pub struct HostTree {
     top: OwnedFd,
     /// The temporary name. It is the same at each attempt, so the next replaces what a killed sync has left.
     temp_name: String,
-}
-
-pub enum Found {
-    Nothing,
-    Item(Item),
-    /// A device, pipe or socket.
-    Special,
 }
 
 /// One name in an open folder, and its `stat` from when it was looked up.
@@ -92,6 +84,17 @@ impl HostTree {
     }
 }
 
+impl Tree for HostTree {
+    fn look_up<'a>(&'a self, edit: &'a Edit, makes_parents: bool) -> io::Result<Box<dyn Entry + 'a>> {
+        Ok(Box::new(self.entry(&edit.place, makes_parents)?))
+    }
+
+    /// Each change is synced as it is made.
+    fn flush(&self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 impl HostEntry<'_> {
     fn stat(&self) -> io::Result<Option<Stat>> {
         match fs::statat(&self.folder, self.name, AtFlags::SYMLINK_NOFOLLOW) {
@@ -111,7 +114,20 @@ impl HostEntry<'_> {
         Ok(fs::openat(&self.folder, self.name, NO_LINKS | OFlags::NONBLOCK, Mode::empty())?.into())
     }
 
-    pub fn read_item(&self) -> io::Result<Found> {
+    fn is_unchanged(&self) -> io::Result<bool> {
+        let stamp = |found: Stat| (found.st_ino, found.st_size, found.st_ctime, found.st_ctime_nsec);
+        Ok(self.stat()?.map(stamp) == self.seen.map(stamp))
+    }
+
+    /// A run's workspace is deleted once it has been synced, so the folder's change must be durable.
+    fn sync_folder(&self) -> io::Result<()> {
+        let folder = fs::openat(&self.folder, ".", NO_LINKS, Mode::empty())?;
+        Ok(fs::fsync(folder)?)
+    }
+}
+
+impl Entry for HostEntry<'_> {
+    fn read_item(&self) -> io::Result<Found> {
         let Some((seen, kind)) = self.seen.zip(self.kind()) else { return Ok(Found::Nothing) };
         Ok(Found::Item(match kind {
             FileType::Directory => Item::Folder,
@@ -126,8 +142,7 @@ impl HostEntry<'_> {
         }))
     }
 
-    /// The names in it, if it is a folder.
-    pub fn names(&self) -> io::Result<Vec<Vec<u8>>> {
+    fn names(&self) -> io::Result<Vec<Vec<u8>>> {
         let entries =
             Dir::new(fs::openat(&self.folder, self.name, NO_LINKS | OFlags::DIRECTORY, Mode::empty())?)?;
         let mut names = entries
@@ -137,13 +152,7 @@ impl HostEntry<'_> {
         Ok(names)
     }
 
-    fn is_unchanged(&self) -> io::Result<bool> {
-        let stamp = |found: Stat| (found.st_ino, found.st_size, found.st_ctime, found.st_ctime_nsec);
-        Ok(self.stat()?.map(stamp) == self.seen.map(stamp))
-    }
-
-    /// Returns false, and leaves it, if it has changed since it was found.
-    pub fn remove(&self) -> io::Result<bool> {
+    fn remove(&self) -> io::Result<bool> {
         let flags =
             if self.kind() == Some(FileType::Directory) { AtFlags::REMOVEDIR } else { AtFlags::empty() };
         if !self.is_unchanged()? {
@@ -154,9 +163,7 @@ impl HostEntry<'_> {
         Ok(true)
     }
 
-    /// Replaces what is there, whole or not at all, so nothing is written through a hard link either.
-    /// Returns false, and leaves it, if it has changed since it was found.
-    pub fn put(&self, item: &Item) -> io::Result<bool> {
+    fn put(&self, item: &Item) -> io::Result<bool> {
         let discard = || _ = fs::unlinkat(&self.folder, self.temp_name, AtFlags::empty());
         discard();
 
@@ -188,11 +195,5 @@ impl HostEntry<'_> {
         }
         self.sync_folder()?;
         Ok(true)
-    }
-
-    /// A run's workspace is deleted once it has been synced, so the folder's change must be durable.
-    fn sync_folder(&self) -> io::Result<()> {
-        let folder = fs::openat(&self.folder, ".", NO_LINKS, Mode::empty())?;
-        Ok(fs::fsync(folder)?)
     }
 }

@@ -43,7 +43,7 @@ pub struct Content {
     pub store: Option<Arc<File>>,
 }
 
-/// One path that differs between the baseline and the guest.
+/// One path that differs between the baseline and one side.
 #[derive(Debug, Clone)]
 pub struct Edit {
     pub place: Place,
@@ -67,6 +67,25 @@ impl Edit {
 }
 
 impl Item {
+    /// Gives a file that was read from a record the file that its extents are in.
+    pub fn stored_in(self, store: &Arc<File>) -> Self {
+        match self {
+            Self::File { mode, content } => {
+                Self::File { mode: mode & 0o777, content: Content { store: Some(store.clone()), ..content } }
+            }
+            other => other,
+        }
+    }
+
+    /// A short text that two items share only if they are the same.
+    pub fn describe(item: &Option<Self>) -> io::Result<String> {
+        match item {
+            Some(Self::File { mode, content }) => base::Digest::copy(content.reader(), io::sink())
+                .map(|(digest, _)| format!("{mode:o} {digest}")),
+            other => Ok(serde_json::to_string(other)?),
+        }
+    }
+
     pub fn mode(&self) -> Option<u32> {
         if let Self::File { mode, .. } = self { Some(*mode) } else { None }
     }
@@ -89,7 +108,7 @@ impl Content {
     }
 
     pub fn len(&self) -> u64 {
-        self.extents.iter().map(|(_, len)| len).sum()
+        self.extents.iter().fold(0, |sum, (_, len)| sum.saturating_add(*len))
     }
 
     pub fn reader(&self) -> impl Read + use<> {
@@ -100,7 +119,7 @@ impl Content {
         )
     }
 
-    fn is_same(&self, other: &Self) -> io::Result<bool> {
+    pub fn is_same(&self, other: &Self) -> io::Result<bool> {
         let digest = |content: &Self| base::Digest::copy(content.reader(), io::sink());
         Ok(self.len() == other.len() && digest(self)? == digest(other)?)
     }
@@ -119,7 +138,7 @@ impl Read for Reader {
         let store = self.store.as_ref().ok_or(io::ErrorKind::NotFound)?;
         store.read_exact_at(&mut buffer[..taken as usize], offset)?;
         if taken < len {
-            self.left.push((offset + taken, len - taken));
+            self.left.push((offset.saturating_add(taken), len - taken));
         }
         Ok(taken as usize)
     }

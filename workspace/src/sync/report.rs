@@ -13,8 +13,9 @@ use serde::{Serialize, Serializer};
 use super::baseline::Baseline;
 use super::git::working_tree;
 use super::guest_changes::Findings;
-use super::item::{Edit, Item, Place, as_path};
+use super::item::{Edit, Item, as_path};
 use super::patch::{self, Hunks};
+use super::transfer::Outcome;
 use crate::error::Cannot;
 use crate::{Error, Result};
 
@@ -41,10 +42,12 @@ pub struct FolderDiff {
     pub mountpoint: String,
     /// In order of path. A folder is listed only if nothing inside it is.
     pub changes: Vec<Change>,
-    /// What the guest has made that a sync leaves alone.
+    /// What the guest has made that a sync leaves alone, or what was named that a push does.
     pub skipped: Vec<Skipped>,
-    /// Whether its git branches or tags have moved. Commits travel only by [bundle](crate::Workspace::bundle).
+    /// Whether its git branches or tags have moved to commits that the host may lack.
     pub commits: bool,
+    /// The branches that a push, or a sync with [commits](crate::SyncOptions::commits), has carried.
+    pub branches: Vec<Branch>,
     #[serde(skip)]
     edits: Vec<Edit>,
     /// The host's folder that the paths start from.
@@ -61,12 +64,66 @@ pub struct Change {
     pub path: PathBuf,
     /// What happened to it.
     pub kind: ChangeKind,
-    /// Whether the host has changed it too, or forbids the change, so that a sync leaves it.
+    /// Whether the other side has changed the same lines, or forbids the change, so that it is left alone.
     pub conflict: bool,
+    /// Whether it is merged with the other side's changes to the same file.
+    pub merged: bool,
+    /// Whether it is dropped, because a conflict was settled with the other side's version.
+    pub discarded: bool,
     /// The lines that it gained. Absent if a patch would give it as binary.
     pub insertions: Option<usize>,
     /// The lines that it lost.
     pub deletions: Option<usize>,
+}
+
+/// What a push has changed in a workspace.
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Pushed {
+    /// Whether there was no conflict.
+    pub ok: bool,
+    /// Whether nothing was really changed.
+    pub dry_run: bool,
+    /// The host's changes to each folder.
+    pub folders: Vec<FolderDiff>,
+}
+
+/// A branch that was carried from one side to the other.
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Branch {
+    /// Its repository, from the top of the copied folder.
+    #[serde(serialize_with = "lossy")]
+    pub repository: PathBuf,
+    /// Its name on the side that received it.
+    pub name: String,
+    /// The commit that it is at.
+    pub commit: String,
+    /// Whether the receiver's current branch was moved to that commit.
+    pub fast_forwarded: bool,
+    /// Why that was not safe, if this is the sender's current branch.
+    pub reason: Option<String>,
+}
+
+impl Branch {
+    pub(crate) fn new(repository: &[u8], name: String, commit: String) -> Self {
+        let repository = if repository.is_empty() { ".".into() } else { as_path(repository).into() };
+        Self { repository, name, commit, fast_forwarded: false, reason: None }
+    }
+
+    pub(crate) fn left(self, reason: &str) -> Self {
+        Self { reason: Some(base::text::printable(reason)), ..self }
+    }
+}
+
+impl Pushed {
+    pub(crate) fn new(folders: Vec<FolderDiff>, dry_run: bool) -> Self {
+        Self {
+            ok: folders.iter().flat_map(|folder| &folder.changes).all(|change| !change.conflict),
+            dry_run,
+            folders,
+        }
+    }
 }
 
 /// What happened at a path.
@@ -130,15 +187,13 @@ fn lossy<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
 impl Findings {
     /// A digest of each edit. Two edits have the same digest only if they make the same change.
     pub fn fingerprints(&self, baseline: &Baseline) -> Result<Vec<Digest>> {
-        let describe = |item: &Option<Item>| match item {
-            Some(Item::File { mode, content }) => {
-                Digest::copy(content.reader(), io::sink()).map(|(digest, _)| format!("{mode:o} {digest}"))
-            }
-            other => Ok(serde_json::to_string(other)?),
-        };
         let fingerprint = |edit: &Edit| {
-            let parts =
-                (&baseline.volume.mountpoint, &edit.place, describe(&edit.old)?, describe(&edit.new)?);
+            let parts = (
+                &baseline.volume.mountpoint,
+                &edit.place,
+                Item::describe(&edit.old)?,
+                Item::describe(&edit.new)?,
+            );
             Ok(Digest::of(serde_json::to_vec(&parts)?))
         };
         self.edits.iter().map(fingerprint).collect::<io::Result<_>>().cannot("read the changes")
@@ -146,8 +201,14 @@ impl Findings {
 }
 
 impl FolderDiff {
-    pub(crate) fn new(baseline: &Baseline, findings: Findings, conflicts: &BTreeSet<Place>) -> Result<Self> {
-        let Findings { edits, skipped, hidden_files, moved_repositories, .. } = findings;
+    pub(crate) fn new(
+        baseline: &Baseline,
+        findings: Findings,
+        outcome: &Outcome,
+        branches: Vec<Branch>,
+    ) -> Result<Self> {
+        let Findings { edits, skipped, hidden_files, has_new_commits, .. } = findings;
+        let Outcome { conflicts, merged, discarded } = outcome;
         let deadline = Instant::now() + MATCHING_TIME;
 
         let parents: BTreeSet<_> = edits.iter().filter_map(|edit| as_path(&edit.place).parent()).collect();
@@ -167,6 +228,8 @@ impl FolderDiff {
                     _ => ChangeKind::Modified,
                 },
                 conflict: conflicts.contains(&edit.place),
+                merged: merged.contains(&edit.place),
+                discarded: discarded.contains(&edit.place),
                 insertions: hunks.as_ref().map(|hunks| hunks.count('+')),
                 deletions: hunks.as_ref().map(|hunks| hunks.count('-')),
             })
@@ -185,7 +248,8 @@ impl FolderDiff {
                     files: hidden_files.get(&place).copied(),
                 })
                 .collect(),
-            commits: !moved_repositories.is_empty(),
+            commits: has_new_commits,
+            branches,
             edits,
             top: baseline.volume.top().into(),
         })
@@ -207,7 +271,7 @@ impl Diff {
         Ok((String::from_utf8_lossy(&patch.get_ref()[..len]).into(), is_cut))
     }
 
-    /// The changes that a sync leaves, or left, because the host changed the same paths.
+    /// The changes that a sync leaves, or left, because the host changed the same lines.
     pub fn conflicts(&self) -> impl Iterator<Item = &Change> {
         self.folders.iter().flat_map(|folder| &folder.changes).filter(|change| change.conflict)
     }

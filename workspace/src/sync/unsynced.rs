@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use base::Digest;
 
-use super::apply::HostFolder;
 use super::baseline::Baseline;
+use super::changes::HostFolder;
 use super::git::{GuestGit, unsaved_commits};
 use super::guest_changes::Survey;
 use super::item::as_path;
@@ -109,7 +109,9 @@ pub fn refuse_if_unsynced(name: &str, found: Result<Unsynced>) -> Result<()> {
     }
     if let Some(paths) = summarize_paths(repositories.iter().map(|(path, _)| path.as_path())) {
         held.push(format!("unfetched commits in {paths}"));
-        remedies.push(format!("`microagent diff {name} --bundle FILE PATH`"));
+        remedies.push(format!(
+            "`microagent sync {name} --commits` or `microagent diff {name} --bundle FILE PATH`"
+        ));
     }
     if held.is_empty() {
         return Ok(());

@@ -1,5 +1,6 @@
 //! The client for a live workspace's control socket, through which any caller reaches its supervisor.
 
+use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -8,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use serde::de::DeserializeOwned;
 
 use super::channel::Channel;
-use super::messages::{Request, StopRequest};
+use super::messages::{Request, StopRequest, VERSION};
 use crate::error::Cannot;
 use crate::guest::Guest;
 use crate::state::{Event, Record, State, WorkspaceDir};
@@ -26,9 +27,38 @@ pub struct ControlClient {
     pub folder: WorkspaceDir,
     /// What the caller is trying to do, as in "cannot VERB NAME".
     pub verb: &'static str,
+    _in_use: Option<File>,
 }
 
 impl ControlClient {
+    pub fn new(folder: WorkspaceDir, verb: &'static str) -> Self {
+        Self { folder, verb, _in_use: None }
+    }
+
+    /// A client that keeps the workspace from being idle.
+    pub fn in_use(folder: WorkspaceDir, verb: &'static str) -> Self {
+        Self { _in_use: folder.locks().mark_in_use(), folder, verb }
+    }
+
+    /// Fails if the workspace has a supervisor from an earlier release, which knows only that release's requests.
+    pub fn require_own_release(&self) -> Result<()> {
+        let (record, _) = self.folder.observe()?;
+        if record.state().is_live() && record.supervisor_version < VERSION.0 {
+            Err(self.other_release())
+        } else {
+            Ok(())
+        }
+    }
+
+    fn other_release(&self) -> Error {
+        let message = format!(
+            "cannot {} {}, because another release of microagent started it",
+            self.verb,
+            self.folder.name()
+        );
+        Error::new(ErrorKind::Conflict, message, "Halt it and start it again.")
+    }
+
     fn request(&self, request: &Request) -> io::Result<UnixStream> {
         let channel = Channel::new(self.folder.socket().connect()?);
         channel.send(request)?;
@@ -127,11 +157,7 @@ impl ControlClient {
 
         match record.state() {
             State::Running if record.protocol == protocol::VERSION => Ok(()),
-            State::Running => Err(Error::new(
-                ErrorKind::Conflict,
-                format!("cannot {} {name}, because another release of microagent started it", self.verb),
-                "Halt it and start it again.",
-            )),
+            State::Running => Err(self.other_release()),
             state => {
                 let refusal = state.refuses(self.verb, name);
                 let remedy = self.remedy_for_own_command(&record);
@@ -186,6 +212,11 @@ impl Guest for ControlClient {
                 ErrorKind::Transient,
                 format!("the connection to {name} broke: {error}"),
                 "Try again. It may be out of memory, or have over 1,000 commands running.",
+            ),
+            Ok(Event { state: State::Suspended, .. }) => Error::new(
+                ErrorKind::Conflict,
+                format!("{name} was suspended while it was in use"),
+                "Try again, which wakes it. What you asked for may have been done, in whole or in part.",
             ),
             Ok(Event { state, detail, .. }) => Error::new(
                 ErrorKind::Conflict,

@@ -14,12 +14,12 @@ use serde::{Deserialize, Serialize};
 use super::Hypervisor;
 use super::channel::{Channel, Fd};
 use crate::config::{AttachedDevice, Identity, Listener, Resources};
-use crate::state::{Event, Record, SavedMachine, State};
+use crate::state::{Capacity, Event, Port, Record, SavedMachine, State};
 use crate::{Error, Result};
 
 /// The caller's first message is this number, since the supervisor may be another build. Raise it
 /// with any change here.
-pub const VERSION: (u32, u32) = (13, protocol::VERSION);
+pub const VERSION: (u32, u32) = (14, protocol::VERSION);
 
 /// The caller's second message: a VM to run.
 #[derive(Serialize, Deserialize)]
@@ -72,7 +72,8 @@ pub struct NetworkSetup {
     pub gateway: Option<Settings>,
     /// The egress rules that the workspace was created with.
     pub rules: Rules,
-    pub forwards: Vec<Forward>,
+    /// The ports to publish, each with its socket if it is already bound.
+    pub ports: Vec<(Port, Option<Fd>)>,
     pub listeners: Vec<Listener>,
     /// The values of the workspace's secrets, for its forks to inherit.
     pub secrets: SecretValues,
@@ -102,6 +103,11 @@ pub struct BootRecord {
     pub kernel_sha256: Option<Digest>,
     pub init_sha256: Digest,
     pub ttl: Option<Duration>,
+    pub idle_suspend: Option<Duration>,
+    /// The limits within which a connection may wake it.
+    pub capacity: Capacity,
+    /// A free name under `runs/`, if the workspace is to be removed when its VM ends.
+    pub trash: Option<OsString>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -221,6 +227,36 @@ pub enum Request {
     Quarantine(Event),
     /// Answers with a `Result<SecretValues>`.
     Save(SaveRequest),
+    /// Records this event and exits, or else answers with an error.
+    Suspend(Event),
+    /// Answers with a `Result<Port>`.
+    ChangePorts(PortChange),
+    /// Answers with a `Result<()>`.
+    ReplaceSecrets(SecretValues),
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum PortChange {
+    Add(Forward),
+    Remove(Port),
+}
+
+impl PortChange {
+    /// Returns the port that it concerns, and `ports` with the change made. A new port is the last.
+    pub fn apply_to(self, mut ports: Vec<Port>) -> Result<(Port, Vec<Port>)> {
+        match self {
+            Self::Add(forward) => {
+                let port = Port::new(forward);
+                port.check_fits(&ports)?;
+                ports.push(port);
+                Ok((port, ports))
+            }
+            Self::Remove(port) => {
+                ports.retain(|other| *other != port);
+                Ok((port, ports))
+            }
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -229,6 +265,9 @@ pub struct SaveRequest {
     pub into: OsString,
     /// Whether the guest should first write out its disks, so that they are whole without its memory.
     pub sync: bool,
+    /// Whether to save only its disks.
+    #[serde(default)]
+    pub skips_memory: bool,
 }
 
 /// The supervisor's first message to the machine.

@@ -9,7 +9,7 @@
 //! and devices, and so faces the guest; it opens nothing, and is handed descriptors. Each is
 //! started with a [`channel`] to its parent as stdin, and ends when that channel closes. Only the
 //! supervisor of a started workspace outlives its parent. Other callers reach any supervisor through
-//! its control socket, with a [`ControlClient`].
+//! its control socket, with a [`ControlClient`]. A suspended workspace has neither, but may have a [`waker`].
 
 mod channel;
 mod control_client;
@@ -21,6 +21,7 @@ mod messages;
 mod select_backend;
 mod supervisor;
 mod supervisor_handle;
+mod waker;
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -35,26 +36,27 @@ pub use self::device_models::{check_device, register_device};
 pub use self::disks::open_idle_disk;
 pub use self::hypervisor_handle::Hypervisor;
 pub use self::messages::{
-    BootRecord, BootTimes, Disk, Launch, Lifetime, NetworkSetup, Origin, Request, SaveRequest, SecretValues,
-    StopRequest,
+    BootRecord, BootTimes, Disk, Launch, Lifetime, NetworkSetup, Origin, PortChange, Request, SaveRequest,
+    SecretValues, StopRequest,
 };
 pub use self::select_backend::SelectedBackend;
+pub use self::supervisor::cannot_suspend_emulated;
 pub use self::supervisor::warm::discard_image as discard_saved_guests_of;
 pub use self::supervisor_handle::{Remains, SupervisorHandle};
+pub use self::waker::{Handover, take_over as take_over_from_waker};
 
 const SUPERVISOR: &str = "__supervisor";
 const MACHINE: &str = "__machine";
+const WAKER: &str = "__waker";
 
-/// If this process was started to supervise or run a VM, does that and returns its exit code.
-///
-/// Call it first in `main`, before any thread or async runtime starts, and your program can be its own
-/// [supervisor](crate::HostBuilder::supervisor), with no `microagent` installed.
-pub fn serve_if_helper() -> Option<ExitCode> {
+/// If this process was started as one of these helpers, does that work and returns its exit code.
+pub fn serve_if_helper(wake: waker::Wake) -> Option<ExitCode> {
     // A wrapper that stands in for `microagent-supervisor` puts that verb first.
     let verb = std::env::args_os().skip(1).find(|argument| argument != "supervisor")?;
-    let role: fn(Channel) -> io::Result<()> = match verb.to_str()? {
-        SUPERVISOR => supervisor::serve,
-        MACHINE => machine::serve,
+    let role: &dyn Fn(Channel) -> io::Result<()> = match verb.to_str()? {
+        SUPERVISOR => &supervisor::serve,
+        MACHINE => &machine::serve,
+        WAKER => &|channel| waker::serve(channel, wake),
         _ => return None,
     };
 

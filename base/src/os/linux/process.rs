@@ -39,11 +39,16 @@ pub unsafe fn close_inherited_descriptors() {
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
 }
 
+/// The CPU time of a process, or `None` if it has exited.
+pub fn cpu_time(id: u32) -> Option<Duration> {
+    let stat = procfs::process::Process::new(id as i32).ok()?.stat().ok()?;
+    Some(Duration::from_secs(stat.utime + stat.stime) / procfs::ticks_per_second() as u32)
+}
+
 /// The CPU time and memory of a process, or `None` if it has exited.
 pub fn usage(id: u32) -> Option<Usage> {
     let process = procfs::process::Process::new(id as i32).ok()?;
-    let ticks = process.stat().map(|stat| stat.utime + stat.stime).ok()?;
-    let cpu = Duration::from_secs(ticks) / procfs::ticks_per_second() as u32;
+    let cpu = cpu_time(id)?;
     let total = process.smaps_rollup().ok().and_then(|rollup| rollup.memory_map_rollup.into_iter().next());
     let field = |name| total.as_ref().and_then(|total| total.extension.map.get(name).copied()).unwrap_or(0);
     Some(Usage { cpu, resident_bytes: field("Rss"), proportional_bytes: field("Pss") })

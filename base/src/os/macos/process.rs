@@ -72,6 +72,11 @@ pub fn usage(id: u32) -> Option<Usage> {
     Some(Usage { cpu, resident_bytes: info.ri_resident_size, proportional_bytes: info.ri_phys_footprint })
 }
 
+/// The CPU time of a process, or `None` if it has exited.
+pub fn cpu_time(id: u32) -> Option<Duration> {
+    usage(id).map(|usage| usage.cpu)
+}
+
 /// A handle to a process. It learns of the exit before a later process can reuse the PID.
 #[derive(Debug)]
 pub struct Handle(OwnedFd, Pid);

@@ -65,7 +65,7 @@ impl Flow<'_> {
         else {
             return None;
         };
-        interceptor.has_secrets_for(host).then(|| (interceptor, host.clone()))
+        interceptor.has_secrets_for(host).then(|| (&**interceptor, host.clone()))
     }
 
     /// Terminates the guest's TLS to a secret's host and relays its requests, once the host's certificate is

@@ -7,7 +7,7 @@ This is a client of `microagent serve http`. Unless it is given a `Client` with 
 `microagent.pool` spreads workspaces over a Ray cluster.
 """
 
-from ._asyncio import AsyncClient, AsyncStream, AsyncWorkspace
+from ._asyncio import AsyncClient, AsyncJob, AsyncStream, AsyncWatch, AsyncWorkspace
 from ._client import Client
 from ._errors import (
     CommandError,
@@ -21,14 +21,27 @@ from ._errors import (
     TransientError,
     UnsupportedError,
 )
+from ._job import Job, JobOutput
 from ._results import Chunk, FileEntry, Result, Snapshot
-from ._settings import BuildSettings, ExecSettings, ForkSettings, RunSettings, Settings
+from ._settings import (
+    BuildSettings,
+    ExecSettings,
+    ForkSettings,
+    ImportSettings,
+    JobSettings,
+    PushSettings,
+    RunSettings,
+    Settings,
+)
 from ._stream import Stream
+from ._watch import Watch
 from ._workspace import Workspace
 
 __all__ = [
     "AsyncClient",
+    "AsyncJob",
     "AsyncStream",
+    "AsyncWatch",
     "AsyncWorkspace",
     "BuildSettings",
     "Chunk",
@@ -40,9 +53,14 @@ __all__ = [
     "ExecSettings",
     "FileEntry",
     "ForkSettings",
+    "ImportSettings",
+    "Job",
+    "JobOutput",
+    "JobSettings",
     "NotFoundError",
     "PermanentError",
     "PolicyDeniedError",
+    "PushSettings",
     "ResourceExhaustedError",
     "Result",
     "RunSettings",
@@ -51,5 +69,6 @@ __all__ = [
     "Stream",
     "TransientError",
     "UnsupportedError",
+    "Watch",
     "Workspace",
 ]

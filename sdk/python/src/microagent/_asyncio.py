@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
@@ -13,9 +13,21 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 from . import _interrupt
 from ._client import Client
 from ._errors import PermanentError
-from ._results import Chunk, Result
-from ._settings import Command, ExecSettings, ForkSettings, Path, RunSettings, Settings
+from ._job import Job, JobOutput
+from ._results import Chunk, Json, Result
+from ._settings import (
+    Command,
+    ExecSettings,
+    ForkSettings,
+    ImportSettings,
+    JobSettings,
+    Path,
+    PushSettings,
+    RunSettings,
+    Settings,
+)
 from ._stream import Stream
+from ._watch import Watch
 from ._workspace import Workspace
 
 if TYPE_CHECKING:
@@ -107,6 +119,36 @@ class AsyncStream(_Twin[Stream], AsyncIterator[Chunk]):
             self._made.close()
 
 
+class AsyncJob(_Twin[Job]):
+    """A `Job`, whose methods are awaited."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(lambda: job, lambda _: None)
+        self._made, self.id = job, job.id
+
+    status = _threaded(Job.status)
+    read = _threaded(Job.read)
+    wait = _threaded(Job.wait)
+    kill = _threaded(Job.kill)
+    write = _threaded(Job.write)
+    resize = _threaded(Job.resize)
+
+    async def follow(self, offset: int = 0) -> AsyncIterator[JobOutput]:
+        """Its output as it comes, until it ends."""
+        outputs = (await self._blocking()).follow(offset)
+        while (output := await _call(lambda: next(outputs, None))) is not None:
+            yield output
+
+
+class AsyncWatch(_Twin[Watch]):
+    """A `Watch`, for `async with`."""
+
+    close = _threaded(Watch.close)
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
 class AsyncClient(_Twin[Client]):
     """A `Client`, for `async with`. A private server is started at once, which takes a few milliseconds."""
 
@@ -129,6 +171,7 @@ class AsyncClient(_Twin[Client]):
     images = _threaded(Client.images)
     pull = _threaded(Client.pull)
     build = _threaded(Client.build)
+    ssh_config = _threaded(Client.ssh_config)
     request = _threaded(Client.request)
     close = _threaded(Client.close)
 
@@ -160,6 +203,21 @@ class AsyncWorkspace(_Twin[Workspace]):
         """One that exists already, in whatever state it is. An `async with` block does not delete it."""
         return cls._of(await _call(lambda: Workspace.open(name, client=client._client if client else None)))
 
+    @classmethod
+    async def import_file(
+        cls,
+        file: Path,
+        *,
+        client: AsyncClient | None = None,
+        keep: bool = False,
+        rm: bool = False,
+        **settings: Unpack[ImportSettings],
+    ) -> AsyncWorkspace:
+        """One from a file that `export` wrote, on the server's host."""
+        blocking = client._client if client else None
+        work = functools.partial(Workspace.import_file, file, client=blocking, keep=keep, rm=rm, **settings)
+        return cls._of(await _call(work, Workspace._discard, interruptible=False))
+
     @property
     def name(self) -> str:
         return self._created().name
@@ -173,6 +231,14 @@ class AsyncWorkspace(_Twin[Workspace]):
     list_files = _threaded(Workspace.list_files)
     diff = _threaded(Workspace.diff)
     sync = _threaded(Workspace.sync)
+    push = _threaded(Workspace.push)
+    jobs = _threaded(Workspace.jobs)
+    add_port = _threaded(Workspace.add_port)
+    remove_port = _threaded(Workspace.remove_port)
+    ports = _threaded(Workspace.ports)
+    refresh_secrets = _threaded(Workspace.refresh_secrets)
+    export = _threaded(Workspace.export)
+    suspend = _threaded(Workspace.suspend)
     bundle = _threaded(Workspace.bundle)
     snapshot = _threaded(Workspace.snapshot)
     snapshots = _threaded(Workspace.snapshots)
@@ -190,6 +256,24 @@ class AsyncWorkspace(_Twin[Workspace]):
     def stream(self, command: Command, **settings: Unpack[ExecSettings]) -> AsyncStream:
         """The same as `exec`, with its output as it comes."""
         return AsyncStream(functools.partial(self._created().stream, command, **settings), Stream.close)
+
+    async def spawn(self, command: Command, **settings: Unpack[JobSettings]) -> AsyncJob:
+        """Starts a command in the background."""
+        workspace = await self._blocking()
+        return AsyncJob(await _call(lambda: workspace.spawn(command, **settings), Job.kill, interruptible=False))
+
+    def job(self, id: str) -> AsyncJob:
+        return AsyncJob(self._created().job(id))
+
+    def watch(
+        self,
+        paths: Sequence[Path] | None = None,
+        *,
+        on_push: Callable[[Json], object] | None = None,
+        **settings: Unpack[PushSettings],
+    ) -> AsyncWatch:
+        """Pushes now, and then whenever a file is saved. `on_push` is given each result, on another thread."""
+        return AsyncWatch(functools.partial(self._created().watch, paths, on_push=on_push, **settings), Watch.close)
 
     async def fork(
         self, name: str | None = None, *, keep: bool = False, rm: bool = False, **settings: Unpack[ForkSettings]

@@ -72,6 +72,11 @@ class Client:
         """Builds an image from the Dockerfile in a folder of the server's host. Its `image_ref` names it."""
         return dict(self.request("POST", "/builds", context=context, tag=[tag] if tag else [], **settings)["images"][0])
 
+    def ssh_config(self, name: str | None = None, *, forward_agent: bool = False, remote_forward: bool = False) -> str:
+        """A stanza with which ssh, scp and editors on the server's host reach `NAME.microagent`."""
+        fields = {"name": name, "forward_agent": forward_agent, "remote_forward": remote_forward}
+        return str(self.request("GET", "/ssh-config", **fields)["config"])
+
     def request(self, method: str, path: str, /, **fields: object) -> Json:
         """Calls any route that answers with JSON. `path` is what follows `/v1`."""
         return self._transport.send(method.upper(), path, fields).json()
@@ -94,13 +99,13 @@ class Client:
     def _stream(self, path: str, fields: Json) -> Stream:
         return Stream(self._transport.send("POST", path, fields, accept="text/event-stream"), self)
 
-    def _claim(self, settings: Mapping[str, object], keep: bool, *, rm: bool = False, is_fork: bool = False) -> Json:
+    def _claim(self, settings: Mapping[str, object], keep: bool, *, rm: bool = False, inherits: bool = False) -> Json:
         """Labels what these settings will make. One that is not ours must not inherit a parent's owner."""
         if keep and rm:
             raise PermanentError("both keep and rm were given", "Give one or the other.")
         fields: Json = {**settings}
         owner = self._server.owner(rm=rm) if self._server and not keep else None
-        if owner or is_fork or fields.get("from_snapshot"):
+        if owner or inherits or fields.get("from_snapshot"):
             fields["label"] = {**(fields.get("label") or {}), OWNER_LABEL: owner or "none"}
         return fields
 

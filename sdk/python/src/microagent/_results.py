@@ -34,6 +34,11 @@ class Result:
     """The rest of the server's answer."""
 
     @property
+    def id(self) -> str | None:
+        """The ID of its job, if it was started with `detach`."""
+        return self.details.get("id")
+
+    @property
     def ok(self) -> bool:
         return self.exit_code == 0
 

@@ -58,6 +58,38 @@ class ExecSettings(_Shared, _Streams, total=False):
     detach: bool
 
 
+class JobSettings(_Shared, total=False):
+    """For a command in the background."""
+
+    cwd: Path | None
+    user: str
+    tty: bool
+    timeout: Quantity | None
+    interactive: bool
+
+
+class PushSettings(TypedDict, total=False):
+    """For bringing the host's changes in. `ours` settles each conflict with the host's version."""
+
+    ours: bool
+    theirs: bool
+    allow_branch_change: bool
+
+
+class ImportSettings(TypedDict, total=False):
+    """For a workspace from an exported file. It loses whatever of the host these do not allow."""
+
+    name: str
+    label: Mapping[str, str]
+    trust: bool
+    allow_path: Paths
+    allow_secret: Texts
+    secret_host: Texts
+    secret_deliver: Texts
+    egress_allow: Texts
+    allow_publish: Texts
+
+
 class ForkSettings(_Inherited, total=False):
     """What the children of a fork do not inherit."""
 
@@ -89,6 +121,7 @@ class Settings(_Inherited, total=False):
     restart: Literal["never", "on-failure", "always"]
     health: str | Mapping[str, object]
     ttl: Quantity
+    idle_suspend: Quantity
     volume: Texts
     exclude: Texts
     include: Texts

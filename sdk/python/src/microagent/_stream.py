@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import codecs
+import copy
 import json
 from base64 import b64decode
 from collections.abc import Iterator
 from typing import Literal
 
 from ._errors import ConnectionLostError, Error, PermanentError, parse_error
-from ._results import Chunk, Result, parse_result
+from ._results import Chunk, Json, Result, parse_result
 from ._transport import Reply
 
 
@@ -18,7 +19,7 @@ class Stream(Iterator[Chunk]):
     unless that has an `idempotency_key`."""
 
     def __init__(self, reply: Reply, owner: object) -> None:
-        self._reply, self._result = reply, list[Result]()
+        self._reply, self._result = reply, list[Json]()
         self._chunks = _chunks(reply, self._result)
         self._failure: Error | None = None
         # A private server lasts only as long as something holds its client.
@@ -43,7 +44,7 @@ class Stream(Iterator[Chunk]):
             pass
         if not self._result:
             raise PermanentError("the stream was closed before its command ended", "Call wait() before closing it.")
-        return self._result[0]
+        return parse_result(copy.deepcopy(self._result[0]))
 
     def close(self) -> None:
         self._reply.close()
@@ -58,7 +59,7 @@ class Stream(Iterator[Chunk]):
         self._reply.abandon()
 
 
-def _chunks(reply: Reply, result: list[Result]) -> Iterator[Chunk]:
+def _chunks(reply: Reply, result: list[Json]) -> Iterator[Chunk]:
     """Each of the server's events has its name on one line, and all its data on the next."""
     decoder = codecs.getincrementaldecoder("utf-8")
     decoders = {"stdout": decoder("replace"), "stderr": decoder("replace")}
@@ -74,7 +75,7 @@ def _chunks(reply: Reply, result: list[Result]) -> Iterator[Chunk]:
             data = b64decode(value)
             yield Chunk(stream=stream, data=data, text=decoders[stream].decode(data))
         elif event == b"result":
-            result.append(parse_result(json.loads(value)))
+            result.append(json.loads(value))
         elif event == b"error":
             reply.abandon()
             raise parse_error(value) or reply.lost(value)

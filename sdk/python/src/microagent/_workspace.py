@@ -8,18 +8,30 @@ import logging
 import os
 import pathlib
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from . import _copy
 from ._client import Client, default_client
-from ._errors import ConflictError, Error, NotFoundError, PermanentError
+from ._errors import ConflictError, Error, NotFoundError, PermanentError, UnsupportedError
+from ._job import Job
 from ._results import FileEntry, Json, Result, Snapshot, parse_entry, parse_result, parse_snapshot
-from ._settings import Command, ExecSettings, ForkSettings, Path, Settings, with_command
+from ._settings import (
+    Command,
+    ExecSettings,
+    ForkSettings,
+    ImportSettings,
+    JobSettings,
+    Path,
+    PushSettings,
+    Settings,
+    with_command,
+)
 from ._stream import Stream
 from ._transport import Reply
+from ._watch import Watch
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -77,6 +89,22 @@ class Workspace:
         workspace.status()
         return workspace
 
+    @classmethod
+    def import_file(
+        cls,
+        file: Path,
+        *,
+        client: Client | None = None,
+        keep: bool = False,
+        rm: bool = False,
+        **settings: Unpack[ImportSettings],
+    ) -> Workspace:
+        """One from a file that `export` wrote, on the server's host. It is not started: one that has memory is
+        suspended, and wakes when it is used. A setting that it loses is a warning."""
+        client = client or default_client()
+        answer = client.request("POST", "/import", file=file, **client._claim(settings, keep, rm=rm, inherits=True))
+        return cls._handle(client, answer["name"], keep=keep, rm=rm)
+
     def __enter__(self) -> Workspace:
         return self
 
@@ -96,6 +124,37 @@ class Workspace:
     def stream(self, command: Command, **settings: Unpack[ExecSettings]) -> Stream:
         """The same as `exec`, with its output as it comes."""
         return self.client._stream(self._route("exec"), with_command(command, "command", settings))
+
+    def spawn(self, command: Command, **settings: Unpack[JobSettings]) -> Job:
+        """Starts a command in the background. It raises `CommandError` if that cannot start."""
+        result = parse_result(self._post("exec", detach=True, **with_command(command, "command", settings))).check()
+        if result.id is None:
+            raise UnsupportedError("its init is from a release that has no jobs", "Halt it, and start it again.")
+        return self.job(result.id)
+
+    def job(self, id: str) -> Job:
+        return Job(self.client, self._route(), id)
+
+    def jobs(self) -> list[Json]:
+        """The `id`, `command` and `status` of each job, oldest first."""
+        return list(self._get("jobs")["jobs"])
+
+    # Ports and secrets
+
+    def add_port(self, port: int | str) -> int:
+        """Publishes `[HOST:]HOSTPORT:GUESTPORT`, or a guest's port on any free one. Returns the host's port."""
+        return int(self._post("ports", port=f"0:{port}" if isinstance(port, int) else port)["hostPort"])
+
+    def remove_port(self, host_port: int | str) -> None:
+        self.client.request("DELETE", self._route("ports"), port=str(host_port))
+
+    def ports(self) -> Json:
+        """What is `published`, and what is `listening` in the guest."""
+        return self._get("ports")
+
+    def refresh_secrets(self, *names: str) -> None:
+        """Has the server read these secrets, or all, from their sources again."""
+        self.client.request("POST", self._route("secrets", "refresh"), secrets=names)
 
     # Files. These work whether or not it is running. A relative path starts from its working directory.
 
@@ -146,11 +205,29 @@ class Workspace:
         *,
         expect: str | None = None,
         dry_run: bool = False,
-        allow_branch_change: bool = False,
+        commits: bool = False,
+        **settings: Unpack[PushSettings],
     ) -> Json:
-        """Makes those changes on the host. A conflict is left alone, and `ok` is then false."""
-        fields = {"expect": expect, "dry_run": dry_run, "allow_branch_change": allow_branch_change}
-        return self._post("sync", paths=_chosen(paths), **fields)
+        """Makes those changes on the host, and with `commits` brings its commits as a branch. A conflict is left
+        alone, and `ok` is then false."""
+        return self._post("sync", paths=_chosen(paths), expect=expect, dry_run=dry_run, commits=commits, **settings)
+
+    def push(
+        self, paths: Sequence[Path] | None = None, *, dry_run: bool = False, **settings: Unpack[PushSettings]
+    ) -> Json:
+        """Brings the host's edits and commits in. A conflict is left alone, and `ok` is then false."""
+        return self._post("push", paths=_chosen(paths), dry_run=dry_run, **settings)
+
+    def watch(
+        self,
+        paths: Sequence[Path] | None = None,
+        *,
+        on_push: Callable[[Json], object] | None = None,
+        **settings: Unpack[PushSettings],
+    ) -> Watch:
+        """Pushes now, and then whenever a file is saved. `on_push` is given each result, on another thread."""
+        fields = {"paths": _chosen(paths), "watch": True, **settings}
+        return Watch(self.client._stream(self._route("push"), fields), on_push)
 
     def bundle(self, target: Path, folder: Path | None = None) -> int:
         """Writes the commits that were made in a copied folder as a git bundle, and returns how many there are."""
@@ -193,6 +270,11 @@ class Workspace:
             self.halt()
         self._post("start", from_snapshot=tag, force=force)
 
+    def export(self, file: Path, snapshot: Snapshot | str | None = None) -> Json:
+        """Writes it, or one of its snapshots, to one file on the server's host."""
+        name = self.name if snapshot is None else f"{self.name}:{self._tag(snapshot)}"
+        return self.client.request("POST", f"/workspaces/{quote(name, safe='')}/export", output=file)
+
     # State
 
     def status(self) -> Json:
@@ -219,6 +301,10 @@ class Workspace:
 
     def resume(self) -> None:
         self._post("resume")
+
+    def suspend(self, *, include_secrets: bool = False) -> None:
+        """Saves its memory and ends its VM. Its next use wakes it, with its programs running."""
+        self._post("suspend", include_secrets=include_secrets)
 
     def delete(self, *, force: bool = False) -> None:
         """Removes it, with its disk and its snapshots. Unsynced changes or unfetched commits raise `ConflictError`,
@@ -270,7 +356,7 @@ class Workspace:
         return self.client._transport.send("GET", self._route("files"), {"path": path, "limit": limit}, accept="*/*")
 
     def _fork(self, names: list[str], keep: bool, rm: bool, settings: Mapping[str, object]) -> list[Workspace]:
-        self._post("fork", targets=names, **self.client._claim(settings, keep, rm=rm, is_fork=True))
+        self._post("fork", targets=names, **self.client._claim(settings, keep, rm=rm, inherits=True))
         return [self._handle(self.client, name, keep=keep, rm=rm) for name in names]
 
     def _tag(self, snapshot: Snapshot | str) -> str:

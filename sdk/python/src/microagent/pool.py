@@ -3,17 +3,19 @@
     with Pool("local/debian", setup=["apt-get install -y jq"]) as pool:
         codes = pool.map(lambda workspace, line: workspace.exec(line).exit_code, lines, retries=2)
 
-Ray places each task by its processors and memory. A node's first task has a template made there, and every task
-gets a new workspace from that one's snapshot. Each process has a private server, so whatever dies takes its VMs along.
+Ray places each task by its processors and memory. The first task has a template made on its node, which is
+exported to each other node. Every task gets a new workspace from its node's copy.
+Each process has a private server, so whatever dies takes its VMs along.
 """
 
 from __future__ import annotations
 
 import os
 import secrets
+import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import as_completed
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple, TypeVar, overload
 
 try:
     import ray
@@ -27,7 +29,7 @@ except ImportError as error:
 from ._errors import PermanentError, TransientError
 from ._results import Snapshot
 from ._settings import Settings
-from ._workspace import Workspace
+from ._workspace import Workspace, _new_name
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -36,6 +38,8 @@ __all__ = ["Pool"]
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_PIECE_LEN = 16 << 20
 
 _LOSSES = (
     RayActorError,
@@ -55,10 +59,11 @@ class _Unprepared(NamedTuple):
 
 
 class _Keeper:
-    """An actor on one node, which holds that node's template."""
+    """An actor on one node, which holds that node's template. `source` is the keeper that it gets that from."""
 
     def __init__(
         self,
+        source: Any,
         image: str | None,
         settings: Settings,
         prepare: Callable[[Workspace], object] | None,
@@ -66,7 +71,8 @@ class _Keeper:
         rm: bool,
     ) -> None:
         self._image, self._settings, self._prepare, self._include_secrets = image, settings, prepare, include_secrets
-        self._rm = rm
+        self._source, self._rm = source, rm
+        self._export: BinaryIO | None = None
         self._template: Workspace | None = None
         self._outcome: Snapshot | _Unprepared | None = None
 
@@ -74,19 +80,60 @@ class _Keeper:
         """It tries once for each call of `map`."""
         if self._outcome is None or (isinstance(self._outcome, _Unprepared) and self._outcome.batch != batch):
             try:
-                self._template = Workspace(self._image, rm=self._rm, **self._settings)
-                if self._prepare:
-                    self._prepare(self._template)
-                self._outcome = self._template.snapshot(include_secrets=self._include_secrets)
-                self._template.kill()
+                self._outcome = self._fetch(batch) or self._make()
             except Exception as error:
                 self._outcome = _Unprepared(error, batch)
                 self.clear()
         return self._outcome
 
+    def export(self, batch: str) -> bool | _Unprepared:
+        """Whether there is a file with all of the template. Memory that holds secrets is never exported."""
+        snapshot = self.snapshot(batch)
+        if isinstance(snapshot, _Unprepared):
+            return snapshot
+        if self._template and not self._export:
+            with tempfile.TemporaryDirectory(prefix="microagent-") as folder:
+                if self._template.export(f"{folder}/template", snapshot)["memory"] == snapshot.memory:
+                    self._export = open(f"{folder}/template", "rb")  # noqa: SIM115
+        return self._export is not None
+
+    def piece(self, offset: int) -> bytes:
+        return os.pread(self._export.fileno(), _PIECE_LEN, offset) if self._export else b""
+
     def clear(self) -> None:
         if self._template:
             self._template._delete_or_keep()
+
+    def _make(self) -> Snapshot:
+        self._template = Workspace(self._image, rm=self._rm, **self._settings)
+        if self._prepare:
+            self._prepare(self._template)
+        snapshot = self._template.snapshot(include_secrets=self._include_secrets)
+        self._template.kill()
+        return snapshot
+
+    def _fetch(self, batch: str) -> Snapshot | _Unprepared | None:
+        """None if this node must make its own: it is the first, the first is lost, or its template cannot run here."""
+        if self._source is None:
+            return None
+        with tempfile.NamedTemporaryFile(prefix="microagent-") as file:
+            try:
+                is_exported = ray.get(self._source.export.remote(batch))
+                if is_exported is not True:
+                    return is_exported or None
+                while piece := ray.get(self._source.piece.remote(file.tell())):
+                    file.write(piece)
+            except RayError:
+                return None
+            file.flush()
+            self._template = Workspace.import_file(file.name, name=_new_name({}), rm=self._rm, trust=True)
+
+        snapshot = self._template.snapshots()[0]
+        if snapshot.memory and self._template.status()["state"] != "suspended":
+            self._template.delete(force=True)
+            return None
+        self._template.kill()
+        return snapshot
 
 
 class _Keepers:
@@ -97,7 +144,8 @@ class _Keepers:
 
     def on(self, node: str) -> Any:
         if node not in self._by_node:
-            self._by_node[node] = _actor_on(node, _Keeper, *self._template, max_restarts=-1, max_task_retries=1)
+            settings = (next(iter(self._by_node.values()), None), *self._template)
+            self._by_node[node] = _actor_on(node, _Keeper, *settings, max_restarts=-1, max_task_retries=1)
         return self._by_node[node]
 
     def clear(self) -> None:
@@ -123,12 +171,12 @@ def _run_task(keepers: Any, batch: str, rm: bool, function: Callable[[Workspace,
 
 
 class Pool:
-    """Runs tasks in workspaces that are all alike. `prepare` is called once on each node, after any `setup` lines.
+    """Runs tasks in workspaces that are all alike. `prepare` is called once, after any `setup` lines.
 
     It joins the cluster that Ray is connected to, or the one that it finds, or else starts one on this machine.
     Each task takes `cpus` of a node's processors, 1 by default, and `memory` MiB, 512 by default.
-    `include_secrets` lets the nodes' snapshots hold delivered secrets. A workspace that has changed a copied folder
-    and not synced it is halted and kept on its node, with a warning, unless `rm` is true.
+    `include_secrets` lets snapshots hold delivered secrets, and each node then prepares its own. A workspace that has
+    changed a copied folder and not synced it is halted and kept on its node, with a warning, unless `rm` is true.
     """
 
     def __init__(

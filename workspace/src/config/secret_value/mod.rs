@@ -58,6 +58,11 @@ impl StoredSecret {
         }
     }
 
+    /// Its value as a guest's requests or its file will have it.
+    pub fn read_for_use(&self) -> Result<Vec<u8>> {
+        if self.placeholder.is_some() { self.read_line().map(Into::into) } else { self.read() }
+    }
+
     fn add_context(&self, error: Error) -> Error {
         error.about(format_args!("the secret {}", self.name))
     }

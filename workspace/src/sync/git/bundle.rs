@@ -2,21 +2,19 @@
 
 use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::path::Path;
-use std::time::Duration;
 
 use atomic_write_file::AtomicWriteFile;
 
-use super::commits::{GuestGit, copied_tips, is_object_id, range_beyond};
+use super::commits::{GuestGit, TRANSFER_TIMEOUT, host_tips, is_object_id, range_beyond};
 use crate::error::Cannot;
 use crate::state::WorkspaceDir;
 use crate::{Error, Result};
 
-const AGENT_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_HEADER: u64 = 16 << 20;
 
 /// Returns the number of commits. With none, it writes no file.
 pub fn write_bundle(git: &GuestGit<'_>, folder: &WorkspaceDir, target: &Path) -> Result<u64> {
-    let tips = copied_tips(git.baseline)?;
+    let tips = host_tips(git.baseline)?;
     let stashes = &git.stashes()? - &tips;
     let range = range_beyond(&stashes, &tips)?;
     let count = git.list_commits(&range)?.len() as u64;
@@ -27,7 +25,8 @@ pub fn write_bundle(git: &GuestGit<'_>, folder: &WorkspaceDir, target: &Path) ->
     let mut spool = tempfile::tempfile_in(folder.path()).cannot("make a scratch file")?;
     git.run(
         &[&["bundle", "create", "-"], &range[..]].concat(),
-        AGENT_TIMEOUT,
+        "",
+        TRANSFER_TIMEOUT,
         &mut spool,
         git.baseline.capacity,
     )?;

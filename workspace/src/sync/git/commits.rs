@@ -6,12 +6,13 @@ use std::io::{Read, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
+use protocol::agent::AgentRequest;
 use vmm::console::Tail;
 
 use super::reserved::repository_of_reference;
 use crate::config::{Exec, Stream, Text};
 use crate::error::Cannot;
-use crate::guest::{ExitStatus, Guest, Process};
+use crate::guest::{Agent, ExitStatus, Guest, Process};
 use crate::state::Definition;
 use crate::sync::baseline::Baseline;
 use crate::sync::item::Item;
@@ -24,6 +25,7 @@ const MAX_LISTED_BYTES: u64 = 64 << 20;
 const SHORT_ID_LEN: usize = 16;
 const MAX_TIPS: usize = 64_000;
 
+pub const TRANSFER_TIMEOUT: Duration = Duration::from_secs(600);
 const LIST_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The guest's git, in one repository of a copied folder.
@@ -38,7 +40,7 @@ pub struct GuestGit<'a> {
 
 /// The commits that were neither copied in, nor bundled, nor pushed. `None` if the guest's git cannot list them.
 pub fn unsaved_commits(git: &GuestGit<'_>) -> Result<Option<BTreeSet<String>>> {
-    let mut saved = copied_tips(git.baseline)?;
+    let mut saved = host_tips(git.baseline)?;
     saved.extend(git.baseline.bundled()?);
     let list = || {
         let stashes = git.stashes()?;
@@ -71,16 +73,23 @@ pub fn is_object_id(word: &str) -> bool {
     matches!(word.len(), 40 | 64) && word.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// The commits that the host's branches, tags, stashes and `HEAD` were at when it was copied, in any repository.
-pub fn copied_tips(baseline: &Baseline) -> Result<BTreeSet<String>> {
-    let mut tips = BTreeSet::new();
+pub fn object_ids_in(bytes: &[u8]) -> Vec<String> {
+    String::from_utf8_lossy(bytes)
+        .split_whitespace()
+        .filter(|word| is_object_id(word))
+        .map(String::from)
+        .collect()
+}
+
+/// The commits that the host's branches, tags, stashes and `HEAD` were at when it was copied or pushed, in any repository.
+pub fn host_tips(baseline: &Baseline) -> Result<BTreeSet<String>> {
+    let mut tips = baseline.pushed()?;
     for (place, known) in &baseline.known {
         let holds_tips = repository_of_reference(place).is_some() || place.ends_with(b".git/logs/refs/stash");
         if holds_tips && let Item::File { content, .. } = &known.item {
             let mut bytes = Vec::new();
             content.reader().read_to_end(&mut bytes).cannot("read the folder's disk")?;
-            let text = String::from_utf8_lossy(&bytes);
-            tips.extend(text.split_whitespace().filter(|word| is_object_id(word)).map(String::from));
+            tips.extend(object_ids_in(&bytes));
         }
     }
     Ok(tips)
@@ -93,23 +102,53 @@ impl GuestGit<'_> {
     }
 
     pub fn list_commits(&self, range: &[&str]) -> Result<BTreeSet<String>> {
-        let mut listed = Vec::new();
-        self.run(&[&["rev-list"], range].concat(), LIST_TIMEOUT, &mut listed, MAX_LISTED_BYTES)?;
+        let listed = self.text(&[&["rev-list"], range].concat(), "")?;
         let not_git = || Error::invalid("the guest's git gave no list of commits", "Check that it is git.");
-        let listed = String::from_utf8_lossy(&listed);
         listed.lines().map(|id| if is_object_id(id) { Ok(id.into()) } else { Err(not_git()) }).collect()
     }
 
+    /// The commit that the guest has checked out, if it has one.
+    pub fn head(&self) -> Option<String> {
+        let head = self.text(&["rev-parse", "--verify", "HEAD"], "").ok()?;
+        is_object_id(head.trim()).then(|| head.trim().into())
+    }
+
+    /// Makes what git has written durable.
+    pub fn sync_disks(&self) -> Result<()> {
+        Agent(&*self.guest).ask(&AgentRequest::Sync, TRANSFER_TIMEOUT)
+    }
+
+    /// Runs git in the guest with `input` as its stdin, and returns its stdout.
+    pub fn text(&self, arguments: &[&str], input: &str) -> Result<String> {
+        let mut printed = Vec::new();
+        self.run(arguments, input, LIST_TIMEOUT, &mut printed, MAX_LISTED_BYTES)?;
+        Ok(String::from_utf8_lossy(&printed).into())
+    }
+
     /// Runs git in the guest, and writes its stdout to `sink`. More than `limit` bytes of that is an error.
-    pub fn run(&self, arguments: &[&str], timeout: Duration, sink: &mut dyn Write, limit: u64) -> Result<()> {
+    pub fn run(
+        &self,
+        arguments: &[&str],
+        input: &str,
+        timeout: Duration,
+        sink: &mut dyn Write,
+        limit: u64,
+    ) -> Result<()> {
         let repository = [self.baseline.volume.mountpoint.as_bytes(), self.place].join(&b'/');
         let mut words = Vec::from(["git", "-c", "safe.directory=*", "-C"].map(Text::from));
         words.push(Text::of(repository));
         words.extend(arguments.iter().map(Text::from));
 
-        let exec = Exec::default().timeout(timeout);
+        let exec = Exec::default().timeout(timeout).stdin(!input.is_empty());
         let command = self.definition.command(self.workspace, &words, &exec, &base::Silent)?;
-        drain(Process::start(self.guest.clone(), &command, &exec, None)?, sink, limit)
+        let mut git = Process::start(self.guest.clone(), &command, &exec, None)?;
+        std::thread::scope(|scope| {
+            if let Some(mut stdin) = git.take_stdin() {
+                let feed = move || stdin.write_all(input.as_bytes());
+                std::thread::Builder::new().spawn_scoped(scope, feed).cannot("start a thread")?;
+            }
+            drain(git, sink, limit)
+        })
     }
 }
 

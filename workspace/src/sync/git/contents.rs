@@ -83,7 +83,7 @@ pub fn contents(repository: &Repository, borrowed_objects: Option<&Path>) -> io:
     Ok(files.contents)
 }
 
-fn references(repository: &Repository) -> io::Result<References> {
+pub fn references(repository: &Repository) -> io::Result<References> {
     let mut references = reftable::read_stack(&repository.common_dir)?;
     if repository.is_linked_worktree() {
         let is_shared = |name: &[u8]| {

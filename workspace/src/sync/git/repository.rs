@@ -1,4 +1,4 @@
-//! Reading a repository on the host: where its files are, its settings, its index and its `HEAD`.
+//! Reading a repository on the host: where its files are, its settings and its index.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -11,10 +11,8 @@ use gix_config::file::{Metadata, includes, init};
 use gix_config::{Source, source};
 use gix_index::entry::Flags;
 
-use super::reftable;
-
 /// The longest file that holds one path or one reference.
-const MAX_LINE_FILE: u64 = 8 << 10;
+pub const MAX_LINE_FILE: u64 = 8 << 10;
 const MAX_CONFIG_FILE: u64 = 16 << 20;
 const MAX_INDEX_ALLOCATION: usize = 1 << 30;
 
@@ -65,7 +63,7 @@ fn read_pointer(file: &Path, prefix: &str) -> io::Result<Option<PathBuf>> {
     Ok(Some(real))
 }
 
-fn git_error(error: impl std::fmt::Display) -> io::Error {
+pub fn git_error(error: impl std::fmt::Display) -> io::Error {
     io::Error::other(format!("{error:#}"))
 }
 
@@ -126,17 +124,11 @@ impl Repository {
         self.config.string("extensions.refStorage").is_some_and(|format| format == "reftable")
     }
 
-    /// What is checked out, as `the branch NAME` or `the commit ID`.
-    pub fn head(&self) -> Option<String> {
-        let head = match self.uses_reftable() {
-            true => reftable::read_stack(&self.git_dir).ok()?.remove(&b"HEAD"[..])?,
-            false => read_file(&self.git_dir.join("HEAD"), MAX_LINE_FILE).ok()??,
-        };
-        let head = String::from_utf8_lossy(head.trim_ascii());
-        Some(match head.strip_prefix("ref: ") {
-            Some(name) => format!("the branch {}", name.strip_prefix("refs/heads/").unwrap_or(name)),
-            None => format!("the commit {head:.12}"),
-        })
+    pub fn hash_kind(&self) -> gix_hash::Kind {
+        match self.config.string("extensions.objectFormat") {
+            Some(format) if format == "sha256" => gix_hash::Kind::Sha256,
+            _ => gix_hash::Kind::Sha1,
+        }
     }
 
     /// The file of `core.excludesFile`, and whether the user chose it rather than the repository.
@@ -166,16 +158,13 @@ impl Repository {
         if path.exists() && !path.is_file() {
             return Err(io::Error::other(format!("{} is not a regular file", path.display())));
         }
-        let hash = match self.config.string("extensions.objectFormat") {
-            Some(format) if format == "sha256" => gix_hash::Kind::Sha256,
-            _ => gix_hash::Kind::Sha1,
-        };
         let options = gix_index::decode::Options {
             thread_limit: Some(1),
             alloc_limit_bytes: Some(MAX_INDEX_ALLOCATION),
             ..Default::default()
         };
-        let file = gix_index::File::at_or_default(path, hash, false, options).map_err(git_error)?;
+        let file =
+            gix_index::File::at_or_default(path, self.hash_kind(), false, options).map_err(git_error)?;
         Ok(Index { root: self.root.clone(), file })
     }
 }
@@ -216,6 +205,10 @@ pub struct Index {
 }
 
 impl Index {
+    pub fn into_file(self) -> gix_index::File {
+        self.file
+    }
+
     /// The entry at `path`, or else those under it.
     fn range(&self, path: &Path) -> std::ops::Range<usize> {
         let Ok(inside) = path.strip_prefix(&self.root) else { return 0..0 };

@@ -4,23 +4,23 @@
 //! here, from single names that have been checked, and only a file whose mark has moved is read.
 
 mod ignored;
+mod references;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::fs::File;
-use std::io::{self, Seek, Write};
+use std::io;
 use std::sync::Arc;
 
-use protocol::agent::AgentRequest;
-use protocol::folder::{Entry, Kind, Look, Seen};
+use protocol::agent::{AgentRequest, Failure};
+use protocol::folder::{Entry, Kind, Look, Seen, TEMP_PREFIX};
 use protocol::frame::{self, Frame, Receiver};
 use protocol::tree::MAX_DEPTH;
 
 use super::baseline::Baseline;
 use super::git::{self, Repository, is_in_git, is_named_git, repository_of_reference};
-use super::host_tree::TEMP_PREFIX;
 use super::item::{Content, Edit, Item, Place, as_path, is_within};
 use super::report::SkipReason;
 use super::rules::{Ignores, Patterns};
+use super::spool::Spool;
 use crate::config::Text;
 use crate::error::Cannot;
 use crate::guest::{AGENT_TIMEOUT, Agent, TimedReader, guest_error};
@@ -35,8 +35,8 @@ const MAX_MEMORY: usize = 128 << 20;
 const MEMORY_PER_ENTRY: usize = 256;
 
 /// Linux's `NAME_MAX` and `PATH_MAX`.
-const MAX_NAME: usize = 255;
-const MAX_PATH: usize = 4095;
+pub const MAX_NAME: usize = 255;
+pub const MAX_PATH: usize = 4095;
 
 /// Paths in one request, which then always fits a frame.
 const BATCH: usize = 512;
@@ -53,6 +53,10 @@ pub struct Findings {
     pub maybe_renamed: Vec<Place>,
     /// The git directories in which a branch, a tag or `HEAD` may have moved.
     pub moved_repositories: BTreeSet<Place>,
+    /// The commits that the moved references are at. `None` if they were not all read.
+    pub tips: Option<BTreeSet<String>>,
+    /// Whether a reference has moved to a commit that the host may lack.
+    pub has_new_commits: bool,
     /// The paths that were asked for at which neither side has anything.
     pub unknown: Vec<Place>,
 }
@@ -102,10 +106,12 @@ pub struct Survey<'a> {
     present: HashSet<&'a [u8]>,
     /// A file's content is not yet fetched, and has only the length that the guest gave.
     edits: BTreeMap<Place, Option<Item>>,
+    /// The files of the references that may have moved.
+    moved_references: Vec<Place>,
     findings: Findings,
 }
 
-fn refusal(why: impl std::fmt::Display) -> Error {
+pub fn refusal(why: impl std::fmt::Display) -> Error {
     let remedy = "Name only the paths that you want, or ignore the rest in the host's .gitignore.";
     Error::new(ErrorKind::PolicyDenied, format!("what the guest sent was refused: {why}"), remedy)
 }
@@ -141,6 +147,7 @@ impl<'a> Survey<'a> {
             ignore_bytes_received: 0,
             present: HashSet::from([&b""[..]]),
             edits: BTreeMap::new(),
+            moved_references: Vec::new(),
             findings: Findings { unknown, ..Findings::default() },
         };
 
@@ -158,6 +165,7 @@ impl<'a> Survey<'a> {
         survey.skip_folders_of_ignored_files();
         for place in git::remove_git_edits(path, &mut survey.edits) {
             survey.findings.moved_repositories.insert(place.clone());
+            survey.moved_references.push(place.clone());
             let place = if place.is_empty() { b".".into() } else { place };
             survey.findings.skipped.insert(place, SkipReason::Git);
         }
@@ -169,10 +177,15 @@ impl<'a> Survey<'a> {
     }
 
     fn receive(&mut self) -> Result<Frame<Seen>> {
-        match self.frames.receive().and_then(|frame| frame.ok_or(io::ErrorKind::UnexpectedEof.into())) {
-            Ok(Frame::Message(Seen::Failed(failure))) => Err(guest_error(failure)),
-            received => received.map_err(|error| self.agent.connection_error(&error)),
+        match self.receive_any()? {
+            Frame::Message(Seen::Failed(failure)) => Err(guest_error(failure)),
+            frame => Ok(frame),
         }
+    }
+
+    fn receive_any(&mut self) -> Result<Frame<Seen>> {
+        let frame = self.frames.receive().and_then(|frame| frame.ok_or(io::ErrorKind::UnexpectedEof.into()));
+        frame.map_err(|error| self.agent.connection_error(&error))
     }
 
     fn list(&mut self, mut folder: PendingFolder) -> Result<()> {
@@ -240,7 +253,8 @@ impl<'a> Survey<'a> {
                 && !is_untouched
                 && let Some(git_dir) = repository_of_reference(&place)
             {
-                self.charge_memory(git_dir.len())?;
+                self.charge_memory(git_dir.len() + place.len())?;
+                self.moved_references.push(place.clone());
                 self.findings.moved_repositories.insert(git_dir);
             }
             if known.is_none() && !parent.is_in_git_dir {
@@ -359,7 +373,8 @@ impl<'a> Survey<'a> {
     /// Fetches the files that may have changed, into a temporary file in `folder`. They must be made `durable` in
     /// the guest before a baseline takes them, or after a power cut their loss would be synced too.
     pub fn finish(mut self, folder: &WorkspaceDir, durable: bool) -> Result<Findings> {
-        let spool = Arc::new(tempfile::tempfile_in(folder.path()).cannot("make a scratch file")?);
+        let spool = Spool::new(folder)?;
+        self.read_references(&spool)?;
         let mut edits: Vec<_> = std::mem::take(&mut self.edits).into_iter().collect();
         let claimed = |new: &Option<Item>| {
             if let Some(Item::File { content, .. }) = new { Some(content.len()) } else { None }
@@ -398,18 +413,29 @@ impl<'a> Survey<'a> {
     }
 
     /// Receives a file's content into `spool`. Returns `None` if the file has gone since it was listed.
-    fn fetch(&mut self, spool: &Arc<File>) -> Result<Option<Content>> {
-        let start = (&**spool).stream_position().cannot("keep the guest's changes")?;
+    fn fetch(&mut self, spool: &Spool) -> Result<Option<Content>> {
+        self.fetch_or_failure(spool)?.map_err(guest_error)
+    }
+
+    /// The inner error is the guest's, after which the connection is still in step.
+    fn fetch_or_failure(&mut self, spool: &Spool) -> Result<Result<Option<Content>, Failure>> {
+        let start = spool.len().cannot("keep the guest's changes")?;
         let mut end = start;
         loop {
-            match self.receive()? {
+            match self.receive_any()? {
+                Frame::Message(Seen::Failed(failure)) => return Ok(Err(failure)),
                 Frame::Data(_) if !self.frames.data().is_empty() => end += self.frames.data().len() as u64,
-                Frame::Message(Seen::End) => return Ok(Some(Content::within(spool, start, end - start))),
-                Frame::Message(Seen::Gone) => return Ok(None),
+                Frame::Message(Seen::End) => {
+                    return spool
+                        .since(start)
+                        .map(|content| Ok(Some(content)))
+                        .cannot("keep the guest's changes");
+                }
+                Frame::Message(Seen::Gone) => return Ok(Ok(None)),
                 _ => return Err(refusal("expected a file's data")),
             }
             self.check_size(end)?;
-            (&**spool).write_all(self.frames.data()).cannot("keep the guest's changes")?;
+            spool.add(self.frames.data()).cannot("keep the guest's changes")?;
         }
     }
 
@@ -442,7 +468,7 @@ fn check_entry(entry: &Entry, parent: &PendingFolder) -> Result<(), &'static str
 
 /// The mode for the host's file, which had the `old` one. Tools that replace a file give it their own default, so a
 /// guest can make one executable, read-only or private, and can never open one to others or make it setuid.
-fn mode_on_host(guest_mode: u32, old: Option<u32>, umask: u32) -> u32 {
+pub fn mode_on_host(guest_mode: u32, old: Option<u32>, umask: u32) -> u32 {
     let Some(old) = old else { return guest_mode & 0o755 & !umask | 0o400 };
     let shared = [0o070, 0o007].iter().filter(|class| guest_mode & old & 0o444 & *class != 0).sum::<u32>();
     if guest_mode == old {

@@ -19,6 +19,7 @@ use super::git;
 use super::guest_changes::MAX_ENTRIES;
 use super::rules::{Ignores, Patterns, is_dotenv};
 use crate::config::StoredVolume;
+use crate::state::Definition;
 use crate::{Error, ErrorKind, Result};
 
 /// Where an entry of the copy comes from.
@@ -33,9 +34,32 @@ pub enum Source {
 }
 
 /// Something that the guest mounts, perhaps inside the copy.
-pub struct Mount {
-    pub point: PathBuf,
-    pub is_file: bool,
+struct Mount {
+    point: PathBuf,
+    is_file: bool,
+}
+
+/// What decides the contents of a workspace's copies, besides each volume's own patterns.
+pub struct CopyRules {
+    /// Whatever is at these paths is left out, under any name that it has.
+    withheld: Vec<PathBuf>,
+    mounts: Vec<Mount>,
+}
+
+impl CopyRules {
+    /// The sources of the workspace's secrets are withheld, besides the `private` paths.
+    pub fn new<'a>(definition: &'a Definition, private: impl Iterator<Item = &'a Path>) -> Result<Self> {
+        let withheld = definition.connectivity.source_files().chain(private).map(PathBuf::from).collect();
+        let extras = definition.extras.for_init(&definition.volumes)?;
+        let in_memory = extras.tmpfs.into_iter().map(|tmpfs| (tmpfs.mountpoint, false));
+        let on_disks = definition.volumes.iter().map(|volume| (volume.mountpoint.clone(), volume.is_file));
+        let mounts = on_disks.chain(in_memory).map(|(point, is_file)| Mount { point: point.into(), is_file });
+        Ok(Self { withheld, mounts: mounts.collect() })
+    }
+
+    pub fn withheld_identities(&self) -> Vec<(u64, u64)> {
+        self.withheld.iter().flat_map(|path| identities_along(path)).collect()
+    }
 }
 
 /// Where a file's bytes are.
@@ -51,6 +75,13 @@ pub struct Selection {
     pub entries: Vec<FolderEntry>,
     /// The path and the bytes of each of `entries`.
     pub origins: Vec<(PathBuf, Bytes)>,
+    /// For each of `entries`, a number that any later change to it on the host alters. It is absent for one that changed
+    /// so lately that the next change could have the same time.
+    pub stamps: Vec<Option<u64>>,
+    /// The bare repositories, if only changes are being selected.
+    pub git_dirs: Vec<PathBuf>,
+    /// The folders that no rule leaves out, and that are not copied only because nothing in them is.
+    pub emptied_folders: Vec<PathBuf>,
     /// What a sync must never write: secrets' sources, `.env` files and the state directory.
     pub withheld: Vec<PathBuf>,
     /// What `--include` would have brought in.
@@ -96,16 +127,30 @@ struct Walk<'a> {
     /// The device and inode of each thing that must be left out, under any name.
     withheld: Vec<(u64, u64)>,
     now: i64,
+    /// The paths to look for changes at. With `None`, this selects a whole copy, with its git directories.
+    wanted: Option<&'a [PathBuf]>,
     selection: Selection,
 }
 
-/// Whatever is at the `withheld` paths is left out, under any name that it has.
-pub fn select(volume: &StoredVolume, withheld: &[&Path], mounts: &[Mount]) -> Result<Selection> {
+/// Some filesystems keep times only to two seconds.
+const TIME_RESOLUTION_SECONDS: i64 = 2;
+
+pub fn select(volume: &StoredVolume, rules: &CopyRules) -> Result<Selection> {
+    walk(volume, rules, None)
+}
+
+/// Selects what is at and under the `wanted` paths, and the folders that lead to them, but nothing of git's own.
+pub fn select_changes(volume: &StoredVolume, rules: &CopyRules, wanted: &[PathBuf]) -> Result<Selection> {
+    walk(volume, rules, Some(wanted))
+}
+
+fn walk(volume: &StoredVolume, rules: &CopyRules, wanted: Option<&[PathBuf]>) -> Result<Selection> {
     let top = volume.top();
     let mut walk = Walk {
         top,
         patterns: Patterns::of(volume)?,
-        withheld: withheld.iter().flat_map(|path| identities_along(path)).collect(),
+        withheld: rules.withheld_identities(),
+        wanted,
         now: UNIX_EPOCH.elapsed().map_or(0, |now| now.as_secs() as i64),
         selection: Selection::default(),
     };
@@ -122,7 +167,7 @@ pub fn select(volume: &StoredVolume, withheld: &[&Path], mounts: &[Mount]) -> Re
     } else {
         walk.push(None, top, source)?;
         walk.add_top()?;
-        for mount in mounts {
+        for mount in &rules.mounts {
             if let Ok(place) = mount.point.strip_prefix(&volume.mountpoint) {
                 walk.add_mount_point(place, mount.is_file)?;
             }
@@ -159,8 +204,17 @@ impl Walk<'_> {
         let list = || -> io::Result<Vec<OsString>> {
             fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect()
         };
-        let mut names = list().map_err(|error| unreadable(folder, &error))?;
+        let place = self.inside_top(folder);
+        let mut names =
+            match self.wanted.filter(|wanted| !wanted.iter().any(|wanted| place.starts_with(wanted))) {
+                Some(wanted) => wanted
+                    .iter()
+                    .filter_map(|path| Some(path.strip_prefix(&place).ok()?.iter().next()?.into()))
+                    .collect(),
+                None => list().map_err(|error| unreadable(folder, &error))?,
+            };
         names.sort_unstable();
+        names.dedup();
         if let Some(checkout) = &scope.checkout
             && names.iter().any(|name| name == ".gitattributes")
         {
@@ -171,7 +225,9 @@ impl Walk<'_> {
             self.add_child(parent, &folder.join(name), &scope)?;
         }
         match &scope.checkout {
-            Some(checkout) if checkout.repository.root == folder && !scope.is_ignored => {
+            Some(checkout)
+                if checkout.repository.root == folder && !scope.is_ignored && self.wanted.is_none() =>
+            {
                 self.add_dot_git(parent, checkout, outer)
             }
             _ => Ok(()),
@@ -240,6 +296,10 @@ impl Walk<'_> {
         if is_all_left_out {
             self.selection.entries.pop();
             self.selection.origins.pop();
+            self.selection.stamps.pop();
+            self.selection
+                .emptied_folders
+                .extend((!is_unwanted).then(|| path.strip_prefix(self.top).unwrap_or(path).into()));
             self.selection.left_out.truncate(left_out_before);
             self.selection.left_out.push(self.inside_top(path));
         }
@@ -287,7 +347,7 @@ impl Walk<'_> {
     /// Adds one entry, which will be where `path` is in the folder. Returns its index, unless it is special.
     fn push(&mut self, parent: Option<usize>, path: &Path, source: Source) -> Result<Option<usize>> {
         let place = self.inside_top(path);
-        let Selection { entries, origins, special, .. } = &mut self.selection;
+        let Selection { entries, origins, stamps, special, .. } = &mut self.selection;
         if place.components().count() > MAX_DEPTH || entries.len() >= MAX_ENTRIES / 2 {
             let message = format!(
                 "cannot copy {path:?}: a folder may have {} entries, {MAX_DEPTH} deep",
@@ -302,6 +362,12 @@ impl Walk<'_> {
             }
             Source::Bytes(_) => (0o644, (self.now, 0)),
             Source::NewFolder => (0o755, (self.now, 0)),
+        };
+        let stamp = match &source {
+            Source::Host(_, found) if found.ctime() < self.now - TIME_RESOLUTION_SECONDS => {
+                Some(stamp_of(found))
+            }
+            _ => None,
         };
         let nothing = Bytes::Memory(Vec::new());
         let (kind, bytes) = match source {
@@ -326,11 +392,18 @@ impl Walk<'_> {
         let name = path.file_name().map_or(&b""[..], OsStr::as_bytes).into();
         entries.push(FolderEntry { parent, name, kind, mode, modified, changed: (0, 0) });
         origins.push((place, bytes));
+        stamps.push(stamp);
         Ok(Some(entries.len() - 1))
     }
 }
 
-fn identity(found: &Metadata) -> (u64, u64) {
+/// This is a stored format.
+fn stamp_of(found: &Metadata) -> u64 {
+    let changed = (found.ctime() as u64).wrapping_mul(1_000_000_000).wrapping_add(found.ctime_nsec() as u64);
+    changed ^ found.ino().reverse_bits()
+}
+
+pub fn identity(found: &Metadata) -> (u64, u64) {
     (found.dev(), found.ino())
 }
 

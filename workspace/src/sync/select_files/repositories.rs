@@ -78,6 +78,10 @@ impl Walk<'_> {
     }
 
     pub(super) fn add_bare_repository(&mut self, index: usize, folder: &Path) -> Result<()> {
+        if self.wanted.is_some() {
+            self.selection.git_dirs.push(self.inside_top(folder));
+            return Ok(());
+        }
         match Repository::bare(folder) {
             Ok(repository) => match self.read_repository(&repository, None) {
                 Some(contents) => self.push_git_dir(index, folder, contents),

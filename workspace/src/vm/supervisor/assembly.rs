@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, SyncSender};
 use std::thread::JoinHandle;
+use std::time::Instant;
 
+use devices::block::Access;
 use parking_lot::Mutex;
 use protocol::control::Configuration;
 
@@ -14,13 +16,14 @@ use super::events::{self, SupervisorEvent};
 use super::machine_client::MachineClient;
 use super::network::Network;
 use super::recorder::Recorder;
+use super::suspend::SuspendSettings;
 use super::vm_control::VmControl;
 use super::{control_socket, origin};
 use crate::Result;
 use crate::error::Cannot;
 use crate::state::WorkspaceDir;
 use crate::vm::channel::{Channel, Fd};
-use crate::vm::messages::{Launch, MachineConfig};
+use crate::vm::messages::{Launch, Lifetime, MachineConfig};
 
 /// What must be cleaned up, however the boot ends.
 #[derive(Default)]
@@ -33,7 +36,7 @@ pub struct BootResources {
     pub workload: Option<JoinHandle<()>>,
     /// The warm snapshot that the guest came from, until the guest is ready.
     pub warm_snapshot: Option<PathBuf>,
-    /// Where to move the workspace's folder, if the caller has asked for it to be discarded.
+    /// Where to move the workspace's folder, if it is to be discarded.
     pub trash: Option<PathBuf>,
 }
 
@@ -54,11 +57,13 @@ pub fn assemble(
     launch: Launch,
     sender: &SyncSender<SupervisorEvent>,
     boot_resources: &mut BootResources,
+    expiry: Option<Instant>,
 ) -> Result<Assembly> {
     // The machine's program loads while the rest is prepared.
     let machine = boot_resources.children.start_machine(Some(folder.output()), sender.clone())?;
     let origin::RestorePoint { saved, layers, warm, notices } = origin::find(folder, &launch)?;
     let Launch {
+        lifetime,
         boot_record,
         resources,
         configuration,
@@ -71,6 +76,16 @@ pub fn assemble(
         ..
     } = launch;
     let secrets = std::mem::take(&mut network_setup.secrets);
+    let written =
+        || disks.iter().filter(|disk| disk.access == Access::Durable).map(|disk| disk.serial.clone());
+    let suspend_settings =
+        boot_record.as_ref().filter(|_| lifetime == Lifetime::Detached).map(|record| SuspendSettings {
+            runs_workload: configuration.runs_workload,
+            expiry,
+            idle_suspend: record.idle_suspend,
+            capacity: record.capacity,
+            written_disks: written().collect(),
+        });
 
     // The network opens before any state is recorded, so a port that is in use leaves the workspace's state unchanged.
     let (network, link) = Network::open(folder, network_setup)?;
@@ -131,7 +146,8 @@ pub fn assemble(
             children: boot_resources.children.signaller.clone(),
             events: sender.clone(),
             memory,
-            secrets,
+            secrets: Mutex::new(secrets),
+            suspend_settings,
             operation: Mutex::new(0),
             is_quarantined: Mutex::new(false),
             has_unflushed_layer: Mutex::new(false),

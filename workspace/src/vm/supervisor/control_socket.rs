@@ -44,6 +44,15 @@ fn serve_client(client: &Channel, control: &VmControl) -> io::Result<()> {
         Request::Resume(event) => return reply(client, machine_client, control.resume(event)),
         Request::Quarantine(event) => return client.send(&control.quarantine(event)),
         Request::Save(request) => return reply(client, machine_client, control.save(&request)),
+        Request::Suspend(event) => {
+            if let failed @ Err(_) = control.suspend(&event, false) {
+                return reply(client, machine_client, failed);
+            }
+        }
+        Request::ChangePorts(change) => return client.send(&network.ports.change(change)),
+        Request::ReplaceSecrets(values) => {
+            return reply(client, machine_client, control.replace_secrets(values));
+        }
         Request::Watch => {}
     }
 

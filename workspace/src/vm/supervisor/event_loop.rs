@@ -3,24 +3,27 @@
 use std::convert::Infallible;
 use std::fs::File;
 use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
 use protocol::control::Request as ToInit;
 use protocol::exec::Attachment;
+use protocol::tunnel::Endpoint;
 use protocol::{Feature, Features};
 
 use super::assembly::{Assembly, BootResources, assemble};
 use super::diagnosis::Symptom;
-use super::events;
 use super::events::SupervisorEvent;
 use super::recorder::Recorder;
 use super::stall::{STALL_TIME, StallDetector};
 use super::state_machine::{Input, Outcome, StateMachine, Step};
 use super::vm_control::VmControl;
-use crate::config::{Exec, Identity, Resources};
+use super::{events, idle};
+use crate::config::{Exec, Identity, Resources, TerminalSize};
 use crate::error::Cannot;
-use crate::guest::{Process, Transcript, boot_config};
+use crate::guest::{Agent, Process, Transcript, boot_config};
 use crate::state::{State, WorkspaceDir};
 use crate::vm::channel::{Channel, Fd};
 use crate::vm::messages::{
@@ -39,6 +42,8 @@ struct EventLoop<'a> {
     stop_signal: i32,
     /// Whether to start the workspace's own command.
     runs_workload: bool,
+    /// Where the workspace goes when its VM ends, once the guest has been ready.
+    trash: Option<PathBuf>,
     /// A supervisor that outlives its caller must not keep the caller's terminal or pipe open.
     closes_log_when_ready: bool,
     /// Watches QEMU, until the guest is ready.
@@ -59,11 +64,12 @@ pub fn run(
     let Launch { lifetime, resources, stop_signal, .. } = launch;
     let runs_workload = launch.configuration.runs_workload;
     let has_slow_steps = launch.configuration.grow_to.is_some() || launch.configuration.dockerd.is_some();
+    let trash = launch.boot_record.as_mut().and_then(|record| record.trash.take()).map(Into::into);
     let log = launch.log.take().map(|log| File::from(log.0));
     let logs_to_file = log.is_some_and(|log| log.metadata().is_ok_and(|found| found.is_file()));
 
     let (sender, receiver) = mpsc::sync_channel(0);
-    let mut assembly = assemble(folder, launch, &sender, boot_resources)?;
+    let mut assembly = assemble(folder, launch, &sender, boot_resources, state.expiry())?;
     for notice in assembly.notices.drain(..) {
         let _ = caller.send(&FromSupervisor::Notice(notice));
     }
@@ -83,6 +89,7 @@ pub fn run(
         resources,
         stop_signal,
         runs_workload,
+        trash,
         closes_log_when_ready: lifetime == Lifetime::Detached && !logs_to_file,
         stall: None,
         times: BootTimes::default(),
@@ -224,10 +231,27 @@ impl EventLoop<'_> {
         self.boot_resources.warm_snapshot = None;
         self.stall = None;
         self.assembly.machine_client.set_open(true);
+        if let Some(network) = &self.boot_resources.network {
+            let guest = self.assembly.machine_client.clone();
+            let tunnel = move |port| {
+                let opened = Agent(&*guest).tunnel(Endpoint::Loopback(port));
+                opened
+                    .inspect_err(|_| log::debug!("nothing in the guest takes connections on port {port}"))
+                    .ok()
+            };
+            network.ports.serve(Some(Arc::new(tunnel)))?;
+        }
 
         let Some(recorder) = self.boot_resources.recorder.clone() else { return Ok(()) };
         let mut recorder = recorder.lock();
         recorder.running(self.boot_resources.children.ids(), features)?;
+        self.boot_resources.trash = self.trash.take();
+        if let Some(control) = &self.boot_resources.control
+            && let Some(idle_time) =
+                control.suspend_settings.as_ref().and_then(|settings| settings.idle_suspend)
+        {
+            idle::watch(control.clone(), self.boot_resources.children.ids()[0], idle_time)?;
+        }
         if self.runs_workload {
             self.start_workload(recorder.starter.clone())?;
         }
@@ -238,7 +262,9 @@ impl EventLoop<'_> {
     fn start_workload(&mut self, starter: Identity) -> Result<()> {
         let definition = self.folder.definition()?;
         let Some(argv) = &definition.workload else { return Ok(()) };
-        let exec = Exec { attachment: Attachment::Own, ..Exec::default() };
+        let streams = definition.workload_streams;
+        let terminal = streams.terminal.then(|| TerminalSize::new(24, 80));
+        let exec = Exec { attachment: Attachment::Own, stdin: streams.stdin, terminal, ..Exec::default() };
         let command = definition.command(self.folder.name(), argv, &exec, &base::Silent)?;
         let transcript = Transcript::new(self.folder, starter);
         let guest = self.assembly.machine_client.clone();
@@ -247,6 +273,7 @@ impl EventLoop<'_> {
         let run = move || {
             let mut process = Process::start(guest, &command, &exec, None)?;
             process.transcript = Some(transcript);
+            let _held_open = process.take_stdin();
             // Init waits for the connection to close, so the result is stored before the VM ends.
             process.finish()
         };

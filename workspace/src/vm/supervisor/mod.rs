@@ -2,7 +2,7 @@
 //!
 //! [`assembly`] starts the VM, and [`events`] gathers what happens. The [`event_loop`] gives that to the
 //! [`state_machine`], which makes every decision, and the [`recorder`] stores the state. [`vm_control`] pauses and
-//! saves the VM for the clients of the [`control_socket`].
+//! saves the VM for the clients of the [`control_socket`], and can [`suspend`] it when it is [`idle`].
 
 mod assembly;
 mod children;
@@ -10,12 +10,15 @@ mod control_socket;
 mod diagnosis;
 mod event_loop;
 mod events;
+mod idle;
 mod machine_client;
 mod network;
 mod origin;
+mod ports;
 mod recorder;
 mod stall;
 mod state_machine;
+mod suspend;
 mod vm_control;
 pub mod warm;
 
@@ -36,6 +39,7 @@ use crate::state::{State, WorkspaceDir};
 use crate::{Error, ErrorKind};
 
 pub use self::diagnosis::CONSOLE_HEADING;
+pub use self::suspend::cannot_suspend_emulated;
 
 /// On a host with no processor to spare, freeing a guest's memory would hold up a caller that is about to exit.
 const CALLER_EXIT_TIME: Duration = Duration::from_millis(5);
@@ -105,9 +109,12 @@ pub fn serve(caller: Channel) -> io::Result<()> {
 
     log::debug!("the VM ends as {}", stop_request.state);
     children.close_log();
+    let is_suspended = recorder.as_ref().is_some_and(|recorder| recorder.lock().state() == State::Suspended);
+    // A detached VM has no caller to say how it should have ended.
+    let may_discard = if lifetime == Lifetime::Detached { !is_suspended } else { outcome.is_ok() };
     let unwanted_folder = match lifetime {
         Lifetime::Throwaway => Some(folder.path().to_owned()),
-        _ => trash.filter(|trash| outcome.is_ok() && move_to_trash(&folder, control.as_deref(), trash)),
+        _ => trash.filter(|trash| may_discard && move_to_trash(&folder, control.as_deref(), trash)),
     };
     let is_removed = unwanted_folder.is_some();
     if is_removed && outcome.is_ok() {

@@ -1,22 +1,23 @@
 //! The supervisor's part in the guest's network: its ports, its rules and the record of its decisions.
 
-use std::io;
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::sync::Arc;
 
-use net::relay::{Forward, Published, Relay};
+use net::relay::Relay;
 use net::rules::Rules;
 use outbound::Proxies;
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
+use super::ports::Ports;
 use crate::config::Listener;
 use crate::error::Cannot;
 use crate::state::{Decision, Log, WorkspaceDir};
 use crate::vm::messages::NetworkSetup;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 pub struct Network {
+    pub ports: Ports,
     relay: Arc<Relay>,
     folder: WorkspaceDir,
     /// The rules that it was created with. Locked during a reload, so that older rules never replace newer ones.
@@ -31,8 +32,8 @@ impl Network {
         folder: &WorkspaceDir,
         network_setup: NetworkSetup,
     ) -> Result<(Arc<Self>, Option<UnixDatagram>)> {
-        let ports = network_setup.forwards.iter().map(bind).collect::<Result<Vec<_>>>()?;
         let relay = Relay::new();
+        let ports = Ports::open(relay.clone(), folder, network_setup.ports)?;
         let log = Arc::new(Mutex::new(Some(folder.decisions())));
 
         let shared_log = log.clone();
@@ -45,11 +46,12 @@ impl Network {
         };
         let serve = |settings| {
             let proxies = Proxies::from_env().map_err(|error| Error::from(&error))?;
-            relay.serve_gateway(settings, proxies, ports, record).cannot("start the network")
+            relay.serve_gateway(settings, proxies, record).cannot("start the network")
         };
         let link = network_setup.gateway.map(serve).transpose()?;
 
         let network = Self {
+            ports,
             relay,
             folder: folder.clone(),
             created_with: Mutex::new(network_setup.rules),
@@ -77,6 +79,16 @@ impl Network {
         self.relay.forget_recent_denials();
     }
 
+    /// Whether a connection is open, or there has been traffic since the last call.
+    pub fn was_used(&self) -> bool {
+        self.relay.was_used()
+    }
+
+    /// Takes pairs of a placeholder and its new value.
+    pub fn replace_secrets(&self, values: &[(String, String)]) {
+        self.relay.replace_secrets(values);
+    }
+
     pub fn vsock_ports(&self) -> Vec<u32> {
         self.listeners.iter().map(|listener| listener.port).collect()
     }
@@ -90,24 +102,8 @@ impl Network {
 
     /// Frees the ports. Nothing is written in the workspace's folder after this.
     pub fn close(&self) {
+        self.ports.close();
         self.relay.stop();
         self.log.lock().take();
     }
-}
-
-fn bind(forward: &Forward) -> Result<Published> {
-    forward.bind().map_err(|error| {
-        let action = format!("cannot publish the {} port {}", forward.protocol(), forward.host);
-        let (kind, remedy) = match error.kind() {
-            io::ErrorKind::AddrInUse => {
-                (ErrorKind::Conflict, "Stop whatever has that port, or publish another.")
-            }
-            io::ErrorKind::PermissionDenied => (ErrorKind::PolicyDenied, "Publish a host port above 1023."),
-            io::ErrorKind::AddrNotAvailable => {
-                (ErrorKind::Permanent, "Give one of this host's own addresses.")
-            }
-            _ => return Error::io(action, &error),
-        };
-        Error::new(kind, format!("{action}: {error}"), remedy)
-    })
 }

@@ -7,8 +7,8 @@ use vmm::confinement::Layer as Confinement;
 
 use crate::Result;
 use crate::config::{Identity, Resources};
-use crate::state::{Durability, Event, Journal, Record, State, WorkspaceDir};
-use crate::vm::messages::{BootRecord, StopRequest};
+use crate::state::{Durability, Event, Journal, Record, State, Suspension, WorkspaceDir};
+use crate::vm::messages::{BootRecord, StopRequest, VERSION};
 
 /// Space that is set aside, so that the end can be recorded on a full disk.
 const RESERVED_BYTES: usize = 64 << 10;
@@ -43,6 +43,7 @@ impl Recorder {
         ];
         record.resources = resources;
         record.protocol = protocol::VERSION;
+        record.supervisor_version = VERSION.0;
         record.ended_on_request = false;
         record.boot += 1;
         // Saved memory must never be restored over disks that a guest has since changed. Any other start that a power
@@ -58,6 +59,9 @@ impl Recorder {
         }
 
         recorder.journal.advance_with(durability, State::Starting, &recorder.starter, &detail)?;
+        if recorder.record().suspension.is_some() {
+            folder.dismiss_waker();
+        }
         Ok(recorder)
     }
 
@@ -69,6 +73,7 @@ impl Recorder {
         let record = &mut self.journal.record;
         record.init_features = init_features;
         record.helpers = helpers;
+        record.suspension = None;
         record.formatted_mib = record.resources.disk_mib;
 
         let was_rolling_back = std::mem::take(&mut record.is_rolling_back);
@@ -94,6 +99,23 @@ impl Recorder {
 
     pub fn enter(&mut self, event: &Event) -> Result<()> {
         self.journal.advance(event.state, &event.identity, &event.detail)
+    }
+
+    /// Records that the guest's memory is saved. After a failure the guest can go on, since the stored record does
+    /// not say that.
+    pub fn suspended(&mut self, event: &Event, suspension: Suspension) -> Result<()> {
+        let before = self.record().clone();
+        let record = &mut self.journal.record;
+        (record.resumes, record.suspension, record.helpers) = (true, Some(suspension), Vec::new());
+        let Err(error) = self.enter(event) else { return Ok(()) };
+
+        let suspended = std::mem::replace(&mut self.journal.record, before);
+        let is_stored = || self.journal.folder.record().is_ok_and(|stored| stored.resumes);
+        if is_stored() && self.store().is_err() && is_stored() {
+            self.journal.record = suspended;
+            return Ok(());
+        }
+        Err(error)
     }
 
     /// Writes the record as it is in memory.
@@ -126,10 +148,16 @@ impl Recorder {
     pub fn close(&mut self, stop_request: &StopRequest) -> Result<()> {
         self.journal.folder.socket().remove();
         let _ = fs::remove_file(self.reserve_path());
+        if self.state() == State::Suspended {
+            // Its own command has not ended, though the connection to it has.
+            self.journal.folder.remove_result();
+            return Ok(());
+        }
         let _ = fs::remove_dir_all(self.journal.folder.origin());
 
         let record = &mut self.journal.record;
         record.helpers = Vec::new();
+        record.suspension = None;
         record.ended_on_request = stop_request.is_final;
         self.record_stop(stop_request, stop_request.state)
     }

@@ -120,6 +120,11 @@ impl StateMachine {
         self.deadline.iter().map(|(at, _)| *at).chain(expiry).min()
     }
 
+    /// When its time to live runs out.
+    pub fn expiry(&self) -> Option<Instant> {
+        self.expiry
+    }
+
     /// The request that the guest is shutting down for, if it is.
     pub fn stop_request(&self) -> Option<&StopRequest> {
         match &self.phase {

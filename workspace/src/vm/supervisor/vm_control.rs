@@ -14,6 +14,7 @@ use super::events::SupervisorEvent;
 use super::machine_client::MachineClient;
 use super::network::Network;
 use super::recorder::Recorder;
+use super::suspend::SuspendSettings;
 use crate::guest::Agent;
 use crate::state::{
     Definition, DiskStack, Event, FileIdentity, Freeze, Manifest, NewMemory, SavedMachine, State,
@@ -24,7 +25,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// A pause must not depend on the guest's cooperation, so it waits only this long for its commands to freeze.
 const PAUSE_FREEZE_TIMEOUT: Duration = Duration::from_secs(5);
-const TIMEOUT: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A snapshot of memory that was restored from this many layers shares only the lowest of them.
 const MAX_MEMORY_LAYERS: usize = 8;
@@ -39,7 +40,9 @@ pub struct VmControl {
     /// The layers that the guest's memory was restored from. `None` if the guest is emulated.
     pub memory: Mutex<Option<Vec<FileIdentity>>>,
     /// The values of the workspace's secrets, for its forks to inherit.
-    pub secrets: SecretValues,
+    pub secrets: Mutex<SecretValues>,
+    /// `None` if the VM ends with its caller.
+    pub suspend_settings: Option<SuspendSettings>,
     /// Locked while a pause, resume or save is under way. It holds the sequence number of the last freeze or thaw.
     pub operation: Mutex<u64>,
     pub is_quarantined: Mutex<bool>,
@@ -48,11 +51,11 @@ pub struct VmControl {
 }
 
 /// What the machine has written of a snapshot.
-struct SavedMemory {
+pub struct SavedMemory {
     /// The layers under `top`.
-    kept: Vec<FileIdentity>,
-    top: NewMemory,
-    state: String,
+    pub kept: Vec<FileIdentity>,
+    pub top: NewMemory,
+    pub state: String,
 }
 
 impl VmControl {
@@ -103,7 +106,7 @@ impl VmControl {
     }
 
     /// Lets quarantined children run again. Fails if the workspace is still marked as quarantined.
-    fn lift_quarantine(&self, reconnects: bool) -> Result<()> {
+    pub fn lift_quarantine(&self, reconnects: bool) -> Result<()> {
         let mut is_quarantined = self.is_quarantined.lock();
         self.folder.quarantine().check_allows("resume")?;
         if reconnects {
@@ -141,6 +144,38 @@ impl VmControl {
             }
         };
         marked.and(recorded)
+    }
+
+    /// Gives new values to some of the workspace's secrets.
+    pub fn replace_secrets(&self, values: SecretValues) -> Result<()> {
+        const VERB: &str = "refresh the secrets of";
+        let _operation = self.lock_operation()?;
+        let is_paused = self.is_paused(VERB)?;
+        let secrets = self.folder.definition()?.connectivity.secrets;
+
+        let (mut intercepted, mut delivered) = (Vec::new(), Vec::new());
+        for (name, value) in &values {
+            match secrets.iter().find(|secret| secret.name == *name).map(|secret| secret.placeholder.clone())
+            {
+                Some(Some(placeholder)) => {
+                    intercepted.push((placeholder, String::from_utf8_lossy(value).into()))
+                }
+                Some(None) => delivered.push((name.clone(), value.clone())),
+                None => {}
+            }
+        }
+        if !delivered.is_empty() {
+            if is_paused {
+                return Err(State::Paused.refuses(VERB, self.folder.name()));
+            }
+            Agent(&*self.machine_client).ask::<()>(&AgentRequest::ReplaceSecrets(delivered), TIMEOUT)?;
+        }
+        self.network.replace_secrets(&intercepted);
+
+        let mut held = self.secrets.lock();
+        held.retain(|(name, _)| values.iter().all(|(new, _)| new != name));
+        held.extend(values);
+        Ok(())
     }
 
     /// Sets the guest's clock to the host's. A paused guest gets the time when it is resumed.
@@ -182,7 +217,7 @@ impl VmControl {
         let memory = paused.and(frozen).and(covered).and(committed).and_then(|()| {
             // Once the guest runs, a sync can move these past what the frozen disks hold.
             share_baselines(&definition, self.folder.path(), into)?;
-            self.save_memory(into)
+            if request.skips_memory { Ok(None) } else { self.save_memory(into) }
         });
         if self.recorder.lock().state() != State::Paused {
             self.resume_machine().and_then(|()| self.thaw(sequence))?;
@@ -191,11 +226,11 @@ impl VmControl {
         // A guest that had been told to shut down would do so in every fork.
         self.is_paused("save")?;
         self.complete_snapshot(&freeze, &definition, memory?, into)?;
-        Ok(self.secrets.clone())
+        Ok(self.secrets.lock().clone())
     }
 
     /// Waits for the operation lock. Fails in a quarantine, since a stopped operation holds the lock until a resume.
-    fn lock_operation(&self) -> Result<MutexGuard<'_, u64>> {
+    pub fn lock_operation(&self) -> Result<MutexGuard<'_, u64>> {
         loop {
             match self.operation.try_lock_for(Duration::from_millis(250)) {
                 Some(sequence) => return Ok(sequence),
@@ -215,7 +250,7 @@ impl VmControl {
     }
 
     /// Has the paused machine write its memory, unless it is emulated.
-    fn save_memory(&self, into: &Path) -> Result<Option<SavedMemory>> {
+    pub fn save_memory(&self, into: &Path) -> Result<Option<SavedMemory>> {
         let Some(mut kept) = self.memory.lock().clone() else { return Ok(None) };
         if kept.len() >= MAX_MEMORY_LAYERS {
             kept.truncate(1);
@@ -232,7 +267,7 @@ impl VmControl {
         Ok(Some(SavedMemory { kept, top, state }))
     }
 
-    fn flush_covered(&self) -> Result<()> {
+    pub fn flush_covered(&self) -> Result<()> {
         let is_needed = &mut *self.has_unflushed_layer.lock();
         if *is_needed {
             self.machine_client.execute(MachineCommand::FlushCovered)?;
@@ -254,14 +289,14 @@ impl VmControl {
         let has_memory = memory.is_some();
         if let Some(SavedMemory { kept, top, state }) = memory {
             let disks = freeze.frozen.iter().flat_map(DiskStack::names).chain(definition.attached_disks());
-            SavedMachine::write(into, &kept, top, disks, &state)?;
+            SavedMachine::write(into, &kept, top, disks, into, &state)?;
         }
         let record = self.recorder.lock().record().clone();
         Manifest::write(into, &self.folder, &record, &freeze.frozen, has_memory)
     }
 
     /// Fails, naming `verb`, if the workspace is neither running nor paused.
-    fn is_paused(&self, verb: &str) -> Result<bool> {
+    pub fn is_paused(&self, verb: &str) -> Result<bool> {
         match self.recorder.lock().state() {
             state @ (State::Running | State::Paused) => Ok(state == State::Paused),
             state => Err(state.refuses(verb, self.folder.name())),
@@ -278,23 +313,23 @@ impl VmControl {
         self.recorder.lock().enter(&event)
     }
 
-    fn freeze(&self, sequence: &mut u64, sync: bool, timeout: Duration) -> Result<()> {
+    pub fn freeze(&self, sequence: &mut u64, sync: bool, timeout: Duration) -> Result<()> {
         *sequence += 1;
         Agent(&*self.machine_client).ask(&AgentRequest::Freeze { turn: *sequence, sync }, timeout)
     }
 
-    fn thaw(&self, sequence: &mut u64) -> Result<()> {
+    pub fn thaw(&self, sequence: &mut u64) -> Result<()> {
         *sequence += 1;
         Agent(&*self.machine_client).ask(&AgentRequest::Thaw { turn: *sequence }, TIMEOUT)
     }
 
     /// Pauses the machine, and QEMU, which is the second child if there is one.
-    fn pause_machine(&self) -> Result<()> {
+    pub fn pause_machine(&self) -> Result<()> {
         self.children.signal(1.., Signal::STOP);
         self.machine_client.execute(MachineCommand::Pause).map(drop)
     }
 
-    fn resume_machine(&self) -> Result<()> {
+    pub fn resume_machine(&self) -> Result<()> {
         self.machine_client.execute(MachineCommand::Resume)?;
         let is_quarantined = self.is_quarantined.lock();
         if !*is_quarantined {

@@ -77,7 +77,7 @@ impl TemplateVm {
             layer: top.share()?.into(),
             is_shared: true,
         })?;
-        SavedMachine::write(folder, kept, top, disks, &state)
+        SavedMachine::write(folder, kept, top, disks, folder, &state)
     }
 
     pub fn guest(&self) -> Arc<dyn Guest> {

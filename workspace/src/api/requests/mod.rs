@@ -2,6 +2,10 @@
 
 #![expect(missing_docs, reason = "clap would show the comment of a flattened struct in place of its verb's")]
 
+mod access;
+mod export;
+mod jobs;
+
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -11,14 +15,16 @@ use clap::Args;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub use self::{access::*, export::*, jobs::*};
 use super::host::Host;
 use super::snapshots::Snapshot;
 use super::status::Status;
+use super::suspend::Suspend;
 use super::workspace::Workspace;
 use crate::config::{Caller, Exec, Time};
 use crate::guest::Copied;
 use crate::spec::{NewSnapshot, Spec, both};
-use crate::sync::SyncOptions;
+use crate::sync::{PushOptions, SyncOptions};
 use crate::{Error, ErrorKind, Result};
 
 // A workspace, and who is asking about it.
@@ -133,6 +139,37 @@ pub struct SyncRequest {
     #[command(flatten)]
     #[serde(flatten)]
     pub options: SyncOptions,
+}
+
+#[derive(Args, Deserialize, JsonSchema)]
+pub struct PushRequest {
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub target: Target,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub options: PushOptions,
+
+    /// Keep pushing, whenever a file is saved or a commit is made
+    #[arg(long)]
+    #[serde(default)]
+    pub watch: bool,
+}
+
+#[derive(Args, Deserialize, JsonSchema)]
+pub struct SuspendRequest {
+    #[command(flatten)]
+    #[serde(flatten)]
+    target: Target,
+    #[command(flatten)]
+    #[serde(flatten)]
+    options: Suspend,
+}
+
+impl SuspendRequest {
+    pub fn run(self, host: &Host) -> Result<Status> {
+        self.target.open(host)?.suspend(&self.options)
+    }
 }
 
 #[derive(Args, Deserialize, JsonSchema)]
