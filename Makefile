@@ -35,7 +35,7 @@ SMP_FLAGS := hosts::git_runs machine::every_vcpu registers:: network::only_the_g
 # A nested host is slow, so short of a soak it runs only the tests of what differs between back ends.
 KVM_FLAGS := confinement:: formats::snapshots machine:: pause::a_pause snapshots:: warm:: failures::auto_uses_kvm \
 	forks::a_program_carries_on manual::the_tutorials_device network::only_the_gateway hosts::a_parent \
-	devices::a_registered \
+	devices::a_registered suspension::a_counter \
 	--skip perf_ --skip python_ --skip a_full_disk --skip a_kill_during
 
 .PHONY: demo build payload dist install test test-emulated test-qemu10 test-kvm test-kvm-smp test-agents test-agents-kvm \
@@ -131,13 +131,13 @@ $(OLD)/microagent:
 test-dist: fixtures dist
 	MICROAGENT_UNDER_TEST=$(DIST) $(TEST) --test dist
 
-# The guest suite against the arm64 dist file, on KVM in a nested arm64 host.
+# The guest suite against the arm64 dist file, on KVM in a nested arm64 host. That has no SSH client.
 test-arm64: TARGET := $(ARM64)
 test-arm64: arm64-packages
 	$(MAKE) dist TARGET=$(ARM64)
 	$(STATIC) $(CARGO) build --locked --release --target $(ARM64) --workspace --examples
 	MICROAGENT_UNDER_TEST=$(DIST) $(STATIC) $(TEST) --target $(ARM64) --test guest \
-		--config "target.$(ARM64).runner='$(BUILD)/on-arm64'" -- --test-threads 2 $(TEST_FLAGS)
+		--config "target.$(ARM64).runner='$(BUILD)/on-arm64'" -- --test-threads 2 --skip ssh:: --skip however_it_is_woken $(TEST_FLAGS)
 
 # The guest suite on a Mac. A Mac cannot make local/debian, so an image with the same programs stands in.
 test-hvf: export MICROAGENT_UNDER_TEST = $(DIST)

@@ -88,7 +88,7 @@ fn time(work: impl FnOnce() -> Result<()>) -> Result<f64> {
 }
 
 /// `reset` follows each sample, and is not timed.
-fn median(work: impl Fn() -> Result<()>, reset: impl Fn() -> Result<()>) -> Result<f64> {
+pub fn median(work: impl Fn() -> Result<()>, reset: impl Fn() -> Result<()>) -> Result<f64> {
     let sample = |_| time(&work).and_then(|ms| reset().map(|()| ms));
     let mut times = (0..WARM_UPS + SAMPLES).map(sample).collect::<Result<Vec<_>>>()?.split_off(WARM_UPS);
     times.sort_by(f64::total_cmp);
@@ -111,7 +111,7 @@ impl Case {
     pub fn measure(&self, tools: &Tools) -> Result<(f64, f64)> {
         let image = format!("local/{}", self.image);
         let run = |flags| check(tools.ours(&format!("run {flags} {image}")).args(self.argv));
-        let ask = |line: &str| output_of(&mut tools.ours(line)).map(drop);
+        let ask = |line: &str| tools.ask(line);
         let ours = match self.work {
             Work::Run(flags) => median(|| run(flags), || Ok(()))?,
             Work::Many => many(|| run(""))?,

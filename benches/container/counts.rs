@@ -4,7 +4,6 @@ use std::thread::sleep;
 
 use anyhow::{Context, Result};
 use base::os::counters::Counters;
-use microagent_tests::packages::output_of;
 
 use crate::cases::{ECHO, SETTLING_TIME, WARM_UPS, check};
 use crate::inputs::BUSYBOX;
@@ -14,7 +13,7 @@ pub const NAME: &str = "counts";
 
 pub fn report(tools: &Tools) -> Result<()> {
     let run = || check(tools.ours(&format!("run local/{BUSYBOX}")).args(ECHO));
-    let ask = |line: &str| output_of(&mut tools.ours(line)).map(drop);
+    let ask = |line: &str| tools.ask(line);
     (0..WARM_UPS).try_for_each(|_| run())?;
     ask(&format!("create parent --image local/{BUSYBOX}"))?;
     let bundle = tools.bundle(BUSYBOX, ECHO, false)?;

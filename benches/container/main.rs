@@ -6,20 +6,19 @@
 mod cases;
 mod counts;
 mod inputs;
+mod living;
 mod tools;
 
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use microagent_tests::nested::NestedHost;
 use microagent_tests::packages::GIT;
 use microagent_tests::{fixtures, program};
 
 use self::cases::CASES;
 use self::tools::Tools;
-
-const ATTEMPTS: usize = 3;
 
 /// No one command takes this long unless the host has stalled.
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -32,7 +31,9 @@ fn main() -> Result<()> {
         return measure(&Tools::open(folder.as_ref(), true)?, wanted);
     }
 
-    let names = Vec::from_iter(CASES.iter().map(|case| case.name).chain([counts::NAME]));
+    let names = Vec::from_iter(
+        CASES.iter().map(|case| case.name).chain(living::CASES.map(|(name, _)| name)).chain([counts::NAME]),
+    );
     ensure!(args.iter().all(|arg| names.contains(&arg.as_str())), "the cases are {}", names.join(", "));
     let mut wanted = if args.is_empty() { names.into_iter().map(String::from).collect() } else { args };
 
@@ -51,30 +52,23 @@ fn main() -> Result<()> {
     for path in [&program(), &ourselves, Path::new(inputs::CRUN), Path::new(GIT)] {
         host = host.with_program(path)?;
     }
-    for _ in 0..ATTEMPTS {
-        let script = format!(
+    let script = |wanted: &Vec<String>| {
+        format!(
             "mount -t cgroup2 none /sys/fs/cgroup; mount -t tracefs none /sys/kernel/tracing
              MICROAGENT_UNDER_TEST={:?} {ourselves:?} --inside {:?} {}",
             program(),
             scratch.path(),
             wanted.join(" ")
-        );
-        let status = host.run(&script, TIMEOUT, |line| {
-            if let Some(done) = CASES.iter().find(|case| line.starts_with(case.title)) {
-                wanted.retain(|name| name != done.name);
-            }
-            // These only show that the host has not stalled.
-            if !line.starts_with(cases::SAMPLE_PREFIX) {
-                println!("{line}");
-            }
-        })?;
-        match status {
-            Some(0) => return Ok(()),
-            Some(status) => bail!("the benchmark ended with status {status}"),
-            None => println!("The nested host stalled. Starting another for the cases that remain."),
+        )
+    };
+    host.run_through_stalls(&mut wanted, TIMEOUT, script, |wanted, line| {
+        let done = CASES.iter().find(|case| line.starts_with(case.title)).map(|case| case.name);
+        wanted.retain(|name| Some(name.as_str()) != done.or(line.split(':').next()));
+        // These only show that the host has not stalled.
+        if !line.starts_with(cases::SAMPLE_PREFIX) {
+            println!("{line}");
         }
-    }
-    bail!("the nested host stalled {ATTEMPTS} times")
+    })
 }
 
 fn measure(tools: &Tools, wanted: &[String]) -> Result<()> {
@@ -83,6 +77,9 @@ fn measure(tools: &Tools, wanted: &[String]) -> Result<()> {
     for case in CASES.iter().filter(|case| is_wanted(case.name)) {
         let (ours, theirs) = case.measure(tools)?;
         println!("{:44}{ours:>12.1}{theirs:>12.1}{:>8.2}", case.title, ours / theirs);
+    }
+    for (name, case) in living::CASES.into_iter().filter(|(name, _)| is_wanted(name)) {
+        println!("{name}: {}", case(tools)?);
     }
     if is_wanted(counts::NAME) { counts::report(tools) } else { Ok(()) }
 }

@@ -35,6 +35,11 @@ impl Tools {
         command
     }
 
+    /// Runs that, and it must succeed.
+    pub fn ask(&self, line: &str) -> Result<()> {
+        output_of(&mut self.ours(line)).map(drop)
+    }
+
     /// Makes a bundle that runs `argv` on `root`, which is unpacked the first time. The project is bound, not copied.
     pub fn bundle(&self, root: &str, argv: &[&str], has_project: bool) -> Result<PathBuf> {
         let bundle = self.folder.join(root);

@@ -12,14 +12,12 @@ mod traffic;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use microagent_tests::nested::NestedHost;
 use microagent_tests::{fixtures, program};
 use serde_json::Value;
 
 use self::inside::{CASES, OURS, SCALE, THEIRS};
-
-const ATTEMPTS: usize = 10;
 
 /// No one command takes this long unless the host has stalled.
 const TIMEOUT: Duration = Duration::from_secs(150);
@@ -58,25 +56,19 @@ fn main() -> Result<()> {
     let unwanted = others.flat_map(|case| [OURS, THEIRS].map(|tool| format!("{}/{tool}", case.name)));
     let unwanted: Vec<_> = unwanted.chain((!is_wanted(SCALE)).then(|| SCALE.into())).collect();
     let mut results = BTreeMap::new();
-    for _ in 0..ATTEMPTS {
+    let script = |results: &BTreeMap<String, Value>| {
         let done: String = results.keys().chain(&unwanted).map(|key| format!(" {key}")).collect();
-        let script =
-            format!("MICROAGENT_UNDER_TEST={:?} {ourselves:?} --inside {peer:?} {image:?}{done}", program());
-        let status = host.run(&script, TIMEOUT, |line| {
-            match line.strip_prefix("result ").and_then(|rest| rest.split_once(' ')) {
-                Some((key, json)) => {
-                    _ = results.insert(key.to_owned(), serde_json::from_str(json).unwrap_or_default())
-                }
-                None => eprintln!("{line}"),
+        format!("MICROAGENT_UNDER_TEST={:?} {ourselves:?} --inside {peer:?} {image:?}{done}", program())
+    };
+    host.run_through_stalls(&mut results, TIMEOUT, script, |results, line| {
+        match line.strip_prefix("result ").and_then(|rest| rest.split_once(' ')) {
+            Some((key, json)) => {
+                _ = results.insert(key.to_owned(), serde_json::from_str(json).unwrap_or_default())
             }
-        })?;
-        match status {
-            Some(0) => return report(&results),
-            Some(status) => bail!("the benchmark ended with status {status}"),
-            None => println!("The nested host stalled. Starting another for the cases that remain."),
+            None => eprintln!("{line}"),
         }
-    }
-    bail!("the nested host stalled {ATTEMPTS} times")
+    })?;
+    report(&results)
 }
 
 fn report(results: &BTreeMap<String, Value>) -> Result<()> {

@@ -1,8 +1,6 @@
 //! What a release stored opens in every later one. A fixture is never changed: a new format adds its own.
 
-use std::os::unix::fs::symlink;
-
-use microagent_tests::{Sandbox, fixtures};
+use microagent_tests::Sandbox;
 use serde_json::json;
 
 /// A state directory with a small image, and a workspace made from it. That had a bundle, an
@@ -18,17 +16,11 @@ const SNAPSHOTS_1: &[u8] = include_bytes!("../formats/1-snapshots.tar.gz");
 const FOLDERS_1: &[u8] = include_bytes!("../formats/1-folders.tar.gz");
 
 fn unpack(archives: &[&[u8]]) -> Sandbox {
-    let sandbox = Sandbox::empty();
+    let sandbox = Sandbox::with_only_a_kernel();
     for archive in archives {
         let _ = std::fs::remove_dir_all(sandbox.state().join("workspaces"));
         tar::Archive::new(flate2::read::GzDecoder::new(*archive)).unpack(sandbox.state()).unwrap();
     }
-    std::fs::create_dir(sandbox.state().join("kernels")).unwrap();
-    for file in std::fs::read_dir(fixtures().join("kernels")).unwrap().map(Result::unwrap) {
-        symlink(file.path(), sandbox.state().join("kernels").join(file.file_name())).unwrap();
-    }
-    std::fs::create_dir_all(fixtures().join("warm")).unwrap();
-    symlink(fixtures().join("warm"), sandbox.state().join("warm")).unwrap();
     sandbox
 }
 

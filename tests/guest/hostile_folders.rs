@@ -41,10 +41,10 @@ fn sync_with(
                 match look {
                     Look::List(path) => list(&mut wire, &path)?,
                     Look::Flush => {}
-                    other => panic!("a sync asked for {other:?}"),
                     Look::Read(path) if path.ends_with(b".gitignore") && chunks != ENDLESS_IGNORE_FILE => {}
                     Look::Read(_) => (0..chunks)
                         .try_for_each(|_| frame::send_data(&mut wire, Stream::Stdout, &[1; 64 << 10]))?,
+                    other => panic!("a sync asked for {other:?}"),
                 }
                 frame::send(&mut wire, &Seen::End)?;
             }

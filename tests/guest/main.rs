@@ -1,6 +1,6 @@
 //! Tests that boot real guests. `make soak` runs them on each back end, and `make test` all on one and some on KVM.
 //!
-//! They may use only BusyBox, git and `microagent`, since the nested KVM host has nothing else. A Mac runs
+//! They may use only BusyBox, git, OpenSSH, rsync and `microagent`, since the nested KVM host has nothing else. A Mac runs
 //! those that need no namespaces and no `/proc` on the host.
 
 // On a Mac, the helpers of the tests that are left out are unused.
@@ -19,6 +19,8 @@ mod docker_habits;
 mod egress;
 mod exec;
 #[cfg(target_os = "linux")]
+mod exports;
+#[cfg(target_os = "linux")]
 mod failed_steps;
 mod failures;
 mod files;
@@ -29,6 +31,7 @@ mod hostile_folders;
 #[cfg(target_os = "linux")]
 mod hosts;
 mod images;
+mod jobs;
 mod kernel;
 mod last_release;
 mod library;
@@ -44,6 +47,7 @@ mod memory;
 mod network;
 mod ownership;
 mod pause;
+mod ports;
 #[cfg(target_os = "linux")]
 mod real_clients;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
@@ -53,8 +57,12 @@ mod repositories;
 mod secrets;
 mod security;
 mod snapshots;
+mod ssh;
 mod streams;
 mod supervision;
+#[cfg(target_os = "linux")]
+mod suspension;
+mod two_way;
 mod unsynced;
 mod verification;
 mod volumes;

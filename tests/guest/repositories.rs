@@ -7,7 +7,7 @@ use crate::folders::{changes, with_project};
 const AUTHOR: &str = "[user]\n\tname = A Person\n\temail = person@example.com\n";
 
 /// A sandbox whose user has a name for git, and in which `script` has run.
-fn with_repositories(script: &str) -> Sandbox {
+pub fn with_repositories(script: &str) -> Sandbox {
     let sandbox = Sandbox::ready();
     let settings = "[init]\n\tdefaultBranch = main\n[protocol \"file\"]\n\tallow = always\n";
     sandbox.write("gitconfig", format!("{AUTHOR}{settings}"));
@@ -16,7 +16,7 @@ fn with_repositories(script: &str) -> Sandbox {
 }
 
 /// Returns what `create` said.
-fn start_debian(sandbox: &Sandbox, flags: &str) -> String {
+pub fn start_debian(sandbox: &Sandbox, flags: &str) -> String {
     let created = sandbox.cli(&format!("create w --image local/debian --profile tiny --size-mib 16 {flags}"));
     created.json(0);
     sandbox.cli("start w").json(0);

@@ -210,3 +210,44 @@ fn a_delivered_secret_is_in_memory_for_its_user_alone() {
     sandbox.cli("exec -u 1000 w cat /run/secrets/A").failed(1, &["Permission denied"]);
     assert_eq!(sandbox.places_with(TOKEN), ["memory"]);
 }
+
+#[test]
+fn a_refresh_changes_the_value_under_the_same_placeholder_or_else_nothing() {
+    in_lab(|lab| {
+        let sandbox = &lab.sandbox;
+        sandbox.write("key", "first-value");
+        sandbox.write("given", "first-given");
+        lab.create("--ca-cert ca.pem --secret KEY=file:key --secret-host KEY=api.example --secret GIVEN=file:given --secret-deliver GIVEN");
+        lab.start(&[]);
+        // One connection lasts through the change.
+        let mut guest = lab.launch_python(
+            r#"
+            kept = https("api.example")
+            for _ in range(3):
+                echoed = get(kept, "api.example", "/echo", "Authorization: " + KEY)
+                cue(open("/run/secrets/GIVEN").read() + " " + str("value" in echoed))
+            "#,
+        );
+        guest.expect_line("first-given False");
+
+        sandbox.write("key", "the-second-value\r\n");
+        fs::remove_file(sandbox.path("given")).unwrap();
+        sandbox.cli("secret refresh w").failed(1, &["the secret GIVEN"]);
+        sandbox.cli("secret refresh w OTHER").failed(1, &["no such secret"]);
+        guest.go_on();
+        guest.expect_line("first-given False");
+
+        sandbox.write("given", "second-given");
+        assert_eq!(sandbox.cli("secret refresh w").json(0)["refreshed"].as_array().unwrap().len(), 2);
+        guest.go_on();
+        guest.expect_line("second-given False");
+        guest.go_on();
+        guest.finish().ok();
+        let sent = lab
+            .seen()
+            .into_iter()
+            .filter_map(|note| Some(note.strip_prefix("GET api.example/echo ")?.to_owned()));
+        assert_eq!(Vec::from_iter(sent), ["first-value", "first-value", "the-second-value"]);
+        assert_eq!(sandbox.places_with("the-second-value"), [""; 0]);
+    });
+}

@@ -41,11 +41,20 @@ impl Sandbox {
 
     /// With the kernel and the starter images. Its warm starts are shared, which saves most tests a boot.
     pub fn ready() -> Self {
+        Self::with_fixtures_but(&["warm"])
+    }
+
+    /// The same, with no image.
+    pub fn with_only_a_kernel() -> Self {
+        Self::with_fixtures_but(&["warm", "images"])
+    }
+
+    fn with_fixtures_but(left_out: &[&str]) -> Self {
         let (sandbox, fixtures) = (Self::empty(), crate::fixtures());
         assert!(fixtures.exists(), "the fixtures are missing: run `make fixtures`");
         for entry in WalkDir::new(&fixtures)
             .into_iter()
-            .filter_entry(|entry| entry.file_name() != "warm")
+            .filter_entry(|entry| left_out.iter().all(|name| entry.file_name() != *name))
             .map(Result::unwrap)
         {
             let copy = sandbox.state().join(entry.path().strip_prefix(&fixtures).unwrap());

@@ -11,18 +11,45 @@ use crate::{Sandbox, eventually};
 const WRITE: &str =
     "exec w -- sh -c 'for n in 1 2 3 4; do echo ROUND.$n >> /ledger; sync; echo ROUND.$n; done'";
 
-const WHILE_RUNNING: [&str; 9] =
-    [WRITE, WRITE, WRITE, WRITE, "cp note w:/note", "cp w:/ledger ledger", "halt w", "stop w", "kill w"];
-const OTHERWISE: [&str; 8] = [
+const WHILE_RUNNING: [&str; 21] = [
+    WRITE,
+    WRITE,
+    WRITE,
+    WRITE,
+    "cp note w:/note",
+    "cp w:/ledger ledger",
+    "halt w",
+    "stop w",
+    "kill w",
+    "push w",
+    "push w",
+    "sync w",
+    "suspend w",
+    "suspend w",
+    "export w -o exported",
+    "exec -d w -- sleep 1",
+    "jobs list w",
+    "port add w 0:80",
+    "port rm w 0:80",
+    "secret refresh w",
+    "ssh w true",
+];
+const OTHERWISE: [&str; 11] = [
     "start w",
     "start w",
     "start w",
     "start w --size-mib SIZE",
+    "exec w -- true",
     "cp note w:/note",
     "clone w other",
     "create other --image local/busybox --profile tiny",
-    "delete other",
+    "export w -o exported",
+    "import exported --name other",
+    "delete --force other",
 ];
+
+/// The host edits the first line of each, and the guest the last.
+const SHARED_FILES: &str = "a b c d e f";
 
 struct Stress {
     sandbox: Sandbox,
@@ -35,6 +62,10 @@ struct Stress {
     size_mib: u32,
     /// The lines that had been promised when a running VM was last killed.
     at_risk: BTreeSet<String>,
+    /// The last round in which both sides edited the shared files.
+    edited: usize,
+    /// How often each verb was under way at a kill.
+    struck: BTreeMap<&'static str, usize>,
 }
 
 /// What a run did, and what it left.
@@ -49,7 +80,12 @@ pub struct Outcome {
 
 /// Panics at the first broken promise. It goes on past `kills` until a VM with synced writes has been killed.
 pub fn run(kills: usize, seed: u64) -> Outcome {
-    let sandbox = Sandbox::with_workspace("--memory 96 --size-mib 128 --setup 'touch /ledger; sync'");
+    let sandbox = Sandbox::ready();
+    sandbox.on_host(&format!(
+        "echo value > key; mkdir p; cd p; for name in {SHARED_FILES}; do printf '0\\n-\\n0\\n' > $name; done"
+    ));
+    sandbox.create("w", "--memory 96 --size-mib 128 --setup 'touch /ledger; sync' -v p:/p --secret KEY=file:key --secret-host KEY=api.example");
+    sandbox.cli("start w").json(0);
     sandbox.write("note", "note\n".repeat(50_000));
     let (random, lengths, promised) = (fastrand::Rng::with_seed(seed), BTreeMap::new(), BTreeSet::new());
     let mut stress = Stress {
@@ -60,6 +96,8 @@ pub fn run(kills: usize, seed: u64) -> Outcome {
         kills: BTreeMap::new(),
         size_mib: 128,
         at_risk: BTreeSet::new(),
+        edited: 0,
+        struck: BTreeMap::new(),
     };
     let (mut is_running, mut round, started) = (true, 0, Instant::now());
     while stress.kills.values().sum::<usize>() < kills || stress.at_risk.is_empty() {
@@ -75,6 +113,8 @@ pub fn run(kills: usize, seed: u64) -> Outcome {
         }
     }
     assert!(is_running || stress.recover());
+    stress.check_edits();
+    println!("the verbs that were under way at a kill: {:?}", stress.struck);
     let found = stress.sandbox.ask("w", "cat /ledger").lines().map(String::from).collect();
     Outcome { kills: stress.kills, synced: stress.at_risk, found }
 }
@@ -84,7 +124,13 @@ impl Stress {
         let verb = *self.random.choice(if is_running { &WHILE_RUNNING[..] } else { &OTHERWISE }).unwrap();
         self.size_mib += u32::from(verb.contains("SIZE")) * 4;
         let line = verb.replace("ROUND", &round.to_string()).replace("SIZE", &self.size_mib.to_string());
-        let is_orderly = matches!(verb, "halt w" | "stop w");
+        let is_orderly = matches!(verb, "halt w" | "stop w" | "suspend w");
+        if matches!(verb, "push w" | "sync w") {
+            self.check_edits();
+            self.edited = round;
+            self.sandbox.on_host(&format!("cd p; sed -i 1s/.*/{round}/ {SHARED_FILES}"));
+            self.sandbox.ask("w", &format!("cd /p; sed -i 3s/.*/{round}/ {SHARED_FILES}; sync"));
+        }
         if is_orderly {
             self.sandbox.inside(&format!("echo {round}.unsynced >> /ledger")).ok();
         }
@@ -94,8 +140,9 @@ impl Stress {
             // The host does most of its part of a boot at the beginning, so early points there are likelier.
             std::thread::sleep(length.mul_f64(self.random.f64().powi(if is_running { 1 } else { 3 })));
             let role = |(pid, line): (Pid, String)| {
-                let helper =
-                    ["supervisor", "machine"].into_iter().find(|role| line.contains(&format!("__{role}")));
+                let helper = ["supervisor", "machine", "waker"]
+                    .into_iter()
+                    .find(|role| line.contains(&format!("__{role}")));
                 Some((pid, helper.or((pid == Pid::from_child(&running.child)).then_some("cli"))?))
             };
             let mut victims = Vec::from_iter(self.sandbox.processes().into_iter().filter_map(role));
@@ -108,6 +155,7 @@ impl Stress {
                 && base::os::process::Handle::open(pid).and_then(|victim| victim.kill(Duration::from_secs(400))).is_ok()
             {
                 *self.kills.entry(role).or_default() += 1;
+                *self.struck.entry(verb).or_default() += 1;
                 if is_running && role != "cli" {
                     self.at_risk = self.promised.clone();
                 }
@@ -115,7 +163,11 @@ impl Stress {
         }
         let finished = running.finish();
         self.lengths.entry((is_running, verb)).or_insert(started.elapsed());
-        assert!([0, 1, 75, 125, -9].contains(&finished.code), "round {round}: {line}: {}", finished.stderr);
+        assert!(
+            [0, 1, 75, 125, 255, -9].contains(&finished.code),
+            "round {round}: {line}: {}",
+            finished.stderr
+        );
 
         let printed = String::from_utf8_lossy(&finished.stdout);
         if verb == WRITE {
@@ -154,15 +206,33 @@ impl Stress {
                     std::thread::sleep(Duration::from_millis(300));
                     false
                 }
-                _ => sandbox.processes().is_empty() && sandbox.status()["state"] == status["state"],
+                state => {
+                    let is_expected =
+                        |(_, line): &(Pid, String)| state == "suspended" && line.contains("__waker");
+                    sandbox.processes().iter().all(is_expected) && sandbox.status()["state"] == state
+                }
             }
         });
         let sockets = sandbox.files("").into_iter().filter(|path| path.ends_with("control.sock")).count();
         assert_eq!((sockets, sandbox.files("runs")), (usize::from(is_running), Vec::new()));
         if sandbox.state().join("workspaces/other").exists() {
-            assert_eq!(sandbox.cli("status other").json(0)["state"], "prepared");
+            let state = sandbox.cli("status other").json(0)["state"].clone();
+            assert!(state == "prepared" || state == "suspended", "{state}");
         }
         is_running
+    }
+
+    /// Finishes whatever push or sync was cut short, and checks that each side has both sides' last edits.
+    fn check_edits(&self) {
+        for line in ["push w", "sync w"] {
+            self.sandbox.cli(line).json(0);
+        }
+        let (show, round) = ("grep -r '' . | sort | xargs", self.edited);
+        let lines =
+            SHARED_FILES.split(' ').map(|name| format!("./{name}:- ./{name}:{round} ./{name}:{round}"));
+        let expected = Vec::from_iter(lines).join(" ");
+        assert_eq!(self.sandbox.on_host(&format!("export LC_ALL=C; cd p; {show}")), expected);
+        assert_eq!(self.sandbox.ask("w", &format!("cd /p; {show}")), expected);
     }
 
     fn recover(&mut self) -> bool {

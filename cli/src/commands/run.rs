@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use microagent::frontend::RunRequest;
+use microagent::frontend::{Detached, RunRequest};
 use microagent::{Host, Result, Summary};
 
 use super::changes;
@@ -45,8 +45,8 @@ pub fn run(host: &Host, args: RunArgs, format: Format) -> Result<u8> {
     }
     let exec = args.streams.apply(exec.args(words));
     if args.detach {
-        let status = host.run_detached(&spec, &exec)?.status()?;
-        return format.print(&status, || status.name.clone()).map(|()| 0);
+        let workspace = host.run_detached(&spec, &exec)?;
+        return format.print(&Detached::of(&workspace)?, || workspace.name().into()).map(|()| 0);
     }
 
     let mut run = host.spawn(&spec, &exec)?;

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use axum::http::Method;
-use microagent::frontend::{RunRequest, Target};
+use microagent::frontend::{Detached, RunRequest, Target};
 use microagent::{Error, Exec, ExecOutput, Output, Process, Result, Stream, TerminalSize};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -31,7 +31,9 @@ pub fn all() -> Vec<Operation> {
             "Create and start a workspace whose own command is argv, exec or the image's, and return at once. workspace_logs has its output.",
             |call, args: DetachedRun| {
                 let (spec, exec) = args.run.into_parts()?;
-                call.host.run_detached(&spec, &exec.args(args.argv))?.status()
+                let workspace = call.host.run_detached(&spec, &exec.args(args.argv))?;
+                call.has_started_command = true;
+                Detached::of(&workspace)
             },
         ).post("/run/detached"),
         operation("workspace_exec", Destroys, exec_in, exec)

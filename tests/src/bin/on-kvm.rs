@@ -8,6 +8,9 @@ use microagent_tests::nested::{Linux, NestedHost};
 use microagent_tests::packages::GIT;
 use microagent_tests::{EXAMPLES, example, fixtures, program};
 
+/// The programs that the tests reach guests with.
+const CLIENTS: [&str; 6] = ["ssh", "scp", "sftp", "ssh-agent", "ssh-add", "rsync"];
+
 const USAGE: &str =
     "usage: on-kvm [--cpus=N] [--linux=6.1] [--ext4] [--slow-clock] [--with=PATH]… PROGRAM [ARGS]";
 
@@ -32,6 +35,7 @@ fn main() -> Result<ExitCode> {
     };
     eprintln!("Starting a nested host, because {reason}");
     needed.extend([fixtures(), program(), GIT.into(), path.clone()]);
+    needed.extend(CLIENTS.map(|name| format!("/usr/bin/{name}").into()));
     let host = needed.iter().try_fold(host, |host, path| host.with_program(path))?;
     let first = format!("export MICROAGENT_STATE_DIR='{}'", fixtures().display());
     host.show(&first, [path.display().to_string()].into_iter().chain(words))

@@ -51,6 +51,9 @@ const ARM64: Board = Board {
 /// byte on its serial port this often raises another.
 const NUDGE: Duration = Duration::from_millis(250);
 
+/// How many hosts a benchmark may take.
+const MAX_HOSTS: usize = 10;
+
 /// A host to be started.
 #[derive(Clone, Default)]
 pub struct NestedHost {
@@ -130,6 +133,25 @@ impl NestedHost {
         let patience = Duration::from_secs(60 * crate::scaled(30, 180) as u64);
         let status = self.run(&script, patience, |line| println!("{line}"))?;
         Ok(status.context("the nested host stopped printing")?.into())
+    }
+
+    /// Runs a benchmark's script, which must succeed. After a stall another host runs what `script` then gives, so
+    /// `on_line` notes in `progress` what has been done.
+    pub fn run_through_stalls<P>(
+        &self,
+        progress: &mut P,
+        patience: Duration,
+        script: impl Fn(&P) -> String,
+        on_line: impl Fn(&mut P, &str),
+    ) -> Result<()> {
+        for _ in 0..MAX_HOSTS {
+            match self.run(&script(progress), patience, |line| on_line(progress, line))? {
+                Some(0) => return Ok(()),
+                Some(status) => bail!("the benchmark ended with status {status}"),
+                None => println!("The nested host stalled. Starting another for the cases that remain."),
+            }
+        }
+        bail!("the nested host stalled {MAX_HOSTS} times")
     }
 
     /// Runs a shell script, and passes on each line of its output. Returns its exit status, or

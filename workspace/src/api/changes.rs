@@ -50,7 +50,7 @@ impl Workspace {
         }
 
         let diff = self.with_guest((verb, false), |guest, folder, definition| {
-            sync(&guest, folder, definition, options, is_trusted)
+            sync(&guest, folder, definition, &self.context.copy_in_rules(definition)?, options, is_trusted)
         })?;
 
         let changes: usize = diff.folders.iter().map(|folder| folder.changes.len()).sum();

@@ -4,9 +4,7 @@ use super::workspace::Workspace;
 use crate::Result;
 use crate::config::Caller;
 use crate::error::Cannot;
-use crate::state::{
-    Base, Event, Journal, Port, Record, State, WorkspaceDir, copy_sparse, link, share_baselines,
-};
+use crate::state::{Base, Event, Journal, Record, State, WorkspaceDir, copy_sparse, link, share_baselines};
 use crate::vm::open_idle_disk;
 
 impl Workspace {
@@ -20,8 +18,7 @@ impl Workspace {
         let Journal { record, .. } = Journal::open(&source)?;
         let mut definition = source.definition()?;
         definition.connectivity.rules = source.rules(&definition.connectivity.rules)?;
-        definition.connectivity.forwards =
-            source.ports(&definition)?.into_iter().map(Port::requested).collect();
+        definition.connectivity.forwards = source.requested_ports(&definition)?;
         definition.removes_itself = false;
         let definition = self.context.policy.restrict_definition(definition)?;
         let identity = clone.identify(&definition, record.event.identity.backend)?;

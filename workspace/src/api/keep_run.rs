@@ -95,9 +95,10 @@ impl Retention {
             return FolderOutcome { holds_work: holds_work.unwrap_or(true), synced: Ok(None) };
         }
 
-        let synced = definition
-            .clone()
-            .and_then(|definition| sync(&guest, folder, &definition, &SyncOptions::default(), true));
+        let synced = definition.clone().and_then(|definition| {
+            let rules = self.workspace.context.copy_in_rules(&definition)?;
+            sync(&guest, folder, &definition, &rules, &SyncOptions::default(), true)
+        });
         // Files that the old .gitignore rules skipped may not be ignored by the new ones.
         let has_new_rules = |diff: &Diff| {
             diff.folders

@@ -68,7 +68,14 @@ impl Workspace {
     /// that are open go on.
     pub fn remove_port(&self, port: &str) -> Result<Vec<PortForward>> {
         let is_named = selector(port)?;
-        let control = self.running_guest("remove a port of")?;
+        let control = self.control_client("remove a port of")?;
+        // A waker gives its ports up only to a VM. A port that is taken can keep one from starting, and has no waker.
+        if let Err(error) = self.wake(&control.folder, control.verb) {
+            if error.kind() != ErrorKind::Conflict || control.folder.state()? != State::Suspended {
+                return Err(error);
+            }
+            control.folder.dismiss_waker();
+        }
         let mut ports = control.folder.ports(&control.folder.definition()?)?;
         ports.retain(|port| is_named(&port.forward) || is_named(&port.requested()));
         if ports.is_empty() {

@@ -4,8 +4,9 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::Error;
+use super::{Status, Workspace};
 use crate::config::{Profile, Resources};
+use crate::{Error, ErrorKind, Result};
 
 /// An error as JSON. Without a `correlation_id`, a random one is generated.
 pub fn failure(error: &Error, correlation_id: Option<&str>) -> Value {
@@ -22,6 +23,27 @@ pub fn success(value: &impl Serialize) -> Value {
         document.extend(fields);
     }
     document.into()
+}
+
+/// What a detached run gives: its status, or only its name if it has already ended and removed itself.
+#[derive(Serialize, JsonSchema)]
+#[serde(untagged)]
+#[expect(missing_docs, reason = "the type says it")]
+pub enum Detached {
+    Present(Box<Status>),
+    Removed { ok: bool, name: String },
+}
+
+impl Detached {
+    /// Describes the workspace of a run that has just been started.
+    pub fn of(workspace: &Workspace) -> Result<Self> {
+        match workspace.status() {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Ok(Self::Removed { ok: true, name: workspace.name().into() })
+            }
+            status => Ok(Self::Present(status?.into())),
+        }
+    }
 }
 
 /// The preset sizes.

@@ -122,8 +122,11 @@ impl Workspace {
         if let Some(identity) = &stop_request.identity
             && control.folder.record().is_ok_and(|record| record.state() == State::Suspended)
         {
-            let _owner = control.folder.locks().own("end")?;
+            let owner = control.folder.locks().own("end")?;
             Journal::open(&control.folder)?.discard_suspension(identity, &stop_request.detail)?;
+            if last_seen.is_some() && !control.folder.quarantine().is_set() {
+                self.context.state.remove_atomically(control.folder.path(), Some(owner))?;
+            }
         }
         let status = match last_seen {
             Some(status) => status.after(&stop_request),

@@ -65,7 +65,11 @@ impl Egress {
     /// Adds these rules and the CA certificates in `ca_certs` to `rules`. A locked allowlist stays locked.
     pub(crate) fn added_to(&self, mut rules: Rules, ca_certs: &[PathBuf]) -> Result<Rules> {
         let more = self.checked()?;
-        for (all, more) in [(&mut rules.allow, more.allow), (&mut rules.deny, more.deny)] {
+        // Whoever may add a rule is trusted, so a ceiling must not overrule it.
+        let ceiling = rules.ceiling.as_mut().map(|ceiling| (&mut ceiling.allow, more.allow.clone()));
+        for (all, more) in
+            [(&mut rules.allow, more.allow), (&mut rules.deny, more.deny)].into_iter().chain(ceiling)
+        {
             for rule in more {
                 if !all.contains(&rule) {
                     all.push(rule);

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::archive::Extracted;
 use crate::Result;
-use crate::config::{MAX_VOLUMES, VolumeKind, check_connectivity, check_sizes, checked_name};
+use crate::config::{MAX_VOLUMES, VolumeKind, check_connectivity, check_sizes, checked_name, repeated};
 use crate::spec::check_labels;
 use crate::state::{Base, Definition, Suspension};
 
@@ -135,6 +135,10 @@ impl Contents {
             ),
             (depths.max() > Some(MAX_LAYERS), "it has too many layers"),
             (times.any(|time| time > MAX_TIME), "a time in it is over a century"),
+            (
+                repeated(definition.connectivity.secrets.iter().map(|secret| &secret.name)).is_some(),
+                "two of its secrets have one name",
+            ),
             (!placeholders.all(is_plain), "a secret's placeholder is not one of ours"),
             (sources.any(|source| source.is_relative()), "a volume's source is not an absolute path"),
             (

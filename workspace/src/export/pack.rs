@@ -10,7 +10,7 @@ use crate::config::Resources;
 use crate::error::Cannot;
 use crate::launch::Context;
 use crate::state::{
-    Base, DiskStack, Manifest, Port, Record, SavedMachine, Suspension, WorkspaceDir, baseline_names,
+    Base, DiskStack, Manifest, Record, SavedMachine, Suspension, WorkspaceDir, baseline_names,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -105,7 +105,7 @@ pub fn pack(
         return Err(Error::new(ErrorKind::Unsupported, message, "Get its files with `microagent cp`."));
     };
     definition.connectivity.rules = folder.rules(&definition.connectivity.rules)?;
-    definition.connectivity.forwards = folder.ports(&definition)?.into_iter().map(Port::requested).collect();
+    definition.connectivity.forwards = folder.requested_ports(&definition)?;
     definition.resources = source.resources;
 
     let mut parts = Parts::default();

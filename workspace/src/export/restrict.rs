@@ -77,7 +77,7 @@ pub fn restrict(definition: &mut Definition, limits: &OperatorLimits) -> Result<
                 ));
             }
             VolumeKind::Folder if !volume.read_only => !keeps(
-                is_allowed,
+                is_allowed && limits.paths.check(source, Access::Sync).is_ok(),
                 format_args!("the link from {} to the folder {source:?}", volume.mountpoint),
                 "--allow-path",
             ),

@@ -87,14 +87,15 @@ impl SelectedBackend {
         Ok(())
     }
 
-    /// Fails if the workspace should be suspended when it is idle, and never could be.
-    pub fn check_idle_suspend(&self, definition: &Definition) -> Result<()> {
+    /// Fails if the workspace should be suspended when it is idle, and never could be. It `inherits_secrets` if
+    /// it goes on from memory that holds some.
+    pub fn check_idle_suspend(&self, definition: &Definition, inherits_secrets: bool) -> Result<()> {
         let remedy = "Leave out --idle-suspend, or give it as 0.";
         if definition.idle_suspend.is_none_or(|time| time.is_zero()) {
             Ok(())
         } else if matches!(self, Self::Emulated(_)) {
             Err(Error::new(ErrorKind::Unsupported, cannot_suspend_emulated(), remedy))
-        } else if definition.connectivity.delivers_secrets() {
+        } else if inherits_secrets || definition.connectivity.delivers_secrets() {
             let message = "--idle-suspend would write the secrets of --secret-deliver to the host's disk";
             Err(Error::new(ErrorKind::Conflict, message, remedy))
         } else {
@@ -131,7 +132,8 @@ impl Boot {
         );
         self.selected.check_volumes(definition.volumes.len())?;
         if lifetime == Lifetime::Detached {
-            self.selected.check_idle_suspend(definition)?;
+            self.selected
+                .check_idle_suspend(definition, self.memory.is_some() && self.record.holds_secrets)?;
         }
         let slot = if is_maintenance {
             None

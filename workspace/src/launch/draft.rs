@@ -106,7 +106,7 @@ impl Context {
         self.check_not_cancelled()?;
 
         let definition = plan.define(base, base_sha256, &image_config, is_run)?;
-        selected.check_idle_suspend(&definition)?;
+        selected.check_idle_suspend(&definition, false)?;
         if definition.kernel.is_none() {
             self.kernels().upgrade_if_outdated();
         }

@@ -55,13 +55,15 @@ impl Policy {
     /// The folder of a workspace that this host may act on.
     pub fn find(&self, state: &StateDir, name: &str) -> Result<WorkspaceDir> {
         let folder = state.locate(name)?;
-        match &self.0 {
-            Some(_) if !folder.is_caller_owned() => Err(folder.absent()),
-            Some(limits) => match limits.check_definition(&folder.definition()?) {
-                Ok(()) => Ok(folder),
-                Err(error) => Err(error.about(format_args!("{name} was made under wider limits"))),
-            },
-            None => Ok(folder),
+        let Some(limits) = &self.0 else { return Ok(folder) };
+        if !folder.is_caller_owned() {
+            return Err(folder.absent());
+        }
+        let mut definition = folder.definition()?;
+        definition.connectivity.forwards = folder.requested_ports(&definition)?;
+        match limits.check_definition(&definition) {
+            Ok(()) => Ok(folder),
+            Err(error) => Err(error.about(format_args!("{name} was made under wider limits"))),
         }
     }
 }

@@ -95,7 +95,8 @@ pub fn check(grants: &[Grant], connectivity: &Connectivity) -> Result<()> {
 
         // With a certificate authority of their own, a caller could pose as one of the secret's hosts.
         let is_pinned_by = |grant: &Grant| {
-            !secret.hosts.is_empty()
+            secret.placeholder.is_some()
+                && !secret.hosts.is_empty()
                 && secret.hosts.iter().all(|host| grant.hosts.contains(host))
                 && connectivity.authorities.is_empty()
                 && connectivity.rules.authorities.is_empty()

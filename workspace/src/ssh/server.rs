@@ -8,6 +8,7 @@ use std::sync::Arc;
 use protocol::tunnel::{Endpoint, Listener};
 use russh::server::{Auth, ChannelOpenHandle, Config, Handler, Msg, Session};
 use russh::{Channel, ChannelId, MethodKind, Pty, SshId};
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use super::forwarding::{self, Forwarded, RemoteListener};
@@ -24,6 +25,8 @@ struct Connection {
     login: Login,
     options: SshOptions,
     sessions: Arc<parking_lot::Mutex<JoinSet<()>>>,
+    /// Dropping one tells its session that the client has closed it.
+    open_sessions: HashMap<ChannelId, oneshot::Sender<()>>,
     /// What `ssh -R` has asked for, by the guest's port.
     listeners: HashMap<u32, RemoteListener>,
 }
@@ -44,7 +47,13 @@ pub fn serve(
 
     let sessions = Arc::<parking_lot::Mutex<JoinSet<()>>>::default();
     let login = Login { destination, user: None, forwards_agent: options.forward_agent };
-    let connection = Connection { login, options, sessions: sessions.clone(), listeners: HashMap::new() };
+    let connection = Connection {
+        login,
+        options,
+        sessions: sessions.clone(),
+        open_sessions: HashMap::new(),
+        listeners: HashMap::new(),
+    };
 
     // Each session and each listener keeps threads for as long as it lasts.
     let mut runtime = tokio::runtime::Builder::new_current_thread();
@@ -83,7 +92,15 @@ impl Handler for Connection {
         reply.accept().await;
         let mut sessions = self.sessions.lock();
         while sessions.try_join_next().is_some() {}
-        sessions.spawn(session::run(self.login.clone(), channel, session.handle()));
+        let (is_open, closed) = oneshot::channel();
+        self.open_sessions.retain(|_, is_open| !is_open.is_closed());
+        self.open_sessions.insert(channel.id(), is_open);
+        sessions.spawn(session::run(self.login.clone(), channel, closed, session.handle()));
+        Ok(())
+    }
+
+    async fn channel_close(&mut self, id: ChannelId, _: &mut Session) -> Handled {
+        self.open_sessions.remove(&id);
         Ok(())
     }
 

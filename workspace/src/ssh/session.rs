@@ -10,7 +10,7 @@ use protocol::agent::{Account, AgentRequest};
 use protocol::tunnel::Listener;
 use russh::server::{Handle, Msg};
 use russh::{Channel, ChannelMsg, ChannelReadHalf, ChannelWriteHalf, Sig};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use super::forwarding::{Forwarded, RemoteListener};
 use super::{Destination, unblocked};
@@ -60,11 +60,11 @@ enum Input {
     Signal(Signal),
 }
 
-pub async fn run(login: Login, channel: Channel<Msg>, client: Handle) {
+pub async fn run(login: Login, channel: Channel<Msg>, closed: oneshot::Receiver<()>, client: Handle) {
     let (mut reader, writer) = channel.split();
     let Some(request) = read_request(&mut reader).await else { return };
     let writer = Arc::new(writer);
-    let status = match run_command(login, request, reader, writer.clone(), client).await {
+    let status = match run_command(login, request, (reader, closed), writer.clone(), client).await {
         Ok(status) => status,
         Err(error) => {
             let _ = writer
@@ -113,7 +113,7 @@ async fn read_request(reader: &mut ChannelReadHalf) -> Option<Request> {
 async fn run_command(
     login: Login,
     mut request: Request,
-    reader: ChannelReadHalf,
+    (reader, closed): (ChannelReadHalf, oneshot::Receiver<()>),
     writer: Arc<ChannelWriteHalf<Msg>>,
     client: Handle,
 ) -> Result<u8> {
@@ -144,6 +144,8 @@ async fn run_command(
     tokio::select! {
         status = &mut output => return status,
         () = read_input(reader, inputs, has_terminal) => {}
+        // A command that takes no more input keeps the reader from seeing the channel's end.
+        _ = closed => {}
     }
 
     // What has been put in the background with nohup or setsid goes on, if the command itself ends in time.

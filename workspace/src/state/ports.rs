@@ -52,6 +52,11 @@ impl WorkspaceDir {
         Ok(self.read::<Ports>(PORTS)?.map_or_else(created_with, |stored| stored.ports))
     }
 
+    /// The same, as callers gave them.
+    pub fn requested_ports(&self, definition: &Definition) -> Result<Vec<Forward>> {
+        Ok(self.ports(definition)?.into_iter().map(Port::requested).collect())
+    }
+
     pub fn write_ports(&self, ports: Vec<Port>) -> Result<()> {
         self.write(PORTS, &Ports { ports })
     }

@@ -5,7 +5,7 @@
 //! volumeN.json     what is in that, and where each file's bytes are
 //! volumeN.synced   what the first release's syncs changed: the bytes, their index, and the offset of that
 //! volumeN.log      what syncs and pushes have changed since
-//! volumeN.bundled  the commits that have gone to the host, and come from it
+//! volumeN.bundled  the [`Ledger`]: which commits and branches have gone each way
 //! ```
 //!
 //! None is written to while it has another link, so snapshots and forks share them. `volumeN.conflicts` is not shared.
@@ -24,6 +24,7 @@ use serde::{Deserialize, Serialize};
 use super::baseline_log::BaselineLog;
 use super::git::Repository;
 use super::item::{Edit, Item, Place, as_path};
+use super::ledger::Ledger;
 use super::merge::Side;
 use crate::config::{MAX_VOLUMES, StoredVolume, Text};
 use crate::error::Cannot;
@@ -44,16 +45,12 @@ pub struct Original {
     /// The [stamp](super::select_files::Selection::stamps) of each entry on the host.
     #[serde(default)]
     pub stamps: Vec<Option<u64>>,
-}
-
-/// This is a stored format.
-#[derive(Default, Serialize, Deserialize)]
-struct Bundled {
-    /// The object that each reference of each bundle was at.
-    tips: BTreeSet<String>,
-    /// The commits that the host's branches were at when they were pushed.
+    /// What was left out because git ignored it.
     #[serde(default)]
-    pushed: BTreeSet<String>,
+    pub ignored: Vec<Text>,
+    /// The commit that each of the `heads` was at.
+    #[serde(default)]
+    pub commits: Vec<(Text, String)>,
 }
 
 pub struct Known {
@@ -70,6 +67,8 @@ pub struct Baseline {
     pub known: BTreeMap<Place, Known>,
     pub withheld: BTreeSet<Place>,
     pub heads: Vec<(Place, String)>,
+    pub(super) ignored_at_copy: Vec<Text>,
+    pub(super) commits_at_copy: Vec<(Text, String)>,
     /// The lengths of the files that were copied in, and that a sync has since deleted on the host.
     pub deleted_lengths: BTreeSet<u64>,
     /// The most bytes that the folder's disk can hold.
@@ -77,7 +76,7 @@ pub struct Baseline {
     /// Whether a new symlink is a conflict, as it is from the callers of a server.
     pub refuses_links: bool,
     log: BaselineLog,
-    bundled_path: PathBuf,
+    pub(super) ledger_path: PathBuf,
 }
 
 impl Known {
@@ -94,13 +93,13 @@ impl Original {
 
 impl Baseline {
     pub fn read(folder: &WorkspaceDir, index: usize, volume: &StoredVolume) -> Result<Self> {
-        let [original_path, synced_path, bundled_path, log_path] =
+        let [original_path, synced_path, ledger_path, log_path] =
             baseline_names(index).map(|name| folder.path().join(name));
         let lost = || {
             let message = format!("the record of what was copied, {}, is missing", original_path.display());
             Error::invalid(message, "Get the files with `microagent cp`.")
         };
-        let Original { second, entries, withheld, heads, stamps } =
+        let Original { second, entries, withheld, mut heads, stamps, ignored, commits } =
             versioned::read(&original_path)?.ok_or_else(lost)?;
 
         let disk = Arc::new(File::open(folder.bundle(index)).cannot("open the folder's disk")?);
@@ -122,7 +121,21 @@ impl Baseline {
             }
         }
 
-        // The record may have come with an import.
+        let ledger: Ledger = versioned::read(&ledger_path)?.unwrap_or_default();
+        for (place, head) in &mut heads {
+            if let Some((_, switched)) = ledger.heads.iter().find(|(other, _)| other.bytes() == place.bytes())
+            {
+                head.clone_from(switched);
+            }
+        }
+
+        // The record may have come with an import. Around a single file is a folder that was never given.
+        if volume.is_file {
+            heads.retain(|(place, _)| place.bytes().is_empty());
+            known.retain(|place, _| {
+                place.is_empty() || volume.source.file_name() == Some(as_path(place).as_os_str())
+            });
+        }
         let heads: Vec<_> = heads.into_iter().map(|(place, head)| (place.bytes(), head)).collect();
         let is_plain =
             |place: &Place| as_path(place).components().all(|part| matches!(part, Component::Normal(_)));
@@ -140,10 +153,12 @@ impl Baseline {
             deleted_lengths,
             withheld: withheld.iter().map(Text::bytes).collect(),
             heads,
+            ignored_at_copy: ignored,
+            commits_at_copy: commits,
             capacity: folder.disks().volume_size(index)?,
             refuses_links: folder.is_caller_owned(),
             log,
-            bundled_path,
+            ledger_path,
         })
     }
 
@@ -158,7 +173,7 @@ impl Baseline {
     }
 
     pub fn conflicts_path(&self) -> PathBuf {
-        self.bundled_path.with_extension("conflicts")
+        self.ledger_path.with_extension("conflicts")
     }
 
     /// The host's repositories whose history was copied, each with its path from the top of the folder.
@@ -174,31 +189,6 @@ impl Baseline {
                 .then(|| (place.clone(), repository))
         };
         self.heads.iter().filter_map(open).collect()
-    }
-
-    fn commit_record(&self) -> Result<Bundled> {
-        Ok(versioned::read(&self.bundled_path)?.unwrap_or_default())
-    }
-
-    /// The commits that the caller has been given, in a bundle or by a sync.
-    pub fn bundled(&self) -> Result<BTreeSet<String>> {
-        Ok(self.commit_record()?.tips)
-    }
-
-    pub fn pushed(&self) -> Result<BTreeSet<String>> {
-        Ok(self.commit_record()?.pushed)
-    }
-
-    pub fn record_bundled(&self, tips: impl Iterator<Item = String>) -> Result<()> {
-        let mut record = self.commit_record()?;
-        record.tips.extend(tips);
-        Ok(versioned::replace(&self.bundled_path, &record)?)
-    }
-
-    pub fn record_pushed(&self, tips: impl Iterator<Item = String>) -> Result<()> {
-        let mut record = self.commit_record()?;
-        record.pushed.extend(tips.filter(|tip| !record.tips.contains(tip)));
-        Ok(versioned::replace(&self.bundled_path, &record)?)
     }
 
     /// Blocks other syncs and pushes of this copy, including those of its forks, until the returned file is dropped.

@@ -15,7 +15,8 @@ use super::item::{Edit, Item, as_path, is_within};
 use super::links::Links;
 use super::merge::Side;
 use super::options::SyncOptions;
-use super::report::{Diff, FolderDiff};
+use super::report::{Diff, FolderDiff, SkipReason};
+use super::select_files::{CopyRules, select_changes};
 use super::spool::Spool;
 use super::transfer::{Interruption, Outcome, Transfer};
 use super::tree::{Entry, is_not_found};
@@ -97,6 +98,7 @@ impl Agent<'_> {
         &self,
         folder: &WorkspaceDir,
         definition: &Definition,
+        rules: &CopyRules,
         options: &SyncOptions,
     ) -> Result<Examined> {
         let mut examined = Examined { folders: Vec::new(), fingerprints: Vec::new() };
@@ -104,7 +106,14 @@ impl Agent<'_> {
         let mut found = HashSet::new();
         for (index, volume, wanted) in &choices {
             let baseline = Baseline::read(folder, *index, volume)?;
-            let findings = Survey::take(self, &baseline, wanted)?.finish(folder, !options.dry_run)?;
+            let mut findings = Survey::take(self, &baseline, wanted)?.finish(folder, !options.dry_run)?;
+            // The baseline's own list may have come with an import, or be from before these were put there.
+            let mut is_withheld = rules.withheld_test();
+            for edit in
+                findings.edits.extract_if(.., |edit| is_withheld(&volume.top().join(as_path(&edit.place))))
+            {
+                findings.skipped.insert(edit.place, SkipReason::Excluded);
+            }
             found.extend(wanted.iter().filter(|place| !findings.unknown.contains(place)));
             examined.fingerprints.extend(findings.fingerprints(&baseline)?);
             examined.folders.push((baseline, findings));
@@ -124,10 +133,11 @@ impl Agent<'_> {
         &self,
         folder: &WorkspaceDir,
         definition: &Definition,
+        rules: &CopyRules,
         examined: &Examined,
         expected: &str,
     ) -> Result<bool> {
-        let whole = self.examine(folder, definition, &SyncOptions::default())?;
+        let whole = self.examine(folder, definition, rules, &SyncOptions::default())?;
         if !is_digest(expected, &whole.digest()) {
             return Ok(false);
         }
@@ -151,13 +161,14 @@ pub fn sync(
     guest: &Arc<dyn Guest>,
     folder: &WorkspaceDir,
     definition: &Definition,
+    rules: &CopyRules,
     options: &SyncOptions,
     is_trusted: bool,
 ) -> Result<Diff> {
     let agent = Agent(&**guest);
     let writes = definition.writable_folders().filter(|_| !options.dry_run);
     let _locks = writes.map(|(index, _)| Baseline::lock(folder, index)).collect::<Result<Vec<_>>>()?;
-    let examined = agent.examine(folder, definition, options)?;
+    let examined = agent.examine(folder, definition, rules, options)?;
     let digest = examined.digest();
 
     if let Some(expected) = &options.expect
@@ -165,7 +176,7 @@ pub fn sync(
     {
         // A caller may look at all the changes, and then take some.
         if options.paths.is_empty()
-            || !agent.is_subset_of_expected(folder, definition, &examined, expected)?
+            || !agent.is_subset_of_expected(folder, definition, rules, &examined, expected)?
         {
             let remedy =
                 "Nothing was synced. Look again with `microagent diff`, and give the digest that it prints.";
@@ -184,6 +195,12 @@ pub fn sync(
 
     let mut folders = Vec::new();
     for (mut baseline, mut findings) in examined.folders {
+        if !options.dry_run && findings.edits.iter().any(|edit| as_path(&edit.place).ends_with(".gitignore"))
+        {
+            // A folder that cannot be walked cannot be pushed either.
+            let selection = select_changes(&baseline.volume, rules, &[PathBuf::new()], &HashSet::new());
+            baseline.record_ignored(selection.map_or(Vec::new(), |selection| selection.ignored))?;
+        }
         let outcome = apply(&mut baseline, &findings.edits, folder, options)?;
         let obstacle = [
             (!outcome.conflicts.is_empty(), "a file is in conflict"),

@@ -42,15 +42,19 @@ pub struct ReportedConflicts {
 impl Conflict {
     /// The side on which someone has rewritten every part of this conflict, while the other stayed as it was.
     ///
-    /// A guest's edit counts only between two pushes. A sync must never take it for leave to overwrite the host.
+    /// A guest's edit counts only between two pushes. It is then one more change for a later sync to show and carry.
     pub fn settled_by(&self, now: &Self) -> Option<Side> {
         let is_rewritten = |then: &Version, now: &Version| {
             then.whole != now.whole && then.parts.iter().all(|part| !now.parts.contains(part))
         };
+        // Lines that have only now come into conflict were never reported.
+        let is_as_reported = |then: &Version, now: &Version| {
+            then.whole == now.whole && now.parts.iter().all(|part| then.parts.contains(part))
+        };
         let is_between_pushes = self.to == Side::Guest && now.to == Side::Guest;
-        if self.guest.whole == now.guest.whole && is_rewritten(&self.host, &now.host) {
+        if is_as_reported(&self.guest, &now.guest) && is_rewritten(&self.host, &now.host) {
             Some(Side::Host)
-        } else if self.host.whole == now.host.whole
+        } else if is_as_reported(&self.host, &now.host)
             && is_rewritten(&self.guest, &now.guest)
             && is_between_pushes
         {

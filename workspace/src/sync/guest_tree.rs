@@ -2,6 +2,7 @@
 //! still has what the host last saw there.
 
 use std::cell::RefCell;
+use std::collections::HashSet;
 use std::io::{self, BufWriter, Read, Write};
 
 use base::Digest;
@@ -12,7 +13,7 @@ use protocol::frame::{self, CHUNK, Frame, Receiver, Stream};
 
 use super::baseline::Baseline;
 use super::guest_changes::{MAX_ENTRIES, MAX_NAME, MAX_PATH, mode_on_host, refusal};
-use super::item::{Edit, Item};
+use super::item::{Edit, Item, Place};
 use super::spool::Spool;
 use super::tree::{Entry, Found, Tree};
 use crate::Result;
@@ -29,6 +30,8 @@ pub struct GuestTree<'a> {
     spool_limit: u64,
     is_single_file: bool,
     umask: u32,
+    /// The paths that have been changed since the last flush.
+    written: RefCell<HashSet<Place>>,
 }
 
 struct GuestEntry<'a> {
@@ -50,6 +53,7 @@ impl<'a> GuestTree<'a> {
             agent,
             frames: RefCell::new(frames),
             spool,
+            written: RefCell::default(),
             // A file is read up to three times when it is merged, beside the host's own.
             spool_limit: baseline.capacity.saturating_mul(8),
             is_single_file: baseline.volume.is_file,
@@ -161,7 +165,9 @@ impl<'a> GuestTree<'a> {
 
         let change = Change { path: place.into(), expected, new, is_in_place: self.is_single_file };
         self.request(&[Look::Change(change)], data)?;
-        self.end_of(self.receive()?)
+        let is_made = self.end_of(self.receive()?)?;
+        self.written.borrow_mut().extend(is_made.then(|| place.into()));
+        Ok(is_made)
     }
 }
 
@@ -172,8 +178,10 @@ impl Tree for GuestTree<'_> {
         Ok(Box::new(GuestEntry { tree: self, place: &edit.place, found: self.read(&edit.place, host_mode)? }))
     }
 
-    fn flush(&self) -> io::Result<()> {
-        self.request(&[Look::FlushChanges], io::empty())?;
+    fn flush(&self, done: &[&Edit]) -> io::Result<()> {
+        let written = self.written.take();
+        let is_all_ours = done.iter().all(|edit| written.contains(&edit.place));
+        self.request(&[if is_all_ours { Look::FlushChanges } else { Look::Flush }], io::empty())?;
         if self.end_of(self.receive()?)? { Ok(()) } else { Err(unexpected()) }
     }
 }

@@ -13,6 +13,7 @@ use super::git::is_in_git;
 use super::host_tree::HostTree;
 use super::item::{Edit, Item, Place, as_path, is_within};
 use super::report::SkipReason;
+use super::rules::is_dotenv;
 use super::select_files::{Bytes, CopyRules, Selection, identity, select_changes, unreadable};
 use super::spool::Spool;
 use super::tree::{Entry, Found, is_not_found};
@@ -51,7 +52,7 @@ impl HostSurvey<'_> {
     pub fn take(&self, wanted: &[Place]) -> Result<HostChanges> {
         let Baseline { known, withheld, volume, .. } = self.baseline;
         let paths: Vec<PathBuf> = wanted.iter().map(|place| as_path(place).into()).collect();
-        let selection = select_changes(volume, self.rules, &paths)?;
+        let selection = select_changes(volume, self.rules, &paths, &self.baseline.once_ignored()?)?;
         let is_withheld = |place: &[u8]| {
             let name = as_path(place).file_name().unwrap_or_default().as_bytes();
             place.is_empty()
@@ -113,6 +114,10 @@ impl HostSurvey<'_> {
         let withheld = self.rules.withheld_identities();
         let mut changes = HostChanges::default();
         for place in places {
+            // Git may have stopped tracking one.
+            if is_dotenv(as_path(place).file_name().unwrap_or_default().as_bytes()) {
+                return Ok(None);
+            }
             let Found::Item(Item::File { content, .. }) = self.read(place)? else { return Ok(None) };
             let found = content.store.and_then(|file| file.metadata().ok());
             if found.is_none_or(|found| withheld.contains(&identity(&found))) {

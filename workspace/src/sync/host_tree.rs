@@ -90,7 +90,7 @@ impl Tree for HostTree {
     }
 
     /// Each change is synced as it is made.
-    fn flush(&self) -> io::Result<()> {
+    fn flush(&self, _: &[&Edit]) -> io::Result<()> {
         Ok(())
     }
 }

@@ -50,14 +50,17 @@ impl Merge {
             let base: Vec<_> = region.base_range().filter_map(|line| merge.base_line(line)).collect();
             let host: Vec<_> = region.ours_range().filter_map(|line| merge.ours_line(line)).collect();
             let guest: Vec<_> = region.theirs_range().filter_map(|line| merge.theirs_line(line)).collect();
-            parts.push(match region.resolution() {
-                MergeResolution::Theirs => Part::Agreed(guest.concat()),
-                MergeResolution::Conflict => match merge_line_by_line(&base, &host, &guest) {
-                    Some(lines) => Part::Agreed(lines.concat()),
-                    None => Part::Conflict([host.concat(), guest.concat()]),
-                },
-                _ => Part::Agreed(host.concat()),
-            });
+            match region.resolution() {
+                MergeResolution::Theirs => parts.push(Part::Agreed(guest.concat())),
+                // Changes to neighbouring lines make one region. If neither side added or removed a line there, they can be told apart.
+                MergeResolution::Conflict if host.len() == base.len() && guest.len() == base.len() => {
+                    parts.extend(
+                        (0..base.len()).map(|line| Part::of_line(base[line], host[line], guest[line])),
+                    );
+                }
+                MergeResolution::Conflict => parts.push(Part::Conflict([host.concat(), guest.concat()])),
+                _ => parts.push(Part::Agreed(host.concat())),
+            }
         }
         Self { parts }
     }
@@ -84,16 +87,16 @@ impl Merge {
     }
 }
 
-/// Changes to neighbouring lines make one region. If neither side added or removed a line there, they can be told apart.
-fn merge_line_by_line<'a>(base: &[&[u8]], host: &[&'a [u8]], guest: &[&'a [u8]]) -> Option<Vec<&'a [u8]>> {
-    if host.len() != base.len() || guest.len() != base.len() {
-        return None;
+impl Part {
+    fn of_line(base: &[u8], host: &[u8], guest: &[u8]) -> Self {
+        if host == base {
+            Self::Agreed(guest.into())
+        } else if guest == base || guest == host {
+            Self::Agreed(host.into())
+        } else {
+            Self::Conflict([host.into(), guest.into()])
+        }
     }
-    let choose = |line: usize| match (host[line], guest[line]) {
-        (host, guest) if host == base[line] => Some(guest),
-        (host, guest) => (guest == base[line] || guest == host).then_some(host),
-    };
-    (0..base.len()).map(choose).collect()
 }
 
 fn text_of(item: &Option<Item>) -> io::Result<Option<Vec<u8>>> {
@@ -140,5 +143,6 @@ mod tests {
     fn a_winner_takes_only_the_lines_in_conflict() {
         let settle = |winner| merged("a b c d e", "1 b C d e", "2 b c d E", Some(winner)).unwrap();
         assert_eq!([Side::Host, Side::Guest].map(settle), ["1 b C d E", "2 b C d E"]);
+        assert_eq!(merged("a b c", "1 B c", "2 b C", Some(Side::Guest)).unwrap(), "2 B C");
     }
 }

@@ -17,6 +17,7 @@ mod guest_tree;
 mod host_changes;
 mod host_tree;
 mod item;
+mod ledger;
 mod links;
 mod merge;
 mod options;

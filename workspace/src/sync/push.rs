@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::baseline::Baseline;
 use super::changes::{check_same_branch, open_host_folder};
-use super::git::{GuestGit, send_commits};
+use super::git::{GuestGit, Repository, send_commits};
 use super::guest_changes::Findings;
 use super::guest_tree::GuestTree;
 use super::host_changes::{HostChanges, HostSurvey};
@@ -63,6 +63,17 @@ impl Pusher<'_> {
             spool,
         };
         let outcome: Outcome = transfer.run(&mut self.baseline, &edits)?.map_err(explain)?;
+
+        for index in
+            (0..self.baseline.heads.len()).filter(|_| sends_commits && self.options.allow_branch_change)
+        {
+            let (place, old) = &self.baseline.heads[index];
+            let repository = Repository::holding(&self.baseline.volume.top().join(as_path(place)));
+            if let Some(head) = repository.and_then(|repository| repository.head()).filter(|head| head != old)
+            {
+                self.baseline.record_head(index, head)?;
+            }
+        }
 
         let mut branches = Vec::new();
         for (place, repository) in if sends_commits { self.baseline.repositories() } else { Vec::new() } {

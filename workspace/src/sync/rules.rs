@@ -113,10 +113,12 @@ impl Patterns {
     }
 }
 
-/// Whether a file of this name usually holds secrets.
+/// Whether a file of this name usually holds secrets, or is an editor's copy of one that does.
 pub fn is_dotenv(name: &[u8]) -> bool {
     let name = name.to_ascii_lowercase();
-    name == b".env" || name.starts_with(b".env.")
+    matches!(&name[..], b".env" | b".env~" | b"#.env#")
+        || name.starts_with(b"#.env.")
+        || name.starts_with(b".env.")
 }
 
 /// The lists of patterns that apply in one folder, the nearest first.

@@ -68,7 +68,7 @@ impl Transfer<'_> {
         let mut done = Vec::new();
         let outcome = self.make_all(edits, &mut reported, &mut done);
 
-        let flushed = if self.is_dry_run || done.is_empty() { Ok(()) } else { self.tree.flush() };
+        let flushed = if self.is_dry_run || done.is_empty() { Ok(()) } else { self.tree.flush(&done) };
         let mut recorded = Ok(());
         if !self.is_dry_run && flushed.is_ok() {
             for edit in &done {

@@ -16,8 +16,8 @@ pub trait Tree {
     /// Looks up the path of `edit`. `NotADirectory` means that a file or a symlink is on the way to it.
     fn look_up<'a>(&'a self, edit: &'a Edit, makes_parents: bool) -> io::Result<Box<dyn Entry + 'a>>;
 
-    /// Makes the changes so far durable.
-    fn flush(&self) -> io::Result<()>;
+    /// Makes the changes so far durable, and whatever was already at the paths of `done`.
+    fn flush(&self, done: &[&Edit]) -> io::Result<()>;
 }
 
 /// One name in a folder, as it was when it was looked up.

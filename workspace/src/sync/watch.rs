@@ -161,6 +161,8 @@ impl WatchedFolder<'_> {
         let changes_rules = |path: &Path| path.ends_with(".gitignore") || path.ends_with("info/exclude");
         if event.need_rescan() || event.paths.iter().any(|path| changes_rules(path)) {
             self.files.clear();
+            // A folder may have been made again while events were being lost.
+            self.folders.retain(|_| !event.need_rescan());
             return self.pending.extend(self.wanted.clone());
         }
 
@@ -246,9 +248,10 @@ impl WatchedFolder<'_> {
                 }
             }
             if is_complete {
-                for place in places {
-                    self.files.remove(place);
+                if places.iter().any(|place| self.folders.contains(place)) {
+                    self.files.retain(|file| !places.iter().any(|place| is_within(file, place)));
                 }
+                places.iter().for_each(|place| _ = self.files.remove(place));
                 self.files.extend(changes.files.drain(..));
                 return Ok(changes);
             }

@@ -41,13 +41,14 @@ pub struct FastForward<'a> {
 
 /// Whether `new` has `old` among its ancestors. The search does not go past the commits in `ends`.
 pub fn descends_from(objects: &Objects, new: ObjectId, old: ObjectId, ends: &BTreeSet<String>) -> bool {
-    let (mut pending, mut seen) = (std::collections::VecDeque::from([new]), HashSet::new());
+    let (mut pending, mut seen) = (std::collections::VecDeque::from([new]), HashSet::from([new]));
     while let Some(commit) = pending.pop_front().filter(|_| seen.len() < MAX_STEPS) {
         if commit == old {
             return true;
         }
-        if seen.insert(commit) && !ends.contains(&commit.to_string()) {
-            pending.extend(objects.commit(commit).into_iter().flat_map(|(_, parents)| parents));
+        if !ends.contains(&commit.to_string()) {
+            let parents = objects.commit(commit).into_iter().flat_map(|(_, parents)| parents);
+            pending.extend(parents.filter(|parent| seen.insert(*parent)));
         }
     }
     false

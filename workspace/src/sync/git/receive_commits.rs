@@ -82,8 +82,14 @@ pub fn receive_commits(
             brought.contains(&old.to_string()) || descends_from(&objects, tip, old, &from_host)
         };
         // Commits that the user has made there must stay on a branch.
-        if old != Some(tip) && (checked_out.contains(&branch.name) || !old.is_none_or(is_replaceable)) {
-            branch.name = format!("{}-{:.7}", branch.name, branch.commit);
+        let is_taken = checked_out.contains(&branch.name) || !old.is_none_or(is_replaceable);
+        // Git cannot have a branch called `a` beside one called `a/b`.
+        let is_under =
+            |one: &str, other: &str| one.strip_prefix(other).is_some_and(|rest| rest.starts_with('/'));
+        let clashes = own.keys().any(|other| is_under(other, &branch.name) || is_under(&branch.name, other));
+        if old != Some(tip) && (is_taken || clashes) {
+            branch.name =
+                format!("microagent/{}/{}-{:.7}", git.workspace, name.replace('/', "-"), branch.commit);
             old = tip_of(&branch.name).filter(|old| *old == tip);
         }
         if old != Some(tip) {
@@ -107,7 +113,8 @@ pub fn receive_commits(
     Ok(results)
 }
 
-/// The commit of each of the guest's branches, and the one that is checked out. A detached `HEAD` counts as a branch.
+/// The commit of each of the guest's branches, and the one that is checked out. A detached `HEAD` counts as a branch,
+/// but never as that one, since it may be halfway through a rebase.
 fn guest_branches(git: &GuestGit<'_>) -> Result<(BTreeMap<String, String>, Option<String>)> {
     let listed =
         git.text(&["for-each-ref", "--format=%(HEAD)%(objectname) %(refname)", "refs/heads/"], "")?;
@@ -127,9 +134,7 @@ fn guest_branches(git: &GuestGit<'_>) -> Result<(BTreeMap<String, String>, Optio
     if current.is_none()
         && let Some(head) = git.head()
     {
-        let name = format!("detached-{head:.7}");
-        branches.insert(name.clone(), head);
-        current = Some(name);
+        branches.insert(format!("detached-{head:.7}"), head);
     }
 
     let from_host = host_tips(git.baseline)?;

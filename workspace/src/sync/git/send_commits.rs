@@ -39,7 +39,9 @@ pub fn send_commits(
 
     let mut known = host_tips(git.baseline)?;
     known.extend(git.baseline.bundled()?);
-    if branches.values().all(|tip| known.contains(tip)) {
+    let has_moved =
+        git.baseline.reached_commit(git.place)?.map_or(!known.contains(&head), |reached| reached != head);
+    if !has_moved && branches.values().all(|tip| known.contains(tip)) {
         return Ok(None);
     }
 
@@ -62,18 +64,39 @@ pub fn send_commits(
         Err(error) => return Err(error),
     };
 
-    if guest_head.as_ref() != Some(&head) && !known.contains(&head) {
-        if !has_files {
-            return Ok(Some(branch.left("a file is in conflict")));
-        }
-        branch = match fast_forward(git, guest_head, &head) {
-            Ok(()) => Branch { fast_forwarded: true, ..branch },
+    let is_ahead =
+        |guest_head: &String| git.text(&["merge-base", "--is-ancestor", &head, guest_head], "").is_ok();
+    if has_moved && !guest_head.as_ref().is_some_and(is_ahead) {
+        let moved =
+            if has_files { fast_forward(git, guest_head, &head) } else { Err("a file is in conflict") };
+        branch = match moved {
+            Ok(()) => {
+                hide_unsent_files(git, repository).map(|()| Branch { fast_forwarded: true, ..branch })?
+            }
             Err(reason) => branch.left(reason),
         };
     }
     git.sync_disks()?;
-    git.baseline.record_pushed(branches.into_values())?;
+    git.baseline.record_pushed(git.place, branches.into_values(), branch.reason.is_none().then_some(head))?;
     Ok(Some(branch))
+}
+
+/// A new commit may track a file that the rules leave out. As in the first copy, the guest's git must see no deletion.
+fn hide_unsent_files(git: &GuestGit<'_>, repository: &Repository) -> Result<()> {
+    // The index is asked first, so that a guest learns nothing of the host's other paths.
+    let index = repository.index().ok();
+    let is_tracked = |path: &str| {
+        let path = repository.root.join(path);
+        index.as_ref().is_some_and(|index| index.tracks(&path)) && path.symlink_metadata().is_ok()
+    };
+    let is_unsent = |path: &&str| {
+        let place = as_path(git.place).join(path).into_os_string().into_encoded_bytes();
+        !git.baseline.known.contains_key(&place) && is_tracked(path)
+    };
+    let missing = git.text(&["ls-files", "-z", "--deleted"], "")?;
+    let unsent: String =
+        missing.split_terminator('\0').filter(is_unsent).flat_map(|path| [path, "\0"]).collect();
+    git.text(&["update-index", "--skip-worktree", "-z", "--stdin"], &unsent).map(drop)
 }
 
 /// The files are already as they should be, so only the index and the branch move. The error is the reason why not.
@@ -122,7 +145,7 @@ fn copy_objects(git: &GuestGit<'_>, tree: &GuestTree<'_>, repository: &Repositor
             }
         }
     }
-    tree.flush()
+    tree.flush(&[])
 }
 
 /// Whether `path`, from the top of `objects`, is a loose object or a part of a pack.

@@ -2,6 +2,7 @@
 
 mod repositories;
 
+use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, Metadata};
 use std::io;
@@ -58,7 +59,22 @@ impl CopyRules {
     }
 
     pub fn withheld_identities(&self) -> Vec<(u64, u64)> {
-        self.withheld.iter().flat_map(|path| identities_along(path)).collect()
+        let backups = self.withheld.iter().flat_map(|path| backups_of(path));
+        let backups = backups
+            .filter_map(|path| Some(identity(&path.symlink_metadata().ok().filter(Metadata::is_file)?)));
+        self.withheld.iter().flat_map(|path| identities_along(path)).chain(backups).collect()
+    }
+
+    /// Returns a test for whether a path of the host is withheld, or is inside a folder that is.
+    pub fn withheld_test(&self) -> impl FnMut(&Path) -> bool {
+        let (identities, mut verdicts) = (self.withheld_identities(), HashMap::new());
+        let is_withheld = move |path: &Path| {
+            self.withheld.iter().any(|withheld| withheld == path)
+                || path.symlink_metadata().is_ok_and(|found| identities.contains(&identity(&found)))
+        };
+        move |path| {
+            path.ancestors().any(|path| *verdicts.entry(path.to_owned()).or_insert_with(|| is_withheld(path)))
+        }
     }
 }
 
@@ -86,6 +102,8 @@ pub struct Selection {
     pub withheld: Vec<PathBuf>,
     /// What `--include` would have brought in.
     pub left_out: Vec<PathBuf>,
+    /// Each path that was left out by a rule of git's, or as a `.env` file.
+    pub ignored: Vec<PathBuf>,
     /// Sockets, pipes and devices.
     pub special: Vec<PathBuf>,
     /// Files that the host's git stores through a filter, which the guest's git lacks.
@@ -129,6 +147,8 @@ struct Walk<'a> {
     now: i64,
     /// The paths to look for changes at. With `None`, this selects a whole copy, with its git directories.
     wanted: Option<&'a [PathBuf]>,
+    /// These count as ignored too.
+    once_ignored: &'a HashSet<PathBuf>,
     selection: Selection,
 }
 
@@ -136,21 +156,32 @@ struct Walk<'a> {
 const TIME_RESOLUTION_SECONDS: i64 = 2;
 
 pub fn select(volume: &StoredVolume, rules: &CopyRules) -> Result<Selection> {
-    walk(volume, rules, None)
+    walk(volume, rules, None, &HashSet::new())
 }
 
 /// Selects what is at and under the `wanted` paths, and the folders that lead to them, but nothing of git's own.
-pub fn select_changes(volume: &StoredVolume, rules: &CopyRules, wanted: &[PathBuf]) -> Result<Selection> {
-    walk(volume, rules, Some(wanted))
+pub fn select_changes(
+    volume: &StoredVolume,
+    rules: &CopyRules,
+    wanted: &[PathBuf],
+    once_ignored: &HashSet<PathBuf>,
+) -> Result<Selection> {
+    walk(volume, rules, Some(wanted), once_ignored)
 }
 
-fn walk(volume: &StoredVolume, rules: &CopyRules, wanted: Option<&[PathBuf]>) -> Result<Selection> {
+fn walk(
+    volume: &StoredVolume,
+    rules: &CopyRules,
+    wanted: Option<&[PathBuf]>,
+    once_ignored: &HashSet<PathBuf>,
+) -> Result<Selection> {
     let top = volume.top();
     let mut walk = Walk {
         top,
         patterns: Patterns::of(volume)?,
         withheld: rules.withheld_identities(),
         wanted,
+        once_ignored,
         now: UNIX_EPOCH.elapsed().map_or(0, |now| now.as_secs() as i64),
         selection: Selection::default(),
     };
@@ -265,7 +296,9 @@ impl Walk<'_> {
         let is_named = self.patterns.includes(path, is_folder);
         let mut scope = outer.clone();
         scope.is_included = is_named.unwrap_or(outer.is_included);
-        scope.is_ignored = !scope.is_included && (outer.is_ignored || outer.ignores.matches(path, is_folder));
+        let was_ignored = || path.strip_prefix(self.top).is_ok_and(|place| self.once_ignored.contains(place));
+        scope.is_ignored = !scope.is_included
+            && (outer.is_ignored || outer.ignores.matches(path, is_folder) || was_ignored());
         let is_secret = is_dotenv(path.file_name().unwrap_or_default().as_bytes()) && is_named != Some(true);
         let is_unwanted = !is_tracked && (is_secret || scope.is_ignored);
         let may_hold_included = is_folder && self.patterns.may_include_inside(path);
@@ -274,6 +307,7 @@ impl Walk<'_> {
                 self.selection.withheld.push(self.inside_top(path));
             }
             self.selection.left_out.push(self.inside_top(path));
+            self.selection.ignored.push(self.inside_top(path));
             return Ok(());
         }
         scope.is_ignored |= is_unwanted;
@@ -395,6 +429,13 @@ impl Walk<'_> {
         stamps.push(stamp);
         Ok(Some(entries.len() - 1))
     }
+}
+
+/// Where editors keep copies of a file.
+fn backups_of(path: &Path) -> [PathBuf; 3] {
+    let name = path.file_name().unwrap_or_default().display();
+    [format!("{name}~"), format!("#{name}#"), format!(".{name}.swp")]
+        .map(|backup| path.with_file_name(backup))
 }
 
 /// This is a stored format.
