@@ -128,7 +128,12 @@ class Http(Server):
     def call(self, tool, /, **fields):
         """Checks each result against the route's schema, since few of a fuzzer's calls get as far as a result."""
         method, path, route = next(one for one in self.routes if one[2].get("operationId") == tool)
-        for part, field in [("name", "name" if "name" in fields else "source"), ("tag", "tag"), ("output", "output")]:
+        for part, field in [
+            ("name", "name" if "name" in fields else "source"),
+            ("tag", "tag"),
+            ("output", "output"),
+            ("id", "id"),
+        ]:
             if f"{{{part}}}" in path:
                 path = path.replace(f"{{{part}}}", fields.pop(field))
         if method != "POST":

@@ -76,7 +76,7 @@ def cases(sandbox):
         "env": {"B": "1.10", "A": ""}, "env_file": [file], "user": "7", "workdir": "/a", "hostname": "a",
         "restart": "ON-FAILURE", "health": {"httpGet": "/up", "port": 80, "intervalSeconds": "5m"}, "ttl": 1.5,
         "volume": [f"{file}:/a:ro", {"src": folder, "dst": "/b", "exclude": ["*.log"]}],
-        "docker": True, "stop_signal": "int",
+        "docker": True, "idle_suspend": 0, "stop_signal": "int",
         "disk": [f"d={disk}:/d:ro"], "bundle": [f"b={bundle}:/b:ro"], "artifact": {"out": "/out"},
         "network": "none", "no_network": True, "publish": ["8080:80"], "dns": ["9.9.9.9"],
         "egress_allow": ["a.example,b.example"], "egress_deny": [".example"], "egress_lock_allowlist": True,

@@ -31,7 +31,7 @@ fn dockers_verbs_and_flags_work() {
 fn what_docker_has_and_microagent_lacks_says_what_to_use() {
     let sandbox = Sandbox::ready();
     for (line, code, remedy) in [
-        ("run -d local/busybox", 125, "microagent start"),
+        ("create -d local/busybox", 1, "microagent run -d"),
         ("run --privileged local/busybox", 125, "Leave it out"),
         ("run --mount type=bind,src=.,dst=/p local/busybox", 125, "-v SOURCE"),
         ("run --platform linux/s390x local/busybox", 125, "a host of that architecture"),

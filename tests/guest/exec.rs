@@ -78,12 +78,7 @@ fn a_commands_tree_ends_at_its_timeout_or_with_its_caller_and_otherwise_lives_on
 
     // Neither of these has a reader, and each writes more than a pipe holds.
     sandbox.inside("(sleep 1; head -c 200000 /dev/zero >&2 && touch /orphan) 2>&1 &").ok();
-    assert_eq!(
-        sandbox
-            .cli("exec --detach w -- sh -c 'head -c 200000 /dev/zero && touch /detached; sleep 1000'")
-            .ok(),
-        ""
-    );
+    crate::jobs::start(&sandbox, "", "head -c 200000 /dev/zero && touch /detached; sleep 1000");
     sandbox.cli("exec --detach w absent").failed(127, &["not found"]);
     sandbox.cli("exec --detach --timeout 1 w sleep 1000").ok();
     eventually("both have written", || sandbox.inside("test -e /orphan -a -e /detached").code == 0);

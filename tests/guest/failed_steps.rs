@@ -123,7 +123,7 @@ fn sync_and_cp() {
     sandbox.on_host("cp -a p before");
     let wanted =
         sandbox.ask("w", &format!("echo \"the host's\" > theirs; {LISTING}; echo theirs > theirs; sync"));
-    let prepare = || _ = sandbox.on_host("rm -rf p state/workspaces/w/volume0.synced; cp -a before p");
+    let prepare = || _ = sandbox.on_host("rm -rf p state/workspaces/w/volume0.log; cp -a before p");
     trial.each_step("sync w", 0, prepare, |_| {
         sandbox.on_host("cd p; grep -qsx renamed renamed new-name; grep -qx -e edited -e new edited");
         sandbox.cli("sync w").json(0);

@@ -79,24 +79,22 @@ fn a_job_that_prints_for_ever_keeps_only_its_newest_output_and_carries_on_in_a_f
     let id = start(
         &sandbox,
         "",
-        "yes | head -c 40000000; echo last; until [ -e /go ]; do sleep 0.2; done; hostname",
+        "yes $(seq -s , 999) | head -c 20000000; echo last; until [ -e /go ]; do sleep 0.2; done; hostname",
     );
     eventually("it has printed more than its disk holds", || {
-        sandbox.cli("jobs list w").json(0)["jobs"][0]["output_bytes"] == 40_000_005
+        sandbox.cli("jobs list w").json(0)["jobs"][0]["output_bytes"] == 20_000_005
     });
     let log = sandbox.cli(&format!("jobs logs w {id}"));
-    assert!(
-        log.exited(0).ends_with("y\nlast\n") && log.stdout.len() <= 1 << 20 && log.stdout.len() > 900_000
-    );
+    assert!(log.exited(0).ends_with("last\n") && log.stdout.len() <= 1 << 20 && log.stdout.len() > 900_000);
     assert!(
         log.stderr
-            .contains(&format!("{} bytes of its output are no longer kept", 40_000_005 - log.stdout.len()))
+            .contains(&format!("{} bytes of its output are no longer kept", 20_000_005 - log.stdout.len()))
     );
 
     sandbox.cli("fork w child").json(0);
     if Sandbox::saves_memory() {
         sandbox.ask("child", "touch /go");
-        assert_eq!(sandbox.cli(&format!("jobs logs child {id} -f --offset 40000000")).ok(), "last\nchild\n");
+        assert_eq!(sandbox.cli(&format!("jobs logs child {id} -f --offset 20000000")).ok(), "last\nchild\n");
     } else {
         assert_eq!(sandbox.cli("jobs list child").json(0)["jobs"], json!([]));
     }

@@ -26,9 +26,34 @@ fn a_project_is_worked_on_and_brought_back() {
     let (sandbox, steps) = (Sandbox::ready(), blocks(include_str!("../../docs/folders.md"), "# ", "sh"));
     let steps =
         steps.replace("DIGEST", r#"$(microagent diff job --json | grep -o 'sha256:[0-9a-f]*' | head -n 1)"#);
-    let run = sandbox.follow(&program(), &format!("{start}{steps}git log -1 --format=%s job/main"));
+    let run =
+        sandbox.follow(&program(), &format!("{start}{steps}git log -1 --format=%s microagent/job/main"));
     assert!(run.exited(0).ends_with("Fix it\n"));
     assert_eq!(sandbox.read("project/app.py"), "print(\"the\")\n");
+}
+
+#[test]
+fn the_working_day_ends_with_the_agents_commit_and_the_persons_edit() {
+    let start = "export HOME=$PWD/..; echo the-real-key > ~/.anthropic-key
+                 git init -qb main; git config user.name a; git config user.email a@example.test
+                 printf '<h1>Helo</h1>\\n<p>Text</p>\\n' > index.html; git add .; git commit -qm one\n";
+    let page = include_str!("../../docs/working-day.md");
+    let steps =
+        ["Make", "Start", "Set", "Work", "Review", "End"].map(|part| blocks(page, part, "sh")).concat();
+    let sandbox = Sandbox::ready();
+    let run =
+        sandbox.follow(&program(), &format!("{start}{steps}git log -1 --format=%s main; git status --short"));
+    let printed = run.exited(0);
+    assert!(
+        printed.contains("\nsk-ant-")
+            && !printed.contains("the-real-key")
+            && printed.ends_with("Fix the greeting\n M index.html\n"),
+        "{printed}"
+    );
+    assert_eq!(
+        sandbox.read("project/index.html"),
+        "<h1>Hello</h1>\n<p>Text</p>\n<footer>Made here</footer>\n"
+    );
 }
 
 #[test]

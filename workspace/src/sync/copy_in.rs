@@ -11,7 +11,6 @@ use base::text::printable;
 use rootfs::{FolderEntry, FolderEntryKind};
 
 use super::baseline::Original;
-use super::git::Repository;
 use super::item::{Content, Item};
 use super::report::summarize_paths;
 use super::select_files::{Bytes, CopyRules, Selection, select, unreadable};
@@ -32,7 +31,7 @@ pub fn copy_to_disk(
     for notice in notices(&mut selection, volume) {
         progress.notice(&printable(&notice));
     }
-    let Selection { mut entries, origins, withheld, heads, stamps, ignored, .. } = selection;
+    let Selection { mut entries, origins, withheld, heads, commits, stamps, ignored, .. } = selection;
     check_room(volume, &entries, spare_mib, folder)?;
 
     let second = UNIX_EPOCH.elapsed().map_or(0, |now| now.as_secs() as i64 - 1);
@@ -59,16 +58,13 @@ pub fn copy_to_disk(
         return Ok(());
     }
 
-    let commit_of = |place: &PathBuf| {
-        Some((place.clone().into(), Repository::at(&volume.top().join(place)).ok()?.head_commit()?))
-    };
     let mut original = Original {
         second,
         stamps,
         entries: Vec::new(),
         withheld: withheld.into_iter().map(Text::from).collect(),
         ignored: ignored.into_iter().map(Text::from).collect(),
-        commits: heads.iter().filter_map(|(place, _)| commit_of(place)).collect(),
+        commits: commits.into_iter().map(|(place, commit)| (place.into(), commit)).collect(),
         heads: heads.into_iter().map(|(place, head)| (place.into(), head)).collect(),
     };
     for ((entry, (place, _)), extents) in entries.into_iter().zip(origins).zip(extents) {

@@ -34,6 +34,8 @@ impl Survey<'_> {
                 }
                 _ => tips = None,
             }
+            let is_understood = bytes.is_empty() || bytes.starts_with(b"ref: ") || bytes.starts_with(b"#");
+            tips.take_if(|_| !is_understood && object_ids_in(&bytes).is_empty());
             tips.iter_mut().for_each(|tips| tips.extend(object_ids_in(&bytes)));
             tips.take_if(|tips| tips.len() > 64 * BATCH);
         }

@@ -110,6 +110,8 @@ pub struct Selection {
     pub filtered: Vec<PathBuf>,
     /// What each repository has checked out.
     pub heads: Vec<(PathBuf, String)>,
+    /// The commit that each of those is at.
+    pub commits: Vec<(PathBuf, String)>,
     /// Why a repository will not work in the guest, with the remedy.
     pub repository_faults: Vec<String>,
 }

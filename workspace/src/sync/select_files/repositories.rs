@@ -58,6 +58,9 @@ impl Walk<'_> {
             let place = root.strip_prefix(self.top).unwrap_or("".as_ref());
             if let Some(head) = checkout.repository.head() {
                 self.selection.heads.push((place.into(), head));
+                self.selection
+                    .commits
+                    .extend(checkout.repository.head_commit().map(|commit| (place.into(), commit)));
             }
         }
         Some(checkout.into())
