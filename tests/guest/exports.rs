@@ -18,7 +18,10 @@ fn decompressed(export: &[u8]) -> Vec<u8> {
 
 /// The export with its settings, which are its last file, changed, and a hash that fits.
 fn forged(export: &[u8], change: impl FnOnce(&mut Value)) -> Vec<u8> {
-    let mut stream = decompressed(export);
+    forged_from(decompressed(export), change)
+}
+
+fn forged_from(mut stream: Vec<u8>, change: impl FnOnce(&mut Value)) -> Vec<u8> {
     let end = stream.len() - 8;
     let number = |at: usize| u64::from_le_bytes(stream[at..at + 8].try_into().unwrap());
     let start =
@@ -205,4 +208,31 @@ fn a_cut_altered_or_forged_export_is_refused_and_leaves_nothing() {
     refused(&with_disk, "--allow-path");
     there.write("file", forged(&export, |_| ()));
     there.cli("import file").json(0);
+}
+
+/// As when the exporter is a release that converts images differently.
+#[test]
+fn an_images_filesystem_that_differs_from_ours_serves_only_the_imported_workspace() {
+    let (sandbox, there) = (Sandbox::ready(), Sandbox::with_only_a_kernel());
+    let path = |status: Value| status["verification"]["rootfs"]["path"].as_str().unwrap().to_owned();
+    let mut disk = fs::read(path(sandbox.create("w", "--size-mib 16"))).unwrap();
+    sandbox.cli("export w -o file").json(0);
+
+    // The disk is the first file, and ext4 does not use its first byte.
+    let mut stream = decompressed(&fs::read(sandbox.path("file")).unwrap());
+    assert_eq!(stream[32..40], [0; 8]);
+    (disk[0], stream[40]) = (1, 1);
+    there.write(
+        "file",
+        forged_from(stream, |contents| contents["definition"]["base_sha256"] = json!(Digest::of(&disk))),
+    );
+    let kept = path(there.cli("import file").json(0));
+    there.cli("gc").json(0);
+    there.cli("start w").json(0);
+    assert!(fs::read(&kept).unwrap() == disk);
+    assert_ne!(there.cli("images list").json(0)["images"][0]["output_path"], kept);
+
+    there.cli("delete w").json(0);
+    there.cli("gc").json(0);
+    assert_eq!(there.files("images/disks").len(), 0);
 }

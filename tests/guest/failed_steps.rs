@@ -214,6 +214,35 @@ fn changes_of_state() {
 
 #[test]
 #[ignore = "it boots some hundreds of guests"]
+fn suspensions_ports_and_exports() {
+    let trial = Trial::new();
+    trial.keeps_the_work("export w -o file", "running", &[]);
+    trial.keeps_the_work("import file --name copy", "running", &["delete --force copy"]);
+    trial.keeps_the_work("port add w 0:80", "running", &["port rm w 0:80"]);
+    if Sandbox::saves_memory() {
+        trial.keeps_the_work("suspend w", "running", &[]);
+        trial.keeps_the_work("exec w true", "running", &["suspend w"]);
+    }
+}
+
+#[test]
+fn a_push() {
+    let trial = Trial::new();
+    let (sandbox, mut round) = (&trial.sandbox, 0);
+    let prepare = || {
+        round += 1;
+        sandbox.write("p/theirs", format!("{round}\n"));
+    };
+    trial.each_step("push w", 0, prepare, |_| {
+        trial.bring_to("running");
+        sandbox.cli("push w").json(0);
+        assert_eq!(sandbox.ask("w", "cat theirs"), sandbox.on_host("cat p/theirs"));
+    });
+    trial.assert_work_is_in_guest();
+}
+
+#[test]
+#[ignore = "it boots some hundreds of guests"]
 fn a_run_that_syncs() {
     let trial = Trial::new();
     let sandbox = &trial.sandbox;

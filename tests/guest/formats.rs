@@ -15,6 +15,12 @@ const SNAPSHOTS_1: &[u8] = include_bytes!("../formats/1-snapshots.tar.gz");
 /// `a` and `b` were edited, and an excluded file was made.
 const FOLDERS_1: &[u8] = include_bytes!("../formats/1-folders.tar.gz");
 
+/// Files to lay over that workspace. It was given two ports, and then `b` was synced, while `a` was in conflict.
+const PORTS_AND_MERGES_1: &[u8] = include_bytes!("../formats/1-ports-and-merges.tar.gz");
+
+/// An export of its snapshot `a`, which was taken then.
+const EXPORT_1: &[u8] = include_bytes!("../formats/1.export");
+
 fn unpack(archives: &[&[u8]]) -> Sandbox {
     let sandbox = Sandbox::with_only_a_kernel();
     for archive in archives {
@@ -79,4 +85,20 @@ fn a_copied_folder_and_a_security_profile_of_format_1_open_whole() {
         .filter(|line| line.starts_with(['-', '+']) && !line.contains('/'));
     assert_eq!(Vec::from_iter(lines), ["-synced", "+edited", "-copied", "+edited"]);
     assert_eq!(diff["folders"][0]["skipped"], json!([{ "path": "c.key", "reason": "excluded" }]));
+}
+
+#[test]
+fn ports_a_baselines_log_and_an_export_of_format_1_open_whole() {
+    let (stored, imported) = (unpack(&[FORMAT_1, FOLDERS_1]), Sandbox::with_only_a_kernel());
+    tar::Archive::new(flate2::read::GzDecoder::new(PORTS_AND_MERGES_1)).unpack(stored.state()).unwrap();
+    imported.write("file", EXPORT_1);
+    assert_eq!(imported.cli("import file --trust").json(0)["tag"], "a");
+    for sandbox in [stored, imported] {
+        let ports = &sandbox.cli("port list w").json(0)["published"];
+        assert_eq!(
+            json!([ports[0]["hostPort"], ports[0]["guestPort"], ports[1]["hostPort"]]),
+            json!([0, 80, 8443])
+        );
+        assert_eq!(crate::folders::diff(&sandbox, "w"), ["modified! a"]);
+    }
 }
