@@ -117,7 +117,7 @@ fn a_bad_setting_is_refused_by_name_and_no_value_is_shown() {
         ("-p 80:1 -p 80:2", "the tcp port 127.0.0.1:80 is given twice"),
         ("-p 80:1 -p 0.0.0.0:80:2", "the tcp port 0.0.0.0:80 overlaps another"),
         (&format!("--vsock 9=unix:{}", "a".repeat(108)), "too long for a socket"),
-        ("-p 80:80 --no-network", "--publish needs a network"),
+        ("-p 80:80/udp --no-network", "a UDP port needs a network"),
         ("--dns ns.example", "--dns \"ns.example\" is not valid"),
         ("--vsock 1=127.0.0.1:1", "its port is not from 2 to"),
         ("--vsock 9=unix:a --mediation 9=a.example:1", "the vsock port 9 is given twice"),
@@ -147,7 +147,7 @@ fn a_bad_setting_is_refused_by_name_and_no_value_is_shown() {
     }
     for (from, to, words) in [
         ("mode: user", "mode: nat", "line 3: network.mode: the network modes"),
-        ("mode: user", "mode: isolated", "line 2: network: --publish needs a network"),
+        ("mode: user", "mode: isolated", "line 2: network: a UDP port needs a network"),
         ("8080", "80800", "line 6: network.forwards[0]: the port"),
         ("10.0.0.0/8", "10.0.0/8", "line 7: network.allow[1] \"10.0.0/8\" is not valid"),
         (

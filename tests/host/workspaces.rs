@@ -239,7 +239,7 @@ fn a_bad_snapshot_request_is_refused_by_name_and_changes_nothing() {
         ("create c --from-snapshot w:a --image local/busybox", "cannot be given with an image"),
         ("create c --from-snapshot w:a --memory 1g", "cannot be given with a size"),
         ("create c --from-snapshot w:a --service true", "cannot be given with a command"),
-        ("create c --from-snapshot w:a -p 80:80", "--publish needs a network"),
+        ("create c --from-snapshot w:a -p 80:80/udp", "a UDP port needs a network"),
         ("start w --from-snapshot b", "no snapshot tagged b"),
         ("fork w c ../d", "--name"),
         ("fork w c --egress-only a.example", "needs a network"),

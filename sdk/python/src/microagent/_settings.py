@@ -56,6 +56,7 @@ class ExecSettings(_Shared, _Streams, total=False):
     cwd: Path | None
     user: str
     detach: bool
+    interactive: bool
 
 
 class JobSettings(_Shared, total=False):
