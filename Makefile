@@ -110,7 +110,7 @@ test-agents: $(PYTHON).ready
 
 # Ray's deadlines cannot be met in a nested host by the real clock.
 test-agents-kvm: WITH = $(addprefix --with=,sdk/python tests/agents docs README.md /usr/share/git-core/templates $(PYTHON) \
-	$(wildcard /usr/bin/python3 /usr/lib/python3.* $(addprefix $(BUILD)/python/,lib cache pyvenv.cfg)))
+	$(wildcard /usr/bin/python3 /usr/lib/python3.* $(addprefix $(BUILD)/python/,lib cache clients pyvenv.cfg)))
 test-agents-kvm: $(PYTHON).ready
 	$(MAKE) test-agents RUNNER='$(BUILD)/on-kvm $(WITH)' PYTEST_FLAGS='-v --timeout 1500 -m "not ray"'
 	$(MAKE) test-agents RUNNER='$(BUILD)/on-kvm --slow-clock $(WITH)' PYTEST_FLAGS='-v -s -m ray'
@@ -177,7 +177,8 @@ lint: clippy $(PYTHON).ready
 	.ci/deny
 	$(PYTHON) -m ruff check --no-cache
 	$(PYTHON) -m ruff format --check --no-cache
-	$(PYTHON) -m mypy --strict --python-version 3.10 --cache-dir $(BUILD)/python/mypy sdk/python/src sdk/python/examples benches/versus packaging
+	$(PYTHON) -m mypy --strict --python-version 3.10 --cache-dir $(BUILD)/python/mypy sdk/python/src sdk/python/examples benches/versus packaging \
+		server/src/e2b/interpreter/kernel.py
 
 # Lints for every platform, with one Rust. Nothing is linked, so the build scripts that would compile C or init are left out.
 LINTED := $(TARGET_DIR)/lint
@@ -191,9 +192,10 @@ clippy:
 	$(call CLIPPY,$(ARM64),--workspace --all-targets)
 	$(call CLIPPY,aarch64-apple-darwin,--workspace --all-targets $(LINUX_ONLY))
 
-$(PYTHON).ready: tests/agents/requirements.txt | test-packages
+$(PYTHON).ready: tests/agents/requirements.txt tests/agents/install-clients | test-packages
 	/usr/bin/python3 -m venv --clear $(BUILD)/python
 	$(PYTHON) -m pip install --quiet --no-compile --requirement $<
+	tests/agents/install-clients $(PYTHON) $(BUILD)/python/clients
 	touch $@
 
 # The kernel and images that the tests boot. Slow builds are cached under ~/.cache/microagent.

@@ -84,6 +84,10 @@ impl Child {
         Ok(Self { pid, status, ended: None })
     }
 
+    pub fn pid(&self) -> u32 {
+        self.pid.as_raw_pid().unsigned_abs()
+    }
+
     /// Signals the command's process group, as a terminal would.
     pub fn signal(&self, signal: Signal) {
         let commands = commands();

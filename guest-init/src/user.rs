@@ -74,6 +74,31 @@ pub fn account(spec: &str) -> std::io::Result<protocol::agent::Account> {
     })
 }
 
+/// The names of the image's users and groups.
+pub struct Names {
+    passwd: String,
+    group: String,
+}
+
+impl Names {
+    pub fn read() -> std::io::Result<Self> {
+        Ok(Self { passwd: text_file::read("/etc/passwd")?, group: text_file::read("/etc/group")? })
+    }
+
+    /// The number stands in for a missing name.
+    pub fn user(&self, uid: u32) -> String {
+        accounts(&self.passwd)
+            .find(|one| one.uid == uid)
+            .map_or_else(|| uid.to_string(), |one| format!("{:.64}", one.name))
+    }
+
+    pub fn group(&self, gid: u32) -> String {
+        groups(&self.group)
+            .find(|one| one.gid == gid)
+            .map_or_else(|| gid.to_string(), |one| format!("{:.64}", one.name))
+    }
+}
+
 impl User {
     pub fn look_up(spec: &str) -> Result<Self> {
         let read = |path| text_file::read(path).with_context(|| format!("cannot read the image's {path}"));

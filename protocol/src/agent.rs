@@ -7,8 +7,10 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use crate::Feature;
+use crate::exec::Command;
 use crate::job::{JobId, JobRequest};
 use crate::tunnel::{Endpoint, Listener};
+use crate::user_files::FileRequest;
 
 /// Work that init does itself, so that it needs no program from the image.
 #[derive(Debug, Serialize, Deserialize)]
@@ -117,6 +119,11 @@ pub enum AgentRequest {
     Account(String),
     /// Init replaces the files of these delivered secrets, each whole, and gives an `Answer<()>`.
     ReplaceSecrets(Vec<(String, Vec<u8>)>),
+    /// Init starts a command as a job that has this [note](JobRequest::Note), and goes on as for [`JobRequest::Follow`].
+    /// A program that does not exist is answered with [`Cause::NotFound`].
+    StartJob(Command, String),
+    /// Init acts on a file as a user.
+    UserFiles(FileRequest),
 }
 
 impl AgentRequest {
@@ -125,7 +132,8 @@ impl AgentRequest {
         match self {
             Self::Sync => Some(Feature::SyncDisks),
             Self::Accept { .. } => Some(Feature::Accept),
-            Self::Jobs | Self::Job(..) => Some(Feature::Jobs),
+            Self::UserFiles(_) => Some(Feature::UserFiles),
+            Self::Jobs | Self::Job(..) | Self::StartJob(..) => Some(Feature::Jobs),
             Self::Connect(_) | Self::Listen(_) | Self::Listening => Some(Feature::Tunnels),
             Self::Account(_) => Some(Feature::Ssh),
             Self::ReplaceSecrets(_) => Some(Feature::ReplaceSecrets),

@@ -84,6 +84,9 @@ pub enum Input {
     Resize(WindowSize),
     /// Leaves the command running for a later [`Attachment::Resumed`].
     Detach,
+    /// Makes a [job](crate::job) of the command, once it has taken the input that was sent. Its log starts with the
+    /// output that the host has not been sent.
+    BecomeJob,
 }
 
 /// From init, while the command runs.

@@ -24,11 +24,13 @@ pub enum Feature {
     Ssh = 6,
     /// It takes [`AgentRequest::ReplaceSecrets`](crate::agent::AgentRequest::ReplaceSecrets).
     ReplaceSecrets = 7,
+    /// It takes [`AgentRequest::UserFiles`](crate::agent::AgentRequest::UserFiles).
+    UserFiles = 8,
 }
 
 impl Feature {
     /// Every feature that this build's init has.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::SyncDisks,
         Self::Log,
         Self::Accept,
@@ -37,6 +39,7 @@ impl Feature {
         Self::ChangeFolders,
         Self::Ssh,
         Self::ReplaceSecrets,
+        Self::UserFiles,
     ];
 
     /// What it lets init do, as in "init cannot …".
@@ -50,6 +53,7 @@ impl Feature {
             Self::ChangeFolders => "take the host's changes to a folder",
             Self::Ssh => "serve SSH",
             Self::ReplaceSecrets => "replace a delivered secret",
+            Self::UserFiles => "act on files as a user",
         }
     }
 }

@@ -14,6 +14,9 @@ pub type JobId = u32;
 /// The most output that is kept of one job, and the most that one read gives.
 pub const MAX_LOG: usize = 1 << 20;
 
+/// The longest that init leaves a follower with no message.
+pub const FOLLOW_INTERVAL: Duration = Duration::from_secs(20);
+
 /// What to do with one job. An unknown ID is answered with [`Cause::NotFound`](crate::agent::Cause::NotFound).
 #[derive(Debug, Serialize, Deserialize)]
 pub enum JobRequest {
@@ -34,6 +37,12 @@ pub enum JobRequest {
     Resize(WindowSize),
     /// Init sends a signal to the job's process group, or SIGKILL to all its descendants, and gives an `Answer<()>`.
     Signal(i32),
+    /// Init gives an `Answer<Option<Log>>` at once, with the output from this offset on. It gives another whenever
+    /// there is more or [`FOLLOW_INTERVAL`] has passed, and `None` after the job's end. Meanwhile the job waits for
+    /// the host, so that nothing is dropped.
+    Follow(u64),
+    /// Init gives the text that the job was started with as an `Answer<String>`. It is empty once the job has ended.
+    Note,
 }
 
 /// What init knows of a job.
@@ -41,6 +50,8 @@ pub enum JobRequest {
 pub struct JobInfo {
     /// Its ID.
     pub id: JobId,
+    /// Its process ID.
+    pub pid: u32,
     /// The start of its command line.
     pub command: String,
     /// When it started.

@@ -22,6 +22,7 @@ pub mod frame;
 pub mod job;
 pub mod tree;
 pub mod tunnel;
+pub mod user_files;
 
 use serde::{Deserialize, Deserializer};
 

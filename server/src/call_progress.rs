@@ -6,6 +6,7 @@ use microagent::{Amount, Progress, Task};
 use parking_lot::Mutex;
 
 const MAX_NOTICES: usize = 20;
+const MAX_RECENT_OUTPUT: usize = 2048;
 
 #[derive(Clone)]
 pub struct CallProgress {
@@ -20,6 +21,7 @@ struct Shared {
     /// The current step: its label, how much is done, and the total.
     step: Option<(String, u64, Option<u64>)>,
     steps_begun: u64,
+    recent_output: Vec<u8>,
 }
 
 struct Step {
@@ -40,6 +42,22 @@ impl CallProgress {
         })
     }
 
+    /// Keeps the end of what the call's command has printed.
+    pub fn add_output(&self, bytes: &[u8]) {
+        let recent = &mut self.shared.lock().recent_output;
+        recent.extend(&bytes[bytes.len().saturating_sub(MAX_RECENT_OUTPUT)..]);
+        recent.drain(..recent.len().saturating_sub(MAX_RECENT_OUTPUT));
+    }
+
+    pub fn recent_output(&self) -> String {
+        String::from_utf8_lossy(&self.shared.lock().recent_output).into()
+    }
+
+    /// Adds a notice that is of no use in the server's log.
+    pub fn tell_caller(&self, message: String) {
+        self.shared.lock().notices.push(message);
+    }
+
     pub fn notices(&self) -> Vec<String> {
         self.shared.lock().notices.clone()
     }
@@ -48,9 +66,8 @@ impl CallProgress {
 impl Progress for CallProgress {
     fn notice(&self, message: &str) {
         self.log.notice(message);
-        let notices = &mut self.shared.lock().notices;
-        if notices.len() < MAX_NOTICES {
-            notices.push(message.into());
+        if self.shared.lock().notices.len() < MAX_NOTICES {
+            self.tell_caller(message.into());
         }
     }
 

@@ -1,7 +1,8 @@
-//! The library's verbs for agents, over MCP and HTTP.
+//! The library's verbs for agents, over MCP, HTTP and E2B's API.
 //!
 //! ```text
-//! mcp/, http/    the two protocols
+//! mcp/, http/    the two protocols of our own
+//! e2b/           the server for E2B's SDKs, which shares the listener of http/
 //! service        admits a call, runs it on a thread, and cancels it if its caller goes
 //! operations/    one table of typed requests and their routes, which both protocols share
 //! ```
@@ -10,6 +11,7 @@
 
 mod call_progress;
 mod cleanup;
+mod e2b;
 mod http;
 mod idempotency;
 mod mcp;
@@ -31,17 +33,29 @@ use self::service::Service;
 #[expect(missing_docs, reason = "clap would show a comment on a flattened field")]
 pub enum Protocol {
     /// Serve the Model Context Protocol on stdin and stdout
-    Mcp(Options),
-    /// Serve HTTP, on loopback or a Unix socket
+    Mcp {
+        #[command(flatten)]
+        mcp: mcp::Options,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Serve HTTP, and MCP over it, on loopback or a Unix socket
     Http {
         #[command(flatten)]
         http: http::Options,
         #[command(flatten)]
         options: Options,
     },
+    /// Serve E2B's SDKs, on loopback
+    E2b {
+        #[command(flatten)]
+        e2b: e2b::Options,
+        #[command(flatten)]
+        options: Options,
+    },
 }
 
-/// The options of both protocols.
+/// The options of every protocol.
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct Options {
@@ -60,15 +74,45 @@ pub struct Options {
     bounds: Bounds,
 }
 
-/// Where the HTTP server is, once it takes connections.
+/// Where a server is, once it takes connections.
 #[derive(serde::Serialize)]
-pub struct Listening {
-    /// The server's address.
-    pub url: String,
-    /// The file that holds the bearer token.
-    pub token_file: String,
-    /// The server's process ID.
-    pub pid: u32,
+#[serde(untagged)]
+pub enum Listening {
+    /// The HTTP server.
+    Http {
+        /// Its address.
+        url: String,
+        /// The file that holds the bearer token.
+        token_file: String,
+        /// Its process ID.
+        pid: u32,
+    },
+    /// The E2B server, as the variables that its SDKs read.
+    E2b {
+        /// The address of the control API.
+        #[serde(rename = "E2B_API_URL")]
+        api_url: String,
+        /// The address of every sandbox.
+        #[serde(rename = "E2B_SANDBOX_URL")]
+        sandbox_url: String,
+        /// The key.
+        #[serde(rename = "E2B_API_KEY")]
+        api_key: String,
+    },
+}
+
+impl std::fmt::Display for Listening {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Http { url, token_file, .. } => {
+                write!(f, "Listening on {url}, with the token in {token_file}")
+            }
+            Self::E2b { api_url, sandbox_url, api_key } => write!(
+                f,
+                "export E2B_API_URL='{api_url}'\nexport E2B_SANDBOX_URL='{sandbox_url}'\nexport E2B_API_KEY='{api_key}'"
+            ),
+        }
+    }
 }
 
 fn invalid(message: impl std::fmt::Display, remedy: impl std::fmt::Display) -> Error {
@@ -82,7 +126,9 @@ pub fn serve(
     log: Arc<dyn Progress>,
     on_listening: impl FnOnce(&Listening) -> Result<()>,
 ) -> Result<()> {
-    let (Protocol::Mcp(options) | Protocol::Http { options, .. }) = &protocol;
+    let (Protocol::Mcp { options, .. } | Protocol::Http { options, .. } | Protocol::E2b { options, .. }) =
+        &protocol;
+    let operator = (host.clone(), (!options.trust_callers).then(|| options.bounds.clone()));
     let host = match (options.trust_callers, options.bounds == Bounds::default()) {
         (false, _) => host.within(&options.bounds)?,
         (true, true) => host,
@@ -105,7 +151,10 @@ pub fn serve(
     let served = runtime.block_on(async {
         let interrupt = interruption().map_err(|error| Error::io("cannot catch signals", &error))?;
         let served = match &protocol {
-            Protocol::Mcp(_) => mcp::serve(service.clone(), interrupt).await,
+            Protocol::Mcp { mcp, .. } => mcp::serve(service.clone(), *mcp, interrupt).await,
+            Protocol::E2b { e2b, .. } => {
+                e2b::serve(service.clone(), operator, e2b, on_listening, interrupt).await
+            }
             Protocol::Http { http, .. } => http::serve(service.clone(), http, on_listening, interrupt).await,
         };
         service.finish().await;

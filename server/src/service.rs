@@ -20,7 +20,7 @@ pub struct Service {
     pub host: Host,
     permits: Arc<Semaphore>,
     pub max_requests: u16,
-    idempotency: IdempotencyKeys,
+    pub idempotency: IdempotencyKeys,
     pub log: Arc<dyn Progress>,
     shutdown: CancellationToken,
 }
@@ -28,7 +28,7 @@ pub struct Service {
 /// Permission to run one call, which counts against `max_requests`.
 pub struct Permit(#[expect(dead_code, reason = "it is only held")] OwnedSemaphorePermit);
 
-struct CancelOnDrop(Cancel);
+pub struct CancelOnDrop(pub Cancel);
 
 impl Drop for CancelOnDrop {
     fn drop(&mut self) {
@@ -94,22 +94,36 @@ impl Service {
         let _guard = CancelOnDrop(caller_left.clone());
         let cancel = if key.is_some() { Cancel::default() } else { caller_left.clone() };
 
-        let host = self.host.clone().with_progress(progress).with_cancel(cancel.clone());
-        let mut call = Call { host, cancel: cancel.clone(), transport, has_started_command: false };
+        let host = self.host.clone().with_progress(progress.clone()).with_cancel(cancel.clone());
+        let mut call = Call { host, cancel: cancel.clone(), transport, progress, has_started_command: false };
         let service = self.clone();
-        let mut worker = tokio::task::spawn_blocking(move || {
-            let _permit = permit;
+        let work = move || {
             operation.check(&arguments)?;
             let Some(key) = key else { return operation.run(&mut call, &arguments) };
             service.idempotency.once(&key, (operation.name, &arguments), &caller_left, || {
                 let answer = operation.run(&mut call, &arguments);
                 Attempt { answer, has_started_command: call.has_started_command }
             })
+        };
+        self.spawn(permit, cancel, work).await?.map_err(CallError::Failed)
+    }
+
+    /// Starts `work` on a thread, which holds the permit. `cancel` is cancelled if the server ends first.
+    pub fn spawn<T: Send + 'static, Work: FnOnce() -> T + Send + 'static>(
+        &self,
+        permit: Permit,
+        cancel: Cancel,
+        work: Work,
+    ) -> impl Future<Output = Result<T, CallError>> + use<T, Work> {
+        let mut worker = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            work()
         });
 
         // This task outlives a dropped future, so that shutting the server down still cancels the call.
+        let shutdown = self.shutdown.clone();
         let watcher = tokio::spawn(async move {
-            match self.shutdown.run_until_cancelled(&mut worker).await {
+            match shutdown.run_until_cancelled(&mut worker).await {
                 Some(ended) => ended,
                 None => {
                     cancel.cancel();
@@ -117,10 +131,7 @@ impl Service {
                 }
             }
         });
-        match watcher.await {
-            Ok(Ok(answer)) => answer.map_err(CallError::Failed),
-            _ => Err(CallError::Panicked),
-        }
+        async { watcher.await.ok().and_then(Result::ok).ok_or(CallError::Panicked) }
     }
 
     pub fn cancel_all(&self) {

@@ -1,14 +1,20 @@
 import gc
 import os
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
-from sandbox import Sandbox
+from sandbox import IS_SOAK, Sandbox
 from servers import Http, Mcp, Recorder
 
 import microagent
+
+
+def pytest_collection_modifyitems(config, items):
+    left_out = [item for item in items if item.get_closest_marker("soak") and not IS_SOAK]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_sessionstart():
@@ -16,8 +22,8 @@ def pytest_sessionstart():
         pytest.exit("These tests fuzz a server, so they need a network with no way out: run `make test-agents`.", 2)
 
 
-@pytest.fixture
-def sandbox():
+@contextmanager
+def new_sandbox():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         sandbox = Sandbox(Path(folder).resolve())
         for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
@@ -35,6 +41,19 @@ def sandbox():
 
 
 @pytest.fixture
+def sandbox():
+    with new_sandbox() as sandbox:
+        yield sandbox
+
+
+@pytest.fixture(scope="module")
+def shared_sandbox():
+    """For a file whose tests share a server or a guest."""
+    with new_sandbox() as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
 def closing(sandbox):
     with ExitStack() as stack:
         yield stack.enter_context
@@ -48,8 +67,8 @@ def http(closing):
 
 @pytest.fixture
 def mcp(closing):
-    """Starts `serve mcp` with these flags, under the official client."""
-    return lambda *flags: closing(Mcp(flags))
+    """Starts `serve mcp` with these flags, under the official client. That checks results only for listed tools."""
+    return lambda *flags, tools="all", job_after=0: closing(Mcp([f"--tools={tools}", f"--job-after={job_after}", *flags]))
 
 
 @pytest.fixture(params=["mcp", "http"])

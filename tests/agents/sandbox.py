@@ -11,26 +11,31 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
 PROGRAM = os.environ.get("MICROAGENT_UNDER_TEST", str(BUILD / "microagent"))
+CLIENTS = BUILD / "python" / "clients"
 IS_SOAK = "MICROAGENT_SOAK" in os.environ
 TINY = {"image": "local/busybox", "profile": "tiny"}
 
 
-def eventually(what, condition):
+def eventually(what, condition, seconds=300):
     started = time.monotonic()
     while not condition():
-        assert time.monotonic() - started < 300, f"gave up waiting until {what}"
+        assert time.monotonic() - started < seconds, f"gave up waiting until {what}"
         time.sleep(0.05)
 
 
 class Sandbox:
     def __init__(self, path):
-        self.path, self.state, fixtures = path, path / "state", BUILD / "fixtures"
+        self.path, self.state = path, path / "state"
+        self.link(BUILD / "fixtures")
+
+    def link(self, fixtures):
+        """Adds the kernel and the images of another state directory."""
         assert fixtures.exists(), "the fixtures are missing: run `make fixtures`"
         for folder, folders, files in os.walk(fixtures):
-            folders[:] = set(folders) - {"warm"}
+            folders[:] = set(folders) - {"warm", "build-cache"}
             copy = self.state / Path(folder).relative_to(fixtures)
-            copy.mkdir()
-            for name in files:
+            copy.mkdir(exist_ok=True)
+            for name in set(files) - set(os.listdir(copy)):
                 (copy / name).symlink_to(Path(folder) / name)
 
     def environment(self):
@@ -72,7 +77,10 @@ class Sandbox:
         def left():
             return [*self.state.glob("runs/*"), *self.state.glob("workspaces/*")]
 
-        eventually("no VM is left", lambda: not (left() or self.machines() or self.processes("qemu-system")))
+        try:
+            eventually("no VM is left", lambda: not (left() or self.machines() or self.processes("qemu-system")))
+        except AssertionError as failure:
+            raise AssertionError(f"these are left: {left()} {self.processes('microagent')}") from failure
 
     def clear(self):
         try:

@@ -64,11 +64,11 @@ class Server(ExitStack):
 
 
 class Mcp(Server):
-    def __init__(self, flags):
+    def __init__(self, flags, transport=None, timeout=None):
         super().__init__()
         self.portal = self.enter_context(start_blocking_portal())
         program = mcp.StdioServerParameters(command=PROGRAM, args=["serve", "mcp", *flags], env=dict(os.environ))
-        client = mcp.Client(mcp.stdio_client(program, errlog=self.log))
+        client = mcp.Client(transport or mcp.stdio_client(program, errlog=self.log), read_timeout_seconds=timeout)
         self.client = self.enter_context(self.portal.wrap_async_context_manager(client))
 
     def begin(self, tool, fields, **options):
@@ -144,6 +144,21 @@ class Http(Server):
         result, schema = json.loads(response.body), route["responses"]["200"]["content"]["application/json"]["schema"]
         jsonschema.Draft202012Validator(schema | {"components": self.document["components"]}).validate(result)
         return result
+
+
+class E2b(Server):
+    """The variables that it prints are set for as long as it runs."""
+
+    def __init__(self, *flags):
+        super().__init__()
+        command = [PROGRAM, "serve", "e2b", "--port", "0", *flags]
+        self.process = self.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self.log))
+        self.callback(self.process.terminate)
+        ready = json.loads(self.process.stdout.readline())
+        self.url, self.key = ready["E2B_API_URL"], ready["E2B_API_KEY"]
+        patch = self.enter_context(pytest.MonkeyPatch.context())
+        for name in "E2B_API_URL", "E2B_SANDBOX_URL", "E2B_API_KEY":
+            patch.setenv(name, ready[name])
 
 
 def peak_memory(process):

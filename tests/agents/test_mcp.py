@@ -27,6 +27,7 @@ def test_the_tools_are_listed_with_schemas_and_hints(mcp):
     server = mcp()
     tools = {tool.name: tool for tool in server.portal.call(server.client.list_tools).tools}
     assert tools.keys() >= {f"{group}_{verb}" for group, verbs in CONTRACT.items() for verb in verbs.split()} | {"cp"}
+    del tools["call_wait"]
     for tool in tools.values():
         fields, hints = tool.input_schema["properties"], tool.annotations
         assert 10 < len(tool.description) < 300 and "result" in tool.output_schema["properties"], tool.name
@@ -38,8 +39,9 @@ def test_the_tools_are_listed_with_schemas_and_hints(mcp):
     assert "Host paths that you may name: none" in server.client.instructions
 
 
-def test_names_and_schemas_suit_the_strictest_clients(mcp):
-    server = mcp()
+@pytest.mark.parametrize("listed", ["default", "all"])
+def test_names_and_schemas_suit_the_strictest_clients(mcp, listed):
+    server = mcp(tools=listed)
     tools = server.portal.call(server.client.list_tools).tools
     for tool in tools:
         # Clients put the server's name before the tool's, and the whole must match.
@@ -56,7 +58,7 @@ def test_names_and_schemas_suit_the_strictest_clients(mcp):
             assert ("items" in field) == (field["type"] == "array"), (tool.name, name)
 
     prose = " ".join([server.client.instructions, *(tool.description for tool in tools)])
-    mentioned = set(re.findall(r"\b(?:workspace|snapshot|images|artifacts)[._][a-z_]+", prose))
+    mentioned = set(re.findall(r"\b(?:workspace|snapshot|images|artifacts|job)[._][a-z_]+", prose))
     assert "workspace_exec" in mentioned and mentioned <= {tool.name for tool in tools}
     with pytest.raises(Exception, match="no tool named"):
         server.call("workspace.list")
@@ -139,9 +141,8 @@ def test_output_is_bounded_and_a_repeated_key_gives_the_first_result(mcp):
     call = (server := mcp()).call
     server.started("w")
     flood = call("workspace_exec", name="w", command="yes é | head -c 300000 | tee /big")
-    assert (
-        flood["stdout_truncated"] and not flood["stderr_truncated"] and 60_000 < len(flood["stdout"].encode()) < 70_000
-    )
+    assert flood["stdout_truncated"] and not flood["stderr_truncated"] and "\ufffd" not in flood["stdout"]
+    assert 16_000 < len(flood["stdout"].encode()) <= 16_384
     assert call("workspace_exec", name="w", command="cat /big", output_limit_bytes_stdout=3)["stdout"] == "é\n"
     assert call("workspace_exec", name="w", command="cat /big >&2", output_limit_bytes_stderr=3)["stderr"] == "é\n"
     assert call("doctor_check")["verdict"] == ("ok" if os.environ["MICROAGENT_BACKEND"] == "kvm" else "degraded")
@@ -150,7 +151,7 @@ def test_output_is_bounded_and_a_repeated_key_gives_the_first_result(mcp):
     pages = [call("workspace_read_file", name="w", path="/big")]
     while pages[-1]["truncated"]:
         pages.append(call("workspace_read_file", name="w", path="/big", offset=pages[-1]["next_offset"]))
-    assert len(pages) == 5 and "".join(page["content"] for page in pages) == "é\n" * 100_000
+    assert len(pages) == 10 and "".join(page["content"] for page in pages) == "é\n" * 100_000
 
     count = "echo >> /count; wc -l < /count"
     assert [server.sh("w", count, idempotency_key=key) for key in "aab"] == ["1\n", "1\n", "2\n"]

@@ -52,7 +52,7 @@ def ways_in(sandbox, mcp, http, monkeypatch):
         "mcp": lambda **fields: over_mcp.call("workspace_create", **fields),
         "http": lambda **fields: over_http.call("workspace_create", **fields),
     }
-    return ways, set(schema["schema"]["properties"]) - {"dry_run", "idempotency_key"}
+    return ways, set(schema["schema"]["properties"]) - {"dry_run", "idempotency_key", "start"}
 
 
 def cases(sandbox):

@@ -258,6 +258,18 @@ fn a_guest_that_changes_gitignore_gets_no_file_that_it_hid() {
 }
 
 #[test]
+fn a_guests_gitignore_is_not_synced_while_the_hosts_folder_cannot_be_walked() {
+    let sandbox = with_project("git init -q; echo '*.pem' > .gitignore", "--size-mib 16");
+    // No user can open a path this long.
+    sandbox.on_host("cd p; echo key > late.pem; name=$(printf %0200d 0); mkdir -p deep/$(yes $name | head -21 | tr '\\n' /)");
+    sandbox.ask("w", "echo > .gitignore");
+    sandbox.cli("sync w").failed(1, &["deep"]);
+    sandbox.on_host("cd p; grep -q pem .gitignore; rm -r deep");
+    assert_eq!(carry(&sandbox, "sync w"), ["modified .gitignore"]);
+    assert!(carry(&sandbox, "push w").is_empty());
+}
+
+#[test]
 fn an_edit_by_hand_settles_only_the_lines_that_were_reported() {
     let sandbox = with_project("seq 9 > file", "--size-mib 16");
     sandbox.ask("w", "sed -i '1s/.*/guest/; 9s/.*/guest/' file");

@@ -65,11 +65,12 @@ pub use devices;
 pub use error::{Error, ErrorKind, Result};
 pub use export::Import;
 pub use guest::{
-    Cancel, Captured, Collected, Controller, Copied, ExecOutput, Exit, ExitStatus, Job, JobOutput, JobStatus,
-    Process, Stdin,
+    Cancel, Captured, Collected, Controller, Copied, ExecOutput, Exit, ExitStatus, FileEvent, FolderWatch,
+    FollowedJob, Job, JobOutput, JobStatus, PathInfo, Process, Stdin, UserFiles,
 };
 pub use launch::{Divergence, Measured, Verification};
 pub use policy::Bounds;
+pub use protocol::user_files::FileEventKind;
 pub use spec::{Fork, NewSnapshot, Spec, Start};
 pub use ssh::SshOptions;
 pub use state::{Action, Decision, Event, FullDisk, State, WorkloadResult};

@@ -43,10 +43,8 @@ pub fn doctor(host: &Host, format: Format) -> Result<u8> {
 }
 
 pub fn serve(globals: &Globals, protocol: server::Protocol, format: Format) -> Result<u8> {
-    let announce = |server: &server::Listening| {
-        let text = || format!("Listening on {}, with the token in {}", server.url, server.token_file);
-        format.print_next(&success(server), text).map(drop)
-    };
+    let announce =
+        |server: &server::Listening| format.print_next(&success(server), || server.to_string()).map(drop);
     server::serve(globals.host()?, protocol, Arc::new(Bars::new(globals.is_for_programs())), announce)?;
     Ok(0)
 }

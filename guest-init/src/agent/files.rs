@@ -14,7 +14,7 @@ use rustix::fs::{Mode, OFlags};
 
 use super::browse;
 
-fn not_a_file() -> io::Error {
+pub fn not_a_file() -> io::Error {
     io::Error::other("it is not a regular file")
 }
 

@@ -4,10 +4,14 @@ mod bench;
 mod browse;
 mod change;
 mod files;
+mod follow;
 mod layer;
 mod listen;
+mod path_info;
 mod probes;
 mod tunnel;
+mod user_files;
+mod watch;
 
 use std::ffi::OsStr;
 use std::io::{self, Read};
@@ -74,6 +78,8 @@ pub fn run(connection: Socket) -> io::Result<()> {
         AgentRequest::Listening => frame::send(connection, &answer("the sockets", probes::listening()))?,
         AgentRequest::Jobs => frame::send(connection, &Answer::Ok(jobs::list()))?,
         AgentRequest::Job(id, request) => serve_job(connection, id, request)?,
+        AgentRequest::StartJob(command, note) => follow::start(connection, &command, note)?,
+        AgentRequest::UserFiles(request) => user_files::serve(&mut frames, &request)?,
         AgentRequest::Account(spec) => frame::send(connection, &answer("the user", user::account(&spec)))?,
         AgentRequest::ReplaceSecrets(values) => {
             frame::send(connection, &answer("the secrets", secrets::replace(&values)))?
@@ -92,6 +98,8 @@ fn serve_job(connection: &Socket, id: JobId, request: JobRequest) -> io::Result<
             frame::send(connection, &answer(subject, jobs::read(id, offset, limit as usize, wait)))
         }
         JobRequest::Write(bytes) => frame::send(connection, &answer(subject, jobs::write(id, &bytes))),
+        JobRequest::Follow(offset) => follow::stream(connection, jobs::Follower::new(id, offset)),
+        JobRequest::Note => frame::send(connection, &answer(subject, jobs::note(id))),
         JobRequest::CloseStdin => frame::send(connection, &answer(subject, jobs::close_stdin(id))),
         JobRequest::Resize(size) => frame::send(connection, &answer(subject, jobs::resize(id, size))),
         JobRequest::Signal(number) => frame::send(connection, &answer(subject, jobs::signal(id, number))),

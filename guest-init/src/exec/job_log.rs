@@ -38,6 +38,11 @@ impl JobLog {
         }
     }
 
+    /// The offset after the piece that would be dropped next.
+    pub fn end_of_oldest(&self) -> Option<u64> {
+        self.pieces.front().map(|(_, piece)| self.start + piece.len() as u64)
+    }
+
     pub fn drop_oldest(&mut self) {
         if let Some((_, piece)) = self.pieces.pop_front() {
             self.start += piece.len() as u64;

@@ -47,6 +47,15 @@ fn serve(connection: &Socket) -> io::Result<()> {
         frame::send(connection, &Event::Ended { outcome, oom_killed, full_disk, job: None })
     };
 
+    let report_job = |process| {
+        let job = Some(jobs::adopt(process, &command)?);
+        frame::send(
+            connection,
+            &Event::Ended { outcome: Outcome::Detached, oom_killed: false, full_disk: None, job },
+        )
+    };
+
+    let mut becomes_job = false;
     let resumed = if command.attachment == Attachment::Resumed { shells::resume(&command) } else { None };
     let mut workload_slot = (command.attachment == Attachment::Own).then(workload::claim);
     let started = match resumed.or_else(|| workload_slot.as_mut()?.take()) {
@@ -56,14 +65,9 @@ fn serve(connection: &Socket) -> io::Result<()> {
 
     match started {
         Err((start_failure, reason)) => report(Outcome::NotStarted(start_failure, reason), false, None),
-        Ok(process) if command.attachment == Attachment::Detached => {
-            let job = Some(jobs::adopt(process, &command)?);
-            frame::send(
-                connection,
-                &Event::Ended { outcome: Outcome::Detached, oom_killed: false, full_disk: None, job },
-            )
-        }
-        Ok(mut process) => match relay::relay(connection, &mut frames, &mut process) {
+        Ok(process) if command.attachment == Attachment::Detached => report_job(process),
+        Ok(mut process) => match relay::relay(connection, &mut frames, &mut process, &mut becomes_job) {
+            Ok(Outcome::Detached) if becomes_job => report_job(process),
             Ok(Outcome::Detached) => {
                 shells::keep_detached(process).and_then(|()| report(Outcome::Detached, false, None))
             }

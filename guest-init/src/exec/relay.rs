@@ -28,6 +28,7 @@ struct Relay<'a> {
     connection: &'a Socket,
     process: &'a mut Process,
     detached: bool,
+    becomes_job: &'a mut bool,
     /// Stdin that has not been written to the command yet. The host keeps it within `STDIN_WINDOW`.
     input: VecDeque<u8>,
     input_ended: bool,
@@ -39,11 +40,13 @@ struct Relay<'a> {
     first_output: usize,
 }
 
-/// Returns once the command has ended and all that it wrote has been sent, or the host detaches.
+/// Returns once the command has ended and all that it wrote has been sent, or the host detaches. If the host asks for a job,
+/// that sets `becomes_job`.
 pub fn relay(
     connection: &Socket,
     frames: &mut Receiver<&Socket>,
     process: &mut Process,
+    becomes_job: &mut bool,
 ) -> io::Result<Outcome> {
     let replay = process.shell.as_ref().map(|shell| shell.history.replay()).unwrap_or_default();
     if !replay.is_empty() {
@@ -54,6 +57,7 @@ pub fn relay(
         connection,
         process,
         detached: false,
+        becomes_job,
         input: VecDeque::new(),
         input_ended: false,
         input_taken: 0,
@@ -76,7 +80,7 @@ pub fn relay(
             relay.receive(frames)?;
         }
         relay.feed_input();
-        if relay.detached {
+        if relay.detached || *relay.becomes_job && relay.input.is_empty() {
             return relay.connection.write_all(&relay.frame[relay.unsent]).map(|()| Outcome::Detached);
         }
         relay.send_output(outputs)?;
@@ -139,6 +143,7 @@ impl Relay<'_> {
                 }
             }
             Frame::Message(Input::Detach) => self.detached = true,
+            Frame::Message(Input::BecomeJob) => *self.becomes_job = true,
             Frame::Message(Input::Resize(size)) => {
                 if let Some(terminal) = &streams.outputs[0] {
                     stdio::resize(terminal, size);

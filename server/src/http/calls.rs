@@ -6,24 +6,22 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use axum::body::{Body, Bytes};
 use axum::extract::{FromRequestParts, Query, RawPathParams, Request};
+use axum::http::header;
 use axum::http::request::Parts;
-use axum::http::{StatusCode, header};
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use microagent::frontend::{Field, Object, Shape, success};
-use microagent::{Error, ErrorKind, Result};
+use microagent::{Error, Result};
 use serde_json::Value;
 use tokio::sync::mpsc;
-use tokio::time::timeout;
-use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::READ_TIMEOUT;
+use super::body::{body_reader, read_json, too_slow};
 use super::error_response::ErrorResponse;
 use super::routes::Route;
 use crate::invalid;
 use crate::operations::{Chunk, Encoding, Payload, Transport};
-use crate::request_size::{MAX_REQUEST_LEN, check_value_count, too_large};
 use crate::service::{CallError, Service};
 
 const OUTPUT_LIMIT: u64 = 10 << 20;
@@ -44,7 +42,7 @@ pub async fn answer(
 
     let has_stalled = Arc::new(AtomicBool::new(false));
     let (given, upload) = match route.payload {
-        Payload::Upload => (Object::new(), Some(reader(body, has_stalled.clone()))),
+        Payload::Upload => (Object::new(), Some(body_reader(body, READ_TIMEOUT, has_stalled.clone()))),
         _ if route.takes_json() => (read_json(body).await?, None),
         _ => (Object::new(), None),
     };
@@ -65,6 +63,8 @@ pub async fn answer(
         default_limit: OUTPUT_LIMIT,
         max_limit: OUTPUT_LIMIT,
         encoding: Encoding::Base64,
+        is_for_model: false,
+        job_after: None,
         live,
         upload,
     };
@@ -131,65 +131,6 @@ fn download(steps: impl Stream<Item = Step> + Send + 'static) -> Response {
     (headers, Body::from_stream(bytes)).into_response()
 }
 
-fn too_slow() -> ErrorResponse {
-    let message = format!("the body did not arrive within {} s", READ_TIMEOUT.as_secs());
-    ErrorResponse::new(
-        StatusCode::REQUEST_TIMEOUT,
-        Error::new(ErrorKind::Transient, message, "Send it again."),
-    )
-}
-
-/// A blocking reader of `body`. It sets `has_stalled` if a chunk does not arrive in time.
-fn reader(body: Body, has_stalled: Arc<AtomicBool>) -> Box<dyn io::Read + Send> {
-    let chunks = body.into_data_stream().map_err(io::Error::other);
-    let chunks = stream::unfold((chunks, has_stalled), async |(mut chunks, has_stalled)| {
-        let chunk = match timeout(READ_TIMEOUT, chunks.next()).await {
-            Ok(chunk) => chunk?,
-            Err(_) => {
-                has_stalled.store(true, Ordering::SeqCst);
-                Err(io::ErrorKind::TimedOut.into())
-            }
-        };
-        Some((chunk, (chunks, has_stalled)))
-    });
-    Box::new(SyncIoBridge::new(StreamReader::new(Box::pin(chunks.fuse()))))
-}
-
-async fn read_json(body: Body) -> Result<Object, ErrorResponse> {
-    let is_too_large = |len: u64| len > MAX_REQUEST_LEN as u64;
-    let mut bytes = Vec::new();
-    // The length that the client declared, and then the length that has been read.
-    let mut len = axum::body::HttpBody::size_hint(&body).lower();
-    let read = async {
-        let mut chunks = body.into_data_stream();
-        while !is_too_large(len)
-            && let Some(chunk) = chunks.try_next().await?
-        {
-            bytes.extend_from_slice(&chunk);
-            len = bytes.len() as u64;
-        }
-        Ok::<_, axum::Error>(())
-    };
-    let read = timeout(READ_TIMEOUT, read).await.map_err(|_| too_slow())?;
-    read.map_err(|error| invalid(format!("the body cannot be read: {error}"), "Send it again."))?;
-    if is_too_large(len) {
-        return Err(ErrorResponse::new(StatusCode::PAYLOAD_TOO_LARGE, too_large()));
-    }
-
-    let refused = |fault: &dyn std::fmt::Display| {
-        invalid(format!("the body is not a JSON object: {fault:.300}"), "Correct it.")
-    };
-    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if is_malformed {
-        return Err(refused(&"it is not UTF-8").into());
-    }
-    if text.trim().is_empty() {
-        return Ok(Object::new());
-    }
-    check_value_count(text.as_bytes())?;
-    Ok(serde_json::from_str(&text).map_err(|fault| refused(&fault))?)
-}
-
 /// Adds the arguments that are in the path and the query.
 async fn add_url_arguments(route: &Route, head: &mut Parts, mut arguments: Object) -> Result<Object> {
     let malformed =
@@ -230,7 +171,7 @@ fn from_url(field: &Field, text: String, earlier: Option<Value>) -> Result<Value
 #[cfg(test)]
 mod tests {
     use axum::Router;
-    use axum::http::Method;
+    use axum::http::{Method, StatusCode};
     use axum::routing::post;
     use hyper::service::Service as _;
     use hyper_util::service::TowerToHyperService;

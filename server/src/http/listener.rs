@@ -9,7 +9,6 @@ use microagent::{Error, ErrorKind, Result};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio_util::either::Either;
 
-use super::Options;
 use crate::invalid;
 
 pub enum Listener {
@@ -54,19 +53,19 @@ fn bind_socket(path: &Path) -> io::Result<UnixListener> {
 }
 
 impl Listener {
-    pub async fn bind(options: &Options) -> Result<Self> {
-        if let Some(path) = &options.socket {
-            let bound =
-                bind_socket(path).and_then(|listener| Ok(Self::Unix(listener, std::path::absolute(path)?)));
-            return bound.map_err(|error| cannot_listen(path.display(), error));
-        }
+    pub fn on_socket(path: &Path) -> Result<Self> {
+        let bound =
+            bind_socket(path).and_then(|listener| Ok(Self::Unix(listener, std::path::absolute(path)?)));
+        bound.map_err(|error| cannot_listen(path.display(), error))
+    }
 
-        let address = loopback(options.host.trim()).ok_or_else(|| {
+    pub async fn on_port(host: &str, port: u16) -> Result<Self> {
+        let address = loopback(host.trim()).ok_or_else(|| {
             let remedy =
                 "Give 127.0.0.1 or ::1. Reach it from elsewhere through SSH, or a proxy that adds TLS.";
-            invalid(format!("--host {:.100} is not a loopback address", options.host), remedy)
+            invalid(format!("--host {host:.100} is not a loopback address"), remedy)
         })?;
-        let address = SocketAddr::new(address, options.port);
+        let address = SocketAddr::new(address, port);
         let failed = |error| cannot_listen(address, error);
         let listener = TcpListener::bind(address).await.map_err(failed)?;
         let bound_address = listener.local_addr().map_err(failed)?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::extract::Request;
 use axum::http::{Method, StatusCode};
-use axum::routing::{MethodFilter, get, on};
+use axum::routing::{MethodFilter, any, get, on};
 use axum::{Json, Router, middleware};
 use futures_util::FutureExt;
 use microagent::{Error, ErrorKind};
@@ -14,6 +14,7 @@ use serde_json::json;
 use super::auth::{self, Auth};
 use super::error_response::ErrorResponse;
 use super::{calls, openapi};
+use crate::mcp;
 use crate::operations::{self, Operation, Payload};
 use crate::service::{CallError, Service};
 
@@ -52,7 +53,7 @@ pub fn all() -> Vec<Route> {
     operations::ALL.iter().flat_map(routes_of).collect()
 }
 
-pub fn router(service: &Arc<Service>, auth: Auth) -> Router {
+pub fn router(service: &Arc<Service>, auth: Auth, mcp: mcp::Options) -> Router {
     let add = |router: Router, route: Route| {
         let path = route.path.clone();
         let method = MethodFilter::try_from(route.method.clone()).expect("the methods are usual ones");
@@ -70,11 +71,13 @@ pub fn router(service: &Arc<Service>, auth: Auth) -> Router {
         }
     };
 
+    let mcp = mcp::Endpoint::new(service, mcp);
     all()
         .into_iter()
         .fold(Router::new(), add)
         .route(PUBLIC_PATHS[0], get(async || Json(json!({ "ok": true, "version": microagent::VERSION }))))
         .route(PUBLIC_PATHS[1], get(async || Json(&*openapi::DOCUMENT)))
+        .route(mcp::PATH, any(move |request| mcp.answer(request)))
         .fallback(unknown(StatusCode::NOT_FOUND, ErrorKind::NotFound, "there is no such route"))
         .method_not_allowed_fallback(unknown(
             StatusCode::METHOD_NOT_ALLOWED,

@@ -11,10 +11,12 @@ use crate::invalid;
 
 const LEN: std::ops::RangeInclusive<usize> = 16..=1024;
 
-pub fn read_or_make(path: &Path, log: &dyn Progress) -> Result<String> {
+/// A new token starts with `prefix`.
+pub fn read_or_make_token(path: &Path, prefix: &str, log: &dyn Progress) -> Result<String> {
     let shown = path.display();
     if path.symlink_metadata().is_err() {
-        make(path).map_err(|error| Error::io(format_args!("cannot write the token to {shown}"), &error))?;
+        make(path, prefix)
+            .map_err(|error| Error::io(format_args!("cannot write the token to {shown}"), &error))?;
     }
 
     let mut bytes = Vec::new();
@@ -42,11 +44,11 @@ pub fn read_or_make(path: &Path, log: &dyn Progress) -> Result<String> {
 }
 
 /// Creates the token file atomically, readable only by its owner. If two servers race, both use the first token.
-fn make(path: &Path) -> io::Result<()> {
+fn make(path: &Path, prefix: &str) -> io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(path.with_file_name("."))?;
     let mut secret = [0; 32];
     getrandom::fill(&mut secret)?;
-    writeln!(file, "{}", hex::encode(secret))?;
+    writeln!(file, "{prefix}{}", hex::encode(secret))?;
     file.as_file().sync_all()?;
     match file.persist_noclobber(path) {
         Err(failure) if failure.error.kind() != io::ErrorKind::AlreadyExists => Err(failure.error),

@@ -1,6 +1,7 @@
 //! A tool's result, kept to a size that a model can read.
 
 use microagent::frontend::Object;
+use rmcp::model::{CallToolResult, ContentBlock};
 use schemars::Schema;
 use schemars::generate::SchemaSettings;
 use schemars::transform::{RecursiveTransform, Transform};
@@ -8,12 +9,18 @@ use serde_json::{Value, json};
 
 use crate::operations::Operation;
 
-const MAX_LEN: usize = 128 << 10;
+const MAX_LEN: usize = 48 << 10;
 
 /// Strings up to this long are never truncated, which protects names, digests and times.
 const MIN_TRUNCATED_LEN: usize = 256;
 
-pub fn envelope(operation: &Operation, mut result: Value, mut notices: Vec<String>) -> Value {
+/// A picture's bytes go in a block of their own, and not in the JSON.
+pub fn success(operation: &Operation, mut result: Value, mut notices: Vec<String>) -> CallToolResult {
+    let mime_type = result.get("mime_type").and_then(Value::as_str).map(str::to_owned);
+    let picture = mime_type.map(|kind| {
+        let content = std::mem::replace(&mut result["content"], "".into());
+        ContentBlock::image(content.as_str().unwrap_or_default(), kind)
+    });
     if !operation.limits_own_output && fit(&mut result) {
         notices.push(format!(
             "Long texts and lists in this result were cut to fit {} KiB. Ask for less.",
@@ -24,7 +31,9 @@ pub fn envelope(operation: &Operation, mut result: Value, mut notices: Vec<Strin
     if !notices.is_empty() {
         envelope["notices"] = notices.into();
     }
-    envelope
+    let mut answer = CallToolResult::structured(envelope);
+    answer.content.extend(picture);
+    answer
 }
 
 /// Truncates strings and lists until `value` fits in [`MAX_LEN`] bytes. Returns whether anything was truncated.
@@ -40,8 +49,10 @@ fn fit(value: &mut Value) -> bool {
 fn truncate(value: &mut Value, max_bytes: usize, max_items: usize) {
     match value {
         Value::String(text) if text.len() > max_bytes => {
-            text.truncate(text.floor_char_boundary(max_bytes));
-            text.push_str("[cut]");
+            text.replace_range(
+                text.floor_char_boundary(max_bytes / 2)..text.ceil_char_boundary(text.len() - max_bytes / 2),
+                "[cut]",
+            );
         }
         Value::Array(items) => {
             items.truncate(max_items);
@@ -69,10 +80,15 @@ pub fn schema(operation: &Operation) -> Object {
         schema.remove("format");
     };
     RecursiveTransform(strip_annotations).transform(&mut result);
+    // A command that carries on as a job has none yet.
+    if let Some(exit_code) = result.pointer_mut("/properties/exit_code") {
+        exit_code["type"] = json!(["integer", "null"]);
+    }
 
     let properties = json!({
         "ok": { "type": "boolean" },
         "result": result,
+        "running": { "type": "object" },
         "notices": { "type": "array", "items": { "type": "string" } },
         "error": { "type": "object" },
     });
@@ -94,6 +110,6 @@ mod tests {
         assert!(fit(&mut large) && !fit(&mut small));
         assert!((MAX_LEN / 4..=MAX_LEN).contains(&large.to_string().len()));
         assert!(large["digest"] == digest && large["items"][0]["a"] == 1);
-        assert!(large["text"].as_str().unwrap().ends_with("é[cut]"));
+        assert!(large["text"].as_str().unwrap().contains("é[cut]é"));
     }
 }

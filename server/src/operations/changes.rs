@@ -80,7 +80,8 @@ fn diff(call: &mut Call, args: DiffRequest) -> Result<Compared> {
     if !args.patch {
         return Ok(Compared { diff, patch: None, patch_truncated: false });
     }
-    let (patch, patch_truncated) = diff.truncated_patch(call.transport.default_limit as usize)?;
+    let (patch, patch_truncated) =
+        diff.truncated_patch((2 * call.transport.default_limit).min(call.transport.max_limit) as usize)?;
     Ok(Compared { diff, patch: Some(patch), patch_truncated })
 }
 

@@ -5,22 +5,27 @@ use std::path::PathBuf;
 
 use axum::http::Method;
 use microagent::frontend::{CopyRequest, GetArtifactRequest, parse_mode};
-use microagent::{Artifacts, Copied, Files, Result};
+use microagent::{Artifacts, Copied, Files, Result, UserFiles, Workspace};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Effect::{Destroys, Reads};
 use super::inspect::Name;
 use super::{Call, Encoding, Operation, Payload, operation};
+use crate::invalid;
 
 const DEFAULT_ENTRIES: u64 = 500;
+
+/// The kinds of picture that models' APIs take, and the largest that they take once it is in base64.
+const PICTURES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
+const MAX_PICTURE_LEN: u64 = 3 << 20;
 
 pub fn all() -> Vec<Operation> {
     vec![
         operation(
             "workspace_read_file",
             Reads,
-            "Read a file in a workspace, running or not. If truncated is true, call again with offset set to next_offset.",
+            "Read a file in a workspace, running or not. A PNG, JPEG, GIF or WebP comes back as a picture. If truncated is true, call again with offset set to next_offset.",
             read,
         )
         .limits_own_output(),
@@ -34,10 +39,14 @@ pub fn all() -> Vec<Operation> {
             },
         ),
         operation("workspace_list_files", Reads, "List a folder in a workspace, running or not.", list).get("~/listing"),
-        operation("workspace_download", Reads, "Get a file's bytes.", |call, args: RangeRequest| {
+        operation("workspace_download", Reads, "Get a file's bytes.", |call, DownloadRequest { range: args, user }| {
             let start = args.offset.unwrap_or(0);
-            let end = start.saturating_add(args.limit.unwrap_or(u64::MAX));
-            call.host.workspace(&args.name)?.read_file(args.path, start..end, &call.transport)
+            let range = start..start.saturating_add(args.limit.unwrap_or(u64::MAX));
+            let workspace = call.host.workspace(&args.name)?;
+            match user.files(&workspace)? {
+                Some(files) => files.read(args.path, range, &call.transport),
+                None => workspace.read_file(args.path, range, &call.transport),
+            }
         }).route(Method::GET, "~/files", Payload::Download),
         operation(
             "workspace_upload",
@@ -46,7 +55,7 @@ pub fn all() -> Vec<Operation> {
             upload,
         )
         .route(Method::PUT, "~/files", Payload::Upload)
-        .conflicts(&[["symlink", "folder"], ["symlink", "mode"]]),
+        .conflicts(&[["symlink", "folder"], ["symlink", "mode"], ["user", "symlink"], ["user", "folder"], ["user", "mode"]]),
         operation(
             "cp",
             Destroys,
@@ -79,6 +88,28 @@ struct RangeRequest {
 }
 
 #[derive(Deserialize, JsonSchema)]
+struct AsUser {
+    /// Act in place, with the permissions of this user, or of the workspace's own if it is empty; it must be running
+    user: Option<String>,
+}
+
+impl AsUser {
+    fn files(self, workspace: &Workspace) -> Result<Option<UserFiles>> {
+        let Some(user) = self.user else { return Ok(None) };
+        let files = workspace.user_files()?;
+        Ok(Some(if user.is_empty() { files } else { files.user(user) }))
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct DownloadRequest {
+    #[serde(flatten)]
+    range: RangeRequest,
+    #[serde(flatten)]
+    user: AsUser,
+}
+
+#[derive(Deserialize, JsonSchema)]
 struct ReadRequest {
     #[serde(flatten)]
     range: RangeRequest,
@@ -95,16 +126,40 @@ struct Content {
     /// Whether the file has more bytes after these.
     truncated: bool,
     next_offset: u64,
+    /// The media type of a picture, which is then given whole.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mime_type: Option<&'static str>,
 }
 
 fn read(call: &mut Call, ReadRequest { range, encoding }: ReadRequest) -> Result<Content> {
     let start = range.offset.unwrap_or(0);
-    let limit = call.transport.limit("limit", range.limit)?;
+    // A file has one stream where a command has two.
+    let limit = call.transport.limit("limit", range.limit.or(Some(2 * call.transport.default_limit)))?;
 
     // Reading one extra byte shows whether the result is truncated.
     let wanted = start..start.saturating_add(limit as u64 + 1);
     let mut bytes = Vec::new();
-    let size = call.host.workspace(&range.name)?.read_file(range.path, wanted, &mut bytes)?;
+    let workspace = call.host.workspace(&range.name)?;
+    let size = workspace.read_file(&range.path, wanted, &mut bytes)?;
+
+    let mime_type = infer::get(&bytes).map(|kind| kind.mime_type()).filter(|kind| PICTURES.contains(kind));
+    if let Some(kind) = mime_type.filter(|_| start == 0 && range.limit.is_none() && encoding.is_none()) {
+        if size > MAX_PICTURE_LEN {
+            let message = format!("it is a picture of {size} bytes, and the limit is {MAX_PICTURE_LEN}");
+            return Err(invalid(message, "Make a smaller copy, or give encoding base64 to read its bytes."));
+        }
+        workspace.read_file(&range.path, bytes.len() as u64..size, &mut bytes)?;
+        let (content, encoding) = (Encoding::Base64.encode(&bytes), Encoding::Base64);
+        return Ok(Content {
+            content,
+            encoding,
+            size,
+            truncated: false,
+            next_offset: size,
+            mime_type: Some(kind),
+        });
+    }
+
     let truncated = bytes.len() > limit;
     bytes.truncate(limit);
 
@@ -125,6 +180,7 @@ fn read(call: &mut Call, ReadRequest { range, encoding }: ReadRequest) -> Result
         size,
         truncated,
         next_offset: start + bytes.len() as u64,
+        mime_type: None,
     })
 }
 
@@ -167,9 +223,11 @@ struct UploadRequest {
     folder: bool,
     /// Make a symlink to this target instead of a file
     symlink: Option<PathBuf>,
+    #[serde(flatten)]
+    user: AsUser,
 }
 
-fn upload(call: &mut Call, UploadRequest { file, folder, symlink }: UploadRequest) -> Result<Copied> {
+fn upload(call: &mut Call, UploadRequest { file, folder, symlink, user }: UploadRequest) -> Result<Copied> {
     if let Some(target) = symlink {
         return call.host.workspace(&file.name)?.make_symlink(file.path, target);
     }
@@ -177,7 +235,10 @@ fn upload(call: &mut Call, UploadRequest { file, folder, symlink }: UploadReques
         return call.host.workspace(&file.name)?.make_folder(&file.path, file.mode()?.unwrap_or(0o755));
     }
     let contents = call.transport.upload.take().unwrap_or(Box::new(io::empty()));
-    write(call, file, contents)
+    match user.files(&call.host.workspace(&file.name)?)? {
+        Some(files) => Ok(Copied::one_file(files.write(file.path, contents)?.size)),
+        None => write(call, file, contents),
+    }
 }
 
 #[derive(Serialize, JsonSchema)]

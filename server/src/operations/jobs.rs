@@ -8,11 +8,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Effect::{Adds, Destroys, Reads};
-use super::{Call, Encoding, Operation, operation};
+use super::{Call, Encoding, Excerpt, Operation, operation};
 
 pub fn all() -> Vec<Operation> {
     vec![
-        operation("job_list", Reads, "List the commands that workspace_exec has started with detach.", |call, target: Target| {
+        operation("job_list", Reads, "List the commands that run in the background, or did.", |call, target: Target| {
             Ok(Jobs { jobs: target.open(&call.host)?.jobs()? })
         }).get("~/jobs"),
         operation(
@@ -55,15 +55,32 @@ struct LogsRequest {
     /// If there is no output yet, wait this many milliseconds for some, or for the job's end
     #[serde(default)]
     wait_ms: u64,
+    /// First wait for the job's end, for as long as the call may last or wait_ms says
+    #[serde(default)]
+    until_end: bool,
     /// How stdout and stderr are given: utf-8 or base64 [default: utf-8 over MCP, base64 over HTTP]
     encoding: Option<Encoding>,
 }
 
 fn logs(call: &mut Call, args: LogsRequest) -> Result<JobDocument> {
-    let limit = call.transport.limit("limit", args.limit)?;
+    let (transport, job) = (&call.transport, args.target.open(&call.host)?);
+    let limit = transport.limit("limit", args.limit)?;
+    let as_text = args.encoding.unwrap_or(transport.encoding) == Encoding::Utf8;
+    let mut wait = Duration::from_millis(args.wait_ms);
+    if args.until_end {
+        job.wait(Some(transport.wait(if wait.is_zero() { Duration::MAX } else { wait })))?;
+        wait = Duration::ZERO;
+    }
+
+    // A model that gives no limit wants the job as it is now, and not the first page of its past.
+    let skips_middle = transport.is_for_model && as_text && args.limit.is_none();
     let output =
-        args.target.open(&call.host)?.read(args.offset, limit, Some(Duration::from_millis(args.wait_ms)))?;
-    Ok(output.document(args.encoding.unwrap_or(call.transport.encoding) == Encoding::Utf8))
+        job.read(args.offset, if skips_middle { usize::MAX } else { limit }, Some(transport.wait(wait)))?;
+    let mut document = output.document(as_text);
+    for text in [&mut document.stdout, &mut document.stderr].into_iter().filter(|_| skips_middle) {
+        *text = Excerpt::of(text, limit).0;
+    }
+    Ok(document)
 }
 
 #[derive(Deserialize, JsonSchema)]

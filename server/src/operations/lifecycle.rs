@@ -21,14 +21,14 @@ pub fn all() -> Vec<Operation> {
         operation(
             "workspace_create",
             Adds,
-            "Make a workspace: a Linux microVM whose disk lasts until it is deleted. Give a name and an image, \
-             then call workspace_start. volume copies a folder of the host in, as /host/path:/guest/path.",
+            "Make a workspace: a Linux microVM whose disk lasts until it is deleted. Give a name, an image such as \
+             local/debian, and start: true. volume copies a folder of the host in, as /host/path:/guest/path.",
             create,
         ).post("/workspaces"),
         operation(
             "workspace_start",
             Destroys,
-            "Boot a workspace. It returns when workspace_exec would work. With from_snapshot it goes back to \
+            "Boot a workspace that is not running. It returns when workspace_exec would work. With from_snapshot it goes back to \
              that snapshot, and loses what has changed since; unsynced work is a conflict, unless force is true.",
             |call, args: StartRequest| args.target.open(&call.host)?.start(&args.start),
         ).post("~/start"),
@@ -93,7 +93,7 @@ pub fn all() -> Vec<Operation> {
             "workspace_delete",
             Destroys,
             "Remove a workspace, with its disk and snapshots. Unsynced changes or unfetched commits are a conflict: save them with \
-             workspace_sync or workspace_bundle, or discard them with force.",
+             workspace_sync, or discard them with force.",
             delete,
         ).delete("~").conflicts(&[["force", "dry_run"]]),
         operation(
@@ -138,12 +138,26 @@ enum Created {
     },
 }
 
-fn create(call: &mut Call, args: CreateRequest) -> Result<Created> {
-    let spec = args.spec;
-    if args.dry_run {
+#[derive(Deserialize, JsonSchema)]
+struct CreateAndStart {
+    #[serde(flatten)]
+    create: CreateRequest,
+    /// Start it too, so that it takes commands
+    #[serde(default)]
+    start: bool,
+}
+
+fn create(call: &mut Call, CreateAndStart { create, start }: CreateAndStart) -> Result<Created> {
+    let spec = create.spec;
+    if create.dry_run {
         return Ok(Created::Planned { plan: call.host.dry_run(&spec)?.into(), dry_run: true });
     }
-    Ok(Created::Made(call.host.create(&spec)?.status()?.into()))
+    let workspace = call.host.create(&spec)?;
+    if !start {
+        return Ok(Created::Made(workspace.status()?.into()));
+    }
+    // A failed call leaves nothing, so that it can be repeated.
+    Ok(Created::Made(workspace.start(&Start::default()).inspect_err(|_| _ = workspace.delete(false))?.into()))
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -3,6 +3,7 @@
 mod access;
 mod changes;
 mod commands;
+mod excerpt;
 mod files;
 mod host;
 mod inspect;
@@ -20,8 +21,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::call_progress::CallProgress;
 use crate::invalid;
 
+pub use self::excerpt::Excerpt;
 pub use self::payload::{Chunk, Encoding, Transport};
 
 pub const IDEMPOTENCY_KEY: &str = "idempotency_key";
@@ -42,6 +45,7 @@ pub struct Call {
     pub host: Host,
     pub cancel: Cancel,
     pub transport: Transport,
+    pub progress: CallProgress,
     /// Once this is set, a repeat with the same idempotency key never runs the command again.
     pub has_started_command: bool,
 }

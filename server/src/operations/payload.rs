@@ -1,6 +1,7 @@
 //! How bytes travel between a caller and an operation.
 
 use std::io::{self, Read, Write};
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use microagent::{Result, Stream};
@@ -16,6 +17,10 @@ pub struct Transport {
     pub max_limit: u64,
     /// The default encoding of `exec`'s output.
     pub encoding: Encoding,
+    /// Whether a model reads the result. Long output then keeps both its ends.
+    pub is_for_model: bool,
+    /// How long a call may wait. A command that outlasts this carries on as a job.
+    pub job_after: Option<Duration>,
     /// Where output is streamed, if the caller asked for streaming.
     pub live: Option<mpsc::Sender<Chunk>>,
     pub upload: Option<Box<dyn Read + Send>>,
@@ -75,6 +80,11 @@ impl Transport {
             limit if limit <= self.max_limit => Ok(limit as usize),
             _ => Err(invalid(format!("{field} is over {} bytes", self.max_limit), "Ask for less at a time.")),
         }
+    }
+
+    /// Shortens a wait to what the caller's client allows.
+    pub fn wait(&self, asked: Duration) -> Duration {
+        self.job_after.map_or(asked, |limit| asked.min(limit))
     }
 
     /// Streams a chunk to the caller. It blocks while the caller is slow, and fails once the caller has gone.

@@ -1,13 +1,16 @@
 //! Commands in a running workspace.
 
 use std::ffi::OsString;
+use std::sync::Arc;
 
-use protocol::exec::Attachment;
+use protocol::agent::AgentRequest;
+use protocol::exec::{Attachment, Command};
 
 use super::workspace::Workspace;
 use crate::config::{Caller, Exec, Text};
-use crate::guest::{ExecOutput, Process};
+use crate::guest::{ExecOutput, FollowedJob, Process};
 use crate::state::{Definition, DenialWatch, Event, State};
+use crate::vm::ControlClient;
 use crate::{Error, Result};
 
 /// What `/bin/sh` runs for a person at a terminal, when the workspace names no shell.
@@ -21,9 +24,6 @@ impl Workspace {
 
     /// Starts a command, whose streams are then the caller's to handle.
     pub fn spawn(&self, exec: &Exec) -> Result<Process> {
-        if exec.argv.is_empty() {
-            return Err(Error::invalid("there is no command to run", "Give one after the workspace's name."));
-        }
         self.spawn_argv(exec, |_| exec.argv.iter().map(Text::from).collect())
     }
 
@@ -48,11 +48,40 @@ impl Workspace {
         })
     }
 
+    /// Starts a command as a job, and follows it from its first byte. The job keeps `note`, for whoever finds it later.
+    /// If the command cannot start, the first item is an error, which is `NotFound` for a missing program.
+    pub fn spawn_job(&self, exec: &Exec, note: &str) -> Result<FollowedJob> {
+        let (control, command) =
+            self.prepare_command(exec, |_| exec.argv.iter().map(Text::from).collect())?;
+        FollowedJob::begin(
+            control,
+            &AgentRequest::StartJob(command, note.into()),
+            0,
+            self.context.cancel.as_ref(),
+        )
+    }
+
     fn spawn_argv(&self, exec: &Exec, argv: impl FnOnce(&Definition) -> Vec<Text>) -> Result<Process> {
+        let (control, command) = self.prepare_command(exec, argv)?;
+        let denials = DenialWatch(control.folder.decisions().bookmark());
+        let mut process = Process::start(control, &command, exec, self.context.cancel.as_ref())?;
+        process.denials = Some(denials);
+        Ok(process)
+    }
+
+    fn prepare_command(
+        &self,
+        exec: &Exec,
+        argv: impl FnOnce(&Definition) -> Vec<Text>,
+    ) -> Result<(Arc<ControlClient>, Command)> {
         let control = self.running_guest("run a command in")?;
         let exec = &exec.within(&self.context.policy, &*self.context.progress)?;
         let definition = control.folder.definition()?;
-        let command = definition.command(&self.name, &argv(&definition), exec, &*self.context.progress)?;
+        let argv = argv(&definition);
+        if argv.is_empty() {
+            return Err(Error::invalid("there is no command to run", "Give one after the workspace's name."));
+        }
+        let command = definition.command(&self.name, &argv, exec, &*self.context.progress)?;
 
         // An agent runs thousands of commands, so only those whose caller says who it is are recorded.
         if self.caller != Caller::default()
@@ -64,10 +93,6 @@ impl Workspace {
             let detail = self.caller.detail(&format!("exec {program:.200}"));
             control.folder.log_event(&Event::new(&identity, State::Running, &detail))?;
         }
-
-        let denials = DenialWatch(control.folder.decisions().bookmark());
-        let mut process = Process::start(control, &command, exec, self.context.cancel.as_ref())?;
-        process.denials = Some(denials);
-        Ok(process)
+        Ok((control, command))
     }
 }

@@ -11,7 +11,6 @@ use super::host::Host;
 use super::network::{Mediation, Network, SecretInfo};
 use super::workspace::Workspace;
 use crate::config::{PullPolicy, Resources, Text};
-use crate::launch::name_taken;
 use crate::spec::{Plan, PlanKind, Spec, name_in_file};
 use crate::state::Manifest;
 use crate::vm::SelectedBackend;
@@ -60,7 +59,7 @@ impl Host {
         let mut plan = Plan::new(self.context.plan_context(), spec, &[], PlanKind::Workspace)?;
         SelectedBackend::select(self.context.backend)?.check_volumes(plan.volumes.len())?;
         if self.context.state.locate(&plan.name).is_ok() {
-            return Err(name_taken(&plan.name));
+            return Err(self.context.policy.name_taken(&self.context.state, &plan.name));
         }
 
         let mut inherited_image = None;

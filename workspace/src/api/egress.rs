@@ -25,7 +25,18 @@ impl Workspace {
     /// forbid have been closed when this returns.
     pub fn set_egress(&self, egress: &Egress) -> Result<Status> {
         self.context.policy.check_trusted("replacing egress rules")?;
-        let rules = egress.checked()?;
+        self.set_egress_within_limits(egress)
+    }
+
+    /// As [`set_egress`](Self::set_egress), for a server whose callers own their workspaces' rules. The operator's
+    /// limits still hold.
+    #[doc(hidden)]
+    pub fn set_egress_within_limits(&self, egress: &Egress) -> Result<Status> {
+        let mut rules = egress.checked()?;
+        if let Some(limits) = self.context.policy.limits() {
+            limits.network.check_rules(&rules)?;
+            limits.network.cap(&mut rules);
+        }
         self.change_rules("replaced", |old| Ok(Rules { authorities: old.authorities, ..rules }))
     }
 

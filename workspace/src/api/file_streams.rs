@@ -1,21 +1,19 @@
 //! Reading and writing single files in a workspace as streams, without touching the host's files.
 
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use protocol::agent::{AgentRequest, Answer};
+use protocol::agent::AgentRequest;
 use protocol::folder::{Entry, Kind};
-use protocol::frame::Frame;
 use protocol::tree;
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::workspace::Workspace;
 use crate::config::guest_path;
-use crate::error::Cannot;
-use crate::guest::{AGENT_TIMEOUT, Agent, Copied, guest_error};
+use crate::guest::{AGENT_TIMEOUT, Agent, Copied, UserFiles};
 use crate::{Error, Result};
 
 /// One page of the entries in a guest's folder.
@@ -71,32 +69,30 @@ impl Workspace {
         guest_path(field, Path::new(&workdir).join(path).as_path())
     }
 
+    /// The files of the running workspace as its own user sees them, with that user's permissions.
+    pub fn user_files(&self) -> Result<UserFiles> {
+        let control = self.running_guest("reach the files of")?;
+        let definition = control.folder.definition()?;
+        Ok(UserFiles {
+            max_len: self.context.copy_limit(&control.folder, &definition),
+            guest: control,
+            cancel: self.context.cancel.clone(),
+            user: definition.user,
+            is_privileged: false,
+            workdir: definition.workdir.into(),
+        })
+    }
+
     /// Writes this range of a file's bytes to `sink`, and returns the whole file's length. The workspace need not
     /// be running. Symlinks are followed. A relative path starts from the working directory.
-    pub fn read_file(&self, path: impl AsRef<Path>, range: Range<u64>, mut sink: impl Write) -> Result<u64> {
+    pub fn read_file(&self, path: impl AsRef<Path>, range: Range<u64>, sink: impl Write) -> Result<u64> {
         let path = self.resolve_guest_path("the path", path.as_ref())?;
         let request = AgentRequest::ReadFile { path: bytes_of(&path), range: range.clone() };
         self.with_guest(("read from", false), |guest, folder, definition| {
             let agent = Agent(&*guest);
-            let mut left =
+            let limit =
                 range.end.saturating_sub(range.start).min(self.context.copy_limit(folder, definition));
-            let mut frames = agent.begin(&request, AGENT_TIMEOUT)?;
-            loop {
-                match frames.receive::<Answer<u64>>().map_err(|error| agent.connection_error(&error))? {
-                    Some(Frame::Message(answer)) => return answer.map_err(guest_error),
-                    Some(Frame::Data(_)) if (1..=left).contains(&(frames.data().len() as u64)) => {
-                        left -= frames.data().len() as u64;
-                        sink.write_all(frames.data()).cannot("write the file's contents")?;
-                    }
-                    Some(Frame::Data(_)) => {
-                        return Err(agent.connection_error(&io::Error::new(
-                            io::ErrorKind::InvalidData,
-                            "it is too long",
-                        )));
-                    }
-                    None => return Err(agent.connection_error(&io::ErrorKind::UnexpectedEof.into())),
-                }
-            }
+            agent.receive_file(&mut agent.begin(&request, AGENT_TIMEOUT)?, limit, sink)
         })
     }
 

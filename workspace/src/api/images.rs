@@ -83,6 +83,18 @@ impl RootfsBuild {
 }
 
 impl Host {
+    /// Whether the store has an image of this name. It asks no registry.
+    pub fn has_image(&self, image: &str) -> bool {
+        let is_stored = |image: rootfs::ImageRef| match &image {
+            rootfs::ImageRef::Named(name) => {
+                self.context.starter_images().unpack_embedded(&image).is_ok()
+                    && self.context.store().has(name).unwrap_or(false)
+            }
+            _ => false,
+        };
+        image.parse().is_ok_and(is_stored)
+    }
+
     /// Fetches an image, or brings its tag up to date.
     pub fn pull_image(&self, image: &str) -> Result<ImageInfo> {
         let image: ImageRef = image.parse()?;

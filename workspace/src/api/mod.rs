@@ -23,6 +23,7 @@ mod keep_run;
 mod kernels;
 mod list;
 mod network;
+mod notes;
 mod pause;
 mod perf;
 mod ports;

@@ -43,6 +43,11 @@ pub struct GuestSocket {
 }
 
 impl Workspace {
+    /// Connects to a TCP port of the guest's loopback, with no port on the host. It needs no network.
+    pub fn connect_to_port(&self, port: u16) -> Result<std::os::unix::net::UnixStream> {
+        Agent(&*self.running_guest("connect to")?).tunnel(protocol::tunnel::Endpoint::Loopback(port))
+    }
+
     /// Publishes a port, given as `[HOST:]HOSTPORT:GUESTPORT[/udp]`, now and at each later start. A `HOSTPORT` of 0
     /// takes any free one, which the result has if the workspace is live.
     pub fn add_port(&self, port: &str) -> Result<PortForward> {

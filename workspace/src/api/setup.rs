@@ -23,7 +23,7 @@ pub struct Setup {
     #[arg(short, long)]
     yes: bool,
 
-    /// Also make this starter image: debian has Python and git, and docker has Docker and compose
+    /// Also make this starter image: debian has Python and git, docker has Docker and compose, and code-interpreter has IPython
     #[arg(long)]
     image: Vec<StarterImage>,
 }
@@ -71,6 +71,13 @@ impl Host {
 
         let Summary { backend, isolation, .. } = self.test_boot(None)?;
         Ok(SetupReport { backend, isolation, kernel, images })
+    }
+
+    /// Makes a starter image unless it is in the store. It installs no system package.
+    #[doc(hidden)]
+    pub fn provide_starter_image(&self, image: StarterImage) -> Result<ImageInfo> {
+        self.context.policy.check_trusted("setting the host up")?;
+        self.context.starter_images().provide(image, &Packages::new(&*self.context.progress, false))
     }
 
     /// Boots busybox, and checks that a command's output comes back.

@@ -16,7 +16,7 @@ use super::workspace::Workspace;
 use crate::config::{Backend, Resources};
 use crate::error::Cannot;
 use crate::launch::sync_folder;
-use crate::spec::NewSnapshot;
+use crate::spec::{Fork, NewSnapshot, Plan, PlanKind};
 use crate::state::{Freeze, Journal, Manifest, WorkspaceDir, share_baselines};
 use crate::vm::{ControlClient, Request, SaveRequest, SecretValues, SelectedBackend, open_idle_disk};
 use crate::{Error, ErrorKind, Result};
@@ -74,18 +74,7 @@ impl Workspace {
         self.caller.check()?;
 
         let (scratch, _) = self.capture(&control, true, Memory::unless_secret(new.include_secrets))?;
-        let move_into_place = || -> io::Result<()> {
-            sync_folder(&scratch)?;
-            if let Err(error) = fs::create_dir(folder.snapshots())
-                && !folder.snapshots().is_dir()
-            {
-                return Err(error);
-            }
-            fs::rename(scratch.path(), &path)?;
-            File::open(folder.snapshots())?.sync_all()?;
-            File::open(folder.path())?.sync_all()
-        };
-        match move_into_place() {
+        match move_into_place(&scratch, folder, &path) {
             Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => return Err(tag_taken()),
             moved => moved.cannot("store the snapshot")?,
         }
@@ -93,6 +82,27 @@ impl Workspace {
 
         self.record_event(&control, &format!("the snapshot {tag} was taken"))?;
         describe(folder, &path)
+    }
+
+    /// Takes a snapshot that outlives this workspace. It belongs to a new one called `name`, which has these settings
+    /// and is not started. Without `memory`, only the disks are saved.
+    pub fn snapshot_into(&self, name: &str, tag: &str, memory: bool) -> Result<Snapshot> {
+        let (context, control) = (&self.context, self.running_guest("snapshot")?);
+        let spec = Fork::default().spec(&self.name, name.into(), &self.caller);
+        let plan = Plan::new(context.plan_context(), &spec, &[], PlanKind::Fork)?;
+        let claim = context.claim(&plan.name)?;
+        let (snapshot, _) =
+            self.capture(&control, true, if memory { Memory::WithoutSecrets } else { Memory::Skipped })?;
+
+        let draft = context.draft_child(&plan, claim, &control.folder, snapshot.path(), false)?;
+        let (folder, path) = (&draft.boot.folder, draft.boot.folder.snapshot(tag)?);
+        Manifest::reassign(snapshot.path(), &control.folder, folder)?;
+        move_into_place(&snapshot, folder, &path).cannot("store the snapshot")?;
+        drop(snapshot.into_lock_file());
+        context.keep(draft.scratch, draft.boot.record)?;
+
+        let folder = context.find(&plan.name)?;
+        describe(&folder, &folder.snapshot(tag)?)
     }
 
     /// The workspace's snapshots, oldest first. One that cannot be read is left out, with a notice.
@@ -197,6 +207,18 @@ impl Workspace {
         Manifest::write(scratch.path(), folder, &record, &freeze.frozen, false)?;
         Ok((scratch, Vec::new()))
     }
+}
+
+fn move_into_place(snapshot: &ScratchFolder, folder: &WorkspaceDir, path: &Path) -> io::Result<()> {
+    sync_folder(snapshot)?;
+    if let Err(error) = fs::create_dir(folder.snapshots())
+        && !folder.snapshots().is_dir()
+    {
+        return Err(error);
+    }
+    fs::rename(snapshot.path(), path)?;
+    File::open(folder.snapshots())?.sync_all()?;
+    File::open(folder.path())?.sync_all()
 }
 
 fn describe(folder: &WorkspaceDir, path: &Path) -> Result<Snapshot> {

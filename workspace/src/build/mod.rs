@@ -29,7 +29,7 @@ use self::registry::Registry;
 use self::withheld::Withheld;
 use crate::Result;
 use crate::config::{StoredVolume, VolumeKind};
-use crate::launch::{Context, Purpose, name_taken};
+use crate::launch::{Context, Purpose};
 use crate::spec::{BuildPlan, Plan};
 use crate::state::{Definition, Event, State, WorkspaceDir};
 use crate::vm::{Lifetime, StopRequest, SupervisorHandle};
@@ -46,7 +46,7 @@ impl Context {
     pub fn build_for(&self, plan: &mut Plan, timeout: Option<Duration>) -> Result<()> {
         let Some(build) = plan.build.take() else { return Ok(()) };
         if self.state.locate(&plan.name).is_ok() {
-            return Err(name_taken(&plan.name));
+            return Err(self.policy.name_taken(&self.state, &plan.name));
         }
         // Another build may move the name at any time.
         let built = self.build(BuildPlan { timeout, ..*build })?;

@@ -1,16 +1,19 @@
 //! The client for agent requests, which init carries out itself. A request times out if the guest stalls.
 
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::Duration;
 
 use protocol::Feature;
 use protocol::agent::{AgentRequest, Answer, Cause, Failure};
-use protocol::frame::{self, Receiver};
+use protocol::frame::{self, Frame, Receiver};
 use serde::de::DeserializeOwned;
 
+use super::cancel::Cancel;
 use super::init_client::Guest;
 use super::timed_reader::TimedReader;
+use crate::error::Cannot;
 use crate::{Error, ErrorKind, Result};
 
 /// The longest that a guest may leave a connection idle.
@@ -18,7 +21,48 @@ pub const AGENT_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Agent<'a>(pub &'a dyn Guest);
 
+/// The connection of a request that can be cancelled.
+pub struct Exchange {
+    pub frames: Receiver<TimedReader>,
+    /// A cancellation cuts this, for as long as it is held.
+    _watched: Option<Arc<UnixStream>>,
+}
+
 impl Agent<'_> {
+    /// As [`begin`](Self::begin), with the usual timeout, for a request that `cancel` ends.
+    pub fn exchange(&self, request: &AgentRequest, cancel: Option<&Cancel>) -> Result<Exchange> {
+        let frames = self.begin(request, AGENT_TIMEOUT)?;
+        let watch = |cancel: &Cancel| {
+            let watched = Arc::new(frames.source().stream.try_clone().cannot("connect to the guest")?);
+            cancel.watch(&watched).map(|()| watched)
+        };
+        Ok(Exchange { _watched: cancel.map(watch).transpose()?, frames })
+    }
+
+    /// Writes up to `limit` bytes of data to `sink`, and returns the length that init gives after them.
+    pub fn receive_file(
+        &self,
+        frames: &mut Receiver<TimedReader>,
+        mut limit: u64,
+        mut sink: impl Write,
+    ) -> Result<u64> {
+        loop {
+            match frames.receive::<Answer<u64>>().map_err(|error| self.connection_error(&error))? {
+                Some(Frame::Message(answer)) => return answer.map_err(guest_error),
+                Some(Frame::Data(_)) if (1..=limit).contains(&(frames.data().len() as u64)) => {
+                    limit -= frames.data().len() as u64;
+                    sink.write_all(frames.data()).cannot("write the file's contents")?;
+                }
+                Some(Frame::Data(_)) => {
+                    return Err(
+                        self.connection_error(&io::Error::new(io::ErrorKind::InvalidData, "it is too long"))
+                    );
+                }
+                None => return Err(self.connection_error(&io::ErrorKind::UnexpectedEof.into())),
+            }
+        }
+    }
+
     /// Starts a request that streams data. `timeout` limits how long the guest may be idle.
     pub fn begin(&self, request: &AgentRequest, timeout: Duration) -> Result<Receiver<TimedReader>> {
         Ok(Receiver::new(TimedReader::with_idle_timeout(self.send(request)?, timeout)))

@@ -57,6 +57,13 @@ impl Controller {
         self.send(&Input::Detach);
     }
 
+    /// Makes a job of the command, once it has taken all that was written to its stdin. Its status is then
+    /// [`Detached`](crate::ExitStatus::Detached), and the job's log has the output that was not read here.
+    /// Check [`Process::can_become_job`](crate::Process::can_become_job) first.
+    pub fn make_job(&self) {
+        self.send(&Input::BecomeJob);
+    }
+
     fn send(&self, input: &Input) {
         // The reader of the connection sees any failure, and reports it.
         let _ = frame::send(&*self.0.sender.lock(), input);

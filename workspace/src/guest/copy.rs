@@ -29,8 +29,16 @@ pub struct Copied {
     pub skipped: u64,
 }
 
+impl Copied {
+    /// One file of this length.
+    #[doc(hidden)]
+    pub fn one_file(bytes: u64) -> Self {
+        Self { entries: 1, bytes, skipped: 0 }
+    }
+}
+
 /// Stops writing once the guest has answered, which it does early only to report failure.
-struct UntilAnswered<'a>(&'a UnixStream);
+pub(super) struct UntilAnswered<'a>(pub &'a UnixStream);
 
 impl Write for UntilAnswered<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {

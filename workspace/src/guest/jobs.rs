@@ -12,7 +12,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::agent::{AGENT_TIMEOUT, Agent};
+use super::agent::{AGENT_TIMEOUT, Agent, Exchange};
 use super::cancel::Cancel;
 use super::exit::ExitStatus;
 use super::init_client::Guest;
@@ -27,7 +27,7 @@ const MAX_WAIT: Duration = Duration::from_secs(20);
 const KILL_WAIT: Duration = Duration::from_secs(10);
 
 /// The end of the year 9999, which is the last that RFC 3339 can write.
-const LAST_TIME: Duration = Duration::from_secs(253_402_300_799);
+pub(super) const LAST_TIME: Duration = Duration::from_secs(253_402_300_799);
 
 /// A handle on a job: a command that was started [detached](crate::Exec::detach). Dropping it leaves the job as it
 /// is. While a handle lasts, its workspace is not idle.
@@ -44,6 +44,8 @@ pub struct Job {
 pub struct JobStatus {
     /// The job's ID.
     pub id: String,
+    /// Its process ID in the guest.
+    pub pid: u32,
     /// The start of its command line. It is safe to print.
     pub command: String,
     /// `running`, `exited`, `signaled` or `timed_out`.
@@ -86,16 +88,65 @@ pub struct JobDocument {
     #[serde(flatten)]
     job: JobStatus,
     /// Its standard output, in base64 unless text was asked for.
-    stdout: String,
+    pub stdout: String,
     /// Its standard error.
-    stderr: String,
+    pub stderr: String,
     /// The bytes after the offset that was asked for which are no longer kept.
     dropped: u64,
     /// The offset to read on from.
     next_offset: u64,
 }
 
+/// A job's output as it comes, with none dropped: the job waits for its follower. The first item comes at once, and
+/// an empty one after each 20 s of silence. Dropping this leaves the job running.
+pub struct FollowedJob {
+    guest: Arc<dyn Guest>,
+    exchange: Option<Exchange>,
+    offset: u64,
+}
+
+impl FollowedJob {
+    pub(crate) fn begin(
+        guest: Arc<dyn Guest>,
+        request: &AgentRequest,
+        offset: u64,
+        cancel: Option<&Cancel>,
+    ) -> Result<Self> {
+        Ok(Self { exchange: Some(Agent(&*guest).exchange(request, cancel)?), guest, offset })
+    }
+}
+
+impl Iterator for FollowedJob {
+    type Item = Result<JobOutput>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let mut exchange = self.exchange.take()?;
+        let log = Agent(&*self.guest).answer::<Option<Log>>(&mut exchange.frames).transpose()?;
+        let output = log.and_then(|log| JobOutput::of(log, self.offset, MAX_LOG, &*self.guest));
+        if let Ok(output) = &output {
+            (self.exchange, self.offset) = (Some(exchange), output.next_offset);
+        }
+        Some(output)
+    }
+}
+
 impl JobOutput {
+    /// `offset` and `limit` are those that were asked for.
+    fn of(log: Log, offset: u64, limit: usize, guest: &dyn Guest) -> Result<Self> {
+        let len: usize = log.pieces.iter().map(|(_, bytes)| bytes.len()).sum();
+        if len > limit {
+            return Err(Agent(guest).connection_error(&std::io::ErrorKind::InvalidData.into()));
+        }
+        let stream_of =
+            |stream| if stream == frame::Stream::Stderr { Stream::Stderr } else { Stream::Stdout };
+        Ok(Self {
+            job: JobStatus::of(log.job)?,
+            pieces: log.pieces.into_iter().map(|(stream, bytes)| (stream_of(stream), bytes)).collect(),
+            dropped: log.offset.saturating_sub(offset),
+            next_offset: log.offset.saturating_add(len as u64),
+        })
+    }
+
     /// Its JSON form. As text, a character that the end cuts in two is left for the next read.
     #[doc(hidden)]
     pub fn document(&self, as_text: bool) -> JobDocument {
@@ -140,6 +191,7 @@ impl JobStatus {
         let status = outcome.map(ExitStatus::of).transpose()?;
         Ok(Self {
             id: format_id(info.id),
+            pid: info.pid,
             command: printable(&info.command),
             status: status.as_ref().map_or("running", ExitStatus::name),
             exit_code: status.as_ref().map(ExitStatus::code),
@@ -193,19 +245,19 @@ impl Job {
                 continue;
             }
 
-            let len: usize = log.pieces.iter().map(|(_, bytes)| bytes.len()).sum();
-            if len > limit {
-                return Err(Agent(&*self.guest).connection_error(&std::io::ErrorKind::InvalidData.into()));
-            }
-            let stream_of =
-                |stream| if stream == frame::Stream::Stderr { Stream::Stderr } else { Stream::Stdout };
-            return Ok(JobOutput {
-                job: JobStatus::of(log.job)?,
-                pieces: log.pieces.into_iter().map(|(stream, bytes)| (stream_of(stream), bytes)).collect(),
-                dropped: log.offset.saturating_sub(offset),
-                next_offset: log.offset.saturating_add(len as u64),
-            });
+            return JobOutput::of(log, offset, limit, &*self.guest);
         }
+    }
+
+    /// Follows its output from `offset` on. An offset past the end stands for the end.
+    pub fn follow(&self, offset: u64) -> Result<FollowedJob> {
+        let request = AgentRequest::Job(self.id, JobRequest::Follow(offset));
+        FollowedJob::begin(self.guest.clone(), &request, offset, self.cancel.as_ref())
+    }
+
+    /// The note that it was [started](crate::Workspace::spawn_job) with, until it ends.
+    pub fn note(&self) -> Result<String> {
+        self.ask(JobRequest::Note)
     }
 
     /// Writes all of `bytes` to its stdin, and blocks while the job is not reading.

@@ -15,6 +15,7 @@ mod process;
 mod timed_reader;
 mod transcript;
 mod tunnel;
+mod user_files;
 
 pub use self::agent::{AGENT_TIMEOUT, Agent, guest_error};
 pub use self::artifacts::Collected;
@@ -23,8 +24,9 @@ pub use self::connection::{Controller, Stdin};
 pub use self::copy::Copied;
 pub use self::exit::{Exit, ExitStatus};
 pub use self::init_client::{Guest, IMAGE_SERIAL, Init, WRITABLE_SERIAL, boot_config, init_sha256};
-pub use self::jobs::{Job, JobDocument, JobOutput, JobStatus};
+pub use self::jobs::{FollowedJob, Job, JobDocument, JobOutput, JobStatus};
 pub use self::output::{Captured, ExecOutput, ExitDocument};
 pub use self::process::Process;
 pub use self::timed_reader::TimedReader;
 pub use self::transcript::Transcript;
+pub use self::user_files::{FileEvent, FolderWatch, PathInfo, UserFiles};

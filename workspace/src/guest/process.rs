@@ -78,6 +78,11 @@ impl Process {
         self.connection.controller.clone()
     }
 
+    /// Whether the guest's init keeps jobs. One in memory that the first release saved does not.
+    pub fn can_become_job(&self) -> bool {
+        self.guest.features().is_ok_and(|features| features.has(protocol::Feature::Jobs))
+    }
+
     /// The command's stdin, once, if [`Exec::stdin`] kept it open.
     pub fn take_stdin(&mut self) -> Option<Stdin> {
         self.connection.stdin.take()

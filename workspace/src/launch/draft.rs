@@ -19,7 +19,7 @@ use crate::spec::Plan;
 use crate::state::{Base, Definition, Event, Journal, Record, State, WorkspaceDir, hash_if_changed};
 use crate::sync::{CopyRules, copy_to_disk};
 use crate::vm::Handover;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// A workspace that has been laid out under `runs/`. If it is dropped, it is removed.
 pub struct Draft {
@@ -66,10 +66,10 @@ impl Context {
         };
 
         let Some(scratch) = claim().cannot(format_args!("create {}", path.display()))? else {
-            return Err(name_taken(name));
+            return Err(self.policy.name_taken(&self.state, name));
         };
         if self.state.kept_folder(name).path().exists() {
-            return Err(name_taken(name));
+            return Err(self.policy.name_taken(&self.state, name));
         }
         self.policy.claim_for_caller(&self.state, &WorkspaceDir::at(scratch.path()))?;
         Ok(scratch)
@@ -207,9 +207,4 @@ impl Context {
 pub fn sync_folder(scratch: &ScratchFolder) -> std::io::Result<()> {
     let files = fs::read_dir(scratch.path())?.map(|file| File::open(file?.path()));
     sync_together(&files.chain([scratch.share()]).collect::<std::io::Result<Vec<_>>>()?)
-}
-
-pub fn name_taken(name: &str) -> Error {
-    let remedy = format!("Choose another name, or use that workspace: `microagent status {name}` shows it.");
-    Error::new(ErrorKind::Conflict, format!("there is already a workspace named {name}"), remedy)
 }

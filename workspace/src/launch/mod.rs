@@ -23,6 +23,6 @@ mod verification;
 
 pub use self::boot::{Purpose, RunningVm};
 pub use self::context::Context;
-pub use self::draft::{name_taken, sync_folder};
+pub use self::draft::sync_folder;
 pub use self::maintenance::MaintenanceDisks;
 pub use self::verification::{Divergence, Measured, Verification};

@@ -11,7 +11,26 @@ use crate::error::Cannot;
 use crate::state::{StateDir, WorkspaceDir};
 use crate::{Error, ErrorKind, Result};
 
+fn operators_name(kind: ErrorKind, name: &str) -> Error {
+    let message = format!("{name} is a workspace of this server's operator, which callers cannot use");
+    Error::new(
+        kind,
+        message,
+        "Choose another name. Callers have only the workspaces that were made through a server.",
+    )
+}
+
 impl Policy {
+    /// The error for a new workspace whose name is in use.
+    pub fn name_taken(&self, state: &StateDir, name: &str) -> Error {
+        if state.locate(name).is_ok_and(|folder| !self.sees(&folder)) {
+            return operators_name(ErrorKind::Conflict, name);
+        }
+        let remedy =
+            format!("Choose another name, or use that workspace: `microagent status {name}` shows it.");
+        Error::new(ErrorKind::Conflict, format!("there is already a workspace named {name}"), remedy)
+    }
+
     /// Marks a new folder as a caller's, if there is room for one more.
     pub fn claim_for_caller(&self, state: &StateDir, folder: &WorkspaceDir) -> Result<()> {
         let Some(limits) = &self.0 else { return Ok(()) };
@@ -57,7 +76,7 @@ impl Policy {
         let folder = state.locate(name)?;
         let Some(limits) = &self.0 else { return Ok(folder) };
         if !folder.is_caller_owned() {
-            return Err(folder.absent());
+            return Err(operators_name(ErrorKind::NotFound, name));
         }
         let mut definition = folder.definition()?;
         definition.connectivity.forwards = folder.requested_ports(&definition)?;

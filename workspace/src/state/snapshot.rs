@@ -98,6 +98,12 @@ impl Manifest {
         }
     }
 
+    /// Makes the snapshot at `path` fit `child`, which was drafted from it, instead of `parent`.
+    pub fn reassign(path: &Path, parent: &WorkspaceDir, child: &WorkspaceDir) -> Result<()> {
+        let manifest = Self { definition_sha256: child.definition_sha256()?, ..Self::read(path, parent)? };
+        Ok(versioned::write_lightly(&path.join(MANIFEST), &manifest)?)
+    }
+
     /// Checks the length and mtime of each disk file. A backup that drops mtimes fails this, so it is optional.
     pub fn check_unchanged(&self, path: &Path) -> Result<()> {
         if let Some(file) = self.files.iter().find(|file| file.fault(path, true).is_some()) {

@@ -197,9 +197,9 @@ pub fn sync(
     for (mut baseline, mut findings) in examined.folders {
         if !options.dry_run && findings.edits.iter().any(|edit| as_path(&edit.place).ends_with(".gitignore"))
         {
-            // A folder that cannot be walked cannot be pushed either.
-            let selection = select_changes(&baseline.volume, rules, &[PathBuf::new()], &HashSet::new());
-            baseline.record_ignored(selection.map_or(Vec::new(), |selection| selection.ignored))?;
+            // Without this record, the guest's rules could uncover a file for a later push.
+            let selection = select_changes(&baseline.volume, rules, &[PathBuf::new()], &HashSet::new())?;
+            baseline.record_ignored(selection.ignored)?;
         }
         let outcome = apply(&mut baseline, &findings.edits, folder, options)?;
         let obstacle = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -23,6 +24,11 @@ class Error(Exception):
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.remediation}".rstrip()
+
+    def as_os_error(self, filename: str | None = None) -> OSError | None:
+        """The built-in exception, such as `FileNotFoundError`, if this is the failure of a guest's system call."""
+        found = re.fullmatch(r"in the guest: .*: (.*) \(os error (\d+)\)", self.message, re.DOTALL)
+        return OSError(int(found[2]), found[1], filename) if found else None
 
 
 class PermanentError(Error):

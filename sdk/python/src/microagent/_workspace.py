@@ -158,13 +158,15 @@ class Workspace:
 
     # Files. These work whether or not it is running. A relative path starts from its working directory.
 
-    def write(self, path: Path, data: str | bytes, *, mode: int | None = None) -> None:
-        """Makes or replaces a file, whole or not at all, and any missing folders."""
-        self._put(path, data.encode() if isinstance(data, str) else data, mode)
+    def write(self, path: Path, data: str | bytes, *, mode: int | None = None, user: str | None = None) -> None:
+        """Makes or replaces a file, whole or not at all, and any missing folders. With `user`, or "" for its own, a
+        running workspace's file is written in place, with that user's permissions."""
+        self._put(path, data.encode() if isinstance(data, str) else data, mode, user=user)
 
-    def read_bytes(self, path: Path, *, limit: int = _USUAL_FILE_LIMIT) -> bytes:
-        """A file's contents. The guest chooses how long that is, so it is an error if it is over `limit` bytes."""
-        data = b"".join(self._get_file(path, limit + 1).pieces())
+    def read_bytes(self, path: Path, *, limit: int = _USUAL_FILE_LIMIT, user: str | None = None) -> bytes:
+        """A file's contents. The guest chooses how long that is, so it is an error if it is over `limit` bytes.
+        `user` is as for `write`."""
+        data = b"".join(self._get_file(path, limit + 1, user).pieces())
         if len(data) > limit:
             raise PermanentError(f"{str(path)!r} is over {limit} bytes", "Raise limit, or use download().")
         return data
@@ -352,8 +354,9 @@ class Workspace:
         fields = {"path": path, "mode": None if mode is None else f"{mode:o}", **more}
         self.client._transport.send("PUT", self._route("files"), fields, upload=data).json()
 
-    def _get_file(self, path: Path, limit: int | None) -> Reply:
-        return self.client._transport.send("GET", self._route("files"), {"path": path, "limit": limit}, accept="*/*")
+    def _get_file(self, path: Path, limit: int | None, user: str | None = None) -> Reply:
+        fields = {"path": path, "limit": limit, "user": user}
+        return self.client._transport.send("GET", self._route("files"), fields, accept="*/*")
 
     def _fork(self, names: list[str], keep: bool, rm: bool, settings: Mapping[str, object]) -> list[Workspace]:
         self._post("fork", targets=names, **self.client._claim(settings, keep, rm=rm, inherits=True))

@@ -1,4 +1,4 @@
-//! `local/debian` and `local/docker`, bootstrapped from Debian's packages.
+//! The starter images that are bootstrapped from Debian's packages.
 
 use std::fs;
 use std::path::PathBuf;
@@ -17,7 +17,7 @@ pub struct Recipe {
     /// The image's name after `local/`.
     name: &'static str,
     suite: String,
-    options: &'static [&'static str],
+    options: Vec<&'static str>,
     env: &'static [&'static str],
 }
 
@@ -25,11 +25,11 @@ pub fn general() -> Recipe {
     Recipe {
         name: "debian",
         suite: host_suite(),
-        options: &[
+        options: vec![
             "--variant=apt",
             "--include=python3,python3-venv,python3-pip,python-is-python3,git,ca-certificates",
             "--include=curl,wget,procps,iproute2,less,nano,vim-tiny",
-            "--include=patch,unzip,xz-utils,file,jq,netbase",
+            "--include=patch,unzip,xz-utils,file,jq,netbase,sudo",
             "--format=tar",
         ],
         // Debian's pip otherwise installs only into a virtual environment, to protect a system that here is disposable.
@@ -37,12 +37,21 @@ pub fn general() -> Recipe {
     }
 }
 
+/// The general image, with what a notebook's cells expect.
+pub fn code_interpreter() -> Recipe {
+    let mut recipe = general();
+    recipe
+        .options
+        .push("--include=python3-ipython,python3-matplotlib,python3-numpy,python3-pandas,python3-requests");
+    Recipe { name: "code-interpreter", ..recipe }
+}
+
 /// Debian 13 is the first with buildx, and with `docker compose`.
 pub fn docker() -> Recipe {
     Recipe {
         name: "docker",
         suite: "trixie".into(),
-        options: &[
+        options: vec![
             "--variant=apt",
             "--include=docker.io,docker-cli,docker-buildx,docker-compose,iptables",
             "--include=ca-certificates,git,curl,procps,iproute2,xz-utils,netbase",
@@ -80,7 +89,7 @@ pub fn make(
         // mmdebstrap copies these two files from the host, and the guest should know nothing about the host.
         let remove_host_files = r#"--customize-hook=rm -f "$1/etc/hostname" "$1/etc/resolv.conf""#;
         let mut bootstrap = Command::new("mmdebstrap");
-        bootstrap.args(*options).args([remove_host_files, suite]).arg(&partial);
+        bootstrap.args(options).args([remove_host_files, suite]).arg(&partial);
         run_step(progress, "Bootstrapping Debian", Amount::Unknown, bootstrap)?;
 
         fs::File::open(&partial).and_then(|file| file.sync_all()).cannot("keep the Debian layer")?;

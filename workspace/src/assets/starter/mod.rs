@@ -28,6 +28,8 @@ pub enum StarterImage {
     Debian,
     /// Debian with Docker, compose, buildx and git.
     Docker,
+    /// The same as `Debian`, with IPython, matplotlib and pandas.
+    CodeInterpreter,
 }
 
 impl StarterImage {
@@ -37,6 +39,7 @@ impl StarterImage {
             Self::Busybox => "local/busybox",
             Self::Debian => "local/debian",
             Self::Docker => "local/docker",
+            Self::CodeInterpreter => "local/code-interpreter",
         }
     }
 }
@@ -49,9 +52,11 @@ impl FromStr for StarterImage {
             "busybox" => Ok(Self::Busybox),
             "debian" => Ok(Self::Debian),
             "docker" => Ok(Self::Docker),
-            _ => {
-                Err(Error::invalid("the starter images are busybox, debian and docker", "Name one of them."))
-            }
+            "code-interpreter" => Ok(Self::CodeInterpreter),
+            _ => Err(Error::invalid(
+                "the starter images are busybox, debian, docker and code-interpreter",
+                "Name one of them.",
+            )),
         }
     }
 }
@@ -107,6 +112,7 @@ impl StarterImages<'_> {
             StarterImage::Busybox => busybox::make(scratch.path(), packages)?,
             StarterImage::Debian => debian::make(&debian::general(), packages, progress)?,
             StarterImage::Docker => debian::make(&debian::docker(), packages, progress)?,
+            StarterImage::CodeInterpreter => debian::make(&debian::code_interpreter(), packages, progress)?,
         };
         Ok(ImageInfo::of(self.store.import(&layer, config, &name)?))
     }
