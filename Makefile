@@ -105,15 +105,18 @@ test-containers-kvm:
 # The servers, the Python package and its pool, on a network that has only loopback.
 test-agents: RUNNER = nice
 test-agents: $(PYTHON).ready
+	$(if $(MICROAGENT_SOAK),$(BUILD)/microagent --state-dir $(BUILD)/interpreter-fixtures setup --yes --image code-interpreter)
 	$(RUNNER) env PYTHONPATH=$(abspath sdk/python/src) PYTHONPYCACHEPREFIX=$(BUILD)/python/cache RAY_USAGE_STATS_ENABLED=0 \
 		unshare --map-root-user --net sh -c 'ip link set lo up && exec $(PYTHON) -m pytest $(abspath tests/agents) $(PYTEST_FLAGS)'
 
 # Ray's deadlines cannot be met in a nested host by the real clock.
 test-agents-kvm: WITH = $(addprefix --with=,sdk/python tests/agents docs README.md /usr/share/git-core/templates $(PYTHON) \
+	/usr/bin/curl $(realpath $(BUILD)/python/clients/node) \
 	$(wildcard /usr/bin/python3 /usr/lib/python3.* $(addprefix $(BUILD)/python/,lib cache clients pyvenv.cfg)))
+test-agents-kvm: IMAGES = $(addprefix --with=,$(wildcard $(BUILD)/*-fixtures/images))
 test-agents-kvm: $(PYTHON).ready
-	$(MAKE) test-agents RUNNER='$(BUILD)/on-kvm $(WITH)' PYTEST_FLAGS='-v --timeout 1500 -m "not ray"'
-	$(MAKE) test-agents RUNNER='$(BUILD)/on-kvm --slow-clock $(WITH)' PYTEST_FLAGS='-v -s -m ray'
+	$(MAKE) test-agents RUNNER='$(BUILD)/on-kvm --ext4 $(WITH) $(IMAGES)' PYTEST_FLAGS='-v --timeout 1500 -m "not ray"'
+	$(MAKE) test-agents RUNNER='$(BUILD)/on-kvm --ext4 --slow-clock $(WITH)' PYTEST_FLAGS='-v -s -m ray'
 
 # What the last release made, and the examples of its manual, with this build.
 test-last-release: fixtures $(OLD)/microagent
@@ -164,8 +167,9 @@ bench-container: fixtures dist
 	test -x /usr/bin/crun || $(SUDO) apt-get install --yes --no-install-recommends crun
 	$(BUILD)/container
 
-bench: bench-container container-fixtures
+bench: bench-container container-fixtures $(PYTHON).ready
 	$(BUILD)/versus
+	$(BUILD)/e2b
 	MICROAGENT_FIXTURES=container-fixtures $(BUILD)/rebuild
 	$(BUILD)/convert
 	$(BUILD)/folder
@@ -177,7 +181,7 @@ lint: clippy $(PYTHON).ready
 	.ci/deny
 	$(PYTHON) -m ruff check --no-cache
 	$(PYTHON) -m ruff format --check --no-cache
-	$(PYTHON) -m mypy --strict --python-version 3.10 --cache-dir $(BUILD)/python/mypy sdk/python/src sdk/python/examples benches/versus packaging \
+	$(PYTHON) -m mypy --strict --python-version 3.10 --cache-dir $(BUILD)/python/mypy sdk/python/src sdk/python/examples benches/versus benches/e2b packaging \
 		server/src/e2b/interpreter/kernel.py
 
 # Lints for every platform, with one Rust. Nothing is linked, so the build scripts that would compile C or init are left out.

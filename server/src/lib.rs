@@ -145,7 +145,10 @@ pub fn serve(
     let _ = setrlimit(Resource::Nofile, Rlimit { current, ..files });
 
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    let runtime = runtime.enable_all().max_blocking_threads(usize::from(options.max_requests) + 4).build();
+    let runtime = runtime
+        .enable_all()
+        .max_blocking_threads(usize::from(options.max_requests) + service::RESERVE + 4)
+        .build();
     let runtime = runtime.map_err(|error| Error::io("cannot start the server", &error))?;
     let service = Arc::new(Service::new(host.clone(), options.max_requests, log));
     let served = runtime.block_on(async {

@@ -16,9 +16,13 @@ use super::operations::{Call, IDEMPOTENCY_KEY, Operation, Transport};
 /// How long cancelled calls get to clean up when the server ends. A pull may take longer, and is abandoned.
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(15);
 
+/// How many calls that end other work may run beyond `max_requests`.
+pub const RESERVE: usize = 8;
+
 pub struct Service {
     pub host: Host,
     permits: Arc<Semaphore>,
+    reserve: Arc<Semaphore>,
     pub max_requests: u16,
     pub idempotency: IdempotencyKeys,
     pub log: Arc<dyn Progress>,
@@ -62,6 +66,7 @@ impl Service {
         Self {
             host,
             permits,
+            reserve: Arc::new(Semaphore::new(RESERVE)),
             max_requests,
             idempotency: IdempotencyKeys::default(),
             log,
@@ -78,6 +83,11 @@ impl Service {
             let message = format!("the server is already working on {} calls", self.max_requests);
             Error::new(ErrorKind::ResourceExhausted, message, "Try again shortly.")
         })
+    }
+
+    /// For a call that ends other work, which a full server must still take.
+    pub fn admit_from_reserve(&self) -> Result<Permit> {
+        self.admit().or_else(|error| self.reserve.clone().try_acquire_owned().map(Permit).map_err(|_| error))
     }
 
     /// Runs an operation. Dropping the future cancels the call, which holds its permit until it has cleaned up. A

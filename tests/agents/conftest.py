@@ -68,7 +68,9 @@ def http(closing):
 @pytest.fixture
 def mcp(closing):
     """Starts `serve mcp` with these flags, under the official client. That checks results only for listed tools."""
-    return lambda *flags, tools="all", job_after=0: closing(Mcp([f"--tools={tools}", f"--job-after={job_after}", *flags]))
+    return lambda *flags, tools="all", job_after=0: closing(
+        Mcp([f"--tools={tools}", f"--job-after={job_after}", *flags])
+    )
 
 
 @pytest.fixture(params=["mcp", "http"])

@@ -10,6 +10,7 @@ const [clients, manual] = process.argv.slice(2);
 const e2b = require("node:module").createRequire(`${clients}/`)("e2b");
 const { Sandbox, Template } = e2b;
 const isSoak = "MICROAGENT_SOAK" in process.env;
+const soakTest = isSoak ? test : () => {};
 const patient = { timeoutMs: 0 };
 
 // Each public method that the SDK's declarations list, as `Class.method`, until it has been called.
@@ -105,7 +106,7 @@ test("files are written, read, watched, moved and removed", async () => {
   await assert.rejects(files.read("js/e"), e2b.FileNotFoundError);
 });
 
-test("git works through commands", { skip: !isSoak }, async () => {
+soakTest("git works through commands", async () => {
   const [{ git }, path] = [box, "/tmp/repo"];
   await git.init("/tmp/remote", { bare: true, initialBranch: "main" });
   await git.init(path, { initialBranch: "main" });
@@ -146,6 +147,13 @@ test("a sandbox is listed, paused, copied and ended", async () => {
   assert.equal((await Sandbox.getFullInfo(small.sandboxId)).state, "paused");
   assert(await (await small.connect()).isRunning());
 
+  await Sandbox.setTimeout(small.sandboxId, 1_000_000);
+  await Sandbox.updateNetwork(small.sandboxId, {});
+  assert.equal((await Sandbox.getMetrics(small.sandboxId))[0].cpuCount, 2);
+
+  const named = await Sandbox.createSnapshot(small.sandboxId, { name: "named" });
+  assert.deepEqual(await Sandbox.listSnapshots({ name: "named" }).nextItems(), [named]);
+  assert(await Sandbox.deleteSnapshot(named.snapshotId));
   const { snapshotId } = await small.createSnapshot();
   assert.deepEqual((await small.listSnapshots().nextItems()).map((found) => found.snapshotId), [snapshotId]);
   const children = [await small.fork(), isSoak ? await Sandbox.fork(small.sandboxId) : [], await Sandbox.create(snapshotId)].flat();
@@ -160,7 +168,7 @@ test("a sandbox is listed, paused, copied and ended", async () => {
   await assert.rejects(Sandbox.create({ network: { rules: { "a.test": [] } } }), /not support `rules`/);
 });
 
-test("a template is built, tagged and started", { skip: !isSoak }, async () => {
+soakTest("a template is built, tagged and started", async () => {
   const context = fs.mkdtempSync(`${os.tmpdir()}/context-`);
   fs.writeFileSync(`${context}/fake`, "#!/bin/sh\necho ${0##*/} >> /tmp/calls\n");
   let template = Template({ fileContextPath: context }).fromBaseImage().skipCache();
@@ -190,7 +198,7 @@ test("a template is built, tagged and started", { skip: !isSoak }, async () => {
   assert((await Template.exists("js")) && (await Sandbox.deleteSnapshot("js")) && !(await Template.aliasExists("js")));
 });
 
-test("every public method has been called, or has a row in the manual", { skip: !isSoak }, () => {
+soakTest("every public method has been called, or has a row in the manual", () => {
   const rows = fs.readFileSync(manual, "utf8").split("## What is not supported")[1].split("\n## ")[0];
   const excused = rows.match(/`.*?`/g).join(" ").replaceAll("_", "").toLowerCase().match(/\w+/g);
   assert.deepEqual([...uncalled].filter((name) => !excused.includes(name.split(".")[1].toLowerCase())), []);

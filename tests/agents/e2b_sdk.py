@@ -47,12 +47,13 @@ class Sdk:
     def of(self, module, name):
         return Blocking(getattr(module, "Async" * self.is_async + name), self.portal)
 
-    def chunks(self, *items):
-        async def each():
-            for item in items:
-                yield item
-
-        return each() if self.is_async else iter(items)
+    def stream_input(self, part, pid, chunks):
+        if not self.is_async:
+            return part.stream_input(pid, iter(chunks))
+        stream = part.stream_input(pid)
+        for chunk in chunks:
+            stream.send(chunk)
+        stream.close()
 
     def join(self, chunks):
         async def read():

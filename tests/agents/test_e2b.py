@@ -73,7 +73,9 @@ def test_a_command_runs_as_the_user_with_its_variables_and_all_its_output(box):
 
     # This is several times what a job's log keeps.
     pieces = []
-    assert sh(box, "seq 700000", on_stdout=pieces.append) == "".join(pieces) == "".join(f"{n}\n" for n in range(1, 700001))
+    assert (
+        sh(box, "seq 700000", on_stdout=pieces.append) == "".join(pieces) == "".join(f"{n}\n" for n in range(1, 700001))
+    )
     with pytest.raises(e2b.CommandExitException) as failed:
         sh(box, "echo out; echo err >&2; exit 7")
     assert (failed.value.exit_code, failed.value.stdout, failed.value.stderr) == (7, "out\n", "err\n")
@@ -112,7 +114,7 @@ def test_a_background_command_is_listed_fed_rejoined_and_killed(box):
 def test_input_is_streamed_and_a_slow_reader_misses_nothing(sdk, box):
     data = os.urandom(300_000)
     reader = box.commands.run("sha256sum", background=True, stdin=True, timeout=0)
-    box.commands.stream_input(reader.pid, sdk.chunks(data[:100_000], data[100_000:]))
+    sdk.stream_input(box.commands, reader.pid, [data[:100_000], data[100_000:]])
     box.commands.close_stdin(reader.pid)
     assert reader.wait().stdout.split()[0] == hashlib.sha256(data).hexdigest()
 
@@ -130,7 +132,7 @@ def test_a_terminal_is_typed_in_resized_rejoined_and_killed(sdk, box):
     terminal = box.pty.connect(first.pid, **options)
     box.pty.resize(first.pid, e2b.PtySize(rows=30, cols=100))
     if not IS_OLDER:
-        box.pty.stream_input(first.pid, sdk.chunks(b"true", b"\n"))
+        sdk.stream_input(box.pty, first.pid, [b"true", b"\n"])
     box.pty.send_stdin(first.pid, b"echo $(stty size) $TERM $PWD; exit\n")
     terminal.wait(**{} if sdk.is_async else {"on_pty": shown.append})
     assert b"30 100 xterm-256color /tmp" in b"".join(shown)
@@ -231,7 +233,9 @@ def test_a_port_is_reached_by_its_host_name_and_upgraded(server, box):
         return subprocess.run(["curl", "-s", *flags, f"http://{box.get_host(port)}/page"], capture_output=True).stdout
 
     eventually("it answers", lambda: curl(8000).startswith(b"GET /page"))
-    assert box.traffic_access_token.encode() not in curl(8000, f"-HE2B-Traffic-Access-Token: {box.traffic_access_token}")
+    assert box.traffic_access_token.encode() not in curl(
+        8000, f"-HE2B-Traffic-Access-Token: {box.traffic_access_token}"
+    )
     assert b"port is not open" in curl(8001)
     headers = {"Host": box.get_host(8000), "Connection": "upgrade", "Upgrade": "echo"}
     with httpx.stream("GET", server.url, headers=headers) as response:
@@ -289,7 +293,7 @@ def test_sandboxes_are_listed_described_measured_and_ended(sdk, small):
         waiting.wait()
     assert first.kill() and not first.is_running() and not second.is_running() and not first.kill()
     with pytest.raises(e2b.TimeoutException):
-        first.files.read("/etc/passwd")
+        first.files.write("/large", bytes(20 << 20))
     with pytest.raises(e2b.SandboxNotFoundException):
         sdk.Sandbox.connect(first.sandbox_id)
 
@@ -339,7 +343,7 @@ def test_a_snapshot_outlives_its_sandbox_and_keeps_its_rules(sdk, small, shared_
     assert sdk.Sandbox.delete_snapshot(snapshot.snapshot_id) and not sdk.Sandbox.delete_snapshot(snapshot.snapshot_id)
     assert sh(child, "cat file; echo $KEPT$NEW $E2B_SANDBOX_ID") == f"before12 {child.sandbox_id}\n"
     assert [found.pid for found in child.commands.list()] == [job.pid] * SAVES_MEMORY
-    assert shared_sandbox.microagent("status", child.sandbox_id)["network"]["egress"]["locked"]
+    assert shared_sandbox.microagent("status", child.sandbox_id)["network"]["lockAllowlist"]
     child.kill()
 
 
@@ -355,11 +359,11 @@ def test_a_fork_has_the_parents_files_and_a_token_of_its_own(server, small):
 def test_network_rules_hold_and_can_be_replaced_within_the_operators_limits(small, private_service):
     network = {"allow_out": ["127.0.0.1"], "deny_out": [e2b.ALL_TRAFFIC]}
     box = small(network=network)
-    fetch = f"wget -q -T 60 -O - http://host.microagent.internal:{private_service.server_port} && echo yes || echo no"
+    fetch = f"wget -q -O - http://host.microagent.internal:{private_service.server_port} && echo yes || echo no"
     assert box.get_info().network == network and sh(box, fetch) == "yes\n"
     box.update_network({"allow_internet_access": False})
     assert sh(box, fetch) == "no\n"
-    with pytest.raises(e2b.SandboxException, match="--egress-allow 10.0.0.0/8"):
+    with pytest.raises(e2b.SandboxException, match=r"--egress-allow 10.0.0.0/8"):
         box.update_network({"allow_out": ["10.0.0.0/8"]})
     assert sh(box, fetch) == "no\n"
 
@@ -420,7 +424,7 @@ def build_and_start(sdk, sandbox):
         .from_template("small")
         .set_envs({"VALUE": value, "PATH": "/app:$PATH"})
         .set_workdir("/app")
-        .copy("src/**/*.txt", "lib/", mode=0o600)
+        .copy("src/**/*.txt", "lib/", mode=0o755)
         .copy_items([{"src": "it's $1", "dest": "/app/b"}])
         .run_cmd(["whoami > built-by", "echo from the build"])
         .make_dir("/opt/made", user="root")
@@ -434,7 +438,7 @@ def build_and_start(sdk, sandbox):
 
     box = sdk.Sandbox.create("app:v1")
     line = 'whoami; pwd; cat built-by b lib/deep/a.txt; stat -c " %U %a" lib/deep/a.txt; ls -d /opt/made /tmp/started'
-    assert sh(box, line).split() == ["other", "/app", "user", "ba", "user", "600", "/opt/made", "/tmp/started"]
+    assert sh(box, line).split() == ["other", "/app", "user", "ba", "user", "755", "/opt/made", "/tmp/started"]
     assert sh(box, 'echo "$VALUE"; echo $PATH').startswith(f"{value}\n") and ":/app:" in ":" + sh(box, "echo $PATH")
     assert sh(box, "pidof sleep") and box.get_info().memory_mb == 256 and box.kill()
     return built
@@ -446,11 +450,14 @@ def test_the_other_steps_of_a_template_work_or_fail_with_their_cause(sdk, shared
         return sdk.Template(file_context_path=shared_sandbox.path)
 
     # With no network, these stand in for the installers, and note how they were called.
-    fake = "printf '#!/bin/sh\\necho ${0##*/} $* >> /tmp/calls' > /tmp/fake; chmod 755 /tmp/fake; install -m 666 /dev/null /tmp/calls"
+    fake = "printf '#!/bin/sh\\necho ${0##*/} $* >> /tmp/calls' > /tmp/fake; chmod 755 /tmp/fake"
+    fake += "; install -m 666 /dev/null /tmp/calls"
     template = builder().from_base_image().run_cmd([fake, "git init -q /tmp/origin"]).skip_cache()
     for program in "pip", "npm", "bun", "apt-get":
         template = template.make_symlink("/tmp/fake", f"/usr/local/sbin/{program}", user="root")
-    template = template.pip_install("a").npm_install("b").bun_install("c").apt_install("d").git_clone("/tmp/origin", "x")
+    template = (
+        template.pip_install("a").npm_install("b").bun_install("c").apt_install("d").git_clone("/tmp/origin", "x")
+    )
     template = template.rename("x", "y").remove("/tmp/origin", recursive=True, force=True).set_ready_cmd("test -d y")
     assert "pip install a" in sdk.Template.to_json(template) and "FROM" in sdk.Template.to_dockerfile(template)
     building = sdk.Template.build_in_background(template, "tools")
@@ -460,7 +467,7 @@ def test_the_other_steps_of_a_template_work_or_fail_with_their_cause(sdk, shared
     assert box.kill() and sdk.Template.delete("tools")
 
     failing = builder().from_dockerfile("FROM local/busybox\nRUN echo the cause; exit 3\n")
-    with pytest.raises(e2b.BuildException, match="the cause|exit code: 3"):
+    with pytest.raises(e2b.BuildException, match=r"the cause|exit code: 3"):
         sdk.Template.build(failing, "failing")
     with pytest.raises(e2b.BuildException, match="fromImageRegistry"):
         sdk.Template.build(builder().skip_cache().from_image("a.test/b", "name", "password"), "failing")
@@ -481,7 +488,11 @@ def test_the_code_interpreter_shares_state_and_gives_errors_and_plots(sdk, share
     assert (first.text, "".join(first.logs.stdout), first.logs.stderr) == ("21", "out\nchild\n", ["err\n"])
     second = run("os.environ['ONCE'] * x", envs={"ONCE": "é"})
     assert (second.text, second.execution_count) == ("é" * 20, 2) and run("'ONCE' in os.environ").text == "False"
-    assert [run(code).error.name for code in ("1 / 0", "def", "%nothing")] == ["ZeroDivisionError", "SyntaxError", "UsageError"]
+    assert [run(code).error.name for code in ("1 / 0", "def", "%nothing")] == [
+        "ZeroDivisionError",
+        "SyntaxError",
+        "UsageError",
+    ]
     (plot,) = run("import matplotlib.pyplot as plt\nplt.plot([1, 2])\nplt.show()").results
     assert plot.png.startswith("iVBORw0KGgo") and not plot.is_main_result
     (table,) = run("import pandas\npandas.DataFrame({'a': [1.5, None]})").results

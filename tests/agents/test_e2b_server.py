@@ -11,12 +11,13 @@ from servers import E2b
 
 SMALL = ("--template", "base=local/busybox")
 
-CONTROL_ROUTES = """GET /sandboxes, POST /sandboxes, GET /v2/sandboxes, POST /v2/sandboxes, GET /sandboxes/ID, DELETE /sandboxes/ID,
-    POST /sandboxes/ID/connect, POST /sandboxes/ID/resume, POST /sandboxes/ID/pause, POST /sandboxes/ID/timeout,
-    POST /sandboxes/ID/fork, POST /sandboxes/ID/snapshots, PUT /sandboxes/ID/network, PUT /sandboxes/ID/paused-retention,
-    GET /sandboxes/ID/metrics, GET /snapshots, GET /v2/templates, POST /v3/templates, DELETE /templates/base,
-    POST /templates/tags, GET /templates/base/files/00, PUT /uploads/00, PUT /uploads/../sandboxes/ID/network,
-    POST /v2/templates/base/builds/0, GET /templates/base/builds/0/status, GET /volumes, GET /health, GET /unknown"""
+CONTROL_ROUTES = """GET /sandboxes, POST /sandboxes, GET /v2/sandboxes, POST /v2/sandboxes, GET /sandboxes/ID,
+    DELETE /sandboxes/ID, POST /sandboxes/ID/connect, POST /sandboxes/ID/resume, POST /sandboxes/ID/pause,
+    POST /sandboxes/ID/timeout, POST /sandboxes/ID/fork, POST /sandboxes/ID/snapshots, PUT /sandboxes/ID/network,
+    PUT /sandboxes/ID/paused-retention, GET /sandboxes/ID/metrics, GET /snapshots, GET /v2/templates,
+    POST /v3/templates, DELETE /templates/base, POST /templates/tags, GET /templates/base/files/00, PUT /uploads/00,
+    PUT /uploads/../sandboxes/ID/network, POST /v2/templates/base/builds/0, GET /templates/base/builds/0/status,
+    GET /volumes, GET /health, GET /unknown"""
 
 SANDBOX_ROUTES = """GET /health, GET /files?path=/etc/passwd, POST /files?path=/a, POST /process.Process/Start,
     POST /process.Process/List, POST /filesystem.Filesystem/Stat, POST /filesystem.Filesystem/WatchDir, POST /execute,
@@ -48,6 +49,7 @@ def test_a_wrong_key_or_token_is_refused_on_every_route(closing):
                 assert statuses(server.url, SANDBOX_ROUTES, target | tokens) == {401}, (port, target, tokens)
     traffic_only = {"E2b-Sandbox-Id": mine.sandbox_id, "E2B-Traffic-Access-Token": mine.traffic_access_token}
     assert statuses(server.url, SANDBOX_ROUTES, traffic_only) == {401}
+    assert statuses(server.url, "POST /execute", traffic_only | {"E2b-Sandbox-Port": "49999"}) == {401}
     assert statuses(server.url, "GET /", traffic_only | {"E2b-Sandbox-Port": "8000"}) == {502}
 
     for from_a_page in {"Host": "elsewhere.test"}, {"Origin": f"http://{mine.get_host(8000)}"}:
@@ -76,7 +78,9 @@ def test_the_next_server_takes_over_sandboxes_snapshots_and_timeouts(sandbox, cl
     (listed,) = Sandbox.list().next_items()
     assert (listed.sandbox_id, listed.state) == (kept.sandbox_id, SandboxState.RUNNING)
     kept = Sandbox.connect(kept.sandbox_id)
-    assert kept.files.read("file") == "kept" and len(kept.commands.list()) == (os.environ["MICROAGENT_BACKEND"] == "kvm")
+    assert kept.files.read("file") == "kept" and len(kept.commands.list()) == (
+        os.environ["MICROAGENT_BACKEND"] == "kvm"
+    )
     assert [found.snapshot_id for found in Sandbox.list_snapshots().next_items()] == [snapshot.snapshot_id]
     assert kept.kill() and Sandbox.delete_snapshot("saved")
     sandbox.await_nothing_left()
@@ -85,7 +89,9 @@ def test_the_next_server_takes_over_sandboxes_snapshots_and_timeouts(sandbox, cl
 def test_its_text_is_for_a_shell_and_its_key_file_may_be_as_users_save_it(sandbox):
     def serve(key):
         command = [PROGRAM, "--output", "text", "serve", "e2b", "--port", "0", "--until-stdin-closes", *SMALL]
-        return subprocess.run([*command, "--token-file", sandbox.write("key", key)], input="", capture_output=True, text=True)
+        return subprocess.run(
+            [*command, "--token-file", sandbox.write("key", key)], input="", capture_output=True, text=True
+        )
 
     key = "e2b_" + "0a" * 20
     line = serve(f"\ufeff{key}\r\n\r\n").stdout + "printenv E2B_API_KEY E2B_API_URL E2B_SANDBOX_URL"

@@ -48,8 +48,9 @@ def check():
         return Score(value=(await sandbox().read_file("answer")).split() == target.text.split())
     return score
 
-samples = [Sample("go", target=f"file{n} {n}", files={"given": f"file{n}"}, metadata={"number": n}) for n in range(count)]
-task = Task(samples, solver=[wait_for_all(), use_tools(bash()), generate()], scorer=check(), sandbox=("microagent", config))
+samples = [Sample("go", target=f"f{n} {n}", files={"given": f"f{n}"}, metadata={"number": n}) for n in range(count)]
+steps = [wait_for_all(), use_tools(bash()), generate()]
+task = Task(samples, solver=steps, scorer=check(), sandbox=("microagent", config))
 model = get_model("mockllm/model", custom_outputs=answer)
 (log,) = eval(task, model, max_sandboxes=count, max_samples=count, display="none")
 print(log.error or log.results.scores[0].metrics["accuracy"].value)
@@ -82,7 +83,14 @@ def evaluate(sandbox, count, config):
     """Inspect finds the sandbox only by the entry point of an installed package."""
     pip = [sys.executable, "-m", "pip", "--quiet", "install", "--no-index", "--no-build-isolation", "--no-deps"]
     subprocess.run([*pip, "--target", sandbox.path / "site", ROOT / "sdk/python"], check=True)
-    command = ["env", f"PYTHONPATH={sandbox.path}/site", sys.executable, sandbox.write("task.py", TASK), str(count), config]
+    command = [
+        "env",
+        f"PYTHONPATH={sandbox.path}/site",
+        sys.executable,
+        sandbox.write("task.py", TASK),
+        str(count),
+        config,
+    ]
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, cwd=sandbox.path).stdout
 
 
@@ -124,8 +132,15 @@ def test_a_compose_file_keeps_its_meaning_or_is_refused_by_name(tmp_path):
     two = read("{a: {image: a, network_mode: none}, b: {build: ./b, entrypoint: x $$y, command: [1], x-default: true}}")
     assert list(two) == ["b", "a"] and two["b"].command == ["x", "$y", "1"]
     assert two["b"].build["file"] == tmp_path / "b/Dockerfile"
+    (tmp_path / ".env").write_text('\ufeffSTORED="a b" # note\r\n')
+    plain = read("{a: {image: a, user: 1000:0, env_file: .env, environment: {A: yes, B: $STORED}, x-local: true}}")["a"]
+    assert plain.settings["env"] == {"STORED": "a b", "A": "yes", "B": "a b"}
+    assert (plain.settings["user"], plain.settings["pull"]) == ("1000:0", "never")
     for services, words in {
-        "{a: {image: a}, b: {image: b}}": "cannot share a network",
+        "{default: {image: a}, b: {image: b}}": "cannot share a network",
+        "{a: {image: a, network_mode: none}, b: {image: b}}": "no default service",
+        "{a: {image: a, networks: [mistyped]}}": "'mistyped' is not in the compose file",
+        "{a: {image: a, deploy: {resources: {limits: {pids: 9}}}}}": "`pids`",
         "{a: {image: a, ports: ['80:80']}}": "`ports`",
         "{a: {image: a, network_mode: host}}": "network_mode: host",
         "{a: {image: a, volumes: ['./a:/a']}}": "ends in :ro",

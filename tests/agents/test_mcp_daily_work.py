@@ -2,7 +2,9 @@
 
 import base64
 import json
+import struct
 import subprocess
+import zlib
 from pathlib import Path
 
 import httpx2
@@ -11,7 +13,16 @@ from mcp.client.streamable_http import streamable_http_client
 from sandbox import CLIENTS, IS_SOAK, PROGRAM, TINY, eventually
 from servers import Mcp, refused
 
-PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 400
+
+def png(side):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    head, rows = struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0), zlib.compress(bytes(side * (side + 1)), 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", head) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+
+
+PNG = png(300)
 
 
 def envelope(server, tool, /, **fields):
@@ -60,7 +71,9 @@ def test_any_other_long_call_goes_on_until_it_is_waited_for_or_cancelled(sandbox
     server = mcp(job_after=1)
     short, long = (server.begin("workspace_run", TINY | {"command": f"echo begun; sleep {time}"}) for time in (7, 600))
     short, long = (call.result().structured_content["running"]["id"] for call in (short, long))
-    eventually("it has printed", lambda: envelope(server, "call_wait", id=long)["running"]["recent_output"] == "begun\n")
+    eventually(
+        "it has printed", lambda: envelope(server, "call_wait", id=long)["running"]["recent_output"] == "begun\n"
+    )
     assert envelope(server, "call_wait", id=long, cancel=True)["notices"] == ["It was cancelled."]
     eventually("the other has ended", lambda: "running" not in envelope(server, "call_wait", id=short))
     assert server.call("call_wait", id=short)["result"]["stdout"] == "begun\n"
@@ -89,6 +102,9 @@ def test_results_keep_both_ends_pictures_are_images_and_one_thing_has_one_name(s
     assert (image.type, image.mime_type, base64.b64decode(image.data)) == ("image", "image/png", PNG)
     assert len(text.text) < 500
     assert base64.b64decode(call("workspace_read_file", name="w", path="plot", encoding="base64")["content"])[:8] in PNG
+
+    server.sh("w", "head -c 999 plot > cut; echo 'GIF89a is a format for pictures' > notes")
+    assert all(call("workspace_read_file", name="w", path=path)["content"] for path in ("cut", "notes"))
 
     sandbox.microagent("create", "theirs", "--image", "local/busybox")
     with refused("not_found", "theirs is a workspace of this server's operator", "Choose another name"):

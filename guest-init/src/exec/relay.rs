@@ -80,7 +80,7 @@ pub fn relay(
             relay.receive(frames)?;
         }
         relay.feed_input();
-        if relay.detached || *relay.becomes_job && relay.input.is_empty() {
+        if relay.detached || *relay.becomes_job && relay.input.is_empty() && !timed_out {
             return relay.connection.write_all(&relay.frame[relay.unsent]).map(|()| Outcome::Detached);
         }
         relay.send_output(outputs)?;

@@ -6,15 +6,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
-use axum::body::{Body, Bytes};
+use axum::body::{Body, BodyDataStream, Bytes, HttpBody};
 use axum::extract::Request;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use futures_util::stream;
+use futures_util::{StreamExt, stream};
 use microagent::Cancel;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 
 use super::error::{ApiError, Result};
@@ -49,7 +50,10 @@ pub async fn run(
     request: Request,
     handler: impl FnOnce(&mut Call) -> Result<()> + Send + 'static,
 ) -> Result<Response> {
-    let permit = service.admit()?;
+    let path = request.uri().path();
+    let ends_work = request.method() == Method::DELETE
+        || ["/pause", "/timeout", "/SendSignal"].iter().any(|end| path.ends_with(end));
+    let permit = if ends_work { service.admit_from_reserve() } else { service.admit() }?;
     let (head, body) = request.into_parts();
     let query =
         form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
@@ -71,6 +75,26 @@ pub async fn run(
             Ok(()) => Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the request got no answer")),
         },
     }
+}
+
+/// Has whatever is left unread of `body` read and discarded. Otherwise an early answer would close the connection, and
+/// a caller that is still sending would see that instead of the error.
+pub fn draining(body: Body) -> Body {
+    struct Draining(BodyDataStream, Handle);
+
+    impl Drop for Draining {
+        fn drop(&mut self) {
+            let mut rest = std::mem::replace(&mut self.0, Body::empty().into_data_stream());
+            let discard = async move { while let Some(Ok(_)) = rest.next().await {} };
+            self.1.spawn(async { tokio::time::timeout(READ_TIMEOUT, discard).await });
+        }
+    }
+
+    if body.is_end_stream() {
+        return body;
+    }
+    let next = async |mut body: Draining| Some((body.0.next().await?, body));
+    Body::from_stream(stream::unfold(Draining(body.into_data_stream(), Handle::current()), next))
 }
 
 pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {

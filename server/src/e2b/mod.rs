@@ -113,7 +113,7 @@ pub async fn serve(
         let timeouts = http::Timeouts { idle: IDLE_TIMEOUT, grace: Duration::ZERO };
         http::serve_connections(&service, listener, &router, &options.listen, timeouts, interrupt).await;
     }
-    server.builder.cancel();
+    server.builder.cancel(None);
     service.finish().await;
     server.sandboxes.close();
     let _ = expiry.join();

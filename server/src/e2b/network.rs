@@ -40,6 +40,17 @@ impl Network {
         self.allow_public_traffic != Some(false)
     }
 
+    /// Refuses the settings that only a new sandbox takes.
+    pub fn check_has_only_rules(&self) -> Result<()> {
+        if self.allow_public_traffic.is_some() || self.mask_request_host.is_some() {
+            return Err(ApiError::unsupported(
+                "changing `allowPublicTraffic` or `maskRequestHost`",
+                "Give them to a new sandbox.",
+            ));
+        }
+        Ok(())
+    }
+
     /// Whether it says anything about where the guest may connect.
     pub fn has_rules(&self) -> bool {
         self.allow_out.is_some() || self.deny_out.is_some() || self.allow_internet_access.is_some()

@@ -9,11 +9,17 @@ use axum::response::Response;
 use hyper_util::rt::TokioIo;
 use microagent::{Cancel, Error};
 use tokio::net::UnixStream;
+use tokio::sync::Semaphore;
 
 use super::Server;
 use super::error::{ApiError, Result};
 use super::routes::{ACCESS_TOKEN, API_KEY, TRAFFIC_TOKEN};
 use super::sandbox::Sandbox;
+
+const MAX_UPGRADED: usize = 1024;
+
+/// An upgraded connection no longer counts as one of the listener's.
+static UPGRADED: Semaphore = Semaphore::const_new(MAX_UPGRADED);
 
 pub async fn forward(
     server: &Server,
@@ -63,8 +69,12 @@ pub async fn forward(
     let caller = hyper::upgrade::on(&mut request);
     let mut response = sender.send_request(request).await.map_err(|error| not_open(&error))?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let too_many = format!("the server has {MAX_UPGRADED} WebSockets open");
+        let permit =
+            UPGRADED.try_acquire().map_err(|_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, too_many))?;
         let guest = hyper::upgrade::on(&mut response);
         tokio::spawn(async move {
+            let _permit = permit;
             if let (Ok(caller), Ok(guest)) = (caller.await, guest.await) {
                 let _ =
                     tokio::io::copy_bidirectional(&mut TokioIo::new(caller), &mut TokioIo::new(guest)).await;

@@ -22,7 +22,7 @@ pub const API_KEY: &str = "X-API-Key";
 
 pub async fn answer(server: Arc<Server>, request: Request) -> Response {
     let is_connect = envd::is_rpc(request.uri().path());
-    route(server, request).await.unwrap_or_else(|error| error.into_response(is_connect))
+    route(server, request.map(call::draining)).await.unwrap_or_else(|error| error.into_response(is_connect))
 }
 
 async fn route(server: Arc<Server>, request: Request) -> Result<Response> {
@@ -50,7 +50,7 @@ async fn route(server: Arc<Server>, request: Request) -> Result<Response> {
     };
 
     let sandbox = server.sandboxes.get(&id).map_err(|_| ApiError::not_running())?;
-    check_tokens(&sandbox, port, headers)?;
+    check_tokens(&sandbox, port, &request)?;
     match port {
         ENVD_PORT => call::run(&service, request, move |call| envd::answer(&sandbox, call)).await,
         INTERPRETER_PORT => {
@@ -73,8 +73,9 @@ fn target_by_headers(headers: &HeaderMap) -> Result<Option<(String, u16)>> {
     Ok(Some((id.into(), port.map_err(|_| ApiError::invalid("E2b-Sandbox-Port is not a port"))?)))
 }
 
-/// The interpreter's SDK sends only the traffic token with some requests, so that is enough there.
-fn check_tokens(sandbox: &Sandbox, port: u16, headers: &HeaderMap) -> Result<()> {
+/// The interpreter's SDK sends only the traffic token when it manages contexts, so that is enough there.
+fn check_tokens(sandbox: &Sandbox, port: u16, request: &Request) -> Result<()> {
+    let (headers, manages_contexts) = (request.headers(), request.uri().path().starts_with("/contexts"));
     let record = sandbox.record();
     let matches = |name, expected: &str| header(headers, name).map(|given| is_same_secret(given, expected));
     let (access, traffic) =
@@ -82,9 +83,8 @@ fn check_tokens(sandbox: &Sandbox, port: u16, headers: &HeaderMap) -> Result<()>
     match (port, access, traffic) {
         (_, _, Some(false)) => Err(ApiError::unauthorized(TRAFFIC_TOKEN)),
         (_, Some(true), _) => Ok(()),
-        (ENVD_PORT, ..) | (INTERPRETER_PORT, Some(false), _) | (INTERPRETER_PORT, _, None) => {
-            Err(ApiError::unauthorized(ACCESS_TOKEN))
-        }
+        (INTERPRETER_PORT, None, Some(true)) if manages_contexts => Ok(()),
+        (ENVD_PORT | INTERPRETER_PORT, ..) => Err(ApiError::unauthorized(ACCESS_TOKEN)),
         // On any other port, X-Access-Token may be meant for the guest's own server.
         (_, _, None) if !record.settings.network.is_public() => Err(ApiError::unauthorized(TRAFFIC_TOKEN)),
         _ => Ok(()),

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
-use microagent::{Cancel, ErrorKind, Host, Job, Start, State, Suspend, Workspace};
+use axum::http::StatusCode;
+use microagent::{Cancel, Host, Job, Start, State, Suspend, Workspace};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,9 @@ use super::templates::Startup;
 
 /// The name of the record in the workspace's folder.
 pub const NOTE: &str = "e2b";
+
+/// How long a call waits for another's change of state.
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// One that resumes by itself runs for at least this long, so that the call which woke it can finish.
 const MIN_RESUMED_TIME: Duration = Duration::from_secs(300);
@@ -148,15 +152,23 @@ impl Sandbox {
 
     /// Readies the guest for a call that `cancel` ends.
     pub fn enter(&self, cancel: &Cancel) -> Result<Entered<'_>> {
-        let mut phase = self.lock_phase().map_err(|_| ApiError::not_running())?;
+        let mut phase = self.lock_phase().map_err(|error| {
+            if error.status == StatusCode::NOT_FOUND { ApiError::not_running() } else { error }
+        })?;
         let Record { paused_at, settings, .. } = self.record();
         match (paused_at, *phase) {
             (Some(_), _) if !settings.resumes_when_used => return Err(ApiError::not_running()),
-            (Some(_), _) => _ = self.resume_locked(&mut phase, settings.timeout.max(MIN_RESUMED_TIME), None)?,
+            (Some(_), _) => {
+                _ = self.resume_locked(&mut phase, settings.timeout.max(MIN_RESUMED_TIME), None)?
+            }
             (None, Phase::Inherited) => self.ensure_running(&mut phase, None)?,
             _ => {}
         }
 
+        self.begin_call(cancel)
+    }
+
+    fn begin_call(&self, cancel: &Cancel) -> Result<Entered<'_>> {
         let number = self.calls_begun.fetch_add(1, Ordering::Relaxed);
         let workspace = self.host.clone().with_cancel(cancel.clone()).workspace(&self.id)?;
         self.calls.lock().insert(number, cancel.clone());
@@ -197,6 +209,8 @@ impl Sandbox {
     }
 
     pub fn kill(&self) -> Result<()> {
+        // A ready command that never succeeds would hold the lock.
+        self.end_calls();
         self.kill_locked(&mut *self.lock_phase()?)
     }
 
@@ -216,6 +230,7 @@ impl Sandbox {
 
     /// Ends its VM as the server ends, since nothing would enforce its timeout. The next server lets it go on.
     pub fn put_away(&self) -> Result<()> {
+        self.end_calls();
         let phase = self.phase.lock();
         if *phase == Phase::Removed || self.record.lock().paused_at.is_some() {
             return Ok(());
@@ -226,7 +241,10 @@ impl Sandbox {
     }
 
     fn lock_phase(&self) -> Result<parking_lot::MutexGuard<'_, Phase>> {
-        let phase = self.phase.lock();
+        let is_busy = || {
+            ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the sandbox is still being paused or resumed")
+        };
+        let phase = self.phase.try_lock_for(CHANGE_TIMEOUT).ok_or_else(is_busy)?;
         if *phase == Phase::Removed {
             Err(ApiError::not_found(format_args!("the sandbox {}", self.id)))
         } else {
@@ -247,7 +265,7 @@ impl Sandbox {
         self.watchers.clear();
     }
 
-    /// The emulated back end cannot save memory, so there the guest is only frozen.
+    /// If its memory cannot be saved, as on the emulated back end or a full disk, the guest is only frozen.
     fn pause_locked(&self, _held: &Phase, keeps_memory: bool) -> Result<bool> {
         if self.record.lock().paused_at.is_some() {
             return Ok(false);
@@ -256,8 +274,8 @@ impl Sandbox {
         self.end_calls();
         match workspace.status()?.state {
             State::Running if keeps_memory => match workspace.suspend(&Suspend::default()) {
-                Err(error) if error.kind() == ErrorKind::Unsupported => workspace.pause()?,
-                suspended => suspended?,
+                Err(_) => workspace.pause()?,
+                Ok(status) => status,
             },
             _ if keeps_memory => workspace.status()?,
             _ => workspace.halt()?,
@@ -301,7 +319,11 @@ impl Sandbox {
                 workspace.start(
                     &reboot.unwrap_or(Start::default().cpus(record.cpus).memory_mib(record.memory_mib)),
                 )?;
-                record.settings.startup.run(&workspace).inspect_err(|_| _ = workspace.halt())?;
+                record
+                    .settings
+                    .startup
+                    .run(&self.begin_call(&Cancel::default())?.workspace)
+                    .inspect_err(|_| _ = workspace.halt())?;
             }
         }
         *phase = Phase::Known;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
-use microagent::{Filter, Fork, Host, Progress, Resources, Spec, Start, State, Workspace};
+use microagent::{Cancel, Filter, Fork, Host, Progress, Resources, Spec, Start, State, Workspace};
 use parking_lot::Mutex;
 
 use super::error::{ApiError, Result};
@@ -67,14 +67,20 @@ impl Sandboxes {
     }
 
     /// `spec` is that of `source`, with what the caller chose.
-    pub fn create(&self, spec: Spec, source: &Source, settings: Settings) -> Result<Arc<Sandbox>> {
+    pub fn create(
+        &self,
+        spec: Spec,
+        source: &Source,
+        settings: Settings,
+        cancel: &Cancel,
+    ) -> Result<Arc<Sandbox>> {
         let id = new_id();
         let spec = spec.name(&id).label(LABEL, "sandbox");
         let spec = spec
             .env("E2B_SANDBOX", "true")
             .env("E2B_SANDBOX_ID", &id)
             .env("E2B_TEMPLATE_ID", &settings.template_id);
-        let workspace = self.host.create(&spec)?;
+        let workspace = self.host.clone().with_cancel(cancel.clone()).create(&spec)?;
         let ready = || {
             // Should this server die, the record lets the next one enforce the timeout.
             let mut record = new_record(workspace.status()?.resources, settings);
@@ -92,23 +98,39 @@ impl Sandboxes {
     }
 
     /// Makes running copies of `parent`, all of one moment.
-    pub fn fork(&self, parent: &Sandbox, count: usize, timeout: Duration) -> Result<Vec<Arc<Sandbox>>> {
+    pub fn fork(
+        &self,
+        parent: &Sandbox,
+        count: usize,
+        timeout: Duration,
+        cancel: &Cancel,
+    ) -> Result<Vec<Arc<Sandbox>>> {
         let entered = parent.enter(&Default::default()).map_err(not_running_is_conflict)?;
         let forked = entered.workspace.fork((0..count).map(|_| new_id()), &Fork::default())?;
         let adopt = |child: &microagent::Status| {
-            let workspace = self.host.workspace(&child.name)?;
+            let workspace = self.host.clone().with_cancel(cancel.clone()).workspace(&child.name)?;
             let record = new_record(child.resources, Settings { timeout, ..parent.record().settings });
             workspace.write_note(NOTE, &record)?;
+            Ok((workspace, record))
+        };
+        // Every child has its record before any is waited for.
+        let start = |(workspace, record): (Workspace, Record)| {
             if !forked.memory {
                 record.settings.startup.run(&workspace)?;
             }
-            Ok((child.name.clone(), record))
+            Ok((workspace.name().to_owned(), record))
         };
-        let records = forked.workspaces.iter().map(adopt).collect::<Result<Vec<_>>>().inspect_err(|_| {
-            for child in &forked.workspaces {
-                let _ = self.host.workspace(&child.name).and_then(|workspace| workspace.delete(true));
-            }
-        })?;
+        let records = forked
+            .workspaces
+            .iter()
+            .map(adopt)
+            .collect::<Result<Vec<_>>>()
+            .and_then(|children| children.into_iter().map(start).collect::<Result<Vec<_>>>())
+            .inspect_err(|_| {
+                for child in &forked.workspaces {
+                    let _ = self.host.workspace(&child.name).and_then(|workspace| workspace.delete(true));
+                }
+            })?;
         Ok(records.into_iter().map(|(id, record)| self.add(id, record)).collect())
     }
 

@@ -11,7 +11,7 @@ use rmcp::model::CallToolResult;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 
 use crate::call_progress::CallProgress;
@@ -22,6 +22,9 @@ pub const DESCRIPTION: &str = "Wait for a call that answered `running`, and get 
 /// The most results that are kept. The server's limit on calls bounds those that still run.
 const MAX_FINISHED: usize = 64;
 
+/// A call that no one has asked for in this long is cancelled.
+const ABANDONED_AFTER: Duration = Duration::from_secs(1800);
+
 /// Oldest first.
 #[derive(Default)]
 pub struct ContinuedCalls(Mutex<VecDeque<Arc<Continued>>>);
@@ -31,6 +34,10 @@ struct Continued {
     progress: CallProgress,
     result: watch::Receiver<Option<CallToolResult>>,
     task: AbortHandle,
+    /// Signalled each time that a caller asks for it.
+    asked: Arc<Notify>,
+    /// One that has an idempotency key always runs to its end.
+    can_be_cancelled: bool,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -56,16 +63,23 @@ impl ContinuedCalls {
     pub fn add(
         &self,
         progress: CallProgress,
+        can_be_cancelled: bool,
         call: impl Future<Output = CallToolResult> + Send + 'static,
     ) -> CallToolResult {
         let (sender, result) = watch::channel(None);
-        let task = tokio::spawn(async move { sender.send_replace(Some(call.await)) }).abort_handle();
-        let continued = Arc::new(Continued {
-            id: format!("call-{:.8}", base::text::random_id()),
-            progress,
-            result,
-            task,
+        let asked = Arc::new(Notify::new());
+        let signal = asked.clone();
+        let abandoned =
+            async move { while tokio::time::timeout(ABANDONED_AFTER, signal.notified()).await.is_ok() {} };
+        let task = tokio::spawn(async move {
+            tokio::select! {
+                result = call => drop(sender.send_replace(Some(result))),
+                () = abandoned => {}
+            }
         });
+        let id = format!("call-{:.8}", base::text::random_id());
+        let continued =
+            Arc::new(Continued { id, progress, result, task: task.abort_handle(), asked, can_be_cancelled });
 
         let mut calls = self.0.lock();
         let mut excess =
@@ -93,6 +107,14 @@ impl ContinuedCalls {
                 remedy,
             ));
         };
+        call.asked.notify_one();
+        if request.cancel && !call.can_be_cancelled {
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                "a call with an idempotency_key cannot be cancelled",
+                "Wait for it, or delete its workspace.",
+            ));
+        }
         if request.cancel {
             call.task.abort();
         }

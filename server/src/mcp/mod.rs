@@ -26,7 +26,7 @@ use self::continued::ContinuedCalls;
 pub use self::streamable_http::{Endpoint, PATH};
 use self::transport::LineTransport;
 use super::call_progress::CallProgress;
-use super::operations::{Encoding, Operation, Transport};
+use super::operations::{Encoding, IDEMPOTENCY_KEY, Operation, Transport};
 use super::request_size::{MAX_REQUEST_LEN, too_large};
 use super::service::Service;
 
@@ -164,9 +164,10 @@ impl Server {
             let waited = self.continued.wait(arguments, limit).await;
             return waited.unwrap_or_else(|error| CallToolResult::structured_error(failure(&error, None)));
         };
+        let can_be_cancelled = arguments.get(IDEMPOTENCY_KEY).is_none_or(Value::is_null);
         let mut call = Box::pin(self.clone().answer(operation, arguments, progress.clone()));
         let answer = tokio::time::timeout(limit.saturating_add(ANSWER_GRACE), &mut call).await;
-        answer.unwrap_or_else(|_| self.continued.add(progress.clone(), call))
+        answer.unwrap_or_else(|_| self.continued.add(progress.clone(), can_be_cancelled, call))
     }
 }
 

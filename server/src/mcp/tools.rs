@@ -59,7 +59,7 @@ pub fn list(listed: Listed) -> Vec<Tool> {
     }
     let input = Fields::of::<continued::WaitRequest>().schema(Detail::Usual, |_| true);
     tools.push(
-        Tool::new(continued::TOOL, continued::DESCRIPTION, input).with_annotations(hints(Effect::Reads)),
+        Tool::new(continued::TOOL, continued::DESCRIPTION, input).with_annotations(hints(Effect::Adds)),
     );
     tools
 }

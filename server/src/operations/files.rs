@@ -11,14 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Effect::{Destroys, Reads};
 use super::inspect::Name;
-use super::{Call, Encoding, Operation, Payload, operation};
-use crate::invalid;
+use super::{Call, Encoding, Operation, Payload, operation, picture};
 
 const DEFAULT_ENTRIES: u64 = 500;
-
-/// The kinds of picture that models' APIs take, and the largest that they take once it is in base64.
-const PICTURES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
-const MAX_PICTURE_LEN: u64 = 3 << 20;
 
 pub fn all() -> Vec<Operation> {
     vec![
@@ -142,22 +137,13 @@ fn read(call: &mut Call, ReadRequest { range, encoding }: ReadRequest) -> Result
     let workspace = call.host.workspace(&range.name)?;
     let size = workspace.read_file(&range.path, wanted, &mut bytes)?;
 
-    let mime_type = infer::get(&bytes).map(|kind| kind.mime_type()).filter(|kind| PICTURES.contains(kind));
-    if let Some(kind) = mime_type.filter(|_| start == 0 && range.limit.is_none() && encoding.is_none()) {
-        if size > MAX_PICTURE_LEN {
-            let message = format!("it is a picture of {size} bytes, and the limit is {MAX_PICTURE_LEN}");
-            return Err(invalid(message, "Make a smaller copy, or give encoding base64 to read its bytes."));
-        }
+    let wants_whole = start == 0 && range.limit.is_none() && encoding.is_none();
+    if wants_whole && size <= picture::MAX_LEN && picture::could_start_with(&bytes) {
         workspace.read_file(&range.path, bytes.len() as u64..size, &mut bytes)?;
-        let (content, encoding) = (Encoding::Base64.encode(&bytes), Encoding::Base64);
-        return Ok(Content {
-            content,
-            encoding,
-            size,
-            truncated: false,
-            next_offset: size,
-            mime_type: Some(kind),
-        });
+        if let mime_type @ Some(_) = picture::media_type(&bytes) {
+            let (content, encoding) = (Encoding::Base64.encode(&bytes), Encoding::Base64);
+            return Ok(Content { content, encoding, size, truncated: false, next_offset: size, mime_type });
+        }
     }
 
     let truncated = bytes.len() > limit;

@@ -10,6 +10,7 @@ mod inspect;
 mod jobs;
 mod lifecycle;
 mod payload;
+mod picture;
 
 use std::sync::{LazyLock, OnceLock};
 

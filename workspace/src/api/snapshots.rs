@@ -85,14 +85,17 @@ impl Workspace {
     }
 
     /// Takes a snapshot that outlives this workspace. It belongs to a new one called `name`, which has these settings
-    /// and is not started. Without `memory`, only the disks are saved.
-    pub fn snapshot_into(&self, name: &str, tag: &str, memory: bool) -> Result<Snapshot> {
+    /// under those of `fork`, and is not started. Without `memory`, only the disks are saved.
+    pub fn snapshot_into(&self, name: &str, tag: &str, memory: bool, fork: &Fork) -> Result<Snapshot> {
         let (context, control) = (&self.context, self.running_guest("snapshot")?);
-        let spec = Fork::default().spec(&self.name, name.into(), &self.caller);
+        let spec = fork.spec(&self.name, name.into(), &self.caller);
         let plan = Plan::new(context.plan_context(), &spec, &[], PlanKind::Fork)?;
         let claim = context.claim(&plan.name)?;
-        let (snapshot, _) =
-            self.capture(&control, true, if memory { Memory::WithoutSecrets } else { Memory::Skipped })?;
+        let (snapshot, _) = self.capture(
+            &control,
+            true,
+            if memory { Memory::unless_secret(fork.includes_secrets()) } else { Memory::Skipped },
+        )?;
 
         let draft = context.draft_child(&plan, claim, &control.folder, snapshot.path(), false)?;
         let (folder, path) = (&draft.boot.folder, draft.boot.folder.snapshot(tag)?);

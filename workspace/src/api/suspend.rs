@@ -73,6 +73,10 @@ impl Workspace {
     /// idle while the client lasts.
     pub(crate) fn running_guest(&self, verb: &'static str) -> Result<Arc<ControlClient>> {
         let control = ControlClient::in_use(self.folder()?, verb);
+        // Whoever suspends a workspace can cancel its calls first, so that none wakes it again.
+        if self.context.cancel.is_some() && control.folder.record()?.state() == State::Suspended {
+            self.context.check_not_cancelled()?;
+        }
         self.wake(&control.folder, verb)?;
         Ok(Arc::new(control))
     }

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use protocol::agent::{Account, AgentRequest};
-use protocol::frame::{self, CHUNK, Receiver, Stream};
-use protocol::user_files::{FileAction, FileEventKind, FileRequest};
+use protocol::frame::{self, CHUNK, Stream};
+use protocol::user_files::{FileAction, FileEventKind, FileRequest, MAX_BATCH};
 use serde::de::DeserializeOwned;
 
 use super::agent::{AGENT_TIMEOUT, Agent, Exchange};
@@ -18,13 +18,15 @@ use super::cancel::Cancel;
 use super::copy::UntilAnswered;
 use super::init_client::Guest;
 use super::jobs::LAST_TIME;
-use super::timed_reader::TimedReader;
 use crate::error::Cannot;
 use crate::{Error, Result};
 
 /// The most entries in one listing, and about the most memory that they may take.
 const MAX_ENTRIES: usize = 200_000;
 const MAX_LISTING_BYTES: usize = 64 << 20;
+
+/// More than the longest paths and attributes take.
+const MAX_EVENT_BYTES: usize = 32 << 10;
 
 /// A running workspace's files, as one of its users sees them. Each change is made in place, as a program would
 /// make it, so a write that fails can leave part of a file. A relative path starts from the working directory.
@@ -222,7 +224,7 @@ impl UserFiles {
 
     fn send(&self, path: &Path, mut contents: impl Read, append: bool) -> Result<PathInfo> {
         let mut exchange = self.begin(path, FileAction::Write { append })?;
-        let frames: &mut Receiver<TimedReader> = &mut exchange.frames;
+        let frames = &mut exchange.frames;
         let mut sink = UntilAnswered(&frames.source().stream);
         let mut buffer = vec![0; CHUNK];
         let sent = loop {
@@ -257,6 +259,13 @@ impl FolderWatch {
             kind: event.kind,
             info: event.info.map(PathInfo::of),
         };
-        Ok(events.into_iter().map(convert).collect())
+        let events: Vec<_> = events.into_iter().map(convert).collect();
+        let memory = |event: &FileEvent| event.name.len() + event.info.as_ref().map_or(0, PathInfo::memory);
+        if events.len() > MAX_BATCH || events.iter().any(|event| memory(event) > MAX_EVENT_BYTES) {
+            return Err(
+                agent.connection_error(&io::Error::new(io::ErrorKind::InvalidData, "an event is too long"))
+            );
+        }
+        Ok(events)
     }
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use axum::http::StatusCode;
-use microagent::Start;
 use microagent::frontend::Object;
+use microagent::{Cancel, Start};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -64,13 +64,13 @@ pub fn create(server: &Server, call: &mut Call) -> Result<()> {
     let arguments: Object = call.json()?;
     let request = parse(json!(arguments).to_string().as_bytes())?;
     let Some(key) = call.header("Idempotency-Key") else {
-        return call.respond_json(StatusCode::CREATED, make(server, request)?);
+        return call.respond_json(StatusCode::CREATED, make(server, request, &call.cancel)?);
     };
 
     // Only a success is remembered, so a repeat after a failure tries again.
     let mut failure = None;
     let answer = server.service.idempotency.once(key, ("create", &arguments), &call.cancel, || {
-        let answer = make(server, request).map_err(|error| {
+        let answer = make(server, request, &call.cancel).map_err(|error| {
             failure = Some(error);
             microagent::Error::new(microagent::ErrorKind::Transient, "", "")
         });
@@ -79,7 +79,7 @@ pub fn create(server: &Server, call: &mut Call) -> Result<()> {
     call.respond_json(StatusCode::CREATED, answer.map_err(|error| failure.unwrap_or(error.into()))?)
 }
 
-fn make(server: &Server, request: NewSandbox) -> Result<Value> {
+fn make(server: &Server, request: NewSandbox, cancel: &Cancel) -> Result<Value> {
     refuse_unknown(&request.unknown)?;
     let metadata = request.metadata.unwrap_or_default();
     if json!(metadata).to_string().len() > MAX_METADATA_LEN {
@@ -96,7 +96,9 @@ fn make(server: &Server, request: NewSandbox) -> Result<Value> {
 
     // Some SDKs always send `true`, which must not lift the rules of a snapshot.
     let mut network = request.network.unwrap_or_default();
-    network.allow_internet_access = request.allow_internet_access.filter(|is_allowed| !is_allowed);
+    network.allow_internet_access = [request.allow_internet_access, network.allow_internet_access]
+        .contains(&Some(false))
+        .then_some(false);
     if !network.has_rules() {
         network = network.with_rules_of(&source.network);
     }
@@ -116,7 +118,7 @@ fn make(server: &Server, request: NewSandbox) -> Result<Value> {
         resumes_when_used: request.auto_resume.is_some_and(|resume| resume.enabled),
         retention: retention(request.paused_retention_seconds)?,
     };
-    Ok(with_tokens(server, &*server.sandboxes.create(spec, &source, settings)?))
+    Ok(with_tokens(server, &*server.sandboxes.create(spec, &source, settings, cancel)?))
 }
 
 #[derive(Deserialize)]
@@ -208,6 +210,7 @@ pub fn set_retention(server: &Server, call: &mut Call, id: &str) -> Result<()> {
 
 pub fn set_network(server: &Server, call: &mut Call, id: &str) -> Result<()> {
     let (rules, sandbox) = (call.json::<Network>()?, server.sandboxes.get(id)?);
+    rules.check_has_only_rules()?;
     sandbox.update(|record| {
         sandbox.workspace()?.set_egress_within_limits(&rules.egress()?)?;
         record.settings.network = record.settings.network.clone().with_rules_of(&rules);
@@ -229,7 +232,8 @@ pub fn fork(server: &Server, call: &mut Call, id: &str) -> Result<()> {
     if !(1..=MAX_FORKS).contains(&count) {
         return Err(ApiError::invalid(format_args!("count must be from 1 to {MAX_FORKS}")));
     }
-    let children = server.sandboxes.fork(&*server.sandboxes.get(id)?, count, timeout(request.timeout)?)?;
+    let children =
+        server.sandboxes.fork(&*server.sandboxes.get(id)?, count, timeout(request.timeout)?, &call.cancel)?;
     let results = children.iter().map(|child| json!({ "sandbox": with_tokens(server, child) }));
     call.respond_json(StatusCode::CREATED, results.collect())
 }

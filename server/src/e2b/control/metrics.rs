@@ -12,6 +12,7 @@ use crate::e2b::Server;
 use crate::e2b::call::Call;
 use crate::e2b::error::Result;
 use crate::e2b::sandbox::Sandbox;
+use crate::e2b::sandboxes::not_running_is_conflict;
 
 const MAX_SAMPLES: usize = 360;
 
@@ -40,10 +41,14 @@ pub fn list(server: &Server, call: &mut Call, id: &str) -> Result<()> {
 
 /// A guest that is paused gives none.
 fn take_sample(sandbox: &Sandbox) -> Result<()> {
-    let stats = sandbox.workspace()?.stats()?;
+    if sandbox.record().paused_at.is_some() {
+        return Ok(());
+    }
+    let entered = sandbox.enter(&Default::default()).map_err(not_running_is_conflict)?;
+    let stats = entered.workspace.stats()?;
     let Some(guest) = stats.guest else { return Ok(()) };
     let mut meminfo = Vec::new();
-    sandbox.workspace()?.read_file("/proc/meminfo", 0..8192, &mut meminfo)?;
+    entered.workspace.read_file("/proc/meminfo", 0..8192, &mut meminfo)?;
     let meminfo = String::from_utf8_lossy(&meminfo);
     let cached_kib = meminfo
         .lines()

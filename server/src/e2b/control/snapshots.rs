@@ -3,14 +3,14 @@
 use std::time::SystemTime;
 
 use axum::http::StatusCode;
-use microagent::Cancel;
+use microagent::{Cancel, Fork};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::respond_with_page;
 use crate::e2b::call::Call;
 use crate::e2b::error::Result;
-use crate::e2b::sandboxes::not_running_is_conflict;
+use crate::e2b::sandboxes::{LABEL, not_running_is_conflict};
 use crate::e2b::templates::{Build, DEFAULT_TAG, SNAPSHOT_TAG, Source, Status, Template, split_tag};
 use crate::e2b::{Server, new_id};
 
@@ -33,7 +33,12 @@ pub fn create(server: &Server, call: &mut Call, id: &str) -> Result<()> {
     server.templates.check_can_add(name, &[tag.into()])?;
 
     let entered = sandbox.enter(&Cancel::default()).map_err(not_running_is_conflict)?;
-    let snapshot = entered.workspace.snapshot_into(&new_id(), SNAPSHOT_TAG, request.memory != Some(false))?;
+    let snapshot = entered.workspace.snapshot_into(
+        &new_id(),
+        SNAPSHOT_TAG,
+        request.memory != Some(false),
+        &Fork::default().label(LABEL, "template"),
+    )?;
     let record = sandbox.record();
     let source = Source {
         image: None,

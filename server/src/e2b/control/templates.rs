@@ -77,9 +77,19 @@ pub fn find(server: &Server, call: &mut Call, name: &str) -> Result<()> {
 /// With a tag, only that goes, and the template too if it has no other.
 pub fn delete(server: &Server, call: &mut Call, name: &str) -> Result<()> {
     let (name, tag) = split_tag(name);
-    for build in server.templates.remove(name, tag)? {
-        server.builder.discard(&build.source)?;
-    }
+    let discard = |build: Build| {
+        server.builder.cancel(Some(&build.id));
+        server.builder.discard(&build.source)
+    };
+    // One failure does not stop the others.
+    server
+        .templates
+        .remove(name, tag)?
+        .into_iter()
+        .map(discard)
+        .collect::<Vec<_>>()
+        .into_iter()
+        .collect::<Result<()>>()?;
     call.respond(StatusCode::NO_CONTENT)
 }
 

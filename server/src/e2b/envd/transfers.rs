@@ -1,6 +1,7 @@
 //! Reading and writing files' contents, with a sandbox's token or by a signed URL.
 
 use std::io::{self, Read};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
 
 use axum::http::{Method, StatusCode};
@@ -22,6 +23,9 @@ use crate::http::body_chunks;
 
 /// How long an upload may be idle. A caller may be making its data as it goes.
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(300);
+
+const MAX_FORM_BUFFER: usize = 32 << 20;
+const MAX_FILES: usize = 10_000;
 
 const METADATA_HEADER: &str = "x-metadata-";
 
@@ -100,11 +104,27 @@ pub fn upload(entered: &Entered, call: &mut Call) -> Result<()> {
         }
         Ok(boundary) => {
             let chunks = body_chunks(std::mem::take(&mut call.body), UPLOAD_TIMEOUT, Default::default());
+            // The parser keeps all that it reads until it finds what it is looking for.
+            let kept = AtomicUsize::new(0);
+            let chunks = chunks.and_then(|chunk| {
+                let is_too_long = kept.fetch_add(chunk.len(), Ordering::Relaxed) > MAX_FORM_BUFFER;
+                std::future::ready(if is_too_long {
+                    Err(io::Error::other("a part's boundary is missing"))
+                } else {
+                    Ok(chunk)
+                })
+            });
             let mut form = multer::Multipart::new(chunks, boundary);
             while let Some(field) = Handle::current().block_on(form.next_field()).map_err(unreadable)? {
+                if saved.len() == MAX_FILES {
+                    return Err(ApiError::invalid(format_args!(
+                        "only the first {MAX_FILES} files were written. Send fewer at once."
+                    )));
+                }
                 if field.name() == Some("file") {
                     let path = path.clone().or(field.file_name().map(unescape_file_name));
-                    let chunks = field.map_err(io::Error::other);
+                    let chunks =
+                        field.inspect_ok(|_| kept.store(0, Ordering::Relaxed)).map_err(io::Error::other);
                     saved.push(save(path.as_deref(), &mut SyncIoBridge::new(StreamReader::new(chunks)))?);
                 }
             }

@@ -21,7 +21,7 @@ use crate::e2b::sandbox::Entered;
 const MAX_WATCHERS: usize = 64;
 
 /// The most events in one answer. The rest wait for the next.
-const MAX_EVENTS: usize = 10_000;
+const MAX_EVENTS: usize = 2000;
 
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(20);
 

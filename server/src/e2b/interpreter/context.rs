@@ -147,17 +147,29 @@ impl Context {
         followed.next().transpose()?;
         let cell = new_id();
         let request = format!("\n{}\n", json!({ "cell": cell, "code": code, "variables": variables }));
-        job.write(request.as_bytes())?;
 
+        // An earlier cell may still be printing, and the kernel reads no request until that has been read.
         let output = call.stream("application/x-ndjson");
-        if relay(Messages::new(followed), &cell, &output).is_err() {
+        let relayed = std::thread::scope(|scope| {
+            scope.spawn(|| job.write(request.as_bytes()));
+            relay(Messages::new(followed), &cell, &output).inspect_err(|_| call.cancel.cancel())
+        });
+        let Err(error) = relayed else { return Ok(()) };
+        if !entered.sandbox.is_running() {
             output.abort();
-            if entered.sandbox.is_running() {
-                entered.sandbox.workspace()?.job(&job.id())?.signal(Signal::Interrupt)?;
-            }
+            return Ok(());
         }
+        let _ = send_error(&output, "InterpreterError", &error.message, "");
+        entered.sandbox.enter(&Default::default())?.workspace.job(&job.id())?.signal(Signal::Interrupt)?;
         Ok(())
     }
+}
+
+fn send_error(output: &Output, name: &str, value: &str, traceback: &str) -> Result<()> {
+    output.send(format!(
+        "{}\n",
+        json!({ "type": "error", "name": name, "value": value, "traceback": traceback })
+    ))
 }
 
 /// Messages about an earlier cell, whose caller left, are dropped.
@@ -171,11 +183,7 @@ fn relay(mut messages: Messages, cell: &str, output: &Output) -> Result<()> {
     }
     let value =
         "The interpreter ended during the cell, and its variables are lost. It may have run out of memory.";
-    let traceback = String::from_utf8_lossy(&messages.stderr);
-    output.send(format!(
-        "{}\n",
-        json!({ "type": "error", "name": "InterpreterEnded", "value": value, "traceback": traceback })
-    ))
+    send_error(output, "InterpreterEnded", value, &String::from_utf8_lossy(&messages.stderr))
 }
 
 impl Messages {

@@ -1,5 +1,6 @@
 //! Builds templates, one at a time: an image first, and then a snapshot if there is a command to start.
 
+use std::collections::HashMap;
 use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -22,6 +23,12 @@ use crate::e2b::{Server, new_id};
 const IMAGES: &str = "local/builds/e2b-";
 
 const MAX_STEPS: usize = 1000;
+const MAX_PENDING: usize = 32;
+
+/// The longest that Linux lets one argument be.
+const MAX_COMMAND_LEN: usize = 128 << 10;
+
+const BUILD_TIMEOUT: Duration = Duration::from_secs(2 * 3600);
 
 /// How long a cancelled build gets to clean up when the server ends.
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(15);
@@ -34,7 +41,8 @@ pub struct Builder {
     pub uploads: Uploads,
     /// Held during a build.
     turn: Mutex<()>,
-    cancel: Cancel,
+    /// What ends each build that is running or waiting for its turn, by its ID.
+    pending: Mutex<HashMap<String, Cancel>>,
 }
 
 #[derive(Deserialize)]
@@ -71,7 +79,20 @@ pub fn start_build(server: &Arc<Server>, template: &str, build_id: &str, recipe:
     startup.start_command = recipe.start_cmd.or(startup.start_command);
     startup.ready_command = recipe.ready_cmd.or(startup.ready_command);
 
-    let permit = server.service.admit()?;
+    if startup.start_command.iter().chain(&startup.ready_command).any(|line| line.len() > MAX_COMMAND_LEN) {
+        return Err(ApiError::invalid(format_args!(
+            "the start or ready command is over {} KiB",
+            MAX_COMMAND_LEN >> 10
+        )));
+    }
+
+    let (cancel, mut pending) = (Cancel::default(), server.builder.pending.lock());
+    if pending.len() >= MAX_PENDING {
+        return Err(ApiError::new(
+            axum::http::StatusCode::TOO_MANY_REQUESTS,
+            format_args!("{MAX_PENDING} builds are waiting"),
+        ));
+    }
     let (template, mut build) = server.templates.change(template, |template| {
         let waiting =
             template.builds.iter_mut().find(|build| build.id == build_id && build.status == Status::Waiting);
@@ -81,11 +102,21 @@ pub fn start_build(server: &Arc<Server>, template: &str, build_id: &str, recipe:
         Ok((template.id.clone(), build.clone()))
     })?;
 
-    let server = server.clone();
+    pending.insert(build.id.clone(), cancel.clone());
+    drop(pending);
+
+    let (server, runtime) = (server.clone(), tokio::runtime::Handle::current());
     let work = move || {
-        let (builder, _permit) = (&server.builder, permit);
+        let builder = &server.builder;
         let _turn = builder.turn.lock();
-        let built = builder.build(&template, &mut build, &dockerfile, recipe.force == Some(true));
+        let late = cancel.clone();
+        let timer = runtime.spawn(async move {
+            tokio::time::sleep(BUILD_TIMEOUT).await;
+            late.cancel();
+        });
+        let built = builder.build(&template, &mut build, (&dockerfile, recipe.force == Some(true)), cancel);
+        timer.abort();
+        builder.pending.lock().remove(&build.id);
         build.status = if built.is_ok() { Status::Ready } else { Status::Error };
         (build.failure, build.finished_at) =
             (built.err().map(|error| error.message), Some(SystemTime::now()));
@@ -118,12 +149,17 @@ impl Builder {
             uploads: Uploads::new(folder.join("uploads")),
             folder,
             turn: Mutex::default(),
-            cancel: Cancel::default(),
+            pending: Mutex::default(),
         })
     }
 
-    pub fn cancel(&self) {
-        self.cancel.cancel();
+    /// Ends one build, or all.
+    pub fn cancel(&self, build: Option<&str>) {
+        let pending = self.pending.lock();
+        pending
+            .iter()
+            .filter(|(id, _)| build.is_none_or(|build| build == *id))
+            .for_each(|(_, cancel)| cancel.cancel());
     }
 
     /// Removes the uploads, once any build has ended.
@@ -158,8 +194,8 @@ impl Builder {
         &self,
         template: &str,
         build: &mut Build,
-        dockerfile: &Dockerfile,
-        no_cache: bool,
+        (dockerfile, no_cache): (&Dockerfile, bool),
+        cancel: Cancel,
     ) -> Result<()> {
         // The builder's cache goes by the context's path, so each template keeps one.
         let context = self.folder.join(template);
@@ -169,8 +205,7 @@ impl Builder {
         written.map_err(|error| Error::io("cannot write the build's context", &error))?;
         dockerfile.hashes.iter().try_for_each(|hash| self.uploads.link(hash, &context))?;
 
-        let host =
-            self.host(Some(&context))?.with_progress(build.log.clone()).with_cancel(self.cancel.clone());
+        let host = self.host(Some(&context))?.with_progress(build.log.clone()).with_cancel(cancel);
         let image = format!("{IMAGES}{}", build.id);
         let built = host.build_image(
             &microagent::Build::new(&context).tag(&image).arg(LINE_BREAK, "\n").no_cache(no_cache),

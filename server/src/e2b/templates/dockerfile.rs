@@ -14,6 +14,9 @@ use crate::e2b::error::{ApiError, Result};
 /// The build argument that holds a line break, which no Dockerfile's line can.
 pub const LINE_BREAK: &str = "E2B_LINE_BREAK";
 
+const MAX_WORD_LEN: usize = 512;
+const MAX_PATH_LEN: usize = 4096;
+
 /// Makes the account `$0` if it is missing.
 const ADD_ACCOUNT: &str = r#"set -e
 grep -q "^$0:" /etc/passwd && exit
@@ -130,7 +133,8 @@ fn copy(hash: &str, (pattern, target): (&str, &str), rest: &[&str], user: &str) 
 
 /// A name that needs no quotes.
 fn word(text: &str) -> Result<&str> {
-    if text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+    if text.len() <= MAX_WORD_LEN
+        && text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-:/@".contains(c))
     {
         return Ok(text);
@@ -140,8 +144,8 @@ fn word(text: &str) -> Result<&str> {
 
 /// Quotes a path, with nothing in it expanded.
 fn literal(text: &str) -> Result<String> {
-    if text.contains(['\n', '\r']) {
-        return Err(ApiError::invalid("a path in a template has a line break"));
+    if text.contains(['\n', '\r']) || text.len() > MAX_PATH_LEN {
+        return Err(ApiError::invalid("a path in a template has a line break, or is too long"));
     }
     Ok(format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('$', "\\$")))
 }

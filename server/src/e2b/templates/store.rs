@@ -143,7 +143,9 @@ impl Templates {
         if let Some(tag) = tag {
             let id = template.build(Some(tag))?.id.clone();
             template.tags.remove(tag);
-            if !template.tags.is_empty() {
+            if !template.tags.is_empty()
+                || template.builds.iter().any(|build| build.status == Status::Building)
+            {
                 let is_tagged = template.tags.values().any(|tag| tag.build == id);
                 let removed = template.builds.extract_if(.., |build| build.id == id && !is_tagged).collect();
                 return self.save(&mut table, template).map(|()| removed);

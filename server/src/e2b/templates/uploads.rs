@@ -25,6 +25,8 @@ pub struct Uploads {
     folder: PathBuf,
     /// The token of each URL that may still be used, and the hash of its files. Oldest first.
     offers: Mutex<VecDeque<(String, String)>>,
+    /// Held during an upload, so that two cannot both take the room that is left.
+    turn: Mutex<()>,
 }
 
 fn cannot_store(error: io::Error) -> ApiError {
@@ -33,7 +35,7 @@ fn cannot_store(error: io::Error) -> ApiError {
 
 impl Uploads {
     pub fn new(folder: PathBuf) -> Self {
-        Self { folder, offers: Mutex::default() }
+        Self { folder, offers: Mutex::default(), turn: Mutex::default() }
     }
 
     /// Whether the archive is here already, and the token with which it can be sent once.
@@ -57,6 +59,7 @@ impl Uploads {
             .ok_or(ApiError::unauthorized("the upload's token"))?;
         drop(offers);
 
+        let _turn = self.turn.lock();
         fs::create_dir_all(&self.folder).map_err(cannot_store)?;
         let room = MAX_BYTES.saturating_sub(self.remove_old());
         let mut file = tempfile::NamedTempFile::new_in(&self.folder).map_err(cannot_store)?;

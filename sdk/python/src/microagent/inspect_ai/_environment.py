@@ -8,8 +8,8 @@ import os
 import posixpath
 import secrets
 import shlex
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, Literal, overload
 
 from inspect_ai.util import (
@@ -36,7 +36,6 @@ from ._services import SPEC_FILES, read_services
 
 # More input than this would not fit in one request, and goes through a file.
 _MAX_INLINE_INPUT = 8 << 20
-_INPUT_FOLDER = "/tmp/.microagent-input"
 
 _log = logging.getLogger("microagent")
 
@@ -85,8 +84,11 @@ class MicroagentSandboxEnvironment(SandboxEnvironment):
         environments: dict[str, SandboxEnvironment],
         interrupted: bool,
     ) -> None:
+        # One failure does not stop the other deletions.
+        deletions = ExitStack()
         for environment in environments.values():
-            await _call(environment.as_type(cls).workspace._delete_or_keep, interruptible=False)
+            deletions.callback(environment.as_type(cls).workspace._delete_or_keep)
+        await _call(deletions.close, interruptible=False)
 
     @classmethod
     async def task_cleanup(cls, task_name: str, config: SandboxEnvironmentConfigType | None, cleanup: bool) -> None:
@@ -138,28 +140,23 @@ class MicroagentSandboxEnvironment(SandboxEnvironment):
     def _run(self, cmd: list[str], data: bytes | None, settings: ExecSettings, limit: int) -> tuple[Result, str, str]:
         """As in Inspect's Docker sandbox, the last `limit` bytes of each stream are kept."""
         outputs = {"stdout": bytearray(), "stderr": bytearray()}
-        with self._with_input(cmd, data, settings) as argv, self.workspace.stream(argv, **settings) as stream:
+        argv = self._with_input(cmd, data, settings)
+        with self.workspace.stream(argv, **settings) as stream:
             for chunk in stream:
                 outputs[chunk.stream] += chunk.data
                 del outputs[chunk.stream][:-limit]
             result = stream.wait()
         return result, outputs["stdout"].decode(errors="replace"), outputs["stderr"].decode(errors="replace")
 
-    @contextmanager
-    def _with_input(self, cmd: list[str], data: bytes | None, settings: ExecSettings) -> Iterator[list[str]]:
+    def _with_input(self, cmd: list[str], data: bytes | None, settings: ExecSettings) -> list[str]:
         if data is None or len(data) <= _MAX_INLINE_INPUT:
             settings["stdin"] = data
-            yield cmd
-            return
-        # Only someone who knows the name can open the file, since other users cannot list its folder.
-        path = f"{_INPUT_FOLDER}/{secrets.token_hex()}"
-        self.workspace._put(_INPUT_FOLDER, b"", 0o711, folder=True)
-        self.workspace.write(path, data)
-        try:
-            yield ["/bin/sh", "-c", 'exec "$@" < "$0"', path, *cmd]
-        finally:
-            with suppress(Error):
-                self.workspace.write(path, b"")
+            return cmd
+        # The file is private to the command's user before it holds anything, and has no name once the command starts.
+        path, user = f"/tmp/.input-{secrets.token_hex()}", settings.get("user", "")
+        self.workspace.exec(["/bin/sh", "-c", 'umask 077; set -C; : > "$0"', path], **settings).check()
+        self.workspace.write(path, data, user=user)
+        return ["/bin/sh", "-c", 'exec < "$0"; /bin/rm "$0"; exec "$@"', path, *cmd]
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
         await _call(_translated(lambda: self.workspace.write(file, contents, user=_file_user(user)), file))

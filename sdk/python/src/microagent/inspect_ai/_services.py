@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shlex
 from collections.abc import Mapping
@@ -10,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
 from inspect_ai.util import ComposeConfig, SandboxEnvironmentConfigType, is_dockerfile
 
 from .._errors import PermanentError, UnsupportedError
 from .._results import Json
+from ._compose_file import interpolate, load, read_variables, variables_for
 
 DEFAULT_IMAGE = "python:3.12-bookworm"
 """The image of Inspect's own Docker sandbox."""
@@ -40,7 +39,8 @@ _RENAMED = {
 # A guest has an init and a kernel of its own, is removed at once, and is no more isolated by a runtime.
 _ALREADY_MET = {"init", "privileged", "stop_grace_period", "runtime", "expose", "mem_reservation", "memswap_limit"}
 
-_VARIABLE = re.compile(r"\$(?:(\$)|(\w+)|\{(\w+)(?:(:?[-?+])([^{}]*))?\})", re.ASCII)
+_SHELLS = ("sh", "bash")
+_UNPACKED_OR_ATTACHED = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".ext4", ".img")
 
 
 @dataclass
@@ -68,36 +68,42 @@ def read_services(config: SandboxEnvironmentConfigType | None, metadata: Mapping
     if path.name.lower().endswith(tuple(SPEC_FILES)):
         return {"default": Service({"file": path})}
     if path.suffix.lower() in (".yaml", ".yml"):
-        return _from_compose(yaml.safe_load(path.read_bytes()), path.parent, metadata)
+        return _from_compose(load(path), path.parent, metadata)
     return {"default": Service(offline | {"image": config})}
 
 
 def _from_compose(document: Any, folder: Path, metadata: Mapping[str, object]) -> dict[str, Service]:
     if not (isinstance(document, dict) and document.get("services")):
         raise PermanentError("the compose file has no services", "Add one named default.")
-    if (folder / ".env").is_file() and "$" in repr(document):
-        raise UnsupportedError("a compose file's variables are not read from .env", "Set them in the environment.")
-    variables = {f"SAMPLE_METADATA_{key.replace(' ', '_').upper()}": str(value) for key, value in metadata.items()}
-    document = _interpolate(document, {**os.environ, **variables})
+    variables = variables_for(folder, metadata)
+    document = interpolate(document, variables)
     _refuse(document.keys() - {"services", "networks", "version", "name"}, "a compose file")
 
     given = document["services"]
-    names = sorted(given, key=lambda name: (name != "default", not given[name].get("x-default")))
-    services = {name: _service(dict(given[name]), folder, document.get("networks") or {}) for name in names}
+    names = sorted(given, key=lambda name: (not given[name].get("x-default"), name != "default"))
+    if len(names) > 1 and not (names[0] == "default" or given[names[0]].get("x-default")):
+        raise PermanentError("the compose file has no default service", "Name one default, or give it x-default: true.")
+    networks = {"default": None} | (document.get("networks") or {})
+    services = {name: _service(dict(given[name]), folder, networks, variables) for name in names}
     if sum(given[name].get("network_mode") != "none" for name in names) > 1:
         remedy = "Give all but one `network_mode: none`, or run them together in one service."
         raise UnsupportedError("a compose file's services cannot share a network, since each is a VM", remedy)
     return services
 
 
-def _service(given: Json, folder: Path, networks: Json) -> Service:
+def _service(given: Json, folder: Path, networks: Json, variables: Mapping[str, str]) -> Service:
     settings = _DEFAULTS | {ours: given.pop(theirs) for theirs, ours in _RENAMED.items() if theirs in given}
     service = Service(settings, health_check=given.pop("healthcheck", None) or {})
 
     deploy = given.pop("deploy", None) or {}
     resources = deploy.pop("resources", None) or {}
-    settings |= {name: value for name, value in resources.pop("limits", {}).items() if name in ("cpus", "memory")}
-    _refuse([*deploy, *(resources.get("reservations") or {}).keys() - {"cpus", "memory"}], "a service's deploy")
+    limits, reservations = (resources.get(name) or {} for name in ("limits", "reservations"))
+    _refuse([*deploy, *(limits | reservations).keys() - {"cpus", "memory"}], "a service's deploy")
+    settings |= limits
+    if service.health_check and not (service.health_check.get("test") or service.health_check.get("disable")):
+        raise UnsupportedError("an image's own HEALTHCHECK is not run", "Give the healthcheck a test.")
+    if given.get("x-local"):
+        settings["pull"] = "never"
     if "cpus" in settings:
         settings["cpus"] = float(settings["cpus"])
     if "memory" in settings:
@@ -107,18 +113,22 @@ def _service(given: Json, folder: Path, networks: Json) -> Service:
 
     mode, joined = given.pop("network_mode", None), given.pop("networks", None) or ["default"]
     _refuse([f"network_mode: {mode}"] * (mode not in (None, "none", "bridge")), "a service")
-    if mode == "none" or all((networks.get(name) or {}).get("internal") for name in joined):
+    joined = dict.fromkeys(joined) if isinstance(joined, list) else joined
+    are_internal = [_is_internal(name, options, networks) for name, options in joined.items()]
+    if mode == "none" or all(are_internal):
         settings["no_network"] = True
 
-    environment = given.pop("environment", None) or {}
-    if isinstance(environment, list):
-        environment = dict(entry.split("=", 1) if "=" in entry else (entry, None) for entry in environment)
-    values = {name: os.environ.get(name) if value is None else _text(value) for name, value in environment.items()}
-    settings["env"] = {name: value for name, value in values.items() if value is not None}
-    settings["env_file"] = [folder / path for path in _listed(given.pop("env_file", []))]
+    settings["env"] = {}
+    for path in _listed(given.pop("env_file", [])):
+        _refuse([] if isinstance(path, str) else path, "env_file")
+        settings["env"] |= read_variables(folder / path)
+    settings["env"] |= _pairs(given.pop("environment", None) or {}, variables)
     settings["tmpfs"] = _listed(given.pop("tmpfs", []))
     hosts = given.pop("extra_hosts", [])
-    settings["add_host"] = [f"{name}:{address}" for name, address in hosts.items()] if isinstance(hosts, dict) else hosts
+    settings["add_host"] = (
+        [f"{name}:{address}" for name, address in hosts.items()] if isinstance(hosts, dict) else hosts
+    )
+    settings["include"] = ["*"] * bool(given.get("volumes"))
     settings["volume"] = [_volume(volume, folder) for volume in given.pop("volumes", [])]
     for option in given.pop("security_opt", []):
         _refuse([option] * (option not in ("no-new-privileges", "no-new-privileges:true")), "security_opt")
@@ -131,21 +141,38 @@ def _service(given: Json, folder: Path, networks: Json) -> Service:
         service.build = {
             "context": context,
             "file": context / build.pop("dockerfile", "Dockerfile"),
-            "build_arg": {name: _text(value) for name, value in arguments.items()}
-            if isinstance(arguments, dict)
-            else arguments,
+            "build_arg": _pairs(arguments, variables),
             **{name: build.pop(name) for name in ("target", "no_cache", "pull") if name in build},
         }
         _refuse(build, "a service's build")
 
-    # With a terminal, the image's own command is a shell that only keeps the container up.
+    # With a terminal, the image's own command or a bare shell only keeps the container up.
     only_idles = given.pop("tty", False) | given.pop("stdin_open", False)
     entrypoint, command = (_words(given.pop(name, None)) for name in ("entrypoint", "command"))
     if entrypoint is not None:
         settings["entrypoint"], command = "", entrypoint + (command or [])
+    if only_idles and command and len(command) == 1 and Path(command[0]).name in _SHELLS:
+        command = None
     service.command = command or (None if only_idles or entrypoint is not None else [])
     _refuse(given.keys() - _ALREADY_MET, "a service")
     return service
+
+
+def _is_internal(name: str, options: object, networks: Json) -> bool:
+    if name not in networks:
+        raise PermanentError(f"the network {name!r} is not in the compose file", "Add it under networks.")
+    network = networks[name] or {}
+    _refuse([key for key in network if key not in ("internal", "name") and network[key] != "bridge"], "a network")
+    _refuse(options or [], "a service's networks")
+    return network.get("internal") in (True, "true", "yes", "on")
+
+
+def _pairs(given: Json | list[str], variables: Mapping[str, str]) -> dict[str, str]:
+    """A name with no value takes it from `variables`, or is left out."""
+    if isinstance(given, list):
+        given = {name: value if equals else None for name, equals, value in (text.partition("=") for text in given)}
+    values = {name: variables.get(name) if value is None else _text(value) for name, value in given.items()}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _refuse(keys: Any, place: str) -> None:
@@ -159,6 +186,7 @@ def _volume(volume: str | Json, folder: Path) -> str:
         volume = f"{volume.get('source')}:{volume.get('target')}:{'ro' if volume.get('read_only') else 'rw'}"
     source, _, rest = volume.partition(":")
     _refuse([volume] * (not (source.startswith((".", "/")) and rest.endswith(":ro"))), "volumes, unless it ends in :ro")
+    _refuse([volume] * source.lower().endswith(_UNPACKED_OR_ATTACHED), "volumes, as an archive or a disk")
     return f"{(folder / source).resolve()}:{rest}"
 
 
@@ -181,26 +209,3 @@ def _words(command: str | list[object] | None) -> list[str] | None:
 
 def _text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _interpolate(value: Any, variables: Mapping[str, str]) -> Any:
-    def replace(found: re.Match[str]) -> str:
-        dollar, plain, braced, operator, word = found.groups()
-        if dollar:
-            return "$"
-        text = variables.get(plain or braced)
-        is_set = bool(text) if (operator or "").startswith(":") else text is not None
-        match (operator or "").lstrip(":"), is_set:
-            case "?", False:
-                raise PermanentError(f"the compose file needs the variable {braced}: {word}", "Set it.")
-            case ("-", False) | ("+", True):
-                return str(word)
-        return text or ""
-
-    if isinstance(value, dict):
-        return {key: _interpolate(item, variables) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_interpolate(item, variables) for item in value]
-    if isinstance(value, str) and "${" in _VARIABLE.sub("", value):
-        raise UnsupportedError(f"cannot expand the variables in {value!r}", "Write them with none inside another.")
-    return _VARIABLE.sub(replace, value) if isinstance(value, str) else value
