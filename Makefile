@@ -106,7 +106,7 @@ test-containers-kvm:
 test-agents: RUNNER = nice
 test-agents: $(PYTHON).ready
 	$(if $(MICROAGENT_SOAK),$(BUILD)/microagent --state-dir $(BUILD)/interpreter-fixtures setup --yes --image code-interpreter)
-	$(RUNNER) env PYTHONPATH=$(abspath sdk/python/src) PYTHONPYCACHEPREFIX=$(BUILD)/python/cache RAY_USAGE_STATS_ENABLED=0 \
+	$(RUNNER) env -u PYTHONDONTWRITEBYTECODE PYTHONPATH=$(abspath sdk/python/src) PYTHONPYCACHEPREFIX=$(BUILD)/python/cache RAY_USAGE_STATS_ENABLED=0 \
 		unshare --map-root-user --net sh -c 'ip link set lo up && exec $(PYTHON) -m pytest $(abspath tests/agents) $(PYTEST_FLAGS)'
 
 # Ray's deadlines cannot be met in a nested host by the real clock.
@@ -181,8 +181,8 @@ lint: clippy $(PYTHON).ready
 	.ci/deny
 	$(PYTHON) -m ruff check --no-cache
 	$(PYTHON) -m ruff format --check --no-cache
-	$(PYTHON) -m mypy --strict --python-version 3.10 --cache-dir $(BUILD)/python/mypy sdk/python/src sdk/python/examples benches/versus benches/e2b packaging \
-		server/src/e2b/interpreter/kernel.py
+	$(PYTHON) -m mypy --strict --python-version 3.10 --cache-dir $(BUILD)/python/mypy sdk/python/src sdk/python/examples benches/versus benches/e2b packaging
+	$(PYTHON) -m mypy --strict --ignore-missing-imports --cache-dir $(BUILD)/python/mypy server/src/e2b/interpreter/kernel.py
 
 # Lints for every platform, with one Rust. Nothing is linked, so the build scripts that would compile C or init are left out.
 LINTED := $(TARGET_DIR)/lint

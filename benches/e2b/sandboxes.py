@@ -21,7 +21,7 @@ STEPS = ["create", "command", "remove"]
 def through_e2b(mark: Callable[[], None]) -> str:
     sandbox = Sandbox.create()
     mark()
-    printed = sandbox.commands.run(LINE).stdout
+    printed: str = sandbox.commands.run(LINE).stdout
     mark()
     sandbox.kill()
     return printed

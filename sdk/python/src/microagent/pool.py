@@ -40,6 +40,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _PIECE_LEN = 16 << 20
+_MAX_CANCELLATIONS = 120
 
 _LOSSES = (
     RayActorError,
@@ -59,11 +60,10 @@ class _Unprepared(NamedTuple):
 
 
 class _Keeper:
-    """An actor on one node, which holds that node's template. `source` is the keeper that it gets that from."""
+    """An actor on one node, which holds that node's template."""
 
     def __init__(
         self,
-        source: Any,
         image: str | None,
         settings: Settings,
         prepare: Callable[[Workspace], object] | None,
@@ -71,16 +71,16 @@ class _Keeper:
         rm: bool,
     ) -> None:
         self._image, self._settings, self._prepare, self._include_secrets = image, settings, prepare, include_secrets
-        self._source, self._rm = source, rm
+        self._rm = rm
         self._export: BinaryIO | None = None
         self._template: Workspace | None = None
         self._outcome: Snapshot | _Unprepared | None = None
 
-    def snapshot(self, batch: str) -> Snapshot | _Unprepared:
-        """It tries once for each call of `map`."""
+    def snapshot(self, batch: str, source: Any = None) -> Snapshot | _Unprepared:
+        """It tries once for each call of `map`. `source` is the keeper that it gets the template from."""
         if self._outcome is None or (isinstance(self._outcome, _Unprepared) and self._outcome.batch != batch):
             try:
-                self._outcome = self._fetch(batch) or self._make()
+                self._outcome = self._fetch(batch, source) or self._make()
             except Exception as error:
                 self._outcome = _Unprepared(error, batch)
                 self.clear()
@@ -112,16 +112,16 @@ class _Keeper:
         self._template.kill()
         return snapshot
 
-    def _fetch(self, batch: str) -> Snapshot | _Unprepared | None:
+    def _fetch(self, batch: str, source: Any) -> Snapshot | _Unprepared | None:
         """None if this node must make its own: it is the first, the first is lost, or its template cannot run here."""
-        if self._source is None:
+        if source is None:
             return None
         with tempfile.NamedTemporaryFile(prefix="microagent-") as file:
             try:
-                is_exported = ray.get(self._source.export.remote(batch))
+                is_exported = ray.get(source.export.remote(batch))
                 if is_exported is not True:
                     return is_exported or None
-                while piece := ray.get(self._source.piece.remote(file.tell())):
+                while piece := ray.get(source.piece.remote(file.tell())):
                     file.write(piece)
             except RayError:
                 return None
@@ -142,11 +142,12 @@ class _Keepers:
     def __init__(self, *template: object) -> None:
         self._template, self._by_node = template, dict[str, Any]()
 
-    def on(self, node: str) -> Any:
+    def on(self, node: str) -> tuple[Any, Any]:
+        """The node's keeper, and the first one if that is another."""
         if node not in self._by_node:
-            settings = (next(iter(self._by_node.values()), None), *self._template)
-            self._by_node[node] = _actor_on(node, _Keeper, *settings, max_restarts=-1, max_task_retries=1)
-        return self._by_node[node]
+            self._by_node[node] = _actor_on(node, _Keeper, *self._template, max_restarts=-1, max_task_retries=1)
+        first = next(iter(self._by_node))
+        return self._by_node[node], None if first == node else self._by_node[first]
 
     def clear(self) -> None:
         """A keeper that is still preparing is not waited for: its server clears up once it is killed."""
@@ -162,8 +163,8 @@ def _actor_on(node: str, kind: type, *args: object, **options: int) -> Any:
 
 def _run_task(keepers: Any, batch: str, rm: bool, function: Callable[[Workspace, T], R], item: T) -> R | _Unprepared:
     # In `ray.get`, a task would give up its processors to one more.
-    keeper = keepers.on.remote(ray.get_runtime_context().get_node_id()).future().result()
-    snapshot = keeper.snapshot.remote(batch).future().result()
+    keeper, source = keepers.on.remote(ray.get_runtime_context().get_node_id()).future().result()
+    snapshot = keeper.snapshot.remote(batch, source).future().result()
     if isinstance(snapshot, _Unprepared):
         return snapshot
     with Workspace(from_snapshot=snapshot, rm=rm) as workspace:
@@ -263,9 +264,7 @@ class Pool:
                         results[places[future]] = _failure(error, places[future])
                     bar.update()
         finally:
-            for place, reference in enumerate(references):
-                if place not in results:
-                    ray.cancel(reference, force=True)
+            _cancel([reference for place, reference in enumerate(references) if place not in results])
         return [results[place] for place in range(len(references))]
 
     def close(self) -> None:
@@ -280,6 +279,16 @@ class Pool:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _cancel(tasks: list[Any]) -> None:
+    """Ray drops a cancellation that reaches a worker before its task has begun, so it is repeated."""
+    for _ in range(_MAX_CANCELLATIONS):
+        if not tasks:
+            return
+        for task in tasks:
+            ray.cancel(task, force=True)
+        tasks = ray.wait(tasks, num_returns=len(tasks), timeout=0.5, fetch_local=False)[1]
 
 
 _own_clusters = set[str]()

@@ -19,9 +19,9 @@ _VARIABLE = re.compile(r"\$(?:(\$)|(\w+)|\{(\w+)(?:(:?[-?+])([^{}]*))?\})", re.A
 class _Loader(yaml.SafeLoader):
     """YAML 1.1 would read `1000:0` as a number in base 60, and `yes` as true."""
 
-    def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> Any:
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         is_text = isinstance(value, str) and (":" in value or value.lower() in ("yes", "no", "on", "off"))
-        return self.DEFAULT_SCALAR_TAG if is_text else super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        return self.DEFAULT_SCALAR_TAG if is_text else super().resolve(kind, value, implicit)
 
 
 def load(path: Path) -> Any:

@@ -194,7 +194,7 @@ def _mebibytes(size: int | str) -> int:
     found = re.fullmatch(r"([\d.]+)\s*([kmg]?)i?b?", str(size).strip().lower())
     if not found:
         raise PermanentError(f"{size!r} is not a size of memory", "Give one such as 512m or 2g.")
-    return round(float(found[1]) * 1024 ** " kmg".index(found[2] or " ")) >> 20
+    return round(float(found[1]) * (1 << 10 * " kmg".index(found[2] or " "))) >> 20
 
 
 def _listed(value: str | list[str]) -> list[str]:
