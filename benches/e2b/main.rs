@@ -20,7 +20,7 @@ fn main() -> Result<()> {
     let python = environment.join("bin/python");
     let sdk = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("sdk/python/src");
 
-    // Under the other benchmarks' QEMU, so many guests in a row would stall the host.
+    // Under the other benchmarks' QEMU, a guest that hangs can stall the whole host.
     let mut host = NestedHost::default().with_slow_clock().with(&state).with(&sdk).with(SCRIPT);
     host = host.with(environment.join("pyvenv.cfg")).with("/etc/ssl/certs/ca-certificates.crt");
     let libraries = std::fs::read_dir(environment.join("lib"))?.flatten().map(|entry| entry.file_name());

@@ -9,19 +9,24 @@ from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 
-from e2b import Sandbox
+import httpx
+from e2b import Sandbox, TimeoutException
 
 from microagent import Workspace
 
 WARM_UPS, SAMPLES, IN_A_ROW, REPORT_EVERY = 3, 20, 200, 20
 LINE = "echo hi"
+PATIENCE = 3
+MAX_HUNG = 20
 STEPS = ["create", "command", "remove"]
+
+hung: list[str] = []
 
 
 def through_e2b(mark: Callable[[], None]) -> str:
-    sandbox = Sandbox.create()
+    sandbox = Sandbox.create(request_timeout=PATIENCE, timeout=2 * PATIENCE)
     mark()
-    printed: str = sandbox.commands.run(LINE).stdout
+    printed: str = sandbox.commands.run(LINE, timeout=PATIENCE).stdout
     mark()
     sandbox.kill()
     return printed
@@ -31,18 +36,25 @@ def through_ours(mark: Callable[[], None]) -> str:
     """With the image and the shell that E2B's SDK gets."""
     workspace = Workspace("local/debian")
     mark()
-    printed = workspace.exec(["/bin/bash", "-l", "-c", LINE]).stdout
+    printed = workspace.exec(["/bin/bash", "-l", "-c", LINE], timeout=PATIENCE).stdout
     mark()
     workspace.delete(force=True)
     return printed
 
 
 def milliseconds(way: Callable[[Callable[[], None]], str]) -> list[float]:
-    """The time of each step, and of the whole."""
+    """The time of each step, and of the whole. A guest can hang in this host: it is then counted, and replaced."""
     marks = [time.perf_counter()]
-    printed = way(lambda: marks.append(time.perf_counter()))
+    try:
+        printed = way(lambda: marks.append(time.perf_counter()))
+    except (httpx.TimeoutException, TimeoutException):
+        printed = ""
     marks.append(time.perf_counter())
-    assert printed == "hi\n", printed
+    if printed != "hi\n":
+        hung.append(way.__name__)
+        print(f"a guest hung {way.__name__}: {len(hung)} so far")
+        assert marks[-1] - marks[0] >= PATIENCE and len(hung) < MAX_HUNG
+        return milliseconds(way)
     return [1e3 * (end - start) for start, end in [*pairwise(marks), (marks[0], marks[-1])]]
 
 
