@@ -1,12 +1,15 @@
 """`serve e2b` by hand: its keys and tokens, its limits, and what happens when it ends."""
 
 import os
+import re
 import subprocess
+import sys
+from pathlib import Path
 
 import httpx
 import pytest
 from e2b import RateLimitException, Sandbox, SandboxState
-from sandbox import PROGRAM, eventually
+from sandbox import PROGRAM, ROOT, eventually
 from servers import E2b
 
 SMALL = ("--template", "base=local/busybox")
@@ -98,3 +101,10 @@ def test_its_text_is_for_a_shell_and_its_key_file_may_be_as_users_save_it(sandbo
     shown, *urls = subprocess.check_output(["sh", "-c", line], text=True).split()
     assert shown == key and urls[0] == urls[1] and urls[0].startswith("http://127.0.0.1:")
     assert "e2b_ and lower-case hex digits" in serve("$(reboot)-0123456789").stderr
+
+
+def test_the_manuals_example_runs(sandbox):
+    shell, python = re.findall(r"```(?:sh|python)\n(.*?)```", (ROOT / "docs/e2b.md").read_text(), re.DOTALL)
+    script = f"{shell}{sys.executable} {sandbox.write('example.py', python)}; kill $!; wait"
+    environment = os.environ | {"PATH": f"{Path(PROGRAM).parent}:{os.environ['PATH']}"}
+    assert subprocess.check_output(["sh", "-c", script], env=environment, text=True).endswith("\nhi\n")

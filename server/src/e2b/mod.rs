@@ -150,3 +150,27 @@ fn new_token() -> String {
 fn is_same_secret(given: &str, expected: &str) -> bool {
     subtle::ConstantTimeEq::ct_eq(given.as_bytes(), expected.as_bytes()).into()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sandbox_and_a_snapshot_of_format_1_open_whole() {
+        #[derive(serde::Deserialize)]
+        struct Stored {
+            sandbox: sandbox::Record,
+            template: templates::Template,
+        }
+
+        let Stored { sandbox, template } =
+            serde_json::from_str(include_str!("../../../tests/formats/1-e2b.json")).unwrap();
+        assert_eq!(sandbox.deadline(), sandbox.paused_at.map(|time| time + Duration::from_secs(60)));
+        assert!(sandbox.settings.metadata["a"] == "b" && !sandbox.settings.network.is_public());
+
+        let source = &template.build(Some("v1")).unwrap().source;
+        assert!(template.is_called("saved") && source.snapshot.is_some() && source.startup.user == "user");
+        let rules = microagent::Egress::default().lock_allowlist(true).allow("example.test");
+        assert_eq!(source.network.egress().unwrap(), rules);
+    }
+}
