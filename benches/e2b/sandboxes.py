@@ -1,32 +1,29 @@
-"""Times making a sandbox, one command and its removal, through E2B's SDK and through our own package."""
+"""Times making a sandbox, one command and its removal, through E2B's SDK and through our own package. Or, with
+the argument `row`, reports the server's memory over many sandboxes."""
 
 import json
 import os
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 
-import httpx
-from e2b import Sandbox, TimeoutException
+from e2b import Sandbox
 
 from microagent import Workspace
 
 WARM_UPS, SAMPLES, IN_A_ROW, REPORT_EVERY = 3, 20, 200, 20
 LINE = "echo hi"
-PATIENCE = 3
-MAX_HUNG = 20
 STEPS = ["create", "command", "remove"]
-
-hung: list[str] = []
 
 
 def through_e2b(mark: Callable[[], None]) -> str:
-    sandbox = Sandbox.create(request_timeout=PATIENCE, timeout=2 * PATIENCE)
+    sandbox = Sandbox.create()
     mark()
-    printed: str = sandbox.commands.run(LINE, timeout=PATIENCE).stdout
+    printed: str = sandbox.commands.run(LINE).stdout
     mark()
     sandbox.kill()
     return printed
@@ -36,25 +33,18 @@ def through_ours(mark: Callable[[], None]) -> str:
     """With the image and the shell that E2B's SDK gets."""
     workspace = Workspace("local/debian")
     mark()
-    printed = workspace.exec(["/bin/bash", "-l", "-c", LINE], timeout=PATIENCE).stdout
+    printed = workspace.exec(["/bin/bash", "-l", "-c", LINE]).stdout
     mark()
     workspace.delete(force=True)
     return printed
 
 
 def milliseconds(way: Callable[[Callable[[], None]], str]) -> list[float]:
-    """The time of each step, and of the whole. A guest can hang in this host: it is then counted, and replaced."""
+    """The time of each step, and of the whole."""
     marks = [time.perf_counter()]
-    try:
-        printed = way(lambda: marks.append(time.perf_counter()))
-    except (httpx.TimeoutException, TimeoutException):
-        printed = ""
+    printed = way(lambda: marks.append(time.perf_counter()))
     marks.append(time.perf_counter())
-    if printed != "hi\n":
-        hung.append(way.__name__)
-        print(f"a guest hung {way.__name__}: {len(hung)} so far")
-        assert marks[-1] - marks[0] >= PATIENCE and len(hung) < MAX_HUNG
-        return milliseconds(way)
+    assert printed == "hi\n", printed
     return [1e3 * (end - start) for start, end in [*pairwise(marks), (marks[0], marks[-1])]]
 
 
@@ -77,12 +67,11 @@ def compare() -> None:
 def in_a_row(server: int) -> None:
     print(f"\n{IN_A_ROW} sandboxes in a row, and the server's memory")
     for done in range(REPORT_EVERY, IN_A_ROW + 1, REPORT_EVERY):
-        median = statistics.median(milliseconds(through_e2b)[-1] for _ in range(REPORT_EVERY))
+        for _ in range(REPORT_EVERY):
+            milliseconds(through_e2b)
         resident, shared = (int(pages) / 256 for pages in Path(f"/proc/{server}/statm").read_text().split()[1:3])
         files = len(os.listdir(f"/proc/{server}/fd"))
-        print(
-            f"after {done:3}: {median:.1f} ms each, {resident:.1f} MiB, {resident - shared:.1f} its own, {files} files"
-        )
+        print(f"after {done:3}: {resident:.1f} MiB, {resident - shared:.1f} its own, {files} files")
 
 
 def main() -> None:
@@ -90,8 +79,10 @@ def main() -> None:
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         assert server.stdout
         os.environ.update({name: text for name, text in json.loads(server.stdout.readline()).items() if name != "ok"})
-        compare()
-        in_a_row(server.pid)
+        if sys.argv[1] == "compare":
+            compare()
+        else:
+            in_a_row(server.pid)
 
 
 main()

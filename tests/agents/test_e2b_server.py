@@ -97,7 +97,7 @@ def test_its_text_is_for_a_shell_and_its_key_file_may_be_as_users_save_it(sandbo
         )
 
     key = "e2b_" + "0a" * 20
-    line = serve(f"\ufeff{key}\r\n\r\n").stdout + "printenv E2B_API_KEY E2B_API_URL E2B_SANDBOX_URL"
+    line = serve(f"\ufeff{key}\r\n\r\n").stdout + "sh -c 'echo $E2B_API_KEY $E2B_API_URL $E2B_SANDBOX_URL'"
     shown, *urls = subprocess.check_output(["sh", "-c", line], text=True).split()
     assert shown == key and urls[0] == urls[1] and urls[0].startswith("http://127.0.0.1:")
     assert "e2b_ and lower-case hex digits" in serve("$(reboot)-0123456789").stderr
