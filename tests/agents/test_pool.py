@@ -59,7 +59,8 @@ def test_every_task_has_one_result_though_a_node_is_killed(sandbox, cluster, cap
     def task(workspace, number):
         note("begun")
         # Otherwise the first node can be killed before the other has its template, which then prepares its own.
-        eventually("both nodes have a task", lambda: len(set(notes("begun"))) == 2)
+        while len(set(notes("begun"))) < 2:
+            time.sleep(0.1)
         if node() == doomed_id and len(notes("ended")) >= count // 3:
             note("stuck")
             workspace.exec("sleep 600")
