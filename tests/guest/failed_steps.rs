@@ -82,7 +82,9 @@ impl Trial {
 
     fn bring_to(&self, wanted: &str) {
         let verb = match (self.sandbox.status()["state"].as_str().unwrap(), wanted) {
-            ("running", "running") => return,
+            // It may be ending, and not have recorded that yet.
+            ("running", "running") if self.sandbox.cli("exec w -- true").code == 0 => return,
+            ("running", "running") => "restart",
             ("paused", "running") => "resume",
             (_, "running") => "start",
             _ => "halt",

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use axum::extract::Request;
 use axum::http::{Method, StatusCode};
+use axum::response::Response;
 use axum::routing::{MethodFilter, any, get, on};
 use axum::{Json, Router, middleware};
 use futures_util::FutureExt;
@@ -12,6 +13,7 @@ use microagent::{Error, ErrorKind};
 use serde_json::json;
 
 use super::auth::{self, Auth};
+use super::body::read_json_text;
 use super::error_response::ErrorResponse;
 use super::{calls, openapi};
 use crate::mcp;
@@ -77,7 +79,7 @@ pub fn router(service: &Arc<Service>, auth: Auth, mcp: mcp::Options) -> Router {
         .fold(Router::new(), add)
         .route(PUBLIC_PATHS[0], get(async || Json(json!({ "ok": true, "version": microagent::VERSION }))))
         .route(PUBLIC_PATHS[1], get(async || Json(&*openapi::DOCUMENT)))
-        .route(mcp::PATH, any(move |request| mcp.answer(request)))
+        .route(mcp::PATH, any(move |request| answer_mcp(mcp, request)))
         .fallback(unknown(StatusCode::NOT_FOUND, ErrorKind::NotFound, "there is no such route"))
         .method_not_allowed_fallback(unknown(
             StatusCode::METHOD_NOT_ALLOWED,
@@ -85,4 +87,9 @@ pub fn router(service: &Arc<Service>, auth: Auth, mcp: mcp::Options) -> Router {
             "this route does not take that method",
         ))
         .layer(middleware::from_fn_with_state(Arc::new(auth), auth::guard))
+}
+
+async fn answer_mcp(endpoint: mcp::Endpoint, request: Request) -> Result<Response, ErrorResponse> {
+    let (head, body) = request.into_parts();
+    Ok(endpoint.answer(head, read_json_text(body).await?).await)
 }

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::response::{IntoResponse, Response};
+use axum::http::request::Parts;
+use axum::response::Response;
 use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
 use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
 
 use super::{Options, Server};
-use crate::http::read_json_text;
 use crate::request_size::MAX_REQUEST_LEN;
 use crate::service::Service;
 
@@ -29,11 +29,7 @@ impl Endpoint {
         Self(Arc::new(StreamableHttpService::new(move || Ok(server.clone()), Arc::default(), config)))
     }
 
-    pub async fn answer(self, request: Request) -> Response {
-        let (head, body) = request.into_parts();
-        match read_json_text(body).await {
-            Ok(text) => self.0.handle(Request::from_parts(head, Body::from(text))).await.map(Body::new),
-            Err(refusal) => refusal.into_response(),
-        }
+    pub async fn answer(self, head: Parts, json_text: String) -> Response {
+        self.0.handle(Request::from_parts(head, Body::from(json_text))).await.map(Body::new)
     }
 }
