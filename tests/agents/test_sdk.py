@@ -171,7 +171,7 @@ def test_a_url_is_used_and_errors_have_a_class_for_their_kind(sandbox, http):
 def test_the_typed_settings_are_the_servers_fields(http):
     routes = {route.get("operationId"): route for _, _, route in http().routes}
     for operation, settings, given_otherwise in [
-        ("create", microagent.Settings, {"image", "dry_run"}),
+        ("create", microagent.Settings, {"image", "dry_run", "start"}),
         ("run", microagent.RunSettings, {"image", "argv", "stdin_base64"}),
         ("exec", microagent.ExecSettings, {"command", "argv", "stdin_base64", "encoding", "timeout_ms"}),
         ("fork", microagent.ForkSettings, {"target", "targets"}),
