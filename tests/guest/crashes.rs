@@ -55,6 +55,23 @@ fn a_supervisor_halts_on_sigterm_and_is_killed_if_it_cannot_be_reached() {
 }
 
 #[test]
+fn a_request_that_no_supervisor_takes_is_told_how_the_workspace_ended() {
+    let sandbox = Sandbox::with_workspace("");
+    // This is how a workspace looks just before its supervisor records the end.
+    std::fs::remove_file(sandbox.state().join("workspaces/w/control.sock")).unwrap();
+    let requests = || ["exec w -- true", "pause w"].map(|line| sandbox.launch(line));
+    for (request, code) in requests().into_iter().zip([125, 75]) {
+        request.finish().failed(code, &["is not listening", "microagent kill w"]);
+    }
+
+    let waiting = requests();
+    kill_process(sandbox.process("__supervisor"), Signal::KILL).unwrap();
+    for (request, code) in waiting.into_iter().zip([125, 1]) {
+        request.finish().failed(code, &["it is failed", "microagent start w"]);
+    }
+}
+
+#[test]
 fn a_kill_makes_a_snapshot_that_is_under_way_a_conflict() {
     let sandbox = Sandbox::with_workspace("");
     let disks = || sandbox.files("workspaces/w").len();

@@ -90,9 +90,7 @@ impl ControlClient {
             Channel::new(socket).receive()
         });
         answered.unwrap_or_else(|error| match error.kind() {
-            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
-                self.check_state().and(Err(error).cannot("reach the supervisor"))
-            }
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => self.explain_no_listener(),
             _ => Err(self.explain(&error)),
         })
     }
@@ -149,6 +147,19 @@ impl ControlClient {
         })
     }
 
+    /// The error of a request that no supervisor took. One that is ending stops listening before it records its end.
+    fn explain_no_listener<T>(&self) -> Result<T> {
+        self.check_state()?;
+        self.wait_for_end(None, Some(CRASH_REPORT_TIMEOUT))?;
+        self.check_state()?;
+        let name = self.folder.name();
+        Err(Error::new(
+            ErrorKind::Transient,
+            format!("cannot {} {name}, because its supervisor is not listening", self.verb),
+            format!("Try again. If that fails, end it with `microagent kill {name}`, and start it again."),
+        ))
+    }
+
     /// Fails if the workspace's state, a quarantine or its protocol version rules out the caller's verb.
     fn check_state(&self) -> Result<()> {
         let (record, _) = self.folder.observe()?;
@@ -191,7 +202,12 @@ impl Guest for ControlClient {
     /// The supervisor passes this very socket to the machine, so there is no answer to wait for.
     fn open(&self, port: u32) -> Result<UnixStream> {
         let opened = self.request(&Request::Open { port, protocol: protocol::VERSION });
-        opened.or_else(|error| self.check_state().and(Err(error).cannot("reach the supervisor")))
+        opened.or_else(|error| match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused | io::ErrorKind::BrokenPipe => {
+                self.explain_no_listener()
+            }
+            _ => self.check_state().and(Err(error).cannot("reach the supervisor")),
+        })
     }
 
     /// The request may have reached the guest, so this must not read as a refusal unless it was one.
