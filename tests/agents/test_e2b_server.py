@@ -77,7 +77,8 @@ def test_the_next_server_takes_over_sandboxes_snapshots_and_timeouts(sandbox, cl
     eventually("no VM is left", lambda: not sandbox.machines())
 
     assert closing(E2b(*SMALL)).key == first.key
-    eventually("its timeout has been enforced", lambda: short.sandbox_id not in sandbox.names())
+    eventually("its timeout has been enforced", lambda: len(Sandbox.list().next_items()) == 1)
+    assert short.sandbox_id not in sandbox.names()
     (listed,) = Sandbox.list().next_items()
     assert (listed.sandbox_id, listed.state) == (kept.sandbox_id, SandboxState.RUNNING)
     kept = Sandbox.connect(kept.sandbox_id)
