@@ -9,7 +9,7 @@ use axum::Json;
 use axum::body::{Body, BodyDataStream, Bytes, HttpBody};
 use axum::extract::Request;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::http::{Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use microagent::Cancel;
@@ -19,7 +19,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 
 use super::error::{ApiError, Result};
-use crate::http::body_reader;
+use crate::http::{blocking_reader, body_chunks, header_text};
 use crate::request_size::{MAX_REQUEST_LEN, check_value_count};
 use crate::service::{CancelOnDrop, Service};
 
@@ -39,10 +39,6 @@ type Chunks = mpsc::Receiver<io::Result<Bytes>>;
 
 /// The body of a response that is still being made.
 pub struct Output(mpsc::Sender<io::Result<Bytes>>);
-
-pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    headers.get(name).map(|value| value.to_str().unwrap_or_default())
-}
 
 /// Runs `handler`, which must either answer its call or fail.
 pub async fn run(
@@ -117,7 +113,7 @@ pub fn too_large() -> ApiError {
 
 impl Call {
     pub fn header(&self, name: &str) -> Option<&str> {
-        header(&self.head.headers, name)
+        header_text(&self.head.headers, name)
     }
 
     /// An empty value counts as none.
@@ -142,7 +138,7 @@ impl Call {
 
     /// The body. A read fails once the caller has sent nothing for `timeout`.
     pub fn reader(&mut self, timeout: Duration) -> Box<dyn Read + Send> {
-        body_reader(std::mem::take(&mut self.body), timeout, Arc::default())
+        blocking_reader(body_chunks(std::mem::take(&mut self.body), timeout))
     }
 
     pub fn json<T: DeserializeOwned>(&mut self) -> Result<T> {

@@ -6,7 +6,7 @@
 //! envd/          commands and files, in place of E2B's daemon in the guest
 //! interpreter/   the cells of the code interpreter
 //! ports          passes other requests to a port of the guest
-//! sandboxes, sandbox, templates/   the state behind them
+//! sandboxes, sandbox, record, templates/   the state behind them
 //! ```
 
 mod account;
@@ -17,6 +17,7 @@ mod error;
 mod interpreter;
 mod network;
 mod ports;
+mod record;
 mod routes;
 mod sandbox;
 mod sandboxes;
@@ -159,7 +160,7 @@ mod tests {
     fn a_sandbox_and_a_snapshot_of_format_1_open_whole() {
         #[derive(serde::Deserialize)]
         struct Stored {
-            sandbox: sandbox::Record,
+            sandbox: record::Record,
             template: templates::Template,
         }
 

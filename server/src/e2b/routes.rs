@@ -7,11 +7,10 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, Method};
 use axum::response::Response;
 
-use super::call::{self, header};
 use super::error::{ApiError, Result};
 use super::sandbox::Sandbox;
-use super::{Server, control, envd, interpreter, is_same_secret, ports};
-use crate::http::check_host_and_origin;
+use super::{Server, call, control, envd, interpreter, is_same_secret, ports};
+use crate::http::{check_host_and_origin, header_text};
 
 const ENVD_PORT: u16 = 49983;
 const INTERPRETER_PORT: u16 = 49999;
@@ -42,7 +41,8 @@ async fn route(server: Arc<Server>, request: Request) -> Result<Response> {
         }
         // An upload's URL is its own secret.
         let is_upload = request.method() == Method::PUT && request.uri().path().starts_with(control::UPLOADS);
-        if !is_upload && !header(headers, API_KEY).is_some_and(|key| is_same_secret(key.trim(), &server.key))
+        if !is_upload
+            && !header_text(headers, API_KEY).is_some_and(|key| is_same_secret(key.trim(), &server.key))
         {
             return Err(ApiError::unauthorized(API_KEY));
         }
@@ -52,9 +52,9 @@ async fn route(server: Arc<Server>, request: Request) -> Result<Response> {
     let sandbox = server.sandboxes.get(&id).map_err(|_| ApiError::not_running())?;
     check_tokens(&sandbox, port, &request)?;
     match port {
-        ENVD_PORT => call::run(&service, request, move |call| envd::answer(&sandbox, call)).await,
+        ENVD_PORT => call::run(&service, request, move |call| sandbox.serve(call, envd::answer)).await,
         INTERPRETER_PORT => {
-            call::run(&service, request, move |call| interpreter::answer(&sandbox, call)).await
+            call::run(&service, request, move |call| sandbox.serve(call, interpreter::answer)).await
         }
         _ => ports::forward(&server, sandbox, port, request).await,
     }
@@ -62,14 +62,14 @@ async fn route(server: Arc<Server>, request: Request) -> Result<Response> {
 
 /// The sandbox and the port in a name such as `8000-ID.localhost`, which browsers and curl take to mean loopback.
 fn target_by_host(headers: &HeaderMap) -> Option<(String, u16)> {
-    let host = header(headers, "Host")?.parse::<Authority>().ok()?.host().to_ascii_lowercase();
+    let host = header_text(headers, "Host")?.parse::<Authority>().ok()?.host().to_ascii_lowercase();
     let (port, id) = host.strip_suffix(".localhost")?.split_once('-')?;
     Some((id.into(), port.parse().ok()?))
 }
 
 fn target_by_headers(headers: &HeaderMap) -> Result<Option<(String, u16)>> {
-    let Some(id) = header(headers, "E2b-Sandbox-Id") else { return Ok(None) };
-    let port = header(headers, "E2b-Sandbox-Port").map_or(Ok(ENVD_PORT), str::parse);
+    let Some(id) = header_text(headers, "E2b-Sandbox-Id") else { return Ok(None) };
+    let port = header_text(headers, "E2b-Sandbox-Port").map_or(Ok(ENVD_PORT), str::parse);
     Ok(Some((id.into(), port.map_err(|_| ApiError::invalid("E2b-Sandbox-Port is not a port"))?)))
 }
 
@@ -77,7 +77,8 @@ fn target_by_headers(headers: &HeaderMap) -> Result<Option<(String, u16)>> {
 fn check_tokens(sandbox: &Sandbox, port: u16, request: &Request) -> Result<()> {
     let (headers, manages_contexts) = (request.headers(), request.uri().path().starts_with("/contexts"));
     let record = sandbox.record();
-    let matches = |name, expected: &str| header(headers, name).map(|given| is_same_secret(given, expected));
+    let matches =
+        |name, expected: &str| header_text(headers, name).map(|given| is_same_secret(given, expected));
     let (access, traffic) =
         (matches(ACCESS_TOKEN, &record.access_token), matches(TRAFFIC_TOKEN, &record.traffic_token));
     match (port, access, traffic) {

@@ -1,6 +1,6 @@
-//! One sandbox: a workspace, with the record that makes it a sandbox.
+//! One sandbox: the calls that use it, and its changes of state.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -8,18 +8,13 @@ use axum::http::StatusCode;
 use microagent::{Cancel, Host, Job, Start, State, Suspend, Workspace};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use super::call::parse;
+use super::call::{Call, parse};
 use super::control::Samples;
 use super::envd::Watchers;
 use super::error::{ApiError, Result};
 use super::interpreter::ContextLocks;
-use super::network::Network;
-use super::templates::Startup;
-
-/// The name of the record in the workspace's folder.
-pub const NOTE: &str = "e2b";
+use super::record::{NOTE, Record};
 
 /// How long a call waits for another's change of state.
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -29,44 +24,6 @@ const MIN_RESUMED_TIME: Duration = Duration::from_secs(300);
 
 /// The guest gives its jobs' notes, so their length is bounded here.
 const MAX_NOTES_LEN: usize = 16 << 20;
-
-/// This is a stored format. A new field needs a default that keeps older sandboxes as they were.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
-    pub access_token: String,
-    pub traffic_token: String,
-    pub started_at: SystemTime,
-    pub ends_at: SystemTime,
-    pub paused_at: Option<SystemTime>,
-    pub cpus: u32,
-    pub memory_mib: u32,
-    pub disk_mib: u32,
-    pub settings: Settings,
-}
-
-/// What a caller chose for a sandbox. A fork has the same.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Settings {
-    pub template_id: String,
-    pub template_name: Option<String>,
-    pub startup: Startup,
-    pub metadata: BTreeMap<String, String>,
-    pub network: Network,
-    /// How long it runs after it has resumed by itself.
-    pub timeout: Duration,
-    pub pauses_at_timeout: bool,
-    pub keeps_memory_at_timeout: bool,
-    pub resumes_when_used: bool,
-    /// How long it is kept while it is paused. `None` is for ever.
-    pub retention: Option<Duration>,
-}
-
-impl Record {
-    /// When it is next to be paused or removed.
-    pub fn deadline(&self) -> Option<SystemTime> {
-        self.paused_at.map_or(Some(self.ends_at), |paused_at| Some(paused_at + self.settings.retention?))
-    }
-}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -148,6 +105,12 @@ impl Sandbox {
 
     pub fn workspace(&self) -> Result<Workspace> {
         Ok(self.host.workspace(&self.id)?)
+    }
+
+    /// Has `handler` answer a call that uses the guest.
+    pub fn serve(&self, call: &mut Call, handler: fn(&Entered, &mut Call) -> Result<()>) -> Result<()> {
+        let entered = self.enter(&call.cancel)?;
+        handler(&entered, call).map_err(|error| self.explain(error))
     }
 
     /// Readies the guest for a call that `cancel` ends.

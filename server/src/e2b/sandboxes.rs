@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
-use microagent::{Cancel, Filter, Fork, Host, Progress, Resources, Spec, Start, State, Workspace};
+use microagent::{Cancel, Filter, Fork, Host, Progress, Spec, Start, State, Workspace};
 use parking_lot::Mutex;
 
 use super::error::{ApiError, Result};
-use super::sandbox::{NOTE, Record, Sandbox, Settings};
+use super::record::{NOTE, Record, Settings};
+use super::sandbox::Sandbox;
 use super::templates::Source;
-use super::{account, new_id, new_token};
+use super::{account, new_id};
 
 /// Marks the workspaces that this server makes: `sandbox`, or `template` for one that holds a snapshot.
 pub const LABEL: &str = "microagent.e2b";
@@ -83,7 +84,7 @@ impl Sandboxes {
         let workspace = self.host.clone().with_cancel(cancel.clone()).create(&spec)?;
         let ready = || {
             // Should this server die, the record lets the next one enforce the timeout.
-            let mut record = new_record(workspace.status()?.resources, settings);
+            let mut record = Record::new(workspace.status()?.resources, settings);
             workspace.write_note(NOTE, &record)?;
             boot(&workspace, source)?;
             record.ends_at = SystemTime::now() + record.settings.timeout;
@@ -109,7 +110,7 @@ impl Sandboxes {
         let forked = entered.workspace.fork((0..count).map(|_| new_id()), &Fork::default())?;
         let adopt = |child: &microagent::Status| {
             let workspace = self.host.clone().with_cancel(cancel.clone()).workspace(&child.name)?;
-            let record = new_record(child.resources, Settings { timeout, ..parent.record().settings });
+            let record = Record::new(child.resources, Settings { timeout, ..parent.record().settings });
             workspace.write_note(NOTE, &record)?;
             Ok((workspace, record))
         };
@@ -189,19 +190,4 @@ pub fn not_running_is_conflict(error: ApiError) -> ApiError {
         );
     }
     error
-}
-
-fn new_record(resources: Resources, settings: Settings) -> Record {
-    let now = SystemTime::now();
-    Record {
-        access_token: new_token(),
-        traffic_token: new_token(),
-        started_at: now,
-        ends_at: now + settings.timeout,
-        paused_at: None,
-        cpus: resources.cpus,
-        memory_mib: resources.memory_mib,
-        disk_mib: resources.disk_mib,
-        settings,
-    }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 use microagent::{Error, ErrorKind};
@@ -20,6 +20,15 @@ pub struct Auth {
     pub checks_host: bool,
 }
 
+/// A value that is not text counts as empty.
+pub fn header_text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name).map(|value| value.to_str().unwrap_or_default())
+}
+
+fn denied(message: &str, remedy: &str) -> Error {
+    Error::new(ErrorKind::PolicyDenied, message, remedy)
+}
+
 pub async fn guard(
     State(auth): State<Arc<Auth>>,
     request: Request,
@@ -32,9 +41,7 @@ pub async fn guard(
 impl Auth {
     fn check(&self, request: &Request) -> Result<(), ErrorResponse> {
         check_host_and_origin(request.headers(), self.checks_host)?;
-        let header = |name| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
-        let denied = |message, remedy| Error::new(ErrorKind::PolicyDenied, message, remedy);
-        let given = header(header::AUTHORIZATION).and_then(|value| value.split_once(' '));
+        let given = header_text(request.headers(), "Authorization").and_then(|value| value.split_once(' '));
         let is_valid_token = |(scheme, token): (&str, &str)| {
             scheme.eq_ignore_ascii_case("bearer")
                 && token.trim().as_bytes().ct_eq(self.token.as_bytes()).into()
@@ -51,17 +58,16 @@ impl Auth {
 }
 
 pub fn check_host_and_origin(headers: &HeaderMap, checks_host: bool) -> Result<(), Error> {
-    let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
-    let denied = |message, remedy| Error::new(ErrorKind::PolicyDenied, message, remedy);
-
-    let host = header(header::HOST).unwrap_or_default();
+    let host = header_text(headers, "Host").unwrap_or_default();
     let is_loopback =
         || host.parse::<Authority>().is_ok_and(|authority| loopback(authority.host()).is_some());
     if checks_host && !is_loopback() {
         return Err(denied("the Host header is not a loopback one", "Call it as localhost or 127.0.0.1."));
     }
 
-    if header(header::ORIGIN).is_some_and(|origin| !origin.eq_ignore_ascii_case(&format!("http://{host}"))) {
+    if header_text(headers, "Origin")
+        .is_some_and(|origin| !origin.eq_ignore_ascii_case(&format!("http://{host}")))
+    {
         return Err(denied("requests from web pages are refused", "Send no Origin header."));
     }
 

@@ -1,8 +1,6 @@
 //! Reading a request's body, within limits of time and size.
 
 use std::io;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::body::{Body, Bytes};
@@ -26,27 +24,19 @@ pub fn too_slow() -> ErrorResponse {
     )
 }
 
-/// A blocking reader of [`body_chunks`].
-pub fn body_reader(body: Body, limit: Duration, has_stalled: Arc<AtomicBool>) -> Box<dyn io::Read + Send> {
-    Box::new(SyncIoBridge::new(StreamReader::new(Box::pin(body_chunks(body, limit, has_stalled)))))
+pub fn blocking_reader(
+    chunks: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+) -> Box<dyn io::Read + Send> {
+    Box::new(SyncIoBridge::new(StreamReader::new(Box::pin(chunks))))
 }
 
-/// It fails, and sets `has_stalled`, if a chunk does not arrive within `limit`.
-pub fn body_chunks(
-    body: Body,
-    limit: Duration,
-    has_stalled: Arc<AtomicBool>,
-) -> impl Stream<Item = io::Result<Bytes>> + Send {
+/// It fails with `TimedOut` if a chunk does not arrive within `limit`.
+pub fn body_chunks(body: Body, limit: Duration) -> impl Stream<Item = io::Result<Bytes>> + Send {
     let chunks = body.into_data_stream().map_err(io::Error::other);
-    let chunks = stream::unfold((chunks, has_stalled), move |(mut chunks, has_stalled)| async move {
-        let chunk = match timeout(limit, chunks.next()).await {
-            Ok(chunk) => chunk?,
-            Err(_) => {
-                has_stalled.store(true, Ordering::SeqCst);
-                Err(io::ErrorKind::TimedOut.into())
-            }
-        };
-        Some((chunk, (chunks, has_stalled)))
+    let chunks = stream::unfold(chunks, move |mut chunks| async move {
+        let chunk =
+            timeout(limit, chunks.next()).await.unwrap_or(Some(Err(io::ErrorKind::TimedOut.into())))?;
+        Some((chunk, chunks))
     });
     chunks.fuse()
 }

@@ -10,14 +10,14 @@ use axum::http::header;
 use axum::http::request::Parts;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use microagent::frontend::{Field, Object, Shape, success};
 use microagent::{Error, Result};
 use serde_json::Value;
 use tokio::sync::mpsc;
 
 use super::READ_TIMEOUT;
-use super::body::{body_reader, read_json, too_slow};
+use super::body::{blocking_reader, body_chunks, read_json, too_slow};
 use super::error_response::ErrorResponse;
 use super::routes::Route;
 use crate::invalid;
@@ -42,7 +42,13 @@ pub async fn answer(
 
     let has_stalled = Arc::new(AtomicBool::new(false));
     let (given, upload) = match route.payload {
-        Payload::Upload => (Object::new(), Some(body_reader(body, READ_TIMEOUT, has_stalled.clone()))),
+        Payload::Upload => {
+            let has_stalled = has_stalled.clone();
+            let chunks = body_chunks(body, READ_TIMEOUT).inspect_err(move |error| {
+                has_stalled.fetch_or(error.kind() == io::ErrorKind::TimedOut, Ordering::SeqCst);
+            });
+            (Object::new(), Some(blocking_reader(chunks)))
+        }
         _ if route.takes_json() => (read_json(body).await?, None),
         _ => (Object::new(), None),
     };

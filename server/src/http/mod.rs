@@ -24,8 +24,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::auth::Auth;
-pub use self::auth::check_host_and_origin;
-pub use self::body::{body_chunks, body_reader};
+pub use self::auth::{check_host_and_origin, header_text};
+pub use self::body::{blocking_reader, body_chunks};
 pub use self::listener::Listener;
 pub use self::token::read_or_make_token;
 use super::service::Service;

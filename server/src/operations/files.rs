@@ -139,7 +139,9 @@ fn read(call: &mut Call, ReadRequest { range, encoding }: ReadRequest) -> Result
 
     let wants_whole = start == 0 && range.limit.is_none() && encoding.is_none();
     if wants_whole && size <= picture::MAX_LEN && picture::could_start_with(&bytes) {
-        workspace.read_file(&range.path, bytes.len() as u64..size, &mut bytes)?;
+        if (bytes.len() as u64) < size {
+            workspace.read_file(&range.path, bytes.len() as u64..size, &mut bytes)?;
+        }
         if let mime_type @ Some(_) = picture::media_type(&bytes) {
             let (content, encoding) = (Encoding::Base64.encode(&bytes), Encoding::Base64);
             return Ok(Content { content, encoding, size, truncated: false, next_offset: size, mime_type });

@@ -15,7 +15,7 @@ use crate::e2b::Server;
 use crate::e2b::call::{Call, parse};
 use crate::e2b::error::{ApiError, Result, refuse_unknown};
 use crate::e2b::network::Network;
-use crate::e2b::sandbox::Settings;
+use crate::e2b::record::Settings;
 use crate::idempotency::Attempt;
 
 const DEFAULT_TIMEOUT_SECONDS: u64 = 300;

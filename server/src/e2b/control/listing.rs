@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use super::{respond_with_page, time};
 use crate::e2b::call::Call;
 use crate::e2b::error::{ApiError, Result};
-use crate::e2b::sandbox::{Record, Sandbox};
+use crate::e2b::record::Record;
+use crate::e2b::sandbox::Sandbox;
 use crate::e2b::{ENVD_VERSION, Server};
 
 fn state(record: &Record) -> &'static str {

@@ -16,18 +16,13 @@ pub use self::transfers::answer_signed;
 pub use self::watchers::Watchers;
 use super::call::Call;
 use super::error::{ApiError, Result};
-use super::sandbox::{Entered, Sandbox};
+use super::sandbox::Entered;
 
 pub fn is_rpc(path: &str) -> bool {
     path.starts_with("/process.") || path.starts_with("/filesystem.")
 }
 
-pub fn answer(sandbox: &Sandbox, call: &mut Call) -> Result<()> {
-    let entered = sandbox.enter(&call.cancel)?;
-    dispatch(&entered, call).map_err(|error| sandbox.explain(error))
-}
-
-fn dispatch(entered: &Entered, call: &mut Call) -> Result<()> {
+pub fn answer(entered: &Entered, call: &mut Call) -> Result<()> {
     use connect::{server_stream, unary};
 
     let (method, path) = (call.head.method.clone(), call.head.uri.path().to_owned());

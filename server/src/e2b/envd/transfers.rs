@@ -50,7 +50,7 @@ pub fn answer_signed(server: &Server, call: &mut Call) -> Result<()> {
 
     // The signature covers one path and one user, and a header must not choose another.
     call.head.headers.remove("Authorization");
-    super::answer(&sandbox, call)
+    sandbox.serve(call, super::answer)
 }
 
 pub fn download(entered: &Entered, call: &mut Call) -> Result<()> {
@@ -103,7 +103,7 @@ pub fn upload(entered: &Entered, call: &mut Call) -> Result<()> {
             ));
         }
         Ok(boundary) => {
-            let chunks = body_chunks(std::mem::take(&mut call.body), UPLOAD_TIMEOUT, Default::default());
+            let chunks = body_chunks(std::mem::take(&mut call.body), UPLOAD_TIMEOUT);
             // The parser keeps all that it reads until it finds what it is looking for.
             let kept = AtomicUsize::new(0);
             let chunks = chunks.and_then(|chunk| {

@@ -14,7 +14,7 @@ use self::context::{Context, DEFAULT_ID, LANGUAGE};
 use super::call::Call;
 use super::error::{ApiError, Result};
 use super::new_id;
-use super::sandbox::{Entered, Sandbox};
+use super::sandbox::Entered;
 
 #[derive(Deserialize)]
 struct Cell {
@@ -30,12 +30,7 @@ struct NewContext {
     cwd: Option<String>,
 }
 
-pub fn answer(sandbox: &Sandbox, call: &mut Call) -> Result<()> {
-    let entered = sandbox.enter(&call.cancel)?;
-    dispatch(&entered, call).map_err(|error| sandbox.explain(error))
-}
-
-fn dispatch(entered: &Entered, call: &mut Call) -> Result<()> {
+pub fn answer(entered: &Entered, call: &mut Call) -> Result<()> {
     let (method, path) = (call.head.method.clone(), call.head.uri.path().to_owned());
     match (method.as_str(), &Vec::from_iter(path.split('/').skip(1))[..]) {
         ("POST", ["execute"]) => execute(entered, call),
