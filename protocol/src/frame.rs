@@ -138,6 +138,11 @@ impl<R: Read> Receiver<R> {
         self.source.get_ref()
     }
 
+    /// The same, to change its settings. Reading from it would lose frames.
+    pub fn source_mut(&mut self) -> &mut R {
+        self.source.get_mut()
+    }
+
     /// Whether part of the next frame has been read ahead, so that polling the source would miss it.
     pub fn has_read_ahead(&self) -> bool {
         !self.source.buffer().is_empty()

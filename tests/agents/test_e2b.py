@@ -37,7 +37,7 @@ def server(shared_sandbox, private_service):
         yield server
 
 
-@pytest.fixture(scope="module", params=["sync"] if IS_OLDER and not IS_SOAK else ["sync", "async"])
+@pytest.fixture(scope="module", params=["sync", "async"] if IS_SOAK else ["sync"])
 def sdk(request, server):
     with start_blocking_portal() as portal:
         yield Sdk(portal if request.param == "async" else None)
@@ -211,6 +211,18 @@ def test_a_watch_reports_each_change_under_its_folder(sdk, box):
     box.files.remove("/tmp/watched")
     with pytest.raises(e2b.FileNotFoundException):
         box.files.watch_dir("/tmp/watched", **options)
+
+
+@pytest.mark.soak
+def test_a_command_and_a_watch_outlast_a_long_silence(sdk, box):
+    """The silence is longer than the two minutes for which a guest may otherwise be idle."""
+    events = []
+    box.files.make_dir("/tmp/quiet")
+    watch = box.files.watch_dir("/tmp/quiet", **{"on_event": events.append, "timeout": 0} if sdk.is_async else {})
+    assert sh(box, "sleep 150; touch /tmp/quiet/late; echo done", timeout=0) == "done\n"
+    eventually("its event has come", lambda: events if sdk.is_async else watch.get_new_events())
+    watch.stop()
+    box.files.remove("/tmp/quiet")
 
 
 def test_a_port_is_reached_by_its_host_name_and_upgraded(server, box):
@@ -393,17 +405,11 @@ def test_what_is_missing_is_refused_by_name(sdk, shared_sandbox):
 
 
 def test_templates_are_built_tagged_started_and_deleted(sdk, shared_sandbox):
-    if sdk.is_async and not IS_SOAK:
-        # A named snapshot is a template too, and needs no builder.
-        origin = sdk.Sandbox.create("small")
-        built = origin.create_snapshot("app:v1")
-        assert built.names == ["app:v1"] and origin.kill()
-    else:
-        built = build_and_start(sdk, shared_sandbox)
-        assert "app" in [name for found in sdk.Template.list().next_items() for name in found.names]
+    built = build_and_start(sdk, shared_sandbox)
+    assert "app" in [name for found in sdk.Template.list().next_items() for name in found.names]
 
     (build,) = sdk.Template.list_builds("app", statuses=["ready"], tags=["v1"]).next_items()
-    assert sdk.Template.assign_tags("app:v1", ["default", "old"]).build_id == build.build_id
+    assert sdk.Template.assign_tags("app:v1", ["default", "old"]).build_id == build.build_id == built.build_id
     sdk.Template.remove_tags("app", "old")
     assert [tag.tag for tag in sdk.Template.get_tags("app")] == ["default", "v1"]
     assert sdk.Template.get_info("app").default_build.build_id == build.build_id

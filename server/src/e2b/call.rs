@@ -180,6 +180,10 @@ impl Output {
         self.0.blocking_send(Ok(bytes.into())).map_err(|_| ApiError::invalid("the caller has gone"))
     }
 
+    pub fn has_lost_its_caller(&self) -> bool {
+        self.0.is_closed()
+    }
+
     /// Breaks the connection, so that the caller cannot mistake a part for the whole.
     pub fn abort(self) {
         let _ = self.0.blocking_send(Err(io::ErrorKind::ConnectionAborted.into()));

@@ -13,7 +13,7 @@ use super::call::{Call, parse};
 use super::control::Samples;
 use super::envd::Watchers;
 use super::error::{ApiError, Result};
-use super::interpreter::ContextLocks;
+use super::interpreter::Contexts;
 use super::record::{NOTE, Record};
 
 /// How long a call waits for another's change of state.
@@ -45,7 +45,7 @@ pub struct Sandbox {
     /// After a failure to enforce its deadline, the time of the next try.
     pub next_try: Mutex<Option<Instant>>,
     pub watchers: Watchers,
-    pub contexts: ContextLocks,
+    pub contexts: Contexts,
     pub samples: Samples,
 }
 
@@ -90,7 +90,7 @@ impl Sandbox {
             calls_begun: AtomicU64::default(),
             next_try: Mutex::default(),
             watchers: Watchers::default(),
-            contexts: ContextLocks::default(),
+            contexts: Contexts::default(),
             samples: Samples::default(),
         }
     }

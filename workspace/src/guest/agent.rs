@@ -24,19 +24,29 @@ pub struct Agent<'a>(pub &'a dyn Guest);
 /// The connection of a request that can be cancelled.
 pub struct Exchange {
     pub frames: Receiver<TimedReader>,
+    cancel: Cancel,
     /// A cancellation cuts this, for as long as it is held.
-    _watched: Option<Arc<UnixStream>>,
+    _watched: Arc<UnixStream>,
+}
+
+impl Exchange {
+    /// The next of a series of answers that may last for ever. Each gets the whole timeout, however short it is.
+    pub fn next_answer<T: DeserializeOwned>(&mut self, agent: &Agent) -> Result<T> {
+        self.frames.source_mut().renew();
+        let answer = self.frames.message::<Answer<T>>();
+        self.cancel.check()?;
+        answer.map_err(|error| agent.connection_error(&error))?.map_err(guest_error)
+    }
 }
 
 impl Agent<'_> {
     /// As [`begin`](Self::begin), with the usual timeout, for a request that `cancel` ends.
     pub fn exchange(&self, request: &AgentRequest, cancel: Option<&Cancel>) -> Result<Exchange> {
         let frames = self.begin(request, AGENT_TIMEOUT)?;
-        let watch = |cancel: &Cancel| {
-            let watched = Arc::new(frames.source().stream.try_clone().cannot("connect to the guest")?);
-            cancel.watch(&watched).map(|()| watched)
-        };
-        Ok(Exchange { _watched: cancel.map(watch).transpose()?, frames })
+        let cancel = cancel.cloned().unwrap_or_default();
+        let watched = Arc::new(frames.source().stream.try_clone().cannot("connect to the guest")?);
+        cancel.watch(&watched)?;
+        Ok(Exchange { frames, cancel, _watched: watched })
     }
 
     /// Writes up to `limit` bytes of data to `sink`, and returns the length that init gives after them.

@@ -121,7 +121,7 @@ impl Iterator for FollowedJob {
 
     fn next(&mut self) -> Option<Self::Item> {
         let mut exchange = self.exchange.take()?;
-        let log = Agent(&*self.guest).answer::<Option<Log>>(&mut exchange.frames).transpose()?;
+        let log = exchange.next_answer::<Option<Log>>(&Agent(&*self.guest)).transpose()?;
         let output = log.and_then(|log| JobOutput::of(log, self.offset, MAX_LOG, &*self.guest));
         if let Ok(output) = &output {
             (self.exchange, self.offset) = (Some(exchange), output.next_offset);

@@ -26,6 +26,11 @@ impl TimedReader {
     pub fn with_idle_timeout(stream: UnixStream, timeout: Duration) -> Self {
         Self { stream, remaining: Some(timeout), refill_limit: Some(timeout) }
     }
+
+    /// Fills the budget of an idle timeout again.
+    pub fn renew(&mut self) {
+        self.remaining = self.refill_limit.or(self.remaining);
+    }
 }
 
 impl Read for TimedReader {
@@ -68,5 +73,18 @@ mod tests {
             let read = limit(ours, Duration::from_millis(100)).read_exact(&mut [0; 1000]);
             assert_eq!(read.unwrap_err().kind(), io::ErrorKind::WouldBlock);
         }
+    }
+
+    #[test]
+    fn a_spent_budget_can_be_renewed() {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        let mut reader = TimedReader::with_idle_timeout(ours, Duration::from_millis(20));
+        while reader.remaining != Some(Duration::ZERO) {
+            reader.read_exact(&mut [0]).unwrap_err();
+        }
+        theirs.write_all(b".").unwrap();
+        reader.read_exact(&mut [0]).unwrap_err();
+        reader.renew();
+        reader.read_exact(&mut [0]).unwrap();
     }
 }

@@ -250,10 +250,10 @@ impl FolderWatch {
     /// The oldest events that have not been read, up to 200. If there are none, this waits for some, until `timeout`
     /// or a minute has passed.
     pub fn read(&mut self, timeout: Duration) -> Result<Vec<FileEvent>> {
-        let (agent, frames) = (Agent(&*self.guest), &mut self.exchange.frames);
-        frame::send(&frames.source().stream, &timeout.min(AGENT_TIMEOUT / 2))
+        let agent = Agent(&*self.guest);
+        frame::send(&self.exchange.frames.source().stream, &timeout.min(AGENT_TIMEOUT / 2))
             .map_err(|error| agent.connection_error(&error))?;
-        let events: Vec<protocol::user_files::FileEvent> = agent.answer(frames)?;
+        let events: Vec<protocol::user_files::FileEvent> = self.exchange.next_answer(&agent)?;
         let convert = |event: protocol::user_files::FileEvent| FileEvent {
             name: text(&event.name),
             kind: event.kind,

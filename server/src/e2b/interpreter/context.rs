@@ -1,10 +1,10 @@
 //! One context of the interpreter: its kernel, and the cells that are sent to that.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use microagent::{Exec, FollowedJob, Job, Signal, Stream};
+use microagent::{Cancel, Exec, FollowedJob, Job, Signal, Stream};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -31,9 +31,14 @@ const MAX_STDERR_LEN: usize = 2000;
 /// How often a cell that waits for its turn checks whether its caller has gone.
 const TURN_INTERVAL: Duration = Duration::from_millis(200);
 
-/// A lock for each context that is in use, so that its cells run one at a time.
+/// What the server keeps of one sandbox's contexts, by their IDs.
 #[derive(Default)]
-pub struct ContextLocks(Mutex<HashMap<String, Weak<Mutex<()>>>>);
+pub struct Contexts {
+    /// A lock for each that is in use, so that its cells run one at a time.
+    locks: Mutex<HashMap<String, Weak<Mutex<()>>>>,
+    /// Those whose cell lost its caller as the sandbox was paused, and has yet to be interrupted.
+    abandoned: Mutex<HashSet<String>>,
+}
 
 /// It is its job's note. Saved memory holds that, so this is a stored format.
 #[derive(Serialize, Deserialize)]
@@ -60,9 +65,9 @@ struct Messages {
     stderr: Vec<u8>,
 }
 
-impl ContextLocks {
-    fn of(&self, id: &str) -> Arc<Mutex<()>> {
-        let mut locks = self.0.lock();
+impl Contexts {
+    fn lock_of(&self, id: &str) -> Arc<Mutex<()>> {
+        let mut locks = self.locks.lock();
         locks.retain(|_, lock| lock.strong_count() > 0);
         let lock = locks.get(id).and_then(Weak::upgrade).unwrap_or_default();
         locks.insert(id.into(), Arc::downgrade(&lock));
@@ -130,7 +135,8 @@ impl Context {
         code: &str,
         variables: &BTreeMap<String, String>,
     ) -> Result<()> {
-        let lock = entered.sandbox.contexts.of(&self.id);
+        let contexts = &entered.sandbox.contexts;
+        let lock = contexts.lock_of(&self.id);
         let _turn = loop {
             match lock.try_lock_for(TURN_INTERVAL) {
                 Some(turn) => break turn,
@@ -141,6 +147,9 @@ impl Context {
             }
         };
         let job = self.job(entered)?.map_or_else(|| self.start(entered), Ok)?;
+        if contexts.abandoned.lock().remove(&self.id) {
+            job.signal(Signal::Interrupt)?;
+        }
 
         // Init answers once it holds the job's output for us, so nothing that the cell prints is missed.
         let mut followed = job.follow(u64::MAX)?;
@@ -155,12 +164,21 @@ impl Context {
             relay(Messages::new(followed), &cell, &output).inspect_err(|_| call.cancel.cancel())
         });
         let Err(error) = relayed else { return Ok(()) };
-        if !entered.sandbox.is_running() {
-            output.abort();
-            return Ok(());
+        let interrupt = || -> Result<_> {
+            Ok(entered
+                .sandbox
+                .enter(&Cancel::default())?
+                .workspace
+                .job(&job.id())?
+                .signal(Signal::Interrupt)?)
+        };
+        if entered.sandbox.is_running() && interrupt().is_ok() {
+            return send_error(&output, "InterpreterError", &error.message, "");
         }
-        let _ = send_error(&output, "InterpreterError", &error.message, "");
-        entered.sandbox.enter(&Default::default())?.workspace.job(&job.id())?.signal(Signal::Interrupt)?;
+        if output.has_lost_its_caller() {
+            contexts.abandoned.lock().insert(self.id.clone());
+        }
+        output.abort();
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::json;
 
-pub use self::context::ContextLocks;
+pub use self::context::Contexts;
 use self::context::{Context, DEFAULT_ID, LANGUAGE};
 use super::call::Call;
 use super::error::{ApiError, Result};
