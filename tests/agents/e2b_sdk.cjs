@@ -18,7 +18,7 @@ const uncalled = new Set();
 const declarations = fs.readFileSync(`${clients}/node_modules/e2b/dist/index.d.ts`, "utf8");
 
 function observe(name, holder, isStatic = false) {
-  const body = declarations.split(new RegExp(`^declare class ${name} `, "m"))[1].split(/^}/m)[0];
+  const body = declarations.split(new RegExp(`^declare class ${name}\\b`, "m"))[1].split(/^}/m)[0];
   for (const [, prefix, method] of body.matchAll(/^ {2}(static )?(\w+)[(<]/gm)) {
     const original = holder[method];
     if (Boolean(prefix) !== isStatic || method === "constructor" || original.isObserved) continue;
@@ -67,6 +67,22 @@ test("commands run, fail, take input and are killed", async () => {
   await again.closeStdin();
   assert.equal((await again.wait()).stdout, "typed");
   assert((await (await start("cat")).kill()) && !(await box.commands.kill(first.pid)));
+});
+
+// Only the releases for Node.js 22 have these calls.
+(declarations.includes("class CommandInputHandle") ? test : () => {})("input is streamed to a command and to a terminal", async () => {
+  let shown = "";
+  const command = await box.commands.run("head -n 2", { background: true, stdin: true, ...patient });
+  const terminal = await box.pty.create({ cols: 80, rows: 24, onData: (data) => (shown += Buffer.from(data)), ...patient });
+  for (const [part, { pid }] of [[box.commands, command], [box.pty, terminal]]) {
+    const input = observed("CommandInputHandle", part.streamInput(pid, patient));
+    await input.send("echo $((40 + 2))\n");
+    await input.send(bytes("exit\n"));
+    await input.close();
+  }
+  assert.equal((await command.wait()).stdout, "echo $((40 + 2))\nexit\n");
+  await terminal.wait();
+  assert.match(shown, /42/);
 });
 
 test("a terminal is typed in, resized, rejoined and killed", async () => {

@@ -104,7 +104,7 @@ def test_an_evaluation_runs_its_samples_at_once_from_a_compose_file(shared_sandb
         working_dir: /work
         network_mode: none
         cpus: 0.5
-        mem_limit: 0.25gb
+        mem_limit: 0.1875gb
     """
     before = shared_sandbox.names()
     config = shared_sandbox.write("task/compose.yaml", compose.replace("\n", "\r\n"))
