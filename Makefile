@@ -67,11 +67,13 @@ install:
 	packaging/install $(dir $(DIST)) $(DESTDIR)$(PREFIX)
 
 # Everything on the emulated back end, and beside that part of the guest suite on KVM.
+# The longest parts start first; with a prerequisite left to make, test-agents would start last.
 # Docker and Ray give up starting on a busy machine, so their tests have this one to themselves.
 test: fixtures container-fixtures $(PYTHON).ready
 	$(TEST) --no-run
 	$(TEST) --no-run --test containers
-	$(MAKE) --jobs 2 --output-sync test-emulated test-kvm test-agents test-qemu10 test-kvm-smp PYTEST_FLAGS='-m "not ray"'
+	$(MAKE) --jobs 2 --output-sync --old-file=test-packages test-emulated test-kvm test-agents test-qemu10 test-kvm-smp \
+		PYTEST_FLAGS='-m "not ray"'
 	$(MAKE) test-containers
 	$(MAKE) test-agents PYTEST_FLAGS='-m ray'
 
