@@ -404,12 +404,22 @@ def test_what_is_missing_is_refused_by_name(sdk, shared_sandbox):
     assert shared_sandbox.names() == before
 
 
+def test_a_named_snapshot_is_a_template_too(sdk, shared_sandbox):
+    origin = sdk.Sandbox.create("small")
+    assert origin.create_snapshot("app:v1").names == ["app:v1"] and origin.kill()
+    tag_and_delete(sdk, shared_sandbox)
+
+
 def test_templates_are_built_tagged_started_and_deleted(sdk, shared_sandbox):
     built = build_and_start(sdk, shared_sandbox)
     assert "app" in [name for found in sdk.Template.list().next_items() for name in found.names]
+    assert tag_and_delete(sdk, shared_sandbox) == built.build_id
 
+
+def tag_and_delete(sdk, sandbox):
+    """Returns the ID of the one build of `app`."""
     (build,) = sdk.Template.list_builds("app", statuses=["ready"], tags=["v1"]).next_items()
-    assert sdk.Template.assign_tags("app:v1", ["default", "old"]).build_id == build.build_id == built.build_id
+    assert sdk.Template.assign_tags("app:v1", ["default", "old"]).build_id == build.build_id
     sdk.Template.remove_tags("app", "old")
     assert [tag.tag for tag in sdk.Template.get_tags("app")] == ["default", "v1"]
     assert sdk.Template.get_info("app").default_build.build_id == build.build_id
@@ -418,7 +428,8 @@ def test_templates_are_built_tagged_started_and_deleted(sdk, shared_sandbox):
         sdk.Template.get_info("app")
     with pytest.raises(e2b.TemplateException, match="operator"):
         sdk.Template.delete("base")
-    assert not shared_sandbox.microagent("list", "--filter", "label=microagent.e2b=template")["workspaces"]
+    assert not sandbox.microagent("list", "--filter", "label=microagent.e2b=template")["workspaces"]
+    return build.build_id
 
 
 def build_and_start(sdk, sandbox):
