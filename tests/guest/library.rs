@@ -1,6 +1,7 @@
 //! The library, without the command line.
 
 use std::io::Write;
+use std::time::Duration;
 
 use microagent::{Bounds, Cancel, ErrorKind, Exec, ExitStatus, Host, Profile, Spec, Start};
 use microagent_tests::{Sandbox, program};
@@ -62,8 +63,14 @@ fn a_bounded_host_streams_files_running_or_not_and_its_commands_can_be_cancelled
     let cancellable = host.clone().with_cancel(cancel.clone()).workspace("w").unwrap();
     let mut sleeper = cancellable.spawn(&Exec::new(["sh", "-c", "echo; exec sleep 1000"])).unwrap();
     sleeper.read().unwrap();
+    let files = cancellable.user_files().unwrap();
+    let mut watch = files.watch("/new", false).unwrap();
     cancel.cancel();
-    assert_eq!(sleeper.collect().unwrap_err().kind(), ErrorKind::Transient);
+    let errors = [sleeper.collect().err(), watch.read(Duration::MAX).err(), files.describe("/new").err()];
+    for error in errors.map(Option::unwrap) {
+        assert_eq!(error.kind(), ErrorKind::Transient);
+        assert!(error.to_string().contains("it was cancelled"), "{error}");
+    }
     let has_ended = Exec::new(["sh", "-c", "while pidof sleep; do sleep 0.1; done"]);
     assert_eq!(workspace.exec(&has_ended).unwrap().exit.status, ExitStatus::Exited(0));
 }

@@ -54,17 +54,16 @@ impl Workspace {
         let (control, command) =
             self.prepare_command(exec, |_| exec.argv.iter().map(Text::from).collect())?;
         FollowedJob::begin(
-            control,
+            self.context.cancellable(control),
             &AgentRequest::StartJob(command, note.into()),
             0,
-            self.context.cancel.as_ref(),
         )
     }
 
     fn spawn_argv(&self, exec: &Exec, argv: impl FnOnce(&Definition) -> Vec<Text>) -> Result<Process> {
         let (control, command) = self.prepare_command(exec, argv)?;
         let denials = DenialWatch(control.folder.decisions().bookmark());
-        let mut process = Process::start(control, &command, exec, self.context.cancel.as_ref())?;
+        let mut process = Process::start(self.context.cancellable(control), &command, exec)?;
         process.denials = Some(denials);
         Ok(process)
     }

@@ -75,8 +75,7 @@ impl Workspace {
         let definition = control.folder.definition()?;
         Ok(UserFiles {
             max_len: self.context.copy_limit(&control.folder, &definition),
-            guest: control,
-            cancel: self.context.cancel.clone(),
+            guest: self.context.cancellable(control),
             user: definition.user,
             is_privileged: false,
             workdir: definition.workdir.into(),

@@ -13,6 +13,6 @@ impl Workspace {
 
     /// A handle on the job with this [ID](crate::Exit::job). If there is none, its methods fail with `NotFound`.
     pub fn job(&self, id: &str) -> Result<Job> {
-        Job::new(self.running_guest("use a job of")?, id, self.context.cancel.clone())
+        Job::new(self.context.cancellable(self.running_guest("use a job of")?), id)
     }
 }

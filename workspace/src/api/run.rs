@@ -151,7 +151,7 @@ impl Host {
         }
         clock.lap("processes", &times.phases());
 
-        let mut process = Process::start(vm.clone(), &command, exec, self.context.cancel.as_ref())?;
+        let mut process = Process::start(self.context.cancellable(vm.clone()), &command, exec)?;
         process.transcript = retention.is_some().then(|| Transcript::new(&folder, identity));
         Ok(Run {
             process,

@@ -96,7 +96,7 @@ fn start<'a>(
     let argv: Vec<Text> = argv.into_iter().map(Into::into).collect();
     let exec = &exec.clone().env("PATH", CLIENT_PATH);
     let command = vm.definition.command(vm.folder.name(), &argv, exec, &*context.progress)?;
-    Process::start(vm.guest.clone(), &command, exec, context.cancel.as_ref())
+    Process::start(context.cancellable(vm.guest.clone()), &command, exec)
 }
 
 fn client_argv(plan: &BuildPlan, inputs: &Inputs) -> Vec<String> {

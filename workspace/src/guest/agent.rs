@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::time::Duration;
 
 use protocol::Feature;
@@ -10,7 +9,6 @@ use protocol::agent::{AgentRequest, Answer, Cause, Failure};
 use protocol::frame::{self, Frame, Receiver};
 use serde::de::DeserializeOwned;
 
-use super::cancel::Cancel;
 use super::init_client::Guest;
 use super::timed_reader::TimedReader;
 use crate::error::Cannot;
@@ -21,34 +19,7 @@ pub const AGENT_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Agent<'a>(pub &'a dyn Guest);
 
-/// The connection of a request that can be cancelled.
-pub struct Exchange {
-    pub frames: Receiver<TimedReader>,
-    cancel: Cancel,
-    /// A cancellation cuts this, for as long as it is held.
-    _watched: Arc<UnixStream>,
-}
-
-impl Exchange {
-    /// The next of a series of answers that may last for ever. Each gets the whole timeout, however short it is.
-    pub fn next_answer<T: DeserializeOwned>(&mut self, agent: &Agent) -> Result<T> {
-        self.frames.source_mut().renew();
-        let answer = self.frames.message::<Answer<T>>();
-        self.cancel.check()?;
-        answer.map_err(|error| agent.connection_error(&error))?.map_err(guest_error)
-    }
-}
-
 impl Agent<'_> {
-    /// As [`begin`](Self::begin), with the usual timeout, for a request that `cancel` ends.
-    pub fn exchange(&self, request: &AgentRequest, cancel: Option<&Cancel>) -> Result<Exchange> {
-        let frames = self.begin(request, AGENT_TIMEOUT)?;
-        let cancel = cancel.cloned().unwrap_or_default();
-        let watched = Arc::new(frames.source().stream.try_clone().cannot("connect to the guest")?);
-        cancel.watch(&watched)?;
-        Ok(Exchange { frames, cancel, _watched: watched })
-    }
-
     /// Writes up to `limit` bytes of data to `sink`, and returns the length that init gives after them.
     pub fn receive_file(
         &self,
@@ -75,12 +46,28 @@ impl Agent<'_> {
 
     /// Starts a request that streams data. `timeout` limits how long the guest may be idle.
     pub fn begin(&self, request: &AgentRequest, timeout: Duration) -> Result<Receiver<TimedReader>> {
-        Ok(Receiver::new(TimedReader::with_idle_timeout(self.send(request)?, timeout)))
+        self.receiver(TimedReader::with_idle_timeout(self.send(request)?, timeout))
     }
 
     /// Runs a request that has one answer.
     pub fn ask<T: DeserializeOwned>(&self, request: &AgentRequest, timeout: Duration) -> Result<T> {
-        self.answer(&mut Receiver::new(TimedReader::with_total_timeout(self.send(request)?, Some(timeout))))
+        self.try_ask(request, timeout)?.map_err(guest_error)
+    }
+
+    /// As [`ask`](Self::ask), for a caller that explains init's failures itself.
+    pub fn try_ask<T: DeserializeOwned>(
+        &self,
+        request: &AgentRequest,
+        timeout: Duration,
+    ) -> Result<Answer<T>> {
+        let mut frames =
+            self.receiver(TimedReader::with_total_timeout(self.send(request)?, Some(timeout)))?;
+        frames.message().map_err(|error| self.connection_error(&error))
+    }
+
+    fn receiver(&self, reader: TimedReader) -> Result<Receiver<TimedReader>> {
+        self.0.watch(&reader.stream)?;
+        Ok(Receiver::new(reader))
     }
 
     /// Starts a request, and returns its connection, which has no limit on reads.
@@ -112,6 +99,12 @@ impl Agent<'_> {
     pub fn answer<T: DeserializeOwned>(&self, frames: &mut Receiver<TimedReader>) -> Result<T> {
         let answer = frames.message::<Answer<T>>().map_err(|error| self.connection_error(&error))?;
         answer.map_err(guest_error)
+    }
+
+    /// The next of a series of answers that may last for ever. Each gets the whole timeout, however short it is.
+    pub fn next_answer<T: DeserializeOwned>(&self, frames: &mut Receiver<TimedReader>) -> Result<T> {
+        frames.source_mut().renew();
+        self.answer(frames)
     }
 
     /// Converts an I/O error on an agent connection.

@@ -1,10 +1,13 @@
 //! Cancels work from another thread.
 
+use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use protocol::Features;
 
+use super::init_client::Guest;
 use crate::{Error, ErrorKind, Result};
 
 /// Ends the commands, setup lines and runs of a host that [has it](crate::Host::with_cancel), as if their handles
@@ -49,5 +52,30 @@ impl Cancel {
         state.connections.push(Arc::downgrade(connection));
         drop(state);
         self.check()
+    }
+}
+
+/// A guest whose commands and agent requests end with a cancellation, and then give that as the cause.
+pub struct CancellableGuest {
+    pub guest: Arc<dyn Guest>,
+    pub cancel: Cancel,
+}
+
+impl Guest for CancellableGuest {
+    fn open(&self, port: u32) -> Result<UnixStream> {
+        self.cancel.check()?;
+        self.guest.open(port)
+    }
+
+    fn explain(&self, error: &io::Error) -> Error {
+        self.cancel.check().err().unwrap_or_else(|| self.guest.explain(error))
+    }
+
+    fn features(&self) -> Result<Features> {
+        self.guest.features()
+    }
+
+    fn watch(&self, connection: &Arc<UnixStream>) -> Result<()> {
+        self.cancel.watch(connection)
     }
 }

@@ -125,8 +125,8 @@ pub struct Ending {
 }
 
 impl Connection {
-    pub fn start(stream: UnixStream, command: &Command) -> io::Result<Self> {
-        frame::send(&stream, command)?;
+    pub fn start(stream: Arc<UnixStream>, command: &Command) -> io::Result<Self> {
+        frame::send(&*stream, command)?;
         let sender = Mutex::new(stream.try_clone()?);
         let shared =
             Shared { sender, window: Mutex::new(Some(STDIN_WINDOW)), window_changed: Condvar::new() };

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use base::{Digest, debug_log};
@@ -35,6 +36,11 @@ pub trait Guest: Send + Sync {
 
     /// What its init can do.
     fn features(&self) -> Result<Features>;
+
+    /// Has a cancellation cut `connection`, if the caller can cancel.
+    fn watch(&self, _connection: &Arc<UnixStream>) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// The hash of the init that this program boots.

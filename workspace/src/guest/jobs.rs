@@ -5,15 +5,14 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use base::text::{printable, timestamp};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use protocol::agent::{AgentRequest, Answer, Cause};
+use protocol::agent::{AgentRequest, Cause};
 use protocol::frame::{self, CHUNK, Receiver};
 use protocol::job::{JobId, JobInfo, JobRequest, Log, MAX_LOG};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::agent::{AGENT_TIMEOUT, Agent, Exchange};
-use super::cancel::Cancel;
+use super::agent::{AGENT_TIMEOUT, Agent};
 use super::exit::ExitStatus;
 use super::init_client::Guest;
 use super::timed_reader::TimedReader;
@@ -35,7 +34,6 @@ pub(super) const LAST_TIME: Duration = Duration::from_secs(253_402_300_799);
 pub struct Job {
     guest: Arc<dyn Guest>,
     id: JobId,
-    cancel: Option<Cancel>,
 }
 
 /// What a guest says of a job.
@@ -101,18 +99,13 @@ pub struct JobDocument {
 /// an empty one after each 20 s of silence. Dropping this leaves the job running.
 pub struct FollowedJob {
     guest: Arc<dyn Guest>,
-    exchange: Option<Exchange>,
+    frames: Option<Receiver<TimedReader>>,
     offset: u64,
 }
 
 impl FollowedJob {
-    pub(crate) fn begin(
-        guest: Arc<dyn Guest>,
-        request: &AgentRequest,
-        offset: u64,
-        cancel: Option<&Cancel>,
-    ) -> Result<Self> {
-        Ok(Self { exchange: Some(Agent(&*guest).exchange(request, cancel)?), guest, offset })
+    pub(crate) fn begin(guest: Arc<dyn Guest>, request: &AgentRequest, offset: u64) -> Result<Self> {
+        Ok(Self { frames: Some(Agent(&*guest).begin(request, AGENT_TIMEOUT)?), guest, offset })
     }
 }
 
@@ -120,11 +113,11 @@ impl Iterator for FollowedJob {
     type Item = Result<JobOutput>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let mut exchange = self.exchange.take()?;
-        let log = exchange.next_answer::<Option<Log>>(&Agent(&*self.guest)).transpose()?;
+        let mut frames = self.frames.take()?;
+        let log = Agent(&*self.guest).next_answer::<Option<Log>>(&mut frames).transpose()?;
         let output = log.and_then(|log| JobOutput::of(log, self.offset, MAX_LOG, &*self.guest));
         if let Ok(output) = &output {
-            (self.exchange, self.offset) = (Some(exchange), output.next_offset);
+            (self.frames, self.offset) = (Some(frames), output.next_offset);
         }
         Some(output)
     }
@@ -213,8 +206,8 @@ impl Agent<'_> {
 }
 
 impl Job {
-    pub(crate) fn new(guest: Arc<dyn Guest>, id: &str, cancel: Option<Cancel>) -> Result<Self> {
-        Ok(Self { guest, id: JobId::from_str_radix(id.trim(), 16).map_err(|_| no_such_job(id))?, cancel })
+    pub(crate) fn new(guest: Arc<dyn Guest>, id: &str) -> Result<Self> {
+        Ok(Self { guest, id: JobId::from_str_radix(id.trim(), 16).map_err(|_| no_such_job(id))? })
     }
 
     /// The job's ID.
@@ -252,7 +245,7 @@ impl Job {
     /// Follows its output from `offset` on. An offset past the end stands for the end.
     pub fn follow(&self, offset: u64) -> Result<FollowedJob> {
         let request = AgentRequest::Job(self.id, JobRequest::Follow(offset));
-        FollowedJob::begin(self.guest.clone(), &request, offset, self.cancel.as_ref())
+        FollowedJob::begin(self.guest.clone(), &request, offset)
     }
 
     /// The note that it was [started](crate::Workspace::spawn_job) with, until it ends.
@@ -287,16 +280,8 @@ impl Job {
     }
 
     fn ask<T: DeserializeOwned>(&self, request: JobRequest) -> Result<T> {
-        let agent = Agent(&*self.guest);
-        let socket = agent.send(&AgentRequest::Job(self.id, request))?;
-        let cancel = self.cancel.clone().unwrap_or_default();
-        let watched = Arc::new(socket.try_clone().map_err(|error| agent.connection_error(&error))?);
-        cancel.watch(&watched)?;
-
-        let answer = Receiver::new(TimedReader::with_total_timeout(socket, Some(AGENT_TIMEOUT)))
-            .message::<Answer<T>>();
-        cancel.check()?;
-        answer.map_err(|error| agent.connection_error(&error))?.map_err(|failure| match failure.cause {
+        let answer = Agent(&*self.guest).try_ask(&AgentRequest::Job(self.id, request), AGENT_TIMEOUT)?;
+        answer.map_err(|failure| match failure.cause {
             Cause::NotFound => no_such_job(&self.id()),
             _ => {
                 let remedy = "A job takes input only while it runs, if it was started with -i. Only -t gives it a terminal.";

@@ -19,7 +19,7 @@ mod user_files;
 
 pub use self::agent::{AGENT_TIMEOUT, Agent, guest_error};
 pub use self::artifacts::Collected;
-pub use self::cancel::Cancel;
+pub use self::cancel::{Cancel, CancellableGuest};
 pub use self::connection::{Controller, Stdin};
 pub use self::copy::Copied;
 pub use self::exit::{Exit, ExitStatus};

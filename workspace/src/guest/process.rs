@@ -1,20 +1,17 @@
 //! A command that is running.
 
 use std::io;
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use protocol::exec::Command;
 
-use super::cancel::Cancel;
 use super::connection::{Connection, Controller, Ending, Stdin, Step};
 use super::init_client::Guest;
 use super::output::{Captured, ExecOutput};
 use super::transcript::Transcript;
 use super::{Exit, ExitStatus};
 use crate::config::{Exec, Stream};
-use crate::error::Cannot;
 use crate::state::{DenialWatch, FullDisk};
 use crate::{Error, Result};
 
@@ -26,34 +23,21 @@ pub struct Process {
     started_at: SystemTime,
     limits: [usize; 2],
     ended: Option<io::Result<Ending>>,
-    cancel: Option<(Cancel, Arc<UnixStream>)>,
     pub(crate) transcript: Option<Transcript>,
     pub(crate) denials: Option<DenialWatch>,
 }
 
 impl Process {
-    pub(crate) fn start(
-        guest: Arc<dyn Guest>,
-        command: &Command,
-        exec: &Exec,
-        cancel: Option<&Cancel>,
-    ) -> Result<Self> {
+    pub(crate) fn start(guest: Arc<dyn Guest>, command: &Command, exec: &Exec) -> Result<Self> {
         // Arguments and variables can hold secrets, so they are only counted.
         log::debug!(
             "starting a command of {} words, with {} variables",
             command.argv.len(),
             command.env.len()
         );
-        let stream = guest.open(protocol::EXEC_PORT)?;
+        let stream = Arc::new(guest.open(protocol::EXEC_PORT)?);
+        guest.watch(&stream)?;
         let started_at = SystemTime::now();
-        let cancel = match cancel {
-            Some(cancel) => {
-                let watched = Arc::new(stream.try_clone().cannot("connect to the guest")?);
-                cancel.watch(&watched)?;
-                Some((cancel.clone(), watched))
-            }
-            None => None,
-        };
 
         let connection = Connection::start(stream, command).map_err(|error| match error.kind() {
             io::ErrorKind::InvalidData => {
@@ -67,7 +51,6 @@ impl Process {
             started_at,
             limits: exec.limits(),
             ended: None,
-            cancel,
             transcript: None,
             denials: None,
         })
@@ -141,7 +124,7 @@ impl Process {
 
         let exit = match ended {
             Ok(ending) => self.build_exit(ending, completed_at),
-            Err(error) => Err(self.connection_error(&error)),
+            Err(error) => Err(self.guest.explain(&error)),
         };
         let stored = match self.transcript.take() {
             Some(transcript) => transcript.store_result(&exit),
@@ -162,15 +145,5 @@ impl Process {
         let denials = self.denials.take().map(DenialWatch::finish).unwrap_or_default();
         let job = job.map(super::jobs::format_id);
         Ok(Exit { status, job, oom_killed, full_disk, denials, started_at: self.started_at, completed_at })
-    }
-
-    /// Explains a failed connection: either the command was cancelled, or the guest gives the reason.
-    fn connection_error(&self, error: &io::Error) -> Error {
-        if let Some((cancel, _)) = &self.cancel
-            && let Err(cancelled) = cancel.check()
-        {
-            return cancelled;
-        }
-        self.guest.explain(error)
     }
 }

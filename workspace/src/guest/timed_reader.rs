@@ -2,6 +2,7 @@
 
 use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// What each byte adds to the budget, so that a stream of at least about 1 KiB/s never times out.
@@ -10,7 +11,7 @@ const TIME_PER_BYTE: Duration = Duration::from_millis(1);
 /// Reads fail with `WouldBlock` once the budget is spent. Only time spent waiting for the guest counts, so a
 /// slow caller causes no timeout. A guest cannot avoid one by sending a byte now and then.
 pub struct TimedReader {
-    pub stream: UnixStream,
+    pub stream: Arc<UnixStream>,
     remaining: Option<Duration>,
     /// The most that arriving bytes can refill the budget to. With `None`, it is never refilled.
     refill_limit: Option<Duration>,
@@ -18,13 +19,13 @@ pub struct TimedReader {
 
 impl TimedReader {
     /// Waits for at most `timeout` over all reads, or forever if it is `None`.
-    pub fn with_total_timeout(stream: UnixStream, timeout: Option<Duration>) -> Self {
-        Self { stream, remaining: timeout, refill_limit: None }
+    pub fn with_total_timeout(stream: impl Into<Arc<UnixStream>>, timeout: Option<Duration>) -> Self {
+        Self { stream: stream.into(), remaining: timeout, refill_limit: None }
     }
 
     /// Starts with a budget of `timeout`, which arriving data refills.
     pub fn with_idle_timeout(stream: UnixStream, timeout: Duration) -> Self {
-        Self { stream, remaining: Some(timeout), refill_limit: Some(timeout) }
+        Self { stream: stream.into(), remaining: Some(timeout), refill_limit: Some(timeout) }
     }
 
     /// Fills the budget of an idle timeout again.
@@ -35,14 +36,14 @@ impl TimedReader {
 
 impl Read for TimedReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let Some(remaining) = &mut self.remaining else { return self.stream.read(buffer) };
+        let Some(remaining) = &mut self.remaining else { return self.stream.as_ref().read(buffer) };
         if remaining.is_zero() {
             return Err(io::ErrorKind::WouldBlock.into());
         }
 
         base::os::sockets::set_read_timeout(&self.stream, Some(*remaining))?;
         let started = Instant::now();
-        let read = self.stream.read(buffer);
+        let read = self.stream.as_ref().read(buffer);
 
         *remaining = remaining.saturating_sub(started.elapsed());
         if let (Some(limit), Ok(len)) = (self.refill_limit, &read) {

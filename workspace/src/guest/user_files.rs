@@ -9,15 +9,15 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use protocol::agent::{Account, AgentRequest};
-use protocol::frame::{self, CHUNK, Stream};
+use protocol::frame::{self, CHUNK, Receiver, Stream};
 use protocol::user_files::{FileAction, FileEventKind, FileRequest, MAX_BATCH};
 use serde::de::DeserializeOwned;
 
-use super::agent::{AGENT_TIMEOUT, Agent, Exchange};
-use super::cancel::Cancel;
+use super::agent::{AGENT_TIMEOUT, Agent};
 use super::copy::UntilAnswered;
 use super::init_client::Guest;
 use super::jobs::LAST_TIME;
+use super::timed_reader::TimedReader;
 use crate::error::Cannot;
 use crate::{Error, Result};
 
@@ -33,7 +33,6 @@ const MAX_EVENT_BYTES: usize = 32 << 10;
 #[derive(Clone)]
 pub struct UserFiles {
     pub(crate) guest: Arc<dyn Guest>,
-    pub(crate) cancel: Option<Cancel>,
     pub(crate) user: String,
     pub(crate) is_privileged: bool,
     pub(crate) workdir: PathBuf,
@@ -83,7 +82,7 @@ pub struct FileEvent {
 /// is suspended.
 pub struct FolderWatch {
     guest: Arc<dyn Guest>,
-    exchange: Exchange,
+    frames: Receiver<TimedReader>,
 }
 
 fn text(bytes: &[u8]) -> String {
@@ -135,8 +134,8 @@ impl UserFiles {
     /// Writes this range of a file's bytes to `sink`, and returns the whole file's length.
     pub fn read(&self, path: impl AsRef<Path>, range: Range<u64>, sink: impl Write) -> Result<u64> {
         let limit = range.end.saturating_sub(range.start).min(self.max_len);
-        let mut exchange = self.begin(path.as_ref(), FileAction::Read(range))?;
-        Agent(&*self.guest).receive_file(&mut exchange.frames, limit, sink)
+        let mut frames = self.begin(path.as_ref(), FileAction::Read(range))?;
+        Agent(&*self.guest).receive_file(&mut frames, limit, sink)
     }
 
     /// Makes or overwrites a file, and any missing parents.
@@ -156,10 +155,10 @@ impl UserFiles {
 
     /// What is under a folder, down to `depth` levels, in order of name. Over 200,000 entries are an error.
     pub fn list(&self, path: impl AsRef<Path>, depth: u32) -> Result<Vec<PathInfo>> {
-        let mut exchange = self.begin(path.as_ref(), FileAction::List { depth })?;
+        let mut frames = self.begin(path.as_ref(), FileAction::List { depth })?;
         let (mut entries, mut bytes) = (Vec::new(), 0);
         loop {
-            let batch: Vec<_> = Agent(&*self.guest).answer(&mut exchange.frames)?;
+            let batch: Vec<_> = Agent(&*self.guest).answer(&mut frames)?;
             if batch.is_empty() {
                 return Ok(entries);
             }
@@ -198,9 +197,9 @@ impl UserFiles {
 
     /// Starts to watch a folder, and with `recursive` every folder under it.
     pub fn watch(&self, path: impl AsRef<Path>, recursive: bool) -> Result<FolderWatch> {
-        let mut exchange = self.begin(path.as_ref(), FileAction::Watch { recursive })?;
-        Agent(&*self.guest).answer::<()>(&mut exchange.frames)?;
-        Ok(FolderWatch { guest: self.guest.clone(), exchange })
+        let mut frames = self.begin(path.as_ref(), FileAction::Watch { recursive })?;
+        Agent(&*self.guest).answer::<()>(&mut frames)?;
+        Ok(FolderWatch { guest: self.guest.clone(), frames })
     }
 
     fn resolve(&self, path: &Path) -> Result<Vec<u8>> {
@@ -212,19 +211,18 @@ impl UserFiles {
         Ok(absolute)
     }
 
-    fn begin(&self, path: &Path, action: FileAction) -> Result<Exchange> {
+    fn begin(&self, path: &Path, action: FileAction) -> Result<Receiver<TimedReader>> {
         let (user, is_privileged) = (self.user.clone(), self.is_privileged);
         let request = FileRequest { user, is_privileged, path: self.resolve(path)?, action };
-        Agent(&*self.guest).exchange(&AgentRequest::UserFiles(request), self.cancel.as_ref())
+        Agent(&*self.guest).begin(&AgentRequest::UserFiles(request), AGENT_TIMEOUT)
     }
 
     fn ask<T: DeserializeOwned>(&self, path: &Path, action: FileAction) -> Result<T> {
-        Agent(&*self.guest).answer(&mut self.begin(path, action)?.frames)
+        Agent(&*self.guest).answer(&mut self.begin(path, action)?)
     }
 
     fn send(&self, path: &Path, mut contents: impl Read, append: bool) -> Result<PathInfo> {
-        let mut exchange = self.begin(path, FileAction::Write { append })?;
-        let frames = &mut exchange.frames;
+        let mut frames = self.begin(path, FileAction::Write { append })?;
         let mut sink = UntilAnswered(&frames.source().stream);
         let mut buffer = vec![0; CHUNK];
         let sent = loop {
@@ -241,7 +239,7 @@ impl UserFiles {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 Err(Agent(&*self.guest).connection_error(&error))
             }
-            _ => Agent(&*self.guest).answer(frames).map(PathInfo::of),
+            _ => Agent(&*self.guest).answer(&mut frames).map(PathInfo::of),
         }
     }
 }
@@ -251,9 +249,9 @@ impl FolderWatch {
     /// or a minute has passed.
     pub fn read(&mut self, timeout: Duration) -> Result<Vec<FileEvent>> {
         let agent = Agent(&*self.guest);
-        frame::send(&self.exchange.frames.source().stream, &timeout.min(AGENT_TIMEOUT / 2))
+        frame::send(&*self.frames.source().stream, &timeout.min(AGENT_TIMEOUT / 2))
             .map_err(|error| agent.connection_error(&error))?;
-        let events: Vec<protocol::user_files::FileEvent> = self.exchange.next_answer(&agent)?;
+        let events: Vec<protocol::user_files::FileEvent> = agent.next_answer(&mut self.frames)?;
         let convert = |event: protocol::user_files::FileEvent| FileEvent {
             name: text(&event.name),
             kind: event.kind,

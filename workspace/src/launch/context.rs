@@ -9,7 +9,7 @@ use rootfs::{RegistryOptions, Store};
 use crate::Result;
 use crate::assets::{Kernels, StarterImages, require_tools};
 use crate::config::Backend;
-use crate::guest::Cancel;
+use crate::guest::{Cancel, CancellableGuest, Guest};
 use crate::policy::Policy;
 use crate::spec::PlanContext;
 use crate::state::{Capacity, StateDir, WorkspaceDir};
@@ -34,6 +34,14 @@ pub struct Context {
 impl Context {
     pub fn store(&self) -> Store<'_> {
         Store::new(self.state.path().join("images"), &self.registries, &*self.progress)
+    }
+
+    /// `guest`, for work that this context's cancellation ends.
+    pub fn cancellable(&self, guest: Arc<dyn Guest>) -> Arc<dyn Guest> {
+        match self.cancel.clone() {
+            Some(cancel) => Arc::new(CancellableGuest { guest, cancel }),
+            None => guest,
+        }
     }
 
     pub fn kernels(&self) -> Kernels<'_> {

@@ -66,7 +66,7 @@ impl Context {
             // Setup is how a root that will be read-only gets what it needs.
             command.limits.read_only_root = false;
 
-            let mut process = Process::start(guest.clone(), &command, &exec, self.cancel.as_ref())?;
+            let mut process = Process::start(self.cancellable(guest.clone()), &command, &exec)?;
             let mut tail = Tail::default();
             while let Some((_, bytes)) = process.read() {
                 tail.push(bytes);

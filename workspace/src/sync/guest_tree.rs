@@ -63,7 +63,7 @@ impl<'a> GuestTree<'a> {
 
     fn request(&self, looks: &[Look], mut data: impl Read) -> io::Result<()> {
         let frames = self.frames.borrow();
-        let mut sink = BufWriter::new(&frames.source().stream);
+        let mut sink = BufWriter::new(&*frames.source().stream);
         let broken = |error| io::Error::other(self.agent.connection_error(&error));
         frame::send(&mut sink, &looks).map_err(broken)?;
 

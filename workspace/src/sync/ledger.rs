@@ -15,10 +15,10 @@ use crate::config::Text;
 #[derive(Default, Serialize, Deserialize)]
 pub struct Ledger {
     /// The commits that the caller has been given, in a bundle or by a sync.
-    tips: BTreeSet<String>,
+    pub tips: BTreeSet<String>,
     /// The commits that the host's branches were at when they were pushed.
     #[serde(default)]
-    pushed: BTreeSet<String>,
+    pub pushed: BTreeSet<String>,
     /// What the host had checked out at a push that was allowed a change of branch.
     #[serde(default)]
     pub heads: Vec<(Text, String)>,
@@ -36,7 +36,7 @@ fn set(pairs: &mut Vec<(Text, String)>, place: &[u8], value: String) {
 }
 
 impl Baseline {
-    fn ledger(&self) -> Result<Ledger> {
+    pub fn ledger(&self) -> Result<Ledger> {
         Ok(versioned::read(&self.ledger_path)?.unwrap_or_default())
     }
 
@@ -46,17 +46,8 @@ impl Baseline {
         Ok(versioned::replace(&self.ledger_path, &ledger)?)
     }
 
-    /// The commits that the caller has been given, in a bundle or by a sync.
-    pub fn bundled(&self) -> Result<BTreeSet<String>> {
-        Ok(self.ledger()?.tips)
-    }
-
     pub fn record_bundled(&self, tips: impl Iterator<Item = String>) -> Result<()> {
         self.change_ledger(|ledger| ledger.tips.extend(tips))
-    }
-
-    pub fn pushed(&self) -> Result<BTreeSet<String>> {
-        Ok(self.ledger()?.pushed)
     }
 
     /// `reached` is the host's current commit, if the guest's branch now has it.
@@ -73,9 +64,9 @@ impl Baseline {
     }
 
     /// The host's last commit that the guest's branch had. The first release did not record that.
-    pub fn reached_commit(&self, place: &[u8]) -> Result<Option<String>> {
-        let mut all = self.ledger()?.commits.into_iter().chain(self.commits_at_copy.iter().cloned());
-        Ok(all.find(|(other, _)| other.bytes() == place).map(|(_, commit)| commit))
+    pub fn reached_commit<'a>(&'a self, ledger: &'a Ledger, place: &[u8]) -> Option<&'a String> {
+        let mut all = ledger.commits.iter().chain(&self.commits_at_copy);
+        all.find(|(other, _)| other.bytes() == place).map(|(_, commit)| commit)
     }
 
     /// Records that the guest's files are now those of the host's `head`.

@@ -173,7 +173,7 @@ fn vsock(agent: &Agent<'_>) -> Result<Sample> {
         let mut round = || {
             for start in (0..take as usize).step_by(CHUNK) {
                 frame::send_data(
-                    &frames.source().stream,
+                    &*frames.source().stream,
                     Stream::Stdin,
                     &data[..CHUNK.min(take as usize - start)],
                 )?;

@@ -16,6 +16,7 @@ use crate::guest::{Agent, ExitStatus, Guest, Process};
 use crate::state::Definition;
 use crate::sync::baseline::Baseline;
 use crate::sync::item::Item;
+use crate::sync::ledger::Ledger;
 use crate::{Error, ErrorKind, Result};
 
 const MAX_STDERR: u64 = 1 << 20;
@@ -40,8 +41,7 @@ pub struct GuestGit<'a> {
 
 /// The commits that were neither copied in, nor bundled, nor pushed. `None` if the guest's git cannot list them.
 pub fn unsaved_commits(git: &GuestGit<'_>) -> Result<Option<BTreeSet<String>>> {
-    let mut saved = host_tips(git.baseline)?;
-    saved.extend(git.baseline.bundled()?);
+    let saved = saved_tips(git.baseline, &git.baseline.ledger()?)?;
     let list = || {
         let stashes = git.stashes()?;
         let mut range = range_beyond(&stashes, &saved)?;
@@ -83,7 +83,15 @@ pub fn object_ids_in(bytes: &[u8]) -> Vec<String> {
 
 /// The commits that the host's branches, tags, stashes and `HEAD` were at when it was copied or pushed, in any repository.
 pub fn host_tips(baseline: &Baseline) -> Result<BTreeSet<String>> {
-    let mut tips = baseline.pushed()?;
+    with_copied_tips(baseline, baseline.ledger()?.pushed)
+}
+
+/// Those, and the commits that the caller has been given.
+pub fn saved_tips(baseline: &Baseline, ledger: &Ledger) -> Result<BTreeSet<String>> {
+    with_copied_tips(baseline, &ledger.pushed | &ledger.tips)
+}
+
+fn with_copied_tips(baseline: &Baseline, mut tips: BTreeSet<String>) -> Result<BTreeSet<String>> {
     for (place, known) in &baseline.known {
         let holds_tips = repository_of_reference(place).is_some() || place.ends_with(b".git/logs/refs/stash");
         if holds_tips && let Item::File { content, .. } = &known.item {
@@ -141,7 +149,7 @@ impl GuestGit<'_> {
 
         let exec = Exec::default().timeout(timeout).stdin(!input.is_empty());
         let command = self.definition.command(self.workspace, &words, &exec, &base::Silent)?;
-        let mut git = Process::start(self.guest.clone(), &command, &exec, None)?;
+        let mut git = Process::start(self.guest.clone(), &command, &exec)?;
         std::thread::scope(|scope| {
             if let Some(mut stdin) = git.take_stdin() {
                 let feed = move || stdin.write_all(input.as_bytes());

@@ -16,7 +16,7 @@ mod reserved;
 mod send_commits;
 
 pub use self::bundle::write_bundle;
-pub use self::commits::{GuestGit, host_tips, object_ids_in, unsaved_commits};
+pub use self::commits::{GuestGit, object_ids_in, saved_tips, unsaved_commits};
 pub use self::contents::{Contents, contents};
 pub use self::receive_commits::receive_commits;
 pub use self::repository::{Index, Repository, working_tree};

@@ -60,7 +60,7 @@ pub fn receive_commits(
         return Ok(Vec::new());
     }
 
-    let brought = git.baseline.bundled()?;
+    let brought = git.baseline.ledger()?.tips;
     let tips: Vec<_> = branches.values().copied().collect();
     let shared = from_host
         .iter()

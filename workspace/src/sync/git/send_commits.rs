@@ -8,7 +8,7 @@ use std::path::Path;
 
 use walkdir::WalkDir;
 
-use super::commits::{GuestGit, host_tips, is_object_id};
+use super::commits::{GuestGit, is_object_id, saved_tips};
 use super::repository::Repository;
 use crate::sync::guest_tree::GuestTree;
 use crate::sync::host_tree::HostTree;
@@ -37,10 +37,12 @@ pub fn send_commits(
     let current = repository.current_branch().unwrap_or_else(|| "detached".into());
     branches.insert(current.clone(), head.clone());
 
-    let mut known = host_tips(git.baseline)?;
-    known.extend(git.baseline.bundled()?);
-    let has_moved =
-        git.baseline.reached_commit(git.place)?.map_or(!known.contains(&head), |reached| reached != head);
+    let ledger = git.baseline.ledger()?;
+    let known = saved_tips(git.baseline, &ledger)?;
+    let has_moved = git
+        .baseline
+        .reached_commit(&ledger, git.place)
+        .map_or(!known.contains(&head), |reached| *reached != head);
     if !has_moved && branches.values().all(|tip| known.contains(tip)) {
         return Ok(None);
     }

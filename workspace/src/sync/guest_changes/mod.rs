@@ -173,7 +173,8 @@ impl<'a> Survey<'a> {
     }
 
     fn request(&self, looks: Vec<Look>) -> Result<()> {
-        frame::send(&self.frames.source().stream, &looks).map_err(|error| self.agent.connection_error(&error))
+        frame::send(&*self.frames.source().stream, &looks)
+            .map_err(|error| self.agent.connection_error(&error))
     }
 
     fn receive(&mut self) -> Result<Frame<Seen>> {

@@ -9,7 +9,7 @@ use super::{BATCH, Findings, Survey};
 use crate::Result;
 use crate::error::Cannot;
 use crate::sync::baseline::Baseline;
-use crate::sync::git::{host_tips, object_ids_in, repository_of_reference};
+use crate::sync::git::{object_ids_in, repository_of_reference, saved_tips};
 use crate::sync::spool::Spool;
 
 const MAX_REFERENCE_FILE: u64 = 1 << 20;
@@ -48,9 +48,7 @@ impl Findings {
     /// Clears `has_new_commits` if every reference is at a commit that came from the host, or has gone to it.
     pub fn forget_saved_commits(&mut self, baseline: &Baseline) -> Result<()> {
         if let Some(tips) = &self.tips {
-            let mut saved = host_tips(baseline)?;
-            saved.extend(baseline.bundled()?);
-            self.has_new_commits = !tips.is_subset(&saved);
+            self.has_new_commits = !tips.is_subset(&saved_tips(baseline, &baseline.ledger()?)?);
         }
         Ok(())
     }

@@ -271,7 +271,7 @@ impl EventLoop<'_> {
         let sender = self.sender.clone();
 
         let run = move || {
-            let mut process = Process::start(guest, &command, &exec, None)?;
+            let mut process = Process::start(guest, &command, &exec)?;
             process.transcript = Some(transcript);
             let _held_open = process.take_stdin();
             // Init waits for the connection to close, so the result is stored before the VM ends.

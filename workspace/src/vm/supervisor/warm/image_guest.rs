@@ -84,7 +84,7 @@ fn rehearse(folder: &Path, launch: &Launch, layers: &[&TemporaryLayer]) -> Resul
     vm.ask_init(|init| init.configure(rehearsal_configuration(launch)))?;
 
     // If the image has no shell, the attempt has still touched most of the pages.
-    let _ = Process::start(vm.guest(), &rehearsal_command(), &Exec::default(), None).and_then(Process::wait);
+    let _ = Process::start(vm.guest(), &rehearsal_command(), &Exec::default()).and_then(Process::wait);
     vm.execute(MachineCommand::Pause)?;
     let list = File::create_new(folder.join(WORKING_SET)).cannot("list the guest's pages")?;
     vm.execute(MachineCommand::SaveWorkingSet(list.into())).map(drop)
