@@ -16,6 +16,7 @@ use crate::vm::channel::{Channel, Fd};
 use crate::vm::hypervisor_handle::Hypervisor;
 use crate::vm::messages::{Disk, FromMachine, Launch, MachineCommand, MachineConfig, SavedState, ToMachine};
 use crate::vm::supervisor::children::Children;
+use crate::vm::supervisor::diagnosis::CONSOLE_HEADING;
 use crate::{Error, Result};
 
 /// How long the machine or init may take over one reply.
@@ -48,12 +49,17 @@ impl TemplateVm {
     }
 
     pub fn ask_init<T>(&mut self, ask: impl FnOnce(&mut Init) -> io::Result<Result<T>>) -> Result<T> {
-        match ask(&mut self.init) {
-            Ok(outcome) => outcome,
-            // The connection closes when the machine ends, and that may have said why.
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => self.receive().and(Err(stopped())),
-            Err(_) => Err(stopped()),
+        let error = match ask(&mut self.init) {
+            Ok(outcome) => return outcome,
+            Err(error) => error,
+        };
+        // The connection closes when the machine ends, and that may have said why.
+        if error.kind() == io::ErrorKind::UnexpectedEof {
+            self.receive()?;
         }
+        let console = self.children.kill_and_report().console.lines(1).concat();
+        let heading = if console.is_empty() { "" } else { CONSOLE_HEADING };
+        Err(Error::invalid(format!("{}{heading} {console:.200}", lost("guest", &error)).trim_end(), ""))
     }
 
     pub fn execute(&self, command: MachineCommand) -> Result<String> {
@@ -87,7 +93,7 @@ impl TemplateVm {
     fn receive(&self) -> Result<FromMachine> {
         match self.machine.receive() {
             Ok(FromMachine::Ended(Err(error))) => Err(error.sanitized()),
-            received => received.map_err(|_| stopped()),
+            received => received.map_err(|error| lost("machine", &error)),
         }
     }
 }
@@ -99,7 +105,16 @@ impl Drop for TemplateVm {
 }
 
 fn stopped() -> Error {
-    Error::invalid("the guest that was to be saved stopped, or did not answer", "")
+    lost("guest", &io::ErrorKind::UnexpectedEof.into())
+}
+
+/// Says why the connection to the guest or to the machine failed with `error`.
+fn lost(part: &str, error: &io::Error) -> Error {
+    let what = match error.kind() {
+        io::ErrorKind::WouldBlock => format!("did not answer for {} s", TIMEOUT.as_secs()),
+        _ => "stopped".into(),
+    };
+    Error::invalid(format!("the {part} that was to be saved {what}"), "")
 }
 
 struct Ports(Channel);
@@ -111,8 +126,8 @@ impl Guest for Ports {
         Ok(ours)
     }
 
-    fn explain(&self, _: &io::Error) -> Error {
-        stopped()
+    fn explain(&self, error: &io::Error) -> Error {
+        lost("guest", error)
     }
 
     fn features(&self) -> Result<Features> {
