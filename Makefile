@@ -34,9 +34,12 @@ SMP_FLAGS := hosts::git_runs machine::every_vcpu registers:: network::only_the_g
 
 # A nested host is slow, so short of a soak it runs only the tests of what differs between back ends.
 KVM_FLAGS := confinement:: formats::snapshots machine:: pause::a_pause snapshots:: warm:: failures::auto_uses_kvm \
-	forks::a_program_carries_on manual::the_tutorials_device network::only_the_gateway hosts::a_parent \
-	devices::a_registered suspension::a_counter \
-	--skip perf_ --skip python_ --skip a_full_disk --skip a_kill_during
+	forks::a_program_carries_on hosts::a_parent devices::a_registered suspension::a_counter \
+	--skip perf_ --skip python_ --skip a_full_disk --skip a_kill_during --skip the_space_of_deleted --skip a_damaged_cache \
+	--skip every_vcpu
+
+# Short of a soak, clippy for arm64 Linux takes only the crates that have code for it.
+ARM64_CRATES := --package microagent-base --package microagent-init --package microagent-vmm
 
 .PHONY: demo build payload dist install test test-emulated test-qemu10 test-kvm test-kvm-smp test-agents test-agents-kvm \
 	test-containers test-containers-kvm container-fixtures test-last-release test-dist test-arm64 test-hvf soak fuzz bench bench-container lint clippy fixtures test-packages arm64-packages
@@ -154,12 +157,12 @@ test-hvf: dist
 	codesign --force --sign - --entitlements packaging/entitlements.plist $(addprefix $(BUILD)/examples/,workspace boot shout)
 	$(TEST) --test guest -- $(TEST_FLAGS)
 
-# All the tests with large counts, and those that need a large image. Then KVM with no warm starts, and the servers on it.
+# All the tests with large counts, and those that need a large image. Then KVM with no warm starts, the servers on it, and all of clippy.
 soak:
 	MICROAGENT_SOAK=1 PROPTEST_CASES=50000 PYTEST_TIMEOUT=3600 $(MAKE) test TEST_FLAGS='--include-ignored --skip last_release::' KVM_FLAGS= \
 		QEMU10_FLAGS= SMP_FLAGS=
 	MICROAGENT_COLD=1 $(MAKE) test-kvm KVM_FLAGS=
-	$(MAKE) test-agents-kvm test-containers-kvm test-last-release
+	$(MAKE) test-agents-kvm test-containers-kvm test-last-release clippy ARM64_CRATES=--workspace
 
 fuzz:
 	fuzz/run
@@ -195,7 +198,7 @@ clippy:
 	cd $(LINTED)/embedded && touch -a initramfs.cpio vmlinux.zst build.json busybox.zst applets
 	$(call CLIPPY,$(AMD64),--workspace --all-targets)
 	$(call CLIPPY,$(AMD64),--manifest-path fuzz/Cargo.toml --no-default-features)
-	$(call CLIPPY,$(ARM64),--workspace --all-targets)
+	$(call CLIPPY,$(ARM64),$(ARM64_CRATES) --all-targets)
 	$(call CLIPPY,aarch64-apple-darwin,--workspace --all-targets $(LINUX_ONLY))
 
 $(PYTHON).ready: tests/agents/requirements.txt tests/agents/install-clients | test-packages

@@ -410,6 +410,7 @@ def test_a_named_snapshot_is_a_template_too(sdk, shared_sandbox):
     tag_and_delete(sdk, shared_sandbox)
 
 
+@pytest.mark.soak
 def test_templates_are_built_tagged_started_and_deleted(sdk, shared_sandbox):
     built = build_and_start(sdk, shared_sandbox)
     assert "app" in [name for found in sdk.Template.list().next_items() for name in found.names]
@@ -496,7 +497,8 @@ def test_the_code_interpreter_shares_state_and_gives_errors_and_plots(sdk, share
     import e2b_code_interpreter
 
     shared_sandbox.link(BUILD / "interpreter-fixtures")
-    box = sdk.of(e2b_code_interpreter, "Sandbox").create(timeout=3000)
+    # The first sandbox of an image hashes it, which for this one takes over a minute in a nested host.
+    box = sdk.of(e2b_code_interpreter, "Sandbox").create(timeout=3000, request_timeout=600)
 
     def run(code, **options):
         return box.run_code(code, **{"timeout": 1500} | options)

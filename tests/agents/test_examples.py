@@ -46,7 +46,9 @@ def test_the_manuals_examples_run(sandbox):
     [
         ("interpreter", f"ZeroDivisionError: division by zero\n>>> sum(squares)\n285\n>>> {UNAME}\nLinux\n0\n"),
         ("best_of_n", 'scores: [1, 3, 1]\nbest: sort -n "$1" | tail -n 1\n'),
-        pytest.param("batch_eval", "FAIL Print the last word\n2 of 3 passed\n", marks=pytest.mark.ray),
+        pytest.param(
+            "batch_eval", "FAIL Print the last word\n2 of 3 passed\n", marks=[pytest.mark.ray, pytest.mark.soak]
+        ),
     ],
     ids=lambda value: value.split()[0],
 )

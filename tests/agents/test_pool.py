@@ -86,6 +86,7 @@ def test_every_task_has_one_result_though_a_node_is_killed(sandbox, cluster, cap
     sandbox.await_nothing_left()
 
 
+@pytest.mark.soak
 def test_a_failure_is_not_retried_unless_allowed_and_leaves_nothing(sandbox, cluster):
     def task(workspace, what):
         if what == "die":

@@ -413,7 +413,7 @@ fn one_file_can_be_copied_and_any_name_can() {
     sandbox.create("w", "-v app.toml:/p/etc/app.toml:ro -v notes:/notes -v p:/p --tmpfs /p/cache");
     sandbox.cli("start w").json(0);
     let script = "cat /p/etc/app.toml; (echo x > /p/etc/app.toml) 2> /dev/null || echo refused; echo new >> /notes; \
-                  for n in $(seq 300); do cat /p/$(printf 'caf\\351-with-a-long-name-')$n; done | wc -l; readlink /p/link | od -An -tx1";
+                  cat $(seq 300 | sed s,^,/p/$(printf 'caf\\351-with-a-long-name-'),) | wc -l; readlink /p/link | od -An -tx1";
     assert_eq!(sandbox.ask("w", script), "ro\nrefused\n300\n ff 0a");
     // Root can reach the rest of the file's disk.
     sandbox.ask("w", "mkdir /disk; mount $(awk '$2 == \"/notes\" { print $1 }' /proc/mounts) /disk; touch $(dirname /disk/*/notes)/planted");
