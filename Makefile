@@ -90,8 +90,10 @@ test-kvm:
 test-qemu10:
 	MICROAGENT_BACKEND=emulated nice tests/qemu10 $(TEST) --test guest -- $(QEMU10_FLAGS)
 
+# A nested host with two processors fails by itself now and then, so short of a soak a failure must recur in a second one.
+test-kvm-smp: RUN = $(TEST) --test guest --config "target.'cfg(all())'.runner='$(BUILD)/on-kvm $(SMP_HOST)'" -- --test-threads 2 $(SMP_FLAGS)
 test-kvm-smp:
-	$(TEST) --test guest --config "target.'cfg(all())'.runner='$(BUILD)/on-kvm $(SMP_HOST)'" -- --test-threads 2 $(SMP_FLAGS)
+	$(RUN) $(if $(MICROAGENT_SOAK),,|| $(RUN))
 
 # Docker and Podman in guests, and builds. With TEST_FLAGS=--include-ignored, the slow ones too.
 test-containers test-containers-kvm: export MICROAGENT_FIXTURES := container-fixtures

@@ -176,9 +176,13 @@ impl NestedHost {
         }
 
         // QEMU would translate a program again at each new address.
-        let arguments = format!(
+        let mut arguments = format!(
             "console={console_port} job_port={job_port} loglevel=5 panic=-1 mitigations=off norandmaps"
         );
+        if self.cpus.is_some() {
+            // QEMU's processors share one counter, as a real host's do, but Linux would take them to differ.
+            arguments.push_str(" tsc=reliable");
+        }
         let mut qemu = Command::new("setpriv");
         qemu.args(["--pdeathsig", "KILL"]);
         // Only a later QEMU than 7.2 gives nested guests XSAVE. Benchmarks keep the one that their figures came from.
