@@ -118,7 +118,8 @@ test-agents: $(PYTHON).ready
 
 # Ray's deadlines cannot be met in a nested host by the real clock.
 test-agents-kvm: WITH = $(addprefix --with=,sdk/python tests/agents docs README.md /usr/share/git-core/templates $(PYTHON) \
-	/usr/bin/curl /etc/ssl/certs/ca-certificates.crt $(realpath $(BUILD)/python/clients/node) \
+	/usr/bin/curl /etc/ssl/certs/ca-certificates.crt /usr/bin/openssl /usr/lib/ssl/openssl.cnf \
+	$(realpath $(BUILD)/python/clients/nodejs/bin/node) \
 	$(wildcard /usr/bin/python3 /usr/lib/python3.* $(addprefix $(BUILD)/python/,lib cache clients pyvenv.cfg)))
 test-agents-kvm: IMAGES = $(addprefix --with=,$(wildcard $(BUILD)/*-fixtures/images))
 test-agents-kvm: $(PYTHON).ready

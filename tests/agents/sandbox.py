@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[2]
 BUILD = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
 PROGRAM = os.environ.get("MICROAGENT_UNDER_TEST", str(BUILD / "microagent"))
 CLIENTS = BUILD / "python" / "clients"
+NODE = CLIENTS / "nodejs" / "bin" / "node"
 IS_SOAK = "MICROAGENT_SOAK" in os.environ
 TINY = {"image": "local/busybox", "profile": "tiny"}
 

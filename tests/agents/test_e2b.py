@@ -16,7 +16,7 @@ import httpx
 import pytest
 from anyio.from_thread import start_blocking_portal
 from e2b_sdk import CALLED, Sdk
-from sandbox import BUILD, CLIENTS, IS_SOAK, ROOT, eventually
+from sandbox import BUILD, CLIENTS, IS_SOAK, NODE, ROOT, eventually
 from servers import E2b, Recorder
 
 older_sdk = pytest.mark.older_sdk
@@ -545,7 +545,7 @@ def test_the_code_interpreter_names_what_its_template_lacks(sdk, box):
 
 def test_the_javascript_sdk_passes_its_own_tests(server, shared_sandbox):
     script = Path(__file__).with_name("e2b_sdk.cjs")
-    subprocess.run([CLIENTS / "node", script, CLIENTS, ROOT / "docs/e2b.md"], check=True)
+    subprocess.run([NODE, script, CLIENTS, ROOT / "docs/e2b.md"], check=True)
 
 
 def test_an_older_python_sdk_passes_the_same_tests():

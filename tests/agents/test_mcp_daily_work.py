@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx2
 import pytest
 from mcp.client.streamable_http import streamable_http_client
-from sandbox import CLIENTS, IS_SOAK, PROGRAM, TINY, eventually
+from sandbox import CLIENTS, IS_SOAK, NODE, PROGRAM, TINY, eventually
 from servers import Mcp, refused
 
 
@@ -135,5 +135,5 @@ def test_it_is_served_over_http_with_that_servers_token_and_limits(sandbox, http
 def test_the_official_javascript_client_runs_a_command(sandbox, http, transport):
     server = http() if transport == "http" else None
     where = [f"{server.url}/mcp", server.token] if server else [PROGRAM]
-    command = [CLIENTS / "node", Path(__file__).with_name("mcp_client.cjs"), CLIENTS, *where]
+    command = [NODE, Path(__file__).with_name("mcp_client.cjs"), CLIENTS, *where]
     assert subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout == b"hi\n"
